@@ -1,0 +1,7 @@
+"""The library's one exception."""
+
+
+class RuleError(Exception):
+    """A rule is mistaken, or was used where it cannot give the right gradient."""
+
+    __module__ = "torchrules"

@@ -1,0 +1,1 @@
+"""What the user wrote -> one flat primitive -> autograd, torch.func and the compiler."""

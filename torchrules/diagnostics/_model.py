@@ -1,0 +1,121 @@
+"""What a report holds. Attribute names are the JSON's keys."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Severity = Literal["error", "warning", "note"]
+Symptom = Literal[
+    "rule-bypassed",
+    "grad-none",
+    "grad-zero",
+    "grad-nonfinite",
+    "grad-wrong",
+    "not-updated",
+    "transform-unsupported",
+    "unstable",
+    "no-backward",
+]
+
+
+class _Record:
+    def __getitem__(self, key: str) -> Any:
+        """Let code that was written against the JSON read these objects too."""
+        return vars(self)[key]
+
+
+@dataclass
+class Location(_Record):
+    """A place in the source. Lines and columns count from 1, in characters; the end column is exclusive."""
+
+    file: str
+    line: int
+    note: str = ""
+    column: int | None = None
+    end_line: int | None = None
+    end_column: int | None = None
+    #: The text of `line`, so that a stored report or a notebook cell needs no file.
+    source: str | None = None
+
+
+@dataclass
+class Finding(_Record):
+    """One cause, however many tensors and steps it touches."""
+
+    code: str
+    symptom: Symptom
+    severity: Severity
+    subjects: list[str]
+    message: str
+    hint: str
+    location: Location | None
+    related: list[Location] = field(default_factory=list)
+    #: Short remarks, such as "seen in 6 of 6 backward passes".
+    evidence: list[str] = field(default_factory=list)
+    #: The distributed ranks that had it; empty for one process.
+    ranks: list[int] = field(default_factory=list)
+
+
+@dataclass
+class RuleCounts(_Record):
+    """Runs of one `Rule` or `autograd.Function`; `None` where compiled code hid them."""
+
+    name: str
+    forward: int | None = 0
+    vjp: int | None = 0
+    jvp: int | None = 0
+    vmap: int | None = 0
+
+
+@dataclass
+class GraphNode(_Record):
+    """A module, a rule, a loose parameter or the loss, in the backward graph grouped by module."""
+
+    id: str
+    label: str
+    kind: Literal["module", "rule", "parameter", "loss"]
+    #: The id of the module that contains it.
+    parent: str | None = None
+    #: It holds parameters that the gradient does not reach.
+    stranded: bool = False
+
+
+@dataclass
+class GraphEdge(_Record):
+    """A value flowed from `source` to `target`, so its gradient flows the other way."""
+
+    source: str
+    target: str
+    #: Where the value lost its history, if it did.
+    cut: Location | None = None
+
+
+@dataclass
+class Graph(_Record):
+    nodes: list[GraphNode] = field(default_factory=list)
+    edges: list[GraphEdge] = field(default_factory=list)
+
+
+@dataclass
+class GradientSizes(_Record):
+    """A layer's largest absolute gradient at sampled backward passes; `None` if absent or not finite."""
+
+    layer: str
+    passes: list[int]
+    sizes: list[float | None]
+
+
+@dataclass
+class Report(_Record):
+    """Everything the doctor found in one run."""
+
+    version: int = 1
+    script_exit: int | None = 0
+    backward_passes: int = 0
+    findings: list[Finding] = field(default_factory=list)
+    rules: list[RuleCounts] = field(default_factory=list)
+    #: What the doctor could not see, each with the way to see it.
+    unseen: list[str] = field(default_factory=list)
+    #: The doctor's own fault, if one left the report incomplete.
+    failure: str | None = None
+    graph: Graph | None = None
+    gradients: list[GradientSizes] = field(default_factory=list)
