@@ -1,0 +1,187 @@
+"""The report for a terminal: findings by severity, the rules, then one line of verdict."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import get_args
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.text import Text
+
+from torchrules._events import Mode
+from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
+from torchrules.diagnostics._report.wording import printable, remarks, show_count, verdict
+from torchrules.diagnostics._triage import alarms
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_FRAME = "bold blue"
+_CUT = "..."
+
+
+@dataclass(frozen=True)
+class Screen:
+    """What the text will be shown on."""
+
+    width: int = 100
+    colour: bool = False
+    encoding: str = "utf-8"
+
+
+def render(report: Report, screen: Screen | None = None) -> str:
+    page = _Page(screen or Screen())
+    for finding in report.findings:
+        page.finding(finding)
+        page.line()
+    if report.rules:
+        page.rules(report.rules)
+        page.line()
+    asides = [("not seen: ", "bold", text) for text in report.unseen]
+    if report.failure:
+        asides.append(("the doctor failed: ", _STYLES["error"], report.failure))
+    for label, style, text in asides:
+        page.paragraph(Text.assemble((label, style), page.safe(text)), indent=2)
+    if asides:
+        page.line()
+    worst = next((finding.severity for finding in alarms(report.findings)), None)
+    troubled = report.failure or report.script_exit
+    style = _STYLES[worst] if worst else "bold" if troubled else "bold green"
+    page.paragraph(Text(f"torchrules: {verdict(report)}", style), indent=2)
+    return page.text()
+
+
+def render_findings(findings: Iterable[Finding], screen: Screen | None = None) -> str:
+    page = _Page(screen or Screen())
+    for index, finding in enumerate(findings):
+        if index:
+            page.line()
+        page.finding(finding)
+    return page.text()
+
+
+def render_rules(rules: Sequence[RuleCounts], screen: Screen | None = None) -> str:
+    page = _Page(screen or Screen())
+    page.rules(rules)
+    return page.text()
+
+
+class _Page:
+    """Takes only `Text`, never markup, so that a parameter called `[red]` shows as typed."""
+
+    def __init__(self, screen: Screen) -> None:
+        self._encoding = screen.encoding
+        self._width = max(screen.width, 40)
+        self._buffer = io.StringIO()
+        self._console = Console(
+            file=self._buffer,
+            width=self._width,
+            color_system="standard" if screen.colour else None,
+            force_terminal=screen.colour,
+            force_jupyter=False,
+            legacy_windows=False,
+            no_color=False,
+        )
+
+    def text(self) -> str:
+        return self._buffer.getvalue()
+
+    def safe(self, text: str) -> str:
+        return printable(text, self._encoding).replace("\t", "    ")
+
+    def line(self, *parts: str | Text | tuple[str, str]) -> None:
+        text = Text.assemble(*parts)
+        text.rstrip()
+        self._console.print(text, soft_wrap=True)
+
+    def paragraph(self, text: Text, indent: int, lead: Text | None = None) -> None:
+        """Wrap with a hanging indent. `lead` fills the indent of the first line."""
+        lines = list(text.wrap(self._console, self._width - indent, overflow="fold"))
+        self.line(lead or "", lines[0])
+        for rest in lines[1:]:
+            self.line(" " * indent, rest)
+
+    def finding(self, finding: Finding) -> None:
+        style = _STYLES[finding.severity]
+        label = f"{finding.severity}[{finding.code}]"
+        self.paragraph(Text.assemble((label, style), (f": {self.safe(finding.message)}", "bold")), indent=2)
+        places = [place for place in (finding.location, *finding.related) if place is not None]
+        gutter = max([2, *(len(str(place.line)) for place in places)])
+        files = list(dict.fromkeys(place.file for place in places))
+        for file in files:
+            here = [place for place in places if place.file == file]
+            arrow = "--> " if here[0] is finding.location else "::: "
+            # Never wrapped, so that terminals and editors can follow it.
+            self.line(" " * gutter, (arrow, _FRAME), f"{self.safe(file)}:{here[0].line}")
+            self.line(" " * gutter, (" |", _FRAME))
+            for _, on_line in groupby(sorted(here, key=lambda place: place.line), lambda place: place.line):
+                self._excerpt(list(on_line), gutter, finding.location, style)
+        bullet = Text.assemble(" " * gutter, (" = ", _FRAME))
+        for remark in remarks(finding):
+            self.paragraph(Text(self.safe(remark)), gutter + 3, bullet)
+        if finding.hint:
+            self.paragraph(Text.assemble(("help: ", "bold"), self.safe(finding.hint)), gutter + 3, bullet)
+
+    def _excerpt(self, places: list[Location], gutter: int, primary: Location | None, style: str) -> None:
+        room = self._width - gutter - 3
+        margin = Text(f"{'':{gutter}} | ", _FRAME)
+        shown = None
+        for place in places:
+            source, start, length = _window(*self._split(place), room)
+            if source != shown:
+                self.line((f"{place.line:>{gutter}} | ", _FRAME), source)
+                shown = source
+            mark, colour = ("^", style) if place is primary else ("-", _FRAME)
+            note = self.safe(place.note)
+            underline = f"{' ' * start}{mark * length} "
+            if cell_len(underline + note) <= room or not note:
+                self.line(margin, (underline + note, colour))
+                continue
+            self.line(margin, (underline, colour))
+            indent = max(0, min(start, room - cell_len(note)))
+            for part in Text(note, colour).wrap(self._console, room - indent, overflow="fold"):
+                self.line(margin, " " * indent, part)
+
+    def _split(self, place: Location) -> tuple[str, str, str]:
+        """The source line before, inside and after the span."""
+        source = (place.source or "").rstrip()
+        start = place.column - 1 if place.column else len(source) - len(source.lstrip())
+        ends_here = place.end_column is not None and place.end_line in (None, place.line)
+        end = max(start, (place.end_column or 0) - 1) if ends_here else len(source)
+        return self.safe(source[:start]), self.safe(source[start:end]), self.safe(source[end:])
+
+    def rules(self, rules: Sequence[RuleCounts]) -> None:
+        modes = get_args(Mode)
+        rows = [[show_count(rule[mode]) for mode in modes] for rule in rules]
+        widths = [max(map(len, column)) for column in zip(modes, *rows)]
+        names = [self.safe(rule.name) for rule in rules]
+        room = min(max(map(cell_len, ["rule", *names])), self._width - sum(widths) - 2 * len(widths))
+        for index, (name, cells) in enumerate([("rule", modes), *zip(names, rows)]):
+            if cell_len(name) > room:
+                self.paragraph(Text(name), indent=0)
+                name = ""
+            figures = "".join(f"  {cell:>{width}}" for cell, width in zip(cells, widths))
+            self.line((name + " " * (room - cell_len(name)) + figures, "" if index else "bold"))
+
+
+def _window(before: str, span: str, after: str, room: int) -> tuple[str, int, int]:
+    """As much of the line as fits, around the span; and the span's offset and length, in cells."""
+    if cell_len(before + span + after) > room:
+        before = before.lstrip()
+    if cell_len(before + span + after) > room:
+        spare = max(room - cell_len(span) - min(cell_len(after), 12), 12)
+        if cell_len(before) > spare:
+            before = _CUT + "".join(_fit(reversed(before), spare - len(_CUT)))[::-1]
+    start = cell_len(before)
+    if start + cell_len(span + after) <= room:
+        return before + span + after, start, cell_len(span)
+    rest = "".join(_fit(span + after, room - start - len(_CUT))) + _CUT
+    return before + rest, start, min(cell_len(span), cell_len(rest))
+
+
+def _fit(characters: Iterable[str], cells: int) -> Iterator[str]:
+    for character in characters:
+        cells -= cell_len(character)
+        if cells < 0:
+            return
+        yield character

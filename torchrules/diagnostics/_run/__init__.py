@@ -1,0 +1,1 @@
+"""Running a script under the doctor, in one process or many."""

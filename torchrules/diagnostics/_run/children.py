@@ -1,0 +1,149 @@
+"""Following the processes that a script starts with `multiprocessing`, as `mp.spawn` does."""
+
+import functools
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import NoReturn
+
+from torchrules.diagnostics._run.endings import Endings, die_of, exit_now
+from torchrules.diagnostics._run.live import Live
+from torchrules.diagnostics._run.merge import Part, load_parts
+from torchrules.diagnostics._run.script import status_of
+from torchrules.diagnostics._run.terminal import Terminal
+from torchrules.diagnostics._run.watch import StepLimit, Watch
+from torchrules.diagnostics._settings import Settings
+
+#: How a child at `--max-steps` stops the script, which may be waiting for its result.
+LIMIT_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
+#: How long children that are still running get to hand in their parts.
+_GRACE_SECONDS = 10.0
+#: Torch's own helper processes, which never train.
+_HELPERS = ("torch.utils.data.", "torch.distributed.checkpoint.", "multiprocessing.managers")
+
+
+@dataclass
+class Children:
+    """The descendants of the doctor's process. Each gets a copy, by fork or by pickle."""
+
+    settings: Settings
+    root: Path
+    allows_remarks: bool
+    doctor_pid: int
+    folder: Path | None = None
+
+    def follow(self) -> None:
+        """Watch every process that this one starts from now on."""
+        start = getattr(BaseProcess.start, "unfollowed", BaseProcess.start)
+
+        @functools.wraps(start)
+        def start_followed(process: BaseProcess) -> None:
+            target = getattr(process, "_target", None)
+            if not str(getattr(target, "__module__", "")).startswith(_HELPERS):
+                with suppress(OSError):  # With nowhere to leave its part, the child runs unwatched.
+                    self.folder = self.folder or Path(tempfile.mkdtemp(prefix="torchrules-"))
+                    vars(process)["run"] = _Child(process, self)
+            try:
+                start(process)
+            finally:
+                if isinstance(vars(process).get("run"), _Child):
+                    del vars(process)["run"]
+
+        vars(start_followed)["unfollowed"] = start
+        setattr(BaseProcess, "start", start_followed)  # noqa: B010
+
+    def collect(self) -> tuple[list[Part], int]:
+        """The parts of those that trained or failed, and how many died without one. Ends any that remain."""
+        if self.folder is None:
+            return [], 0
+        if self.settings.max_steps is not None:
+            self._wait(_GRACE_SECONDS / 5)  # They are about to reach the limit too.
+        for child in self._unfinished():
+            child.terminate()
+        self._wait(_GRACE_SECONDS)
+        parts = load_parts(self.folder)
+        lost = sum(path.stem not in parts for path in self.folder.glob("*.began"))
+        shutil.rmtree(self.folder, ignore_errors=True)
+        return [part for part in parts.values() if part.report.backward_passes or _failed(part)], lost
+
+    def _unfinished(self) -> list[BaseProcess]:
+        assert self.folder is not None
+        pending = {
+            path.stem for path in self.folder.glob("*.began") if not path.with_suffix(".part").exists()
+        }
+        running: list[BaseProcess] = sys.modules["multiprocessing"].active_children()
+        return [child for child in running if str(child.pid) in pending]
+
+    def _wait(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._unfinished() and time.monotonic() < deadline:
+            time.sleep(0.02)
+
+
+def _failed(part: Part) -> bool:
+    """Whether a child that never differentiated has anything to say. Pools end idle workers by SIGTERM."""
+    return part.rank is not None or part.report.script_exit not in (0, 128 + signal.SIGTERM)
+
+
+class _Child:
+    """Stands in for `process.run`, and is called in the child."""
+
+    def __init__(self, process: BaseProcess, family: Children) -> None:
+        self._process = process
+        self._family = family
+        self._own_run = vars(process).get("run")
+
+    def __call__(self) -> None:
+        family = self._family
+        assert family.folder is not None
+        self._folder = family.folder
+        self._ending = threading.Lock()
+        live = Live(Terminal(), family.settings.ignore, family.root) if family.allows_remarks else None
+        self._watch = Watch(family.settings, family.root, live, self._halt, rank=None)
+        with suppress(OSError):
+            (self._folder / f"{os.getpid()}.began").touch()
+        family.follow()
+        Endings(self._on_signal, lambda status: self._hand_in(None, status)).install()
+        self._watch.start()
+        try:
+            self._own_run() if self._own_run else type(self._process).run(self._process)
+        except StepLimit:
+            self._halt()
+        except BaseException as error:
+            # `mp.spawn` turns the real exception into `sys.exit(1)`.
+            cause = error.__context__ if isinstance(error, SystemExit) else None
+            self._hand_in(cause or error, status_of(error))
+            raise
+        if self._watch.reached_limit:
+            self._halt()
+        self._hand_in(None, 0)
+
+    def _on_signal(self, number: int) -> None:
+        if not self._ending.locked() or self._handed_in:
+            self._hand_in(None, 128 + number)
+            die_of(number)
+
+    @property
+    def _handed_in(self) -> bool:
+        return (self._folder / f"{os.getpid()}.part").exists() or not self._folder.exists()
+
+    def _halt(self) -> NoReturn:
+        self._hand_in(StepLimit(), None)
+        if LIMIT_SIGNAL is not None and self._folder.exists():
+            with suppress(ProcessLookupError):
+                os.kill(self._family.doctor_pid, LIMIT_SIGNAL)
+        exit_now(0)
+
+    def _hand_in(self, error: BaseException | None, status: int | None) -> None:
+        if self._ending.acquire(blocking=False):
+            part = self._watch.stop(error, status, required=False)
+            with suppress(OSError):  # The doctor has gone, and its folder with it.
+                part.save(self._folder, str(os.getpid()))

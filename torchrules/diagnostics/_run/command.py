@@ -1,0 +1,142 @@
+"""`torchrules doctor`: run the script, and write one whole report however it ends."""
+
+import atexit
+import importlib
+import os
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._report.wording import counted
+from torchrules.diagnostics._run.children import LIMIT_SIGNAL, Children
+from torchrules.diagnostics._run.destination import Destination
+from torchrules.diagnostics._run.endings import Endings, ctrl_c_ignored, exit_now
+from torchrules.diagnostics._run.live import Live
+from torchrules.diagnostics._run.merge import Part, merge
+from torchrules.diagnostics._run.node import Node
+from torchrules.diagnostics._run.script import Script, print_uncaught, status_of
+from torchrules.diagnostics._run.terminal import Terminal
+from torchrules.diagnostics._run.watch import StepLimit, Watch, describe_fault
+from torchrules.diagnostics._settings import Settings, UsageError
+from torchrules.diagnostics._triage import alarms
+
+
+def examine(script: Script, settings: Settings, destination: Destination) -> int:
+    """Returns the exit status. The process belongs to the script from here on, and must end afterwards."""
+    return _Command(settings, destination).run(script)
+
+
+def exit_status(report: Report) -> int:
+    if report.failure:
+        return 4
+    if alarms(report.findings):
+        return 1
+    return 3 if report.script_exit else 0
+
+
+class _Command:
+    def __init__(self, settings: Settings, destination: Destination) -> None:
+        root = Path.cwd()
+        self._settings = settings
+        self._destination = destination
+        self._terminal = Terminal()
+        try:
+            self._node = Node.join(destination)
+        except OSError as error:
+            raise UsageError(f"the ranks need a temporary folder to share; set TMPDIR ({error})") from None
+        talks = destination.allows_remarks and (self._node is None or self._node.leads)
+        live = Live(self._terminal, settings.ignore, root) if talks else None
+        self._watch = Watch(settings, root, live, self._halt, self._node.rank if self._node else None)
+        self._children = Children(settings, root, talks, os.getpid())
+        self._part: Part | None = None
+        #: Held by whoever is stopping the watch or writing the report. Nothing may interrupt that.
+        self._busy = threading.Lock()
+        self._signalled: int | None = None
+
+    def run(self, script: Script) -> int:
+        Endings(lambda number: self._cut_short(128 + number), self._cut_short).install()
+        if self._settings.max_steps is not None and LIMIT_SIGNAL is not None:
+            signal.signal(LIMIT_SIGNAL, lambda *_: self._cut_short(None))
+        self._children.follow()
+        self._watch.start()
+        error = None
+        try:
+            script.run()
+        except BaseException as raised:
+            error = raised
+        if os.getpid() != self._children.doctor_pid:  # The script forked, and this is its child.
+            if error is not None:
+                print_uncaught(error)
+            return status_of(error)
+
+        stopped = self._watch.reached_limit
+        if not stopped:
+            if error is not None:
+                print_uncaught(error)
+            error = _join_threads() or error
+        with self._busy, ctrl_c_ignored():
+            self._part = self._watch.stop(error, None if stopped else status_of(error))
+        if self._signalled is None:
+            vars(atexit)["_run_exitfuncs"]()  # Now, so that the report comes after all the script prints.
+        self._busy.acquire()
+        with ctrl_c_ignored():
+            status = self._conclude(self._part)
+        if any(not thread.daemon for thread in threading.enumerate()[1:]) or self._signalled is not None:
+            exit_now(status)
+        return status
+
+    def _halt(self) -> None:
+        self._cut_short(None)
+
+    def _cut_short(self, status: int | None) -> None:
+        """Report and exit without unwinding, unless the report is already under way."""
+        if not self._busy.acquire(blocking=False):
+            self._signalled = status or 0
+            return
+        with ctrl_c_ignored():
+            part = self._part or self._watch.stop(StepLimit() if status is None else None, status)
+            exit_now(self._conclude(part))
+
+    def _conclude(self, own: Part) -> int:
+        report = own.report
+        try:
+            report = self._with_children(own)
+            if self._node is not None:
+                merged = self._node.hand_in(replace(own, report=report))
+                if merged is None:
+                    # Any other status would make the launcher kill the ranks that are still working.
+                    return exit_status(report) if report.script_exit else 0
+                report = merged
+            self._destination.deliver(report, self._terminal)
+        except Exception as fault:
+            report = replace(report, failure=describe_fault(fault))
+            self._terminal.show(report)
+        return exit_status(report)
+
+    def _with_children(self, own: Part) -> Report:
+        parts, lost = self._children.collect()
+        report = merge([own, *parts])
+        stopped = any(part.report.script_exit is None for part in parts)
+        report.script_exit = None if stopped else own.report.script_exit
+        if lost:
+            report.unseen.append(f"{counted(lost, 'child process')} ended without a report, as after SIGKILL")
+        elif self._node is None and not parts and (own.world_size or 1) > 1:
+            report.unseen.append(
+                "the other ranks, which ran without the doctor. "
+                "To see them: torchrun --nproc-per-node N -m torchrules doctor script.py"
+            )
+        return report
+
+
+def _join_threads() -> KeyboardInterrupt | None:
+    """Wait for the script's threads, as Python does before it exits."""
+    # Torch may yet import these, and they refuse to be imported once threading has shut down.
+    importlib.import_module("concurrent.futures.thread")
+    importlib.import_module("concurrent.futures.process")
+    try:
+        vars(threading)["_shutdown"]()
+    except KeyboardInterrupt as interrupt:
+        return interrupt
+    return None

@@ -1,0 +1,89 @@
+"""Where the report goes."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._report import render
+from torchrules.diagnostics._report.wording import verdict
+from torchrules.diagnostics._run.terminal import Terminal
+from torchrules.diagnostics._settings import FORMATS, UsageError
+
+
+def format_of(output: str | None) -> str | None:
+    suffix = Path(output or "").suffix.lower().removeprefix(".")
+    return suffix if suffix in FORMATS else None
+
+
+@dataclass
+class Destination:
+    """A file, or stderr where `output` is `None`."""
+
+    output: str | None
+    format: str
+
+    def __post_init__(self) -> None:
+        # Fixed now, since the script may change directory.
+        self.path = None if self.output is None else Path.cwd() / os.path.expanduser(self.output)
+
+    @property
+    def allows_remarks(self) -> bool:
+        """Whether stderr may carry anything of ours but the report, which a program might be parsing."""
+        return self.path is not None or self.format == "text"
+
+    @property
+    def is_plain_file(self) -> bool:
+        return self.path is not None and (self.path.is_file() or not self.path.exists())
+
+    def rename(self, name: str) -> None:
+        if self.path is not None and self.output is not None:
+            self.path, self.output = self.path.with_name(name), str(Path(self.output).with_name(name))
+
+    def check(self, script: Path | None) -> None:
+        """Refuse, before the script starts, a file that could not be written after it."""
+        if self.path is None:
+            return
+        try:
+            if self.path.is_dir() or str(self.output).endswith(("/", os.sep)):
+                raise UsageError(f"cannot write --output {self.output!r}: it is a folder")
+            if script is not None and self.path.exists() and self.path.samefile(script):
+                raise UsageError(f"--output {self.output!r} would overwrite the script")
+            if self.path.is_file():
+                self.path.open("ab").close()
+            elif not self.path.exists():
+                draft = _draft_of(self.path.resolve())
+                draft.touch()
+                draft.unlink()
+        except OSError as error:
+            raise UsageError(f"cannot write --output {self.output!r}: {error.strerror}") from None
+
+    def deliver(self, report: Report, terminal: Terminal) -> None:
+        if self.path is not None:
+            self.save(report)
+            terminal.write(f"torchrules: {verdict(report)}; report in {self.output}\n")
+        elif self.format == "text":
+            terminal.show(report)
+        else:
+            terminal.write(render(report, self.format))
+
+    def save(self, report: Report) -> None:
+        """Replace the file in one step, so that nobody reads half a report."""
+        if self.path is None:
+            return
+        content = render(report, self.format).encode()
+        target = self.path.resolve()
+        if self.path.exists() and not (target.is_file() and os.access(target.parent, os.W_OK)):
+            self.path.write_bytes(content)  # A pipe, a device, or a file in a closed folder.
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)  # Scripts often clear their output folder.
+        draft = _draft_of(target)
+        try:
+            draft.write_bytes(content)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def _draft_of(path: Path) -> Path:
+    return path.with_name(f".torchrules-{os.urandom(6).hex()}.tmp")

@@ -1,0 +1,150 @@
+"""Running the user's script exactly as `python` would."""
+
+import builtins
+import importlib.machinery
+import importlib.util
+import linecache
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+import types
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrules.diagnostics._settings import UsageError
+
+_DOCTOR = str(Path(__file__).parent.parent) + os.sep
+
+
+@dataclass(frozen=True)
+class Script:
+    """What follows `python`: a file, a folder or zip with a `__main__.py`, `-` for stdin, or a module."""
+
+    name: str
+    arguments: Sequence[str]
+    is_module: bool = False
+
+    @property
+    def path(self) -> Path | None:
+        return None if self.is_module or self.name == "-" else Path.cwd() / self.name
+
+    @property
+    def folder(self) -> Path:
+        path = self.path.resolve() if self.path else Path.cwd()
+        return path if path.is_dir() else path.parent
+
+    def check(self) -> None:
+        """Refuse what cannot be run, without running any of it."""
+        if self.is_module:
+            if not _module_exists(self.name):
+                raise UsageError(f"no module named {self.name!r} that python -m could run")
+        elif self.path is not None:
+            if not self.path.exists():
+                raise UsageError(f"cannot run {self.name!r}: no such file")
+            if not os.access(self.path, os.R_OK):
+                raise UsageError(f"cannot run {self.name!r}: permission denied")
+            archive = pkgutil.get_importer(str(self.path))
+            if archive is not None and archive.find_spec("__main__") is None:
+                raise UsageError(f"cannot run {self.name!r}: it has no __main__.py")
+
+    def run(self) -> None:
+        """Become the script. Its globals stay in `sys.modules["__main__"]`."""
+        main = sys.modules["__main__"] = types.ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={})
+        sys.argv[:] = ["-m" if self.is_module else self.name, *self.arguments]
+        sys.orig_argv[1:] = [*(["-m"] if self.is_module else []), self.name, *self.arguments]
+        # It is what the interpreter itself calls for -m, folders and zips; `run_module` discards the globals.
+        run_as_main = vars(runpy)["_run_module_as_main"]
+        if self.is_module:
+            _lead_path(os.getcwd())
+            run_as_main(self.name)
+        elif self.path is None:
+            _lead_path("")
+            source = sys.stdin.buffer.read()
+            code = compile(source, "<stdin>", "exec", dont_inherit=True)
+            lines = importlib.util.decode_source(source).splitlines(keepends=True)
+            linecache.cache["<stdin>"] = (len(source), None, lines, "<stdin>")
+            vars(main).update(__file__="<stdin>", __cached__=None)
+            exec(code, vars(main))
+        elif pkgutil.get_importer(str(self.path)) is not None:
+            _lead_path(str(self.path))
+            run_as_main("__main__", alter_argv=False)
+        else:
+            file = os.path.join(os.getcwd(), self.name)
+            _lead_path(os.path.dirname(os.path.realpath(file)))
+            loader = importlib.machinery.SourceFileLoader("__main__", file)
+            vars(main).update(__file__=file, __cached__=None, __loader__=loader)
+            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+
+
+def status_of(error: BaseException | None) -> int:
+    """The status with which Python exits after `error`."""
+    if isinstance(error, SystemExit):
+        if isinstance(error.code, int):
+            return error.code & 0xFF if os.name == "posix" else error.code
+        return int(error.code is not None)
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    return int(error is not None)
+
+
+def print_uncaught(error: BaseException) -> None:
+    """Print what Python prints for an uncaught exception, without the doctor's frames."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+        return
+    _hide_doctor(error)
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except BaseException as broken:
+        _hide_doctor(broken)
+        sys.__excepthook__(type(broken), broken, broken.__traceback__)
+
+
+def _hide_doctor(error: BaseException) -> None:
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_DOCTOR):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(kept):
+        entry = types.TracebackType(entry, outer.tb_frame, outer.tb_lasti, outer.tb_lineno)
+    error.__traceback__ = entry
+
+
+def _adds_path() -> bool:
+    """Whether this interpreter puts the script's folder first on the path; -P and -I turn that off."""
+    return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+
+
+def _lead_path(entry: str) -> None:
+    if _adds_path():
+        sys.path[0] = entry
+
+
+def _module_exists(name: str) -> bool:
+    """Look without importing, since a parent package is the user's code too."""
+    top, _, rest = name.partition(".")
+    saved = sys.path[:]
+    _lead_path(os.getcwd())
+    try:
+        spec = importlib.util.find_spec(top) if top else None
+    finally:
+        sys.path[:] = saved
+    for part in rest.split(".") if rest else ():
+        if spec is None or spec.submodule_search_locations is None:
+            return False
+        spec = _find_in(part, spec.submodule_search_locations)
+    if spec is not None and spec.submodule_search_locations is not None:
+        spec = _find_in("__main__", spec.submodule_search_locations)
+    return spec is not None
+
+
+def _find_in(name: str, folders: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
+    finders = (pkgutil.get_importer(folder) for folder in folders)
+    return next((spec for finder in finders if finder and (spec := finder.find_spec(name))), None)

@@ -1,0 +1,105 @@
+"""One process under the doctor, from before it imports torch until it has a report."""
+
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._run.live import Live
+from torchrules.diagnostics._run.merge import Part
+from torchrules.diagnostics._run.torch_import import AfterTorchImport
+from torchrules.diagnostics._settings import Settings
+from torchrules.diagnostics._triage import triage
+
+if TYPE_CHECKING:
+    from torchrules.diagnostics._session import Session
+
+
+class StepLimit(BaseException):
+    """Unwinds the script at `--max-steps`. Not an `Exception`, so that training loops let it pass."""
+
+
+class Watch:
+    """`halt` must end the process. It is called where `StepLimit` cannot do that."""
+
+    def __init__(
+        self, settings: Settings, root: Path, live: Live | None, halt: Callable[[], object], rank: int | None
+    ) -> None:
+        self._settings = settings
+        self._root = root
+        self._live = live
+        self._halt = halt
+        self._rank = rank
+        self._world_size: int | None = None
+        self._waiting = AfterTorchImport(self._start_session)
+        self._session: Session | None = None
+        self._failure: str | None = None
+        self._pid = os.getpid()
+        self.reached_limit = False
+
+    def start(self) -> None:
+        self._waiting.install()
+
+    def stop(self, error: BaseException | None, status: int | None, *, required: bool = True) -> Part:
+        """`status` is `None` where the doctor stopped it. `required`: it was expected to differentiate."""
+        ended = time.time()
+        if self._waiting.cancel() and status == 0 and required:
+            self._start_session()  # It never imported torch; the session says what that means.
+        report = Report()
+        try:
+            if self._session is not None:
+                self._note_rank()
+                found = self._session.stop(None if status == 0 else error or SystemExit(status))
+                report = triage(found, self._settings.ignore, self._root)
+        except Exception as fault:
+            self._failure = describe_fault(fault)
+        report = replace(report, script_exit=status, failure=report.failure or self._failure)
+        return Part(report, self._rank, self._world_size, ended)
+
+    def _start_session(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            from torchrules.diagnostics._session import Session
+
+            session = Session(
+                verify=self._settings.verify,
+                trace_all=self._settings.trace == "all",
+                on_backward=self._passed,
+                on_finding=self._live.found if self._live else None,
+            )
+            session.start()
+            self._session = session
+        except Exception as fault:
+            self._failure = describe_fault(fault)
+
+    def _passed(self, passes: int) -> None:
+        if self._world_size is None:
+            self._note_rank()  # Now, since scripts destroy their process group before they end.
+        if self._live is not None:
+            with suppress(Exception):  # What cannot be shown now is still in the report.
+                self._live.passed(passes)
+        if self._settings.max_steps is not None and passes >= self._settings.max_steps:
+            swallowed, self.reached_limit = self.reached_limit, True
+            if swallowed or threading.current_thread() is not threading.main_thread():
+                self._halt()
+            raise StepLimit
+
+    def _note_rank(self) -> None:
+        group = sys.modules.get("torch.distributed")
+        if group is not None and group.is_available() and group.is_initialized():
+            self._world_size = group.get_world_size()
+            if self._world_size != 1:
+                self._rank = group.get_rank()
+
+
+def describe_fault(fault: BaseException) -> str:
+    frame = traceback.extract_tb(fault.__traceback__)[-1]
+    return f"{type(fault).__name__}: {fault} (at {frame.filename}:{frame.lineno})"

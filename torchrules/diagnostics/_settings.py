@@ -1,0 +1,105 @@
+"""The doctor's options, and `[tool.torchrules]` in pyproject.toml."""
+
+import codecs
+import difflib
+import sys
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+FORMATS = ("text", "json", "sarif", "html")
+TRACES = ("auto", "all")
+
+
+class UsageError(ValueError):
+    """A bad option or configuration. Its message is one line."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    ignore: frozenset[str] = frozenset()
+    verify: bool = False
+    trace: str = "auto"
+    max_steps: int | None = None
+    format: str = "text"
+
+
+def load_settings(*folders: Path) -> Settings:
+    """The nearest table at or above the first folder that has one."""
+    for folder in folders:
+        for parent in (folder, *folder.parents):
+            path = parent / "pyproject.toml"
+            table = _read_table(path)
+            if table is not None:
+                return _parse(table, f"{path}: [tool.torchrules]")
+    return Settings()
+
+
+def known_codes(codes: Iterable[str], where: str) -> frozenset[str]:
+    wanted = frozenset(code.strip() for code in codes) - {""}
+    if wanted:
+        from torchrules.diagnostics._findings import CODES
+
+        for code in sorted(wanted - set(CODES)):
+            advice = suggest(code, CODES) or "`torchrules explain` lists the codes."
+            raise UsageError(f"{where}: unknown code {code!r}. {advice}")
+    return wanted
+
+
+def suggest(word: str, known: Collection[str]) -> str | None:
+    nearest = difflib.get_close_matches(word.lower(), list(known), n=1, cutoff=0.5)
+    return f"Did you mean {nearest[0]!r}?" if nearest else None
+
+
+def _read_table(path: Path) -> object:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        document = tomllib.loads(_decode(path.read_bytes()))
+    except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from None
+    tools = document.get("tool")
+    return tools.get("torchrules") if isinstance(tools, dict) else None
+
+
+def _decode(data: bytes) -> str:
+    # Every key and value of ours is ASCII, so a legacy encoding elsewhere in the file does no harm.
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _parse(table: object, where: str) -> Settings:
+    if not isinstance(table, dict):
+        raise UsageError(f"{where} must be a table, got {table!r}")
+    keys = [field.name.replace("_", "-") for field in fields(Settings)]
+    values: dict[str, Any] = {}
+    for key, value in table.items():
+        if key not in keys:
+            advice = suggest(key, keys) or f"The keys are {', '.join(keys)}."
+            raise UsageError(f"{where}: unknown key {key!r}. {advice}")
+        if expected := _mismatch(key, value):
+            raise UsageError(f"{where}: {key} must be {expected}, got {value!r}")
+        values[key.replace("-", "_")] = known_codes(value, where) if key == "ignore" else value
+    return Settings(**values)
+
+
+def _mismatch(key: str, value: object) -> str | None:
+    """What the value should have been, if it is not."""
+    if key == "ignore":
+        fits = isinstance(value, list) and all(isinstance(code, str) for code in value)
+        return None if fits else "a list of codes"
+    if key == "verify":
+        return None if isinstance(value, bool) else "true or false"
+    if key == "max-steps":
+        return None if type(value) is int and value >= 1 else "a whole number of at least 1"
+    choices = FORMATS if key == "format" else TRACES
+    return None if value in choices else f"one of {', '.join(choices)}"
