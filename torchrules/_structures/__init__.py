@@ -1,0 +1,1 @@
+"""Objects <-> their tensor leaves, and grad, vjp and jvp over them."""

@@ -1,0 +1,312 @@
+"""How each kind of object is taken apart and put together again."""
+
+import collections
+import enum
+import functools
+import logging
+import numbers
+import sys
+import types
+import weakref
+from typing import Any
+
+import torch
+
+from torchrules._structures.layout import Key
+from torchrules._torch import containers, reflection
+from torchrules._torch.reflection import named
+
+Parts = dict[Key, Any]
+
+_ATOMS = (
+    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
+    *(type, types.ModuleType, types.CodeType, weakref.ref, logging.Logger),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+    *(torch.SymInt, torch.SymFloat, torch.SymBool),
+)
+_EXACT = {
+    tuple: "tuple",
+    list: "list",
+    dict: "dict",
+    collections.OrderedDict: "dict",
+    collections.defaultdict: "dict",
+    collections.deque: "deque",
+    set: "set",
+    frozenset: "set",
+    types.SimpleNamespace: "object",
+    types.FunctionType: "function",
+    types.MethodType: "method",
+    types.BuiltinMethodType: "builtin",
+    functools.partial: "partial",
+}
+
+
+def classify(cls: type) -> str:
+    """A key of `KINDS`; or "tensor", "atom", or for what cannot be taken apart "sealed" or "compiled"."""
+    if cls in _EXACT:
+        return _EXACT[cls]
+    return "registered" if containers.is_registered(cls) else _classify_by_ancestry(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _classify_by_ancestry(cls: type) -> str:
+    if issubclass(cls, torch.Tensor):
+        return "tensor"
+    if issubclass(cls, _ATOMS):
+        return "atom"
+    if issubclass(cls, torch.nn.Module):
+        return "compiled" if containers.is_compiled_module(cls) else "module"
+    if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
+        return "array"
+    if hasattr(cls, "__del__"):  # A copy would release what the original still uses.
+        return "sealed"
+    for base in (list, dict, types.SimpleNamespace):
+        if issubclass(cls, base):
+            return _EXACT[base]
+    if issubclass(cls, tuple) and not hasattr(cls, "n_sequence_fields"):
+        return "tuple"
+    try:
+        object.__new__(cls)
+    except TypeError:  # Some of its state is in C.
+        return "sealed"
+    return "sealed" if cls is object else "object"
+
+
+class Kind:
+    #: Whether `allocate` gives the object before its parts exist, so that they may refer back to it.
+    allocates = False
+    #: Whether, when it holds no tensor, the object itself is used for as long as it is unchanged.
+    keeps_identity = False
+
+    def split(self, obj: Any) -> tuple[Any, Parts] | None:
+        """A constant context and the parts; or None if this object is a constant."""
+        raise NotImplementedError
+
+    def allocate(self, cls: Any) -> Any:
+        return None
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        raise NotImplementedError
+
+
+def _items(values: Any) -> Parts:
+    return {("item", index): value for index, value in enumerate(values)}
+
+
+def _attributes(obj: object) -> Parts:
+    return {("attribute", name): value for name, value in reflection.attributes(obj).items()}
+
+
+def _with_attributes(obj: Any, parts: Parts) -> Any:
+    values = named(parts, "attribute")
+    if values:
+        reflection.set_attributes(obj, values)
+    return obj
+
+
+def _field_names(cls: type) -> tuple[str, ...] | None:
+    return getattr(cls, "_fields", None)
+
+
+class _Tuple(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        if type(obj) is tuple:
+            return None, _items(obj)
+        fields = reflection.evaluate(_field_names, type(obj))
+        if fields is None:
+            return None, {**_items(obj), **_attributes(obj)}
+        return "named", {**{("field", name): value for name, value in zip(fields, obj)}, **_attributes(obj)}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        values = [value for key, value in parts.items() if key[0] != "attribute"]
+        if cls is tuple:
+            return tuple(values)
+        return _with_attributes(cls._make(values) if context else tuple.__new__(cls, values), parts)
+
+
+class _List(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return None, _items(obj) if type(obj) is list else {**_items(list.__iter__(obj)), **_attributes(obj)}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        if cls is list:
+            return list(parts.values())
+        obj = list.__new__(cls)
+        list.extend(obj, list(named(parts, "item").values()))
+        return _with_attributes(obj, parts)
+
+
+class _Dict(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        cls = type(obj)
+        factory = obj.default_factory if isinstance(obj, collections.defaultdict) else None
+        if cls in _EXACT:
+            return factory, {("item", key): value for key, value in obj.items()}
+        items = {("item", key): value for key, value in self._base(cls).items(obj)}
+        return factory, {**items, **_attributes(obj)}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        items = named(parts, "item")
+        if cls is collections.defaultdict:
+            return cls(context, items)
+        if cls in _EXACT:
+            return cls(items)
+        obj = dict.__new__(cls)
+        for key, value in items.items():
+            self._base(cls).__setitem__(obj, key, value)
+        if context is not None:
+            obj.default_factory = context
+        return _with_attributes(obj, parts)
+
+    def _base(self, cls: type) -> Any:
+        return collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+
+
+class _Deque(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return obj.maxlen, _items(obj)
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return collections.deque(list(parts.values()), context)
+
+
+class _Set(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return None, _items(obj)
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return cls(list(parts.values()))
+
+
+class _Array(Kind):
+    keeps_identity = True
+
+    def split(self, obj: Any) -> tuple[Any, Parts] | None:
+        if torch.compiler.is_dynamo_compiling() or obj.dtype.hasobject:
+            return None
+        return (obj.dtype, obj.shape, obj.tobytes()), {}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        dtype, shape, data = context
+        return sys.modules["numpy"].ndarray(shape, dtype, bytearray(data))
+
+
+class _Object(Kind):
+    allocates = True
+    keeps_identity = True
+
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return None, _attributes(obj)
+
+    def allocate(self, cls: Any) -> Any:
+        return (
+            reflection.new_namespace(cls) if issubclass(cls, types.SimpleNamespace) else object.__new__(cls)
+        )
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return _with_attributes(blank, parts)
+
+
+class _Module(_Object):
+    keeps_identity = False
+
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        # Most of a module is empty tables of hooks. Listing them in the context saves a visit to each.
+        empty, parts = [], {}
+        for name, value in reflection.attributes(obj).items():
+            if name in containers.MEMBER_TABLES:
+                for member, content in value.items():
+                    parts[containers.MEMBER_TABLES[name], member] = content
+            elif type(value) is collections.OrderedDict and not value:
+                empty.append(name)
+            elif name != containers.COMPILED_CALL:
+                parts["attribute", name] = value
+        return tuple(empty), parts
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        tables = {table: named(parts, step) for table, step in containers.MEMBER_TABLES.items()}
+        empty: dict[str, Any] = {name: collections.OrderedDict() for name in context}
+        reflection.set_attributes(blank, {**tables, **empty, **named(parts, "attribute")})
+        return blank
+
+
+class _Function(Kind):
+    keeps_identity = True
+
+    def split(self, obj: Any) -> tuple[Any, Parts] | None:
+        template, parts = reflection.split_function(obj)
+        return (template, parts) if parts else None
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return reflection.join_function(context, tuple(parts), tuple(parts.values()))
+
+
+class _Method(Kind):
+    keeps_identity = True
+
+    def split(self, obj: Any) -> tuple[Any, Parts] | None:
+        function, owner = reflection.split_method(obj)
+        if owner is None or isinstance(owner, type):
+            return None
+        return function, {("attribute", "__self__"): owner}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return reflection.bind(context, parts["attribute", "__self__"])
+
+
+class _Builtin(Kind):
+    """A tensor's method, such as `matrix.matmul`. Any other built-in function is a constant."""
+
+    def split(self, obj: Any) -> tuple[Any, Parts] | None:
+        name, owner = reflection.split_method(obj)
+        return (name, {("attribute", "__self__"): owner}) if isinstance(owner, torch.Tensor) else None
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return getattr(parts["attribute", "__self__"], context)
+
+
+class _Partial(Kind):
+    keeps_identity = True
+
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        arguments = {("argument", index): value for index, value in enumerate(obj.args)}
+        keywords = {("keyword", name): value for name, value in obj.keywords.items()}
+        return None, {("field", "func"): obj.func, **arguments, **keywords}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        arguments = named(parts, "argument").values()
+        return functools.partial(parts["field", "func"], *arguments, **named(parts, "keyword"))
+
+
+class _Registered(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        children, context = containers.split_registered(obj)
+        names = containers.registered_names(obj) or [None] * len(children)
+        step = "item" if isinstance(obj, dict) else "field"
+        keys = [
+            (step, name) if isinstance(name, str) else ("item", index) for index, name in enumerate(names)
+        ]
+        is_list = type(context) is list
+        return (is_list, tuple(context) if is_list else context), dict(zip(keys, children))
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        is_list, given = context
+        return containers.join_registered(cls, list(parts.values()), list(given) if is_list else given)
+
+
+KINDS: dict[str, Kind] = {
+    "tuple": _Tuple(),
+    "list": _List(),
+    "dict": _Dict(),
+    "deque": _Deque(),
+    "set": _Set(),
+    "array": _Array(),
+    "object": _Object(),
+    "module": _Module(),
+    "function": _Function(),
+    "method": _Method(),
+    "builtin": _Builtin(),
+    "partial": _Partial(),
+    "registered": _Registered(),
+}
+CALLABLES = ("function", "method", "builtin", "partial")

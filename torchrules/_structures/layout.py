@@ -1,0 +1,78 @@
+"""What remains of a structure when its tensors are taken out."""
+
+from typing import Any, NamedTuple
+
+#: How a part is reached from its parent: ("attribute", "weight"), ("item", 0), ("cell", "scale"), ...
+Key = tuple[str, Any]
+
+
+class Leaf(NamedTuple):
+    number: int
+
+
+class Constant(NamedTuple):
+    type_name: str  # So that 1, 1.0 and True differ.
+    value: Any
+
+
+class Backlink(NamedTuple):
+    """An enclosing object, as a method or closure that it owns refers to it."""
+
+    path: str
+
+
+class Original:
+    """The tensor-free object that a branch is a snapshot of. It is no part of a layout's value."""
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return other is None or isinstance(other, Original)
+
+    def __hash__(self) -> int:
+        return hash(None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def __repr__(self) -> str:
+        return "None"
+
+
+class Branch(NamedTuple):
+    kind: str
+    cls: Any
+    context: Any
+    path: str  # Of its first appearance, which tells an object that appears twice from two alike.
+    keys: tuple[Key, ...]
+    children: tuple["Node", ...]
+    holds_tensors: bool
+    original: Original | None
+
+
+Node = Leaf | Constant | Backlink | Branch
+
+
+class Layout(NamedTuple):
+    name: str
+    root: Node
+    paths: tuple[str, ...]
+    frozen: tuple[bool, ...]
+    tied: tuple[int, ...]  # The numbers of the leaves that appear more than once.
+
+
+def holds_tensors(node: Node) -> bool:
+    return node.holds_tensors if isinstance(node, Branch) else not isinstance(node, Constant)
+
+
+def step_text(key: Key) -> str:
+    """A key as it reads in a path."""
+    step, name = key
+    if step == "item":
+        return f"[{name!r}]"
+    if step == "argument":
+        return f".args[{name}]"
+    if step == "keyword":
+        return f".keywords[{name!r}]"
+    return f".{name}"

@@ -1,0 +1,119 @@
+"""Read a gradient or a tangent that is shaped like a structure."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from torchrules._errors import RuleError
+from torchrules._structures.kinds import KINDS, classify
+from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tensors, step_text
+from torchrules._torch.reflection import identify, traced_whole_or_not_at_all
+
+Value = Tensor | int | None
+
+_totals = WeakIdKeyDictionary()
+
+
+def mark_as_total(gradient: Tensor) -> None:
+    """Record that this is a tied tensor's whole gradient, wherever it is repeated."""
+    if not torch.compiler.is_dynamo_compiling():
+        _totals[gradient] = True
+
+
+@traced_whole_or_not_at_all
+def leaves_like(layout: Layout, obj: object, name: str, *, tangent: bool = False) -> list[Value]:
+    """What `obj` holds in the place of each leaf: a tensor, or the `0` or `None` at or above that place.
+
+    A tied leaf has several places. In a gradient each holds its own share, and the shares are added;
+    but a total that `torchrules.vjp` made, or that a module repeats, counts once. In a `tangent` the
+    places must agree.
+    """
+    found: list[list[tuple[Value, str, bool]]] = [[] for _ in layout.paths]
+    _collect(layout.root, obj, name, False, found)
+    combine = _common_tangent if tangent else _whole_gradient
+    return [places[0][0] if len(places) == 1 else combine(places) for places in found]
+
+
+def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Any]]) -> None:
+    absent = obj is None or (isinstance(obj, (int, float)) and obj == 0)
+    if isinstance(node, Leaf):
+        if not absent and not isinstance(obj, Tensor):
+            raise _mismatch(path, "a tensor", obj)
+        found[node.number].append((0 if absent and obj is not None else obj, path, in_module))
+    elif isinstance(node, Branch) and node.holds_tensors:
+        parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, path)  # noqa: C420
+        for key, child in zip(node.keys, node.children):
+            if not holds_tensors(child):
+                continue
+            if key not in parts:
+                raise RuleError(
+                    f"`{path}{step_text(key)}` is missing.\n"
+                    "A gradient or tangent has the fields of its structure. Put 0 where it is zero."
+                )
+            _collect(child, parts[key], path + step_text(key), in_module or node.kind == "module", found)
+
+
+def _parts_like(node: Branch, obj: Any, path: str) -> dict[Any, Any]:
+    kind = identify(obj, classify)[0]
+    if node.cls is None:
+        alike, expected = kind == node.kind, f"a {node.kind} like the one given, as torchrules.vjp makes"
+    else:
+        alike = type(obj) is node.cls or (node.cls in (list, tuple) and type(obj) in (list, tuple))
+        expected = f"of type {node.cls.__name__}"
+    split = KINDS[kind].split(obj) if alike else None
+    if split is None:
+        raise _mismatch(path, expected, obj)
+    parts = split[1]
+    for key in parts:
+        if key[0] == "item" and key not in node.keys:
+            raise RuleError(f"`{path}{step_text(key)}` has no counterpart in the structure.\nLeave it out.")
+    return parts
+
+
+def _mismatch(path: str, expected: str, obj: object) -> RuleError:
+    return RuleError(
+        f"`{path}` should be {expected}, but is of type {type(obj).__name__}.\n"
+        "A gradient or tangent has the type and fields of its structure. Put 0 where it is zero."
+    )
+
+
+def _whole_gradient(places: list[tuple[Value, str, bool]]) -> Value:
+    shares: list[Tensor] = []
+    for value, _, in_module in places:
+        if isinstance(value, Tensor):
+            is_total = in_module or (not torch.compiler.is_dynamo_compiling() and value in _totals)
+            if not (is_total and any(value is share for share in shares)):
+                shares.append(value)
+    if any(value is None for value, _, _ in places):
+        return None
+    if not shares:
+        return 0
+    for share in shares[1:]:
+        if share.shape != shares[0].shape:  # Adding would broadcast one, and count it many times.
+            paths = " and ".join([f"`{path}`" for _, path, _ in places])
+            raise RuleError(
+                f"{paths} belong to one tensor, but differ in shape.\nGive each that tensor's shape."
+            )
+    return sum(shares[1:], shares[0])
+
+
+def _common_tangent(places: list[tuple[Value, str, bool]]) -> Value:
+    first, first_path, _ = places[0]
+    for value, path, _ in places[1:]:
+        if value is not first and not _known_equal(value, first):
+            raise RuleError(
+                f"`{first_path}` and `{path}` are tangents of one tensor, but differ.\n"
+                "Put the same tensor in both places."
+            )
+    return first
+
+
+def _known_equal(a: Value, b: Value) -> bool:
+    if not isinstance(a, Tensor) or not isinstance(b, Tensor) or torch.compiler.is_compiling():
+        return False
+    try:
+        return torch.equal(a, b)
+    except RuntimeError:  # The values cannot be read, as under vmap.
+        return False

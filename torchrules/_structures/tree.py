@@ -1,0 +1,207 @@
+"""Take the tensors out of any object, and build the same object around other tensors."""
+
+import gc
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._structures.kinds import CALLABLES, KINDS, classify
+from torchrules._structures.layout import (
+    Backlink,
+    Branch,
+    Constant,
+    Layout,
+    Leaf,
+    Node,
+    Original,
+    holds_tensors,
+    step_text,
+)
+from torchrules._structures.matching import leaves_like
+from torchrules._torch.containers import REGISTER
+from torchrules._torch.reflection import evaluate, identify, traced_whole_or_not_at_all
+
+__all__ = ["Layout", "flatten", "frozen", "leaf_paths", "leaves_like", "rebuild"]
+
+
+@traced_whole_or_not_at_all
+def flatten(obj: object, name: str, *, tie: bool = True) -> tuple[list[Tensor], Layout]:
+    """The distinct tensors in `obj`, and a snapshot of all the rest. Paths start with `name`.
+
+    With `tie=False` a tensor is a leaf each time it appears. That suits outputs, where each
+    position has a cotangent of its own.
+    """
+    walk = _Flattening(name, tie)
+    root = walk.visit(obj, "", "root")
+    return walk.leaves, Layout(name, root, tuple(walk.paths), tuple(walk.frozen), tuple(walk.tied))
+
+
+@traced_whole_or_not_at_all
+def rebuild(layout: Layout, leaves: Sequence[Any]) -> Any:
+    """A new object like the flattened one, with these leaves."""
+    return _build(layout.root, leaves, {})
+
+
+def leaf_paths(layout: Layout) -> list[str]:
+    return [layout.name + path for path in layout.paths]
+
+
+def frozen(layout: Layout) -> list[bool]:
+    """For each leaf, whether it is a buffer or a frozen parameter."""
+    return list(layout.frozen)
+
+
+class _Flattening:
+    def __init__(self, name: str, tie: bool) -> None:
+        self.name = name
+        self.tie = tie
+        self.leaves: list[Tensor] = []
+        self.paths: list[str] = []
+        self.frozen: list[bool] = []
+        self.tied: list[int] = []
+        # Each object is held beside its node, or a temporary's id could be used again.
+        self.finished: dict[int, tuple[object, Node]] = {}
+        # The enclosing objects: their path and kind, and how many callables enclose them.
+        self.open: dict[int, tuple[str, str, int]] = {}
+        self.callables = 0
+
+    def visit(self, obj: Any, path: str, step: str) -> Node:
+        kind, type_name, identity = identify(obj, classify)
+        if kind == "atom":
+            return Constant(type_name, obj)
+        if kind == "tensor":
+            return self.leaf(obj, identity, path, step)
+        if identity in self.finished:
+            return self.repeat(self.finished[identity][1])
+        if identity in self.open:
+            return self.cycle(obj, type_name, identity, path)
+        if kind == "compiled":
+            raise RuleError(
+                f"`{self.name}{path}` is a compiled module ({type_name}), which cannot be rebuilt around "
+                "other tensors.\nPass the module that it was compiled from, and compile the caller instead."
+            )
+        if kind == "sealed":
+            if evaluate(_hides_tensors, obj):
+                raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
+            return Constant(type_name, obj)
+        node = self.branch(obj, kind, type_name, identity, path, step)
+        if kind != "tuple" and (self.tie or not holds_tensors(node)):
+            self.finished[identity] = obj, node
+        return node
+
+    def leaf(self, tensor: Tensor, identity: int, path: str, step: str) -> Node:
+        if identity in self.finished:
+            node = self.repeat(self.finished[identity][1])
+        else:
+            node = Leaf(len(self.leaves))
+            self.leaves.append(tensor)
+            self.paths.append(path)
+            # A plain tensor in a parameter's place comes from `rebuild`, and says nothing of freezing.
+            self.frozen.append(isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad)
+            if self.tie:
+                self.finished[identity] = tensor, node
+        if step == "buffer":
+            self.frozen[node[0]] = True  # type: ignore[index]
+        return node
+
+    def repeat(self, node: Node) -> Node:
+        if isinstance(node, Leaf) and node.number not in self.tied:
+            self.tied.append(node.number)
+        elif isinstance(node, Branch) and node.holds_tensors:
+            for child in node.children:
+                self.repeat(child)
+        return node
+
+    def branch(self, obj: Any, kind: str, type_name: str, identity: int, path: str, step: str) -> Node:
+        split = KINDS[kind].split(obj)
+        if split is None:
+            return Constant(type_name, obj)
+        context, parts = split
+        is_callable = kind in CALLABLES
+        self.open[identity] = path, kind, self.callables
+        self.callables += is_callable
+        children = tuple([self.visit(part, path + step_text(key), key[0]) for key, part in parts.items()])
+        self.callables -= is_callable
+        del self.open[identity]
+
+        holds = any([holds_tensors(child) for child in children])  # noqa: C419 (Dynamo is slow on generators)
+        if holds and kind == "set":
+            raise self.cannot_rebuild(path, type_name, "the tensors in a set have no order")
+        # What a closure does to a captured list, such as counting its calls, should be seen outside.
+        keeps = not holds and (KINDS[kind].keeps_identity or step == "cell")
+        original = Original(obj) if keeps and not torch.compiler.is_dynamo_compiling() else None
+        cls = None if is_callable else type(obj)
+        return Branch(kind, cls, context, path, tuple(parts), children, holds, original)
+
+    def cycle(self, obj: object, type_name: str, identity: int, path: str) -> Node:
+        target, kind, callables = self.open[identity]
+        if KINDS[kind].allocates and self.callables > callables:
+            return Backlink(target)
+        if evaluate(_tensors_within, obj, bool):
+            raise self.cannot_rebuild(
+                path, type_name, f"it is `{self.name}{target}` again, which makes a cycle"
+            )
+        return Constant(type_name, obj)
+
+    def cannot_rebuild(self, path: str, type_name: str, reason: str) -> RuleError:
+        return RuleError(
+            f"`{self.name}{path}` ({type_name}) cannot be rebuilt around other tensors: {reason}.\n"
+            f"Register its class, or the class that holds it, with {REGISTER}(cls, flatten, unflatten), "
+            "or pass its tensors on their own."
+        )
+
+
+def _hides_tensors(obj: object) -> bool:
+    # A memoised function may well hold constant tensors.
+    return _tensors_within(obj, lambda tensors: any(t.requires_grad or not callable(obj) for t in tensors))
+
+
+def _tensors_within(obj: object, verdict: Any) -> bool:
+    """`verdict` on the tensors that `obj` refers to, short of going through globals."""
+    pending, seen, tensors = [obj], {id(obj)}, []
+    while pending:
+        current = pending.pop()
+        kind = classify(type(current))
+        if kind == "tensor":
+            tensors.append(current)
+        elif kind != "atom" and not isinstance(current, types.FrameType):
+            is_function = isinstance(current, types.FunctionType)
+            skipped = (current.__globals__, current.__builtins__) if is_function else ()  # type: ignore[attr-defined]
+            seen.update(map(id, skipped))
+            fresh = [other for other in gc.get_referents(current) if id(other) not in seen]
+            seen.update(map(id, fresh))
+            pending += fresh
+    return bool(verdict(tensors))
+
+
+def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:
+    if isinstance(node, Constant):
+        return node.value
+    if isinstance(node, Leaf):
+        return leaves[node.number]
+    if isinstance(node, Backlink) or node.path in built:
+        return built[node.path]
+    if node.original is not None and _is_unchanged(node, node.original.value):
+        obj = node.original.value
+    else:
+        kind = KINDS[node.kind]
+        blank = built[node.path] = kind.allocate(node.cls)
+        values = [_build(child, leaves, built) for child in node.children]
+        obj = kind.join(blank, node.cls, node.context, dict(zip(node.keys, values)))
+    built[node.path] = obj
+    return obj
+
+
+def _is_unchanged(node: Node, obj: object) -> bool:
+    if not isinstance(node, Branch):
+        return isinstance(node, Constant) and node.value is obj
+    if classify(type(obj)) != node.kind or node.cls not in (None, type(obj)):
+        return False
+    context, parts = KINDS[node.kind].split(obj) or (None, {})
+    return (context, tuple(parts)) == (node.context, node.keys) and all(
+        map(_is_unchanged, node.children, parts.values())
+    )

@@ -1,0 +1,40 @@
+"""The insides of `nn.Module`, and torch's registry of container types."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree
+
+#: The attributes in which a module keeps its members, by what they are.
+MEMBER_TABLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "module"}
+#: Set by `module.compile()`. It is bound to the original, so a copy must go without.
+COMPILED_CALL = "_compiled_call_impl"
+REGISTER = "torch.utils._pytree.register_pytree_node"
+
+
+def is_compiled_module(cls: type) -> bool:
+    """Whether such a module runs compiled code, which would not see a copy's parameters."""
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return issubclass(cls, torch.jit.ScriptModule) or bool(frames and issubclass(cls, frames.OptimizedModule))
+
+
+def is_registered(cls: type) -> bool:
+    return cls in _pytree.SUPPORTED_NODES
+
+
+def split_registered(obj: object) -> tuple[list[Any], Any]:
+    return _pytree.SUPPORTED_NODES[type(obj)].flatten_fn(obj)
+
+
+def registered_names(obj: object) -> list[str | None] | None:
+    """The attribute or key of each child, where the registration tells them."""
+    with_keys = _pytree.SUPPORTED_NODES[type(obj)].flatten_with_keys_fn
+    if with_keys is None:
+        return None
+    return [getattr(key, "name", getattr(key, "key", None)) for key, _ in with_keys(obj)[0]]
+
+
+def join_registered(cls: type, children: Sequence[Any], context: Any) -> Any:
+    return _pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)

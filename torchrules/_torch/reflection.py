@@ -1,0 +1,178 @@
+"""Reflection that Dynamo cannot trace by itself: identities, attributes, closure cells.
+
+Each function here does the plain Python thing, and under Dynamo has its twin in `traced_reflection`
+do the same to the tracer's symbolic objects.
+"""
+
+import sys
+import types
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+_templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
+
+
+def traced_whole_or_not_at_all(function: F) -> F:
+    """Dynamo may inline `function`, but after a graph break compiles neither it nor its callees.
+
+    Identities made up while tracing mean nothing once they leave the trace.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def _symbolically(twin: str, *args: Any) -> Any:
+    # Imported here because importing Dynamo takes a second.
+    from torchrules._torch.traced_reflection import call_twin
+
+    return call_twin(twin, args)
+
+
+def identify(obj: object, classify: Callable[[type], str]) -> tuple[str, str, int]:
+    """`classify` of the object's type, the type's name, and an `id` on which Dynamo does not guard."""
+    if is_dynamo_compiling():
+        return _symbolically("identify", obj, classify)  # type: ignore[no-any-return]
+    cls = type(obj)
+    return classify(cls), cls.__name__, id(obj)
+
+
+def evaluate(function: Callable[..., T], *args: Any) -> T:
+    """Run `function` for real, even while tracing: on fake tensors, and to a result made of literals.
+
+    Unlike `assume_constant_result`, this sees into named tuples, and guards on symbolic numbers.
+    """
+    if is_dynamo_compiling():
+        return _symbolically("evaluate", function, *args)  # type: ignore[no-any-return]
+    return function(*args)
+
+
+def slots_of(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def attributes(obj: object) -> dict[str, Any]:
+    """What is stored on the instance, in its `__dict__` or slots. Runs no `__getattr__` or property."""
+    if is_dynamo_compiling():
+        return _symbolically("attributes", obj)  # type: ignore[no-any-return]
+    cls = type(obj)
+    found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
+    if hasattr(cls, "__slots__"):
+        for name, slot in slots_of(cls).items():
+            try:
+                found[name] = slot.__get__(obj)
+            except AttributeError:
+                continue
+    return found
+
+
+def set_attributes(obj: object, values: dict[str, Any]) -> None:
+    """The inverse of `attributes`. Runs no `__setattr__` or property."""
+    if is_dynamo_compiling():
+        _symbolically("set_attributes", obj, values)
+        return
+    cls = type(obj)
+    slots = slots_of(cls) if hasattr(cls, "__slots__") else {}
+    for name, value in values.items():
+        if name in slots:
+            slots[name].__set__(obj, value)
+        else:
+            object.__getattribute__(obj, "__dict__")[name] = value
+
+
+def new_namespace(cls: Any) -> Any:
+    if is_dynamo_compiling():
+        return _symbolically("new_namespace", cls)
+    return types.SimpleNamespace.__new__(cls)
+
+
+def template_of(code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
+    """The one function with this code and these globals that has captured nothing."""
+    key = id(code), id(namespace)
+    template = _templates.get(key)
+    if template is None:
+        cells = tuple(types.CellType(None) for _ in code.co_freevars)
+        template = _templates[key] = types.FunctionType(code, namespace, closure=cells)
+    return template
+
+
+def is_global(function: types.FunctionType) -> bool:
+    """Whether its name leads to it, as for a decorated function. Its cells are then as good as globals."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is function
+
+
+def default_names(code: types.CodeType, count: int) -> tuple[str, ...]:
+    return code.co_varnames[code.co_argcount - count : code.co_argcount]
+
+
+def split_function(function: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
+    """A template, and the values that make it this function. No values: the function is a constant."""
+    if is_dynamo_compiling():
+        return _symbolically("split_function", function)  # type: ignore[no-any-return]
+    code, defaults = function.__code__, function.__defaults__ or ()
+    parts = {}
+    if function.__closure__ and is_global(function):
+        return None, {}
+    for name, cell in zip(code.co_freevars, function.__closure__ or ()):
+        try:
+            parts["cell", name] = cell.cell_contents
+        except ValueError:  # Not assigned yet.
+            continue
+    for name, value in zip(default_names(code, len(defaults)), defaults):
+        parts["default", name] = value
+    for name, value in (function.__kwdefaults__ or {}).items():
+        parts["keyword default", name] = value
+    if not parts:
+        return None, parts
+    for name, value in vars(function).items():
+        parts["attribute", name] = value
+    return template_of(code, function.__globals__), parts
+
+
+def join_function(template: Any, keys: Sequence[tuple[str, str]], values: Sequence[Any]) -> Any:
+    if is_dynamo_compiling():
+        return _symbolically("join_function", template, keys, values)
+    code, parts = template.__code__, dict(zip(keys, values))
+    cells = tuple(
+        types.CellType(parts["cell", name]) if ("cell", name) in parts else types.CellType()
+        for name in code.co_freevars
+    )
+    defaults = tuple(named(parts, "default").values())
+    function = types.FunctionType(code, template.__globals__, None, defaults or None, cells)
+    function.__kwdefaults__ = named(parts, "keyword default") or None
+    vars(function).update(named(parts, "attribute"))
+    return function
+
+
+def split_method(method: Any) -> tuple[Any, Any]:
+    """Its function, or its name if it is built in; and what it is bound to."""
+    if is_dynamo_compiling():
+        return _symbolically("split_method", method)  # type: ignore[no-any-return]
+    return getattr(method, "__func__", None) or method.__name__, method.__self__
+
+
+def bind(function: Any, owner: object) -> Any:
+    if is_dynamo_compiling():
+        return _symbolically("bind", function, owner)
+    return types.MethodType(function, owner)
+
+
+def named(parts: dict[tuple[str, Any], T], step: str) -> dict[Any, T]:
+    return {key[1]: value for key, value in parts.items() if key[0] == step}

@@ -1,0 +1,217 @@
+"""The twins of `reflection`'s functions, which act on Dynamo's symbolic objects while it traces."""
+
+import inspect
+import types
+from typing import Any
+
+from torch import Tensor
+from torch._dynamo import variables
+from torch._dynamo.comptime import comptime
+from torch._dynamo.exc import unimplemented
+from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.source import AttrSource, DictGetItemSource
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
+from torch._dynamo.variables.tensor import SymNodeVariable
+
+from torchrules._torch import reflection
+
+
+def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
+    result = None
+    comptime(_assign_result)
+    return result
+
+
+def _assign_result(context: Any) -> None:
+    tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    twin = _TWINS[tx.symbolic_locals["twin"].as_python_constant()]
+    args = [arg.realize() for arg in tx.symbolic_locals["args"].items]
+    tx.symbolic_locals["result"] = _symbolic(twin(tx, *args))
+
+
+def _symbolic(value: Any) -> Any:
+    if isinstance(value, VariableTracker):
+        return value
+    if isinstance(value, tuple):
+        return variables.TupleVariable([_symbolic(item) for item in value])
+    if isinstance(value, dict):
+        items = {_symbolic(key): _symbolic(item) for key, item in value.items()}
+        return variables.ConstDictVariable(items, mutation_type=ValueMutationNew())
+    if isinstance(value, types.FunctionType):
+        return variables.UserFunctionVariable(value)
+    return variables.ConstantVariable.create(value)
+
+
+def _example(var: Any) -> Any:
+    """The Python object that stands behind a symbolic one; for a tensor, a fake."""
+    var = var.realize()
+    if isinstance(var, variables.TensorVariable):
+        return var.as_proxy().node.meta["example_value"]
+    if isinstance(var, SymNodeVariable):
+        return var.evaluate_expr()
+    cls = _type_of(var)
+    if cls in (list, tuple):
+        return cls(map(_example, var.items))
+    if issubclass(cls, tuple) and hasattr(cls, "_make"):
+        return cls._make(map(_example, var.items))
+    if isinstance(var, variables.UserDefinedObjectVariable):
+        if var.source and not isinstance(var.value, types.MethodType):
+            install_guard(var.make_guard(GuardBuilder.ID_MATCH))
+        return var.value
+    return var.as_python_constant()
+
+
+def _type_of(var: Any) -> Any:
+    try:
+        return var.python_type()
+    except NotImplementedError:
+        return types.BuiltinMethodType if isinstance(var, variables.GetAttrVariable) else type(None)
+
+
+def _identify(tx: Any, obj: Any, classify: Any) -> Any:
+    cls = _type_of(obj)
+    if isinstance(obj, variables.TensorVariable):
+        obj = _example(obj)
+    elif isinstance(obj, variables.UserDefinedObjectVariable):
+        obj = obj.value
+    return classify.get_function()(cls), cls.__name__, id(obj)
+
+
+def _evaluate(tx: Any, function: Any, *args: Any) -> Any:
+    try:
+        examples = [_example(arg) for arg in args]
+    except NotImplementedError:
+        _give_up("an object made inside compiled code")
+    return function.get_function()(*examples)
+
+
+def _attributes(tx: Any, obj: Any) -> Any:
+    if not isinstance(obj, variables.UserDefinedObjectVariable):
+        if isinstance(obj, variables.TupleVariable):
+            return {}
+        _give_up(f"the attributes of {obj}")
+    stored = reflection.attributes(obj.value)
+    slots = reflection.slots_of(type(obj.value))
+    if obj.source and type(obj.value).__dictoffset__ and stored:
+        table = AttrSource(obj.source, "__dict__")
+        install_guard(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+    found = {}
+    for name, value in stored.items():
+        if name in slots or isinstance(obj, variables.UnspecializedNNModuleVariable):
+            found[name] = obj.var_getattr(tx, name)
+        else:
+            source = obj.source and DictGetItemSource(AttrSource(obj.source, "__dict__"), name)
+            found[name] = VariableTracker.build(tx, value, source)
+    found.update(tx.output.side_effects.store_attr_mutations.get(obj, {}))
+    names = [name for name in found if name not in slots] + [name for name in slots if name in found]
+    return {name: found[name] for name in names if not isinstance(found[name], variables.DeletedVariable)}
+
+
+def _set_attributes(tx: Any, obj: Any, values: Any) -> None:
+    effects, slots = tx.output.side_effects, reflection.slots_of(type(obj.value))
+    store_in_dict = getattr(effects, "store_instance_dict_attr", effects.store_attr)
+    for name, value in values.keys_as_python_constant().items():
+        (effects.store_attr if name in slots else store_in_dict)(obj, name, value)
+
+
+def _new_namespace(tx: Any, cls: Any) -> Any:
+    # Dynamo cannot call this class, but can track an instance and make it when it leaves the graph.
+    effects = tx.output.side_effects
+    example = types.SimpleNamespace.__new__(cls.value)
+    made = variables.UserDefinedObjectVariable(
+        example,
+        cls_source=cls.source,
+        base_cls_vt=cls,
+        init_args=[],
+        mutation_type=AttributeMutationNew(cls.source),
+    )
+    effects.id_to_variable[id(example)] = made
+    effects.keepalive.append(example)
+    return made
+
+
+def _split_function(tx: Any, function: Any) -> Any:
+    if isinstance(function, variables.NestedUserFunctionVariable):
+        defaults = len(function.defaults.items) if function.defaults else 0
+        keywords = list(function.kwdefaults.keys_as_python_constant()) if function.kwdefaults else []
+    elif isinstance(function, variables.UserFunctionVariable):
+        real = function.get_function()
+        if real.__closure__ and reflection.is_global(real):
+            return None, {}
+        defaults, keywords = len(real.__defaults__ or ()), list(real.__kwdefaults__ or ())
+    else:  # One of torch's own.
+        return None, {}
+    # Binding a call makes Dynamo find the cells and defaults, with the sources that guard them.
+    code, nothing = function.get_code(), _symbolic(None)
+    keyword_only = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+    required = {name: nothing for name in keyword_only if name not in keywords}
+    bound = function.bind_args(tx, [nothing] * (code.co_argcount - defaults), required)
+
+    def value_of(name: str) -> Any:
+        in_cell = name in code.co_freevars or name in code.co_cellvars
+        return tx.output.side_effects.load_cell(bound[name]) if in_cell else bound[name]
+
+    keys = [
+        *(("cell", name) for name in code.co_freevars),
+        *(("default", name) for name in reflection.default_names(code, defaults)),
+        *(("keyword default", name) for name in keywords),
+    ]
+    return reflection.template_of(code, function.get_globals()), {key: value_of(key[1]) for key in keys}
+
+
+def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
+    parts = dict(zip(keys.as_python_constant(), values.items))
+    code, cells = template.get_code(), []
+    for name in code.co_freevars:
+        cells.append(tx.output.side_effects.track_cell_new())
+        tx.output.side_effects.store_cell(cells[-1], parts["cell", name])
+    defaults = tuple(reflection.named(parts, "default").values())
+    keywords = reflection.named(parts, "keyword default")
+    make = variables.NestedUserFunctionVariable
+    return make(
+        fn_name=_symbolic(code.co_name),
+        code=variables.ConstantVariable(code),
+        f_globals=template.get_globals(),
+        defaults=_symbolic(defaults) if defaults else None,
+        kwdefaults=_symbolic(keywords) if keywords else None,
+        closure=_symbolic(tuple(cells)) if cells else None,
+        **({"annotations": None} if "annotations" in inspect.signature(make.__init__).parameters else {}),
+    )
+
+
+def _split_method(tx: Any, method: Any) -> Any:
+    if isinstance(method, variables.UserMethodVariable):
+        return method.fn, method.obj
+    if isinstance(method, variables.GetAttrVariable):
+        return method.name, method.obj
+    if isinstance(method, variables.UserDefinedObjectVariable) and _type_of(method) is types.MethodType:
+        return method.var_getattr(tx, "__func__"), method.var_getattr(tx, "__self__")
+    if isinstance(getattr(getattr(method, "value", None), "__self__", None), Tensor):
+        _give_up("a tensor's method that was looked up outside the compiled code")
+    return None, None
+
+
+def _bind(tx: Any, function: Any, owner: Any) -> Any:
+    return variables.UserMethodVariable(function.get_function(), owner)
+
+
+def _give_up(what: str) -> None:
+    unimplemented(
+        gb_type="torchrules cannot take a structure apart",
+        context=what,
+        explanation=f"torchrules cannot look into {what} while compiling.",
+        hints=["Pass its tensors on their own."],
+    )
+
+
+_TWINS: dict[str, Any] = {
+    "identify": _identify,
+    "evaluate": _evaluate,
+    "attributes": _attributes,
+    "set_attributes": _set_attributes,
+    "new_namespace": _new_namespace,
+    "split_function": _split_function,
+    "join_function": _join_function,
+    "split_method": _split_method,
+    "bind": _bind,
+}
