@@ -1,5 +1,8 @@
 """Read a gradient or a tangent that is shaped like a structure."""
 
+import contextlib
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,12 +17,26 @@ from torchrules._torch.reflection import identify, traced_whole_or_not_at_all
 Value = Tensor | int | None
 
 _totals = WeakIdKeyDictionary()
+_derivative = threading.local()
+
+
+@contextlib.contextmanager
+def reading_gradient() -> Iterator[None]:
+    """Surround a derivative and the reading of its result, to catch totals that it copied."""
+    outer = getattr(_derivative, "made_totals", None)
+    _derivative.made_totals = False
+    try:
+        yield
+    finally:
+        _derivative.made_totals = outer
 
 
 def mark_as_total(gradient: Tensor) -> None:
     """Record that this is a tied tensor's whole gradient, wherever it is repeated."""
     if not torch.compiler.is_dynamo_compiling():
         _totals[gradient] = True
+        if getattr(_derivative, "made_totals", None) is not None:
+            _derivative.made_totals = True
 
 
 @traced_whole_or_not_at_all
@@ -37,7 +54,7 @@ def leaves_like(layout: Layout, obj: object, name: str, *, tangent: bool = False
 
 
 def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Any]]) -> None:
-    absent = obj is None or (isinstance(obj, (int, float)) and obj == 0)
+    absent = obj is None or (identify(obj, classify)[1] in ("int", "float") and obj == 0)
     if isinstance(node, Leaf):
         if not absent and not isinstance(obj, Tensor):
             raise _mismatch(path, "a tensor", obj)
@@ -90,12 +107,17 @@ def _whole_gradient(places: list[tuple[Value, str, bool]]) -> Value:
         return None
     if not shares:
         return 0
-    for share in shares[1:]:
-        if share.shape != shares[0].shape:  # Adding would broadcast one, and count it many times.
-            paths = " and ".join([f"`{path}`" for _, path, _ in places])
-            raise RuleError(
-                f"{paths} belong to one tensor, but differ in shape.\nGive each that tensor's shape."
-            )
+    if len(shares) == 1:
+        return shares[0]
+    paths = " and ".join([f"`{path}`" for _, path, _ in places])
+    if any(share.shape != shares[0].shape for share in shares):  # Adding would count one many times.
+        raise RuleError(f"{paths} belong to one tensor, but differ in shape.\nGive each that tensor's shape.")
+    if not torch.compiler.is_dynamo_compiling() and getattr(_derivative, "made_totals", False):
+        raise RuleError(
+            f"{paths} belong to one tensor, and may each hold its whole gradient or a share of it.\n"
+            "Return what torchrules.vjp gave unchanged (scale the cotangent instead), or put 0 in all places "
+            "but one."
+        )
     return sum(shares[1:], shares[0])
 
 

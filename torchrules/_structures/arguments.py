@@ -1,0 +1,108 @@
+"""A function's arguments and results, split into the tensors that torch.func differentiates and the rest."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._structures.matching import mark_as_total
+from torchrules._structures.tree import flatten, leaf_paths, leaves_like, rebuild
+from torchrules._torch.reflection import evaluate
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+class Argument:
+    def __init__(self, obj: object, name: str, *, differentiated: bool = True) -> None:
+        self.leaves, self.layout = flatten(obj, name)
+        self.active = [
+            number
+            for number, leaf in enumerate(self.leaves)
+            if differentiated and is_inexact(leaf) and not self.layout.frozen[number]
+        ]
+
+    def primals(self) -> list[Tensor]:
+        return [self.leaves[number] for number in self.active]
+
+    def paths(self) -> list[str]:
+        paths = leaf_paths(self.layout)
+        return [paths[number] for number in self.active]
+
+    def around(self, primals: Sequence[Tensor]) -> Any:
+        """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
+        given = dict(zip(self.active, primals))
+        leaves = []
+        for number, leaf in enumerate(self.leaves):
+            if number in given:
+                leaves.append(_as_type(given[number], type(leaf)))
+            else:
+                leaves.append(leaf if isinstance(leaf, torch.nn.Parameter) else leaf.clone())
+        return rebuild(self.layout, leaves)
+
+    def gradient(self, gradients: Sequence[Tensor]) -> Any:
+        given = dict(zip(self.active, gradients))
+        leaves = []
+        for number, leaf in enumerate(self.leaves):
+            if number in given:
+                leaves.append(_as_type(given[number], type(leaf)))
+            else:
+                leaves.append(torch.zeros_like(leaf) if is_inexact(leaf) else leaf)
+        for number in self.layout.tied:
+            mark_as_total(leaves[number])
+        return rebuild(self.layout, leaves)
+
+    def tangents(self, tangent: object, name: str) -> list[Tensor]:
+        values = leaves_like(self.layout, tangent, name, tangent=True)
+        paths = self.layout.paths
+        return [_dense(values[number], self.leaves[number], name + paths[number]) for number in self.active]
+
+
+class Result:
+    """What a function returned, taken apart inside the transform and put together outside."""
+
+    def __init__(self, obj: object) -> None:
+        leaves, self.layout = flatten(obj, "output", tie=False)
+        self.types = [type(leaf) for leaf in leaves]
+        self.is_inexact = [is_inexact(leaf) for leaf in leaves]
+        self.inexact = [leaf for leaf in leaves if is_inexact(leaf)]
+        self.exact = [leaf for leaf in leaves if not is_inexact(leaf)]
+
+    def around(self, inexact: Sequence[Tensor], exact: Sequence[Tensor]) -> Any:
+        sources = {True: list(inexact), False: list(exact)}
+        leaves = [_as_type(sources[flag].pop(0), cls) for flag, cls in zip(self.is_inexact, self.types)]
+        return rebuild(self.layout, leaves)
+
+    def cotangents(self, cotangent: object, outputs: Sequence[Tensor]) -> list[Tensor]:
+        places = zip(leaves_like(self.layout, cotangent, "cotangent"), self.layout.paths, self.is_inexact)
+        given = [(value, "cotangent" + path) for value, path, flag in places if flag]
+        return [_dense(value, output, path) for (value, path), output in zip(given, outputs)]
+
+
+def _dense(value: Tensor | int | None, like: Tensor, path: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.zeros_like(like)
+    if value.shape != like.shape:
+        raise RuleError(
+            f"`{path}` should have shape {tuple(like.shape)}, but has shape {tuple(value.shape)}."
+        )
+    return value
+
+
+def _as_type(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    """Restore a user's subclass, which torch.func's wrappers lose."""
+    if (
+        cls is Tensor
+        or cls is torch.nn.Parameter
+        or type(tensor) is cls
+        or not evaluate(_is_thin_subclass, cls)
+    ):
+        return tensor
+    return tensor.as_subclass(cls)
+
+
+def _is_thin_subclass(cls: type[Tensor]) -> bool:
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, torch.nn.Parameter)

@@ -1,0 +1,23 @@
+"""The stack of saved-tensor hooks, on which checkpoint and offloading are built."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_autograd: Any = torch._C._autograd
+
+
+@contextlib.contextmanager
+def set_aside() -> Iterator[list[tuple[Any, Any]]]:
+    """Run without the hooks, which torch.func refuses. Yields the (pack, unpack) pairs, innermost first."""
+    hooks = []
+    while (top := _autograd._top_saved_tensors_default_hooks(True)) is not None:
+        hooks.append(top)
+        _autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield hooks
+    finally:
+        for pair in reversed(hooks):
+            _autograd._push_saved_tensors_default_hooks(*pair)
