@@ -1,30 +1,30 @@
 """What the doctor does differently under IPython and Jupyter."""
 
+import linecache
 import sys
 from typing import Any
 
-from torchrules.diagnostics._model import Location, Report
+from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._triage import places
 
 
 def name_cells(report: Report) -> None:
     """Call a cell `In[3]`, as tracebacks do, in place of the made-up file it was compiled from."""
+    for place in places(report):
+        if name := cell_name(place.file):
+            linecache.cache[name] = (0, None, linecache.getlines(place.file), name)
+            place.file = name
+
+
+def cell_name(file: str) -> str | None:
     shell = _shell()
-    if shell is None:
-        return
-    for place in _places(report):
-        if (cell := shell.compile.format_code_name(place.file)) is not None:
-            place.file = cell[1]
+    label = shell and shell.compile.format_code_name(file)
+    return label[1] if label else None
 
 
 def display_in_notebook(report: Report) -> None:
     if _shell() is not None:
         sys.modules["IPython.display"].display(report)
-
-
-def _places(report: Report) -> list[Location]:
-    places = [place for finding in report.findings for place in (finding.location, *finding.related)]
-    places += [edge.cut for edge in report.graph.edges] if report.graph else []
-    return [place for place in places if place is not None]
 
 
 def _shell() -> Any:

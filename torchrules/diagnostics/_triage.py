@@ -20,7 +20,7 @@ _DIRECTIVE = re.compile(r"#\s*torchrules\s*:\s*ignore\s*\[([^\]]*)\]")
 def triage(report: Report, ignore: Collection[str], root: Path) -> Report:
     graph = report.graph
     if graph is not None:
-        edges = [replace(edge, cut=edge.cut and _shorten(edge.cut, root)) for edge in graph.edges]
+        edges = [replace(edge, cut=edge.cut and shorten(edge.cut, root)) for edge in graph.edges]
         graph = replace(graph, edges=edges)
     return replace(report, findings=triage_findings(report.findings, ignore, root), graph=graph)
 
@@ -36,10 +36,13 @@ def triage_findings(findings: Iterable[Finding], ignore: Collection[str], root: 
             known_codes(silenced, "the ignore comment on this line")
         except UsageError as typo:
             evidence.append(str(typo))
-        location = finding.location and _shorten(finding.location, root)
-        related = [_shorten(place, root) for place in finding.related]
-        kept.append(replace(finding, location=location, related=related, evidence=evidence))
+        kept.append(shorten_finding(replace(finding, evidence=evidence), root))
     return by_severity(kept)
+
+
+def shorten_finding(finding: Finding, root: Path) -> Finding:
+    related = [shorten(place, root) for place in finding.related]
+    return replace(finding, location=finding.location and shorten(finding.location, root), related=related)
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:
@@ -48,6 +51,12 @@ def by_severity(findings: Iterable[Finding]) -> list[Finding]:
 
 def alarms(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity != "note"]
+
+
+def places(report: Report) -> list[Location]:
+    found = [place for finding in report.findings for place in (finding.location, *finding.related)]
+    found += [edge.cut for edge in report.graph.edges] if report.graph else []
+    return [place for place in found if place is not None]
 
 
 def _codes_in_comments(location: Location) -> list[str]:
@@ -69,7 +78,7 @@ def _codes_in_comments(location: Location) -> list[str]:
     return [code.strip() for codes in _DIRECTIVE.findall("\n".join(comments)) for code in codes.split(",")]
 
 
-def _shorten(location: Location, root: Path) -> Location:
+def shorten(location: Location, root: Path) -> Location:
     if os.path.isabs(location.file):
         for resolve in (os.path.normpath, os.path.realpath):
             path, base = Path(resolve(location.file)), resolve(root)

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from torchrules._events import Mode
 from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
-from torchrules.diagnostics._report.wording import printable, remarks, show_count, verdict
+from torchrules.diagnostics._report.wording import printable, remarks, show_count, split_line, verdict
 from torchrules.diagnostics._triage import alarms
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
@@ -127,7 +127,7 @@ class _Page:
         margin = Text(f"{'':{gutter}} | ", _FRAME)
         shown = None
         for place in places:
-            source, start, length = _window(*self._split(place), room)
+            source, start, length = _window([self.safe(part) for part in split_line(place)], room)
             if source != shown:
                 self.line((f"{place.line:>{gutter}} | ", _FRAME), source)
                 shown = source
@@ -141,14 +141,6 @@ class _Page:
             indent = max(0, min(start, room - cell_len(note)))
             for part in Text(note, colour).wrap(self._console, room - indent, overflow="fold"):
                 self.line(margin, " " * indent, part)
-
-    def _split(self, place: Location) -> tuple[str, str, str]:
-        """The source line before, inside and after the span."""
-        source = (place.source or "").rstrip()
-        start = place.column - 1 if place.column else len(source) - len(source.lstrip())
-        ends_here = place.end_column is not None and place.end_line in (None, place.line)
-        end = max(start, (place.end_column or 0) - 1) if ends_here else len(source)
-        return self.safe(source[:start]), self.safe(source[start:end]), self.safe(source[end:])
 
     def rules(self, rules: Sequence[RuleCounts]) -> None:
         modes = get_args(Mode)
@@ -164,8 +156,9 @@ class _Page:
             self.line((name + " " * (room - cell_len(name)) + figures, "" if index else "bold"))
 
 
-def _window(before: str, span: str, after: str, room: int) -> tuple[str, int, int]:
+def _window(parts: Sequence[str], room: int) -> tuple[str, int, int]:
     """As much of the line as fits, around the span; and the span's offset and length, in cells."""
+    before, span, after = parts
     if cell_len(before + span + after) > room:
         before = before.lstrip()
     if cell_len(before + span + after) > room:

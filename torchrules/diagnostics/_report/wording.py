@@ -2,10 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from torchrules.diagnostics._model import Finding, Report
+from torchrules.diagnostics._model import Finding, Location, Report
 from torchrules.diagnostics._triage import SEVERITIES
 
 #: Control characters, direction overrides and lone surrogates, which a terminal would obey or choke on.
@@ -21,6 +21,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
+def name_some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """`rank 3`, or `ranks 0-5, 7`."""
     ordered = sorted(ranks)
@@ -33,8 +37,7 @@ def remarks(finding: Finding) -> list[str]:
     """What is said under a finding's source, before its help."""
     lines = list(finding.evidence)
     if not all(subject in finding.message for subject in finding.subjects):
-        named, others = finding.subjects[:4], len(finding.subjects[4:])
-        lines.insert(0, f"affects {', '.join(named)}" + (f" and {others:,} more" if others else ""))
+        lines.insert(0, f"affects {name_some(finding.subjects)}")
     if finding.ranks:
         lines.append(f"on {name_ranks(finding.ranks)}")
     return lines
@@ -57,3 +60,12 @@ def verdict(report: Report) -> str:
 
 def show_count(count: int | None) -> str:
     return "?" if count is None else f"{count:,}"
+
+
+def split_line(place: Location) -> tuple[str, str, str]:
+    """The source line before, inside and after the span."""
+    source = (place.source or "").rstrip()
+    start = place.column - 1 if place.column else len(source) - len(source.lstrip())
+    ends_here = place.end_column is not None and place.end_line in (None, place.line)
+    end = max(start, (place.end_column or 0) - 1) if ends_here else len(source)
+    return source[:start], source[start:end], source[end:]

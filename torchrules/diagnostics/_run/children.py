@@ -106,7 +106,9 @@ class _Child:
         assert family.folder is not None
         self._folder = family.folder
         self._ending = threading.Lock()
-        live = Live(Terminal(), family.settings.ignore, family.root) if family.allows_remarks else None
+        live = None
+        if family.allows_remarks:
+            live = Live(Terminal(), family.settings.ignore, family.root, self._folder)
         self._watch = Watch(family.settings, family.root, live, self._halt, rank=None)
         with suppress(OSError):
             (self._folder / f"{os.getpid()}.began").touch()

@@ -4,7 +4,9 @@ import atexit
 import importlib
 import os
 import signal
+import sys
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,22 +40,24 @@ def exit_status(report: Report) -> int:
 
 class _Command:
     def __init__(self, settings: Settings, destination: Destination) -> None:
-        root = Path.cwd()
+        root = self._root = Path.cwd()
         self._settings = settings
+        self._import_path = sys.path[1:]
         self._destination = destination
         self._terminal = Terminal()
         try:
             self._node = Node.join(destination)
         except OSError as error:
             raise UsageError(f"the ranks need a temporary folder to share; set TMPDIR ({error})") from None
-        talks = destination.allows_remarks and (self._node is None or self._node.leads)
-        live = Live(self._terminal, settings.ignore, root) if talks else None
+        shared = self._node.folder if self._node else None
+        live = Live(self._terminal, settings.ignore, root, shared) if destination.allows_remarks else None
         self._watch = Watch(settings, root, live, self._halt, self._node.rank if self._node else None)
-        self._children = Children(settings, root, talks, os.getpid())
+        self._children = Children(settings, root, destination.allows_remarks, os.getpid())
         self._part: Part | None = None
         #: Held by whoever is stopping the watch or writing the report. Nothing may interrupt that.
         self._busy = threading.Lock()
-        self._signalled: int | None = None
+        self._signalled = False
+        self._status: int | None = None
 
     def run(self, script: Script) -> int:
         Endings(lambda number: self._cut_short(128 + number), self._cut_short).install()
@@ -78,12 +82,12 @@ class _Command:
             error = _join_threads() or error
         with self._busy, ctrl_c_ignored():
             self._part = self._watch.stop(error, None if stopped else status_of(error))
-        if self._signalled is None:
+        if not self._signalled:
             vars(atexit)["_run_exitfuncs"]()  # Now, so that the report comes after all the script prints.
         self._busy.acquire()
         with ctrl_c_ignored():
-            status = self._conclude(self._part)
-        if any(not thread.daemon for thread in threading.enumerate()[1:]) or self._signalled is not None:
+            status = self._status = self._conclude(self._part)
+        if any(not thread.daemon for thread in threading.enumerate()[1:]) or self._signalled:
             exit_now(status)
         return status
 
@@ -92,8 +96,10 @@ class _Command:
 
     def _cut_short(self, status: int | None) -> None:
         """Report and exit without unwinding, unless the report is already under way."""
+        if self._status is not None:
+            exit_now(self._status)
         if not self._busy.acquire(blocking=False):
-            self._signalled = status or 0
+            self._signalled = True
             return
         with ctrl_c_ignored():
             part = self._part or self._watch.stop(StepLimit() if status is None else None, status)
@@ -101,6 +107,9 @@ class _Command:
 
     def _conclude(self, own: Part) -> int:
         report = own.report
+        sys.path[:0] = self._import_path  # The script's neighbours must not shadow what renders the report.
+        with suppress(OSError):
+            os.chdir(self._root)  # The report's paths are relative to it.
         try:
             report = self._with_children(own)
             if self._node is not None:

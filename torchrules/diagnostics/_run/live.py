@@ -1,6 +1,7 @@
 """What a long run shows before it ends."""
 
 import time
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -15,9 +16,14 @@ _LONGEST_SILENCE_SECONDS = 300.0
 
 
 class Live:
-    """Shows each confirmed error once and, on a terminal, progress at growing intervals."""
+    """Shows each confirmed error once and, on a terminal, progress at growing intervals.
 
-    def __init__(self, terminal: Terminal, ignore: Collection[str], root: Path) -> None:
+    Processes that share a terminal share a folder too, through which only the first says each thing.
+    """
+
+    def __init__(self, terminal: Terminal, ignore: Collection[str], root: Path, shared: Path | None) -> None:
+        self._shared = shared
+        self._first: dict[str, bool] = {}
         self._terminal = terminal
         self._ignore = ignore
         self._root = root
@@ -37,7 +43,7 @@ class Live:
             return
         self._next_progress = elapsed + min(elapsed, _LONGEST_SILENCE_SECONDS)
         self._show_waiting()
-        if self._terminal.interactive:
+        if self._terminal.interactive and self._is_first("progress"):
             errors = counted(self._errors, "error") if self._errors else "no errors"
             self._terminal.remark(f"torchrules: {counted(passes, 'backward pass')}, {errors} so far")
 
@@ -49,8 +55,18 @@ class Live:
 
     def _show_waiting(self) -> None:
         findings, self._waiting = self._waiting, []
+        self._errors += len(findings)
+        findings = [finding for finding in findings if self._is_first(f"{finding.code} {finding.location}")]
         if findings:
             from torchrules.diagnostics._report.text import render_findings
 
-            self._errors += len(findings)
             self._terminal.interject(render_findings(findings, self._terminal.screen()))
+
+    def _is_first(self, topic: str) -> bool:
+        if self._shared is not None and topic not in self._first:
+            try:
+                (self._shared / f"{zlib.crc32(ascii(topic).encode())}.said").touch(exist_ok=False)
+                self._first[topic] = True
+            except OSError:
+                self._first[topic] = False
+        return self._first.get(topic, True)

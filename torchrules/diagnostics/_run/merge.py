@@ -84,7 +84,10 @@ def _sum_rules(tables: Iterable[list[RuleCounts]]) -> list[RuleCounts]:
     for table in tables:
         for index, rule in enumerate(table):
             namesakes = sum(other.name == rule.name for other in table[:index])
-            total = totals.setdefault((rule.name, namesakes), RuleCounts(rule.name))
-            for mode in get_args(Mode):
-                setattr(total, mode, None if None in (total[mode], rule[mode]) else total[mode] + rule[mode])
+            add_counts(totals.setdefault((rule.name, namesakes), RuleCounts(rule.name)), rule)
     return list(totals.values())
+
+
+def add_counts(total: RuleCounts, more: RuleCounts) -> None:
+    for mode in get_args(Mode):
+        setattr(total, mode, None if None in (total[mode], more[mode]) else total[mode] + more[mode])

@@ -30,15 +30,17 @@ class Node:
         local_rank, local_size = _number("LOCAL_RANK"), _number("LOCAL_WORLD_SIZE")
         if local_rank is None or local_size is None or sys.platform == "win32":
             local_rank, local_size = 0, 1  # The launcher does not say who the neighbours are.
-        self.leads = local_rank == 0
         self._ranks = range(rank - local_rank, rank - local_rank + local_size)
         self._one_of_several = local_size < world_size
-        self._folder = _shared_folder() if local_size > 1 else Path(tempfile.mkdtemp(prefix="torchrules-"))
+        self.folder = _shared_folder() if local_size > 1 else Path(tempfile.mkdtemp(prefix="torchrules-"))
         with self._turn():
+            if (self.folder / f"{rank}.alive").exists():  # An earlier launch was killed before it tidied up.
+                for stale in set(self.folder.iterdir()) - {self.folder / "turn"}:
+                    stale.unlink()
             # Held until this process ends, however it ends. Forked workers do not inherit such a lock.
-            self._pulse = (self._folder / f"{rank}.alive").open("w")
+            self._pulse = (self.folder / f"{rank}.alive").open("w")
             _lock(self._pulse.fileno())
-            if self._one_of_several and destination.path and not (self._folder / "output").exists():
+            if self._one_of_several and destination.path and not (self.folder / "output").exists():
                 _remove_file(destination.path)
 
     @staticmethod
@@ -51,8 +53,8 @@ class Node:
     def hand_in(self, part: Part) -> Report | None:
         """The node's report if this rank is the last to end, otherwise `None`."""
         with self._turn():
-            part.save(self._folder, str(self.rank))
-            parts = load_parts(self._folder)
+            part.save(self.folder, str(self.rank))
+            parts = load_parts(self.folder)
             missing = [rank for rank in self._ranks if str(rank) not in parts]
             report = merge(list(parts.values()))
             if missing:
@@ -66,12 +68,12 @@ class Node:
                 if self._destination.is_plain_file:
                     self._destination.save(report)
                 return None
-        shutil.rmtree(self._folder, ignore_errors=True)
+        shutil.rmtree(self.folder, ignore_errors=True)
         return report
 
     def _may_report(self, rank: int) -> bool:
         try:
-            with (self._folder / f"{rank}.alive").open("r+") as pulse:
+            with (self.folder / f"{rank}.alive").open("r+") as pulse:
                 _lock(pulse.fileno(), wait=False)
         except OSError:  # It has not started yet, or it holds its lock.
             return True
@@ -82,7 +84,7 @@ class Node:
         path = self._destination.path
         if not self._one_of_several or path is None or not self._destination.is_plain_file:
             return
-        claim = self._folder / "output"
+        claim = self.folder / "output"
         if not claim.exists():
             try:
                 path.touch(exist_ok=False)
@@ -93,7 +95,7 @@ class Node:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with (self._folder / "turn").open("w") as file:
+        with (self.folder / "turn").open("w") as file:
             _lock(file.fileno())
             yield
 

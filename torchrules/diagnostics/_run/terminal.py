@@ -49,7 +49,8 @@ class Terminal:
         if bars is None and self.interactive:
             text = "".join(f"{_OPEN_LINE}{line}{_RETURN}" for line in text.splitlines())
         with bars or nullcontext():
-            self._send(text)
+            # In a log that has both streams, a half-written buffer may end in mid-line.
+            self._send(text) if self.interactive else self.write(text)
 
     def remark(self, text: str) -> None:
         self.interject(printable(text, self._encoding)[: self.screen().width - 1] + "\n")

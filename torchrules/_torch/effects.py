@@ -1,0 +1,20 @@
+"""An op that calls Python each time a compiled graph runs, and that no compiler pass may drop or merge."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
+
+_library = torch.library.Library("torchrules", "FRAGMENT")
+
+
+def define_effect(name: str, parameters: str, effect: Callable[..., None]) -> Any:
+    """The op takes a tensor, which Inductor needs to place it, and then `parameters`."""
+    _library.define(f"{name}(Tensor anchor, {parameters}) -> ()", tags=(torch.Tag.cudagraph_unsafe,))
+    _library.impl(name, lambda _, *arguments: effect(*arguments), "CompositeExplicitAutograd")
+    op = getattr(torch.ops.torchrules, name).default
+    torch.library.register_fake(op, lambda *_: None, lib=_library)
+    _register_effectful_op(op, _EffectType.ORDERED)
+    torch.fx.node.has_side_effect(op)
+    return op

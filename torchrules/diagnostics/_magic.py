@@ -1,0 +1,57 @@
+"""The `%%doctor` cell magic, which `%load_ext torchrules` registers."""
+
+import argparse
+import ast
+import shlex
+import sys
+import traceback
+from typing import Any
+
+from torchrules.diagnostics._block import doctor
+from torchrules.diagnostics._notebook import cell_name
+from torchrules.diagnostics._settings import TRACES, UsageError, known_codes
+
+
+def load_ipython_extension(shell: Any) -> None:
+    def magic(line: str, cell: str) -> Any:
+        """Run the cell under the doctor: %%doctor [--verify] [--trace all] [--ignore CODE]"""
+        try:
+            options = _parse(line)
+        except (UsageError, argparse.ArgumentError) as error:
+            raise sys.modules["IPython.core.error"].UsageError(str(error)) from None
+        # The blank line stands for the magic's own, so that line numbers are the cell's.
+        source = "\n" * (1 + _leading_blanks(cell)) + shell.transform_cell(cell)
+        file = shell.compile.cache(source, _cell_number())
+        body = ast.parse(source, file).body
+        last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
+        statements = shell.compile(ast.Module(body, []), file, "exec")
+        value = (
+            shell.compile(ast.Expression(last.value), file, "eval") if isinstance(last, ast.Expr) else None
+        )
+        with doctor(**options):
+            exec(statements, shell.user_global_ns, shell.user_ns)
+            return value and eval(value, shell.user_global_ns, shell.user_ns)
+
+    shell.register_magic_function(magic, "cell", "doctor")
+
+
+def _parse(line: str) -> dict[str, Any]:
+    parser = argparse.ArgumentParser(add_help=False, exit_on_error=False, allow_abbrev=False)
+    parser.add_argument("--verify", action="store_true", default=None)
+    parser.add_argument("--trace", choices=TRACES)
+    parser.add_argument("--ignore", action="append", default=[])
+    options, unknown = parser.parse_known_args(shlex.split(line, comments=True))
+    if unknown:
+        raise UsageError(f"%%doctor takes --verify, --trace and --ignore, got {unknown[0]!r}")
+    return {**vars(options), "ignore": known_codes(",".join(options.ignore).split(","), "%%doctor")}
+
+
+def _leading_blanks(cell: str) -> int:
+    """IPython drops these lines as it transforms a cell."""
+    return cell[: len(cell) - len(cell.lstrip())].count("\n")
+
+
+def _cell_number() -> int:
+    """That of the running cell. IPython's versions differ on whether `execution_count` has moved on."""
+    names = (cell_name(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return int("".join(filter(str.isdecimal, next(filter(None, names), "0"))))

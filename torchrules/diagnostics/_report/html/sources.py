@@ -1,0 +1,48 @@
+"""The source around each place that the report points at."""
+
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torchrules.diagnostics._model import Location, Report
+from torchrules.diagnostics._triage import places
+
+_CONTEXT_LINES = 6
+
+
+@dataclass
+class Line:
+    number: int
+    text: str
+    #: Set where the report points at this line.
+    anchor: str | None
+    after_gap: bool
+
+
+class Sources:
+    """Only the lines near a place, since reports are passed around and scripts may hold secrets."""
+
+    def __init__(self, report: Report) -> None:
+        self._places: dict[str, dict[int, Location]] = {}
+        for place in places(report):
+            self._places.setdefault(place.file, {})[place.line] = place
+
+    @property
+    def files(self) -> list[str]:
+        return list(self._places)
+
+    def anchor(self, place: Location) -> str:
+        return f"source-{self.files.index(place.file)}-{place.line}"
+
+    def lines(self, file: str) -> Iterator[Line]:
+        marked = self._places[file]
+        texts = {number: place.source or "" for number, place in marked.items()}
+        linecache.checkcache(file)
+        on_disk = dict(enumerate(linecache.getlines(file), 1))
+        # The file may have been edited since, or be a notebook cell.
+        if all(on_disk.get(number, "").rstrip() == text.rstrip() for number, text in texts.items()):
+            near = {at + step for at in marked for step in range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)}
+            texts.update({number: on_disk[number] for number in near & on_disk.keys()})
+        for index, number in enumerate(sorted(texts)):
+            anchor = self.anchor(marked[number]) if number in marked else None
+            yield Line(number, texts[number].rstrip(), anchor, index > 0 and number - 1 not in texts)

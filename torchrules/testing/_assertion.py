@@ -1,0 +1,69 @@
+"""What the assertions share: each is a context manager and a decorator, and fails in the doctor's words."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Generic, Protocol, TypeVar, cast
+
+from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._triage import shorten_finding
+
+# Pytest and unittest leave frames of this module out of a failure.
+__tracebackhide__ = __unittest = True
+
+
+class Recorder(Protocol):
+    def start(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+
+R = TypeVar("R", bound=Recorder)
+Test = TypeVar("Test", bound=Callable[..., Any])
+
+
+class Assertion(Generic[R]):
+    """Records a block afresh each time it is entered. `judge` returns what is wrong, if anything."""
+
+    def __init__(self, record: Callable[[], R], judge: Callable[[R], str | None]) -> None:
+        self._record = record
+        self._judge = judge
+        self._open: list[R] = []
+
+    def __enter__(self) -> R:
+        recorder = self._record()
+        recorder.start()
+        self._open.append(recorder)
+        return recorder
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        recorder = self._open.pop()
+        try:
+            complaint = self._judge(recorder) if error is None else None
+        finally:
+            recorder.stop()
+        if complaint:
+            raise AssertionError(complaint)
+
+    def __call__(self, test: Test) -> Test:
+        if inspect.isclass(test) or inspect.isgeneratorfunction(test):
+            raise TypeError(f"decorate a test function, or use `with`: {test.__name__} would not be checked")
+
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            with Assertion(self._record, self._judge):
+                return test(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            with Assertion(self._record, self._judge):
+                return await test(*args, **kwargs)
+
+        return cast(Test, functools.wraps(test)(awaited if inspect.iscoroutinefunction(test) else checked))
+
+
+def explained(headline: str, findings: Iterable[Finding]) -> str:
+    from torchrules.diagnostics._report.text import render_findings
+
+    causes = render_findings(shorten_finding(finding, Path.cwd()) for finding in findings)
+    return f"{headline}\n\n{causes}".rstrip()

@@ -1,0 +1,132 @@
+"""`assert_gradients`."""
+
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from torchrules._torch.dynamo_taps import never_compile
+from torchrules._torch.probes import unobserved
+from torchrules.diagnostics._report.wording import name_some
+from torchrules.diagnostics._session import Session
+from torchrules.testing._assertion import Assertion, explained
+
+__tracebackhide__ = __unittest = True
+
+Holder = nn.Module | torch.Tensor
+
+
+def assert_gradients(*modules_or_tensors: Holder | Iterable[Any]) -> Assertion["_Arrivals"]:
+    """Assert that every trainable tensor receives a finite gradient in the block or the decorated test.
+
+    A gradient left from an earlier backward pass does not count, and one cleared inside the block does.
+    """
+    if not modules_or_tensors:
+        raise TypeError("assert_gradients needs at least one module or tensor")
+    holders = [
+        holder
+        for position, argument in enumerate(modules_or_tensors, 1)
+        for holder in _holders(argument, f"argument {position}")
+    ]
+    return Assertion(lambda: _Arrivals(holders), _Arrivals.complaint)
+
+
+class _Arrivals:
+    """Hooks that note, for each tensor, whether the gradients that reached it were finite."""
+
+    def __init__(self, holders: Sequence[tuple[str, Holder]]) -> None:
+        self._holders = holders
+        self._session = Session(trace_all=True)
+        self._handles: list[RemovableHandle] = []
+        #: By id, as `==` on tensors compares elements. The tensors are held, so that ids stay theirs.
+        self._hooked: dict[int, tuple[str, torch.Tensor]] = {}
+        self._had_gradient: set[int] = set()
+        #: Kept on the device, so that backward waits for nothing.
+        self._finite: dict[int, torch.Tensor] = {}
+
+    def start(self) -> None:
+        with unobserved():
+            self._had_gradient = {id(tensor) for _, tensor in self._tensors() if _stored(tensor) is not None}
+            self._hook_new_tensors()
+        for _, holder in self._holders:
+            for module in holder.modules() if isinstance(holder, nn.Module) else ():
+                if any(map(nn.parameter.is_lazy, module.parameters(recurse=False))):
+                    self._handles.append(module.register_forward_pre_hook(self._hook_new_tensors))
+        self._session.start()
+
+    def stop(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self._session.stop()
+
+    def complaint(self) -> str | None:
+        with unobserved():
+            trainable = {
+                id(tensor): (name, tensor) for name, tensor in self._tensors() if tensor.requires_grad
+            }
+            if not trainable:
+                return "Nothing given to assert_gradients requires grad, so there is nothing to assert."
+            verdicts = [(name, tensor, self._was_finite(tensor)) for name, tensor in trainable.values()]
+        failed = [(name, tensor, finite) for name, tensor, finite in verdicts if not finite]
+        if not failed:
+            return None
+        faults = {None: "received no gradient", False: "received a gradient that is not finite"}
+        headlines = [
+            f"{name_some(names)} {fault} ({len(names)} of {len(trainable)} trainable tensors)."
+            for outcome, fault in faults.items()
+            if (names := [name for name, _, finite in failed if finite is outcome])
+        ]
+        causes = self._session.why_no_gradient([tensor for _, tensor, _ in failed])
+        return explained("\n".join(headlines), causes)
+
+    def _was_finite(self, tensor: torch.Tensor) -> bool | None:
+        if id(tensor) in self._finite:
+            return bool(self._finite[id(tensor)])
+        # Sharded training and `torch.func` loops assign `.grad` themselves, and no hook runs.
+        assigned = None if id(tensor) in self._had_gradient else _stored(tensor)
+        return None if assigned is None else bool(_all_finite(assigned))
+
+    def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        for name, holder in self._holders:
+            if isinstance(holder, nn.Module):
+                yield from holder.named_parameters(prefix=type(holder).__name__)
+            else:
+                yield name, holder
+
+    def _hook_new_tensors(self, *_: object) -> None:
+        for name, tensor in self._tensors():
+            if tensor.requires_grad and id(tensor) not in self._hooked and not nn.parameter.is_lazy(tensor):
+                self._hooked[id(tensor)] = name, tensor
+                self._handles.append(tensor.register_hook(functools.partial(self._arrived, id(tensor))))
+
+    def _arrived(self, key: int, gradient: torch.Tensor | None) -> None:
+        if gradient is not None:
+            with unobserved():
+                self._finite[key] = _all_finite(gradient) & self._finite.get(key, True)
+
+
+never_compile(_Arrivals._arrived, nor_callees=True)
+
+
+def _all_finite(gradient: torch.Tensor) -> torch.Tensor:
+    gradient = gradient.detach()
+    if gradient.layout != torch.strided:
+        gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
+    return gradient.isfinite().all()
+
+
+def _stored(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if not nn.parameter.is_lazy(tensor) and tensor.is_leaf else None
+
+
+def _holders(value: object, name: str) -> Iterator[tuple[str, Holder]]:
+    if isinstance(value, nn.Module | torch.Tensor):
+        yield name, value
+    elif isinstance(value, Iterable) and not isinstance(value, str | type):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _holders(item, f"{name}[{key!r}]")
+    else:
+        raise TypeError(f"assert_gradients takes modules and tensors, but {name} is {value!r}")

@@ -1,0 +1,111 @@
+"""`--torchrules-coverage` and `--torchrules-require`: which rules the whole run exercised."""
+
+import sys
+import sysconfig
+from collections.abc import Generator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from torchrules.diagnostics._model import RuleCounts
+
+#: A rule's module and qualified name, which is all that workers can agree on.
+Key = tuple[str, str]
+
+
+class CoveragePlugin:
+    def __init__(self, config: pytest.Config, *, show: bool, require: bool) -> None:
+        self._config = config
+        self._show = show
+        self._require = require
+        self._counts: dict[Key, RuleCounts] = {}
+        self._own: set[Key] = set()
+        self._seen: set[Key] = set()
+        self._counting = False
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        # Under xdist the workers count, and the controller needs no torch.
+        if self._config.pluginmanager.has_plugin("dsession") or self._config.getoption("collectonly"):
+            return (yield)
+        from torchrules.testing._counter import ExactCounter
+
+        counter = ExactCounter()
+        self._note_rules()
+        self._counting = True
+        counter.start()
+        try:
+            return (yield)
+        finally:
+            counter.stop()
+            self._counting = False
+            for key, counts in counter.totals_by_origin().items():
+                self._add(key, counts)
+
+    def pytest_runtest_logreport(self) -> None:
+        if self._counting:
+            self._note_rules()  # Now, while a class that the test defined is still alive.
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        for key, own, counts in getattr(node, "workeroutput", {}).get("torchrules", []):
+            self._add(key, RuleCounts(**counts))
+            if own:
+                self._own.add(key)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if (output := getattr(self._config, "workeroutput", None)) is not None:
+            output["torchrules"] = [
+                (key, key in self._own, asdict(runs)) for key, runs in self._counts.items()
+            ]
+        elif self._unexercised() and session.exitstatus == pytest.ExitCode.OK:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        from torchrules.diagnostics._report.text import render_rules
+
+        if self._show and not self._config.getoption("collectonly"):
+            terminalreporter.section("torchrules coverage")
+            rows = [replace(runs, name=self._label(key)) for key, runs in sorted(self._counts.items())]
+            terminalreporter.write(render_rules(rows) if rows else "No rule was defined or run.\n")
+        if unexercised := self._unexercised():
+            terminalreporter.section("torchrules require", red=True)
+            for module, name in unexercised:
+                terminalreporter.line(f"FAILED {module}.{name}: its derivative never ran", red=True)
+
+    def _unexercised(self) -> list[Key]:
+        required = sorted(self._own) if self._require else []
+        return [key for key in required if self._counts[key].vjp == self._counts[key].jvp == 0]
+
+    def _label(self, key: Key) -> str:
+        name = self._counts[key].name
+        return name if sum(other.name == name for other in self._counts.values()) == 1 else ".".join(key)
+
+    def _add(self, key: Key, counts: RuleCounts) -> None:
+        from torchrules.diagnostics._run.merge import add_counts
+
+        add_counts(self._counts.setdefault(key, RuleCounts(counts.name)), counts)
+
+    def _note_rules(self) -> None:
+        from torchrules.testing._counter import known_rules
+
+        for rule in known_rules():
+            key = rule.__module__, rule.__qualname__
+            if key not in self._seen and self._in_project(rule.__module__):
+                self._own.add(key)
+                self._add(key, RuleCounts(rule.__name__))
+            self._seen.add(key)
+
+    def _in_project(self, module: str) -> bool:
+        if packages := self._config.getini("torchrules_packages"):
+            return any(f"{module}.".startswith(f"{package}.") for package in packages)
+        file = getattr(sys.modules.get(module), "__file__", None)
+        if file is None or module.partition(".")[0] == "torchrules":
+            return False
+        path = Path(file).resolve()
+        installed = (Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib"))
+        return path.is_relative_to(self._config.rootpath.resolve()) and not any(
+            map(path.is_relative_to, installed)
+        )
