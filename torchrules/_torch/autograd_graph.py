@@ -1,0 +1,68 @@
+"""Reading the backward graph, and the classes behind its custom nodes."""
+
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+#: The number that this thread's next graph node will get.
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number
+
+
+def in_backward() -> bool:
+    """Whether the engine is running this code, on whichever thread."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def leaf_of(node: Any) -> torch.Tensor | None:
+    """The tensor whose `.grad` this node fills, if it is that kind of node."""
+    return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` that someone wrote for this node, beneath the wrappers of `torch.func`."""
+    return written_function(node._forward_cls) if isinstance(node, BackwardCFunction) else None
+
+
+def written_function(function: Any) -> type:
+    while function.__module__ == "torch._functorch.autograd_function":
+        captured = function.backward.__code__.co_freevars
+        if "autograd_function" not in captured:
+            break
+        function = function.backward.__closure__[captured.index("autograd_function")].cell_contents
+    written: type = function
+    return written
+
+
+def is_compiled_function(function: type) -> bool:
+    return function.__module__.startswith(("torch._functorch._aot_autograd", "torch._inductor"))
+
+
+def custom_op_name(op: Any) -> str | None:
+    """`library::name` for an operator that is not one of torch's own."""
+    if isinstance(op, torch._ops.OpOverload):
+        name: str = op._schema.name
+    elif isinstance(op, torch._ops.OpOverloadPacket):
+        name = op._qualified_op_name
+    else:
+        return None
+    return None if name.startswith(("aten::", "prim", "torchrules", "profiler::")) else name
+
+
+def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
+    """What a built-in node still holds, by name, except what reading would recompute or fetch."""
+    found = {}
+    for attribute in dir(node):
+        if attribute.startswith("_raw_saved_"):
+            try:
+                saved = getattr(node, attribute)
+                if getattr(saved, "unpack_hook", True) is None and isinstance(saved.data, torch.Tensor):
+                    found[attribute.removeprefix("_raw_saved_")] = saved.data
+            except RuntimeError:  # An earlier backward freed it.
+                continue
+    return found

@@ -1,0 +1,87 @@
+"""Listening to Dynamo without changing what it compiles. Importing this does not import Dynamo."""
+
+import sys
+from types import CodeType
+from typing import Any
+
+import torch
+
+PACKAGE = "torch._dynamo"
+
+_frames = torch._C._dynamo.eval_frame
+
+
+def never_compile(function: Any, *, nor_callees: bool = False) -> Any:
+    """Keep Dynamo off a function that runs between the graphs of a compiled one."""
+    action = _frames._FrameAction
+    callees = action.SKIP if nor_callees else action.DEFAULT
+    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(action.SKIP, callees))
+    return function
+
+
+def switch_point() -> tuple[Any, str]:
+    """What a compiled function calls with a callback as it starts, and again as it ends."""
+    return sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
+
+
+def is_compiled_entry(code: CodeType) -> bool:
+    return code.co_name == "compile_wrapper"
+
+
+def inline_point() -> tuple[Any, str]:
+    """A class method, called with the translator and the callee for each Python call that is traced."""
+    return sys.modules["torch._dynamo.symbolic_convert"].InliningInstructionTranslator, "inline_call"
+
+
+def apply_point() -> tuple[Any, str]:
+    """A method, called with the translator for each `Function.apply` that is traced."""
+    return sys.modules["torch._dynamo.variables"].AutogradFunctionVariable, "call_apply"
+
+
+def keep_backward_point() -> tuple[Any, str]:
+    """A method that runs inside `apply_point` only if the Function's backward goes into the graph."""
+    return sys.modules["torch._dynamo.variables.higher_order_ops"].AutogradFunctionApplyVariable, "call_function"
+
+
+def applied_function(variable: Any) -> type:
+    function: type = variable.fn_cls
+    return function
+
+
+def inlined_code(callee: Any) -> CodeType | None:
+    try:
+        code = callee.get_code()
+    except Exception:  # Not every kind of callee has code, and each says so in its own way.
+        return None
+    return code if isinstance(code, CodeType) else None
+
+
+def traced_stack(translator: Any) -> list[tuple[CodeType, int]]:
+    """The code and line being traced, innermost first."""
+    stack = []
+    while translator is not None:
+        stack.append((translator.f_code, translator.lineno))
+        translator = getattr(translator, "parent", None)
+    return stack
+
+
+def current_translator() -> Any:
+    convert = sys.modules.get("torch._dynamo.symbolic_convert")
+    root = getattr(convert.tls, "current_tx", None) if convert else None
+    return root and root.output.current_tx
+
+
+def is_graph_break(error: BaseException) -> bool:
+    return isinstance(error, sys.modules["torch._dynamo.exc"].Unsupported)
+
+
+def recompile_reasons(code: CodeType) -> list[str]:
+    """The guards whose failure made Dynamo compile this code again."""
+    failures = sys.modules["torch._dynamo.utils"].guard_failures
+    return [str(getattr(failure, "reason", failure)) for failure in failures.get(code, ())]
+
+
+def compilation_number() -> int:
+    """How often the frame that is being compiled has been compiled before."""
+    compilation = torch._guards.CompileContext.current_compile_id()
+    return (compilation.frame_compile_id or 0) if compilation else 0

@@ -1,0 +1,106 @@
+"""A `TorchFunctionMode` that can come and go under the script's own modes, and leaves warnings in place."""
+
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
+
+#: The name of the frames that stand in for an op's caller.
+STAND_IN = "<torchrules>"
+
+#: Told of an op before it runs; what it returns, if anything, is called with the result.
+OpWatcher = Callable[[Any, tuple[Any, ...], dict[str, Any], types.FrameType], Callable[[Any], None] | None]
+
+_PYTHON_DISPATCH = torch.overrides.handle_torch_function.__code__
+_RELAY = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
+_stand_ins: dict[tuple[int, int], tuple[types.CodeType, types.CodeType]] = {}
+
+
+def _stand_in(caller: types.FrameType) -> Callable[..., Any]:
+    """A relay with the caller's file and line, since torch's warnings name the innermost Python frame."""
+    key = id(caller.f_code), caller.f_lasti
+    known = _stand_ins.get(key)
+    if known is None:
+        if len(_stand_ins) > 20_000:
+            _stand_ins.clear()
+        file, line = caller.f_code.co_filename, caller.f_lineno or 1
+        relay = _RELAY.replace(co_filename=file, co_firstlineno=line, co_name=STAND_IN)
+        known = _stand_ins[key] = caller.f_code, relay
+    return types.FunctionType(known[1], caller.f_globals)
+
+
+class OpMode(TorchFunctionMode):
+    """One thread's mode. Without a watcher it passes ops through, and leaves at the first chance."""
+
+    def __init__(self) -> None:
+        self.watcher: OpWatcher | None = None
+        self.installed = False
+        self._thread = threading.get_ident()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        caller: Any = sys._getframe(1)
+        from_python = caller.f_code is _PYTHON_DISPATCH
+        if from_python:
+            caller = caller.f_back.f_back or caller
+        finish = self.watcher(func, args, kwargs, caller) if self.watcher else None
+        try:
+            result = _stand_in(caller)(func, args, kwargs)
+        except BaseException as error:
+            # The script's traceback shows neither this frame nor the stand-in.
+            relay = error.__traceback__ and error.__traceback__.tb_next
+            error.__traceback__ = relay.tb_next if relay else None
+            raise
+        if finish:
+            finish(result)
+        if from_python and self.watcher is None and self.installed:
+            self._decline_return()
+        return result
+
+    def install(self) -> None:
+        """Go beneath the script's modes, which it pops by position, and above a device context."""
+        if self.installed:
+            return
+        stack = _pop_all()
+        stack.insert(1 if stack and isinstance(stack[0], DeviceContext) else 0, self)
+        _push_all(stack)
+        self.installed = True
+
+    def remove(self) -> None:
+        """Leave the stack. That is impossible from another thread, or while handling an op."""
+        if self.installed and self._thread == threading.get_ident():
+            stack = _pop_all()
+            _push_all([mode for mode in stack if mode is not self])
+            self.installed = self not in stack
+
+    def _decline_return(self) -> None:
+        """Torch pops a mode while it runs and then pushes it back: drop that one push."""
+        push = torch.overrides._push_mode
+        if self._thread != threading.get_ident() or push is not _PUSH:
+            return
+
+        def push_others(mode: Any) -> None:
+            if mode is self:
+                torch.overrides._push_mode = push
+                self.installed = False
+            else:
+                push(mode)
+
+        torch.overrides._push_mode = push_others
+
+
+_PUSH = torch.overrides._push_mode
+
+
+def _pop_all() -> list[Any]:
+    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+
+
+def _push_all(stack: list[Any]) -> None:
+    for mode in stack:
+        torch._C._push_on_torch_function_stack(mode)

@@ -1,0 +1,46 @@
+"""The private places in torch where the doctor listens, each as an owner and an attribute."""
+
+import sys
+from typing import Any
+
+import torch
+import torch._functorch.eager_transforms
+from torch.autograd import function
+from torch.nn.modules import module
+
+Point = tuple[Any, str]
+
+#: Beneath both `backward` and `grad`.
+ENGINE: Point = torch.autograd, "_engine_run_backward"
+#: `Function.apply` ends here by `super()`, so aliases made earlier do too.
+APPLY: Point = function._SingleLevelFunction, "apply"
+#: Where `Function.apply` goes instead under `torch.func`.
+TRANSFORMED_APPLY: Point = function, "custom_function_call"
+#: Skips the engine when the output has no graph, and returns zeros.
+FUNC_GRAD: Point = torch._functorch.eager_transforms, "_autograd_grad"
+
+#: Modules of torch, by name, that the doctor treats specially when it meets their frames.
+TRANSFORM_FILES = ("torch/_functorch/", "torch/autograd/functional.py")
+MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
+#: The function that `no_grad()` and its kin put around one they decorate.
+GRAD_MODE_DECORATOR = "decorate_context"
+
+
+def native_apply(cls: type) -> Any:
+    return super(function._SingleLevelFunction, cls).apply  # type: ignore[arg-type]
+
+
+def forward_hooks(of: torch.nn.Module) -> list[Any]:
+    return [*of._forward_pre_hooks.values(), *of._forward_hooks.values()]
+
+
+def has_own_call(of: torch.nn.Module) -> bool:
+    """Whether calling the module bypasses `Module.__call__`, or runs compiled code."""
+    call = next(vars(cls)["__call__"] for cls in type(of).__mro__ if "__call__" in vars(cls))
+    return call is not vars(module.Module)["__call__"] or isinstance(of, torch.jit.ScriptModule)
+
+
+def is_program(of: torch.nn.Module) -> bool:
+    """Whether the module runs a graph that `torch.export` or `torch.fx` recorded."""
+    unflatten = sys.modules.get("torch.export.unflatten")
+    return isinstance(of, torch.fx.GraphModule) or (unflatten is not None and isinstance(of, unflatten.InterpreterModule))

@@ -1,0 +1,1 @@
+"""What happened while the script ran. Nothing here knows a diagnosis."""

@@ -1,0 +1,118 @@
+"""Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
+
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from torchrules import _events
+from torchrules._events import Mode
+from torchrules._torch.probes import is_batched, is_recording_program
+from torchrules.diagnostics._model import RuleCounts
+from torchrules.diagnostics._record import switchboard
+from torchrules.diagnostics._record.function_taps import is_torchs_own
+from torchrules.diagnostics._record.listener import Listener, TracedStack
+
+
+class _Replaying(threading.local):
+    depth = 0
+
+
+replaying = _Replaying()
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """Around the doctor's own runs of a Function."""
+    replaying.depth += 1
+    try:
+        yield
+    finally:
+        replaying.depth -= 1
+
+
+class RunCounter(Listener, _events.Observer):
+    """Counts from `start` to `stop`, on every thread. A count that compiled code hid is `None`."""
+
+    def __init__(self, *, counts_compiled: bool = False) -> None:
+        self.counts_compiled = counts_compiled
+        #: Derivatives of every class together.
+        self.derivatives = 0
+        self._lock = threading.RLock()
+        self._by_class: weakref.WeakKeyDictionary[type, RuleCounts] = weakref.WeakKeyDictionary()
+        # A class defined inside a function is a new one on each call, but one line of a report.
+        self._by_name: dict[tuple[str, str], RuleCounts] = {}
+
+    def start(self) -> None:
+        _events.subscribe(self)
+        switchboard.connect(self)
+
+    def stop(self) -> None:
+        _events.unsubscribe(self)
+        switchboard.disconnect(self)
+
+    def count(self, rule: type, mode: Mode) -> int | None:
+        counts = self._by_class.get(getattr(rule, "rule", None) or rule if _is_generated(rule) else rule)
+        runs: int | None = 0 if counts is None else counts[mode]
+        return runs
+
+    def counts(self) -> dict[type, RuleCounts]:
+        with self._lock:
+            return {rule: replace(counts) for rule, counts in self._by_class.items()}
+
+    def totals(self) -> list[RuleCounts]:
+        with self._lock:
+            return [replace(counts) for counts in self._by_name.values()]
+
+    def total(self, module: str, qualified_name: str) -> RuleCounts:
+        return self._by_name.get((module, qualified_name)) or RuleCounts(qualified_name)
+
+    def ran(self, rule: type, mode: Mode) -> None:
+        if replaying.depth:
+            return
+        with self._lock:
+            self.derivatives += mode == "vjp"
+            for counts in self._entries(rule):
+                if counts[mode] is not None:
+                    setattr(counts, mode, counts[mode] + 1)
+
+    def traced(self, rule: type) -> None:
+        if not self.counts_compiled:
+            self._lose_count(rule)
+
+    def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> None:
+        if is_torchs_own(function) or is_recording_program():
+            return
+        self.ran(function, "forward")
+        if transformed and any(isinstance(arg, torch.Tensor) and is_batched(arg) for arg in args):
+            self.ran(function, "vmap")
+
+    def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> None:
+        if not is_torchs_own(function) and not is_recording_program():
+            self.ran(function, mode)
+
+    def function_traced(self, function: type, stack: TracedStack) -> Any:
+        def finish(_: Any, error: BaseException | None) -> None:
+            # After a graph break it runs eagerly, where it is counted.
+            if error is None and not is_torchs_own(function):
+                self._lose_count(function)
+
+        return finish
+
+    def _lose_count(self, rule: type) -> None:
+        with self._lock:
+            for counts in self._entries(rule):
+                counts.forward = counts.vjp = counts.jvp = counts.vmap = None
+
+    def _entries(self, rule: type) -> tuple[RuleCounts, RuleCounts]:
+        key = rule.__module__, rule.__qualname__
+        own = self._by_class.get(rule) or self._by_class.setdefault(rule, RuleCounts(rule.__name__))
+        return own, self._by_name.get(key) or self._by_name.setdefault(key, RuleCounts(rule.__name__))
+
+
+def _is_generated(rule: type) -> bool:
+    return getattr(rule, "_generated_by_torchrules", False) is True

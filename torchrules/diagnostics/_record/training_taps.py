@@ -1,0 +1,203 @@
+"""Taps on the rest of training: backward passes, optimizers, grad modes, parameters and modules."""
+
+import functools
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from torchrules._torch import tap_points
+from torchrules._torch.dynamo_taps import never_compile
+from torchrules.diagnostics._record import listener
+from torchrules.diagnostics._record.listener import around, begin, end
+from torchrules.diagnostics._record.patching import Patch
+
+Pause = Callable[[], AbstractContextManager[None]]
+
+#: In evaluation these take a fast path with other numerics, unless a function mode is active.
+FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+
+def _finish_backward() -> None:
+    for each in listener.listeners:
+        if each.counts_passes:
+            each.backward_finished()
+
+
+never_compile(_finish_backward, nor_callees=True)
+
+
+def engine_patch() -> Patch:
+    def wrap(original: Any) -> Any:
+        @never_compile
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+            inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
+            endings = begin("backward", roots, inputs, kwargs.get("accumulate_grad", False), create_graph)
+            result = around(endings, original, roots, *args, **kwargs)
+            _finish_backward()
+            return result
+
+        return run_backward
+
+    return Patch(tap_points.ENGINE, wrap)
+
+
+def _before(point: tuple[Any, str], announce: Callable[..., Any]) -> Patch:
+    """Call `announce` with the same arguments first; it may return what `begin` did."""
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            endings = announce(*args, **kwargs)
+            return around(endings, original, *args, **kwargs) if endings else original(*args, **kwargs)
+
+        return never_compile(tapped)
+
+    never_compile(announce, nor_callees=True)
+    return Patch(point, wrap)
+
+
+def _grad_mode_set(_: Any, mode: bool = True) -> None:
+    if not mode:
+        begin("grad_mode_off", sys._getframe(2))
+
+
+def _inference_mode_entered(context: Any) -> None:
+    if context.mode:
+        begin("grad_mode_off", sys._getframe(2))
+
+
+def _func_grad(outputs: Any, inputs: Any, *_: Any, **__: Any) -> None:
+    if not any(output.requires_grad for output in outputs):
+        end(begin("backward", outputs, inputs, False, False), [None] * len(inputs), None)
+
+
+def _scaler_used(scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+    if scaler.is_enabled():
+        begin("scaler_step", optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
+
+
+def _tap_add_param_group(original: Any) -> Any:
+    @functools.wraps(original)
+    def add_param_group(self: Any, param_group: Any) -> None:
+        original(self, param_group)
+        begin("optimizer_extended", self)
+
+    return add_param_group
+
+
+def _tap_parameter(original: Any) -> Any:
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        parameter = original.__func__(cls, data, requires_grad)
+        begin("wrapped", data, parameter)
+        return parameter
+
+    return staticmethod(new)
+
+
+def _tap_variable(_: None) -> Any:
+    def call(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        variable = type.__call__(cls, *args, **kwargs)
+        begin("wrapped", args[0] if args else None, variable)
+        return variable
+
+    return call
+
+
+class StepHooks:
+    """Torch's global optimizer hooks, with the interface of a `Patch`."""
+
+    def __init__(self) -> None:
+        self._handles: list[Any] = []
+
+    def apply(self) -> None:
+        if not self._handles:
+            self._handles = [
+                register_optimizer_step_pre_hook(functools.partial(self._announce, "step")),
+                register_optimizer_step_post_hook(functools.partial(self._announce, "stepped")),
+            ]
+
+    def undo(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    @staticmethod
+    def _announce(event: str, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        begin(event, optimizer, callable(args[1] if len(args) > 1 else kwargs.get("closure")))
+
+
+def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = super(cls, self).__call__  # type: ignore[arg-type]
+        if self.training or (torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())):
+            return run(*args, **kwargs)
+        endings = begin("module", self, (*args, *kwargs.values()), True)
+        with pause_ops():
+            return around(endings, run, *args, **kwargs)
+
+    return Patch((cls, "__call__"), lambda _: call)
+
+
+def _tap_export(hide: Pause) -> Callable[[Any], Any]:
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def export(*args: Any, **kwargs: Any) -> Any:
+            endings = begin("exported")
+            with hide():
+                return around(endings, original, *args, **kwargs)
+
+        return export
+
+    return wrap
+
+
+def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | StepHooks]:
+    """Cheap enough to stay for the whole run, but Dynamo would trace them."""
+    optimizer = torch.optim.Optimizer
+    return [
+        StepHooks(),
+        Patch((optimizer, "add_param_group"), _tap_add_param_group),
+        _before((optimizer, "zero_grad"), lambda owner, *_, **__: begin("zero_grad", owner)),
+        _before((nn.Module, "zero_grad"), lambda owner, *_, **__: begin("zero_grad", owner)),
+        _before((torch.amp.GradScaler, "scale"), _scaler_used),
+        _before((torch.amp.GradScaler, "step"), _scaler_used),
+        _before((torch.set_grad_enabled, "__init__"), _grad_mode_set),
+        _before((torch.inference_mode, "__enter__"), _inference_mode_entered),
+        _before((torch.autograd.forward_ad, "enter_dual_level"), lambda: begin("forward_mode")),
+        _before((torch.utils, "swap_tensors"), lambda t1, t2: begin("swapping", t1, t2)),
+        _before(tap_points.FUNC_GRAD, _func_grad),
+        Patch((nn.Parameter, "__new__"), _tap_parameter),
+        Patch((type(torch.autograd.Variable), "__call__"), _tap_variable),
+        Patch((torch.export, "export"), _tap_export(hide)),
+        *(_fused_patch(cls, pause_ops) for cls in FUSED_MODULES),
+    ]
+
+
+def _tap_module(original: Any) -> Any:
+    @functools.wraps(original)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(begin("module", self, args, False), original, self, *args, **kwargs)
+
+    return never_compile(call)
+
+
+def _tap_class_attributes(_: None) -> Any:
+    def getattribute(cls: type, name: str) -> Any:
+        if name == "forward":
+            begin("forward_fetched", cls, sys._getframe(1))
+        return type.__getattribute__(cls, name)
+
+    return never_compile(getattribute)
+
+
+def tracing_patches() -> list[Patch]:
+    """Too dear to stay while only watching."""
+    return [
+        Patch((nn.Module, "__call__"), _tap_module),
+        Patch((type(torch.autograd.Function), "__getattribute__"), _tap_class_attributes),
+    ]
