@@ -1,4 +1,7 @@
-"""Write one derivative for every PyTorch mode, and find the line where a gradient was lost."""
+"""Write one derivative for every PyTorch mode, and find the line where a gradient was lost.
+
+PYTEST_DONT_REWRITE: pytest would warn when this is imported before it starts, and there is no assert here.
+"""
 
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
@@ -55,3 +58,8 @@ else:
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]
+
+
+def load_ipython_extension(shell: object) -> None:
+    """`%load_ext torchrules` adds the `%%doctor` cell magic."""
+    _import_module("torchrules.diagnostics._magic").load_ipython_extension(shell)

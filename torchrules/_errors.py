@@ -1,7 +1,7 @@
 """The library's one exception."""
 
 
-class RuleError(Exception):
+class RuleError(RuntimeError):
     """A rule is mistaken, or was used where it cannot give the right gradient."""
 
     __module__ = "torchrules"

@@ -1,0 +1,143 @@
+"""The class that users subclass."""
+
+import difflib
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, ParamSpec, Protocol, TypeVar
+
+import torch
+
+from torchrules import _events
+from torchrules._errors import RuleError
+from torchrules._rule.blame import hide_library_frames, listing
+from torchrules._rule.definition import DECLARATIONS, METHODS, Definition, owner_of
+from torchrules._rule.mistakes import check_definition, check_members
+from torchrules._rule.module import RuleModule
+from torchrules._rule.runner import Runner
+
+P = ParamSpec("P")
+R = TypeVar("R", covariant=True)
+
+
+class _HasForward(Protocol[P, R]):
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R: ...
+
+
+class _Generated:
+    """What an abstract rule has in place of `apply`. To a type checker, it has `forward`'s signature."""
+
+    def __get__(self, instance: object, owner: _HasForward[P, R]) -> Callable[P, R]:
+        def apply(*args: Any, **kwargs: Any) -> NoReturn:
+            raise _abstract(owner)
+
+        return apply
+
+
+class _RuleMeta(type):
+    def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        name = cls.__name__
+        raise RuleError(
+            f"{name} is a rule, which has no instances.\nCall {name}.apply(...), or use {name}.module()."
+        )
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in METHODS or name in DECLARATIONS:
+            _compile_again(cls)
+
+    def __delattr__(cls, name: str) -> None:
+        super().__delattr__(name)
+        if name in METHODS or name in DECLARATIONS:
+            _compile_again(cls)
+
+
+class Rule(metaclass=_RuleMeta):
+    """A function with a derivative of its own. Write `forward` and one of `partials`, `vjp` and `jvp`.
+
+    `forward`'s positional parameters are inputs, and its keyword-only ones are options. A derivative
+    asks by name for the inputs, options, `out`, `needs` or residuals that it uses. Call `apply`.
+    """
+
+    __module__ = "torchrules"
+
+    #: The names of inputs that are constants.
+    nondifferentiable: ClassVar[tuple[str, ...]] = ()
+    #: The derivative differs from `forward`'s on purpose, so finite differences do not apply.
+    surrogate: ClassVar[bool] = False
+    #: "autograd" to write no derivative, and have `forward` differentiated.
+    derivative: ClassVar[Literal["autograd"] | str | None] = None
+    #: Higher derivatives may run `forward` again to differentiate its residuals.
+    recompute: ClassVar[bool] = False
+    #: `forward` draws random numbers.
+    random: ClassVar[bool] = False
+
+    apply = _Generated()
+
+    if TYPE_CHECKING:
+        #: The generated `autograd.Function`, whose `apply` is this rule's.
+        function: ClassVar[type[torch.autograd.Function]]
+        _runner: ClassVar[Runner]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        try:
+            check_members(cls, dict(vars(cls)))
+            for name, member in list(vars(cls).items()):
+                if name in METHODS and isinstance(member, types.FunctionType):
+                    type.__setattr__(cls, name, staticmethod(member))
+            _compile(cls)
+        except RuleError as error:
+            hide_library_frames(error)
+            raise
+
+    @classmethod
+    def module(cls, /, **options: Any) -> torch.nn.Module:
+        """An `nn.Module` that applies this rule with these options."""
+        if "_runner" not in vars(cls):
+            raise _abstract(cls)
+        definition = cls._runner.definition
+        for name in options if definition.packed_option is None else ():
+            if name not in definition.options:
+                nearest = difflib.get_close_matches(name, definition.options, n=1)
+                known = (
+                    f"Its options are {listing(definition.options)}."
+                    if definition.options
+                    else "It has none."
+                )
+                hint = "Pass an input when calling the module. " if name in definition.inputs else ""
+                guess = f"Did you mean `{nearest[0]}`? " if nearest else ""
+                raise RuleError(f"{cls.__name__} has no option `{name}`.\n{hint}{guess}{known}")
+        parameters = definition.forward.parameters
+        defaults = {
+            p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty
+        }
+        return RuleModule(cls, {**defaults, **options})
+
+
+def _compile(rule: type) -> None:
+    owner = owner_of(rule, "forward")
+    if owner is None or vars(owner)["forward"] is None:
+        return
+    definition = Definition(rule)
+    check_definition(definition)
+    runner = Runner(definition, vars(rule).get("_runner"))
+    for name, value in (
+        ("_runner", runner),
+        ("apply", staticmethod(runner.apply)),
+        ("function", runner.function),
+    ):
+        type.__setattr__(rule, name, value)
+    _events.defined.add(rule)
+
+
+def _compile_again(rule: type) -> None:
+    """A method that is patched in later must not be silently ignored."""
+    _compile(rule)
+    for subclass in type.__subclasses__(rule):
+        _compile_again(subclass)
+
+
+def _abstract(rule: Any) -> RuleError:
+    return RuleError(
+        f"{rule.__name__} has no `forward`, so it cannot be applied.\nWrite one, here or in a subclass."
+    )

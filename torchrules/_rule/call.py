@@ -1,0 +1,126 @@
+"""One application of a rule, as a primitive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules import _events
+from torchrules._errors import RuleError
+from torchrules._rule import derive, forward, recompute
+from torchrules._rule.announce import announced
+from torchrules._rule.deferred import fail_when_run
+from torchrules._rule.definition import Definition
+from torchrules._rule.host import Task, on_host
+from torchrules._rule.primitive import Seeds
+from torchrules._rule.record import Outcome, Record
+from torchrules._rule.slots import Meta, Slot, is_inexact, meta_of
+from torchrules._rule.watching import here
+from torchrules._rule.written_vmap import applies_a_rule, run_written_vmap
+from torchrules._torch import functorch
+from torchrules._torch.compiler import tracing
+
+
+class Call(Record):
+    def __init__(self, definition: Definition, attach: Callable[..., Any], slots: Sequence[Slot]) -> None:
+        super().__init__(definition, slots)
+        self.attach = attach
+        self.quiet = here.quiet
+        self.grad_enabled = torch.is_grad_enabled()
+        #: Whether to watch each op of `forward` for captured tensors.
+        self.watch = False
+        #: The options' tensors that `forward` must not use, because they need a gradient.
+        self.forbidden: Sequence[int] = ()
+        self.differentiated = False
+
+    def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
+        return announced(self.definition.rule, mode, work) if _events.observers and not self.quiet else work()
+
+    def will_differentiate(self) -> None:
+        self.differentiated = True
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        definition = self.definition
+        found = self._by_written_vmap(inputs) if functorch.innermost() is not None else None
+        if found is None:
+            run = functools.partial(forward.compute, self, self.watch, self.grad_enabled, self.forbidden)
+            if definition.forward.opaque:
+                elementwise = (
+                    self.differentiable() if definition.partials and not definition.residuals else ()
+                )
+                task = Task(definition, definition.forward, run, elementwise, definition.random)
+                found = on_host(task, inputs, lambda: forward.predict(self, inputs))
+            else:
+                found = run(inputs)
+        return self.conclude(inputs, *found)
+
+    def batch_by_hand(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        method = self.definition.methods.get("vmap")
+        if method is None or not applies_a_rule(method):
+            return None
+        found = self._by_written_vmap(inputs)
+        return found and self.conclude(inputs, *found)
+
+    def _by_written_vmap(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome] | None:
+        definition = self.definition
+        method = definition.methods.get("vmap")
+        if method is None or (definition.residuals and self.differentiated):
+            return None  # Only `forward` gives residuals.
+        is_opaque = method.opaque or (definition.forward.opaque and not applies_a_rule(method))
+        if is_opaque and (tracing() or functorch.depth() > 1):
+            return None
+        return run_written_vmap(self, method, inputs)
+
+    def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
+        self.describe(
+            [meta_of(tensor) for tensor in inputs], [meta_of(result) for result in results], outcome
+        )
+        if self.definition.partials:
+            forward.check_elementwise(self)
+        return results
+
+    def describe(self, input_metas: list[Meta], result_metas: list[Meta], outcome: Outcome) -> None:
+        definition, count = self.definition, len(input_metas)
+        self.input_metas, self.result_metas, self.outcome = input_metas, result_metas, outcome
+        self.output_count = outcome.out.stop
+        needs_all = self.recompute and outcome.residuals
+        pairs = zip(definition.arguments, self.slots)
+        kept = [
+            index for name, slot in pairs if needs_all or name in definition.asked for index in slot.indices
+        ]
+        first = 0 if "out" in definition.asked else self.output_count
+        self.kept = [*kept, *range(count + first, count + len(result_metas))]
+
+    def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+        of_outputs, of_residuals = cotangents[: self.output_count], cotangents[self.output_count :]
+        gradients: Seeds = [None] * len(needs)
+        try:
+            if any(cotangent is not None for cotangent in of_outputs):
+                gradients = derive.vjp(self, saved, of_outputs, needs)
+        except RuleError as error:
+            metas = [meta if need else None for meta, need in zip(self.input_metas, needs)]
+            gradients = _postponed(error, cotangents, metas)
+        if self.recompute and any(cotangent is not None for cotangent in of_residuals):
+            pairs = zip(gradients, recompute.vjp(self, saved, of_residuals, needs))
+            gradients = [a if b is None else b if a is None else a + b for a, b in pairs]
+        return gradients
+
+    def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+        metas = [meta if is_inexact(meta) else None for meta in self.result_metas]
+        try:
+            found = derive.jvp(self, saved, tangents)
+        except RuleError as error:
+            found = _postponed(error, tangents, metas[: self.output_count])
+        if self.recompute and self.outcome.residuals:
+            return [*found, *recompute.jvp(self, saved, tangents)]
+        # These zeros are never used as values. They let a tripwire tell that a residual is being differentiated.
+        return [*found, *(meta and meta.zeros() for meta in metas[self.output_count :])]
+
+
+def _postponed(error: RuleError, seeds: Seeds, metas: Sequence[Meta | None]) -> Seeds:
+    if not tracing():
+        raise error
+    witness = next(seed for seed in seeds if seed is not None)
+    return fail_when_run(error, witness, [meta and meta.zeros() for meta in metas])

@@ -1,0 +1,154 @@
+"""Apply a primitive: peel off one torch.func transform at a time, down to plain autograd."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.batching import Batched
+from torchrules._rule.primitive import Primitive, Seeds
+from torchrules._torch import eager, functorch
+from torchrules._torch.functorch import step_in, step_out, unwrap_if_dead
+
+
+def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The primitive's results, differentiable by its own derivatives at every level."""
+    tensors = [unwrap_if_dead(tensor) for tensor in tensors]
+    transform = functorch.innermost()
+    if transform is None:
+        return _under_autograd(primitive, tensors)
+    kind = transform.key()
+    if kind == functorch.GRAD:
+        return _under_grad(primitive, tensors, transform)
+    if kind == functorch.VMAP:
+        return _under_vmap(primitive, tensors, transform)
+    if kind == functorch.JVP:
+        return _under_jvp(primitive, tensors, transform)
+    raise RuleError(
+        f"{primitive.name} cannot run under torch.func.functionalize, which drops custom derivatives.\n"
+        "Use torch.compile or torch.export, which functionalize and keep the rule."
+    )
+
+
+def saved_of(primitive: Primitive, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    every = [*inputs, *results]
+    return [every[index] for index in primitive.kept]
+
+
+def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+    found = primitive.run("jvp", lambda: primitive.jvp(saved, tangents))
+    # A later change in place to an output changes its tangent too, which must then be no other's.
+    others = [functorch.raw(tensor) for tensor in (*saved, *tangents) if tensor is not None]
+    owned = []
+    for tangent in found:
+        if tangent is not None:
+            bare = functorch.raw(tangent)
+            if any(eager.shares_storage(bare, other) for other in others):
+                tangent = tangent.clone()
+            others.append(bare)
+        owned.append(tangent)
+    return owned
+
+
+def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
+    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in tensors))
+    if tracked:
+        primitive.will_differentiate()
+    results: Any = primitive.run(
+        "forward", lambda: primitive.forward([tensor.detach() for tensor in tensors])
+    )
+    return adopt(primitive, tensors, results, tracked)
+
+
+def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tracked: bool) -> list[Tensor]:
+    """`results` with the primitive as their history. An output shares no memory, so it may be changed in place."""
+    owned: list[Tensor] = []
+    for at, result in enumerate(results):
+        is_output = at < primitive.output_count
+        is_shared = is_output and any(eager.shares_storage(result, other) for other in (*inputs, *owned))
+        owned.append((result.clone() if is_shared else result).detach())
+    return list(primitive.attach((primitive, owned), *inputs)) if tracked else owned
+
+
+def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    level = transform.level()
+    enabled = torch.is_grad_enabled()
+    ours = [functorch.level_of(tensor) == level for tensor in tensors]
+    tracked = enabled and any(is_ours and tensor.requires_grad for is_ours, tensor in zip(ours, tensors))
+    if tracked:
+        primitive.will_differentiate()
+    below = [functorch.untrack(tensor, level) for tensor in tensors]
+    disable = enabled and not functorch.grad_was_enabled(transform)
+    layer = step_out()
+    try:
+        if disable:
+            torch.set_grad_enabled(False)
+        results = bind(primitive, below)
+    finally:
+        if disable:
+            torch.set_grad_enabled(True)
+        step_in(layer)
+    results = [functorch.track(result, level) for result in results]
+    if not tracked:
+        return results
+    # Wrapped, a tensor of an outer level is a constant at this one.
+    inputs = [tensor if is_ours else functorch.track(tensor, level) for is_ours, tensor in zip(ours, tensors)]
+    allowed = functorch.nodes_allowed()
+    functorch.allow_nodes(True)
+    try:
+        return list(primitive.attach((primitive, results), *inputs))
+    finally:
+        functorch.allow_nodes(allowed)
+
+
+def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    """The tangent is computed one level down, so outer transforms differentiate it like any other code."""
+    level = transform.level()
+    pairs = [eager.split_dual(t) if functorch.level_of(t) == level else (t, None) for t in tensors]
+    primals = [functorch.untrack(primal, level) for primal, _ in pairs]
+    tangents = [None if t is None else unwrap_if_dead(functorch.untrack(t, level)) for _, t in pairs]
+    tracked = any(tangent is not None for tangent in tangents)
+    if tracked:
+        primitive.will_differentiate()
+    enabled = eager.tangents_enabled()
+    layer = step_out()
+    try:
+        eager.set_tangents_enabled(enabled and functorch.tangents_were_enabled(transform))
+        results = bind(primitive, primals)
+        found = pushed_forward(primitive, saved_of(primitive, primals, results), tangents) if tracked else ()
+    finally:
+        eager.set_tangents_enabled(enabled)
+        step_in(layer)
+    results = [functorch.track(result, level) for result in results]
+    for at, tangent in enumerate(found):
+        if tangent is not None:
+            results[at] = eager.make_dual(results[at], functorch.track(tangent, level))
+    return results
+
+
+def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    level = transform.level()
+    pairs = [functorch.unbatch(tensor, level) for tensor in tensors]
+    dims = [dim for _, dim in pairs]
+    if not primitive.random and dims.count(None) == len(dims):
+        layer = step_out()
+        try:
+            return bind(primitive, tensors)
+        finally:
+            step_in(layer)
+
+    def generated() -> list[Tensor]:
+        batched = Batched(primitive, dims, *functorch.vmap_settings(transform))
+        layer = step_out()
+        try:
+            results = bind(batched, [tensor for tensor, _ in pairs])
+        finally:
+            step_in(layer)
+        return [
+            r if dim is None else functorch.batch(r, dim, level) for r, dim in zip(results, batched.out_dims)
+        ]
+
+    return primitive.run("vmap", lambda: primitive.batch_by_hand(tensors) or generated())  # type: ignore[return-value]

@@ -1,0 +1,147 @@
+"""Run the user's `forward`, and check what it did."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.captures import CaptureWatcher, captured
+from torchrules._rule.definition import Method
+from torchrules._rule.invoke import changed_in_place, invoke, versions
+from torchrules._rule.markers import Kept
+from torchrules._rule.mistakes import check_residuals
+from torchrules._rule.record import Outcome, Record
+from torchrules._rule.slots import Meta, describe, meta_of, take, take_each
+
+
+def arguments_of(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
+    return call.definition.spread([slot.build(inputs) for slot in call.slots])
+
+
+def compute(
+    call: Record, watch: bool, grad_enabled: bool, forbidden: Sequence[int], inputs: Sequence[Tensor]
+) -> tuple[list[Tensor], Outcome]:
+    """`forward` on detached inputs. Without `watch`, only its results can betray a captured tensor."""
+    definition = call.definition
+    args, kwargs = arguments_of(call, inputs)
+    before = versions(inputs)
+    paths = call.input_paths() if forbidden else []
+    banned = {id(inputs[index]): paths[index] for index in forbidden}
+    watcher = CaptureWatcher(definition, inputs, banned, grad_enabled) if watch else contextlib.nullcontext()
+    with call.autocast_as_in_forward(inputs), watcher:
+        returned = invoke(definition, definition.forward, args, kwargs)
+    for index, (old, new) in enumerate(zip(before, versions(inputs))):
+        if old != new:
+            raise changed_in_place(definition, definition.forward, call.input_paths()[index])
+    results, outcome = split(call, returned, definition.forward)
+    if not watch and any(result.requires_grad for result in results):
+        find_capture(call, inputs)
+    if isinstance(watcher, CaptureWatcher):
+        # A captured tensor that is returned as it is meets no op.
+        results = [
+            result if id(result) in watcher.own else watcher.admit(result, False) for result in results
+        ]
+    return results, outcome
+
+
+def find_capture(call: Record, inputs: Sequence[Tensor]) -> None:
+    """A result requires grad though no input did. Raise, unless `forward` made that history itself."""
+    if call.definition.random:
+        raise captured(call.definition, "a captured tensor, which needs a gradient")
+    compute(call, True, torch.is_grad_enabled(), (), inputs)
+
+
+def split(call: Record, returned: Any, method: Method) -> tuple[list[Tensor], Outcome]:
+    """The output's tensors, then those of the residuals that a derivative asks for."""
+    definition = call.definition
+    out, kept = (returned.out, returned.residuals) if isinstance(returned, Kept) else (returned, {})
+    tensors: list[Tensor] = []
+    slot = (take_each if type(out) is tuple else take)(out, "out", tensors, ties=False)
+    if not tensors:
+        raise definition.error(
+            method,
+            f"returned no tensor: its result is {describe(out)}.",
+            "Return a tensor, or a structure of them. torch.as_tensor makes one from an array or a number.",
+        )
+    if method is definition.forward and (kept or definition.residuals):
+        check_residuals(definition, kept)
+    wanted = [name for name in definition.residuals if name in kept]
+    return tensors, Outcome(slot, tuple((name, take(kept[name], name, tensors)) for name in wanted))
+
+
+def predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcome]:
+    """What an opaque `forward` would return, for a tracer."""
+    definition = call.definition
+    method = definition.methods.get("output_like")
+    if method is None and definition.partials and not definition.residuals:
+        tensors = [inputs[index] for index in call.differentiable()] or list(inputs)
+        # Only the shape and dtype of this sum are used, and the compiler drops it.
+        results, outcome = split(call, functools.reduce(torch.add, tensors) * 1.0, definition.forward)
+    elif method is None:
+        raise definition.error(
+            definition.forward,
+            "is opaque, so it cannot be compiled, exported or run without values until its output's shape is known.",
+            "Write `output_like`, which takes forward's arguments and returns empty tensors like its output.",
+        )
+    else:
+        results, outcome = split(call, invoke(definition, method, *arguments_of(call, inputs)), method)
+        missing = missing_residuals(call, outcome)
+        if missing:
+            raise definition.error(
+                method,
+                f"says nothing of the residual `{missing[0]}`.",
+                f"Return torchrules.keep(out, {missing[0]}=...) from it, as forward does, with empty tensors.",
+            )
+    return [meta_of(result) for result in results], outcome
+
+
+def missing_residuals(call: Record, outcome: Outcome) -> list[str]:
+    definition = call.definition
+    return [
+        name for name in definition.residuals if name in definition.required - dict(outcome.residuals).keys()
+    ]
+
+
+def check_elementwise(call: Record) -> None:
+    """`partials` means something only if each output element has its own inputs."""
+    definition, out = call.definition, call.result_metas[0]
+    assert definition.partials
+    if call.outcome.out.kind != "tensor":
+        raise definition.error(
+            definition.partials,
+            "serves one output tensor, but forward returns a structure.",
+            "Write `vjp` instead.",
+        )
+    varied = [call.input_metas[index] for index in call.differentiable()]
+    every = call.input_metas[: call.input_slots[-1].stop]
+    if varied and not any(
+        is_broadcast(out.shape, [meta.shape for meta in metas]) for metas in (varied, every)
+    ):
+        shapes = " and ".join(str(tuple(meta.shape)) for meta in varied)
+        raise definition.error(
+            definition.partials,
+            f"is for elementwise functions, but forward turns {shapes} into {tuple(out.shape)}, "
+            "which is not the inputs' broadcast shape.",
+            "Write `vjp` or `jvp` instead.",
+        )
+    if out.dtype.is_floating_point and any(meta.dtype.is_complex for meta in varied):
+        raise definition.error(
+            definition.partials,
+            "gives holomorphic derivatives, but forward turns a complex input into a real output.",
+            "Write `vjp` or `jvp` instead.",
+        )
+
+
+def is_broadcast(shape: Sequence[int], shapes: Sequence[Sequence[int]]) -> bool:
+    if len(shape) != max(map(len, shapes)):
+        return False
+    for back in range(1, len(shape) + 1):
+        sizes = [other[-back] for other in shapes if len(other) >= back]
+        if not any(size == shape[-back] for size in sizes) or any(
+            s != shape[-back] and s != 1 for s in sizes
+        ):
+            return False
+    return True

@@ -1,0 +1,65 @@
+"""Call one of the user's methods, and turn what torch says of its misuse into what to do about it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.definition import Definition, Method
+from torchrules._torch.eager import version
+
+_UNTRACEABLE = (
+    "Cannot access data pointer",
+    "doesn't have storage",
+    "Cannot access storage",
+    "Can't call numpy() on Tensor that requires grad",
+    ".numpy() is not supported for tensor subclasses",
+    "data-dependent",
+    "DataDependent",
+    "DynamicOutputShape",
+    "calling .item() on a Tensor",
+    "can output dynamic shape",
+    "Tensor.requires_grad_()",
+)
+_IN_PLACE = (
+    "more than one element of the written-to tensor",
+    "a leaf Variable that requires grad",
+    "vmap: inplace arithmetic",
+    "that would mutate a captured Tensor",
+)
+_OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
+
+
+def invoke(definition: Definition, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    try:
+        return method.function(*args, **kwargs)
+    except RuntimeError as error:
+        explain_failure(definition, method, error)
+        raise
+
+
+def explain_failure(definition: Definition, method: Method, error: RuntimeError) -> None:
+    """Raise a `RuleError` in place of `error`, if it is one with a known remedy."""
+    said = f"{type(error).__name__}: {error}"
+    if isinstance(error, RuleError):
+        return
+    if any(sign in said for sign in _IN_PLACE):
+        problem, fix = "changes a tensor in place that it must not change.", _OUT_OF_PLACE
+    elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
+        problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."
+        fix = f"Decorate `{method.name}` with @torchrules.opaque, or write it in torch ops alone."
+    else:
+        return
+    explained = RuleError(f"{definition.name}.{method.name} {problem}\n{fix}")
+    raise explained.with_traceback(error.__traceback__) from error
+
+
+def versions(tensors: Sequence[Tensor | None]) -> list[int]:
+    return [0 if tensor is None else version(tensor) for tensor in tensors]
+
+
+def changed_in_place(definition: Definition, method: Method, name: str) -> RuleError:
+    return definition.error(
+        method, f"changed `{name}` in place, which other code still needs.", _OUT_OF_PLACE
+    )

@@ -1,0 +1,148 @@
+"""The text by which an exported program names a call of a rule, so that another process can make it.
+
+Format 1 is JSON: the rule's module, qualified name and fingerprint, and for each argument its slot.
+Constants that JSON lacks are pickled, as the rest of an exported program is.
+"""
+
+import base64
+import hashlib
+import importlib
+import inspect
+import json
+import pickle
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from torchrules import _events
+from torchrules._errors import RuleError
+from torchrules._rule.definition import METHODS
+from torchrules._rule.slots import CONSTANT_TYPES, Slot
+
+FORMAT = 1
+
+# What this process put into keys. It may be impossible to pickle, or one of several rules of one name.
+_PROCESS = uuid.uuid4().hex[:12]
+_local: dict[str, Any] = {}
+
+
+def encode(rule: type, slots: Sequence[Slot], stays: bool) -> tuple[str, list[Any]]:
+    """The key, and the symbolic sizes that it leaves to the graph."""
+    sizes: list[Any] = []
+
+    def constant(value: Any) -> Any:
+        if isinstance(value, torch.SymInt):
+            sizes.append(value)
+            return {"size": len(sizes) - 1}
+        if isinstance(value, (torch.SymFloat, torch.SymBool)):
+            return float(value) if isinstance(value, torch.SymFloat) else bool(value)
+        if type(value) in (tuple, torch.Size):
+            return {type(value).__name__: [constant(item) for item in value]}
+        if value is None or type(value) in (int, float, bool, str):
+            return value
+        return {"local": _remember(value), "pickle": _pickled(value)}
+
+    def encoded(slot: Slot) -> list[Any]:
+        rest = [encoded(part) for part in slot.rest] if slot.kind == "tuple" else constant(slot.rest)
+        return [slot.kind, slot.start, slot.stop, rest]
+
+    fields = {
+        "format": FORMAT,
+        "rule": rule.__qualname__,
+        "module": rule.__module__,
+        "fingerprint": _fingerprint(rule),
+        "local": _remember(rule),
+        "stays": stays,
+        "slots": [encoded(slot) for slot in slots],
+    }
+    return json.dumps(fields, separators=(",", ":")), sizes
+
+
+def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slot]]:
+    if fields["format"] > FORMAT:
+        raise RuleError(
+            f"{fields['rule']} was exported by a newer torchrules.\nUpgrade torchrules to run it."
+        )
+    rule = _local.get(fields["local"]) or _find(fields)
+
+    def constant(value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if "size" in value:
+            return sizes[value["size"]]
+        if "local" not in value:
+            items = tuple(map(constant, *value.values()))
+            return torch.Size(items) if "Size" in value else items
+        if value["local"] not in _local:
+            _local[value["local"]] = _unpickled(fields["rule"], value["pickle"])
+        return _local[value["local"]]
+
+    def decoded(kind: str, start: int, stop: int, rest: Any) -> Slot:
+        return Slot(
+            kind, start, stop, tuple(decoded(*part) for part in rest) if kind == "tuple" else constant(rest)
+        )
+
+    return rule, [decoded(*slot) for slot in fields["slots"]]
+
+
+def _remember(value: Any) -> str:
+    name = next((name for name, other in _local.items() if other is value), f"{_PROCESS}-{len(_local)}")
+    _local[name] = value
+    return name
+
+
+def _pickled(value: Any) -> str | None:
+    try:
+        return base64.b64encode(pickle.dumps(value)).decode()
+    except (pickle.PicklingError, AttributeError, TypeError):
+        return None
+
+
+def _unpickled(rule: str, text: str | None) -> Any:
+    if text is None:
+        raise RuleError(
+            f"{rule} was exported with an argument that cannot be pickled, such as a lambda or a closure.\n"
+            "Export it again with a function or class that is defined at the top level of a module."
+        )
+    return pickle.loads(base64.b64decode(text))
+
+
+def _fingerprint(rule: type) -> str:
+    """Tells apart the rules that one factory made, by the constants that they captured."""
+    functions = [inspect.unwrap(method) for name in METHODS if callable(method := getattr(rule, name, None))]
+    cells = [
+        cell.cell_contents for function in functions for cell in getattr(function, "__closure__", None) or ()
+    ]
+    members = [value for name, value in sorted(vars(rule).items()) if not name.startswith("_")]
+    constants = [value for value in (*cells, *members) if type(value) in CONSTANT_TYPES]
+    return hashlib.sha256(repr(constants).encode()).hexdigest()[:16]
+
+
+def _find(fields: dict[str, Any]) -> type:
+    name, module = fields["rule"], fields["module"]
+    if "<locals>" not in name:
+        try:
+            found: Any = importlib.import_module(module)
+            for part in name.split("."):
+                found = getattr(found, part)
+            if found in _events.defined:
+                return found  # type: ignore[no-any-return]
+        except (ImportError, AttributeError):
+            pass
+    # The exporting script's `__main__` may have been imported here under its own name.
+    namesakes = [
+        r
+        for r in _events.defined
+        if r.__qualname__ == name and (r.__module__ == module or "__main__" in (module, r.__module__))
+    ]
+    if "<locals>" in name or len(namesakes) > 1:
+        namesakes = [rule for rule in namesakes if _fingerprint(rule) == fields["fingerprint"]]
+    if len(namesakes) != 1:
+        problem = "several rules fit that name" if namesakes else "no such rule is defined here"
+        raise RuleError(
+            f"This exported program uses the rule {module}.{name}, but {problem}.\n"
+            "Define or import it, once, before running the program."
+        )
+    return namesakes[0]

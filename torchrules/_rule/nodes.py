@@ -1,0 +1,70 @@
+"""The `autograd.Function` that puts a primitive into the graph."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.blame import hide_library_frames
+from torchrules._rule.dispatch import pushed_forward, saved_of
+from torchrules._rule.primitive import Primitive, Seeds
+from torchrules._torch import eager
+from torchrules._torch.functorch import unwrap_if_dead
+from torchrules._torch.reflection import traced_whole_or_not_at_all
+
+
+class _NodeMeta(type(torch.autograd.Function)):  # type: ignore[misc]
+    """Dynamo bypasses the `apply` of any class whose metaclass is exactly autograd's."""
+
+
+def make_function(name: str, rule: type | None, **methods: Any) -> type[torch.autograd.Function]:
+    """A Function whose nodes are called `<name>Backward`. Its forward only adopts finished results."""
+    methods = {"forward": _adopt, "backward": _backward, "jvp": _jvp, **methods}
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    function: type[torch.autograd.Function] = _NodeMeta(
+        name, (torch.autograd.Function,), {**members, "rule": rule, "_generated_by_torchrules": True}
+    )
+    if rule is not None:
+        function.__module__, function.__qualname__ = rule.__module__, f"{rule.__qualname__}.function"
+    eager.shorten_backward(function)
+    return function
+
+
+def pulled_back(
+    primitive: Primitive, saved: Any, cotangents: Seeds, needs: tuple[bool, ...]
+) -> tuple[Any, ...]:
+    """What a node's backward returns."""
+    if all(cotangent is None for cotangent in cotangents):
+        return (None,) * (len(needs) + 1)
+    saved = [unwrap_if_dead(tensor) for tensor in saved]
+    cotangents = [None if tensor is None else unwrap_if_dead(tensor) for tensor in cotangents]
+    try:
+        return None, *primitive.run("vjp", lambda: primitive.vjp(saved, cotangents, needs))
+    except Exception as error:
+        hide_library_frames(error)
+        raise
+
+
+def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    ctx.primitive, results = done
+    saved = saved_of(ctx.primitive, inputs, results)
+    ctx.set_materialize_grads(False)  # A zero cotangent times a NaN partial would be NaN.
+    ctx.save_for_backward(*saved)
+    if eager.in_dual_level():
+        ctx.save_for_forward(*saved)
+    return tuple(results)
+
+
+@traced_whole_or_not_at_all
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+    return pulled_back(ctx.primitive, ctx.saved_tensors, cotangents, ctx.needs_input_grad[1:])
+
+
+def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    # Autograd switches tangents off here. With them on, a derivative's own Functions can be told from `no_grad`.
+    eager.set_tangents_enabled(True)
+    try:
+        saved = [eager.split_dual(tensor)[0] for tensor in ctx.saved_tensors]
+        return tuple(pushed_forward(ctx.primitive, saved, tangents))
+    finally:
+        eager.set_tangents_enabled(False)

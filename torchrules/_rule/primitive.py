@@ -1,0 +1,49 @@
+"""What autograd and the transforms see of a rule: tensors in, tensors out, and two linear maps."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules._events import Mode
+
+#: Tangents or cotangents, `None` where absent.
+Seeds = Sequence[Tensor | None]
+
+
+class Primitive(abc.ABC):
+    """One application. It holds no tensor, so the graph node that holds it makes no cycle."""
+
+    name: str
+    #: Makes the graph node, whose class gives it its name.
+    attach: Callable[..., Any]
+    #: Set by `forward`: which of the inputs and results, counted in that order, the derivatives need.
+    kept: Sequence[int] = ()
+    #: Set by `forward`: how many results are outputs. The others are residuals.
+    output_count: int = 1
+    #: Whether residuals have derivatives of their own.
+    recompute = False
+    #: Whether `forward` must run under vmap even if no input is batched.
+    random = False
+
+    @abc.abstractmethod
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]: ...
+
+    @abc.abstractmethod
+    def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds: ...
+
+    @abc.abstractmethod
+    def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds: ...
+
+    def run(self, mode: Mode, work: Callable[[], Seeds]) -> Seeds:
+        """Do `work`, which is one run in the direction that the user asked for."""
+        return work()
+
+    def will_differentiate(self) -> None:
+        """Called before `forward` by each level that is going to use a derivative."""
+        return None
+
+    def batch_by_hand(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
+        """The results by a batching rule that keeps the derivative by itself, if there is one."""
+        return None

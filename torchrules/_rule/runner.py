@@ -1,0 +1,139 @@
+"""A rule, ready to run: its `apply`, and the choice of route for each call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules import _events
+from torchrules._rule.arguments import evaluate, prepare, take_arguments
+from torchrules._rule.blame import hide_library_frames
+from torchrules._rule.by_autograd import run_forward, tallied
+from torchrules._rule.definition import Definition
+from torchrules._rule.exported import apply_as_op
+from torchrules._rule.generated import execute
+from torchrules._rule.nodes import make_function
+from torchrules._rule.slots import Slot, take
+from torchrules._rule.specialised import can_specialise, specialise
+from torchrules._rule.staleness import Snapshot
+from torchrules._rule.traced import apply_traced
+from torchrules._rule.watching import here
+from torchrules._torch import compiler, eager, functorch
+from torchrules._torch.reflection import traced_whole_or_not_at_all
+
+_APPLY = """\
+def apply{signature}:
+    if _is_dynamo_compiling():
+        return _apply_traced(_rule, ({arguments},))
+    return _routes.get(({types},), _general)({arguments})
+"""
+
+
+class Runner:
+    def __init__(self, definition: Definition, replaces: "Runner | None") -> None:
+        self.definition = definition
+        #: Specialised code, by the types of the arguments.
+        self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
+        #: Whether `forward` has passed a run with every op watched.
+        self.vetted = False
+        # Shared with the runner that this replaces, so that an earlier alias of `apply` follows the change.
+        self.namespace: dict[str, Any] = replaces.namespace if replaces else {}
+        self.apply = self._generate_apply()
+        self.function = make_function(definition.name, definition.rule, apply=self.apply)
+        self.attach = eager.unchecked_apply(self.function)
+
+    def _generate_apply(self) -> Callable[..., Any]:
+        definition, rule = self.definition, self.definition.rule
+        parameters = definition.forward.parameters
+        bare = inspect.Signature([p.replace(default=p.empty, annotation=p.empty) for p in parameters])
+        self.namespace.update(
+            _is_dynamo_compiling=torch.compiler.is_dynamo_compiling,
+            _apply_traced=apply_traced,
+            _rule=rule,
+            _routes=self.routes,
+            _general=self.general,
+            _type=type,
+        )
+        types = ", ".join(f"_type({name})" for name in definition.arguments)
+        source = _APPLY.format(signature=bare, arguments=", ".join(definition.arguments), types=types)
+        execute(f"{definition.name}.apply", source, self.namespace)
+        apply = self.namespace.pop("apply")
+        defaults = [p for p in parameters if p.default is not p.empty]
+        apply.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY) or None
+        apply.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY} or None
+        apply.__annotations__ = dict(getattr(definition.forward.function, "__annotations__", {}))
+        apply.__module__, apply.__qualname__ = rule.__module__, f"{rule.__qualname__}.apply"
+        apply.__doc__ = definition.forward.function.__doc__ or rule.__doc__
+        return apply  # type: ignore[no-any-return]
+
+    @traced_whole_or_not_at_all
+    def general(self, *values: Any) -> Any:
+        """`apply`, given one value for each of `definition.arguments`."""
+        try:
+            if not _events.observers or here.quiet or compiler.tracing():
+                return self._apply(values)
+            run = functools.partial(self._apply, values)
+            for observer in _events.observers:
+                run = functools.partial(observer.call, self.definition.rule, run, *self._as_given(values))
+            return run()
+        except Exception as error:
+            hide_library_frames(error)
+            raise
+
+    def _as_given(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = self.definition.spread(list(values))
+        return tuple(args), kwargs
+
+    def _apply(self, values: Sequence[Any]) -> Any:
+        definition = self.definition
+        if definition.by_autograd:
+            return self._by_autograd(values)
+        for value in values[0] if definition.inputs[0] == definition.packed_input else values:
+            if isinstance(value, torch.fx.Proxy):  # fx would trace through forward, and lose the derivative.
+                return value.tracer.create_proxy("call_function", self.apply, *self._as_given(values))
+        results, out = self.run(*take_arguments(definition, values))
+        if out.kind == "tensor" and self.vetted:
+            kinds = tuple(map(type, values))
+            if kinds not in self.routes and can_specialise(definition, kinds):
+                self.routes[kinds] = specialise(definition, kinds, self.attach, self.general)
+        return out.build(results)
+
+    def run(self, slots: Sequence[Slot], tensors: list[Tensor]) -> tuple[list[Tensor], Slot]:
+        """The output's tensors, and how they fit together."""
+        traced = compiler.tracing()
+        if (traced and torch.compiler.is_exporting()) or eager.jit_tracing():
+            self.announce_traced()
+            return apply_as_op(self.definition.rule, slots, tensors)
+        if traced and eager.in_dual_level() and not functorch.depth() and here.watcher is None:
+            # A tracer does not see the tangents that its graph's inputs will carry.
+            return apply_as_op(self.definition.rule, slots, tensors, stays=True)
+        call, tensors = prepare(self.definition, self.attach, slots, tensors, watch=traced or not self.vetted)
+        results = evaluate(call, tensors)
+        self.vetted |= call.grad_enabled and not traced
+        return results, call.outcome.out
+
+    def _by_autograd(self, values: Sequence[Any]) -> Any:
+        out = run_forward(self.definition, values)
+        if not _events.observers or here.quiet or here.watcher or torch.compiler.is_exporting():
+            return out
+        outputs: list[Tensor] = []
+        return take(out, "out", outputs).build(tallied(self.definition.rule, self.attach, outputs))
+
+    def announce_traced(self) -> None:
+        for observer in _events.observers:
+            observer.traced(self.definition.rule)
+
+    def recompile_on_edit(self, slots: Sequence[Slot]) -> None:
+        """Guard the frame that Dynamo is tracing on this rule, and on all that it and its constants refer to."""
+        rule: Any = self.definition.rule
+
+        def snapshot() -> Callable[[], bool]:
+            taken = Snapshot([rule, *(slot.rest for slot in slots)])
+            return lambda: rule._runner is self and taken.unchanged()
+
+        compiler.recompile_unless(
+            snapshot, f"{rule.__name__}, or a helper, global or attribute that it uses, has changed"
+        )

@@ -1,0 +1,178 @@
+"""Run a derivative that the user wrote: hand it what it asks for, and project what it returns."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import projection
+from torchrules._rule.blame import listing
+from torchrules._rule.cuts import Cut, CutWatcher
+from torchrules._rule.definition import Method
+from torchrules._rule.invoke import changed_in_place, invoke, versions
+from torchrules._rule.primitive import Seeds
+from torchrules._rule.record import Record
+from torchrules._rule.slots import is_inexact
+from torchrules._structures.matching import reading_gradient
+
+
+class Needs:
+    """`needs.x` is true when the gradient of the input `x` is wanted."""
+
+    def __init__(self, rule: str, wanted: dict[str, bool]) -> None:
+        vars(self).update(wanted, _Needs__rule=rule)
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        known = listing(key for key in vars(self) if key != "_Needs__rule")
+        raise RuleError(
+            f"{self.__rule} reads `needs.{name}`, but has no such input.\nThe inputs are {known}."
+        )
+
+
+class Written:
+    """One run of a written derivative. Afterwards `cuts` holds, for each result, the cuts that it depends on."""
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        saved: Sequence[Tensor],
+        needs: Sequence[bool],
+        watcher: CutWatcher | None,
+    ) -> None:
+        self.call, self.method, self.saved, self.needs, self.watcher = call, method, saved, needs, watcher
+        self.cuts: list[list[Cut]] = []
+
+    def partials(self) -> list[Any]:
+        return self.partials_from(self._invoke((), ()))
+
+    def partials_from(self, returned: Any) -> list[Any]:
+        call, method = self.call, self.method
+        values = self._noting_cuts(projection.for_each_input(call, method, returned, self.needs))
+        return [projection.partial_for(call, method, value, index) for index, value in enumerate(values)]
+
+    def vjp(self, cotangents: Seeds) -> Seeds:
+        call = self.call
+        metas = call.result_metas[: call.output_count]
+        filled = [meta.zeros() if c is None and is_inexact(meta) else c for c, meta in zip(cotangents, metas)]
+        has_structures = any(slot.kind in ("structure", "tuple") for slot in call.input_slots)
+        with reading_gradient() if has_structures else contextlib.nullcontext():
+            return self.gradients_from(self._invoke([call.outcome.out.build_seed(filled)], filled))
+
+    def gradients_from(self, returned: Any) -> Seeds:
+        call, method = self.call, self.method
+        values = self._noting_cuts(projection.for_each_input(call, method, returned, self.needs))
+        return [
+            None if v is None else projection.gradient_for(call, method, v, at) for at, v in enumerate(values)
+        ]
+
+    def jvp(self, tangents: Seeds) -> Seeds:
+        call, method = self.call, self.method
+        filled = list(tangents)
+        for index in call.differentiable():
+            if filled[index] is None and is_inexact(call.input_metas[index]):
+                filled[index] = call.input_metas[index].zeros()
+        constant = call.definition.nondifferentiable
+        pairs = zip(call.definition.inputs, call.slots)
+        each = tuple([None if name in constant else slot.build_seed(filled) for name, slot in pairs])
+        returned = self._invoke([each[0] if len(each) == 1 else each], filled)
+        values = self._noting_cuts(projection.for_each_output(call, method, returned))
+        return [
+            None if v is None else projection.tangent_for(call, method, v, at) for at, v in enumerate(values)
+        ]
+
+    def _noting_cuts(self, values: list[Any]) -> list[Any]:
+        if self.watcher and self.watcher.cuts:
+            self.cuts = [self.watcher.cuts_behind(value) for value in values]
+        return values
+
+    def _invoke(self, first: Sequence[Any], seeds: Seeds) -> Any:
+        call, method = self.call, self.method
+        inputs, results = spread_saved(call, self.saved)
+        args, kwargs = list(first), {}
+        for parameter in method.asks:
+            value = self._value_of(parameter.name, inputs, results, parameter.default)
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                kwargs[parameter.name] = value
+            elif parameter.kind is parameter.VAR_KEYWORD:
+                kwargs.update(value)
+            else:
+                args += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+        if self.watcher and not call.recompute:
+            for name, slot in call.outcome.residuals:
+                for tensor in results[slot.start : slot.stop]:
+                    self.watcher.add_residual(tensor, name)
+        given = [*seeds, *self.saved]
+        before = versions(given)
+        with call.autocast_as_in_forward(call.input_metas), self.watcher or contextlib.nullcontext():
+            returned = invoke(call.definition, method, args, kwargs)
+        for index, (old, new) in enumerate(zip(before, versions(given))):
+            if old != new:
+                paths = [*call.input_paths(), *call.result_paths()]
+                name = (
+                    method.parameters[0].name if index < len(seeds) else paths[call.kept[index - len(seeds)]]
+                )
+                raise changed_in_place(call.definition, method, name)
+        return returned
+
+    def _value_of(self, name: str, inputs: list[Any], results: list[Any], default: Any) -> Any:
+        call, definition = self.call, self.call.definition
+        if name == "out":
+            return call.outcome.out.build(results)
+        if name == "needs":
+            pairs = zip(definition.inputs, call.slots)
+            return Needs(call.name, {key: any(self.needs[slot.start : slot.stop]) for key, slot in pairs})
+        if name in definition.arguments:
+            return call.slots[definition.arguments.index(name)].build(inputs)
+        return next((slot.build(results) for key, slot in call.outcome.residuals if key == name), default)
+
+
+def spread_saved(call: Record, saved: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:
+    """The inputs and the results, with `None` for those that were not kept."""
+    count = len(call.input_metas)
+    every: list[Any] = [None] * (count + len(call.result_metas))
+    for index, tensor in zip(call.kept, saved):
+        every[index] = tensor
+    return every[:count], every[count:]
+
+
+def vjp_from_partials(call: Record, partials: list[Any], cotangent: Tensor) -> Seeds:
+    gradients: list[Tensor | None] = []
+    for partial, meta in zip(partials, call.input_metas):
+        if partial is None or _is(partial, 0):
+            gradients.append(None if partial is None else meta.zeros())
+            continue
+        if isinstance(partial, complex):
+            partial = partial.conjugate()
+        elif isinstance(partial, Tensor) and partial.is_complex():
+            partial = partial.conj()
+        term = cotangent if _is(partial, 1) else cotangent * partial
+        gradients.append(
+            projection.cast_like(term if term.shape == meta.shape else term.sum_to_size(meta.shape), meta)
+        )
+    return gradients
+
+
+def jvp_from_partials(call: Record, partials: list[Any], tangents: Seeds) -> Seeds:
+    meta = call.result_metas[0]
+    total = None
+    for partial, tangent in zip(partials, tangents):
+        if tangent is not None and not _is(partial, 0):
+            tangent = (
+                tangent.to(torch.promote_types(tangent.dtype, meta.dtype))
+                if tangent.dtype != meta.dtype
+                else tangent
+            )
+            term = tangent if _is(partial, 1) else tangent * partial
+            total = term if total is None else total + term
+    return [meta.zeros() if total is None else projection.spread_like(total, meta)]
+
+
+def _is(partial: Any, number: int) -> bool:
+    # Asking a symbolic float would pin the compiled graph to its value.
+    return type(partial) in (int, float, bool) and partial == number

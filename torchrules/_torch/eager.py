@@ -1,0 +1,94 @@
+"""What a rule needs of eager autograd and cannot get from its public interface."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from torchrules._torch.functorch import Outside, StandIns, is_batched, level_of, raw, unwrap
+
+_C: Any = torch._C
+
+shares_storage = _C._is_alias_of
+autocast_active = _C._is_any_autocast_enabled
+jit_tracing = _C._is_tracing
+tangents_enabled = _C._is_fwd_grad_enabled
+set_tangents_enabled = _C._set_fwd_grad_enabled
+
+#: For generated code, where a call would cost too much. `{}` is a tensor; `forward_ad` must be in scope.
+VERSION_SOURCE = "{}._version"
+IS_VIEW_SOURCE = "{}._base is not None"
+DUAL_LEVEL_SOURCE = "forward_ad._current_level >= 0"
+
+
+def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python layer, which refuses to run under torch.func."""
+    return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def shorten_backward(function: type[torch.autograd.Function]) -> None:
+    """Have the engine call `function.backward` with no Python frame in between."""
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
+
+
+def version(tensor: Tensor) -> int:
+    """Grows with each change in place. An inference tensor keeps no count."""
+    tensor = raw(tensor)
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def in_dual_level() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@contextlib.contextmanager
+def dual_level_restored() -> Iterator[None]:
+    """A compiled graph opens the dual level in C++ alone. This tells Python of it."""
+    before = forward_ad._current_level
+    forward_ad._current_level = 0
+    try:
+        yield
+    finally:
+        forward_ad._current_level = before
+
+
+def split_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
+    """`forward_ad.unpack_dual`, which leaves a tensor without a tangent as it is."""
+    primal, tangent = torch._unpack_dual(tensor, 0)
+    return (tensor, None) if tangent is None else (primal, tangent)
+
+
+def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
+    return torch._make_dual(primal, tangent, 0)
+
+
+def has_tangent_anywhere(tensor: Tensor) -> bool:
+    """Whether forward mode tracks the tensor at any level, even one that has been stepped out of."""
+    if not in_dual_level():
+        return False
+    with Outside(), forward_ad._set_fwd_grad_enabled(True):
+        layers = [tensor]
+        while level_of(layers[-1]) != -1:
+            layers.append(unwrap(layers[-1]))
+        for layer in reversed(layers):
+            if is_batched(layer) or level_of(layer) == -2:
+                continue
+            # A wrapper can be asked only under a stack that reaches its level.
+            with StandIns(layer):
+                if split_dual(layer)[1] is not None:
+                    return True
+    return False
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Detached, with real memory that means what it says, as NumPy and raw kernels expect."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().resolve_conj().resolve_neg()

@@ -1,0 +1,155 @@
+"""The stack of torch.func transforms, and the wrappers that tie a tensor to one level of it.
+
+`autograd.Function` reaches this stack through a layer that makes a class and walks several pytrees
+on every call. Going to the stack directly is what makes a rule cheap under torch.func.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _functorch as _c
+
+_C: Any = _c  # Its stubs lack half of these names.
+
+VMAP = _C.TransformType.Vmap
+GRAD = _C.TransformType.Grad
+JVP = _C.TransformType.Jvp
+
+#: The innermost transform, or None. It has `key()` and `level()`.
+innermost = _C.peek_interpreter_stack
+depth = _C.get_dynamic_layer_stack_depth
+step_out = _C.pop_dynamic_layer_stack
+step_in = _C.push_dynamic_layer_stack
+
+#: -1 for a plain tensor, -2 for a wrapper whose transform has ended.
+level_of = _C.maybe_get_level
+unwrap = _C.get_unwrapped
+unwrap_if_dead = _C.unwrap_if_dead
+is_batched = _C.is_batchedtensor
+is_legacy_batched = _C.is_legacy_batchedtensor
+
+#: (tensor, level) -> (tensor, batch dimension or None)
+unbatch = _C._unwrap_batched
+#: (tensor, batch dimension, level)
+batch = _C._add_batch_dim
+#: (size, randomness) -> level
+enter_vmap = _C._vmap_increment_nesting
+exit_vmap = _C._vmap_decrement_nesting
+
+#: (tensor, level), for both directions of differentiation.
+track = _C._wrap_for_grad
+untrack = _C._unwrap_for_grad
+allow_nodes = _C.set_single_level_autograd_function_allowed
+nodes_allowed = _C.get_single_level_autograd_function_allowed
+
+_RANDOMNESS = {
+    _C.RandomnessType.Error: "error",
+    _C.RandomnessType.Same: "same",
+    _C.RandomnessType.Different: "different",
+}
+
+
+def vmap_settings(transform: Any) -> tuple[int, str]:
+    """The batch size and the `randomness=` of a vmap."""
+    vmap = _C.CVmapInterpreterPtr(transform)
+    return vmap.batchSize(), _RANDOMNESS[vmap.randomness()]
+
+
+def grad_was_enabled(transform: Any) -> bool:
+    """Whether grad mode was on outside a reverse-mode transform."""
+    return bool(_C.CGradInterpreterPtr(transform).prevGradMode())
+
+
+def tangents_were_enabled(transform: Any) -> bool:
+    """Whether forward mode was on outside a forward-mode transform."""
+    return bool(_C.CJvpInterpreterPtr(transform).prevFwdGradMode())
+
+
+def stack() -> list[Any]:
+    """The open transforms, outermost first."""
+    return _C.get_interpreter_stack() or []
+
+
+def inside_jvp() -> bool:
+    return any(transform.key() == JVP for transform in stack())
+
+
+def raw(tensor: Tensor) -> Tensor:
+    """The plain tensor under every wrapper."""
+    while level_of(tensor) != -1:
+        tensor = unwrap(tensor)
+    return tensor
+
+
+def requires_grad_anywhere(tensor: Tensor) -> bool:
+    """Whether autograd, or any reverse-mode transform still running, tracks the tensor."""
+    while (level := level_of(tensor)) != -1:
+        if level > 0 and tensor.requires_grad:
+            return True
+        tensor = unwrap(tensor)
+    return tensor.requires_grad
+
+
+class Outside:
+    """A block that runs outside every transform."""
+
+    def __enter__(self) -> None:
+        self._layers = [step_out() for _ in range(depth())]
+
+    def __exit__(self, *error: object) -> None:
+        for layer in reversed(self._layers):
+            step_in(layer)
+
+
+class StandIns:
+    """On an empty stack, transforms at the levels of a tensor's wrappers, so that ops accept it."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._batch_sizes: dict[int, int] = {}
+        self._top = max(level_of(tensor), 0)
+        while level_of(tensor) != -1:
+            if is_batched(tensor):
+                self._batch_sizes[level_of(tensor)] = unwrap(tensor).shape[_C.maybe_get_bdim(tensor)]
+            tensor = unwrap(tensor)
+
+    def __enter__(self) -> None:
+        for level in range(1, self._top + 1):
+            if level in self._batch_sizes:
+                enter_vmap(self._batch_sizes[level], "error")
+            else:
+                _C._jvp_increment_nesting()
+
+    def __exit__(self, *error: object) -> None:
+        _C.pop_dynamic_layer_stack_and_undo_to_depth(0)
+
+
+class ReverseLevel:
+    """A reverse-mode transform of our own. Unlike `torch.func.vjp`, it works under saved-tensor hooks."""
+
+    def __enter__(self) -> "ReverseLevel":
+        self.level: int = _C._grad_increment_nesting()
+        self._grad_enabled = torch.is_grad_enabled()
+        torch.set_grad_enabled(True)
+        # Hooks are not run "while tracing". A checkpoint must not count what is saved at this level.
+        self._hooks_hidden = torch._C._autograd._saved_tensors_hooks_set_tracing(True)  # type: ignore[attr-defined]
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        torch._C._autograd._saved_tensors_hooks_set_tracing(self._hooks_hidden)  # type: ignore[attr-defined]
+        torch.set_grad_enabled(self._grad_enabled)
+        _C._grad_decrement_nesting()
+
+    def variable(self, value: Tensor) -> Tensor:
+        allowed = _C.get_inplace_requires_grad_allowed()
+        _C.set_inplace_requires_grad_allowed(True)
+        try:
+            return track(value, self.level).requires_grad_()  # type: ignore[no-any-return]
+        finally:
+            _C.set_inplace_requires_grad_allowed(allowed)
+
+    def tracks(self, tensor: Tensor) -> bool:
+        """Whether the tensor was computed from this level's variables."""
+        while (level := level_of(tensor)) > self.level or level == -2:
+            tensor = unwrap(tensor)
+        return bool(level == self.level and tensor.requires_grad)
