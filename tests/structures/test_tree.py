@@ -79,7 +79,7 @@ def test_ties_and_shared_parts_are_kept():
     assert rebuilt[0] is rebuilt[1]
     assert rebuilt[2] is rebuilt[0].weight
     assert len(flatten([layer, layer, layer.weight], "s")[0]) == 2
-    assert len(flatten([layer, layer, layer.weight], "s", tie=False)[0]) == 5
+    assert len(flatten([layer, layer, layer.weight], "s", ties=False)[0]) == 5
 
 
 def test_buffers_and_frozen_parameters_are_frozen_but_detached_leaves_are_not():

@@ -65,7 +65,7 @@ class Result:
     """What a function returned, taken apart inside the transform and put together outside."""
 
     def __init__(self, obj: object) -> None:
-        leaves, self.layout = flatten(obj, "output", tie=False)
+        leaves, self.layout = flatten(obj, "output", ties=False)
         self.types = [type(leaf) for leaf in leaves]
         self.is_inexact = [is_inexact(leaf) for leaf in leaves]
         self.inexact = [leaf for leaf in leaves if is_inexact(leaf)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchrules._structures.layout import Key
+from torchrules._structures.layout import ByReference, Key
 from torchrules._torch import containers, reflection
 from torchrules._torch.reflection import named
 
@@ -20,7 +20,7 @@ Parts = dict[Key, Any]
 
 _ATOMS = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
-    *(type, types.ModuleType, types.CodeType, weakref.ref, logging.Logger),
+    *(type, types.ModuleType, types.CodeType, weakref.ref, logging.Logger, ByReference),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
 )

@@ -6,6 +6,10 @@ from typing import Any, NamedTuple
 Key = tuple[str, Any]
 
 
+class ByReference:
+    """Its instances are constants: never looked into, never copied."""
+
+
 class Leaf(NamedTuple):
     number: int
 

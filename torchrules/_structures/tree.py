@@ -29,13 +29,13 @@ __all__ = ["Layout", "flatten", "frozen", "leaf_paths", "leaves_like", "rebuild"
 
 
 @traced_whole_or_not_at_all
-def flatten(obj: object, name: str, *, tie: bool = True) -> tuple[list[Tensor], Layout]:
+def flatten(obj: object, name: str, *, ties: bool = True) -> tuple[list[Tensor], Layout]:
     """The distinct tensors in `obj`, and a snapshot of all the rest. Paths start with `name`.
 
-    With `tie=False` a tensor is a leaf each time it appears. That suits outputs, where each
+    With `ties=False` a tensor is a leaf each time it appears. That suits outputs, where each
     position has a cotangent of its own.
     """
-    walk = _Flattening(name, tie)
+    walk = _Flattening(name, ties)
     root = walk.visit(obj, "", "root")
     return walk.leaves, Layout(name, root, tuple(walk.paths), tuple(walk.frozen), tuple(walk.tied))
 
@@ -56,9 +56,9 @@ def frozen(layout: Layout) -> list[bool]:
 
 
 class _Flattening:
-    def __init__(self, name: str, tie: bool) -> None:
+    def __init__(self, name: str, ties: bool) -> None:
         self.name = name
-        self.tie = tie
+        self.ties = ties
         self.leaves: list[Tensor] = []
         self.paths: list[str] = []
         self.frozen: list[bool] = []
@@ -89,7 +89,7 @@ class _Flattening:
                 raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
             return Constant(type_name, obj)
         node = self.branch(obj, kind, type_name, identity, path, step)
-        if kind != "tuple" and (self.tie or not holds_tensors(node)):
+        if kind != "tuple" and (self.ties or not holds_tensors(node)):
             self.finished[identity] = obj, node
         return node
 
@@ -102,7 +102,7 @@ class _Flattening:
             self.paths.append(path)
             # A plain tensor in a parameter's place comes from `rebuild`, and says nothing of freezing.
             self.frozen.append(isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad)
-            if self.tie:
+            if self.ties:
                 self.finished[identity] = tensor, node
         if step == "buffer":
             self.frozen[node[0]] = True  # type: ignore[index]

@@ -1,0 +1,300 @@
+import gc
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import func
+from torch.autograd import Function, forward_ad
+from torch.autograd.function import once_differentiable
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.interop.agreement import assert_agrees
+from torchrules import Rule, RuleError, from_function
+
+
+class Cube(Function):
+    @staticmethod
+    def forward(ctx, x, factor=1.0):
+        ctx.save_for_backward(x)
+        ctx.factor = factor
+        return factor * x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.factor * ctx.saved_tensors[0] ** 2 * grad, None
+
+
+class Power(Function):
+    exponent = 2
+
+    @classmethod
+    def forward(cls, ctx, x):
+        ctx.slope = cls.exponent * x ** (cls.exponent - 1)
+        return x**cls.exponent
+
+    @classmethod
+    def backward(cls, ctx, grad):
+        slope = ctx.slope
+        del ctx.slope
+        return slope.mul_(grad)
+
+
+class Fourth(Power):
+    exponent = 4
+
+
+class Ragged(Function):
+    """What it keeps has another shape, and other Python values, for each example."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.where, ctx.top = (x > 0).nonzero(as_tuple=True), x.max().item()
+        return x.relu()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx, grad):
+        result = torch.zeros_like(grad)
+        result[ctx.where] = grad[ctx.where] * ctx.top
+        return result
+
+
+class ByNumpy(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x = x.detach().numpy()
+        return torch.from_numpy(np.sin(ctx.x))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.from_numpy(grad.detach().numpy() * np.cos(ctx.x))
+
+
+class InPlace(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x.exp_())
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.mul_(ctx.saved_tensors[0])
+
+
+class KeepsAGraph(Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.y = ctx.x.tanh()
+        return ctx.y.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.autograd.grad(ctx.y, ctx.x, grad, retain_graph=True)
+
+
+class Several(Function):
+    @staticmethod
+    def forward(x, y):
+        return x * y, x.argmax(), (x > 0).to(x.dtype), "label"
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.mark_non_differentiable(output[2])
+
+    @staticmethod
+    def backward(ctx, grad, _index, _mask, _label):
+        x, y = ctx.saved_tensors
+        return grad * y if ctx.needs_input_grad[0] else None, grad * x
+
+
+class Clip(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.clamp(-0.1, 0.1)
+
+
+class PartlyDetached(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad + grad.detach()
+
+
+@pytest.mark.parametrize(
+    ("function", "call"),
+    [
+        (Cube, lambda apply, x: apply(x, 2.0)),
+        (Cube, lambda apply, x: apply(x).relu_()),
+        (Fourth, lambda apply, x: apply(x)),
+        (Ragged, lambda apply, x: apply(x)),
+        (ByNumpy, lambda apply, x: apply(x)),
+        (InPlace, lambda apply, x: apply(x.clone())),
+        (InPlace, lambda apply, x: (y := x.clone(), apply(y))[0]),
+        (KeepsAGraph, lambda apply, x: apply(x)),
+        (Several, lambda apply, x: apply(x, x[0])[0]),
+        (Several, lambda apply, x: (outputs := apply(x, x))[0] * outputs[2]),
+        (PartlyDetached, lambda apply, x: apply(x)),
+    ],
+)
+def test_agrees_with_the_functions_own_backward(function, call):
+    rule = from_function(function)
+    assert issubclass(rule, Rule)
+    assert_agrees(
+        lambda x: call(function.apply, x), lambda x: call(rule.apply, x), torch.randn(3, 2, 4).double()
+    )
+
+
+def test_a_nonlinear_backward_has_no_forward_mode():
+    rule, x = from_function(Clip), torch.randn(3)
+    assert_close(func.grad(lambda x: rule.apply(x).sum())(x), torch.full((3,), 0.1))
+    with pytest.raises(RuleError, match=r"Clip\.backward must be linear"):
+        func.jvp(rule.apply, (x,), (x,))
+
+
+def test_forward_mode_on_a_large_input():
+    x = torch.randn(100_000)
+    with forward_ad.dual_level():
+        assert_close(
+            forward_ad.unpack_dual(from_function(Cube).apply(forward_ad.make_dual(x, x)))[1], 3 * x**3
+        )
+
+
+def double_backward(f, x):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(torch.autograd.grad(f(x), x, create_graph=True)[0].sum(), x)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [double_backward, lambda f, x: func.hessian(f)(x), lambda f, x: func.jacfwd(func.jacfwd(f))(x)],
+)
+def test_higher_derivatives_are_refused(second):
+    with pytest.raises(RuleError, match="Fourth"):
+        second(lambda x: from_function(Fourth).apply(x).sum(), torch.randn(3))
+
+
+@pytest.mark.parametrize("function", [Cube, Ragged])
+def test_compile_and_checkpoint(function):
+    torch.compiler.reset()
+    rule, x = from_function(function), torch.randn(4, requires_grad=True)
+    expected = torch.autograd.grad(function.apply(x).sum(), x)
+    compiled = torch.compile(lambda x: rule.apply(x).sum(), backend="aot_eager", fullgraph=function is Cube)
+    assert_close(torch.autograd.grad(compiled(x), x), expected)
+    assert_close(torch.autograd.grad(checkpoint(rule.apply, x, use_reentrant=False).sum(), x), expected)
+
+
+def test_what_forward_kept_is_freed_by_backward():
+    kept = []
+
+    class Keeps(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.big = x.clone()
+            kept.append(weakref.ref(ctx.big))
+            return x + 1
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    rule = from_function(Keeps)
+    gc.disable()
+    try:
+        loss = rule.apply(torch.ones(1, requires_grad=True))
+        assert kept[0]() is not None
+        loss.backward()
+        assert kept[0]() is None
+    finally:
+        gc.enable()
+
+
+def test_state_passed_as_an_argument_is_updated():
+    class Observe(Function):
+        @staticmethod
+        def forward(ctx, x, total, log):
+            total += x.sum()
+            log.append("ran")
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None, None
+
+    total, log = torch.zeros(()), []
+    func.grad(lambda x: from_function(Observe).apply(x, total, log).sum())(torch.ones(3))
+    assert (total, log) == (3, ["ran"])
+
+
+class Adjoint(Function):
+    """Takes a module beside its parameters, as ODE solvers do."""
+
+    @staticmethod
+    def forward(ctx, module, x, *parameters):
+        ctx.module = module
+        ctx.save_for_backward(x, *parameters)
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, *parameters = ctx.saved_tensors
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            return None, *torch.autograd.grad(ctx.module(x), (x, *parameters), grad, allow_unused=True)
+
+
+def test_a_module_passed_beside_its_parameters():
+    layer, x = torch.nn.Linear(2, 2), torch.randn(2)
+    found = torch.autograd.grad(
+        from_function(Adjoint).apply(layer, x, *layer.parameters()).sum(), layer.weight
+    )
+    assert_close(found, torch.autograd.grad(layer(x).sum(), layer.weight))
+    with pytest.raises(RuleError, match=r"`args\[0\]\.bias`"):
+        from_function(Adjoint).apply(layer, x, layer.weight).sum().backward()
+
+
+def test_changing_a_saved_tensor_is_an_error():
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2)
+    out = from_function(Several).apply(x, y)[0]
+    y.mul_(2)
+    with pytest.raises(RuleError, match="changed in place"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_follows_vmaps_randomness(batched):
+    class Noise(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.noise = torch.rand_like(x)
+            return x * ctx.noise
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.noise
+
+    both = func.grad_and_value(lambda x: from_function(Noise).apply(x))
+    for randomness, distinct in (("same", 1), ("different", 3)):
+        slopes, values = func.vmap(lambda x: both(x if batched else torch.ones(())), randomness=randomness)(
+            torch.ones(3)
+        )
+        assert_close(slopes, values)
+        assert len(set(values.tolist())) == distinct
+
+
+def test_misuse():
+    for wrong in (torch.sin, Cube.apply, Function):
+        with pytest.raises(RuleError):
+            from_function(wrong)

@@ -1,0 +1,108 @@
+"""Every way to write one of torch's ops."""
+
+import functools
+import inspect
+import operator
+import types
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from torchrules._torch import op_schemas
+
+_SYNONYMS = [
+    group.split()
+    for group in ["\n    abs absolute", " acos arccos", " acosh arccosh", " asin arcsin", " asinh arcsinh", " atan arctan", " atan2 arctan2", "\n    atanh arctanh", " cat concat concatenate", " clamp clip", " det linalg_det", " digamma special_digamma special_psi", "\n    div divide true_divide", " erf special_erf", " erfc special_erfc", " erfinv special_erfinv", " exp2 special_exp2", "\n    expm1 special_expm1", " ge greater_equal", " gt greater", " i0 special_i0", " igamma special_gammainc", "\n    igammac special_gammaincc", " inverse linalg_inv", " le less_equal", " lgamma special_gammaln", "\n    log1p special_log1p", " log_softmax special_log_softmax", " logit special_logit", " logsumexp special_logsumexp", "\n    lt less", " matmul linalg_matmul", " matrix_exp linalg_matrix_exp", " matrix_power linalg_matrix_power", "\n    movedim moveaxis", " mul multiply", " mvlgamma special_multigammaln", " ne not_equal", " neg negative", " outer ger", "\n    polygamma special_polygamma", " round special_round", " sigmoid special_expit", " sinc special_sinc", "\n    slogdet linalg_slogdet", " softmax special_softmax", " sub subtract", " transpose swapaxes swapdims", " trunc fix", "\n    vstack row_stack", " xlogy special_xlogy\n    "]
+]
+_OPERATORS = {
+    **{name: name for name in ("abs", "add", "eq", "ge", "gt", "le", "lt", "matmul", "mul", "ne", "neg")},
+    **{"pow": "pow", "sub": "sub", "div": "truediv", "floor_divide": "floordiv", "remainder": "mod"},
+}
+
+
+class Spelling(NamedTuple):
+    #: The op in torch's registry that has its parameters, if there is one.
+    operator: Any
+    in_place: bool = False
+    is_method: bool = False
+    #: As in `2 - x`, where the tensor comes first.
+    reflected: bool = False
+
+
+@functools.cache
+def spellings_of(op: Any) -> dict[Any, Spelling]:
+    """By the function that a torch function mode is given. Empty if no mode would ever see `op`."""
+    name = name_of(op)
+    found: dict[Any, Spelling] = {}
+    for synonym in next((group for group in _SYNONYMS if name in group), [name]):
+        found.update(_by_name(synonym))
+        found.update(_by_name(synonym + "_"))
+        found.update(_by_operator(synonym))
+    if op in found or getattr(operator, getattr(op, "__name__", ""), None) is op:
+        return found
+    if op_schemas.is_operator(op):
+        packet = op_schemas.packet_of(op)
+        return {each: Spelling(each) for each in (packet, *op_schemas.overloads(packet))}
+    overridable = torch.overrides.get_overridable_functions().values()
+    return {op: Spelling(None)} if _dispatches(op) or any(op in group for group in overridable) else {}
+
+
+def name_of(op: Any) -> str:
+    name: str = getattr(op_schemas.packet_of(op), "__name__", "")
+    for known, symbol in _OPERATORS.items():
+        if name in (symbol, f"__{symbol}__"):
+            return known
+    return name if name.endswith("__") else name.removesuffix("_")
+
+
+def _by_name(name: str) -> dict[Any, Spelling]:
+    packet, in_place = op_schemas.aten_packet(name), name.endswith("_")
+    prefix, _, rest = name.partition("_")
+    functions = [getattr(torch, name, None)]
+    functions += [f for key, f in vars(functional).items() if name in (key, getattr(f, "__name__", None))]
+    if prefix in ("special", "linalg", "fft"):
+        functions.append(getattr(getattr(torch, prefix), rest, None))
+    found = {f: Spelling(packet, in_place) for f in functions if inspect.isroutine(f)}
+    if inspect.isroutine(method := getattr(Tensor, name, None)):
+        found[method] = Spelling(packet, in_place, is_method=True)
+    if packet is not None:
+        found.update({each: Spelling(each, in_place) for each in (packet, *op_schemas.overloads(packet))})
+    return found
+
+
+def _by_operator(name: str) -> dict[Any, Spelling]:
+    if name not in _OPERATORS:
+        return {}
+    found = {}
+    for prefix in ("r", "i", ""):
+        method = getattr(Tensor, f"__{prefix}{_OPERATORS[name]}__", None)
+        if method is not None:
+            found[method] = Spelling(op_schemas.aten_packet(name), prefix == "i", True, prefix == "r")
+    return found
+
+
+def _dispatches(function: object) -> bool:
+    return inspect.isfunction(function) and "handle_torch_function" in function.__code__.co_names
+
+
+def _see_through(module: types.ModuleType) -> dict[Any, Any]:
+    """Copies of the module's functions that go straight to their body, where a mode sees the ops."""
+    checks = [name for name in vars(module) if name.startswith("has_torch_function")]
+    namespace = {**vars(module), **dict.fromkeys(checks, _never)}
+    copies = {}
+    for function in vars(module).values():
+        if _dispatches(function) and function.__globals__ is vars(module):
+            code, defaults = function.__code__, function.__defaults__
+            copies[function] = types.FunctionType(code, namespace, None, defaults, function.__closure__)
+            copies[function].__kwdefaults__ = function.__kwdefaults__
+    return copies
+
+
+def _never(*args: object) -> bool:
+    return False
+
+
+#: Torch hides a Python composite, such as attention or `normalize`, from the mode that handles it.
+TRANSPARENT = {**_see_through(functional), **_see_through(torch.functional)}

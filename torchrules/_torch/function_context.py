@@ -1,0 +1,50 @@
+"""A `ctx` for running an `autograd.Function`'s methods by hand, outside autograd."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import Function
+from torch.autograd.function import FunctionCtx
+
+
+class Context(FunctionCtx):
+    # `FunctionCtx` sets these.
+    to_save: Sequence[Any] = ()
+    saved_for_forward: Sequence[Any] = ()
+    dirty_tensors: Sequence[Any] = ()
+    non_differentiable: Sequence[Any] = ()
+    materialize_grads = True
+
+    def __init__(self, needs_input_grad: Sequence[bool]) -> None:
+        self.needs_input_grad = tuple(needs_input_grad)
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return tuple(self.to_save)
+
+    saved_variables = saved_tensors
+
+
+def overrides(function: Any, method: str) -> bool:
+    return getattr(function, method) is not getattr(Function, method)
+
+
+def run_forward(function: Any, ctx: Context, args: Sequence[Any]) -> Any:
+    with torch.no_grad():
+        if not overrides(function, "setup_context"):
+            return function.forward(ctx, *args)
+        out = function.forward(*args)
+        function.setup_context(ctx, tuple(args), out)
+        return out
+
+
+def backward_of(function: Any) -> Callable[..., Any]:
+    """Without `once_differentiable`, which would hide from autograd that it is linear."""
+    backward = function.vjp if overrides(function, "vjp") else function.backward
+    while inspect.isfunction(backward) and backward.__globals__ is vars(torch.autograd.function):
+        if not hasattr(backward, "__wrapped__"):
+            break
+        backward = backward.__wrapped__
+    return backward  # type: ignore[no-any-return]

@@ -1,0 +1,60 @@
+"""What torch's operator registry says of an op's parameters."""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+
+REQUIRED = inspect.Parameter.empty
+
+
+class Parameter(NamedTuple):
+    name: str
+    #: "tensor", "number", "sequence" or "any".
+    takes: str
+    default: Any
+    keyword_only: bool
+
+
+def is_operator(op: object) -> bool:
+    return isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+
+
+def packet_of(op: Any) -> Any:
+    return getattr(op, "overloadpacket", op)
+
+
+def overloads(packet: Any) -> list[Any]:
+    return [getattr(packet, name) for name in packet.overloads()]
+
+
+def aten_packet(name: str) -> Any:
+    packet = getattr(torch.ops.aten, name, None)
+    return packet if is_operator(packet) else None
+
+
+def changes_view_in_place(packet: Any) -> bool:
+    return any(torch.Tag.inplace_view in overload.tags for overload in overloads(packet))
+
+
+def signatures(op: Any) -> list[tuple[Parameter, ...]]:
+    """Of each overload that takes a tensor and has no `out=`. `self` is called `input`, as in Python."""
+    found = []
+    for overload in overloads(op) if packet_of(op) is op else [op]:
+        arguments = overload._schema.arguments
+        if any("Tensor" in str(a.type) for a in arguments) and not any(a.is_out for a in arguments):
+            found.append(tuple(_parameter(argument) for argument in arguments))
+    return found
+
+
+def _parameter(argument: Any) -> Parameter:
+    written = str(argument.type).removeprefix("Optional[")
+    kinds = {"Tensor": "tensor", "List": "sequence", "number": "number", "float": "number"}
+    takes = next((kind for start, kind in kinds.items() if written.startswith(start)), "any")
+    default = argument.default_value if argument.has_default_value() else REQUIRED
+    if default is REQUIRED and str(argument.type).startswith("Optional["):
+        default = None
+    name = "input" if argument.name == "self" else argument.name
+    return Parameter(
+        name, takes, tuple(default) if isinstance(default, list) else default, argument.kwarg_only
+    )

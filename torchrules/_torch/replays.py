@@ -1,0 +1,73 @@
+"""The places whose forward code will run again in backward, and the modes that it then runs under."""
+
+import contextlib
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+from torch.utils import checkpoint
+
+from torchrules._torch import saved_hooks
+
+#: Differs between backward passes, and is -1 outside them.
+backward_pass = torch._C._current_graph_task_id
+
+_MARK = "_torchrules_replayed"
+
+
+def active_modes() -> list[Any]:
+    return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def frames() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def open_sites() -> list[Any]:
+    """Each checkpoint, and the node of each `autograd.Function`, whose forward this thread is inside."""
+    with saved_hooks.set_aside() as hooks:
+        captured = [_captured(pack) for pack, _ in hooks]
+    sites = [
+        value for values in captured for value in values if isinstance(value, checkpoint._CheckpointFrame)
+    ]
+    for frame in frames():
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
+            sites += [value for value in first if isinstance(value, BackwardCFunction)]
+    return sites
+
+
+def _captured(hook: Any) -> list[Any]:
+    if getattr(hook, "__module__", None) != checkpoint.__name__:
+        return []
+    return [cell.cell_contents for cell in hook.__closure__ or ()]
+
+
+def replay_under(site: Any, make_mode: Callable[[], TorchFunctionMode]) -> None:
+    """Have the site's part of the backward pass run under a new mode. Only the first request counts."""
+    if getattr(site, _MARK, False):
+        return
+    setattr(site, _MARK, True)
+    if isinstance(site, BackwardCFunction):
+
+        def enter(cotangents: Any) -> None:
+            make_mode().__enter__()  # The engine restores the stack of modes after each node.
+
+        with contextlib.suppress(RuntimeError):  # Without a graph there is no backward.
+            site.register_prehook(enter)  # type: ignore[attr-defined]
+        return
+    recompute = site.recompute_fn
+
+    def recompute_under_mode(*args: Any) -> Any:
+        with make_mode():
+            return recompute(*args)
+
+    site.recompute_fn = recompute_under_mode

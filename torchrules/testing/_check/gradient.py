@@ -1,0 +1,161 @@
+"""The gradient from `backward` against the truth: finite differences, or the reference."""
+
+import torch
+from torch import Tensor
+
+from torchrules.testing._check.compare import CONJUGATE, FLAT, KINK, alike, index_text
+from torchrules.testing._check.differences import Estimate, differentiate, exact, weighed
+from torchrules.testing._check.point import Point
+from torchrules.testing._check.subject import dot, pull
+from torchrules.testing._check.verdict import Failure
+
+IGNORED = "`grad` is ignored: the gradient is the same for any cotangent. Multiply by it."
+_SAMPLES = 12
+
+
+def check_gradient(point: Point) -> list[Failure]:
+    failures: list[Failure] = []
+    for index, path in enumerate(point.paths):
+        if not point.primals[index].numel():
+            continue
+        if point.reference is not None:
+            failures += _against_reference(point, index)
+        elif not point.surrogate:
+            failures += _against_differences(point, index)
+        elif not point.gradients[index].isfinite().all():
+            failures.append(Failure("backward", "the gradient is not finite.", subject=path))
+        elif _ignores_cotangent(point, index):
+            failures.append(Failure("backward", IGNORED, subject=path))
+    return failures
+
+
+def looks_like_a_surrogate(point: Point) -> bool:
+    """For a Function, which cannot declare it: forward is flat in its first input, or returns it."""
+    slopes = point.slopes(0)
+    is_flat = not any(slope.value.any() for slope in slopes) and bool(point.gradients[0].any())
+    is_identity = len(slopes) == 1 and torch.equal(point.outputs[0], point.primals[0])
+    return is_flat or (is_identity and alike(point.direction[0], slopes[0].value))
+
+
+def _against_reference(point: Point, index: int) -> list[Failure]:
+    assert point.reference is not None
+    outputs, expected = pull(point.reference, point.primals, point.cotangents)
+    failure = Failure("backward", against="the reference", subject=point.paths[index])
+    failures = point.tolerance.compare(exact(expected[index]), point.gradients[index], failure)
+    if failures:
+        every = torch.arange(expected[index].numel())
+        failure.cause = _deeper_cause(point, index, every, expected[index].flatten()) or failure.cause
+    elif index == 0 and point.subject.declares and not point.surrogate:
+        for wanted, got in zip(outputs, point.outputs):
+            failures += point.tolerance.compare(
+                exact(wanted), got, Failure("forward", "", "the reference", "output")
+            )
+    return failures
+
+
+def _against_differences(point: Point, index: int) -> list[Failure]:
+    path, gradient = point.paths[index], point.gradients[index]
+    slopes = point.slopes(index)
+    if sum(int(_unresolved(slope).sum()) for slope in slopes) > sum(s.value.numel() for s in slopes) / 2:
+        problem = "finite differences do not settle here: forward is not finite, jumps or is noisy."
+        return [Failure("backward", f"{problem} Check at another point, or pass reference=.", subject=path)]
+    # Outputs with no usable slope are left out, or their error would hide every other.
+    weights = [u * ~_unresolved(slope) for u, slope in zip(point.cotangents, slopes)]
+    if not all(map(torch.equal, weights, point.cotangents)):
+        gradient = point.gradients_for(weights)[index]
+    expected, actual = weighed(slopes, weights), dot([gradient], [point.direction[index]])
+    typical = float((gradient * point.direction[index]).nan_to_num(0, 0, 0).norm())
+    failure = Failure("backward", "", "finite differences", path, "a random direction")
+    if not point.tolerance.compare(expected, actual.double(), failure, typical):
+        return []
+    found = _worst_element(point, index) or [failure]
+    if point.keep_symmetric(index) and not _against_differences(point, index):
+        return []
+    return found
+
+
+def _unresolved(slope: Estimate) -> Tensor:
+    size = slope.value.abs()
+    return slope.error > 0.1 * (size + size.mean()) + 1e-2 * (size == 0)
+
+
+def _worst_element(point: Point, index: int) -> list[Failure]:
+    """Single elements' differences: a sample of them, and the one that halving leads to."""
+    primal, gradient = point.primals[index], point.gradients[index].flatten()
+    sample = torch.randperm(primal.numel(), generator=point.generator, device="cpu")[:_SAMPLES].tolist()
+    chosen = torch.tensor(sorted({*sample, _halve(point, index)}))
+    estimates = [_of_element(point, index, int(position)) for position in chosen]
+    expected = Estimate(*(torch.stack(column).to(primal.device) for column in zip(*estimates)))
+    expected = expected._replace(value=expected.value.to(primal.dtype))
+    failure = Failure("backward", against="finite differences", subject=point.paths[index])
+    if not point.tolerance.compare(expected, gradient[chosen], failure):
+        return []
+    failure.element = index_text(int(chosen[int(failure.element[1:-1])]), primal.shape)
+    if failure.cause != KINK:
+        flat = "" if expected.value.any() else FLAT
+        failure.cause = flat or _deeper_cause(point, index, chosen, expected.value) or failure.cause
+    return [failure]
+
+
+def _along(point: Point, index: int, direction: Tensor) -> Estimate:
+    slopes = differentiate(point.subject, point.primals, point.only(index, direction))
+    return weighed(slopes, [u * slope.error.isfinite() for u, slope in zip(point.cotangents, slopes)])
+
+
+def _of_element(point: Point, index: int, position: int) -> Estimate:
+    step = torch.zeros_like(point.primals[index], memory_format=torch.contiguous_format)
+    length = float(point.direction[index].flatten()[position].abs())
+    step.view(-1)[position] = length
+    value, error, kink = _along(point, index, step)
+    if step.is_complex():
+        imaginary = _along(point, index, 1j * step)
+        value, error, kink = value + 1j * imaginary.value, error + imaginary.error, kink | imaginary.kink
+    return Estimate(value / length, error / length, kink)
+
+
+def _halve(point: Point, index: int) -> int:
+    """Follow the larger part of the disagreement down to one element."""
+    direction, gradient = point.direction[index], point.gradients[index]
+    if not gradient.isfinite().all():
+        return int((~gradient.isfinite()).flatten().int().argmax())
+    positions = torch.arange(direction.numel(), device=direction.device).view(direction.shape)
+
+    def disagreement(start: int, stop: int) -> float:
+        part = direction * ((positions >= start) & (positions < stop))
+        return float(_along(point, index, part).value - dot([gradient], [part]))
+
+    start, stop = 0, direction.numel()
+    total = disagreement(start, stop)
+    while stop - start > 1:
+        middle = (start + stop) // 2
+        left = disagreement(start, middle)
+        start, stop, total = (
+            (start, middle, left) if abs(left) >= abs(total - left) else (middle, stop, total - left)
+        )
+    return start
+
+
+def _ignores_cotangent(point: Point, index: int) -> bool:
+    other = point.gradients_for([-3 * u for u in point.cotangents])
+    return alike(point.gradients[index], other[index])
+
+
+def _deeper_cause(point: Point, index: int, chosen: Tensor, expected: Tensor) -> str:
+    """The mistakes that show only beside other gradients."""
+    gradient = point.gradients[index]
+
+    def explains(candidate: Tensor) -> bool:
+        return candidate.shape == gradient.shape and alike(expected, candidate.flatten()[chosen])
+
+    if _ignores_cotangent(point, index):
+        return IGNORED
+    for other, path in zip(point.gradients, point.paths):
+        if other is not gradient and explains(other):
+            return f"swapped gradients: the one that belongs here was returned for `{path}`."
+    if gradient.is_complex():
+        mirrored = point.gradients_for([u.conj().resolve_conj() for u in point.cotangents])[index]
+        if explains(mirrored.conj()):
+            return CONJUGATE
+    if gradient.dim() >= 2 and explains(gradient.mT):
+        return "the gradient is transposed."
+    return ""

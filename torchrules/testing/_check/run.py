@@ -1,0 +1,219 @@
+"""The order of the checks, and which errors are failures and which are fair refusals."""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from torchrules import _events
+from torchrules._errors import RuleError
+from torchrules._rule.base import Rule
+from torchrules._rule.markers import is_opaque
+from torchrules.testing._check import conduct
+from torchrules.testing._check.gradient import check_gradient, looks_like_a_surrogate
+from torchrules.testing._check.modes import MODES
+from torchrules.testing._check.point import Point
+from torchrules.testing._check.subject import RandomState, Subject
+from torchrules.testing._check.verdict import Failure, Refusal, Verdict, describe
+
+_SYNONYMS = {"grad": "vjp", "reverse": "backward", "forward": "jvp", "gradgrad": "double_backward"}
+_DROPPED_BY_TORCH = ("compile_grad", "export")
+
+
+def check(
+    rule: type,
+    /,
+    *inputs: Any,
+    options: dict[str, Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    modes: Iterable[str] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Verdict:
+    """Assert that a `Rule` or an `autograd.Function` is right at these inputs, in every mode.
+
+    The derivative is compared with finite differences in double precision, or with the autograd
+    derivative of `reference`. A surrogate with no reference is checked for consistency. The result
+    lists the modes that passed and those that the rule rightly refuses.
+    """
+    __tracebackhide__ = True
+    if not (isinstance(rule, type) and issubclass(rule, (Rule, torch.autograd.Function))):
+        raise TypeError(f"check takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
+    chosen = _chosen(modes)
+    state = RandomState()
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"torch\b")
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            checking = _Checking(rule, inputs, options or {}, state, asked=modes is not None)
+            checking.run(chosen, reference, rtol, atol)
+    finally:
+        state.restore()
+    if checking.failures:
+        message = describe(checking.verdict, checking.failures, checking.suspect())
+        raise AssertionError(message) from checking.error
+    return checking.verdict
+
+
+def _chosen(modes: Iterable[str] | None) -> list[str]:
+    if modes is None:
+        return list(MODES)
+    names = [re.sub(r"\W+", "_", name).strip("_") for name in ([modes] if isinstance(modes, str) else modes)]
+    names = [_SYNONYMS.get(name, name) for name in names]
+    if not names or not set(names) <= set(MODES):
+        unknown = [name for name in names if name not in MODES]
+        raise ValueError(f"modes= has no such mode as {unknown}. Choose from {', '.join(MODES)}.")
+    return [name for name in MODES if name in names]
+
+
+class _Runs(_events.Observer):
+    counts_compiled = True
+
+    def __init__(self, rule: type) -> None:
+        self.rule, self.count = rule, 0
+
+    def ran(self, rule: type, mode: _events.Mode) -> None:
+        self.count += rule is self.rule and mode in ("vjp", "jvp")
+
+
+@contextlib.contextmanager
+def _counting(rule: type) -> Iterator[_Runs]:
+    runs = _Runs(rule)
+    _events.subscribe(runs)
+    try:
+        yield runs
+    finally:
+        _events.unsubscribe(runs)
+
+
+class _Checking:
+    def __init__(
+        self, rule: type, inputs: tuple[Any, ...], options: dict[str, Any], state: RandomState, asked: bool
+    ) -> None:
+        self.given = Subject(rule, inputs, options, state, widen=False)
+        self.wide = Subject(rule, inputs, options, state, widen=True)
+        self.asked = asked
+        self.verdict = Verdict(rule.__name__)
+        self.failures: list[Failure] = []
+        self.error: Exception | None = None
+        if not self.given.primals:
+            raise ValueError(
+                f"check({rule.__name__}, ...) needs a floating-point or complex tensor as an input."
+            )
+
+    def run(self, modes: list[str], *settings: Any) -> None:
+        point = self.find_point(*settings)
+        if point is None:
+            return
+        steps: list[Callable[[Point], list[Failure]]] = [conduct.is_elementwise]
+        if any(MODES[mode].family != "forward" for mode in modes) or not point.follows_forward:
+            steps = [conduct.changes_nothing, *steps, self.check_gradient, conduct.keeps_dtypes]
+        for step in steps:
+            try:
+                self.failures += step(point)
+            except Exception as error:
+                self.fail("backward", error)
+            if self.failures:  # Every mode would only say the same again.
+                return
+        for mode in modes:
+            self.check_mode(point, mode)
+
+    def find_point(self, *settings: Any) -> Point | None:
+        try:
+            outputs = self.given(self.given.primals)
+        except Exception as error:
+            self.fail("forward", error)
+            return None
+        if not outputs:
+            raise ValueError(f"{self.given.name} has no floating-point or complex output to check.")
+        try:
+            self.wide(self.wide.primals)
+        except Exception as error:
+            self.verdict.notes.append(f"checked loosely, since forward fails in double precision: {error}")
+            return Point(self.given, self.given, *settings)
+        return Point(self.wide, self.given, *settings)
+
+    def check_gradient(self, point: Point) -> list[Failure]:
+        if not point.subject.declares and point.reference is not None:
+            point.surrogate = looks_like_a_surrogate(point) or point.surrogate
+        failures = check_gradient(point)
+        if (
+            failures
+            and not point.subject.declares
+            and point.follows_forward
+            and looks_like_a_surrogate(point)
+        ):
+            point.surrogate = True
+            self.verdict.notes.append("taken for a surrogate, since forward is flat or the identity")
+            failures = check_gradient(point)
+        if not failures:
+            for index in point.symmetric:
+                self.verdict.notes.append(
+                    f"right only for changes that keep `{point.paths[index]}` symmetric"
+                )
+        return failures
+
+    def check_mode(self, point: Point, mode: str) -> None:
+        subject = point.subject
+        if not subject.is_rule and mode in _DROPPED_BY_TORCH and not self.asked:
+            self.verdict.refused[mode] = "torch differentiates a Function's forward here; see from_function"
+            return
+        try:
+            with _counting(subject.rule) as runs:
+                failures = MODES[mode].run(point)
+        except Exception as error:
+            if self.is_fair(error, mode):
+                self.verdict.refused[mode] = _headline(error)
+            else:
+                self.fail(mode, error)
+            return
+        by_autograd = getattr(subject.rule, "derivative", None) == "autograd"
+        if subject.is_rule and not runs.count and not by_autograd:
+            failures.append(Failure(mode, "the rule's derivative did not run."))
+        for failure in failures:
+            failure.mode = mode
+            if mode == "jacfwd_jacfwd" and not subject.is_rule and failure.actual == 0:
+                failure.cause = "torch does not differentiate a Function's jvp in forward mode. Write a Rule."
+        self.failures += failures
+        if not failures:
+            self.verdict.passed.append(mode)
+
+    def is_fair(self, error: Exception, mode: str) -> bool:
+        """Whether the error is a refusal, and not a mistake in the rule."""
+        subject, family = self.given, MODES[mode].family
+        if isinstance(error, Refusal):
+            return True
+        if not subject.is_rule:
+            if mode == "forward_ad":
+                return not subject.writes("jvp")
+            return mode not in ("backward", "checkpoint")
+        if family == "traced":
+            return not subject.declares or (is_opaque(subject.rule.forward) and "output_like" in str(error))
+        if family == "forward":
+            return isinstance(error, RuleError) and not (subject.writes("jvp") or subject.writes("partials"))
+        return family == "second" and isinstance(error, RuleError)
+
+    def fail(self, mode: str, error: Exception) -> None:
+        cause = str(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {_headline(error)}"
+        if mode in MODES and MODES[mode].family == "traced":
+            cause = f"it does not compile without a graph break. {cause}"
+        self.failures.append(Failure(mode, cause.replace("\n", " ")))
+        self.error = self.error or error
+
+    def suspect(self) -> Any:
+        """The method that the first failure points to."""
+        mode = self.failures[0].mode
+        order = ["partials", "vjp", "backward", "jvp", "forward"]
+        if mode in ("forward", "vmap"):
+            order.insert(0, mode)
+        elif MODES[mode].family == "forward":
+            order.insert(0, "jvp")
+        return next(getattr(self.given.written, name) for name in order if self.given.writes(name))
+
+
+def _headline(error: Exception) -> str:
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(line.strip() for line in lines[:2])[:400]
