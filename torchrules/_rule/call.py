@@ -18,9 +18,9 @@ from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.slots import Meta, Slot, is_inexact, meta_of
 from torchrules._rule.watching import here
-from torchrules._rule.written_vmap import applies_a_rule, run_written_vmap
+from torchrules._rule.written_vmap import run_written_vmap
 from torchrules._torch import functorch
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import real_tensors_allowed, tracing
 
 
 class Call(Record):
@@ -34,9 +34,15 @@ class Call(Record):
         #: The options' tensors that `forward` must not use, because they need a gradient.
         self.forbidden: Sequence[int] = ()
         self.differentiated = False
+        self.traced = tracing()
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
-        return announced(self.definition.rule, mode, work) if _events.observers and not self.quiet else work()
+        if _events.observers and not self.quiet:
+            work = functools.partial(announced, self.definition.rule, mode, work)
+        if not self.traced:
+            return work()
+        with real_tensors_allowed():
+            return work()
 
     def will_differentiate(self) -> None:
         self.differentiated = True
@@ -58,7 +64,7 @@ class Call(Record):
 
     def batch_by_hand(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         method = self.definition.methods.get("vmap")
-        if method is None or not applies_a_rule(method):
+        if method is None or not method.applies_a_rule:
             return None
         found = self._by_written_vmap(inputs)
         return found and self.conclude(inputs, *found)
@@ -68,7 +74,7 @@ class Call(Record):
         method = definition.methods.get("vmap")
         if method is None or (definition.residuals and self.differentiated):
             return None  # Only `forward` gives residuals.
-        is_opaque = method.opaque or (definition.forward.opaque and not applies_a_rule(method))
+        is_opaque = method.opaque or (definition.forward.opaque and not method.applies_a_rule)
         if is_opaque and (tracing() or functorch.depth() > 1):
             return None
         return run_written_vmap(self, method, inputs)
@@ -102,8 +108,9 @@ class Call(Record):
         except RuleError as error:
             metas = [meta if need else None for meta, need in zip(self.input_metas, needs)]
             gradients = _postponed(error, cotangents, metas)
-        if self.recompute and any(cotangent is not None for cotangent in of_residuals):
-            pairs = zip(gradients, recompute.vjp(self, saved, of_residuals, needs))
+        if any(cotangent is not None for cotangent in of_residuals):
+            through = recompute.vjp if self.recompute else _tripped
+            pairs = zip(gradients, through(self, saved, of_residuals, needs))
             gradients = [a if b is None else b if a is None else a + b for a, b in pairs]
         return gradients
 
@@ -117,6 +124,12 @@ class Call(Record):
             return [*found, *recompute.jvp(self, saved, tangents)]
         # These zeros are never used as values. They let a tripwire tell that a residual is being differentiated.
         return [*found, *(meta and meta.zeros() for meta in metas[self.output_count :])]
+
+
+def _tripped(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+    """These cotangents are the zeros of a traced tripwire. If nothing used them, its error would be dropped."""
+    zero = sum(cotangent.real.sum() for cotangent in cotangents if cotangent is not None)
+    return [meta.zeros() + zero if need else None for meta, need in zip(call.input_metas, needs)]
 
 
 def _postponed(error: RuleError, seeds: Seeds, metas: Sequence[Meta | None]) -> Seeds:

@@ -4,7 +4,7 @@ import copy
 import functools
 import itertools
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ def defer(
     key = f"{name}#{next(_serials)}@{_PROCESS}"
     _jobs[key] = *_mapped((job, metas), punch), len(tensors)
     op = torch.ops.torchrules.run_random if random else torch.ops.torchrules.run
-    return op(key, [*tensors, *floats], sizes)  # type: ignore[no-any-return]
+    return op(key, (tensors or [metas[0].zeros()])[0], [*tensors, *floats], sizes)  # type: ignore[no-any-return]
 
 
 def when_known(name: str, action: Callable[[Tensor], None], witness: Tensor, results: Seeds) -> Seeds:
@@ -113,7 +113,7 @@ def _job_for(key: str) -> tuple[Job, list[Meta], int]:
 
 
 @traced_whole_or_not_at_all
-def _run(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def _run(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     job, _, count = _job_for(key)
 
     def fill(value: Any) -> Any:
@@ -125,7 +125,7 @@ def _run(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         return (_mapped(job, fill) if sizes or len(tensors) > count else job)(tensors[:count])
 
 
-def _fake(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def _fake(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     metas = _mapped(
         _job_for(key)[1], lambda value: sizes[value.number] if isinstance(value, _Hole) else value
     )
@@ -134,9 +134,9 @@ def _fake(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 library = torch.library.Library("torchrules", "FRAGMENT")
 for _name, _tags in (("run", ()), ("run_random", (torch.Tag.nondeterministic_seeded,))):
-    # Python cannot be replayed from a CUDA graph.
+    # The anchor tells a checkpoint whose random state to replay. Python cannot run from a CUDA graph.
     library.define(
-        f"{_name}(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+        f"{_name}(str key, Tensor anchor, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
         tags=(*_tags, torch.Tag.cudagraph_unsafe),
     )
     library.impl(_name, _run, "CompositeExplicitAutograd")

@@ -24,6 +24,13 @@ class Method(NamedTuple):
     #: For a derivative, the parameters that are bound by name.
     asks: tuple[inspect.Parameter, ...]
 
+    @property
+    def applies_a_rule(self) -> bool:
+        """Whether a `vmap` keeps the derivative by itself. If not, it serves as a batched forward."""
+        return not self.opaque and "apply" in getattr(
+            getattr(self.function, "__code__", None), "co_names", ()
+        )
+
 
 class Definition:
     """A concrete rule's methods, arguments and declarations."""
@@ -86,17 +93,20 @@ def owner_of(rule: type, *names: str) -> type | None:
 def _methods_of(rule: type) -> dict[str, Method]:
     # A subclass that writes a derivative replaces all the inherited ones, which would disagree with it.
     derives = owner_of(rule, *DERIVATIVES, "derivative")
-    computes = owner_of(rule, "forward")
+    computes = owner_of(rule, "forward") or rule
     methods = {}
     for name in METHODS:
         owner = owner_of(rule, name)
         if owner is None or (name in DERIVATIVES and owner is not derives):
             continue
-        if name == "vmap" and "forward" in vars(owner) and not (owner is computes and owner is derives):
-            continue  # It batches the base class's rule, not this one.
         written = vars(owner)[name]
-        if written is not None:
-            methods[name] = _read_method(rule, name, written)
+        if written is None:
+            continue
+        method = _read_method(rule, name, written)
+        is_inherited = owner is not rule and "_runner" in vars(owner) and not isinstance(written, classmethod)
+        if name == "vmap" and is_inherited and (method.applies_a_rule or not issubclass(owner, computes)):
+            continue  # It batches the base class's rule, not this one.
+        methods[name] = method
     return methods
 
 

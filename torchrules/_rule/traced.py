@@ -98,7 +98,7 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]
     slots = [_with_numbers(slot, numbers) for slot in plan.slots]
     dual_level = eager.dual_level_restored() if plan.in_dual_level else contextlib.nullcontext()
     try:
-        with dual_level, compiler.real_tensors_allowed(), compiler.unread_values_ignored():
+        with dual_level, compiler.unread_values_ignored():
             results, plan.out = plan.runner.run(slots, list(tensors))
     except RuleError as error:
         if plan.out is not None:

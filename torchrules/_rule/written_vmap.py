@@ -13,13 +13,6 @@ from torchrules._rule.slots import Slot, describe
 from torchrules._torch import functorch
 
 
-def applies_a_rule(method: Method) -> bool:
-    """Whether the method keeps the rule's derivative by itself. If not, it serves as a batched forward."""
-    return not method.opaque and "apply" in getattr(
-        getattr(method.function, "__code__", None), "co_names", ()
-    )
-
-
 def run_written_vmap(
     call: Record, method: Method, inputs: Sequence[Tensor]
 ) -> tuple[list[Tensor], Outcome] | None:

@@ -61,11 +61,12 @@ def unread_values_ignored() -> contextlib.AbstractContextManager[Any]:
 
 def dynamo_is_tracing() -> bool:
     """Unlike `is_dynamo_compiling`, also true in the code that Dynamo runs for real on fake tensors."""
-    if not torch.compiler.is_compiling() and not tracing():
+    if not tracing():
         return False
     from torch._dynamo.symbolic_convert import tls
 
-    return getattr(tls, "current_tx", None) is not None and _C._get_dispatch_mode(_PROXY) is None
+    translator = getattr(tls, "current_tx", None)
+    return translator is not None and not translator.output.should_exit
 
 
 def recompile_unless(snapshot: Callable[[], Callable[[], bool]], reason: str) -> None:

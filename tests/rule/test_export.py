@@ -1,0 +1,144 @@
+"""Rules in exported programs."""
+
+import io
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import func
+from torch.export import Dim
+from torch.testing import assert_close
+
+from tests.rule.zoo import CASES, Sin, gradients, inputs_of, scalar
+from torchrules import Rule, RuleError, opaque
+
+
+class Model(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def reloaded(program):
+    stored = io.BytesIO()
+    torch.export.save(program, stored)
+    return torch.export.load(io.BytesIO(stored.getvalue()))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", CASES)
+def test_the_rule_survives_export(name, strict):
+    torch.compiler.reset()
+    case = CASES[name]
+    example, inputs = tuple(inputs_of(case, 3, 4)), inputs_of(case, 5, 6)
+    shapes = (tuple([Dim.AUTO] * x.dim() for x in example),)
+    program = torch.export.export(Model(scalar(case.rule)), example, dynamic_shapes=shapes, strict=strict)
+    model, reference = reloaded(program).module(), scalar(case.reference)
+    assert_close(gradients(model, inputs), gradients(reference, inputs))
+    assert_close(func.hessian(model)(*inputs), func.hessian(reference)(*inputs))
+    with torch.inference_mode():
+        assert_close(model(*inputs), reference(*inputs))
+
+
+def test_decompositions_keep_the_rule():
+    x = torch.randn(3)
+    program = torch.export.export(Model(Sin.apply), (x.clone().requires_grad_(),))
+    model = reloaded(program.run_decompositions()).module()
+    assert_close(gradients(lambda x: model(x).sum(), [x]), (x.sin().sum(), (2 * x.cos(),)))
+
+
+def test_a_rule_under_vmap_trains_until_it_is_decomposed():
+    x = torch.randn(3)
+    program = torch.export.export(Model(func.vmap(Sin.apply)), (x,))
+    assert_close(gradients(lambda x: program.module()(x).sum(), [x]), (x.sin().sum(), (2 * x.cos(),)))
+    lowered = reloaded(program.run_decompositions()).module()
+    assert_close(lowered(x), x.sin())
+    with pytest.raises(RuleError, match="before run_decompositions"):
+        gradients(lambda x: lowered(x).sum(), [x])
+
+
+def test_an_opaque_forward_needs_output_like():
+    rule = type("Mine", (Rule,), {"forward": opaque(lambda x: x.sum()), "vjp": lambda grad: grad})
+    with pytest.raises(RuleError, match="output_like"):
+        torch.export.export(Model(rule.apply), (torch.ones(2),))
+
+
+RULES = """
+import torch, torchrules
+
+class Apply(torchrules.Rule):
+    def forward(x, *, f, dims, dtype):
+        return f(x).flip(dims).to(dtype)
+    def vjp(grad, dims):
+        return 2 * grad.flip(dims)
+
+def make(factor):
+    class Scaled(torchrules.Rule):
+        def forward(x):
+            return x.round()
+        def partials():
+            return factor
+    return Scaled
+
+def halve(x):
+    return x / 2
+
+BY_THREE, BY_FIVE = make(3), make(5)
+"""
+LOAD = """
+import torch, torchrules
+torchrules.Rule
+x = torch.ones(2, requires_grad=True)
+model = torch.export.load("good.pt2").module()
+model(x).sum().backward()
+print(x.grad.tolist(), model.function.weight.grad.tolist())
+try:
+    torch.export.load("lambda.pt2").module()(x)
+except torchrules.RuleError as error:
+    print(error)
+"""
+
+
+def test_training_in_a_new_process(tmp_path, monkeypatch):
+    (tmp_path / "exported_rules.py").write_text(RULES)
+    monkeypatch.syspath_prepend(tmp_path)
+    import exported_rules as rules
+
+    class Net(torch.nn.Module):
+        def __init__(self, f):
+            super().__init__()
+            self.f, self.weight = f, torch.nn.Parameter(torch.tensor([1.0, 2.0]))
+
+        def forward(self, x):
+            return rules.BY_FIVE.apply(
+                rules.Apply.apply(x * self.weight, f=self.f, dims=(0,), dtype=torch.float64)
+            )
+
+    for name, f in (("good", rules.halve), ("lambda", lambda x: x)):
+        torch.export.save(torch.export.export(Model(Net(f)), (torch.ones(2),)), tmp_path / f"{name}.pt2")
+    done = subprocess.run([sys.executable, "-c", LOAD], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.startswith(
+        "[10.0, 20.0] [10.0, 10.0]\nApply was exported with an argument that cannot"
+    ), done.stderr
+
+
+def test_key_format_1_still_runs():
+    slots = [["tensor", 0, 1, None], ["constant", 1, 1, 3], ["constant", 1, 1, 0.0]]
+    key = {"format": 1, "rule": "ScaledSin", "module": "tests.rule.zoo", "fingerprint": "", "local": "gone-0"}
+    x = torch.randn(3)
+
+    def run(x, **changes):
+        return torch.ops.torchrules.apply(
+            json.dumps({**key, "stays": False, "slots": slots, **changes}), [x], []
+        )[0].sum()
+
+    assert_close(gradients(run, [x]), (3 * x.sin().sum(), (6 * x.cos(),)))
+    with pytest.raises(RuleError, match="no such rule is defined here"):
+        run(x, rule="Missing")
+    with pytest.raises(RuleError, match="newer torchrules"):
+        run(x, format=2)

@@ -1,0 +1,312 @@
+"""Whatever would give a wrong number gives a RuleError that names the rule and the fix."""
+
+import math
+import traceback
+
+import numpy as np
+import pytest
+import torch
+from torch import func
+from torch.autograd import forward_ad
+from torch.testing import assert_close
+
+from tests.rule.zoo import gradients
+from torchrules import Rule, RuleError, keep, opaque
+
+X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
+
+
+def rule_with(forward=lambda x: x.sin(), **members):
+    return type("Mine", (Rule,), {"forward": forward, **members})
+
+
+def backward(f, x=X):
+    return gradients(lambda x: (f(x) * 1.0).sum(), [x])[1][0]
+
+
+def forward_mode(f, x=X):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
+
+
+def double_backward(f, x=X):
+    x = x.clone().requires_grad_()
+    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
+    return torch.autograd.grad(first.sum() + x.sum(), x)[0] - 1
+
+
+def dual_backward(f):
+    x = X.clone().requires_grad_()
+    with forward_ad.dual_level():
+        (first,) = torch.autograd.grad(f(forward_ad.make_dual(x, torch.ones_like(x))).sum(), x)
+        return forward_ad.unpack_dual(first).tangent
+
+
+def twice(outer, inner):
+    return lambda f: outer(inner(lambda x: f(x).sum()))(X).diagonal()
+
+
+FIRST_ORDER = {
+    "backward": backward,
+    "forward_ad": forward_mode,
+    "jacrev": lambda f: func.jacrev(f)(X).diagonal(),
+    "jacfwd": lambda f: func.jacfwd(f)(X).diagonal(),
+    "vmap(grad)": lambda f: func.vmap(func.grad(f))(X),
+}
+SECOND_ORDER = {
+    "double backward": double_backward,
+    "dual backward": dual_backward,
+    "hessian": twice(func.jacfwd, func.jacrev),
+    "jacrev(jacrev)": twice(func.jacrev, func.jacrev),
+    "jacrev(jacfwd)": twice(func.jacrev, func.jacfwd),
+    "jacfwd(jacfwd)": twice(func.jacfwd, func.jacfwd),
+    "grad(vmap(grad))": lambda f: func.grad(lambda x: func.vmap(func.grad(f))(x).sum())(X),
+}
+
+
+def in_place_on_a_slice(grad):
+    copy = grad.clone()
+    copy[:2].clamp_(-1, 1)
+    return copy
+
+
+@pytest.mark.parametrize(
+    "vjp",
+    [
+        lambda grad: grad.clamp(-1e9, 1e9),
+        lambda grad: grad.sign(),
+        lambda grad: grad * grad,
+        lambda grad: grad * (grad > 0),
+        lambda grad: grad / grad.norm(),
+        lambda grad: grad + grad.detach(),
+        lambda grad: grad.data * 2,
+        lambda grad: grad + 1,
+        lambda grad, x: grad + 1e-9 * x,
+        lambda grad, x: x.cos(),
+        lambda grad, x: torch.where(x > 0, grad, x),
+        lambda grad, x: grad.masked_fill(x > 0, 1.0),
+        lambda grad: grad if grad.sum() > 0 else -grad,
+        torch.no_grad()(lambda grad: grad * 2),
+        lambda grad: rule_with(partials=lambda: 1).apply(grad),
+        in_place_on_a_slice,
+        opaque(lambda grad: torch.as_tensor(np.clip(grad.numpy(), -1, 1))),
+    ],
+)
+def test_forward_mode_of_a_vjp_that_is_not_linear(vjp):
+    rule = rule_with(vjp=vjp)
+    assert backward(rule.apply).shape == X.shape
+    for mode in ("forward_ad", "jacfwd"):
+        with pytest.raises(RuleError, match=r"Mine.vjp must be linear in `grad`(.|\n)*Write `jvp`"):
+            FIRST_ORDER[mode](rule.apply)
+
+
+def test_reverse_mode_of_a_jvp_that_is_not_linear():
+    with pytest.raises(RuleError, match=r"Mine.jvp must be linear in `t`.*`tanh`"):
+        backward(rule_with(jvp=lambda t: t.tanh()).apply)
+
+
+def without_grad(x):
+    with torch.no_grad():
+        return x.cos()
+
+
+def through_a_buffer(x):
+    buffer = torch.zeros_like(x)
+    buffer.view(-1)[:] = x.detach().cos().view(-1)
+    return buffer
+
+
+CUT = {
+    "residual": rule_with(lambda x: keep(x.sin(), slope=x.cos()), partials=lambda slope: slope),
+    "residual in a vjp": rule_with(lambda x: keep(x.sin(), c=x.cos()), vjp=lambda grad, c: grad * c),
+    "residual in a jvp": rule_with(lambda x: keep(x.sin(), c=x.cos()), jvp=lambda tangent, c: tangent * c),
+    "detach": rule_with(partials=lambda x: x.detach().cos()),
+    "detach in a vjp": rule_with(vjp=lambda grad, x: grad * (x.cos().detach() + x.cos()) / 2),
+    "no_grad": rule_with(partials=without_grad),
+    "buffer": rule_with(partials=through_a_buffer),
+    "opaque partials": rule_with(partials=opaque(lambda x: torch.as_tensor(np.cos(x.numpy())))),
+    "opaque vjp": rule_with(vjp=opaque(lambda grad, x: torch.as_tensor(grad.numpy() * np.cos(x.numpy())))),
+    "opaque jvp": rule_with(jvp=opaque(lambda t, x: torch.as_tensor(t.numpy() * np.cos(x.numpy())))),
+}
+
+
+@pytest.mark.parametrize("name", CUT)
+def test_a_cut_allows_first_order_and_refuses_second(name):
+    rule = CUT[name]
+    for run in FIRST_ORDER.values():
+        assert_close(run(rule.apply), X.cos())
+    for mode, run in SECOND_ORDER.items():
+        if (name, mode) == ("no_grad", "dual backward"):  # Tangents pass through no_grad.
+            assert_close(run(rule.apply), -X.sin())
+            continue
+        with pytest.raises(RuleError, match=r"Mine.\w+ cannot be differentiated"):
+            run(rule.apply)
+
+
+@pytest.mark.parametrize(
+    "partials",
+    [
+        lambda x: torch.as_tensor(np.cos(x.detach().numpy())),
+        lambda x: x.new_tensor([math.cos(value) for value in x.tolist()]),
+        lambda x: x.data.cos(),
+        lambda x: x.new_tensor([value.item() for value in x.flatten()]).view_as(x).cos(),
+    ],
+)
+def test_a_value_that_left_torch_undeclared(partials):
+    rule = rule_with(partials=partials)
+    assert_close(backward(rule.apply), X.cos())
+    for run in SECOND_ORDER.values():
+        with pytest.raises(RuleError, match=r"Mine\.partials"):
+            run(rule.apply)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rule_with(partials=lambda x: x.cos() * (x.detach().abs() < 9)),
+        rule_with(partials=lambda x: x.cos() * x.detach().sign().abs()),
+        rule_with(lambda x: keep(x.sin(), mask=x.abs() < 9), partials=lambda x, mask: x.cos() * mask),
+        rule_with(lambda x: keep(x.sin(), top=x + 1), partials=lambda x, top: x.cos() * (x < top)),
+    ],
+)
+def test_masks_do_not_stop_second_order(rule):
+    for run in SECOND_ORDER.values():
+        assert_close(run(rule.apply), -X.sin())
+
+
+def test_undeclared_numpy_in_forward_is_refused_under_vmap():
+    rule = rule_with(lambda x: torch.as_tensor(np.sin(x.numpy())), partials=lambda x: x.cos())
+    assert_close(backward(rule.apply), X.cos())
+    with pytest.raises(RuleError, match=r"Mine.forward(.|\n)*@torchrules.opaque"):
+        func.vmap(rule.apply)(X)
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+def test_a_captured_tensor_that_comes_to_need_a_gradient(mark):
+    weight = torch.tensor(2.0)
+    rule = rule_with(mark(lambda x: x * weight), partials=lambda: weight)
+    for run in (*FIRST_ORDER.values(), backward):
+        assert_close(run(rule.apply), torch.full_like(X, 2))
+    weight.requires_grad_()
+    for run in (*FIRST_ORDER.values(), lambda f: f(X)):
+        with pytest.raises(RuleError, match=r"Mine.forward uses the captured tensor `weight`"):
+            run(rule.apply)
+    with torch.no_grad():
+        assert_close(rule.apply(X), 2 * X)
+
+
+@pytest.mark.parametrize("mode", FIRST_ORDER)
+def test_a_captured_tensor_that_a_transform_tracks(mode):
+    def f(weight):
+        return rule_with(lambda x: x * weight, partials=lambda: 1).apply(torch.ones_like(weight))
+
+    with pytest.raises(RuleError, match="captured tensor"):
+        FIRST_ORDER[mode](f)
+
+
+def test_a_captured_constant_that_was_made_inside_a_transform():
+    def f(x):
+        three = torch.ones(()) * 3
+        return rule_with(lambda x: x * three, partials=lambda: 3).apply(x)
+
+    for run in FIRST_ORDER.values():
+        assert_close(run(f), torch.full_like(X, 3))
+
+
+def test_a_parameter_that_an_opaque_forward_sends_to_numpy():
+    weight = torch.ones(3, requires_grad=True)
+    rule = rule_with(
+        opaque(lambda x: torch.as_tensor(x.numpy() * weight.detach().numpy())), partials=lambda: 1
+    )
+    with pytest.raises(RuleError, match="`weight`"):
+        backward(rule.apply)
+
+
+def test_options_that_need_a_gradient():
+    layer = torch.nn.Linear(3, 3, dtype=X.dtype)
+    with pytest.raises(RuleError, match="option `k`"):
+        rule_with(lambda x, *, k: x * k, partials=lambda k: k).apply(X, k=layer.bias)
+    with pytest.raises(RuleError, match=r"`f\.weight`, which is part of an option"):
+        rule_with(lambda x, *, f: f(x), vjp=lambda grad: grad).apply(X, f=layer)
+
+
+def test_forward_may_use_autograd_for_its_own_ends():
+    def forward(x):
+        with torch.enable_grad():
+            z = x.detach().requires_grad_()
+            return torch.autograd.grad(-z.cos().sum(), z, create_graph=True)[0]
+
+    rule = rule_with(forward, partials=lambda x: 2 * x.cos())
+    for _ in range(3):
+        assert_close(backward(rule.apply), 2 * X.cos())
+
+
+@pytest.mark.parametrize("mode", FIRST_ORDER)
+def test_changes_in_place(mode):
+    broken = False
+    in_forward = rule_with(lambda x: (x.mul_(1) if broken else x).sin(), partials=lambda: 1)
+    in_vjp = rule_with(vjp=lambda grad: grad.mul_(2) if broken else grad)
+    in_partials = rule_with(partials=lambda x: x.cos_() if broken else 1)
+    for rule in (in_forward, in_vjp, in_partials):
+        broken = False
+        backward(rule.apply)
+        broken = True
+        with pytest.raises(RuleError, match=r"Mine.\w+ change.* in place"):
+            FIRST_ORDER[mode](lambda x, rule=rule: rule.apply(x * 1))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"forward": lambda x: x.sum(), "partials": lambda: 1}, "not the inputs' broadcast shape"),
+        ({"forward": lambda x: (x, x), "partials": lambda: 1}, "serves one output"),
+        ({"forward": lambda x: 1.5, "partials": lambda: 1}, "returned no tensor"),
+        ({"partials": lambda x: x[:, None]}, "does not broadcast"),
+        ({"partials": lambda: None}, "returned None for `x`"),
+        ({"vjp": lambda grad: None}, "returned None for `x`, which needs a gradient"),
+        ({"vjp": lambda grad: (grad, None)}, "a tuple of 2, but forward has 1 input"),
+        ({"vjp": lambda grad: {"y": grad}}, "key 'y', which is no input"),
+        ({"vjp": lambda grad: grad.sum()}, r"shape \(\) for `x`"),
+        ({"vjp": lambda grad: grad[:, None] * grad}, r"shape \(3, 3\) for `x`"),
+        ({"vjp": lambda grad: 1}, r"that is 1.\nReturn a tensor, or 0"),
+        ({"vjp": lambda grad, needs: grad * needs.y}, "needs.y"),
+        ({"jvp": lambda tangent: tangent.sum()}, r"shape \(\) for `out`"),
+        ({"jvp": lambda tangent: None}, "returned None for `out`"),
+    ],
+)
+def test_wrong_results(members, message):
+    rule = rule_with(**members)
+    for run in (backward, *FIRST_ORDER.values()):
+        if run is FIRST_ORDER["vmap(grad)"]:  # Its examples have no dimensions to get wrong.
+            continue
+        with pytest.raises(RuleError, match=f"Mine.*{message}"):
+            run(rule.apply)
+
+
+def test_partials_of_a_complex_to_real_function():
+    with pytest.raises(RuleError, match="holomorphic"):
+        rule_with(lambda x: x.abs(), partials=lambda x: x.sgn()).apply(X * 1j)
+
+
+def test_functionalize_is_refused():
+    with pytest.raises(RuleError, match="functionalize"):
+        func.functionalize(rule_with(partials=lambda: 1).apply)(X)
+
+
+class ReturnsNone(Rule):
+    @staticmethod
+    def forward(x):
+        return x.sin()
+
+    @staticmethod
+    def vjp(grad):
+        return None
+
+
+@pytest.mark.parametrize("mode", FIRST_ORDER)
+def test_tracebacks_end_at_the_method_to_blame(mode):
+    with pytest.raises(RuleError) as caught:
+        FIRST_ORDER[mode](ReturnsNone.apply)
+    frames = traceback.extract_tb(caught.value.__traceback__)
+    assert (frames[-1].filename, frames[-1].line) == (__file__, "def vjp(grad):")
+    assert len(traceback.format_exception(caught.value)) < 30
