@@ -18,3 +18,10 @@ def define_effect(name: str, parameters: str, effect: Callable[..., None]) -> An
     _register_effectful_op(op, _EffectType.ORDERED)
     torch.fx.node.has_side_effect(op)
     return op
+
+
+def is_allowed_in_graph(function: type) -> bool:
+    """Whether Dynamo records calls to it without looking inside, so that no effect can be put there."""
+    from torch._dynamo.trace_rules import is_callable_allowed
+
+    return bool(is_callable_allowed(function))

@@ -60,22 +60,25 @@ def places(report: Report) -> list[Location]:
 
 
 def _codes_in_comments(location: Location) -> list[str]:
-    """The codes that comments silence, on any line of the expression."""
+    """The codes that comments silence, on a line of the expression or at the end of its statement."""
     lines = linecache.getlines(location.file)
     first, last = location.line, location.end_line or location.line
     if not lines:
         lines, first, last = [location.source or ""], 1, 1
-    if not _DIRECTIVE.search("".join(lines[first - 1 : last])):
+    if not _DIRECTIVE.search("".join(lines[first - 1 :])):
         return []
-    comments = []
+    comments, wanted = {}, set(range(first, last + 1))
     # Only the tokenizer can tell a comment from the same words in a string.
     with suppress(tokenize.TokenError, SyntaxError):
         for token in tokenize.generate_tokens(iter(lines).__next__):
-            if token.start[0] > last:
+            line = token.start[0]
+            if token.type == tokenize.COMMENT:
+                comments[line] = token.string
+            elif token.type == tokenize.NEWLINE and line >= first:
+                wanted.add(line)
                 break
-            if token.type == tokenize.COMMENT and token.start[0] >= first:
-                comments.append(token.string)
-    return [code.strip() for codes in _DIRECTIVE.findall("\n".join(comments)) for code in codes.split(",")]
+    text = "\n".join(comment for line, comment in comments.items() if line in wanted)
+    return [code.strip() for codes in _DIRECTIVE.findall(text) for code in codes.split(",")]
 
 
 def shorten(location: Location, root: Path) -> Location:

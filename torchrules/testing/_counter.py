@@ -15,9 +15,8 @@ import torch
 
 from torchrules import _events
 from torchrules._events import Mode
-from torchrules._rule.base import Rule
-from torchrules._torch.effects import define_effect
-from torchrules._torch.probes import is_batched
+from torchrules._torch.effects import define_effect, is_allowed_in_graph
+from torchrules._torch.probes import active_transforms
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record import listener
 from torchrules.diagnostics._record.counting import RunCounter
@@ -26,7 +25,9 @@ from torchrules.diagnostics._record.listener import Ending, TracedStack
 
 
 def is_rule(value: object) -> TypeGuard[type]:
-    return isinstance(value, type) and issubclass(value, (Rule, torch.autograd.Function))
+    return isinstance(value, type) and (
+        value in _events.defined or issubclass(value, torch.autograd.Function)
+    )
 
 
 def known_rules() -> list[type]:
@@ -55,8 +56,11 @@ class ExactCounter(RunCounter):
         return self._of_interest is None or function in self._of_interest
 
     def compiled(self) -> Ending:
+        functions = list(filter(self.wants, _plain_functions()))
+        for function in filter(is_allowed_in_graph, functions):
+            self._lose_count(function)  # Dynamo neither traces nor guards its methods.
         with _lock:
-            wrapped = [_Wrapping.of(function) for function in _plain_functions() if self.wants(function)]
+            wrapped = list(map(_Wrapping.of, functions))
             for wrapping in wrapped:
                 wrapping.hold()
 
@@ -129,8 +133,11 @@ _by_key: list[_Wrapping] = []
 _ran = define_effect("function_ran", "int key, str mode", lambda key, mode: _by_key[key].ran(mode))
 
 
-def _is_applying(key: int) -> bool:
-    return _by_key[key].applying > 0
+def _modes_to_count(key: int, mode: Mode) -> tuple[Mode, ...]:
+    """Dynamo calls this for real as it traces."""
+    if not _by_key[key].applying:
+        return ()
+    return (mode, "vmap") if mode == "forward" and "Vmap" in active_transforms().values() else (mode,)
 
 
 def _is_users(method: Any) -> bool:
@@ -140,14 +147,13 @@ def _is_users(method: Any) -> bool:
 
 @functools.cache
 def _counting(method: Callable[..., Any], key: int, mode: Mode) -> Callable[..., Any]:
-    is_applying = torch.compiler.assume_constant_result(_is_applying)
+    modes_to_count = torch.compiler.assume_constant_result(_modes_to_count)
 
     @functools.wraps(method)
     def counting(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() and is_applying(key):
-            _ran(torch.empty(0), key, mode)
-            if mode == "forward" and any(isinstance(arg, torch.Tensor) and is_batched(arg) for arg in args):
-                _ran(torch.empty(0), key, "vmap")
+        if torch.compiler.is_compiling():
+            for counted in modes_to_count(key, mode):
+                _ran(torch.empty(0), key, counted)
         return method(*args, **kwargs)
 
     vars(counting)["counts_runs"] = True
@@ -155,7 +161,8 @@ def _counting(method: Callable[..., Any], key: int, mode: Mode) -> Callable[...,
 
 
 def _plain_functions(base: type = torch.autograd.Function) -> Iterator[type]:
-    for function in base.__subclasses__():
+    subclasses: list[type] = type.__subclasses__(base)
+    for function in subclasses:
         if is_written(function) and not is_torchs_own(function):
             yield function
         yield from _plain_functions(function)

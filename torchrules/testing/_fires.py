@@ -84,7 +84,9 @@ def _validate(caller: str, rules: Sequence[object], mode: object, times: object)
         if not is_rule(rule):
             owner = getattr(rule, "__self__", None)
             advice = f"; pass {owner.__name__} itself" if is_rule(owner) else ""
-            raise TypeError(f"{caller} takes Rule and autograd.Function classes, got {rule!r}{advice}")
+            raise TypeError(
+                f"{caller} takes concrete Rule and autograd.Function classes, got {rule!r}{advice}"
+            )
     if mode is not None and mode not in get_args(Mode):
         raise ValueError(
             f"{caller}: mode must be one of {', '.join(map(repr, get_args(Mode)))}, got {mode!r}"

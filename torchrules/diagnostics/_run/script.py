@@ -16,7 +16,7 @@ from pathlib import Path
 
 from torchrules.diagnostics._settings import UsageError
 
-_DOCTOR = str(Path(__file__).parent.parent) + os.sep
+_DOCTOR = tuple(f"{Path(__file__).parents[2] / part}{os.sep}" for part in ("diagnostics", "_torch"))
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,14 @@ def print_uncaught(error: BaseException) -> None:
         if not isinstance(error.code, int | None):
             print(error.code, file=sys.stderr)
         return
+    whole = error.__traceback__
     _hide_doctor(error)
     try:
         sys.excepthook(type(error), error, error.__traceback__)
     except BaseException as broken:
         _hide_doctor(broken)
         sys.__excepthook__(type(broken), broken, broken.__traceback__)
+    error.__traceback__ = whole  # The session reads it.
 
 
 def _hide_doctor(error: BaseException) -> None:

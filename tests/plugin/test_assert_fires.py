@@ -1,0 +1,215 @@
+import asyncio
+import threading
+import unittest
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from tests.plugin.rules import Classic, Modern, RoundRule, WithJvp, bypassing
+from torchrules.testing import assert_fires, assert_gradients
+
+each_kind = pytest.mark.parametrize("rule", [RoundRule, Classic, Modern])
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(3, device=device, requires_grad=True)
+
+
+@each_kind
+def test_counts_runs_through_an_earlier_alias(rule, x):
+    alias = rule.apply
+    alias(x).sum().backward()
+    with assert_fires(rule, times=2), assert_fires(rule, mode="forward", times=3):
+        alias(alias(x)).sum().backward()
+        alias(x)
+
+
+@each_kind
+def test_a_forward_alone_is_not_enough(rule, x):
+    with pytest.raises(AssertionError) as failure, assert_fires(rule):
+        (rule.apply(x).detach() + x).sum().backward()
+    message = str(failure.value)
+    assert message.startswith(f"{rule.__name__}'s derivative did not run.")
+    assert "rule.apply(x).detach()" in message and "test_assert_fires.py:" in message
+    assert message.splitlines()[-1].split() == [rule.__name__, "1", "0", "0", "0"]
+
+
+@each_kind
+def test_a_bypass_is_explained_with_its_line(rule, x):
+    with pytest.raises(AssertionError, match=r"(?s)rules\.py:\d+.*rule\.forward"), assert_fires(rule):
+        bypassing(rule)(x).backward()
+
+
+def test_every_rule_must_fire(x):
+    with pytest.raises(AssertionError, match=r"^Modern's derivative"), assert_fires(Classic, Modern):
+        Classic.apply(x).sum().backward()
+
+
+@pytest.mark.parametrize(("times", "complaint"), [(0, "ran 1 time; expected 0"), (2, "expected 2 times")])
+def test_times_is_exact(times, complaint, x):
+    with pytest.raises(AssertionError, match=complaint), assert_fires(Classic, times=times):
+        Classic.apply(x).sum().backward()
+
+
+@pytest.mark.parametrize("rule", [RoundRule, WithJvp])
+def test_modes(rule, x):
+    with assert_fires(rule), assert_fires(rule, mode="jvp", times=1), assert_fires(rule, mode="vjp", times=0):
+        torch.func.jvp(rule.apply, (x,), (x,))
+    with assert_fires(rule, mode="vmap", times=1), assert_fires(rule, times=0):
+        torch.vmap(rule.apply)(x)
+
+
+def test_a_rules_function_stands_for_the_rule(x):
+    with assert_fires(RoundRule.function, times=1):
+        RoundRule.apply(x).sum().backward()
+
+
+@each_kind
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint(rule, reentrant, x):
+    with assert_fires(rule, times=1), assert_fires(rule, mode="forward", times=2):
+        checkpoint(lambda x: rule.apply(x).sin(), x, use_reentrant=reentrant).sum().backward()
+
+
+@each_kind
+def test_backward_in_another_thread_of_a_graph_made_earlier(rule, x):
+    thread = threading.Thread(target=rule.apply(x).sum().backward)
+    with assert_fires(rule, times=1):
+        thread.start()
+        thread.join()
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@each_kind
+@pytest.mark.usefixtures("fresh_compiler")
+class TestCompiled:
+    @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.frameworks)])
+    def test_runs_are_counted_though_it_was_compiled_before(self, rule, backend, x):
+        loss = torch.compile(lambda x: rule.apply(x * 2).sum(), backend=backend, fullgraph=True)
+        loss(x).backward()
+        for _ in range(2):
+            with assert_fires(rule, times=3), assert_fires(rule, mode="forward", times=4):
+                gradients = [torch.autograd.grad(loss(x), x)[0] for _ in range(3)]
+                loss(x)
+        assert gradients[0].tolist() == [2, 2, 2]
+
+    def test_a_bypass_is_not_a_run(self, rule, x):
+        loss = torch.compile(bypassing(rule), backend="aot_eager", fullgraph=True)
+        with assert_fires(rule, times=0), assert_fires(rule, mode="forward", times=0):
+            loss(x).backward()
+
+    def test_a_detached_result_is_not_a_run(self, rule, x):
+        loss = torch.compile(lambda x: (rule.apply(x).detach() * x).sum(), backend="aot_eager")
+        with assert_fires(rule, times=0), assert_fires(rule, mode="forward", times=1):
+            loss(x).backward()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("rule", [RoundRule, Modern])
+def test_the_count_agrees_with_the_gradient_where_torch_may_drop_a_backward(rule, x):
+    gradient = torch.compile(
+        torch.func.grad(lambda x: rule.apply(x).sum()), backend="aot_eager", fullgraph=True
+    )
+    usual = gradient(x.detach()).tolist()
+    with assert_fires(rule, mode="forward") as runs:
+        assert gradient(x.detach()).tolist() == usual
+    assert runs.count(rule) == (usual == [1, 1, 1])
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_a_function_that_breaks_the_graph_is_counted_once(x):
+    loss = torch.compile(lambda x: WithJvp.apply(x * 2).sum(), backend="aot_eager")
+    with assert_fires(WithJvp, times=2), assert_fires(WithJvp, mode="forward", times=2):
+        loss(x).backward()
+        loss(x).backward()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("rule", [RoundRule, Modern])
+def test_compiled_vmap(rule, x):
+    with assert_fires(rule, mode="vmap", times=1):
+        torch.compile(torch.vmap(lambda x: rule.apply(x)), backend="aot_eager", fullgraph=True)(x.detach())
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_nothing_stays_patched_even_after_an_exception(x):
+    function = torch.autograd.Function
+    owners = [Classic, *function.__mro__, type(function), torch.autograd, torch.nn.Module, torch.Tensor]
+    loss = torch.compile(lambda x: Classic.apply(x).sum(), backend="eager")
+    loss(x)
+    before = [dict(vars(owner)) for owner in owners]
+    with pytest.raises(KeyError), assert_fires(Classic), assert_gradients(x):
+        loss(x)
+        raise KeyError
+    assert [dict(vars(owner)) for owner in owners] == before
+    assert not torch.overrides.has_torch_function((x,))
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+def test_what_cannot_be_counted_is_an_error_and_never_a_pass(x):
+    @torch.compiler.allow_in_graph
+    class Hidden(Classic):
+        pass
+
+    loss = torch.compile(lambda x: Hidden.apply(x).sum(), backend="aot_eager")
+    loss(x)
+    with pytest.raises(AssertionError, match="cannot be counted"), assert_fires(Hidden, times=0):
+        loss(x).backward()
+
+
+def test_a_decorator_counts_each_call_afresh(x):
+    @assert_fires(Classic, times=1)
+    def step(backward):
+        loss = Classic.apply(x).sum()
+        return loss.backward() or "done" if backward else None
+
+    assert [step(True), step(True)] == ["done", "done"]
+    with pytest.raises(AssertionError):
+        step(False)
+
+
+def test_a_coroutine_is_checked_as_it_runs(x):
+    @assert_fires(Classic)
+    async def step():
+        await asyncio.sleep(0)
+        Classic.apply(x).sum().backward()
+
+    asyncio.run(step())
+
+
+def test_under_unittest(x):
+    class Case(unittest.TestCase):
+        @assert_fires(Classic)
+        def test_good(self):
+            Classic.apply(x).sum().backward()
+
+        @assert_fires(Classic)
+        def test_bad(self):
+            Classic.apply(x)
+
+    result = unittest.defaultTestLoader.loadTestsFromTestCase(Case).run(unittest.TestResult())
+    ((test, explanation),) = result.failures
+    assert (result.testsRun, result.errors) == (2, [])
+    assert test.id().endswith("test_bad") and "Classic's derivative did not run" in explanation
+
+
+@pytest.mark.parametrize(
+    ("misuse", "complaint"),
+    [
+        (lambda: assert_fires(), "at least one"),
+        (lambda: assert_fires(Classic.apply), "pass Classic itself"),
+        (lambda: assert_fires(torch.nn.ReLU), "ReLU"),
+        (lambda: assert_fires(Classic, mode="backward"), "'vjp'"),
+        (lambda: assert_fires(Classic, times=-1), "0 or more"),
+        (lambda: assert_fires(Classic)(unittest.TestCase), "would not be checked"),
+    ],
+)
+def test_misuse(misuse, complaint):
+    with pytest.raises((TypeError, ValueError), match=complaint):
+        misuse()
