@@ -307,7 +307,17 @@ def test_a_rule_that_reevaluates_a_function_keeps_the_override():
         def vjp(grad, f, x):
             return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
 
-    assert slope(override(torch.round, TwiceRound)(lambda x: Call.apply(block, x))) == EXPECTED
+    class Block(Rule):
+        def forward(x):
+            return block(x)
+
+        def vjp(grad, x):
+            return torchrules.vjp(block, x)[1](grad)[0]
+
+    for apply in (lambda x: Call.apply(block, x), Block.apply, Block.apply, Block.apply):
+        overridden = override(torch.round, TwiceRound)(apply)
+        assert slope(overridden) == EXPECTED
+        assert torch.func.jacrev(overridden)(torch.tensor([0.7, 1.2])).diag().tolist() == EXPECTED
 
 
 def test_transforms():
@@ -321,7 +331,7 @@ def test_transforms():
 def test_compile(where):
     def inside(x):
         with override(torch.round, TwiceRound, when=lambda x: x.dim() == 1):
-            return F.relu(x.clone().round_()) ** 2
+            return F.relu(x.clone().round_()) ** 2 + 0 * F.softsign(x)
 
     torch.compiler.reset()
     function = {"outside": block, "inside": inside, "decorator": override(torch.round, TwiceRound)(block)}[

@@ -6,6 +6,7 @@ and Dynamo need not trace the working.
 
 import functools
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -40,8 +41,9 @@ def read_call(
 ) -> tuple[tuple[str, Source, bool, tuple[Any, ...]], ...] | None:
     """For each parameter in `op`'s order: name, source, whether keyword-only, and default if any."""
     spelling = spellings_of(op)[func]
-    for signature in _signatures(func, spelling, len(types)):
-        sources = _bind(signature, spelling, types, keywords)
+    # Python lets a number stand for a tensor in arithmetic, but `x.max(1)` means a dimension.
+    for numbers, signature in itertools.product((False, True), _signatures(func, spelling, len(types))):
+        sources = _bind(signature, spelling, types, keywords, numbers)
         if sources is not None:
             return tuple(
                 (p.name, sources[p.name], p.keyword_only, () if p.default is REQUIRED else (p.default,))
@@ -117,6 +119,7 @@ def _bind(
     spelling: Spelling,
     types: tuple[type, ...],
     keywords: tuple[tuple[str, type], ...],
+    numbers: bool,
 ) -> dict[str, Source] | None:
     slots = [p for p in signature if not p.keyword_only]
     if spelling.reflected:
@@ -139,15 +142,18 @@ def _bind(
         if not named or named[0] in given:
             return None
         given[named[0]] = ("kwargs", name), cls
-    if not all(_accepts(p, given[p][1]) if p in given else p.default is not REQUIRED for p in signature):
+    if not all(
+        _accepts(p, given[p][1], numbers) if p in given else p.default is not REQUIRED for p in signature
+    ):
         return None
     return {p.name: given[p][0] if p in given else ("default", p.default) for p in signature}
 
 
-def _accepts(parameter: Parameter, cls: type) -> bool:
+def _accepts(parameter: Parameter, cls: type, numbers: bool) -> bool:
     is_tensor = hasattr(cls, "__torch_function__")
     if parameter.takes == "tensor":
-        # Python lets a number stand for either side of an arithmetic op.
-        is_operand = parameter.name in ("input", "other") and not issubclass(cls, (tuple, list, str))
+        is_operand = (
+            numbers and parameter.name in ("input", "other") and not issubclass(cls, (tuple, list, str))
+        )
         return is_tensor or is_operand or (cls is type(None) and parameter.default is None)
     return not is_tensor or parameter.takes != "sequence"

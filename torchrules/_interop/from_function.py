@@ -70,9 +70,15 @@ def _make_rule(function: Any) -> type[Rule]:
 
     rule = _named_like(function, {method.__name__: opaque(method) for method in (forward, vjp, jvp)})
     apply_to_leaves, traceable = rule.apply, _make_traceable_rule(function)
+    traceable.stands_for = rule
 
     @traced_whole_or_not_at_all
     def apply(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and not evaluate(_can_trace, function, args):
+            # Dynamo takes this for a graph break, and the call then runs uncompiled.
+            raise RuleError(
+                f"{function.__name__} depends on values or works in place, so it cannot be compiled."
+            )
         if torch.compiler.is_dynamo_compiling() or tracing():
             return traceable.apply(*args)
         return _apply(function, apply_to_leaves, args)
@@ -139,9 +145,32 @@ def _apply(function: Any, apply_to_leaves: Callable[..., Any], args: Sequence[An
     for at in application.constant:
         tensors, layout = flatten(outputs[at], "out")
         outputs[at] = rebuild(layout, [tensor.detach() for tensor in tensors])
+    for at, values in application.python_outputs.items():
+        first = flatten(values[0], "out")[1]
+        outputs[at] = values[0] if all(flatten(v, "out")[1] == first for v in values[1:]) else values
     for at, position in application.dirty.items():
         outputs[at] = args[position].copy_(outputs[at])
     return tuple(outputs) if isinstance(out, tuple) else outputs[0]
+
+
+def _can_trace(function: Any, args: Sequence[Any]) -> bool:
+    """Try both directions on the compiler's fake tensors."""
+    with functorch.Outside(), function_context.faking(), torch.no_grad():
+        args = [_blank(arg) if isinstance(arg, Tensor) else arg for arg in _with_defaults(function, args)]
+        ctx = function_context.Context([isinstance(arg, Tensor) and is_inexact(arg) for arg in args])
+        try:
+            out = function_context.run_forward(function, ctx, args)
+            run_backward(
+                function, ctx, [seed_for(ctx, v, None) for v in (out if isinstance(out, tuple) else (out,))]
+            )
+        except Exception:
+            return False
+    return not any(eager.version(arg) for arg in args if isinstance(arg, Tensor))
+
+
+def _blank(tensor: Tensor) -> Tensor:
+    sizes = [function_context.example_size(size) for size in tensor.shape]
+    return torch.empty(sizes, dtype=tensor.dtype, device=tensor.device)
 
 
 def _make_traceable_rule(function: Any) -> Any:

@@ -13,7 +13,7 @@ from torchrules._rule import transpose
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.slots import is_inexact, meta_of
 from torchrules._structures.layout import ByReference
-from torchrules._structures.tree import Layout, flatten, rebuild
+from torchrules._structures.tree import Layout, flatten, leaf_paths, rebuild
 from torchrules._torch import eager, function_context
 from torchrules._torch.function_context import Context
 
@@ -34,6 +34,8 @@ class Application(ByReference):
         #: Set by `forward`: the argument that each output is, if changed in place; and the constant outputs.
         self.dirty: dict[int, int] = {}
         self.constant: list[int] = []
+        #: The outputs that hold no tensor, from each run.
+        self.python_outputs: dict[int, list[Any]] = {}
         self._runs: list[Any] = []
         self._draws: tuple[Tensor, list[Tensor]] | None = None
 
@@ -101,15 +103,20 @@ class Run:
         ]
         self.versions = [(tensor, eager.version(tensor)) for tensor in (*saved, *aliased)]
         self.given = ()
-        # An input is copied, so that changing the output in place does not change what was saved.
-        results = tuple(_detached(value, among(value, args)) for value in outputs)
-        return results if self.is_tuple else results[0]
+        results = []
+        for at, value in enumerate(outputs):
+            tensors, layout = flatten(value, "out")
+            if not tensors:  # It goes round the rule, whose vmap can stack only tensors.
+                self.application.python_outputs.setdefault(at, []).append(value)
+            # An input is copied, so that changing the output in place does not change what was saved.
+            bare = [t.detach().clone() if among(t, args) else t.detach() for t in tensors]
+            results.append(rebuild(layout, bare) if tensors else None)
+        return tuple(results) if self.is_tuple else results[0]
 
     def vjp(self, grad: Any) -> tuple[Any, ...]:
         with torch.no_grad():
             found = self._pull(list(grad) if self.is_tuple else [grad])
-        # A tensor that is only part of an argument gets no gradient from a Function.
-        return tuple((0 if at in self.direct else None) if g is None else g for at, g in enumerate(found))
+        return tuple(0 if gradient is None else gradient for gradient in found)
 
     def jvp(self, tangents: Seeds) -> Any:
         if function_context.overrides(self.function, "jvp"):
@@ -157,6 +164,12 @@ class Run:
                 f"A tensor that {self.function.__name__}.forward saved for backward was changed in place.\n"
                 "Change a clone of it instead."
             )
+        for number, path in enumerate(leaf_paths(self.application.layout)):
+            if self.tracked[number] and number not in self.direct:
+                raise RuleError(
+                    f"`{path}` needs a gradient, but {self.function.__name__} gives none to a tensor inside an "
+                    "argument.\nPass it as an argument of its own, or freeze it."
+                )
         ctx = self._fresh_context()
         grads = [
             seed_for(ctx, None if at in self.constant else cotangent, meta)
@@ -218,10 +231,3 @@ def run_backward(function: Any, ctx: Context, grads: Sequence[Tensor | None]) ->
             "Return one for each argument of forward, with None for those that have none."
         )
     return found[:count]
-
-
-def _detached(value: Any, copied: bool) -> Any:
-    if isinstance(value, Tensor):
-        return value.detach().clone() if copied else value.detach()
-    leaves, layout = flatten(value, "out")
-    return rebuild(layout, [leaf.detach() for leaf in leaves]) if leaves else value

@@ -2,24 +2,27 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
-from torchrules._interop import binding
 from torchrules._interop.from_function import as_rule
-from torchrules._interop.spellings import TRANSPARENT, name_of, spellings_of
+from torchrules._interop.op_call import OpCall
+from torchrules._interop.spellings import TRANSPARENT, spellings_of
+from torchrules._rule.call import Call
 from torchrules._rule.definition import METHODS
-from torchrules._torch import op_schemas, replays
+from torchrules._torch import replays
 from torchrules._torch.compiler import recompile_unless
 from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_CARRIED = "_torchrules_overridden"
 
 
 class override:
@@ -44,7 +47,7 @@ class override:
     def __enter__(self) -> None:
         enclosing = _innermost_mode()
         entries = enclosing.entries if enclosing is not None and enclosing.is_live() else ()
-        sites = () if is_dynamo_compiling() else tuple(replays.open_sites())
+        sites = () if is_dynamo_compiling() else tuple(_open_sites())
         _Overriding((_Entry(self._op, self._rule, self._when, sites), *entries)).__enter__()
 
     @traced_whole_or_not_at_all
@@ -64,8 +67,11 @@ class override:
 
         @functools.wraps(function, updated=())
         def overridden(*args: Any, **kwargs: Any) -> Any:
-            with self:
+            self.__enter__()  # Dynamo cannot use `with` on an object from outside the compiled code.
+            try:
                 return function(*args, **kwargs)
+            finally:
+                self.__exit__()
 
         return overridden  # type: ignore[return-value]
 
@@ -115,29 +121,49 @@ class _Overriding(TorchFunctionMode):
                 with _Overriding(self.entries):
                     return TRANSPARENT[func](*args, **kwargs)
             return func(*args, **kwargs)
-        if not is_dynamo_compiling() and _inside_any([entry.rule for entry in entries]):
+        if not is_dynamo_compiling() and (_inside_any(entries) or replays.in_compiled_graph()):
             return func(*args, **kwargs)
-        call = _Call(func, args, kwargs)
         for entry in entries:
-            if entry.when is None or call.passes(entry):
+            call = OpCall(entry.op, func, args, kwargs)
+            if entry.when is None or call.passes(entry.when):
                 if is_dynamo_compiling():
                     evaluate(_carry_at_each_compiled_call)
                 else:
                     self.carry_into_replays()
-                return call.run(entry)
+                return call.run(entry.rule)
         return func(*args, **kwargs)
 
     def carry_into_replays(self) -> None:
         """A checkpoint will run this code again in backward, after the block has ended."""
-        for site in replays.open_sites():
+        for site in _open_sites():
             outside = [entry for entry in self.entries if not any(site is other for other in entry.within)]
-            if outside:
+            if outside and not hasattr(site, _CARRIED):
+                setattr(site, _CARRIED, True)
                 entries = tuple(entry._replace(within=()) for entry in outside)
-                replays.replay_under(site, functools.partial(_replaying, entries))
+                carry = _derive_under if isinstance(site, Call) else replays.replay_under
+                carry(site, functools.partial(_replaying, entries))
+
+
+def _open_sites() -> list[Any]:
+    """The checkpoints, Functions and rules that this thread is inside. Any may run the same code again."""
+    forward = Call.forward.__code__
+    return replays.open_sites() + [
+        frame.f_locals["self"] for frame in replays.frames() if frame.f_code is forward
+    ]
+
+
+def _derive_under(call: Call, make_mode: Callable[[], TorchFunctionMode]) -> None:
+    same_call = weakref.proxy(call)
+
+    def run(mode: Any, work: Any) -> Any:
+        with make_mode():
+            return Call.run(same_call, mode, work)
+
+    call.run = run  # type: ignore[method-assign]
 
 
 def _replaying(entries: tuple[_Entry, ...]) -> _Overriding:
-    sites = tuple(replays.open_sites())
+    sites = tuple(_open_sites())
     return _Overriding(tuple(entry._replace(within=sites) for entry in entries))
 
 
@@ -171,90 +197,11 @@ def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:
     return func in TRANSPARENT and all(cls is Tensor for cls in types)
 
 
-def _inside_any(rules: list[Any]) -> bool:
+def _inside_any(entries: list[_Entry]) -> bool:
     """Whether one of these rules, which the user applied by name, is what calls the op."""
     codes = set()
-    for rule in rules:
-        written = getattr(rule, "original", rule)
+    for entry in entries:
+        written = getattr(entry.rule, "original", entry.rule)
         methods = [getattr(written, name, None) for name in METHODS]
         codes |= {id(getattr(inspect.unwrap(method), "__code__", None)) for method in methods if method}
     return any(id(frame.f_code) in codes for frame in replays.frames())
-
-
-class _Call:
-    """One call of an op that is overridden."""
-
-    def __init__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        self.func, self.args, self.kwargs = func, args, kwargs
-        keywords = tuple([(name, type(value)) for name, value in kwargs.items()])
-        self.shape = func, tuple([type(arg) for arg in args]), keywords
-
-    def passes(self, entry: _Entry) -> bool:
-        """`when` gets the arguments as they were written, or else as many as it takes, in order."""
-        taken = list(inspect.signature(entry.when).parameters.values())
-        kinds, names = [p.kind for p in taken], [p.name for p in taken]
-        required = [p.name for p in taken if p.kind < p.VAR_POSITIONAL and p.default is p.empty]
-        kwargs = {name: value for name, value in self.kwargs.items() if name not in binding.PLUMBING}
-        args = self.args[::-1] if evaluate(_traits, entry.op, self.func)[0] else self.args
-        fits = (
-            (inspect.Parameter.VAR_POSITIONAL in kinds or len(args) <= len(names))
-            and (inspect.Parameter.VAR_KEYWORD in kinds or all(name in names[len(args) :] for name in kwargs))
-            and all(name in kwargs for name in required[len(args) :])
-        )
-        parameters = None if fits else evaluate(_read_call, entry.op, *self.shape)
-        if parameters is None:
-            return bool(entry.when(*args, **kwargs))
-        values = [binding.fetch(parameter[1], self.args, self.kwargs) for parameter in parameters]
-        return bool(
-            entry.when(*(values if inspect.Parameter.VAR_POSITIONAL in kinds else values[: len(names)]))
-        )
-
-    def run(self, entry: _Entry) -> Any:
-        rule, name = entry.rule, evaluate(name_of, entry.op)
-        if evaluate(_read_call, entry.op, *self.shape) is None:
-            given = ", ".join([f"{len(self.args)} positional", *[f"`{key}`" for key in self.kwargs]])
-            raise RuleError(
-                f"{rule.__name__} overrides `{name}`, but cannot take the arguments of this call ({given}).\n"
-                "Assign the result instead of passing out=, or leave the call out with when=."
-            )
-        sources, named, left = evaluate(_plan_call, rule, entry.op, *self.shape)
-        for parameter, source, default in left:
-            value = binding.fetch(source, self.args, self.kwargs)
-            if isinstance(value, Tensor) or (value,) != default:
-                raise RuleError(
-                    f"{rule.__name__} overrides `{name}`, but does not take its argument `{parameter}`.\n"
-                    f"Add `{parameter}` to {rule.__name__}.forward, or leave such calls out with when=."
-                )
-        inputs = [binding.fetch(source, self.args, self.kwargs) for source in sources]
-        options = {option: binding.fetch(source, self.args, self.kwargs) for option, source in named}
-        _, in_place, changes_view = evaluate(_traits, entry.op, self.func)
-        if not (in_place or self.kwargs.get("inplace")):
-            return rule.apply(*inputs, **options)
-
-        target = self.args[0] if self.args else self.kwargs["input"]
-        before = target.clone()  # The derivative may need the value that is about to be overwritten.
-        out = rule.apply(*[before if value is target else value for value in inputs], **options)
-        if changes_view or out.shape != target.shape or not evaluate(_can_cast, out.dtype, target.dtype):
-            raise RuleError(
-                f"{rule.__name__} overrides `{name}`, but its result cannot be written into the tensor in "
-                f"place.\nCall `{name}` without the underscore."
-            )
-        return target.copy_(out)
-
-
-def _traits(op: Any, func: Any) -> tuple[bool, bool, bool]:
-    spelling = spellings_of(op)[func]
-    packet = spelling.in_place and spelling.operator and op_schemas.packet_of(spelling.operator)
-    return spelling.reflected, spelling.in_place, bool(packet) and op_schemas.changes_view_in_place(packet)
-
-
-def _read_call(*args: Any) -> Any:
-    return binding.read_call(*args)
-
-
-def _plan_call(*args: Any) -> Any:
-    return binding.plan_call(*args)
-
-
-def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
-    return torch.can_cast(source, target)

@@ -1,10 +1,12 @@
 """A `ctx` for running an `autograd.Function`'s methods by hand, outside autograd."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
@@ -48,3 +50,13 @@ def backward_of(function: Any) -> Callable[..., Any]:
             break
         backward = backward.__wrapped__
     return backward  # type: ignore[no-any-return]
+
+
+def faking() -> contextlib.AbstractContextManager[Any]:
+    """New tensors have no values, in a mode that leaves no mark on the compiler's."""
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def example_size(size: Any) -> int:
+    """The value that a symbolic size has in this trace, without guarding on it."""
+    return size if isinstance(size, int) else size.node.hint or 2

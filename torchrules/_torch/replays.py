@@ -16,8 +16,6 @@ from torchrules._torch import saved_hooks
 #: Differs between backward passes, and is -1 outside them.
 backward_pass = torch._C._current_graph_task_id
 
-_MARK = "_torchrules_replayed"
-
 
 def active_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
@@ -28,6 +26,12 @@ def frames() -> Iterator[types.FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def in_compiled_graph() -> bool:
+    """A graph runs under the caller's modes, though they had their say when it was traced."""
+    runtime = ("torch._functorch.aot_autograd", "torch._functorch._aot_autograd.runtime_wrappers")
+    return not torch.compiler.is_exporting() and any(f.f_globals.get("__name__") in runtime for f in frames())
 
 
 def open_sites() -> list[Any]:
@@ -52,10 +56,7 @@ def _captured(hook: Any) -> list[Any]:
 
 
 def replay_under(site: Any, make_mode: Callable[[], TorchFunctionMode]) -> None:
-    """Have the site's part of the backward pass run under a new mode. Only the first request counts."""
-    if getattr(site, _MARK, False):
-        return
-    setattr(site, _MARK, True)
+    """Have the site's part of the backward pass run under a new mode."""
     if isinstance(site, BackwardCFunction):
 
         def enter(cotangents: Any) -> None:

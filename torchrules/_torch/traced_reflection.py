@@ -49,6 +49,8 @@ def _example(var: Any) -> Any:
         return var.as_proxy().node.meta["example_value"]
     if isinstance(var, SymNodeVariable):
         return var.evaluate_expr()
+    if isinstance(var, variables.AutogradFunctionVariable):
+        return var.fn_cls
     cls = _type_of(var)
     if cls in (list, tuple):
         return cls(map(_example, var.items))

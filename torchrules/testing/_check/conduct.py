@@ -87,7 +87,11 @@ def keeps_dtypes(point: Point) -> list[Failure]:
             failures.append(
                 Failure("backward", f"the gradient is not finite in {primal.dtype}.", subject=path)
             )
-        rounded = eps < 1e-10 < precision(gradient) and gradient.numel() > 1 and bool(gradient.any())
+        rounded = (
+            eps < 1e-10 < precision(gradient)
+            and gradient.numel() > 1
+            and bool(gradient.abs().max() > point.tolerance.floor)
+        )
         if rounded and point.follows_forward and point.computes_in_double():
             cause = f"the gradient went through a dtype narrower than its input's {primal.dtype}."
             failures.append(Failure("backward", cause, subject=path))
@@ -108,8 +112,11 @@ def _returned_dtypes(given: Subject, outputs: list[Tensor], cotangents: list[Ten
     for name, value, gradient in zip(
         given.names, given.inputs, returned if isinstance(returned, tuple) else [returned]
     ):
-        if isinstance(value, Tensor) and isinstance(gradient, Tensor) and name in given.paths:
-            if gradient.dtype not in (value.dtype, outputs[0].dtype):
-                cause = f"the gradient's dtype is {gradient.dtype}, but the input's is {value.dtype}."
-                failures.append(Failure("backward", cause, subject=name))
+        if (
+            name in given.paths
+            and isinstance(gradient, Tensor)
+            and gradient.dtype not in (value.dtype, outputs[0].dtype)
+        ):
+            cause = f"the gradient's dtype is {gradient.dtype}, but the input's is {value.dtype}."
+            failures.append(Failure("backward", cause, subject=name))
     return failures

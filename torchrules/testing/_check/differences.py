@@ -69,10 +69,13 @@ def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estima
     drift = (slopes[-1] - slopes[-2]).abs()
     kink = (gaps[-1] > 0.9 * gaps[-2]) & (gaps[-1] > 1e3 * (drift + noises[-1]))
     value, error = best.value, best.error + torch.inf
-    for i in range(1, len(samples)):
+    for i in reversed(range(1, len(samples))):
         near_kink = (gaps[i] - gaps[i - 1] / 5).clamp(min=0) * ~kink
         candidate = 2 * (slopes[i] - slopes[i - 1]).abs() + noises[i] + near_kink
-        better = candidate < error
+        # A longer step has less noise, but may have jumped over a pole: it must have settled to count.
+        settled = candidate <= 0.1 * slopes[i].abs() + 10 * noises[i]
+        agrees = (slopes[i] - value).abs() <= error + candidate
+        better = (candidate < error) & (error.isinf() | (settled & agrees))
         value, error = torch.where(better, slopes[i], value), torch.where(better, candidate, error)
     return Estimate(value, error, kink)
 

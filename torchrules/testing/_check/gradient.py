@@ -76,7 +76,8 @@ def _against_differences(point: Point, index: int) -> list[Failure]:
 
 def _unresolved(slope: Estimate) -> Tensor:
     size = slope.value.abs()
-    return slope.error > 0.1 * (size + size.mean()) + 1e-2 * (size == 0)
+    is_zero = (size <= slope.error) & (slope.error < 1e-2)
+    return (slope.error > 0.1 * (size + size.mean())) & ~is_zero
 
 
 def _worst_element(point: Point, index: int) -> list[Failure]:

@@ -1,0 +1,300 @@
+import functools
+import random
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.autograd.function import once_differentiable
+
+import torchrules
+from tests.check.rules import Call, Cube, Divide, NumpyExp, Relu, Sin, Solve
+from torchrules import Rule
+from torchrules.testing import check
+
+EAGER = ["backward", "vmap", "jvp", "double backward", "hessian", "jacfwd(jacfwd)"]
+
+
+def test_a_full_rule_passes_every_mode(device):
+    verdict = check(Sin, torch.randn(3, device=device))
+    assert not verdict.refused
+    assert {"backward", "vmap", "jvp", "hessian", "jacfwd_jacfwd", "compile", "export"} <= set(verdict.passed)
+
+
+def test_a_failure_is_a_short_table():
+    class Wrong(Rule):
+        def forward(x, scale):
+            return x * scale
+
+        def partials(x, scale):
+            return scale, -x
+
+    with pytest.raises(AssertionError) as caught:
+        check(Wrong, torch.tensor([1.0, 2.0]), torch.tensor([3.0, 4.0]))
+    headline, place, _, header, row, _, cause = str(caught.value).splitlines()
+    assert headline == "Wrong failed its check in backward."
+    assert place == f"  --> {__file__}:{Wrong.partials.__code__.co_firstlineno}, in partials"
+    assert header.split()[:6] == ["mode", "input", "worst", "element", "expected", "actual"]
+    mode, name, element, expected, actual = row.split()[:5]
+    assert (mode, name, float(actual)) == ("backward", "scale", -float(expected))
+    assert element in ("[0]", "[1]")
+    assert cause == "  likely cause (backward, scale): the sign is wrong."
+
+
+def test_a_kink_at_the_point_is_named_and_one_nearby_is_no_failure():
+    with pytest.raises(AssertionError, match=r"(?s)\[1\].*kink at the test point"):
+        check(Relu, torch.tensor([1.0, 0.0, -1.0]))
+    check(Relu, torch.tensor([1.0, 3e-8, -1e-7, 2e-6, -1e-4, -1.0]), modes=EAGER)
+
+
+class Clip(Rule):
+    surrogate = True
+
+    def forward(x):
+        return x
+
+    def vjp(grad):
+        return grad.clamp(-0.1, 0.1)
+
+
+class Once(Cube):
+    backward = staticmethod(once_differentiable(Cube.backward))
+
+
+class OpaqueDerivative(NumpyExp):
+    @torchrules.opaque
+    def partials(x):
+        return torch.from_numpy(np.exp(x.numpy()))
+
+
+@pytest.mark.parametrize(
+    ("rule", "inputs", "refused", "reason"),
+    [
+        (Clip, [torch.randn(3)], "jvp", "linear"),
+        (Solve, [torch.randn(2, 2) + 3 * torch.eye(2), torch.randn(2, 1)], "hessian", "residual"),
+        (OpaqueDerivative, [torch.randn(3)], "double_backward", "opaque"),
+        (Cube, [torch.randn(3)], "vmap", "setup_context"),
+        (Once, [torch.randn(3)], "double_backward", "once_differentiable"),
+        (torchrules.from_function(Cube), [torch.randn(3)], "hessian", "higher derivative"),
+    ],
+)
+def test_a_fair_refusal_is_listed(rule, inputs, refused, reason):
+    verdict = check(rule, *inputs)
+    assert reason in verdict.refused[refused]
+    assert f"refused in {refused}" in str(verdict)
+
+
+class Through(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad
+
+
+def test_a_plain_straight_through_function():
+    x = torch.randn(4)
+    assert "surrogate" in check(Through, x).notes[0]
+    check(Through, x, reference=lambda x: x)
+    with pytest.raises(AssertionError, match="0.5 times"):
+        check(Through, x, reference=lambda x: 2 * x)
+    with pytest.raises(AssertionError, match="export"):
+        check(Through, x, modes=["export"])
+
+
+def test_a_reference_also_checks_the_value_of_a_true_rule():
+    check(Sin, torch.randn(3), reference=torch.sin, modes=EAGER)
+    with pytest.raises(AssertionError, match="forward +output"):
+        check(Sin, torch.randn(3), reference=lambda x: x.sin() + 1)
+
+
+def test_the_rule_must_really_run():
+    class Bypassed(Sin):
+        pass
+
+    apply = Bypassed.apply
+    Bypassed.apply = lambda x: x.sin() if torch.compiler.is_compiling() else apply(x)
+    with pytest.raises(AssertionError, match=r"(?s)in compile.*did not run"):
+        check(Bypassed, torch.randn(3), modes=["backward", "compile"])
+
+
+class StochasticRound(Rule):
+    surrogate = random = True
+
+    def forward(x):
+        return (x + torch.rand_like(x)).floor()
+
+    def partials():
+        return 1
+
+
+def test_a_random_rule_passes_and_no_random_state_is_disturbed():
+    x = torch.randn(6)
+    before = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    check(StochasticRound, x)
+    assert torch.equal(torch.get_rng_state(), before[0])
+    assert random.getstate() == before[1]
+    assert (np.random.get_state()[1] == before[2]).all()
+
+
+def test_inputs_are_left_alone():
+    layer, x = nn.Linear(2, 2), torch.randn(2, requires_grad=True)
+    with torch.no_grad():
+        check(Call, layer, x, modes=EAGER)
+    assert (layer.weight.dtype, layer.weight.grad, x.grad) == (torch.float32, None, None)
+
+
+def test_the_work_does_not_grow_with_the_input():
+    calls = []
+
+    class Counted(Relu):
+        def forward(x):
+            calls.append(1)
+            return x.relu()
+
+    counts = []
+    for size in (10, 300_000):
+        calls.clear()
+        check(Counted, torch.randn(size), modes=EAGER)
+        counts.append(len(calls))
+    assert counts[0] == counts[1]
+
+
+class Log(Rule):
+    def forward(x):
+        return x.log()
+
+    def partials(x):
+        return 1 / x
+
+
+class InSingle(Rule):
+    def forward(x):
+        return x.float().sin().to(x.dtype)
+
+    def partials(x):
+        return x.cos()
+
+
+class SingleOnly(Rule):
+    def forward(x):
+        return (x @ torch.ones(3, 2)).tanh()
+
+    def vjp(grad, out):
+        return (grad * (1 - out**2)) @ torch.ones(2, 3)
+
+
+class SquareRoot(Rule):
+    """Defined for symmetric matrices alone."""
+
+    def forward(a):
+        values, vectors = torch.linalg.eigh(a)
+        return vectors * values.sqrt() @ vectors.mT
+
+    def jvp(tangent, out):
+        eye = torch.eye(len(out), dtype=out.dtype)
+        system = torch.kron(out.contiguous(), eye) + torch.kron(eye, out.contiguous())
+        return (torch.linalg.inv(system) @ tangent.flatten()).view_as(out)
+
+
+class Masked(Rule):
+    nondifferentiable = ("mask",)
+
+    def forward(x, mask):
+        return x * mask
+
+    def partials(mask):
+        return mask, None
+
+
+class ByAutograd(Rule):
+    derivative = "autograd"
+
+    def forward(x):
+        return x.sin()
+
+
+def positive_definite():
+    root = torch.randn(3, 3)
+    return root @ root.mT + torch.eye(3)
+
+
+class One(Rule):
+    def forward(x):
+        return x.sin() ** 2 + x.cos() ** 2
+
+    def partials(x):
+        return (2 * x).sin() - 2 * x.sin() * x.cos()
+
+
+#: Right rules at points where careless finite differences go wrong.
+AWKWARD = {
+    "tiny inputs": (Log, lambda: [torch.rand(5) * 1e-8 + 1e-9]),
+    "huge inputs": (Log, lambda: [torch.rand(5) * 1e8 + 1e7]),
+    "mixed scales": (Log, lambda: [10 ** torch.linspace(-6, 6, 9) * (1 + torch.rand(9))]),
+    "fast oscillation": (Sin, lambda: [torch.randn(5) * 1e3]),
+    "zeros": (Sin, lambda: [torch.zeros(3)]),
+    "scalar": (Sin, lambda: [torch.randn(())]),
+    "half": (Sin, lambda: [torch.randn(4).half()]),
+    "not contiguous": (Sin, lambda: [torch.randn(3, 4).mT]),
+    "expanded": (Sin, lambda: [torch.randn(3).expand(2, 3)]),
+    "empty": (Sin, lambda: [torch.randn(0, 3)]),
+    "steep": (NumpyExp, lambda: [torch.randn(6) * 15]),
+    "near a pole": (Divide, lambda: [torch.randn(50), torch.randn(50)]),
+    "broadcast": (Divide, lambda: [torch.randn(3, 1), torch.rand(4) + 1]),
+    "number": (Divide, lambda: [torch.randn(3), 2.0]),
+    "mixed dtypes": (Divide, lambda: [torch.randn(3, dtype=torch.complex64), torch.rand(3).double() + 1]),
+    "single inside": (InSingle, lambda: [torch.randn(5)]),
+    "single only": (SingleOnly, lambda: [torch.randn(3) / 2]),
+    "symmetric": (SquareRoot, lambda: [positive_definite()]),
+    "constant input": (Masked, lambda: [torch.randn(3), torch.rand(3)]),
+    "autograd": (ByAutograd, lambda: [torch.randn(3)]),
+    "constant": (One, lambda: [torch.randn(6).double()]),
+    "many kinks": (Relu, lambda: [torch.randn(20_000)]),
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_no_false_alarm(name):
+    rule, inputs = AWKWARD[name]
+    for seed in range(3):
+        torch.manual_seed(seed)
+        assert "jvp" in check(rule, *inputs(), modes=EAGER).passed
+
+
+@pytest.mark.parametrize("name", [name for name in AWKWARD if name not in ("empty", "autograd", "constant")])
+def test_no_blind_spot(name):
+    rule, inputs = AWKWARD[name]
+
+    class Scaled(rule):
+        forward = functools.wraps(rule.forward)(lambda *args: 1.2 * rule.forward(*args))
+
+    with pytest.raises(AssertionError, match="finite differences"):
+        check(Scaled, *inputs(), modes="backward")
+
+
+def test_tolerances():
+    class Close(Sin):
+        def partials(x):
+            return 1.01 * x.cos()
+
+    check(Close, torch.randn(3), rtol=0.05, modes=EAGER)
+    check(Close, torch.randn(3), atol=0.5, modes=EAGER)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: check(Sin.apply, torch.ones(1)), TypeError, "the class itself"),
+        (lambda: check(Sin, torch.ones(1).long()), ValueError, "floating-point"),
+        (lambda: check(Sin, torch.ones(1), modes=["sideways"]), ValueError, "sideways.*Choose from backward"),
+        (lambda: check(Sin, torch.ones(1), options={"size": 1}), AssertionError, "size"),
+        (lambda: check(Log, -torch.ones(3)), AssertionError, "not finite"),
+    ],
+)
+def test_misuse(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

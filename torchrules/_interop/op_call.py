@@ -1,0 +1,112 @@
+"""One call of an op that is overridden."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._interop import binding
+from torchrules._interop.spellings import name_of, spellings_of
+from torchrules._torch import op_schemas
+from torchrules._torch.reflection import evaluate, named, split_function
+
+
+class OpCall:
+    def __init__(self, op: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        self.op, self.args, self.kwargs = op, args, kwargs
+        keywords = tuple([(name, type(value)) for name, value in kwargs.items()])
+        self.form = op, func, tuple([type(arg) for arg in args]), keywords
+        self.reflected, self.in_place, self.changes_view = evaluate(_traits, op, func)
+
+    def fetch(self, source: binding.Source) -> Any:
+        return binding.fetch(source, self.args, self.kwargs)
+
+    def passes(self, when: Callable[..., Any]) -> bool:
+        """`when` gets the arguments as they were written, or else as many as it takes, in the op's order."""
+        args = self.args[::-1] if self.reflected else self.args
+        kwargs = {name: value for name, value in self.kwargs.items() if name not in binding.PLUMBING}
+        # A closure made in compiled code has no signature to read, but its template has.
+        template, parts = split_function(when) if inspect.isfunction(when) else (None, {})
+        readable, defaults = (when, 0) if template is None else (template, len(named(parts, "default")))
+        fits, count = evaluate(_fits, readable, defaults, len(args), tuple(kwargs))
+        parameters = None if fits else evaluate(_read_call, self.form)
+        if parameters is None:
+            return bool(when(*args, **kwargs))
+        return bool(when(*[self.fetch(parameter[1]) for parameter in parameters[:count]]))
+
+    def run(self, rule: Any) -> Any:
+        if evaluate(_read_call, self.form) is None:
+            given = ", ".join([f"{len(self.args)} positional", *[f"`{key}`" for key in self.kwargs]])
+            raise self.error(
+                rule,
+                f"cannot take the arguments of this call ({given})",
+                "Assign the result instead of passing out=, or leave the call out with when=.",
+            )
+        sources, named_sources, left = evaluate(_plan_call, rule, self.form)
+        for parameter, source, default in left:
+            value = self.fetch(source)
+            if isinstance(value, Tensor) or (value,) != default:
+                raise self.error(
+                    rule,
+                    f"does not take its argument `{parameter}`",
+                    f"Add `{parameter}` to the rule's forward, or leave such calls out with when=.",
+                )
+        inputs = [self.fetch(source) for source in sources]
+        options = {option: self.fetch(source) for option, source in named_sources}
+        if not (self.in_place or self.kwargs.get("inplace")):
+            return rule.apply(*inputs, **options)
+
+        target = self.args[0] if self.args else self.kwargs["input"]
+        before = target.clone()  # The derivative may need the value that is about to be overwritten.
+        out = rule.apply(*[before if value is target else value for value in inputs], **options)
+        if self.changes_view or out.shape != target.shape or not evaluate(_can_cast, out.dtype, target.dtype):
+            raise self.error(
+                rule, "its result cannot be written in place", "Call the op without the underscore."
+            )
+        return target.copy_(out)
+
+    def error(self, rule: type, problem: str, fix: str) -> RuleError:
+        return RuleError(f"{rule.__name__} overrides `{evaluate(name_of, self.op)}`, but {problem}.\n{fix}")
+
+
+# `evaluate` takes plain functions, and returns literals.
+
+
+def _traits(op: Any, func: Any) -> tuple[bool, bool, bool]:
+    spelling = spellings_of(op)[func]
+    packet = spelling.in_place and spelling.operator and op_schemas.packet_of(spelling.operator)
+    return spelling.reflected, spelling.in_place, bool(packet) and op_schemas.changes_view_in_place(packet)
+
+
+def _fits(when: Any, defaults: int, count: int, keywords: tuple[str, ...]) -> tuple[bool, int | None]:
+    """Whether `when` takes such a call; and how many positional arguments it takes."""
+    try:
+        taken = list(inspect.signature(when).parameters.values())
+    except ValueError:
+        return True, None
+    names = [p.name for p in taken if p.kind < p.VAR_POSITIONAL]
+    required = [p.name for p in taken[: len(names) - defaults] if p.default is p.empty]
+    kinds = {p.kind for p in taken}
+    takes_any = inspect.Parameter.VAR_POSITIONAL in kinds
+    by_name = [p.name for p in taken if p.name not in names[:count]]
+    fits = (
+        (takes_any or count <= len(names))
+        and (inspect.Parameter.VAR_KEYWORD in kinds or set(keywords) <= set(by_name))
+        and set(required[count:]) <= set(keywords)
+    )
+    return fits, None if takes_any else len(names)
+
+
+def _read_call(form: tuple[Any, ...]) -> Any:
+    return binding.read_call(*form)
+
+
+def _plan_call(rule: type, form: tuple[Any, ...]) -> Any:
+    return binding.plan_call(rule, *form)
+
+
+def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
+    return torch.can_cast(source, target)
