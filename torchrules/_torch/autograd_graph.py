@@ -66,3 +66,9 @@ def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
             except RuntimeError:  # An earlier backward freed it.
                 continue
     return found
+
+
+def is_polynomial(node: Any) -> bool:
+    """Whether it raises to a whole, positive power, as `square` does."""
+    exponent = node._saved_exponent if type(node).__name__ == "PowBackward0" else None
+    return isinstance(exponent, int | float) and exponent >= 1 and exponent == int(exponent)

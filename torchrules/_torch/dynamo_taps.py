@@ -85,3 +85,8 @@ def compilation_number() -> int:
     """How often the frame that is being compiled has been compiled before."""
     compilation = torch._guards.CompileContext.current_compile_id()
     return (compilation.frame_compile_id or 0) if compilation else 0
+
+
+def plain_path(path: str) -> str:
+    """A module's dotted name, without the level that `torch.compile` adds."""
+    return path.replace("._orig_mod", "")

@@ -1,34 +1,136 @@
-"""One run under the doctor."""
+"""One run under the doctor: records it, and says what was wrong."""
 
-from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._record import switchboard
+import sys
+import traceback
+from collections.abc import Callable, Iterable
+
+import torch
+
+from torchrules._events import Mode
+from torchrules._torch.probes import unobserved
+from torchrules.diagnostics import _questions
+from torchrules.diagnostics._findings import Question, diagnose
+from torchrules.diagnostics._model import Finding, Report, RuleCounts
+from torchrules.diagnostics._overview import gradient_sizes, overview_graph
 from torchrules.diagnostics._record.counting import RunCounter
-from torchrules.diagnostics._record.listener import Listener
+from torchrules.diagnostics._record.crash import describe_crash, frames_of
+from torchrules.diagnostics._record.recorder import Recorder
+from torchrules.diagnostics._record.sites import frames_from
+
+#: Errors are first announced after this many backward passes, and then each time the number doubles.
+FIRST_ANNOUNCEMENT = 64
+
+_COMPILED = "the inside of compiled code; run with TORCH_COMPILE_DISABLE=1 to see it"
 
 
-class Session(Listener):
-    follows_training = counts_passes = True
+class Session:
+    """Sessions nest. A fault in one ends its recording and sets `Report.failure`; the script goes on."""
 
-    def __init__(self, *, verify=False, trace_all=False, on_backward=None, on_finding=None):
-        self._counter, self._passes, self._on_backward = RunCounter(), 0, on_backward
-        self.count, self.counts = self._counter.count, self._counter.counts
+    def __init__(
+        self,
+        *,
+        verify: bool = False,
+        trace_all: bool = False,
+        on_backward: Callable[[int], None] | None = None,
+        on_finding: Callable[[Finding], None] | None = None,
+    ) -> None:
+        self._on_backward = on_backward
+        self._on_finding = on_finding
+        self._counter = RunCounter()
+        self._counter.on_failure = self._fail
+        self._recorder = Recorder(self._counter, verify=verify, trace_all=trace_all, on_pass=self._after_pass, on_failure=self._fail)
+        self._run = self._recorder.run
+        self._failure: str | None = None
+        self._announced: set[object] = set()
+        self._next_announcement = FIRST_ANNOUNCEMENT
 
-    def start(self):
-        self._counter.start()
-        switchboard.connect(self)
+    def start(self) -> None:
+        try:
+            self._counter.start()
+            self._recorder.start()
+        except Exception as fault:
+            self._fail(fault)
 
-    def backward_finished(self):
-        self._passes += 1
-        if self._on_backward:
-            self._on_backward(self._passes)
+    def stop(self, error: BaseException | None = None) -> Report:
+        """Undo every patch and report. `error` is the exception that ended the user's code."""
+        run = self._run
+        report = Report(backward_passes=run.backward_passes, rules=self._counter.totals())
+        try:
+            self._recorder.stop()
+            self._counter.stop()
+            self._conclude(report, error)
+        except Exception as fault:
+            self._fail(fault)
+        self._recorder.release()
+        report.unseen, report.failure = list(run.unseen), self._failure
+        return report
 
-    def stop(self, error=None):
-        switchboard.disconnect(self)
-        self._counter.stop()
-        return Report(backward_passes=self._passes, rules=self._counter.totals())
+    def _conclude(self, report: Report, error: BaseException | None) -> None:
+        run, recorder = self._run, self._recorder
+        run.cut_short = error is not None or self._failure is not None
+        with unobserved():
+            if isinstance(error, Exception):
+                run.crash = describe_crash(error, recorder.rules)
+            recorder.settle([*reversed(list(frames_from(sys._getframe()))), *(frames_of(error) if error else ())])
+        if recorder.replay is not None:
+            recorder.replay.compare_all()
+        if run.compiled_calls:
+            run.could_not_see(_COMPILED)
+        if not run.backward_passes and not run.differentiated_otherwise and not run.cut_short:
+            run.could_not_see("any gradient, since no backward pass ran in this process")
+        report.findings = diagnose(run)
+        report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
 
-    def why_not(self, rule):
-        return []
+    def count(self, rule: type, mode: Mode) -> int | None:
+        return self._counter.count(rule, mode)
 
-    def why_no_gradient(self, tensors):
-        return []
+    def counts(self) -> dict[type, RuleCounts]:
+        return self._counter.counts()
+
+    def why_not(self, rule: type) -> list[Finding]:
+        """Why this rule's derivative has not run so far."""
+        facts = self._recorder.rules.of(rule)
+        found = [each for each in self._ask(Question(rule=facts)) if facts.name in each.subjects or facts.name in each.message]
+        return found or [_questions.plain_reason_for_rule(facts)]
+
+    def why_no_gradient(self, tensors: Iterable[torch.Tensor]) -> list[Finding]:
+        """Why these tensors have had no gradient so far, or one that is not finite."""
+        recorder, tensors = self._recorder, list(tensors)
+        leaves = [recorder.leaves.enlist(recorder.leaves.of(tensor)) for tensor in tensors if tensor.is_leaf]
+        with unobserved():
+            others = [recorder.values.known(tensor) for tensor in tensors if not tensor.is_leaf]
+        found = self._ask(Question(leaves=frozenset(leaves)))
+        return _questions.about_leaves(found, leaves, others, self._run)
+
+    def _ask(self, question: Question | None) -> list[Finding]:
+        try:
+            with unobserved():
+                self._recorder.settle(list(frames_from(sys._getframe()))[::-1])
+            return diagnose(self._run, question)
+        except Exception as fault:
+            self._fail(fault)
+            return []
+
+    def _after_pass(self) -> None:
+        passes = self._run.backward_passes
+        if self._on_finding is not None and passes >= self._next_announcement:
+            self._next_announcement = 2 * passes
+            self._announce(self._on_finding)
+        if self._on_backward is not None:
+            self._on_backward(passes)
+
+    def _announce(self, listener: Callable[[Finding], None]) -> None:
+        try:
+            for finding in diagnose(self._run):
+                key = finding.code, finding.location and (finding.location.file, finding.location.line)
+                if finding.severity == "error" and key not in self._announced:
+                    self._announced.add(key)
+                    listener(finding)
+        except Exception as fault:
+            self._fail(fault)
+
+    def _fail(self, fault: Exception) -> None:
+        if self._failure is None:
+            self._failure = "".join(traceback.format_exception(fault))
+            self._recorder.stop()
+            self._counter.stop()

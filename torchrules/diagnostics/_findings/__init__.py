@@ -1,3 +1,99 @@
-"""One file a cause."""
+"""One file a cause: its check, its message and its documentation. Nothing here imports torch or knows a format."""
 
-CODES = {}
+from collections.abc import Iterator, Mapping
+
+from torchrules.diagnostics._findings import (
+    backward_disagrees,
+    backward_missing,
+    backward_on_module,
+    backward_returns_none,
+    captured_tensor,
+    cleared_before_step,
+    constant_loss_term,
+    copied_values,
+    cotangent_mutated,
+    cut_out_of_sight,
+    detached,
+    forward_called_directly,
+    grad_mode_off,
+    gradient_dtype,
+    graph_break,
+    left_through_numpy,
+    left_through_python,
+    missing_create_graph,
+    no_backward,
+    no_derivative,
+    non_leaf,
+    nonfinite_gradient,
+    not_an_ancestor,
+    not_in_optimizer,
+    optimizer_idle,
+    rebuilt_tensor,
+    recompiles,
+    reentrant_checkpoint,
+    rule_dropped,
+    rule_input_cut,
+    rule_input_hidden,
+    rule_not_recorded,
+    rule_output_constant,
+    rule_output_cut,
+    rule_output_unused,
+    rule_skipped,
+    sample_without_gradient,
+    second_order_wrong,
+    stale_optimizer,
+    tangent_lost,
+    transform_unsupported,
+    unused_parameter,
+    update_discarded,
+    zero_gradient,
+)
+from torchrules.diagnostics._findings._shared.case import Case, Question
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.cuts import starvation_findings
+from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Run
+
+__all__ = ["CODES", "Cause", "Question", "diagnose"]
+
+# In each group the more specific cause comes first, and claims what it explains.
+_BYPASSES = (
+    forward_called_directly, rule_dropped, backward_missing, backward_on_module, rule_skipped,
+    rule_not_recorded, rule_input_cut, rule_output_cut,
+)
+_CUTS = (
+    reentrant_checkpoint, rule_input_hidden, captured_tensor, rule_output_constant, backward_returns_none,
+    missing_create_graph, sample_without_gradient, copied_values, grad_mode_off, left_through_numpy,
+    left_through_python, rebuilt_tensor, detached, cut_out_of_sight, no_derivative,
+)
+_OTHERS = (
+    rule_output_unused, non_leaf, not_an_ancestor, nonfinite_gradient, zero_gradient, constant_loss_term,
+    cleared_before_step, stale_optimizer, unused_parameter, optimizer_idle, update_discarded, not_in_optimizer,
+    transform_unsupported, tangent_lost, cotangent_mutated, backward_disagrees, second_order_wrong,
+    graph_break, recompiles, gradient_dtype, no_backward,
+)
+_SEVERITIES = ("error", "warning", "note")
+
+CODES: Mapping[str, Cause] = {module.CAUSE.code: module.CAUSE for module in (*_BYPASSES, *_CUTS, *_OTHERS)}
+
+
+def diagnose(run: Run, question: Question | None = None) -> list[Finding]:
+    """The run's findings, the gravest first."""
+    merged: dict[object, Finding] = {}
+    for finding in _every_finding(Case(run, list(CODES.values()), question)):
+        place = finding.location
+        # A line that must change is reported once, under the first cause that found it.
+        key = (place.file, place.line, finding.severity == "note") if place else id(finding)
+        first = merged.setdefault(key, finding)
+        if first.code == finding.code:
+            first.subjects = list(dict.fromkeys([*first.subjects, *finding.subjects]))
+    return sorted(merged.values(), key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def _every_finding(case: Case) -> Iterator[Finding]:
+    for group in (_BYPASSES, _CUTS, _OTHERS):
+        if group is _CUTS:
+            yield from starvation_findings(case)
+        for module in group:
+            if module.CAUSE.check is not None:
+                yield from module.CAUSE.check(case)

@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -42,6 +42,7 @@ class RunCounter(Listener, _events.Observer):
         self.counts_compiled = counts_compiled
         #: Derivatives of every class together.
         self.derivatives = 0
+        self.on_failure: Callable[[Exception], None] | None = None
         self._lock = threading.RLock()
         self._by_class: weakref.WeakKeyDictionary[type, RuleCounts] = weakref.WeakKeyDictionary()
         # A class defined inside a function is a new one on each call, but one line of a report.
@@ -54,6 +55,11 @@ class RunCounter(Listener, _events.Observer):
     def stop(self) -> None:
         _events.unsubscribe(self)
         switchboard.disconnect(self)
+
+    def failed(self, error: Exception) -> None:
+        if self.on_failure is None:
+            raise error
+        self.on_failure(error)
 
     def count(self, rule: type, mode: Mode) -> int | None:
         counts = self._by_class.get(getattr(rule, "rule", None) or rule if _is_generated(rule) else rule)
@@ -68,8 +74,12 @@ class RunCounter(Listener, _events.Observer):
         with self._lock:
             return [replace(counts) for counts in self._by_name.values()]
 
-    def total(self, module: str, qualified_name: str) -> RuleCounts:
-        return self._by_name.get((module, qualified_name)) or RuleCounts(qualified_name)
+    def total(self, rule: type) -> RuleCounts:
+        """The live line of the report for this class, which lists it from now on."""
+        if is_torchs_own(rule):
+            return RuleCounts(rule.__name__)
+        with self._lock:
+            return self._entries(rule)[1]
 
     def ran(self, rule: type, mode: Mode) -> None:
         if replaying.depth:

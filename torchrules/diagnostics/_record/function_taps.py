@@ -24,7 +24,7 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _is_written(function: type) -> bool:
+def is_written(function: type) -> bool:
     """Not a class that `torch.func` or a `Rule` generated."""
     return function.__module__ != "torch._functorch.autograd_function" and not getattr(
         function, "_generated_by_torchrules", False
@@ -35,7 +35,7 @@ def _tap_apply(_: None) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         native = tap_points.native_apply(cls)
-        if _thread.lowering is cls or not _is_written(cls):
+        if _thread.lowering is cls or not is_written(cls):
             return native(*args, **kwargs)
         return around(begin("function", cls, (*args, *kwargs.values()), False), native, *args, **kwargs)
 
@@ -45,7 +45,7 @@ def _tap_apply(_: None) -> Any:
 def _tap_transformed_apply(original: Any) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        if not _is_written(cls):
+        if not is_written(cls):
             return original(cls, *args, **kwargs)
         outer, _thread.lowering = _thread.lowering, cls
         try:
@@ -61,7 +61,7 @@ def _derivative_patch(name: str, mode: Mode) -> Patch:
         @never_compile
         def derivative(node: Any, *given: Any) -> Any:
             function = function_of(node)
-            if function is None or not _is_written(function):
+            if function is None or not is_written(function):
                 return original(node, *given)
             return around(begin("derivative", function, mode, node, given), original, node, *given)
 
@@ -83,7 +83,7 @@ def _tap_traced_apply(original: Any) -> Any:
     def call_apply(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
         function = dynamo_taps.applied_function(variable)
         stack = dynamo_taps.traced_stack(translator)
-        endings = begin("function_traced", function, stack) if _is_written(function) else []
+        endings = begin("function_traced", function, stack) if is_written(function) else []
         outer, kept = _thread.traced_applies, [False]
         _thread.traced_applies = (*outer, kept)
         try:
@@ -132,5 +132,5 @@ def is_torchs_own(function: type) -> bool:
     return function.__module__.partition(".")[0] == torch.__name__
 
 
-for _helper in (_is_written, function_of, tap_points.native_apply):
+for _helper in (is_written, function_of, tap_points.native_apply):
     never_compile(_helper, nor_callees=True)

@@ -69,7 +69,7 @@ def _grad_mode_set(_: Any, mode: bool = True) -> None:
 
 def _inference_mode_entered(context: Any) -> None:
     if context.mode:
-        begin("grad_mode_off", sys._getframe(2))
+        begin("inference_mode_on", sys._getframe(2))
 
 
 def _func_grad(outputs: Any, inputs: Any, *_: Any, **__: Any) -> None:

@@ -1,0 +1,1 @@
+"""Analyses and wording that several causes share."""

@@ -1,0 +1,124 @@
+"""Follows a value through Python and NumPy, where no op is seen, by reading the user's source.
+
+Tagging the numbers themselves would change how they promote and print. This is by name and ignores
+order, so it errs towards a link: it serves to choose the cause of a symptom that was observed.
+"""
+
+import ast
+import functools
+from collections.abc import Iterable
+
+from torchrules.diagnostics._findings._shared.source import Function, ancestors, expression_at, tree_of
+from torchrules.diagnostics._record.facts import Site
+
+_STORING_METHODS = frozenset({"append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault"})
+_SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
+
+
+class Flow:
+    """Everything in some files that may hold the value of one expression."""
+
+    def __init__(self, sites: list[Site], files: Iterable[str]) -> None:
+        """`sites` is the expression, then the calls that it ran inside."""
+        self._holders: set[object] = {expression_at(sites[0])}
+        self._callers = {inner.code.co_name: expression_at(outer) for inner, outer in zip(sites, sites[1:])}
+        nodes = [node for file in files if (tree := tree_of(file)) for node in ast.walk(tree)]
+        self._functions: dict[str, list[Function]] = {}
+        for node in nodes:
+            if isinstance(node, Function):
+                self._functions.setdefault(node.name, []).append(node)
+        size = 0
+        while size != len(self._holders):
+            size = len(self._holders)
+            for node in nodes:
+                self._spread(node)
+
+    def reaches(self, site: Site) -> bool:
+        node = expression_at(site)
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            node = next(ancestors(node))
+        return node is not None and self._holds(node)
+
+    def _holds(self, node: ast.AST) -> bool:
+        if node in self._holders:
+            return True
+        if isinstance(node, ast.Name):
+            return _variable(node, node.id) in self._holders
+        if isinstance(node, ast.Attribute):
+            if node.attr in _SHAPE_ATTRIBUTES:
+                return False
+            if ("attribute", node.attr) in self._holders:
+                return True
+        if isinstance(node, ast.Call) and ("result", _callee(node)) in self._holders:
+            return True
+        return any(map(self._holds, ast.iter_child_nodes(node)))
+
+    def _spread(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                self._assign(target, node.value)
+        elif isinstance(node, ast.AugAssign | ast.AnnAssign | ast.NamedExpr) and node.value:
+            self._assign(node.target, node.value)
+        elif isinstance(node, ast.For | ast.comprehension):
+            self._assign(node.target, node.iter)
+        elif isinstance(node, ast.Return | ast.Yield) and node.value and self._holds(node.value):
+            function = next((each for each in ancestors(node) if isinstance(each, Function)), None)
+            if function is not None:
+                self._holders |= {("result", function.name), self._callers.get(function.name)}
+        elif isinstance(node, ast.Call):
+            self._call(node)
+
+    def _assign(self, target: ast.AST, value: ast.AST) -> None:
+        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+            for each_target, each_value in zip(target.elts, value.elts):
+                self._assign(each_target, each_value)
+        elif self._holds(value):
+            self._store(target)
+
+    def _store(self, target: ast.AST) -> None:
+        if isinstance(target, ast.Name):
+            self._holders.add(_variable(target, target.id))
+        elif isinstance(target, ast.Attribute):
+            self._holders.add(("attribute", target.attr))
+        elif isinstance(target, ast.Subscript | ast.Starred):
+            self._store(target.value)
+        elif isinstance(target, ast.Call) and isinstance(target.func, ast.Attribute):
+            self._store(target.func.value)
+        elif isinstance(target, ast.Tuple | ast.List):
+            for element in target.elts:
+                self._store(element)
+
+    def _call(self, call: ast.Call) -> None:
+        positions = [position for position, argument in enumerate(call.args) if self._holds(argument)]
+        keywords = [keyword.arg for keyword in call.keywords if self._holds(keyword.value)]
+        if positions and isinstance(call.func, ast.Attribute) and call.func.attr in _STORING_METHODS:
+            self._store(call.func.value)
+        for keyword in call.keywords:
+            if positions and keyword.arg == "out":
+                self._store(keyword.value)
+        for function in self._functions.get(_callee(call), ()):
+            names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+            given = [*(names[position] for position in positions if position < len(names)), *keywords]
+            self._holders.update((function, name) for name in given)
+
+
+def _callee(call: ast.Call) -> str:
+    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+
+
+def _variable(node: ast.AST, name: str) -> tuple[ast.AST | None, str]:
+    scopes = (each for each in ancestors(node) if isinstance(each, Function))
+    return next((scope for scope in scopes if name in _bound_in(scope)), None), name
+
+
+@functools.lru_cache(maxsize=4096)
+def _bound_in(function: Function) -> frozenset[str]:
+    bound, outer = set(), set()
+    for node in ast.walk(function):
+        if isinstance(node, ast.arg):
+            bound.add(node.arg)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            bound.add(node.id)
+        elif isinstance(node, ast.Global | ast.Nonlocal):
+            outer.update(node.names)
+    return frozenset(bound - outer)

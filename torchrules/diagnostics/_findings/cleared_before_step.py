@@ -1,0 +1,65 @@
+"""Gradients were thrown away before the optimizer could use them."""
+
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._shared.starvation import LATE_STEPS
+from torchrules.diagnostics._findings._shared.wording import leaf_names, optimizer_name, phrase
+from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
+
+
+def check(case: Case) -> Iterator[Finding]:
+    for optimizer in case.run.optimizers:
+        leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if _is_wiped(leaf, case)]
+        name = optimizer_name(optimizer)
+        step = locate(optimizer.step_site, "the optimizer steps here")
+        if leaves:
+            case.claimed.update(leaves)
+            clearing = leaves[0].cleared or optimizer.cleared
+            yield CAUSE.finding(
+                leaf_names(leaves),
+                f"{phrase(leaves, 'is not updated', 'are not updated')}: the gradients are cleared before {name} steps",
+                "keep the order zero_grad(), backward(), step()",
+                locate(clearing and clearing.site, "the gradients are cleared here") or step,
+                step,
+            )
+        elif optimizer.cleared and _discards_most(optimizer, case):
+            yield CAUSE.finding(
+                [name],
+                f"most backward passes are cleared before {name} steps, so gradients do not accumulate",
+                "call zero_grad() only after step(), not for every batch",
+                locate(optimizer.cleared.site, "this clears gradients that were never applied"),
+                step,
+                severity="warning",
+            )
+
+
+def _is_wiped(leaf: Leaf, case: Case) -> bool:
+    if leaf.applied:
+        return leaf.wiped_steps >= LATE_STEPS
+    # Cleared between two backward passes, of which only the first reached it.
+    between = leaf.receipts > 1 and leaf.dry_steps > 1 and not any(leaf in cut.leaves for cut in case.cuts)
+    return leaf.wiped_steps > 0 or (between and leaf.cleared is not None and not leaf.asked)
+
+
+def _discards_most(optimizer: OptimizerFacts, case: Case) -> bool:
+    """The same line's gradients are applied now and then, and thrown away at least as often."""
+    if len(case.run.optimizers) > 1 or any(leaf.nonfinite_total or leaf.grad_read for leaf in optimizer.leaves):
+        return False
+    regular = optimizer.longest_pause * (optimizer.steps + 1) >= case.run.backward_passes >= optimizer.longest_pause * optimizer.steps
+    return regular and any(1 < applied <= optimizer.discarded.get(stack, 0) for stack, applied in optimizer.applied.items())
+
+
+CAUSE = Cause(
+    "cleared-before-step",
+    "not-updated",
+    "Gradients are cleared between backward and the optimizer's step.",
+    """
+    `zero_grad()` between `backward()` and `step()` leaves the optimizer nothing to apply. When gradients are
+    accumulated over several batches, clearing them for each batch keeps only the last.
+    """,
+    check=check,
+)

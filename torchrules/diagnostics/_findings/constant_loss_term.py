@@ -1,0 +1,68 @@
+"""A term was added to the loss after losing its graph."""
+
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.history import Cut, History, ancestry, leaves_behind
+from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._shared.terms import constant_terms, spine
+from torchrules.diagnostics._findings._shared.wording import leaf_names, phrase
+from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Pass, Value
+
+
+def check(case: Case) -> Iterator[Finding]:
+    for during in case.passes:
+        for term, total in constant_terms(during):
+            cut = _cut_in(term, total, during, case)
+            if cut is None:
+                continue
+            trained = [leaf for leaf in dict.fromkeys(leaves_behind(cut.source)) if case.is_trained(leaf)]
+            _, blame = case.blame(cut)
+            # A baseline is subtracted, and is meant to be a constant.
+            is_baseline = "sub" in total.op and (cut.value.grad_off or cut.value.op == "detach")
+            if is_baseline or during.received.isdisjoint(trained):
+                continue
+            yield CAUSE.finding(
+                leaf_names(trained),
+                "a term of the loss is a constant: " + phrase(trained, "gets no gradient from it", "get no gradient from it"),
+                blame.hint.partition("; to freeze")[0],
+                blame.location,
+                locate(total.site, "it is added to the loss here"),
+                *blame.related,
+                severity="warning",
+            )
+
+
+def _cut_in(term: Value, total: Value, during: Pass, case: Case) -> Cut | None:
+    if term is total:
+        escapes = [each for each in during.escapes if each.epoch == total.epoch and _is_users(each) and _is_users(total)]
+        start = [escape for escape in escapes if case.links.connects(escape, total)]
+    else:
+        start = [term]
+    cut = next(History(during, case.links, start).all_cuts(), None) if start else None
+    if cut is None or cut.value.derivative or cut.value.epoch != total.epoch or (cut.guessed and not term.foreign):
+        return None
+    # `loss + (other - loss).detach()` and running means change the value that is reported, on purpose.
+    scalars = ancestry([cut.source], lambda value, _: value.scalar)
+    earlier = {value for value in spine(during) if value.serial < cut.value.serial and not value.leaf}
+    return cut if earlier.isdisjoint(scalars) else None
+
+
+def _is_users(value: Value) -> bool:
+    return next((site.whose for site in value.stack if site.whose != "torch"), None) == "user"
+
+
+CAUSE = Cause(
+    "constant-loss-term",
+    "grad-wrong",
+    "A term is added to the loss after it has lost its graph.",
+    """
+    A term that went through `.item()`, `.data`, NumPy or `torch.tensor(...)` changes the number that is
+    printed and nothing else. The other terms still train the model, so there is no error.
+
+    Add the tensor itself. If the term is only for the log, add it there.
+    """,
+    check=check,
+)

@@ -1,0 +1,34 @@
+"""Values were copied into other tensors, which took the gradient."""
+
+from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._shared.source import locate
+
+
+def blame(cut: Cut) -> Blame | None:
+    stretch = cut.lost_stretch()
+    if cut.inside("deepcopy") or cut.value.op == "__deepcopy__":
+        hint = "run the original with torch.func.functional_call, or copy the gradients back to it"
+        return Blame(locate(cut.site, "the gradients go to this copy"), hint)
+    written = next((value for value in stretch if value.op == "overwrite"), None)
+    if written is None:
+        return None
+    return Blame(
+        locate(written.site, "this copies the values and not their history"),
+        "pass the computed tensors to torch.func.functional_call, or use them directly with torch.nn.functional",
+        [locate(cut.site, "the graph ends here")],
+    )
+
+
+CAUSE = Cause(
+    "copied-values",
+    "grad-none",
+    "Values are copied into other parameters, and their history is not.",
+    """
+    `copy.deepcopy`, `load_state_dict`, `p.data = w` and `p.data.copy_(w)` move numbers into a leaf. The
+    gradient stops at that leaf, and never gets to what the numbers came from.
+
+    To run a module with computed weights, use `torch.func.functional_call(module, weights, args)`.
+    """,
+    blame=blame,
+)

@@ -1,0 +1,34 @@
+"""A backward returned a gradient of another dtype than its input's."""
+
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.wording import backward_returns_at, defined_at
+from torchrules.diagnostics._model import Finding
+
+
+def check(case: Case) -> Iterator[Finding]:
+    for rule in case.rules:
+        if rule.other_dtype is not None and rule.whose == "user":
+            expected, returned = rule.other_dtype
+            yield CAUSE.finding(
+                [rule.name],
+                f"{rule.name}.backward returns {returned} for an input of {expected}",
+                "compute the gradient in the input's dtype, or cast it with .to(x.dtype)",
+                backward_returns_at(rule, "autograd casts this"),
+                defined_at(rule),
+                severity="note",
+            )
+
+
+CAUSE = Cause(
+    "gradient-dtype",
+    "unstable",
+    "A backward returns another dtype than its input has.",
+    """
+    Autograd casts the gradient without a word. A wider dtype, often from NumPy, costs time and memory; a
+    narrower one loses precision. This is always a note.
+    """,
+    check=check,
+)

@@ -1,0 +1,31 @@
+"""A value became Python numbers and came back."""
+
+from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.cuts import returns_at
+from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._shared.source import locate
+
+_SPELLINGS = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()", "__int__": "int()", "__complex__": "complex()", "__reduce_ex__": "pickling"}
+
+
+def blame(cut: Cut) -> Blame | None:
+    escape = next((value for value in cut.lost_stretch() if value.op in _SPELLINGS), None)
+    if escape is None:
+        return None
+    hint = f"keep the tensor here, and use {_SPELLINGS[escape.op]} only for logging"
+    if escape.op == "__float__":
+        hint = "keep the tensor: use torch's functions in place of float() and math, and torch.stack to join scalars"
+    return Blame(locate(cut.site, "the graph is cut here"), hint, [returns_at(cut), locate(escape.site, "the value leaves torch here")])
+
+
+CAUSE = Cause(
+    "left-through-python",
+    "grad-none",
+    "A value becomes a Python number or list on its way to the loss.",
+    """
+    `.item()`, `.tolist()`, `float()` and the functions of `math` give plain numbers with no history.
+
+    Compute the loss from tensors, and convert only what you log.
+    """,
+    blame=blame,
+)

@@ -1,0 +1,38 @@
+"""The script expects a `.grad` on a tensor that is the result of an op."""
+
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.history import leaves_behind
+from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._model import Finding
+
+
+def check(case: Case) -> Iterator[Finding]:
+    for read, (value, name) in case.run.non_leaf_reads.items():
+        case.claimed.update(leaf for leaf in leaves_behind(value) if not leaf.optimizers)
+        is_update = any(parent.gradient_of for parent in value.parents)
+        yield CAUSE.finding(
+            [name] if name else [],
+            f"{name or 'the tensor'} is not a leaf, so its .grad is None",
+            "update it in place, under torch.no_grad()"
+            if is_update
+            else "apply requires_grad_() last, after any cast or scaling; for an intermediate value call retain_grad()",
+            locate(value.site or read, "this makes a new tensor, which is not a leaf"),
+            locate(read, "its .grad is read here"),
+        )
+
+
+CAUSE = Cause(
+    "non-leaf",
+    "grad-none",
+    "The .grad of a tensor that is not a leaf is read, and is None.",
+    """
+    Backward fills `.grad` only for leaves. `w = w - lr * w.grad`, `w.to(...)` and `0.1 * w` all make a new
+    tensor with a history, whose gradient passes on to the old one.
+
+    Update in place under `torch.no_grad()`, and make a tensor require grad only after it has its final form.
+    """,
+    check=check,
+)

@@ -1,0 +1,33 @@
+"""A reentrant checkpoint was given nothing that requires grad."""
+
+from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._shared.source import locate
+
+
+def blame(cut: Cut) -> Blame | None:
+    call = cut.value.call
+    if call is None or call.rule.name != "CheckpointFunction" or call.grad_off:
+        return None
+    if cut.value.tracked:
+        hint = "pass use_reentrant=False, under which the doctor can also see inside the checkpoint"
+        return Blame(locate(cut.site, "the gradient is lost inside this checkpoint"), hint)
+    return Blame(
+        locate(cut.site, "no input of the checkpoint requires grad, so it makes no graph"),
+        "pass use_reentrant=False, or make an input require grad",
+    )
+
+
+CAUSE = Cause(
+    "reentrant-checkpoint",
+    "grad-none",
+    "A reentrant checkpoint has no input that requires grad.",
+    """
+    With `use_reentrant=True` a checkpoint joins the graph only through its tensor arguments. After a frozen
+    embedding none of them requires grad, and the parameters inside get nothing.
+
+    Pass `use_reentrant=False`. In Transformers, that goes in `gradient_checkpointing_kwargs`; or call
+    `model.enable_input_require_grads()`.
+    """,
+    blame=blame,
+)

@@ -1,0 +1,44 @@
+"""Tensors reached a Function inside a container."""
+
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.cuts import cut_finding, idle_rule_cuts
+from torchrules.diagnostics._findings._shared.history import Cut, leaves_behind
+from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._model import Finding
+
+
+def check(case: Case) -> Iterator[Finding]:
+    for _, cut in idle_rule_cuts(case):
+        found = blame(cut)
+        if found and not any(leaf in case.starved for leaf in leaves_behind(cut.source)):
+            yield cut_finding(case, CAUSE, found, cut)
+
+
+def blame(cut: Cut) -> Blame | None:
+    call = cut.value.call
+    if call is None or cut.source not in call.hidden or call.rule.is_rule or call.grad_off:
+        return None
+    name = call.rule.name
+    return Blame(
+        locate(cut.site, "autograd does not look inside lists, tuples or dicts"),
+        f"pass each tensor as its own argument, as in {name}.apply(*tensors), or write a torchrules.Rule, which takes containers",
+        message=f"{name} is given tensors inside a container",
+    )
+
+
+CAUSE = Cause(
+    "rule-input-hidden",
+    "rule-bypassed",
+    "Tensors reach a Function inside a list, tuple or dict.",
+    """
+    `Function.apply` connects only the arguments that are themselves tensors. Those in a container get no
+    gradient, and if there are no others, `backward` never runs.
+
+    Unpack the container and return one gradient for each tensor. A `torchrules.Rule` accepts any structure.
+    """,
+    check=check,
+    blame=blame,
+)

@@ -1,0 +1,72 @@
+"""A Function cannot do what a transform asked of it."""
+
+import re
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
+from torchrules.diagnostics._findings._shared.cause import Cause
+from torchrules.diagnostics._findings._shared.source import definition_of, locate, locate_node
+from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings.second_order_wrong import differentiated_twice
+from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Crash, RuleFacts, user_site
+
+_UNDER_VMAP = re.compile(r"vmap|[Bb]atching rule|BatchedTensor|functorch|doesn't have storage|data pointer")
+
+
+def check(case: Case) -> Iterator[Finding]:
+    crash = case.run.crash
+    if crash is not None and crash.rule is not None and crash.rule not in case.claimed:
+        yield from _refusal(crash, crash.rule)
+    refused_twice = crash is not None and "once_differentiable" in crash.message
+    for rule in case.rules:
+        if rule.once_differentiable and rule.built_graph and (refused_twice or differentiated_twice(rule, case)):
+            case.claimed.add(rule)
+            code = rule.methods["backward"]
+            function = definition_of(code) if rule.whose == "user" else None
+            marker = function and locate_node(code.co_filename, function.decorator_list[-1] if function.decorator_list else function, "this forbids a second derivative")
+            yield CAUSE.finding(
+                [rule.name],
+                f"{rule.name} is once_differentiable, but its gradient is differentiated again",
+                "remove the decorator if backward uses only torch ops on saved inputs, or write a torchrules.Rule",
+                marker or next((locate(site) for site in rule.calls), None),
+                defined_at(rule),
+                locate(user_site(crash.stack), "backward ran here") if crash else None,
+            )
+
+
+def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Finding]:
+    inside = next((site for site in crash.stack if site.code in rule.methods.values()), None)
+    if crash.method == "jvp" and "jvp" not in rule.methods:
+        problem = "has no jvp, so it does not work in forward mode"
+    elif "setup_context" in crash.message and "setup_context" not in rule.methods:
+        problem = "takes ctx in forward, so torch.func refuses it"
+    elif crash.under_transform and _UNDER_VMAP.search(crash.message):
+        problem = "cannot run under this torch.func transform" if inside else "has no vmap rule"
+    else:
+        return
+    call = locate(user_site(crash.stack), "it fails here")
+    own = locate(inside, "this fails under the transform") or defined_at(rule)
+    yield CAUSE.finding(
+        [rule.name],
+        f"{rule.name} {problem}",
+        f"use torchrules.from_function({rule.name}).apply, or write it as a torchrules.Rule, which works in every mode",
+        own if rule.whose == "user" else call,
+        call,
+        defined_at(rule),
+    )
+
+
+CAUSE = Cause(
+    "transform-unsupported",
+    "transform-unsupported",
+    "A Function fails under vmap, forward mode or double backward.",
+    """
+    An `autograd.Function` needs `setup_context` for `torch.func`, a `jvp` for forward mode, a `vmap` rule for
+    batching, and a differentiable `backward` for second derivatives.
+
+    A `torchrules.Rule` derives all of these from one derivative, and `torchrules.from_function(Fn)` does so
+    for a Function that you cannot edit.
+    """,
+    check=check,
+)

@@ -1,0 +1,433 @@
+"""The records that the recorder writes and the findings read. They hold no tensor, and need no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from types import CodeType
+from typing import Literal
+
+from torchrules.diagnostics._model import RuleCounts
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """One instruction of Python code. Sites are interned, so the same place is the same object."""
+
+    code: CodeType
+    #: The instruction's offset, or -1 where only the line is known.
+    offset: int
+    line: int
+    whose: Literal["user", "library", "torch"]
+
+
+#: Innermost first.
+Stack = tuple[Site, ...]
+
+
+def user_sites(stack: Stack) -> list[Site]:
+    return [site for site in stack if site.whose == "user"]
+
+
+def user_site(stack: Stack) -> Site | None:
+    return next((site for site in stack if site.whose == "user"), None)
+
+
+class Health(IntEnum):
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+@dataclass(eq=False, slots=True)
+class Reading:
+    """The largest absolute value in a tensor, filled in when the backward pass is over."""
+
+    size: float | None = None
+
+    @property
+    def health(self) -> Health:
+        if self.size is None or self.size < float("inf"):
+            return Health.FINITE
+        return Health.INFINITE if self.size == float("inf") else Health.NAN
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    """The result of one op, and what it was computed from, whether or not autograd knows that."""
+
+    op: str
+    #: The innermost line of the user's code.
+    site: Site | None
+    parents: tuple[Value, ...]
+    #: Autograd follows it.
+    tracked: bool
+    #: It depends on something that autograd follows.
+    live: bool
+    serial: int
+    #: How many backward passes came before it.
+    epoch: int
+    module: ModuleFacts | None = None
+    #: Set if it is a leaf, which has parents only if it was made from, or overwritten by, other values.
+    leaf: Leaf | None = None
+    #: Kept only where a history may have ended or a number may have come in.
+    stack: Stack = ()
+    #: Where grad mode was turned off, if it was off.
+    grad_off: GradSwitch | None = None
+    call: RuleCall | None = None
+    #: It was computed by a rule's `forward`, called as a plain function.
+    bypass: Bypass | None = None
+    #: An operand came from outside torch: a nonzero Python float, or an array, list or unknown tensor.
+    foreign: Literal["number", "data"] | None = None
+    #: It is computed from this leaf's `.grad`.
+    gradient_of: Leaf | None = None
+    #: It is the result of this `autograd.grad`.
+    derivative: Derivative | None = None
+    hook: Site | None = None
+    scalar: bool = False
+    floating: bool = True
+    used: bool = False
+    reading: Reading | None = None
+    operand_readings: tuple[Reading, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class GradSwitch:
+    """Where `no_grad`, `inference_mode` or `set_grad_enabled` took effect."""
+
+    site: Site | None
+    kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
+    #: The function that it decorates.
+    decorated: CodeType | None = None
+
+
+@dataclass(eq=False)
+class Derivative:
+    """One call of `autograd.grad`, seen from its results."""
+
+    create_graph: bool
+    of_parameters: bool
+    of_leaves: bool
+    rules: set[RuleFacts]
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A tensor that can be trained."""
+
+    born: Stack
+    born_at: int
+    is_parameter: bool
+    shape: tuple[int, ...]
+    name: str | None = None
+    #: The `id` of its tensor, while that lives.
+    identity: int = 0
+    trainable: bool = True
+    #: The module that registered it, and its name there.
+    owner: ModuleFacts | None = None
+    attribute: str = ""
+    #: A module that keeps it in a plain attribute or container, and that attribute.
+    keeper: ModuleFacts | None = None
+    kept_as: str = ""
+    #: It was made while this module ran.
+    born_in: ModuleFacts | None = None
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+
+    receipts: int = 0
+    last_receipt: int = 0
+    #: It was among the `inputs` of a backward pass, or the script read its `.grad`.
+    asked: bool = False
+    grad_read: bool = False
+    grad_was_missing: bool = False
+
+    #: The sizes of its gradient, in sampled passes.
+    sizes: list[tuple[int, float]] = field(default_factory=list)
+    measured: int = 0
+    zero_streak: int = 0
+    zero_origin: Origin | None = None
+    nonfinite_streak: int = 0
+    nonfinite_total: int = 0
+    nonfinite_pass: Pass | None = None
+    nonfinite_applied: bool = False
+
+    #: Optimizer steps that found a gradient, and the pass before the last of them.
+    applied: int = 0
+    last_applied: int = 0
+    #: A gradient was there although no backward pass was seen to bring it.
+    fed_by_hand: bool = False
+    #: Steps in a row that found no gradient, because none came or because it was cleared.
+    dry_steps: int = 0
+    longest_dry: int = 0
+    wiped_steps: int = 0
+    was_missing: bool = False
+    cleared: Clearing | None = None
+
+    #: How often its values were compared with earlier ones, and the last pass by which they differed.
+    comparisons: int = 0
+    last_change: int | None = None
+    all_zero: bool = False
+    #: It was copied or loaded from other values.
+    loaded: bool = False
+    #: Where the script computed `leaf - step * leaf.grad` out of place.
+    update: Site | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Clearing:
+    site: Site | None
+    after_pass: int
+
+
+@dataclass(eq=False)
+class OptimizerFacts:
+    kind: str
+    born: Stack
+    born_at: int
+    name: str | None = None
+    groups: list[list[Leaf]] = field(default_factory=list)
+    steps: int = 0
+    #: Calls of `GradScaler.step`, which may rightly skip the step.
+    scaler_steps: int = 0
+    last_step_after: int = 0
+    longest_pause: int = 0
+    step_site: Site | None = None
+    #: The stacks of the backward passes that came just before its steps.
+    follows: set[Stack] = field(default_factory=set)
+    cleared: Clearing | None = None
+    #: By the stack of a backward pass, how often its gradients were applied, and how often thrown away.
+    applied: dict[Stack, int] = field(default_factory=dict)
+    discarded: dict[Stack, int] = field(default_factory=dict)
+    #: Clearings of unapplied gradients since the last step.
+    recent_discards: list[Stack] = field(default_factory=list)
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return [leaf for group in self.groups for leaf in group]
+
+
+@dataclass(eq=False)
+class Mention:
+    """A line that names a rule, in a module's `forward` or in a hook."""
+
+    rule: RuleFacts
+    site: Site
+    in_hook: bool
+
+
+@dataclass(eq=False)
+class ModuleFacts:
+    cls: type
+    #: Whose code its class is.
+    whose: str
+    name: str | None = None
+    parent: ModuleFacts | None = None
+    attribute: str = ""
+    children: list[ModuleFacts] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
+    container: Literal["list", "dict"] | None = None
+    training: bool = True
+    #: The epochs in which it was seen to be called; `None` if its calls cannot be seen.
+    calls: set[int] | None = field(default_factory=set)
+    call_site: Site | None = None
+    #: Where its `forward` was called directly, with hooks registered.
+    direct_call: Site | None = None
+    ran_directly: bool = False
+    mention: Mention | None = None
+    #: Where it took torch's fused path, and so ran none of its children.
+    fused_at: Site | None = None
+    #: It chose what to run from the value of a tensor.
+    branches: bool = False
+    is_program: bool = False
+
+    @property
+    def root(self) -> ModuleFacts:
+        return self.lineage[-1]
+
+    @property
+    def lineage(self) -> list[ModuleFacts]:
+        """Itself, its parent, and so on."""
+        found = [self]
+        while found[-1].parent is not None and found[-1].parent not in found:
+            found.append(found[-1].parent)
+        return found
+
+    def family(self) -> list[ModuleFacts]:
+        """Itself and everything beneath it."""
+        found = [self]
+        for member in found:
+            found += [child for child in member.children if child is not self]
+        return found
+
+
+@dataclass(eq=False)
+class RuleFacts:
+    """A `Rule` or an `autograd.Function`."""
+
+    name: str
+    whose: Literal["user", "library", "torch"]
+    is_rule: bool
+    #: The code of the methods that were written.
+    methods: dict[str, CodeType]
+    counts: RuleCounts
+    #: The last backward pass in which its derivative ran.
+    last_fired: int = 0
+    once_differentiable: bool = False
+    #: Its backward changed a cotangent in place.
+    mutated_cotangent: bool = False
+    #: Its backward ran under `create_graph`.
+    built_graph: bool = False
+    #: Under `create_graph`, its backward returned a result with no history from a cotangent with one.
+    backward_left_graph: bool = False
+    #: An input's dtype, and that of the gradient returned for it.
+    other_dtype: tuple[str, str] | None = None
+    #: Where it was applied under two forward-mode transforms.
+    nested_jvp: Stack = ()
+    dropped: list[Dropping] = field(default_factory=list)
+    #: Where it broke a compiled graph, and why.
+    graph_break: tuple[Site | None, str] | None = None
+    #: Where it was traced again and again, how often, and the code that was recompiled.
+    retraced: tuple[Site | None, int, CodeType] | None = None
+    recompile_reasons: list[str] = field(default_factory=list)
+    #: Where its `forward` was fetched as an attribute, or traced by Dynamo, outside `apply`.
+    fetched: list[Site] = field(default_factory=list)
+    inlined: Site | None = None
+    comparisons: list[Comparison] = field(default_factory=list)
+    #: The last call at each site.
+    calls: dict[Site | None, RuleCall] = field(default_factory=dict)
+
+    @property
+    def has_derivative(self) -> bool:
+        return self.is_rule or not self.methods.keys().isdisjoint(("backward", "vjp", "jvp"))
+
+    @property
+    def never_fired(self) -> bool:
+        return self.counts.vjp == 0 and self.counts.jvp == 0
+
+
+@dataclass(eq=False)
+class RuleCall:
+    rule: RuleFacts
+    stack: Stack
+    #: By position; `None` for an argument that is not a tensor with a known origin.
+    inputs: list[Value | None]
+    grad_off: GradSwitch | None
+    #: Tensors inside a list, tuple or dict, where autograd does not look.
+    hidden: list[Value] = field(default_factory=list)
+    #: Tensors that `forward` used without being given them, each with the line that did.
+    captured: dict[Value, Site | None] = field(default_factory=dict)
+    outputs: list[Value] = field(default_factory=list)
+    #: The inputs for which the backward returned `None`.
+    refused: set[Value] = field(default_factory=set)
+    dtypes: list[object] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class Dropping:
+    """A tool traced through a Function's forward and left its backward behind."""
+
+    tool: Literal["compile", "export", "fx"]
+    applied: Site | None
+    traced: Site | None
+    epoch: int
+
+
+@dataclass(eq=False)
+class Bypass:
+    rule: RuleFacts
+    stack: Stack
+
+
+@dataclass(eq=False)
+class Comparison:
+    """One real run of a backward, against finite differences."""
+
+    order: int
+    argument: int
+    claimed: float
+    measured: float
+    #: Why the difference looks deliberate, if it does.
+    surrogate: str | None = None
+
+
+@dataclass(eq=False)
+class Origin:
+    """The graph node where a gradient became zero or non-finite."""
+
+    node: str
+    value: Value | None
+    #: A hook on the node's output did it, or gradients cancelled there.
+    before_node: bool = False
+    #: The pass was not traced, so this is an inference: the size of the graph and the node's place in it.
+    guessed: tuple[int, int] | None = None
+
+
+@dataclass(eq=False)
+class Pass:
+    """One backward pass that was checked. Only a traced one has values."""
+
+    index: int
+    stack: Stack
+    accumulates: bool
+    #: It was given `inputs`, and leaves other tensors alone.
+    selective: bool
+    scaled: bool
+    roots: list[Value] = field(default_factory=list)
+    #: The values that autograd could get to from the roots.
+    reached: set[Value] = field(default_factory=set)
+    received: set[Leaf] = field(default_factory=set)
+    #: The `inputs`, each with the record that follows it from pass to pass.
+    asked: dict[Value, Leaf] = field(default_factory=dict)
+    #: Values that left for Python or NumPy before it.
+    escapes: list[Value] = field(default_factory=list)
+    calls: list[RuleCall] = field(default_factory=list)
+    #: How many traced passes it stands for.
+    alike: int = 1
+    failed: bool = False
+    #: No root had a graph.
+    graphless: bool = False
+    grad_off: GradSwitch | None = None
+    loss: Health = Health.FINITE
+    nonfinite_origin: Origin | None = None
+
+
+@dataclass(eq=False)
+class Crash:
+    """The exception that ended the script."""
+
+    kind: type
+    message: str
+    stack: Stack
+    #: The Function in whose `apply`, `backward` or `jvp` it was raised.
+    rule: RuleFacts | None = None
+    method: str = ""
+    under_transform: bool = False
+
+
+@dataclass(eq=False)
+class Run:
+    """Everything recorded."""
+
+    backward_passes: int = 0
+    traced_passes: int = 0
+    #: Something was differentiated in forward mode, or inside compiled code.
+    differentiated_otherwise: bool = False
+    compiled_calls: int = 0
+    passes: list[Pass] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
+    modules: list[ModuleFacts] = field(default_factory=list)
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
+    #: By the line that read it: a non-leaf whose `.grad` was `None`, and its name.
+    non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
+    #: Custom ops that took a tangent and gave none.
+    lost_tangents: dict[str, Stack] = field(default_factory=dict)
+    #: For each size of graph that was traced, the line of each node.
+    node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
+    unseen: list[str] = field(default_factory=list)
+    #: It has not run to its end: it crashed, was stopped, or is still going.
+    cut_short: bool = True
+    crash: Crash | None = None
+
+    def could_not_see(self, what: str) -> None:
+        if what not in self.unseen:
+            self.unseen.append(what)

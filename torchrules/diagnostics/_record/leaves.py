@@ -1,0 +1,116 @@
+"""The trainable tensors: where each was born, what gradient it got, and whether it changed."""
+
+import itertools
+
+import torch
+
+from torchrules._torch.probes import version
+from torchrules.diagnostics._record.facts import Health, Leaf, Pass, Reading, Run, Stack
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: Sampled gradient sizes kept for each leaf.
+MOST_SIZES = 64
+
+
+class Leaves:
+    def __init__(self, run: Run) -> None:
+        self.table: WeakTable[Leaf] = WeakTable()
+        self.clock = itertools.count(1)
+        self._run = run
+        self._listed: set[Leaf] = set()
+        self._states: WeakTable[tuple[int, float | None]] = WeakTable()
+        self._prune_at = 4096
+
+    def of(self, tensor: torch.Tensor, born: Stack = ()) -> Leaf:
+        leaf = self.table.get(tensor)
+        if leaf is None:
+            shape = () if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
+            leaf = Leaf(born, next(self.clock) if born else 0, isinstance(tensor, torch.nn.Parameter), shape)
+            self.remember(tensor, leaf)
+        return leaf
+
+    def remember(self, tensor: torch.Tensor, leaf: Leaf) -> None:
+        self.table.set(tensor, leaf)
+        leaf.identity = id(tensor)
+
+    def tensor_of(self, leaf: Leaf) -> torch.Tensor | None:
+        tensor: torch.Tensor | None = self.table.owner_at(leaf.identity)
+        return tensor if tensor is not None and self.table.get(tensor) is leaf else None
+
+    def enlist(self, leaf: Leaf) -> Leaf:
+        """Make it part of the run's record, which outlives the tensor."""
+        if leaf not in self._listed:
+            if len(self._listed) >= self._prune_at:
+                self._prune()
+            self._listed.add(leaf)
+            self._run.leaves.append(leaf)
+        return leaf
+
+    def _prune(self) -> None:
+        """Scripts that make new leaves on every step must not fill the memory."""
+        alive = {leaf for _, leaf in self.table.items()}
+        leaves = self._run.leaves
+        leaves[1024:] = [leaf for leaf in leaves[1024:] if leaf in alive or leaf.measured > 1]
+        self._listed = set(leaves)
+        self._prune_at = 2 * len(leaves) + 1024
+
+    def forget(self, tensor: torch.Tensor) -> Leaf | None:
+        self._states.pop(tensor)
+        return self.table.pop(tensor)
+
+    def watch_values(self, meter: Meter, *, thoroughly: bool) -> list[tuple[torch.Tensor, Leaf, Reading | None]]:
+        """Start to compare the leaves that no optimizer is known to be updating with their earlier selves."""
+        watched = [
+            (tensor, leaf)
+            for tensor, leaf in self.table.items()
+            if leaf in self._listed
+            and (leaf.dry_steps or leaf.zero_streak or (not leaf.applied and leaf.last_change is None))
+            and tensor.requires_grad
+            and not torch.nn.parameter.is_lazy(tensor)
+        ]
+        # Writes through `.data` and fused kernels leave the version alone.
+        readings = meter.fingerprints(tensor for tensor, _ in watched) if thoroughly else [None] * len(watched)
+        return [(tensor, leaf, reading) for (tensor, leaf), reading in zip(watched, readings)]
+
+    def note_changes(self, watched: list[tuple[torch.Tensor, Leaf, Reading | None]], index: int) -> None:
+        for tensor, leaf, reading in watched:
+            before = self._states.get(tensor)
+            fingerprint = None if reading is None else reading.size
+            if fingerprint is not None:
+                leaf.all_zero = fingerprint == 0
+            if before is not None:
+                comparable = before[1] is not None and fingerprint is not None
+                leaf.comparisons += comparable
+                if before[1] != fingerprint if comparable else before[0] != version(tensor):
+                    leaf.last_change = index
+                fingerprint = before[1] if fingerprint is None else fingerprint
+            self._states.set(tensor, (version(tensor), fingerprint))
+
+    def clear(self) -> None:
+        self.table.clear()
+        self._states.clear()
+
+
+def note_gradient(leaf: Leaf, reading: Reading | None, during: Pass) -> None:
+    leaf.receipts += 1
+    leaf.last_receipt = during.index
+    if reading is None or reading.size is None:
+        return
+    leaf.measured += 1
+    if leaf.measured <= MOST_SIZES // 2 or during.index - leaf.sizes[-1][0] > during.index // 16:
+        leaf.sizes.append((during.index, reading.size))
+        if len(leaf.sizes) > MOST_SIZES:
+            del leaf.sizes[1::2]
+    if reading.size == 0:
+        leaf.zero_streak += 1
+    else:
+        leaf.zero_streak, leaf.zero_origin = 0, None
+    if reading.health is Health.FINITE:
+        leaf.nonfinite_streak = 0
+        leaf.nonfinite_applied = False
+        return
+    if not leaf.nonfinite_streak:
+        leaf.nonfinite_pass = during
+    leaf.nonfinite_streak += 1
+    leaf.nonfinite_total += 1

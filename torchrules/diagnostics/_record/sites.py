@@ -1,0 +1,132 @@
+"""From frames to sites, and whose code each is."""
+
+import contextlib
+import os
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any, Literal
+
+import torch
+
+import torchrules
+from torchrules._torch.op_mode import STAND_IN
+from torchrules.diagnostics._record.facts import Site, Stack
+
+Whose = Literal["user", "library", "torch", "ours"]
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OURS = os.path.dirname(torchrules.__file__) + os.sep
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_TYPED_IN = ("<stdin>", "<string>", "<console>", "<ipython-input", "<python-input", "<doctest")
+_INSTALLED = {"site-packages", "dist-packages"}
+
+_files: dict[str, Whose] = {}
+_sites: dict[tuple[int, int], Site] = {}
+
+
+def whose_file(file: str) -> Whose:
+    known = _files.get(file)
+    if known is None:
+        known = _files[file] = _classify(file)
+    return known
+
+
+def _classify(file: str) -> Whose:
+    if file.startswith((_OURS, "<torchrules")):
+        return "ours"
+    if file.startswith((_TORCH, "<eval_with_key", "<frozen")) or "torchinductor_" in file:
+        return "torch"
+    if file.startswith("<"):
+        return "user" if file.startswith(_TYPED_IN) else "library"
+    if not _INSTALLED.isdisjoint(file.split(os.sep)) or file.startswith(_STDLIB):
+        return "library"
+    # Launchers such as `pytest` and `torchrules` sit beside the interpreter.
+    return "library" if os.path.dirname(file) == os.path.dirname(sys.executable) and not file.endswith(".py") else "user"
+
+
+def whose_class(cls: type) -> Literal["user", "library", "torch"]:
+    if cls.__module__.partition(".")[0] == "torch":
+        return "torch"
+    codes = [code for member in vars(cls).values() if (code := code_of(member))]
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    files = [code.co_filename for code in codes] or [file or "<stdin>"]
+    return "user" if any(whose_file(each) == "user" for each in files) else "library"
+
+
+def code_of(member: Any) -> CodeType | None:
+    """The code that was written for a function or method, beneath its decorators."""
+    for _ in range(16):
+        if isinstance(member, staticmethod | classmethod):
+            member = member.__func__
+        elif type(member).__name__ in ("function", "method") and hasattr(member, "__wrapped__"):
+            member = member.__wrapped__
+        else:
+            break
+    return member.__code__ if type(member).__name__ in ("function", "method") else None
+
+
+def _intern(code: CodeType, offset: int, line: int) -> Site:
+    whose = whose_file(code.co_filename)
+    site = Site(code, offset, line, "library" if whose == "ours" else whose)
+    return _sites.setdefault((id(code), offset if offset >= 0 else -line), site)
+
+
+def site_of(frame: FrameType) -> Site:
+    code = frame.f_code
+    return _sites.get((id(code), frame.f_lasti)) or _intern(code, frame.f_lasti, frame.f_lineno or 1)
+
+
+def site_at(code: CodeType, line: int, offset: int = -1) -> Site:
+    return _intern(code, offset, line)
+
+
+def forget_sites() -> None:
+    _sites.clear()
+
+
+def user_frame(frame: FrameType | None) -> FrameType | None:
+    while frame is not None:
+        code = frame.f_code
+        if (_files.get(code.co_filename) or whose_file(code.co_filename)) == "user" and code.co_name != STAND_IN:
+            break
+        frame = frame.f_back
+    return frame
+
+
+def nearest_user_site(frame: FrameType | None) -> Site | None:
+    found = user_frame(frame)
+    return None if found is None else site_of(found)
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    """Outwards, without the doctor's own."""
+    while frame is not None:
+        code = frame.f_code
+        if whose_file(code.co_filename) != "ours" and code.co_name != STAND_IN:
+            yield frame
+        frame = frame.f_back
+
+
+def stack_from(frame: FrameType | None) -> Stack:
+    return tuple(map(site_of, frames_from(frame)))
+
+
+def current_stack() -> Stack:
+    return stack_from(sys._getframe(1))
+
+
+@contextlib.contextmanager
+def variables_of(frame: FrameType) -> Iterator[Any]:
+    """A frame's variables. Before Python 3.13, reading them leaves a copy that would keep tensors alive."""
+    is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & 1  # CO_OPTIMIZED
+    if is_copy and not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+        yield {}  # The function may hold that very copy.
+        return
+    variables = frame.f_locals
+    try:
+        yield variables
+    finally:
+        if is_copy and frame.f_trace is None:
+            variables.clear()

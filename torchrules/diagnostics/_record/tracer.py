@@ -1,0 +1,346 @@
+"""Follows values through ops, one `Value` for each."""
+
+import os
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._torch.autograd_graph import custom_op_name, in_backward, next_node_number
+from torchrules._torch.probes import in_forward_mode, is_recording_program, unbatched, view_base
+from torchrules.diagnostics._record import op_kinds as kinds
+from torchrules.diagnostics._record.counting import replaying
+from torchrules.diagnostics._record.direct_calls import DirectCalls
+from torchrules.diagnostics._record.facts import Clearing, GradSwitch, Reading, Run, Site, Value
+from torchrules.diagnostics._record.leaves import Leaves
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.naming import name_in_frame
+from torchrules.diagnostics._record.provenance import Provenance
+from torchrules.diagnostics._record.sites import (
+    nearest_user_site,
+    site_of,
+    stack_from,
+    user_frame,
+    whose_file,
+)
+
+Finish = Callable[[Any], None]
+
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
+_UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
+#: How far into a nested list the search for tensors goes.
+_MOST_ITEMS = 4096
+
+
+class Operands:
+    """The tensors among some arguments, and whether anything else there could carry values."""
+
+    __slots__ = ("foreign", "tensors")
+
+    def __init__(self, arguments: Any) -> None:
+        self.tensors: list[Tensor] = []
+        self.foreign: Any = None
+        self._add(arguments, 0)
+
+    def _add(self, items: Any, depth: int) -> None:
+        for item in items:
+            if isinstance(item, Tensor):
+                self.tensors.append(item)
+            elif isinstance(item, float):
+                if item and (depth or not self.foreign):
+                    self.foreign = "data" if depth else "number"
+            elif isinstance(item, list | tuple | dict):
+                if depth < 4:
+                    nested = list(item.values()) if isinstance(item, dict) else item
+                    plain = len(nested) > _MOST_ITEMS and not isinstance(nested[0], Tensor)
+                    self._add(nested[:1] if plain else nested, depth + 1)
+            elif type(item).__module__ == "numpy":
+                self.foreign = "data" if getattr(item, "ndim", 0) else self.foreign or "number"
+
+
+class Tracer:
+    def __init__(self, run: Run, leaves: Leaves, values: Provenance, meter: Meter, direct: DirectCalls) -> None:
+        #: Measure every op, not only those that can make a NaN from ordinary numbers.
+        self.thorough = True
+        self._run = run
+        self._leaves = leaves
+        self._values = values
+        self._meter = meter
+        self._direct = direct
+        self._escapes: list[Value] = []
+        self._earlier_escapes: dict[Site | None, Value] = {}
+        self._special: dict[str, Callable[..., Finish | None]] = {
+            "grad": self._read_grad,
+            "grad=": self._set_grad,
+            "register_hook": self._register_hook,
+            "requires_grad_": self._set_requires_grad,
+            "requires_grad=": self._set_requires_grad,
+        }
+
+    def op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Finish | None:
+        name = kinds.name_of(func)
+        if name in kinds.IGNORED or caller.f_code.co_filename.startswith(_OPTIMIZERS):
+            return None
+        if replaying.depth or in_backward() or is_recording_program():
+            return None
+        here = self._values.here
+        if name in self._special:
+            return None if here.applying else self._special[name](args, caller)
+        arguments = args[1:] if name in kinds.SHAPED_LIKE_FIRST else args[:1] if name in kinds.SHAPED_LIKE_OTHERS else args
+        operands = Operands((*arguments, *kwargs.values()) if kwargs else arguments)
+        if here.applying:
+            self._note_captured(operands.tensors, caller)
+            return None
+        if here.module is not None and name in kinds.DECISIONS:
+            here.module.branches = True
+        sources = [self._values.of(tensor) for tensor in operands.tensors]
+        if name in kinds.ESCAPES:
+            self._escape(name, sources, caller)
+            return None
+        in_place = name in kinds.IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
+        target = kwargs.get("out", args[0] if args and (in_place or kwargs.get("inplace")) else None)
+        first_node = next_node_number()
+        # Operands are measured first, since the op may overwrite them.
+        readings = self._measure_operands(name, operands.tensors, sources)
+
+        def finish(result: Any) -> None:
+            if in_forward_mode():
+                self._check_tangent(func, operands.tensors, result, caller)
+            if isinstance(target, Tensor):
+                self._write(name, target, operands, sources, caller, first_node, readings)
+            else:
+                self.record(name, operands, sources, result, caller, first_node, readings)
+
+        return finish
+
+    def record(
+        self,
+        name: str,
+        operands: Operands,
+        sources: list[Value | None],
+        result: Any,
+        caller: FrameType,
+        first_node: int,
+        readings: tuple[Reading, ...] | None = None,
+    ) -> None:
+        outputs = [result] if isinstance(result, Tensor) else Operands((result,)).tensors
+        made: dict[bool, Value] = {}
+        for output in outputs:
+            if any(output is operand for operand in operands.tensors):
+                continue
+            inner = unbatched(output)
+            if inner.requires_grad and inner.is_leaf and view_base(inner) is None:
+                parents = tuple(source for source in sources if source is not None)
+                value = self._values.new_leaf(inner, name, nearest_user_site(caller), parents, stack_from(caller))
+                value.foreign = operands.foreign and "data"
+                continue
+            tracked = inner.requires_grad and torch.is_grad_enabled()
+            if tracked not in made:
+                described = self._describe(name, operands, sources, inner, tracked, caller, first_node, readings)
+                if described is None:
+                    continue
+                made[tracked] = described
+            self._values.assign(inner, made[tracked])
+            if name in kinds.ALIASES:
+                self._values.share(inner, operands.tensors[0])
+
+    def _describe(
+        self,
+        name: str,
+        operands: Operands,
+        sources: list[Value | None],
+        output: Tensor,
+        tracked: bool,
+        caller: FrameType,
+        first_node: int,
+        readings: tuple[Reading, ...] | None,
+    ) -> Value | None:
+        parents = tuple([source for source in sources if source is not None])
+        foreign = None
+        if self._escapes or self._earlier_escapes:
+            foreign = "data" if len(parents) < len(sources) else operands.foreign
+        if not (parents or tracked or foreign or name in kinds.RISKY):
+            return None
+        frame = user_frame(caller)
+        value = self._values.new(name, frame and site_of(frame), parents, tracked)
+        value.foreign = foreign
+        value.scalar = not output.is_nested and output.numel() == 1
+        value.floating = output.is_floating_point() or output.is_complex()
+        loses_history = not tracked and any(parent.tracked for parent in parents)
+        if loses_history or foreign:
+            value.stack = stack_from(caller)
+        if loses_history and not torch.is_grad_enabled():
+            value.grad_off = self._values.here.grad_off or _UNKNOWN_SWITCH
+        if value.live:
+            value.bypass = self._direct.inspect(caller, frame)
+        if tracked:
+            self._values.made_nodes(value, first_node, next_node_number())
+        self._follow_gradient(value)
+        if readings is not None:
+            value.operand_readings = readings
+            if self.thorough or name not in kinds.TAME:
+                (value.reading,) = self._meter.sizes((output,))
+        return value
+
+    def _measure_operands(self, name: str, tensors: list[Tensor], sources: list[Value | None]) -> tuple[Reading, ...] | None:
+        """`None` for an op that is not worth measuring at all."""
+        tracked = torch.is_grad_enabled() and any(source is not None and source.tracked for source in sources)
+        if not tracked and name not in kinds.RISKY:
+            return None
+        only_data = name in kinds.TAME and not self.thorough
+        readings, unmeasured = [], []
+        for tensor, source in zip(tensors, sources):
+            if source is not None and source.reading is not None:
+                readings.append(source.reading)
+            elif not (only_data and source is not None and source.tracked):
+                unmeasured.append(tensor)
+        return (*readings, *self._meter.sizes(unmeasured)) if unmeasured else tuple(readings)
+
+    def _write(
+        self,
+        name: str,
+        target: Tensor,
+        operands: Operands,
+        sources: list[Value | None],
+        caller: FrameType,
+        first_node: int,
+        readings: tuple[Reading, ...] | None,
+    ) -> None:
+        target = unbatched(target)
+        leaf = self._values.storage_leaf(target)
+        before = self._values.known(target)
+        if name == "zero_" and before is not None and before.gradient_of is not None:
+            before.gradient_of.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes)
+        if name in kinds.OVERWRITES or leaf is not None:
+            sources = sources[1:]
+        if leaf is not None and leaf.leaf is not None and name != "detach_":
+            leaf.leaf.loaded |= name in ("copy_", "data=") and whose_file(caller.f_code.co_filename) == "torch"
+            written = self._describe(name, operands, sources, target, False, caller, first_node, None)
+            if written is not None and (written.live or written.foreign == "data") and not written.gradient_of:
+                written.stack = written.stack or stack_from(caller)
+                self._values.overwrite(leaf, written)
+            return
+        base = view_base(target)
+        if base is not None:
+            sources = [*sources, self._values.known(base)]
+        tracked = target.requires_grad and name != "data="
+        if tracked and not torch.is_grad_enabled() or name == "data=" and target.requires_grad:
+            self._write_behind_autograd(name, target, before, operands, sources, caller)
+            return
+        value = self._describe(name, operands, sources, target, tracked, caller, first_node, readings)
+        for tensor in (target, base):
+            if tensor is not None and value is not None:
+                self._values.assign(tensor, value)
+            elif tensor is not None:
+                self._values.forget(tensor)
+
+    def _write_behind_autograd(
+        self, name: str, target: Tensor, before: Value | None, operands: Operands, sources: list[Value | None], caller: FrameType
+    ) -> None:
+        """The tensor keeps its history, which knows nothing of its new values."""
+        others = [source for source in sources if source is not before]
+        written = self._describe(name, operands, others, target, False, caller, 0, None)
+        if before is not None and written is not None:
+            self._values.assign(target, self._values.new("unseen", written.site, (before, written), True))
+
+    def _follow_gradient(self, value: Value) -> None:
+        """Notice `leaf - step * leaf.grad`."""
+        for parent in value.parents:
+            leaf = parent.gradient_of
+            if leaf is not None:
+                value.gradient_of = leaf
+                if value.op in kinds.SUMS:
+                    others = [each for other in value.parents if not other.gradient_of for each in (other, *other.parents)]
+                    if any(other.leaf is leaf for other in others):
+                        leaf.update, value.gradient_of = value.site, None
+                return
+
+    def _escape(self, name: str, sources: list[Value | None], caller: FrameType) -> None:
+        source = sources[0] if sources else None
+        if source is not None and source.live and len(self._escapes) < _MOST_ITEMS:
+            value = self._values.new(name, nearest_user_site(caller), (source,), False)
+            value.stack, value.scalar = stack_from(caller), source.scalar
+            self._escapes.append(value)
+
+    def take_escapes(self) -> list[Value]:
+        """Those since the last pass, and the latest at each other line."""
+        recent, self._escapes = self._escapes, []
+        for escape in recent:
+            self._earlier_escapes[escape.site] = escape
+        return list(dict.fromkeys([*self._earlier_escapes.values(), *recent]))
+
+    def clear(self) -> None:
+        self._escapes, self._earlier_escapes = [], {}
+
+    def _note_captured(self, tensors: list[Tensor], caller: FrameType) -> None:
+        call = self._values.here.call
+        if call is None:
+            return
+        for tensor in tensors:
+            # A view made in `forward` also says that it requires grad.
+            if tensor.requires_grad and (tensor.grad_fn is not None or view_base(tensor) is None):
+                value = self._values.known(tensor) or (self._values.of(tensor) if tensor.is_leaf else None)
+                if value and value not in call.captured and value not in call.inputs and value not in call.hidden:
+                    call.captured[value] = nearest_user_site(caller)
+
+    def _check_tangent(self, func: Any, operands: list[Tensor], result: Any, caller: FrameType) -> None:
+        name = custom_op_name(func)
+        if name is None or name in self._run.lost_tangents:
+            return
+        outputs = [output for output in Operands((result,)).tensors if output.is_floating_point()]
+        if outputs and any(map(_has_tangent, operands)) and not any(map(_has_tangent, outputs)):
+            self._run.lost_tangents[name] = stack_from(caller)
+
+    def _read_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        tensor = args[0]
+        if whose_file(caller.f_code.co_filename) != "user" or not tensor.requires_grad:
+            return None
+        source = self._values.of(tensor)
+        if source is None:
+            return None
+
+        def finish(gradient: Tensor | None) -> None:
+            leaf, site = source.leaf, site_of(caller)
+            if not tensor.is_leaf:
+                if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
+                    self._run.non_leaf_reads.setdefault(site, (source, name_in_frame(tensor, caller)))
+            elif leaf is not None and gradient is None:
+                self._leaves.enlist(leaf).grad_was_missing |= self._run.backward_passes > 0
+            elif leaf is not None and gradient is not None:
+                leaf.grad_read = True
+                if not gradient.requires_grad:
+                    value = self._values.new("grad", site, (), False)
+                    value.gradient_of, value.live, value.stack = leaf, True, stack_from(caller)
+                    self._values.assign(gradient, value)
+
+        return finish
+
+    def _set_grad(self, args: tuple[Any, ...], caller: FrameType) -> None:
+        leaf = self._leaves.table.get(args[0])
+        if leaf is not None and (len(args) < 2 or args[1] is None):
+            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes)
+
+    def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
+        value = self._values.of(args[0])
+        if value is not None:
+            value.hook = nearest_user_site(caller)
+
+    def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        tensor = args[0]
+        if tensor.requires_grad:
+            return None
+        before = self._values.known(tensor)
+
+        def finish(_: Any) -> None:
+            if tensor.requires_grad:
+                parents = () if before is None else before.parents if before.leaf else (before,)
+                value = self._values.new_leaf(tensor, "requires_grad_", nearest_user_site(caller), parents, stack_from(caller))
+                value.foreign = "data" if before is None else None
+
+        return finish
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(unbatched(tensor)).tangent is not None
