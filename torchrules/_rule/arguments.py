@@ -61,14 +61,9 @@ def prepare(
                 forbidden.append(index)
             tensors[index] = tensors[index].detach()
     call.forbidden = forbidden
-    # Elsewhere a captured tensor shows in the results, at no cost for each op.
-    call.watch = (
-        watch
-        or bool(forbidden)
-        or definition.forward.opaque
-        or functorch.depth() > 0
-        or eager.in_dual_level()
-    )
+    # Without transforms or tangents, a captured tensor shows in the results, at no cost for each op.
+    hidden = definition.forward.opaque or functorch.depth() > 0 or eager.in_dual_level()
+    call.watch = (watch or hidden or bool(forbidden)) and not call.is_closed(definition.forward)
     return call, tensors
 
 

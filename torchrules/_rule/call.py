@@ -38,7 +38,7 @@ class Call(Record):
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
         if _events.observers and not self.quiet:
-            work = functools.partial(announced, self.definition.rule, mode, work)
+            work = functools.partial(announced, self.definition.public_rule, mode, work)
         if not self.traced:
             return work()
         with real_tensors_allowed():

@@ -28,6 +28,15 @@ _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without deta
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
 
 
+#: Code that mentions none of these, and reaches only torch, cuts nothing.
+MAY_CUT = (
+    _DETACHES
+    | _LEAVES_TORCH
+    | _COPIES_NUMBERS
+    | {"no_grad", "inference_mode", "set_grad_enabled", "autograd", "grad"}
+)
+
+
 class Cut(NamedTuple):
     """Differentiating `source` further means differentiating through the cut."""
 

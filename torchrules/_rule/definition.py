@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from torchrules._errors import RuleError
 from torchrules._rule.blame import blamed
+from torchrules._rule.closed_code import Reach
 from torchrules._rule.markers import is_opaque
 
 DERIVATIVES = ("partials", "vjp", "jvp")
@@ -23,6 +24,7 @@ class Method(NamedTuple):
     parameters: tuple[inspect.Parameter, ...]
     #: For a derivative, the parameters that are bound by name.
     asks: tuple[inspect.Parameter, ...]
+    reach: Reach
 
     @property
     def applies_a_rule(self) -> bool:
@@ -63,6 +65,11 @@ class Definition:
         #: What the derivatives expect `forward` to keep.
         self.residuals = tuple(sorted(self.asked - {*self.arguments, "out", "needs"}))
         self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
+
+    @property
+    def public_rule(self) -> type:
+        """The rule that observers know. `from_function` compiles a twin in its place."""
+        return vars(self.rule).get("stands_for", self.rule)  # type: ignore[no-any-return]
 
     def error(self, method: Method, problem: str, fix: str) -> RuleError:
         """`problem` continues a sentence that starts with the method's full name."""
@@ -120,4 +127,4 @@ def _read_method(rule: type, name: str, written: Any) -> Method:
             f"Write it as a function: `def {name}(...)`."
         ) from None
     asks = parameters if name == "partials" else parameters[1:] if name in DERIVATIVES else ()
-    return Method(name, function, is_opaque(function), parameters, asks)
+    return Method(name, function, is_opaque(function), parameters, asks, Reach(function))

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule import opaque_derivatives as opaque
-from torchrules._rule.cuts import Cut, CutWatcher
+from torchrules._rule.cuts import MAY_CUT, Cut, CutWatcher
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Record
@@ -58,7 +58,6 @@ class _Derivation:
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
         self.given = [*saved, *(seed for seed in seeds if seed is not None)]
-        self.may_go_higher = _may_be_differentiated(self.given)
         #: For each of the written method's results, the cuts that it depends on.
         self.cuts: list[list[Cut]] = []
 
@@ -67,9 +66,7 @@ class _Derivation:
         if method.opaque:
             self._cut_everything(self.saved, len(self.needs))
             return opaque.partials(self.call, method, self.saved, self.needs)
-        written = Written(
-            self.call, method, self.saved, self.needs, CutWatcher(None) if self.may_go_higher else None
-        )
+        written = Written(self.call, method, self.saved, self.needs, self._watcher(None))
         partials = written.partials()
         self.cuts = written.cuts
         return partials
@@ -95,7 +92,7 @@ class _Derivation:
 
         `separately` says that each depends only on the written method's result in the same place.
         """
-        if not self.may_go_higher or not any(self.cuts):
+        if not any(self.cuts) or not _may_be_differentiated(self.given):
             return results
         every = [cut for cuts in self.cuts for cut in cuts]
         wires: dict[tuple[int, ...], Tensor] = {}
@@ -120,13 +117,25 @@ class _Derivation:
         call, method = self.call, self.method
         if method.opaque:
             return opaque.as_written(call, method, self.saved, self.needs, seeds)
-        watcher = CutWatcher(level) if level or self.may_go_higher else None
+        watcher = self._watcher(level)
         written = Written(call, method, self.saved, self.needs, watcher)
         results = written.vjp(seeds) if method.name == "vjp" else written.jvp(seeds)
         if watcher and watcher.blind_op:
             raise _not_linear(call.definition, method, f"it takes `{watcher.blind_op.strip('_=')}` of it")
         self.cuts = self.cuts or written.cuts  # A probe's cuts are no part of the result.
         return results
+
+    def _watcher(self, level: ReverseLevel | None) -> CutWatcher | None:
+        if level is None:
+            call, method = self.call, self.method
+            is_clean = (
+                not call.outcome.residuals
+                and call.is_closed(method)
+                and MAY_CUT.isdisjoint(method.reach.names)
+            )
+            if is_clean or not _may_be_differentiated(self.given):
+                return None
+        return CutWatcher(level)
 
     def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
         self.cuts = [

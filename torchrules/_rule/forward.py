@@ -115,6 +115,8 @@ def check_elementwise(call: Record) -> None:
             "serves one output tensor, but forward returns a structure.",
             "Write `vjp` instead.",
         )
+    if call.input_metas.count(out) == len(call.input_metas):
+        return
     varied = [call.input_metas[index] for index in call.differentiable()]
     every = call.input_metas[: call.input_slots[-1].stop]
     if varied and not any(

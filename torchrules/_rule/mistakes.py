@@ -1,10 +1,7 @@
 """The mistakes that can be seen as soon as a rule's class is defined."""
 
-import builtins
 import difflib
-import dis
 import inspect
-import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -20,7 +17,6 @@ _HABITS = {
     "function": "Rename it: `function` is the generated autograd.Function.",
 }
 _FIRST = {"vjp": "grad", "jvp": "tangent", "vmap": "in_dims"}
-_NEVER_KEEP = ("torch", "math", "numpy", "scipy")
 
 
 def check_members(rule: type, members: dict[str, Any]) -> None:
@@ -45,7 +41,7 @@ def check_definition(definition: Definition) -> None:
     for method in definition.methods.values():
         if method.name != "forward":
             _check_parameters(definition, method)
-    if not _may_keep(definition.forward.function):
+    if definition.forward.reach.is_closed():  # So it cannot call `keep`. Otherwise the first `apply` tells.
         check_residuals(definition, ())
 
 
@@ -200,19 +196,3 @@ def _check_takes_arguments(definition: Definition, method: Method, leading: list
             f"cannot take forward's arguments: {mismatch}.",
             f"Write `def {method.name}({signature})`.",
         ) from None
-
-
-def _may_keep(forward: Any) -> bool:
-    """False only if `forward` calls nothing that could call `keep`. The rest is seen at the first `apply`."""
-    if not isinstance(forward, types.FunctionType) or forward.__closure__:
-        return True
-    if any(isinstance(constant, types.CodeType) for constant in forward.__code__.co_consts):
-        return True
-    for instruction in dis.get_instructions(forward):
-        if instruction.opname == "IMPORT_NAME":
-            return True
-        if instruction.opname == "LOAD_GLOBAL" and not hasattr(builtins, instruction.argval):
-            value = forward.__globals__.get(instruction.argval)
-            if not isinstance(value, types.ModuleType) or value.__name__.split(".")[0] not in _NEVER_KEEP:
-                return True
-    return False

@@ -22,7 +22,7 @@ MATRIX_LIMIT = 2**26
 def partials(call: Record, method: Method, saved: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
     out = call.result_metas[0]
     # Under vmap this last tensor tells how many dimensions an example has.
-    tensors = [*saved, out._replace(shape=()).zeros().expand(out.shape)]
+    tensors = [*saved, out.broadcast_zeros()]
     broadcasting = {*call.differentiable(), len(call.input_metas)}
     elementwise = [at for at, index in enumerate(call.kept) if index in broadcasting] + [len(saved)]
     task = Task(

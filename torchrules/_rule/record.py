@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrules._rule.definition import Definition
+from torchrules._rule.definition import Definition, Method
 from torchrules._rule.primitive import Primitive
-from torchrules._rule.slots import Meta, Slot
+from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
 from torchrules._torch.eager import autocast_active
 
 
@@ -36,6 +36,13 @@ class Record(Primitive):
         self.random = definition.random
         #: One for each of `definition.arguments`.
         self.slots = slots
+
+    def is_closed(self, method: Method) -> bool:
+        """Whether `method` can reach only torch, and the tensors and plain values that it is given."""
+        for slot in self.slots:
+            if slot.kind != "tensor" and not (slot.kind == "constant" and type(slot.rest) in CONSTANT_TYPES):
+                return False
+        return method.reach.is_closed()
 
     @property
     def input_slots(self) -> Sequence[Slot]:

@@ -95,10 +95,10 @@ class Runner:
             if isinstance(value, torch.fx.Proxy):  # fx would trace through forward, and lose the derivative.
                 return value.tracer.create_proxy("call_function", self.apply, *self._as_given(values))
         results, out = self.run(*take_arguments(definition, values))
-        if out.kind == "tensor" and self.vetted:
+        if out.kind == "tensor":
             kinds = tuple(map(type, values))
             if kinds not in self.routes and can_specialise(definition, kinds):
-                self.routes[kinds] = specialise(definition, kinds, self.attach, self.general)
+                self.routes[kinds] = specialise(definition, kinds, self.attach, self.general, self.vetted)
         return out.build(results)
 
     def run(self, slots: Sequence[Slot], tensors: list[Tensor]) -> tuple[list[Tensor], Slot]:
@@ -112,7 +112,9 @@ class Runner:
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
         call, tensors = prepare(self.definition, self.attach, slots, tensors, watch=traced or not self.vetted)
         results = evaluate(call, tensors)
-        self.vetted |= call.grad_enabled and not traced
+        if not self.vetted and call.grad_enabled and not traced:
+            self.vetted = True
+            self.routes.clear()
         return results, call.outcome.out
 
     def _by_autograd(self, values: Sequence[Any]) -> Any:
@@ -124,7 +126,7 @@ class Runner:
 
     def announce_traced(self) -> None:
         for observer in _events.observers:
-            observer.traced(self.definition.rule)
+            observer.traced(self.definition.public_rule)
 
     def recompile_on_edit(self, slots: Sequence[Slot]) -> None:
         """Guard the frame that Dynamo is tracing on this rule, and on all that it and its constants refer to."""

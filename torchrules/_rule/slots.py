@@ -21,6 +21,10 @@ class Meta(NamedTuple):
     def zeros(self) -> Tensor:
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
+    def broadcast_zeros(self) -> Tensor:
+        """Zeros that take no memory, and so cannot be written to."""
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
 
 def meta_of(tensor: Tensor) -> Meta:
     return Meta(tensor.shape, tensor.dtype, tensor.device)

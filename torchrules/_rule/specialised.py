@@ -33,7 +33,10 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 _AS_IS = CONSTANT_TYPES | {tuple, torch.Size, types.FunctionType, types.BuiltinFunctionType}
 _REAL = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
-_UNUSUAL = f"events.observers or watching or innermost() is not None or {eager.DUAL_LEVEL_SOURCE} or autocast_active()"
+_UNUSUAL = (
+    "events.observers or (watching and function_mode_active()) or innermost() is not None "
+    f"or {eager.DUAL_LEVEL_SOURCE} or autocast_active()"
+)
 
 
 def can_specialise(definition: Definition, kinds: Sequence[type]) -> bool:
@@ -55,9 +58,14 @@ def can_specialise(definition: Definition, kinds: Sequence[type]) -> bool:
 
 
 def specialise(
-    definition: Definition, kinds: Sequence[type], attach: Callable[..., Any], general: Callable[..., Any]
+    definition: Definition,
+    kinds: Sequence[type],
+    attach: Callable[..., Any],
+    general: Callable[..., Any],
+    vetted: bool,
 ) -> Callable[..., Any]:
-    source = _Source(definition, kinds)
+    """Until the rule is `vetted`, the code serves only calls without grad mode."""
+    source = _Source(definition, kinds, vetted)
     handover = _Handover(source, attach)
     derivative = source.derivative
     namespace: dict[str, Any] = {
@@ -69,6 +77,8 @@ def specialise(
         "innermost": functorch.innermost,
         "unwrap_if_dead": functorch.unwrap_if_dead,
         "autocast_active": eager.autocast_active,
+        "function_mode_active": eager.function_mode_active,
+        "inference_enabled": torch.is_inference_mode_enabled,
         "jit_tracing": eager.jit_tracing,
         "shares_storage": eager.shares_storage,
         "grad_enabled": torch.is_grad_enabled,
@@ -89,8 +99,8 @@ def specialise(
 class _Source:
     """In the generated code the argument `x` is `x_arg`, which cannot clash with the code's own names."""
 
-    def __init__(self, definition: Definition, kinds: Sequence[type]) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, kinds: Sequence[type], vetted: bool) -> None:
+        self.definition, self.vetted = definition, vetted
         pairs = list(zip(definition.arguments, kinds))
         self.tensors = [name for name, kind in pairs if kind in _PLAIN]
         self.constants = [name for name, kind in pairs if kind not in _PLAIN]
@@ -123,7 +133,8 @@ class _Source:
             ]
         return _function(
             f"apply({arguments})",
-            f"if {_UNUSUAL} or jit_tracing():",
+            "recording = grad_enabled()",
+            f"if {'' if self.vetted else 'recording or '}{_UNUSUAL} or jit_tracing():",
             f"    return general({arguments})",
             *(f"{name}_arg = unwrap_if_dead({name}_arg)" for name in tensors),
             "# Detached, with grad mode left on: if `out` requires grad, forward captured a tensor.",
@@ -131,19 +142,24 @@ class _Source:
                 f"{name}_bare = {name}_arg.detach() if {name}_arg.requires_grad else {name}_arg"
                 for name in tensors
             ),
+            "counted = recording or not inference_enabled()",
             "try:",
-            *(f"    {name}_version = {eager.VERSION_SOURCE.format(name + '_bare')}" for name in tensors),
-            "except RuntimeError:  # An inference tensor.",
+            *(
+                f"    {name}_version = counted and {eager.VERSION_SOURCE.format(name + '_bare')}"
+                for name in tensors
+            ),
+            "except RuntimeError:  # An inference tensor, outside its mode.",
             f"    return general({arguments})",
             "try:",
             f"    out = forward({', '.join(given)})",
             "except RuntimeError as error:",
             "    handover.forward_failed(error)",
             "    raise",
-            *_unchanged(tensors, "{}_bare", "forward_changed"),
+            "if counted:",
+            *_indented(_unchanged(tensors, "{}_bare", "forward_changed")),
             f"if {_either(surprises)}:",
             f"    return handover.finish_forward(out, [{inputs}], [{_each('{}_arg', self.constants)}])",
-            f"if ({_each('{}_arg.requires_grad', self.varied, ' or ')}) and grad_enabled():",
+            f"if recording and ({_each('{}_arg.requires_grad', self.varied, ' or ')}):",
             f"    return attach((out, {_each('{}_arg', self.constants)}), {nodes})",
             "return out",
         )

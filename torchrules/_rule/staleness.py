@@ -8,11 +8,12 @@ import functools
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from torchrules._rule.closed_code import instructions
 from torchrules._rule.markers import is_opaque
 from torchrules._torch.eager import version
 
@@ -150,20 +151,11 @@ class _Reader:
 
     def __init__(self, code: types.CodeType | None) -> None:
         self.is_root = code is None
-        instructions = list(_instructions(code)) if code else []
-        named = [step for step in instructions if step.opcode in dis.hasname or step.opcode in dis.hasfree]
+        steps = list(instructions(code)) if code else []
+        named = [step for step in steps if step.opcode in dis.hasname or step.opcode in dis.hasfree]
         self.reads = {step.argval for step in named}
         self.writes = {step.argval for step in named if step.opname.startswith("STORE_")}
-        self.mutates = bool(self.reads & _GROWS) or any(
-            step.opname == "STORE_SUBSCR" for step in instructions
-        )
-
-
-def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _instructions(constant)
+        self.mutates = bool(self.reads & _GROWS) or any(step.opname == "STORE_SUBSCR" for step in steps)
 
 
 def _content_of(cell: types.CellType) -> Any:

@@ -45,11 +45,11 @@ _layouts = types.SimpleNamespace()
 
 def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
     definition = rule._runner.definition
-    counting = _events.counting_compiled  # Read here, so that the graph is guarded on it.
+    counting = _events.counting_compiled
     in_dual_level = eager.in_dual_level()
     if definition.by_autograd:
         out = run_forward(definition, values)
-        number = evaluate(_plan, rule, [], in_dual_level)
+        number = evaluate(_plan, rule, [], in_dual_level, counting)
         if not counting:
             return out
         outputs: list[Tensor] = []
@@ -57,7 +57,9 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 
     slots, tensors = take_arguments(definition, values)
     numbers: list[Any] = []
-    number = evaluate(_plan, rule, [_without_numbers(slot, numbers) for slot in slots], in_dual_level)
+    number = evaluate(
+        _plan, rule, [_without_numbers(slot, numbers) for slot in slots], in_dual_level, counting
+    )
     results = _run(number, tensors, numbers)
     form = evaluate(_form_of_output, number)
     if form == "tensor":
@@ -83,7 +85,8 @@ def _with_numbers(slot: Slot, numbers: Sequence[Any]) -> Slot:
     return slot._replace(kind="constant", rest=numbers[slot.rest]) if slot.kind == "number" else slot
 
 
-def _plan(rule: Any, slots: list[Slot], in_dual_level: bool) -> int:
+def _plan(rule: Any, slots: list[Slot], in_dual_level: bool, counting: bool) -> int:
+    """Dynamo guards the graph on each argument, which is all that `counting` is here for."""
     # Not at import, which would then take a second longer for those who never compile.
     torch.compiler.allow_in_graph([_run, _tally])
     rule._runner.announce_traced()

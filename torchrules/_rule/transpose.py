@@ -73,7 +73,7 @@ def transpose(
         readings.append(reading)
         return values
 
-    found, at_zero = pull_back(inspected, [meta and meta.zeros() for meta in variables], seeds)
+    found, at_zero = pull_back(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
     results: Seeds = [
         meta.zeros() if meta and result is None else result for meta, result in zip(variables, found)
     ]

@@ -23,7 +23,7 @@ READS_NO_VALUE = frozenset(
 _READS_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
 _READS_REST = frozenset({"new_tensor", "new_full", "new"})
 
-#: Not empty while any thread is watching: one cheap test for the generated code.
+#: Not empty while any thread has a mode open that must see each call take the general path.
 anywhere: list[None] = []
 
 

@@ -14,6 +14,7 @@ _C: Any = torch._C
 
 shares_storage = _C._is_alias_of
 autocast_active = _C._is_any_autocast_enabled
+function_mode_active = _C._is_torch_function_mode_enabled
 jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled
