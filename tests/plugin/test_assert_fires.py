@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import torchrules
 from tests.plugin.rules import Classic, Modern, RoundRule, WithJvp, bypassing
 from torchrules.testing import assert_fires, assert_gradients
 
@@ -213,3 +214,13 @@ def test_under_unittest(x):
 def test_misuse(misuse, complaint):
     with pytest.raises((TypeError, ValueError), match=complaint):
         misuse()
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_function_counts_when_it_runs_as_a_rule(compiled, x):
+    rule = torchrules.from_function(Classic)
+    loss = torch.compile(lambda x: rule.apply(x).sum(), backend="aot_eager", disable=not compiled)
+    with assert_fires(Classic, rule, times=2), assert_fires(Classic, rule, mode="forward", times=2):
+        loss(x).backward()
+        loss(x).backward()

@@ -27,22 +27,19 @@ LIBRARY = """
 
 
 @pytest.fixture
-def project(pytester, monkeypatch, request):
-    """Its module has a name of its own, since classes from earlier runs in this process may live on."""
+def project(pytester, monkeypatch):
     import torch._dynamo  # Pytester forgets the modules that a run imports, and these cannot load twice.
 
     import torchrules.testing._fires  # noqa: F401
 
     torch.compiler.reset()
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    library = f"library{id(request)}"
-    pytester.makepyfile(**{library: LIBRARY})
+    pytester.makepyfile(library=LIBRARY)
 
     def run(tests, *options):
-        pytester.makepyfile(test_it=f"import pytest\nfrom {library} import *\n" + textwrap.dedent(tests))
+        pytester.makepyfile(test_it="import pytest\nfrom library import *\n" + textwrap.dedent(tests))
         return pytester.runpytest("--strict-markers", *options)
 
-    run.library = library
     return run
 
 
@@ -181,7 +178,8 @@ def test_coverage_alone_fails_nothing(project, pytester):
 def test_require_is_met_by_a_derivative_in_any_test_compiled_or_not(project):
     tests = """
         def test_compiled():
-            torch.compile(lambda x: Plain.apply(x), backend="eager")(torch.ones(1, requires_grad=True)).backward()
+            compiled = torch.compile(lambda x: Plain.apply(x), backend="eager")
+            compiled(torch.ones(1, requires_grad=True)).backward()
 
         def test_forward_mode():
             torch.func.jvp(Double.apply, (torch.ones(1),), (torch.ones(1),))
@@ -193,5 +191,20 @@ def test_require_is_met_by_a_derivative_in_any_test_compiled_or_not(project):
 def test_require_asks_only_for_the_named_packages(project, pytester):
     tests = "class Scratch(Plain): pass\ndef test_it(): use(Double), use(Plain)"
     assert project(tests, "--torchrules-require").ret == pytest.ExitCode.TESTS_FAILED
-    pytester.makeini(f"[pytest]\ntorchrules_require = true\ntorchrules_packages = {project.library}")
+    pytester.makeini("[pytest]\ntorchrules_require = true\ntorchrules_packages = library")
     assert project(tests).ret == pytest.ExitCode.OK
+
+
+@pytest.mark.parametrize(
+    "test",
+    [
+        "class Heir(Plain): pass\ndef test_it(): use(Double), use(Heir)",
+        "Wrapped = torchrules.from_function(Plain)\ndef test_it(): use(Double), use(Wrapped)",
+        "class Auto(Rule):\n derivative = 'autograd'\n def forward(x): return x * x\n"
+        "def test_it(): use(Double), use(Plain), use(Auto)",
+        "def test_it(): use(Plain), torchrules.testing.check(Double, torch.ones(2))",
+    ],
+    ids=["base-class", "from-function", "by-autograd", "check"],
+)
+def test_require_knows_the_indirect_ways_to_run_a_derivative(project, test):
+    assert project(f"import torchrules.testing\n{test}", "--torchrules-require").ret == pytest.ExitCode.OK

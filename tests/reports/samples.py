@@ -54,7 +54,9 @@ def transformer(layers=12, cut_after=3):
             nodes.append(GraphNode(inner, name, kind, block, lost and kind == "module"))
             edges.append(GraphEdge(previous, inner, cut if previous == f"blocks.{cut_after}.down" else None))
             previous = inner
-        edges.append(GraphEdge(f"{block}.norm1", f"{block}.down"))
+        for earlier in range(layer):  # The residual stream.
+            crosses = earlier <= cut_after < layer
+            edges.append(GraphEdge(f"blocks.{earlier}.down", f"{block}.norm1", cut if crosses else None))
         sizes = [None if lost else 10.0 ** (-layer / 4 - step / 8) for step in range(6)]
         gradients.append(GradientSizes(block, list(range(1, 7)), sizes))
     nodes.append(GraphNode("loss", "loss", "loss"))

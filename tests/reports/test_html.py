@@ -77,7 +77,7 @@ def show(tmp_path):
 @pytest.mark.frameworks
 def test_the_cut_lies_between_the_loss_and_what_it_strands(show):
     page = show(samples.transformer())
-    assert page.locator(".node").count() == 14
+    assert (page.locator(".node").count(), page.locator(".edge").count()) == (14, 13)
     assert page.locator(".node.stranded").count() == 5
     loss, cut, lost = (
         page.locator(kind).last.bounding_box() for kind in (".loss", ".edge.cut", ".node.stranded")

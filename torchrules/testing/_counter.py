@@ -31,14 +31,19 @@ def is_rule(value: object) -> TypeGuard[type]:
 
 
 def known_rules() -> list[type]:
-    """Every `Rule` and plain `Function` that someone has defined with a derivative, apart from torch's."""
-    derivatives = ("backward", "vjp", "jvp")
-    differentiable = [
-        function
-        for function in _plain_functions()
-        if any(getattr(function, name) is not getattr(torch.autograd.Function, name) for name in derivatives)
-    ]
-    return [*_events.defined, *differentiable]
+    """Every `Rule` and plain `Function` that someone has defined with a derivative, apart from torch's.
+
+    A `Function` is left out if a subclass inherits its derivative, since that makes it a base.
+    """
+
+    def derivatives(function: type) -> list[object]:
+        return [inspect.getattr_static(function, name) for name in ("backward", "vjp", "jvp")]
+
+    def is_final(function: type) -> bool:
+        others = (torch.autograd.Function, *_plain_functions(function))
+        return derivatives(function) not in map(derivatives, others)
+
+    return [*_events.defined, *filter(is_final, _plain_functions())]
 
 
 class ExactCounter(RunCounter):
@@ -52,8 +57,14 @@ class ExactCounter(RunCounter):
         """By module and qualified name."""
         return dict(self._by_name)
 
+    def ran(self, rule: type, mode: Mode) -> None:
+        super().ran(_as_written(rule), mode)
+
+    def count(self, rule: type, mode: Mode) -> int | None:
+        return super().count(_as_written(rule), mode)
+
     def wants(self, function: type) -> bool:
-        return self._of_interest is None or function in self._of_interest
+        return self._of_interest is None or function in map(_as_written, self._of_interest)
 
     def compiled(self) -> Ending:
         functions = list(filter(self.wants, _plain_functions()))
@@ -138,6 +149,12 @@ def _modes_to_count(key: int, mode: Mode) -> tuple[Mode, ...]:
     if not _by_key[key].applying:
         return ()
     return (mode, "vmap") if mode == "forward" and "Vmap" in active_transforms().values() else (mode,)
+
+
+def _as_written(rule: type) -> type:
+    """A `Function` and the rule that `from_function` made of it are one rule to their author."""
+    original = vars(rule).get("original")
+    return original if isinstance(original, type) and issubclass(original, torch.autograd.Function) else rule
 
 
 def _is_users(method: Any) -> bool:

@@ -93,10 +93,11 @@ class CoveragePlugin:
 
         for rule in known_rules():
             key = rule.__module__, rule.__qualname__
-            if key not in self._seen and self._in_project(rule.__module__):
-                self._own.add(key)
-                self._add(key, RuleCounts(rule.__name__))
-            self._seen.add(key)
+            if key not in self._seen and _is_current(rule):
+                self._seen.add(key)
+                if self._in_project(rule.__module__):
+                    self._own.add(key)
+                    self._add(key, RuleCounts(rule.__name__))
 
     def _in_project(self, module: str) -> bool:
         if packages := self._config.getini("torchrules_packages"):
@@ -109,3 +110,13 @@ class CoveragePlugin:
         return path.is_relative_to(self._config.rootpath.resolve()) and not any(
             map(path.is_relative_to, installed)
         )
+
+
+def _is_current(rule: type) -> bool:
+    """Not left over from an earlier import of its module, as when pytest runs twice in one process."""
+    namespace = getattr(sys.modules.get(rule.__module__), "__dict__", {})
+    for member in vars(rule).values():
+        home = getattr(getattr(member, "__func__", member), "__globals__", None)
+        if isinstance(home, dict) and home.get("__name__") == rule.__module__:
+            return home is namespace
+    return any(value is rule for value in namespace.values())

@@ -21,7 +21,6 @@ class DoctorPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         from torchrules.diagnostics._session import Session
 
-        __tracebackhide__ = True
         session = Session(verify=self._settings.verify, trace_all=self._settings.trace == "all")
         session.start()
         try:

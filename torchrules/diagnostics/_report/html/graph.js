@@ -25,6 +25,12 @@
   const shownAs = (node) => ancestors(node).find((ancestor) => !open.has(ancestor)) ?? node;
   const boxes = (level) => level.flatMap((node) => (open.has(node) ? boxes(node.children) : [node]));
   const shortened = (text) => (text.length > 44 ? `${text.slice(0, 18)}\u2026${text.slice(-25)}` : text);
+  // Without the path that its group already shows; but `blocks.3`, not a bare `3`.
+  const nameOf = ({ label, parent }) => {
+    if (!parent || !label.startsWith(`${parent.label}.`)) return label;
+    const own = label.slice(parent.label.length + 1);
+    return /^\d/.test(own) ? `${parent.label.split(".").pop()}.${own}` : own;
+  };
   const cutLabel = (edge) => `\u2715 ${shortened(`${edge.cut.file.split(/[\\/]/).pop()}:${edge.cut.line}`)}`;
 
   function openWhatMatters() {
@@ -64,6 +70,28 @@
     ];
   }
 
+  // Residual connections join every layer to all later ones. Keep only the links that no other path implies.
+  function dropShortcuts(links) {
+    const leaving = new Map();
+    for (const link of links.values()) leaving.set(link.from, (leaving.get(link.from) ?? new Set()).add(link));
+    for (const [name, link] of links) {
+      const others = leaving.get(link.from);
+      others.delete(link);
+      // A cut is implied only by a path through the same cut, and a whole link only by whole ones.
+      const reached = { before: new Set([link.from]), after: new Set() };
+      for (const side of ["before", "after"]) {
+        for (const node of reached[side]) {
+          for (const next of leaving.get(node) ?? []) {
+            if (!next.cut) reached[side].add(next.to);
+            else if (next.anchor === link.anchor) reached.after.add(next.to);
+          }
+        }
+      }
+      if (reached[link.cut ? "after" : "before"].has(link.to)) links.delete(name);
+      else others.add(link);
+    }
+  }
+
   function layOut() {
     const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
     graph.setGraph({ ranksep: 14, nodesep: 28, edgesep: 14, marginx: 14, marginy: 14 });
@@ -74,6 +102,7 @@
       if (from === to && edge.cut) cutInside.add(from);
       if (from !== to) links.set(`${from.key} ${to.key} ${edge.anchor}`, { ...edge, from, to });
     }
+    dropShortcuts(links);
     const linked = new Set([...links.values()].flatMap((link) => [link.from, link.to]));
 
     const place = (node) => {
@@ -86,7 +115,7 @@
         if (!linked.has(node)) return;
       }
       const folded = node.children.length > 0 && !open.has(node);
-      const label = shortened(node.label) + (folded ? " +" : "");
+      const label = shortened(nameOf(node)) + (folded ? " +" : "");
       const remarks = open.has(node) ? [] : remarksOn(node, cutInside.has(node));
       const longest = Math.max(label.length, ...remarks.map((remark) => remark.text.length));
       const size = { width: longest * CHARACTER_WIDTH + 22, height: 24 + 13 * remarks.length };
@@ -145,7 +174,8 @@
     if (box.isGroup || box.folded) makeToggle(element, node);
     if (box.isGroup) {
       const room = Math.floor((width - 12) / CHARACTER_WIDTH) - 2;
-      const title = node.label.length > room ? `\u2026${node.label.slice(1 - room)}` : node.label;
+      const name = nameOf(node);
+      const title = name.length > room ? `\u2026${name.slice(1 - room)}` : name;
       add(element, "text", { x: left + 6, y: top + 9 }, `\u2212 ${title}`);
       return;
     }
@@ -201,7 +231,8 @@
     const cut = svg.querySelector(".edge.cut")?.getBoundingClientRect();
     const canvas = svg.parentElement;
     const frame = canvas.getBoundingClientRect();
-    if (cut) canvas.scrollBy(cut.x - frame.x - frame.width / 2, cut.y - frame.y - frame.height / 2);
+    const hidden = cut && (cut.bottom > frame.bottom || cut.right > frame.right);
+    if (hidden) canvas.scrollBy(cut.x - frame.x - frame.width / 2, cut.y - frame.y - frame.height / 2);
   }
 
   openWhatMatters();
