@@ -283,6 +283,28 @@ def test_wrong_results(members, message):
             run(rule.apply)
 
 
+def doubling(tensor):
+    array = tensor.numpy()
+    array *= 2
+    return torch.as_tensor(array)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rule_with(opaque(lambda x: doubling(x)), vjp=opaque(lambda grad: doubling(grad))),
+        rule_with(lambda x: x.data.mul_(2), vjp=lambda grad: grad.data.mul_(2)),
+    ],
+)
+def test_changes_that_torch_cannot_count_reach_only_copies(rule):
+    def f(x):
+        y = x * 1
+        return ((rule.apply(y) + y) * X).sum()
+
+    for _ in range(3):
+        assert_close(gradients(f, [X]), (3 * (X * X).sum(), (3 * X,)))
+
+
 def test_partials_of_a_complex_to_real_function():
     with pytest.raises(RuleError, match="holomorphic"):
         rule_with(lambda x: x.abs(), partials=lambda x: x.sgn()).apply(X * 1j)

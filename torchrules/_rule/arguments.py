@@ -45,10 +45,12 @@ def prepare(
 ) -> tuple[Call, list[Tensor]]:
     """The call, and its tensors with those that are never differentiated detached."""
     call = Call(definition, attach, slots)
-    call.note_autocast(tensors)
+    call.note_autocast()
     tensors = list(tensors)
     forbidden = []
-    for name, slot in zip(definition.arguments, slots):
+    for name, slot in (
+        zip(definition.arguments, slots) if definition.options or definition.nondifferentiable else ()
+    ):
         is_option = name in definition.options
         for index in slot.indices if is_option or name in definition.nondifferentiable else ():
             if is_option and is_tracked(tensors[index], call.grad_enabled):

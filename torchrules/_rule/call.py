@@ -103,12 +103,12 @@ class Call(Record):
         of_outputs, of_residuals = cotangents[: self.output_count], cotangents[self.output_count :]
         gradients: Seeds = [None] * len(needs)
         try:
-            if any(cotangent is not None for cotangent in of_outputs):
+            if not of_residuals or any(cotangent is not None for cotangent in of_outputs):
                 gradients = derive.vjp(self, saved, of_outputs, needs)
         except RuleError as error:
             metas = [meta if need else None for meta, need in zip(self.input_metas, needs)]
             gradients = _postponed(error, cotangents, metas)
-        if any(cotangent is not None for cotangent in of_residuals):
+        if of_residuals and any(cotangent is not None for cotangent in of_residuals):
             through = recompute.vjp if self.recompute else _tripped
             pairs = zip(gradients, through(self, saved, of_residuals, needs))
             gradients = [a if b is None else b if a is None else a + b for a, b in pairs]

@@ -15,10 +15,12 @@ class Reach:
         #: Every name and attribute that the code mentions.
         self.names: frozenset[str] = frozenset()
         self._globals: list[tuple[str, Any]] | None = None
-        if type(function) is not types.FunctionType or function.__closure__:
+        if not hasattr(function, "__code__"):
             return
         steps = list(instructions(function.__code__))
         self.names = frozenset(step.argval for step in steps if step.opcode in dis.hasname)
+        if type(function) is not types.FunctionType or function.__closure__:
+            return
         self._namespace = function.__globals__
         loaded = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
         found = [(name, self._namespace.get(name)) for name in loaded]

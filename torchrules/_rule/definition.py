@@ -24,14 +24,19 @@ class Method(NamedTuple):
     parameters: tuple[inspect.Parameter, ...]
     #: For a derivative, the parameters that are bound by name.
     asks: tuple[inspect.Parameter, ...]
+    #: The same as (name, how it is passed, default), which is quicker to read.
+    bindings: tuple[tuple[str, str, Any], ...]
     reach: Reach
+
+    @property
+    def may_write_unseen(self) -> bool:
+        """Whether it could change a tensor without torch counting the change: through NumPy or `.data`."""
+        return self.opaque or "numpy" in self.reach.names or "data" in self.reach.names
 
     @property
     def applies_a_rule(self) -> bool:
         """Whether a `vmap` keeps the derivative by itself. If not, it serves as a batched forward."""
-        return not self.opaque and "apply" in getattr(
-            getattr(self.function, "__code__", None), "co_names", ()
-        )
+        return not self.opaque and "apply" in self.reach.names
 
 
 class Definition:
@@ -83,6 +88,8 @@ class Definition:
 
     def spread(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
         """From one value for each of `arguments` to what `forward` is called with."""
+        if not self.options and not self.packed_input:
+            return values, {}
         count = len(self.inputs)
         args, kwargs = values[:count], dict(zip(self.options, values[count:]))
         if self.packed_input:
@@ -127,4 +134,10 @@ def _read_method(rule: type, name: str, written: Any) -> Method:
             f"Write it as a function: `def {name}(...)`."
         ) from None
     asks = parameters if name == "partials" else parameters[1:] if name in DERIVATIVES else ()
-    return Method(name, function, is_opaque(function), parameters, asks, Reach(function))
+    passed = {
+        _Kind.KEYWORD_ONLY: "keyword",
+        _Kind.VAR_KEYWORD: "keywords",
+        _Kind.VAR_POSITIONAL: "positionals",
+    }
+    bindings = tuple((p.name, passed.get(p.kind, "positional"), p.default) for p in asks)
+    return Method(name, function, is_opaque(function), parameters, asks, bindings, Reach(function))

@@ -76,8 +76,9 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
 def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     level = transform.level()
     enabled = torch.is_grad_enabled()
-    ours = [functorch.level_of(tensor) == level for tensor in tensors]
-    tracked = enabled and any(is_ours and tensor.requires_grad for is_ours, tensor in zip(ours, tensors))
+    # Wrapped, a tensor of an outer level is a constant at this one.
+    inputs = [t if functorch.level_of(t) == level else functorch.track(t, level) for t in tensors]
+    tracked = enabled and True in [tensor.requires_grad for tensor in inputs]
     if tracked:
         primitive.will_differentiate()
     below = [functorch.untrack(tensor, level) for tensor in tensors]
@@ -94,8 +95,6 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
     results = [functorch.track(result, level) for result in results]
     if not tracked:
         return results
-    # Wrapped, a tensor of an outer level is a constant at this one.
-    inputs = [tensor if is_ours else functorch.track(tensor, level) for is_ours, tensor in zip(ours, tensors)]
     allowed = functorch.nodes_allowed()
     functorch.allow_nodes(True)
     try:

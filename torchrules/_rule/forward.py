@@ -1,6 +1,5 @@
 """Run the user's `forward`, and check what it did."""
 
-import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,11 +9,12 @@ from torch import Tensor
 
 from torchrules._rule.captures import CaptureWatcher, captured
 from torchrules._rule.definition import Method
-from torchrules._rule.invoke import changed_in_place, invoke, versions
+from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
 from torchrules._rule.markers import Kept
 from torchrules._rule.mistakes import check_residuals
-from torchrules._rule.record import Outcome, Record
+from torchrules._rule.record import ONE_TENSOR, Outcome, Record
 from torchrules._rule.slots import Meta, describe, meta_of, take, take_each
+from torchrules._torch.eager import versions
 
 
 def arguments_of(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
@@ -26,20 +26,20 @@ def compute(
 ) -> tuple[list[Tensor], Outcome]:
     """`forward` on detached inputs. Without `watch`, only its results can betray a captured tensor."""
     definition = call.definition
+    inputs = shielded(definition.forward, inputs)
     args, kwargs = arguments_of(call, inputs)
     before = versions(inputs)
-    paths = call.input_paths() if forbidden else []
-    banned = {id(inputs[index]): paths[index] for index in forbidden}
-    watcher = CaptureWatcher(definition, inputs, banned, grad_enabled) if watch else contextlib.nullcontext()
-    with call.autocast_as_in_forward(inputs), watcher:
-        returned = invoke(definition, definition.forward, args, kwargs)
-    for index, (old, new) in enumerate(zip(before, versions(inputs))):
-        if old != new:
-            raise changed_in_place(definition, definition.forward, call.input_paths()[index])
+    watcher = None
+    if watch:
+        banned = {id(inputs[index]): call.input_paths()[index] for index in forbidden}
+        watcher = CaptureWatcher(definition, inputs, banned, grad_enabled)
+    returned = invoke(call, definition.forward, args, kwargs, watcher)
+    if (changed := first_changed(inputs, before)) is not None:
+        raise changed_in_place(definition, definition.forward, call.input_paths()[changed])
     results, outcome = split(call, returned, definition.forward)
     if not watch and any(result.requires_grad for result in results):
         find_capture(call, inputs)
-    if isinstance(watcher, CaptureWatcher):
+    if watcher:
         # A captured tensor that is returned as it is meets no op.
         results = [
             result if id(result) in watcher.own else watcher.admit(result, False) for result in results
@@ -57,6 +57,8 @@ def find_capture(call: Record, inputs: Sequence[Tensor]) -> None:
 def split(call: Record, returned: Any, method: Method) -> tuple[list[Tensor], Outcome]:
     """The output's tensors, then those of the residuals that a derivative asks for."""
     definition = call.definition
+    if isinstance(returned, Tensor) and not definition.residuals:
+        return [returned], ONE_TENSOR
     out, kept = (returned.out, returned.residuals) if isinstance(returned, Kept) else (returned, {})
     tensors: list[Tensor] = []
     slot = (take_each if type(out) is tuple else take)(out, "out", tensors, ties=False)
@@ -87,7 +89,7 @@ def predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcome
             "Write `output_like`, which takes forward's arguments and returns empty tensors like its output.",
         )
     else:
-        results, outcome = split(call, invoke(definition, method, *arguments_of(call, inputs)), method)
+        results, outcome = split(call, invoke(call, method, *arguments_of(call, inputs)), method)
         missing = missing_residuals(call, outcome)
         if missing:
             raise definition.error(

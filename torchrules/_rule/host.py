@@ -89,11 +89,7 @@ def _run(task: Task, batches: list[_Batch], tensors: list[Tensor]) -> tuple[list
     aligned = _aligned(task, batches, tensors) if batches else tensors
     if aligned is None:
         return _loop(task, batches, tensors)
-    results, description = task.run(aligned)
-    # NumPy can hand back an input's own memory, in a storage that torch takes for another.
-    addresses = {tensor.data_ptr() for tensor in tensors if tensor.layout is torch.strided}
-    shared = [result.layout is torch.strided and result.data_ptr() in addresses for result in results]
-    return [result.clone() if copy else result for result, copy in zip(results, shared)], description
+    return task.run(aligned)
 
 
 def _aligned(task: Task, batches: list[_Batch], tensors: list[Tensor]) -> list[Tensor] | None:

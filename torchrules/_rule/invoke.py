@@ -1,13 +1,18 @@
 """Call one of the user's methods, and turn what torch says of its misuse into what to do about it."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.definition import Definition, Method
-from torchrules._torch.eager import version
+from torchrules._rule.record import Record
+from torchrules._rule.watching import Watcher
+from torchrules._torch.eager import autocast_active, versions
+
+T = TypeVar("T", bound=Tensor | None)
 
 _UNTRACEABLE = (
     "Cannot access data pointer",
@@ -31,11 +36,17 @@ _IN_PLACE = (
 _OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
 
 
-def invoke(definition: Definition, method: Method, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def invoke(
+    call: Record, method: Method, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher | None = None
+) -> Any:
+    """Run the method under the autocast state that `forward` was called in."""
     try:
-        return method.function(*args, **kwargs)
+        if watcher is None and not call.autocast and not autocast_active():
+            return method.function(*args, **kwargs)
+        with call.autocast_as_in_forward(), watcher or contextlib.nullcontext():
+            return method.function(*args, **kwargs)
     except RuntimeError as error:
-        explain_failure(definition, method, error)
+        explain_failure(call.definition, method, error)
         raise
 
 
@@ -55,8 +66,17 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
     raise explained.with_traceback(error.__traceback__) from error
 
 
-def versions(tensors: Sequence[Tensor | None]) -> list[int]:
-    return [0 if tensor is None else version(tensor) for tensor in tensors]
+def shielded(method: Method, tensors: Sequence[T]) -> Sequence[T]:
+    """Copies, for a method whose changes in place could not be detected. Raw device kernels are trusted."""
+    if not method.may_write_unseen:
+        return tensors
+    everywhere = "data" in method.reach.names
+    return [t.clone() if t is not None and (everywhere or t.is_cpu) else t for t in tensors]  # type: ignore[misc]
+
+
+def first_changed(tensors: Sequence[Tensor | None], before: list[int]) -> int | None:
+    after = versions(tensors)
+    return None if after == before else next(at for at, old in enumerate(before) if after[at] != old)
 
 
 def changed_in_place(definition: Definition, method: Method, name: str) -> RuleError:

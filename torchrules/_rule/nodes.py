@@ -34,7 +34,7 @@ def pulled_back(
     primitive: Primitive, saved: Any, cotangents: Seeds, needs: tuple[bool, ...]
 ) -> tuple[Any, ...]:
     """What a node's backward returns."""
-    if all(cotangent is None for cotangent in cotangents):
+    if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
         return (None,) * (len(needs) + 1)
     saved = [unwrap_if_dead(tensor) for tensor in saved]
     cotangents = [None if tensor is None else unwrap_if_dead(tensor) for tensor in cotangents]

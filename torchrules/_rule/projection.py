@@ -18,6 +18,8 @@ _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[bool]) -> list[Any]:
     """A tensor or a number for each input tensor that `needs` one, and `None` for the others."""
     definition, names = call.definition, call.definition.inputs
+    if len(names) == len(needs) == 1 and call.slots[0].kind == "tensor" and isinstance(returned, Tensor):
+        return [returned if needs[0] else None]
     if len(names) == 1 and (call.slots[0].kind != "tensor" or not isinstance(returned, (dict, tuple, list))):
         is_named = call.slots[0].kind == "tuple" and isinstance(returned, dict) and names[0] in returned
         values = [returned[names[0]] if is_named else returned]
@@ -79,7 +81,7 @@ def gradient_for(call: Record, method: Method, value: Any, index: int) -> Tensor
 def partial_for(call: Record, method: Method, value: Any, index: int) -> Any:
     """`value`, if it broadcasts to the output."""
     shape = call.result_metas[0].shape
-    if isinstance(value, Tensor) and not expands(value.shape, shape):
+    if isinstance(value, Tensor) and value.shape != shape and not expands(value.shape, shape):
         raise call.definition.error(
             method,
             f"returned shape {tuple(value.shape)} for `{call.input_paths()[index]}`, "

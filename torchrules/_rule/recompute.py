@@ -19,8 +19,7 @@ def vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequenc
     def residuals(variables: Seeds, level: object) -> Seeds:
         forward = call.definition.forward
         point = [constant if variable is None else variable for constant, variable in zip(inputs, variables)]
-        with call.autocast_as_in_forward(call.input_metas):
-            returned = invoke(call.definition, forward, *arguments_of(call, point))
+        returned = invoke(call, forward, *arguments_of(call, point))
         return split(call, returned, forward)[0][call.output_count :]
 
     return pull_back(

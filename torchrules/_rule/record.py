@@ -2,11 +2,11 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.primitive import Primitive
@@ -19,6 +19,9 @@ class Outcome(NamedTuple):
 
     out: Slot
     residuals: tuple[tuple[str, Slot], ...] = ()
+
+
+ONE_TENSOR = Outcome(Slot("tensor", 0, 1))
 
 
 class Record(Primitive):
@@ -69,27 +72,21 @@ class Record(Primitive):
         twin.result_metas = [meta, *self.result_metas[1:]]
         return twin
 
-    def note_autocast(self, tensors: Sequence[Tensor]) -> None:
+    def note_autocast(self) -> None:
         if autocast_active():
-            kinds = _autocast_kinds(tensors)
-            self.autocast = tuple(
-                (k, torch.get_autocast_dtype(k)) for k in kinds if torch.is_autocast_enabled(k)
-            )
+            kinds = filter(torch.is_autocast_enabled, _autocast_kinds())
+            self.autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
 
-    def autocast_as_in_forward(
-        self, tensors: Sequence[Tensor | Meta]
-    ) -> contextlib.AbstractContextManager[object]:
-        if not self.autocast and not autocast_active():
-            return _NOTHING
+    def autocast_as_in_forward(self) -> contextlib.ExitStack:
         dtypes = dict(self.autocast)
         stack = contextlib.ExitStack()
-        for kind in _autocast_kinds(tensors):
-            stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
+        for kind in _autocast_kinds() if dtypes or autocast_active() else ():
+            if kind in dtypes or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
         return stack
 
 
-_NOTHING = contextlib.nullcontext()
-
-
-def _autocast_kinds(tensors: Sequence[Tensor | Meta]) -> list[str]:
-    return sorted(filter(torch.amp.is_autocast_available, {tensor.device.type for tensor in tensors}))
+@functools.cache
+def _autocast_kinds() -> list[str]:
+    accelerator = torch.accelerator.current_accelerator()
+    return ["cpu", *filter(torch.amp.is_autocast_available, [accelerator.type] if accelerator else [])]

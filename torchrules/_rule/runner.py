@@ -17,7 +17,7 @@ from torchrules._rule.exported import apply_as_op
 from torchrules._rule.generated import execute
 from torchrules._rule.nodes import make_function
 from torchrules._rule.slots import Slot, take
-from torchrules._rule.specialised import can_specialise, specialise
+from torchrules._rule.specialised import specialise
 from torchrules._rule.staleness import Snapshot
 from torchrules._rule.traced import apply_traced
 from torchrules._rule.watching import here
@@ -97,7 +97,7 @@ class Runner:
         results, out = self.run(*take_arguments(definition, values))
         if out.kind == "tensor":
             kinds = tuple(map(type, values))
-            if kinds not in self.routes and can_specialise(definition, kinds):
+            if kinds not in self.routes:
                 self.routes[kinds] = specialise(definition, kinds, self.attach, self.general, self.vetted)
         return out.build(results)
 

@@ -22,7 +22,7 @@ from torchrules._rule.dispatch import adopt
 from torchrules._rule.generated import execute
 from torchrules._rule.invoke import changed_in_place, explain_failure
 from torchrules._rule.nodes import make_function, pulled_back
-from torchrules._rule.record import Outcome
+from torchrules._rule.record import ONE_TENSOR
 from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
 from torchrules._rule.written import Needs, Written, vjp_from_partials
 from torchrules._torch import eager, functorch
@@ -39,11 +39,11 @@ _UNUSUAL = (
 )
 
 
-def can_specialise(definition: Definition, kinds: Sequence[type]) -> bool:
+def _is_common(definition: Definition, kinds: Sequence[type]) -> bool:
     inputs, options = kinds[: len(definition.inputs)], kinds[len(definition.inputs) :]
     return (
         not (
-            definition.forward.opaque
+            definition.forward.may_write_unseen
             or definition.residuals
             or definition.packed_input
             or definition.packed_option
@@ -65,6 +65,8 @@ def specialise(
     vetted: bool,
 ) -> Callable[..., Any]:
     """Until the rule is `vetted`, the code serves only calls without grad mode."""
+    if not _is_common(definition, kinds):
+        return general
     source = _Source(definition, kinds, vetted)
     handover = _Handover(source, attach)
     derivative = source.derivative
@@ -107,7 +109,7 @@ class _Source:
         self.varied = [name for name in self.tensors if name not in definition.nondifferentiable]
         self.saved = [name for name in (*self.tensors, "out") if name in definition.asked]
         derivative = definition.partials or definition.vjp
-        self.derivative = None if derivative is None or derivative.opaque else derivative
+        self.derivative = None if derivative is None or derivative.may_write_unseen else derivative
 
     def text(self) -> str:
         return "\n\n".join([self._apply(), self._record(), self._backward()])
@@ -118,28 +120,26 @@ class _Source:
         given += [f"{name}={name}_arg" for name in definition.options]
         arguments, inputs = _each("{}_arg", definition.arguments), _each("{}_arg", tensors)
         nodes = ", ".join(f"{name}_arg" if name in self.varied else f"{name}_bare" for name in tensors)
-        surprises = ["type(out) is not Tensor", "out.requires_grad", eager.IS_VIEW_SOURCE.format("out")]
-        surprises += [f"shares_storage(out, {name}_bare)" for name in tensors]
+        surprises = ["type(out) is not Tensor", "out.requires_grad"]
         if definition.partials:
-            shapes = _each("{}_bare.shape", self.varied)
+            shapes = _each("{}_shape", self.varied)
+            is_single = len(self.varied) == 1
             surprises += [
                 "out.dtype not in REAL",
-                *(f"{name}_bare.dtype not in REAL" for name in self.varied),
+                *(f"{name}_dtype not in REAL" for name in self.varied),
+                f"out.shape != {shapes}" if is_single else f"not is_broadcast(out.shape, ({shapes}))",
             ]
-            surprises += [
-                f"out.shape != {shapes}"
-                if len(self.varied) == 1
-                else f"not is_broadcast(out.shape, ({shapes}))"
-            ]
+        facts = _each("{0}_shape, {0}_dtype, {0}_bare.device", tensors)
+        constants = "".join(f"{name}_arg, " for name in self.constants)
         return _function(
             f"apply({arguments})",
             "recording = grad_enabled()",
             f"if {'' if self.vetted else 'recording or '}{_UNUSUAL} or jit_tracing():",
             f"    return general({arguments})",
             *(f"{name}_arg = unwrap_if_dead({name}_arg)" for name in tensors),
-            "# Detached, with grad mode left on: if `out` requires grad, forward captured a tensor.",
+            "# Detached (`.data` is the quickest way), with grad mode left on: if `out` requires grad, forward captured a tensor.",
             *(
-                f"{name}_bare = {name}_arg.detach() if {name}_arg.requires_grad else {name}_arg"
+                f"{name}_bare = {name}_arg.data if {name}_arg.requires_grad else {name}_arg"
                 for name in tensors
             ),
             "counted = recording or not inference_enabled()",
@@ -157,19 +157,22 @@ class _Source:
             "    raise",
             "if counted:",
             *_indented(_unchanged(tensors, "{}_bare", "forward_changed")),
+            *(f"{name}_shape, {name}_dtype = {name}_bare.shape, {name}_bare.dtype" for name in tensors),
             f"if {_either(surprises)}:",
             f"    return handover.finish_forward(out, [{inputs}], [{_each('{}_arg', self.constants)}])",
+            f"if {_each('shares_storage(out, {}_bare)', tensors, ' or ')}:",
+            "    out = out.clone()",
+            f"elif {eager.IS_VIEW_SOURCE.format('out')}:",
+            "    out = out.detach()",
             f"if recording and ({_each('{}_arg.requires_grad', self.varied, ' or ')}):",
-            f"    return attach((out, {_each('{}_arg', self.constants)}), {nodes})",
+            f"    return attach((out, ({facts}, ({constants}))), {nodes})",
             "return out",
         )
 
     def _record(self) -> str:
-        shapes = _each("{0}_arg.shape, {0}_arg.dtype, {0}_arg.device", self.tensors)
         return _function(
             f"record(ctx, done, {_each('{}_arg', self.tensors)})",
-            "out_arg = done[0]",
-            f"ctx.facts = {shapes}, done[1:]",
+            "out_arg, ctx.facts = done",
             *([f"ctx.save_for_backward({_each('{}_arg', self.saved)})"] if self.saved else []),
             "return out_arg",
         )
@@ -337,5 +340,5 @@ class _Handover:
         *facts, constants = ctx.facts
         call = self._call(constants)
         metas = [Meta(*facts[at : at + 3]) for at in range(0, len(facts), 3)]
-        call.describe(metas, [Meta(grad.shape, grad.dtype, grad.device)], Outcome(Slot("tensor", 0, 1)))
+        call.describe(metas, [Meta(grad.shape, grad.dtype, grad.device)], ONE_TENSOR)
         return call

@@ -12,11 +12,12 @@ from torchrules._rule import projection
 from torchrules._rule.blame import listing
 from torchrules._rule.cuts import Cut, CutWatcher
 from torchrules._rule.definition import Method
-from torchrules._rule.invoke import changed_in_place, invoke, versions
+from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Record
 from torchrules._rule.slots import is_inexact
 from torchrules._structures.matching import reading_gradient
+from torchrules._torch.eager import versions
 
 
 class Needs:
@@ -45,7 +46,8 @@ class Written:
         needs: Sequence[bool],
         watcher: CutWatcher | None,
     ) -> None:
-        self.call, self.method, self.saved, self.needs, self.watcher = call, method, saved, needs, watcher
+        self.call, self.method, self.needs, self.watcher = call, method, needs, watcher
+        self.saved = shielded(method, saved)
         self.cuts: list[list[Cut]] = []
 
     def partials(self) -> list[Any]:
@@ -59,6 +61,7 @@ class Written:
     def vjp(self, cotangents: Seeds) -> Seeds:
         call = self.call
         metas = call.result_metas[: call.output_count]
+        cotangents = shielded(self.method, cotangents)
         filled = [meta.zeros() if c is None and is_inexact(meta) else c for c, meta in zip(cotangents, metas)]
         has_structures = any(slot.kind in ("structure", "tuple") for slot in call.input_slots)
         with reading_gradient() if has_structures else contextlib.nullcontext():
@@ -73,7 +76,7 @@ class Written:
 
     def jvp(self, tangents: Seeds) -> Seeds:
         call, method = self.call, self.method
-        filled = list(tangents)
+        filled = list(shielded(method, tangents))
         for index in call.differentiable():
             if filled[index] is None and is_inexact(call.input_metas[index]):
                 filled[index] = call.input_metas[index].zeros()
@@ -95,29 +98,25 @@ class Written:
         call, method = self.call, self.method
         inputs, results = spread_saved(call, self.saved)
         args, kwargs = list(first), {}
-        for parameter in method.asks:
-            value = self._value_of(parameter.name, inputs, results, parameter.default)
-            if parameter.kind is parameter.KEYWORD_ONLY:
-                kwargs[parameter.name] = value
-            elif parameter.kind is parameter.VAR_KEYWORD:
+        for name, kind, default in method.bindings:
+            value = self._value_of(name, inputs, results, default)
+            if kind == "keyword":
+                kwargs[name] = value
+            elif kind == "keywords":
                 kwargs.update(value)
             else:
-                args += value if parameter.kind is parameter.VAR_POSITIONAL else [value]
+                args += value if kind == "positionals" else [value]
         if self.watcher and not call.recompute:
             for name, slot in call.outcome.residuals:
                 for tensor in results[slot.start : slot.stop]:
                     self.watcher.add_residual(tensor, name)
         given = [*seeds, *self.saved]
         before = versions(given)
-        with call.autocast_as_in_forward(call.input_metas), self.watcher or contextlib.nullcontext():
-            returned = invoke(call.definition, method, args, kwargs)
-        for index, (old, new) in enumerate(zip(before, versions(given))):
-            if old != new:
-                paths = [*call.input_paths(), *call.result_paths()]
-                name = (
-                    method.parameters[0].name if index < len(seeds) else paths[call.kept[index - len(seeds)]]
-                )
-                raise changed_in_place(call.definition, method, name)
+        returned = invoke(call, method, args, kwargs, self.watcher)
+        if (changed := first_changed(given, before)) is not None:
+            paths = [*call.input_paths(), *call.result_paths()]
+            names = [method.parameters[0].name for _ in seeds] + [paths[index] for index in call.kept]
+            raise changed_in_place(call.definition, method, names[changed])
         return returned
 
     def _value_of(self, name: str, inputs: list[Any], results: list[Any], default: Any) -> Any:

@@ -29,7 +29,7 @@ def run_written_vmap(
     layer = functorch.step_out()
     try:
         args, kwargs = arguments_of(call, bare)
-        returned = invoke(definition, method, [tuple(in_dims), *args], kwargs)
+        returned = invoke(call, method, [tuple(in_dims), *args], kwargs)
     finally:
         functorch.step_in(layer)
     if type(returned) is not tuple or len(returned) != 2:

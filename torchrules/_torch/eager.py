@@ -1,14 +1,14 @@
 """What a rule needs of eager autograd and cannot get from its public interface."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from torchrules._torch.functorch import Outside, StandIns, is_batched, level_of, raw, unwrap
+from torchrules._torch.functorch import Outside, StandIns, is_batched, level_of, unwrap
 
 _C: Any = torch._C
 
@@ -35,10 +35,18 @@ def shorten_backward(function: type[torch.autograd.Function]) -> None:
     function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
 
 
+def versions(tensors: Iterable[Tensor | None]) -> list[int]:
+    """Each grows with a change in place. An inference tensor keeps no count."""
+    counts = []
+    for tensor in tensors:
+        while tensor is not None and level_of(tensor) != -1:
+            tensor = unwrap(tensor)
+        counts.append(0 if tensor is None or tensor.is_inference() else tensor._version)
+    return counts
+
+
 def version(tensor: Tensor) -> int:
-    """Grows with each change in place. An inference tensor keeps no count."""
-    tensor = raw(tensor)
-    return 0 if tensor.is_inference() else tensor._version
+    return versions([tensor])[0]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
