@@ -99,7 +99,7 @@ def test_a_plain_straight_through_function():
     x = torch.randn(4)
     assert "surrogate" in check(Through, x).notes[0]
     check(Through, x, reference=lambda x: x)
-    with pytest.raises(AssertionError, match="0.5 times"):
+    with pytest.raises(AssertionError, match=r"0\.5 times"):
         check(Through, x, reference=lambda x: 2 * x)
     with pytest.raises(AssertionError, match="export"):
         check(Through, x, modes=["export"])
@@ -107,7 +107,7 @@ def test_a_plain_straight_through_function():
 
 def test_a_reference_also_checks_the_value_of_a_true_rule():
     check(Sin, torch.randn(3), reference=torch.sin, modes=EAGER)
-    with pytest.raises(AssertionError, match="forward +output"):
+    with pytest.raises(AssertionError, match=r"forward +output"):
         check(Sin, torch.randn(3), reference=lambda x: x.sin() + 1)
 
 

@@ -1,4 +1,5 @@
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -294,7 +295,14 @@ def test_follows_vmaps_randomness(batched):
         assert len(set(values.tolist())) == distinct
 
 
+def test_its_module_pickles():
+    module = pickle.loads(pickle.dumps(from_function(Cube).module()))
+    assert func.grad(module)(torch.tensor(2.0)) == 12
+
+
 def test_misuse():
+    with pytest.raises(RuleError, match="Subclass the Function"):
+        type("Child", (from_function(Cube),), {})
     for wrong in (torch.sin, Cube.apply, Function):
         with pytest.raises(RuleError):
             from_function(wrong)

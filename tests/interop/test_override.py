@@ -1,5 +1,7 @@
+import gc
 import operator
 import threading
+import weakref
 
 import pytest
 import torch
@@ -225,6 +227,20 @@ def test_is_undone_by_an_error_and_works_as_a_recursive_decorator():
     assert not torch.overrides.has_torch_function((X,))
 
 
+def test_a_block_keeps_nothing_alive():
+    def use():
+        local = torch.ones(1)
+        with override(torch.round, RoundSTE):
+            local.round()
+        return weakref.ref(local)
+
+    gc.disable()
+    try:
+        assert use()() is None
+    finally:
+        gc.enable()
+
+
 def test_other_threads_are_left_alone():
     seen = []
     with override(torch.round, RoundSTE):
@@ -265,13 +281,14 @@ EXPECTED = [12.0, 12.0]  # 2 * (2 * round(x)) * 3
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("backward_inside", [False, True])
-@pytest.mark.parametrize("inner", ["plain", "nested", "compiled"])
+@pytest.mark.parametrize("inner", ["plain", "nested", "compiled", "partly compiled"])
 def test_checkpoint_recomputes_with_the_rule(reentrant, backward_inside, inner):
     torch.compiler.reset()
     function = {
         "plain": block,
         "nested": lambda x: checkpoint(block, x, use_reentrant=reentrant),
         "compiled": torch.compile(block, backend="aot_eager", fullgraph=True),
+        "partly compiled": lambda x: torch.compile(lambda y: y**2, backend="aot_eager")(x.round()),
     }[inner]
     for _ in range(2):
         x = torch.tensor([0.7, 1.2], requires_grad=True)
@@ -344,6 +361,34 @@ def test_compile(where):
     assert slope(compiled) == EXPECTED
     with torch.compiler.set_stance("fail_on_recompile"):
         assert slope(compiled) == EXPECTED
+
+
+@pytest.mark.parametrize("around", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: checkpoint(lambda x: F.relu(block(x)), x, use_reentrant=False),
+        lambda x: torch.cond(x.sum() > 0, block, lambda x: -x, (x,)),
+    ],
+    ids=["checkpoint", "cond"],
+)
+def test_compiled_ops_that_take_functions(function, around):
+    torch.compiler.reset()
+    wrappers = [override(torch.round, TwiceRound), torch.compile(fullgraph=True, backend="aot_eager")]
+    inner, outer = wrappers[::-1] if around else wrappers
+    assert slope(outer(inner(function))) == EXPECTED
+
+
+def test_inside_a_rule_that_dynamo_inlines_the_op_is_built_in():
+    class Shifted(Rule):
+        derivative = "autograd"
+
+        def forward(x):
+            return x.round() + x
+
+    compiled = torch.compile(lambda x: (Shifted.apply(x), x.round()), fullgraph=True, backend="aot_eager")
+    with override(torch.round, Shifted):
+        assert compiled(torch.ones(())) == (2, 2)
 
 
 def test_export():

@@ -16,16 +16,11 @@ COMPILABLE = [kind for kind in ZOO if kind not in ("tensor method", "method")]
 
 
 def weights(structure, use):
-    """The (w, b) that a structure computes with. Gradients of buffers are zero, so modules are read directly."""
+    """The (w, b) that a structure computes with. A module's buffer is zero in its gradient, so it is read."""
+    if isinstance(structure, nn.Module):
+        return tuple(structure.parameters())
     zero = use(structure, torch.zeros(3))
-    modules = (
-        [m for m in getattr(structure, "modules", list)() if hasattr(m, "w")] if is_module(structure) else []
-    )
-    return (modules[0].w, modules[0].b) if modules else (use(structure, torch.ones(3)) - zero, zero)
-
-
-def is_module(structure):
-    return isinstance(structure, nn.Module)
+    return use(structure, torch.ones(3)) - zero, zero
 
 
 @pytest.mark.parametrize("kind", [kind for kind in ZOO if kind != "closure of module"])
@@ -181,10 +176,13 @@ def test_a_tensor_subclass_stays_one():
         pass
 
     def loss(x):
-        assert isinstance(x, Tagged)
+        assert (type(x), x.unit) == (Tagged, "metre")
         return (x * x).sum()
 
-    gradient = torchrules.grad(loss)(torch.ones(2).as_subclass(Tagged))
+    x = torch.ones(2).as_subclass(Tagged)
+    x.unit = "metre"
+    gradient = torchrules.grad(loss)(x)
+    assert gradient.unit == "metre"
     assert type(gradient) is Tagged
     assert gradient.tolist() == [2, 2]
 

@@ -100,11 +100,14 @@ def test_a_running_compiled_graph_is_recognised():
     seen = []
 
     def compiler(graph, inputs):
-        return lambda *args: (seen.append(replays.in_compiled_graph()), graph(*args))[1]
+        return lambda *args: (
+            seen.append(replays.in_compiled_graph([frame.f_code for frame in replays.frames()])),
+            graph(*args),
+        )[1]
 
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=compiler)
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
-    assert (seen, replays.in_compiled_graph()) == ([True], False)
+    assert (seen, replays.in_compiled_graph([frame.f_code for frame in replays.frames()])) == ([True], False)
 
 
 def test_a_context_records_what_a_function_tells_it():

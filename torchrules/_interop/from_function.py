@@ -1,5 +1,6 @@
 """Make a rule of an existing `autograd.Function`, without editing it."""
 
+import copyreg
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._interop.function_runs import Application, Boxed, is_differentiable, run_backward, seed_for
 from torchrules._rule.base import Rule
 from torchrules._rule.markers import keep, opaque
+from torchrules._rule.module import RuleModule
 from torchrules._rule.slots import is_inexact, meta_of
 from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch import eager, function_context, functorch, saved_hooks
@@ -54,6 +56,20 @@ def _convert(function: type[Function]) -> None:
     from_function(function)
 
 
+class _Converted(type(Rule)):  # type: ignore[misc]
+    """The class of these rules, which pickle as the call that makes them."""
+
+    def __new__(cls, name: str, bases: tuple[type, ...], members: dict[str, Any]) -> Any:
+        if bases != (Rule,):
+            raise RuleError(
+                f"{name} cannot extend a rule from from_function.\nSubclass the Function, and convert that."
+            )
+        return super().__new__(cls, name, bases, members)
+
+
+copyreg.pickle(_Converted, lambda rule: (from_function, (rule.original,)))
+
+
 def _make_rule(function: Any) -> type[Rule]:
     def forward(*args: Any, application: Application | None = None, spread: Tensor | None = None) -> Any:
         if application is None:  # Not through `apply`: the arguments are still the Function's own.
@@ -83,6 +99,7 @@ def _make_rule(function: Any) -> type[Rule]:
             return traceable.apply(*args)
         return _apply(function, apply_to_leaves, args)
 
+    rule.module = staticmethod(lambda: RuleModule(rule, {}))
     rule.apply = rule.function.apply = staticmethod(apply)
     return rule  # type: ignore[no-any-return]
 
@@ -90,7 +107,7 @@ def _make_rule(function: Any) -> type[Rule]:
 def _named_like(function: Any, methods: dict[str, Any]) -> Any:
     names = {key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")}
     surrogate = getattr(function, "surrogate", False) is True
-    return type(Rule)(
+    return _Converted(
         function.__name__, (Rule,), {**names, **methods, "original": function, "surrogate": surrogate}
     )  # type: ignore[misc]
 
@@ -111,7 +128,7 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 
 def _takes_part(argument: object) -> bool:
-    """Whether it holds a tensor that a transform or autograd follows. Other arguments are left as they are."""
+    """Whether it holds a tensor that a transform or autograd follows. If not, it is left as it is."""
     try:
         leaves = flatten(argument, "argument")[0]
     except RuleError:

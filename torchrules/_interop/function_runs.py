@@ -164,11 +164,11 @@ class Run:
                 f"A tensor that {self.function.__name__}.forward saved for backward was changed in place.\n"
                 "Change a clone of it instead."
             )
-        for number, path in enumerate(leaf_paths(self.application.layout)):
-            if self.tracked[number] and number not in self.direct:
+        for leaf, path in enumerate(leaf_paths(self.application.layout)):
+            if self.tracked[leaf] and leaf not in self.direct:
                 raise RuleError(
-                    f"`{path}` needs a gradient, but {self.function.__name__} gives none to a tensor inside an "
-                    "argument.\nPass it as an argument of its own, or freeze it."
+                    f"`{path}` needs a gradient, but {self.function.__name__} gives none to a tensor "
+                    "inside an argument.\nPass it as an argument of its own, or freeze it."
                 )
         ctx = self._fresh_context()
         grads = [
@@ -192,7 +192,7 @@ class Run:
 
         ctx = copy.copy(self.ctx)
         vars(ctx).update({name: spare(value) for name, value in vars(ctx).items()})
-        ctx.to_save = [spare(value) for value in ctx.to_save]
+        ctx.to_save = tuple(map(spare, ctx.to_save))
         return ctx
 
 

@@ -2,10 +2,13 @@
 
 import functools
 import inspect
+import itertools
 import weakref
 from collections.abc import Callable
+from types import FrameType, MethodType
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -14,6 +17,7 @@ from torchrules._errors import RuleError
 from torchrules._interop.from_function import as_rule
 from torchrules._interop.op_call import OpCall
 from torchrules._interop.spellings import TRANSPARENT, spellings_of
+from torchrules._rule import watching
 from torchrules._rule.call import Call
 from torchrules._rule.definition import METHODS
 from torchrules._torch import replays
@@ -23,6 +27,7 @@ from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CARRIED = "_torchrules_overridden"
+_BODIES = (torch.nn.Module, functools.partial, MethodType)
 
 
 class override:
@@ -49,6 +54,8 @@ class override:
         entries = enclosing.entries if enclosing is not None and enclosing.is_live() else ()
         sites = () if is_dynamo_compiling() else tuple(_open_sites())
         _Overriding((_Entry(self._op, self._rule, self._when, sites), *entries)).__enter__()
+        if not is_dynamo_compiling():
+            watching.anywhere.append(None)  # A rule's fastest route has no `Call` to carry the override.
 
     @traced_whole_or_not_at_all
     def __exit__(self, *error: Any) -> None:
@@ -56,6 +63,8 @@ class override:
         mode = _innermost_mode()
         if mode is not None:
             mode.__exit__(None, None, None)
+        if not is_dynamo_compiling():
+            watching.anywhere.pop()
 
     def __call__(self, function: F) -> F:
         lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
@@ -93,16 +102,17 @@ class _Overriding(TorchFunctionMode):
         self.enclosing = _innermost_mode()
         self.enclosing_was_shadowed = self.enclosing is not None and self.enclosing.shadowed
         self.backward_pass = None if is_dynamo_compiling() else replays.backward_pass()
+        self.outer_frames = set() if is_dynamo_compiling() else _callers()
 
     def __enter__(self) -> "_Overriding":
         # A mode from another backward pass is idle already, and may belong to another thread.
         if self.enclosing is not None and self.enclosing.is_live():
             self.enclosing.shadowed = True
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, *error: Any) -> None:
-        super().__exit__(*error)
+        super().__exit__(*error)  # type: ignore[no-untyped-call]
         if self.enclosing is not None:
             self.enclosing.shadowed = self.enclosing_was_shadowed
 
@@ -118,10 +128,14 @@ class _Overriding(TorchFunctionMode):
         entries = [entry for entry in self.entries if evaluate(_spells, entry.op, func)]
         if not entries:
             if evaluate(_is_transparent, func, tuple(types)):
-                with _Overriding(self.entries):
-                    return TRANSPARENT[func](*args, **kwargs)
+                return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
+            if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
+                args = [
+                    self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
+                    for arg in args
+                ]
             return func(*args, **kwargs)
-        if not is_dynamo_compiling() and (_inside_any(entries) or replays.in_compiled_graph()):
+        if self.is_exempt([entry.rule for entry in entries]):
             return func(*args, **kwargs)
         for entry in entries:
             call = OpCall(entry.op, func, args, kwargs)
@@ -133,6 +147,24 @@ class _Overriding(TorchFunctionMode):
                 return call.run(entry.rule)
         return func(*args, **kwargs)
 
+    def is_exempt(self, rules: list[Any]) -> bool:
+        """Whether the op is called by one of these rules, applied by name, or by a compiled graph."""
+        if is_dynamo_compiling():
+            return any(evaluate(_is_inlining, rule) for rule in rules)
+        inner = itertools.takewhile(lambda frame: frame not in self.outer_frames, replays.frames())
+        codes = [frame.f_code for frame in inner]
+        return replays.in_compiled_graph(codes) or any(
+            not _own_code(rule).isdisjoint(map(id, codes)) for rule in rules
+        )
+
+    def around(self, body: Callable[..., Any]) -> Callable[..., Any]:
+        """Torch sets this mode aside while it handles an op, and so for all of the op's body."""
+
+        def overridden(*args: Any, **kwargs: Any) -> Any:
+            return replays.call_under(self, body, *args, **kwargs)
+
+        return overridden
+
     def carry_into_replays(self) -> None:
         """A checkpoint will run this code again in backward, after the block has ended."""
         for site in _open_sites():
@@ -142,6 +174,11 @@ class _Overriding(TorchFunctionMode):
                 entries = tuple(entry._replace(within=()) for entry in outside)
                 carry = _derive_under if isinstance(site, Call) else replays.replay_under
                 carry(site, functools.partial(_replaying, entries))
+
+
+def _callers() -> set[FrameType]:
+    """Without this module's frames, which would make a cycle with the mode that they are creating."""
+    return {frame for frame in replays.frames() if frame.f_globals is not globals()}
 
 
 def _open_sites() -> list[Any]:
@@ -197,11 +234,13 @@ def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:
     return func in TRANSPARENT and all(cls is Tensor for cls in types)
 
 
-def _inside_any(entries: list[_Entry]) -> bool:
-    """Whether one of these rules, which the user applied by name, is what calls the op."""
-    codes = set()
-    for entry in entries:
-        written = getattr(entry.rule, "original", entry.rule)
-        methods = [getattr(written, name, None) for name in METHODS]
-        codes |= {id(getattr(inspect.unwrap(method), "__code__", None)) for method in methods if method}
-    return any(id(frame.f_code) in codes for frame in replays.frames())
+def _own_code(rule: Any) -> set[int]:
+    written = getattr(rule, "original", rule)
+    methods = [getattr(written, name, None) for name in METHODS]
+    return {
+        id(getattr(getattr(method, "__wrapped__", method), "__code__", None)) for method in methods if method
+    }
+
+
+def _is_inlining(rule: Any) -> bool:
+    return not _own_code(rule).isdisjoint(map(id, replays.inlined_code()))

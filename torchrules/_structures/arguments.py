@@ -11,6 +11,9 @@ from torchrules._structures.matching import mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, leaves_like, rebuild
 from torchrules._torch.reflection import evaluate
 
+#: A user's tensor subclass and an instance's attributes, both of which torch.func's wrappers lose.
+Subclass = tuple[type[Tensor], dict[str, Any]]
+
 
 def is_inexact(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
@@ -38,7 +41,7 @@ class Argument:
         leaves = []
         for number, leaf in enumerate(self.leaves):
             if number in given:
-                leaves.append(_as_type(given[number], type(leaf)))
+                leaves.append(_as_subclass(given[number], _subclass_of(leaf)))
             else:
                 leaves.append(leaf if isinstance(leaf, torch.nn.Parameter) else leaf.clone())
         return rebuild(self.layout, leaves)
@@ -48,7 +51,7 @@ class Argument:
         leaves = []
         for number, leaf in enumerate(self.leaves):
             if number in given:
-                leaves.append(_as_type(given[number], type(leaf)))
+                leaves.append(_as_subclass(given[number], _subclass_of(leaf)))
             else:
                 leaves.append(torch.zeros_like(leaf) if is_inexact(leaf) else leaf)
         for number in self.layout.tied:
@@ -66,14 +69,16 @@ class Result:
 
     def __init__(self, obj: object) -> None:
         leaves, self.layout = flatten(obj, "output", ties=False)
-        self.types = [type(leaf) for leaf in leaves]
+        self.subclasses = [_subclass_of(leaf) for leaf in leaves]
         self.is_inexact = [is_inexact(leaf) for leaf in leaves]
         self.inexact = [leaf for leaf in leaves if is_inexact(leaf)]
         self.exact = [leaf for leaf in leaves if not is_inexact(leaf)]
 
     def around(self, inexact: Sequence[Tensor], exact: Sequence[Tensor]) -> Any:
         sources = {True: list(inexact), False: list(exact)}
-        leaves = [_as_type(sources[flag].pop(0), cls) for flag, cls in zip(self.is_inexact, self.types)]
+        leaves = [
+            _as_subclass(sources[flag].pop(0), cls) for flag, cls in zip(self.is_inexact, self.subclasses)
+        ]
         return rebuild(self.layout, leaves)
 
     def cotangents(self, cotangent: object, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -92,17 +97,21 @@ def _dense(value: Tensor | int | None, like: Tensor, path: str) -> Tensor:
     return value
 
 
-def _as_type(tensor: Tensor, cls: type[Tensor]) -> Tensor:
-    """Restore a user's subclass, which torch.func's wrappers lose."""
-    if (
-        cls is Tensor
-        or cls is torch.nn.Parameter
-        or type(tensor) is cls
-        or not evaluate(_is_thin_subclass, cls)
-    ):
-        return tensor
-    return tensor.as_subclass(cls)
+def _subclass_of(tensor: Tensor) -> Subclass | None:
+    cls = type(tensor)
+    if cls is Tensor or cls is torch.nn.Parameter or not evaluate(_is_thin_subclass, cls):
+        return None
+    return cls, {} if torch.compiler.is_dynamo_compiling() else dict(vars(tensor))
 
 
 def _is_thin_subclass(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, torch.nn.Parameter)
+
+
+def _as_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
+    if subclass is None:
+        return tensor
+    restored = tensor.as_subclass(subclass[0])
+    if subclass[1]:
+        vars(restored).update(subclass[1])
+    return restored

@@ -211,22 +211,23 @@ class _Module(_Object):
     keeps_identity = False
 
     def split(self, obj: Any) -> tuple[Any, Parts]:
-        # Most of a module is empty tables of hooks. Listing them in the context saves a visit to each.
-        empty, parts = [], {}
-        for name, value in reflection.attributes(obj).items():
+        empty, attributes = reflection.split_module(obj)
+        parts = {}
+        for name, value in attributes.items():
             if name in containers.MEMBER_TABLES:
                 for member, content in value.items():
                     parts[containers.MEMBER_TABLES[name], member] = content
-            elif type(value) is collections.OrderedDict and not value:
-                empty.append(name)
             elif name != containers.COMPILED_CALL:
                 parts["attribute", name] = value
-        return tuple(empty), parts
+        return empty, parts
 
     def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
-        tables = {table: named(parts, step) for table, step in containers.MEMBER_TABLES.items()}
-        empty: dict[str, Any] = {name: collections.OrderedDict() for name in context}
-        reflection.set_attributes(blank, {**tables, **empty, **named(parts, "attribute")})
+        by_step: dict[str, dict[str, Any]] = {"attribute": {}, "parameter": {}, "buffer": {}, "module": {}}
+        for (step, name), value in parts.items():
+            by_step[step][name] = value
+        tables = {table: by_step[step] for table, step in containers.MEMBER_TABLES.items()}
+        reflection.set_attributes(blank, {**tables, **by_step["attribute"]})
+        reflection.add_empty_tables(blank, context)
         return blank
 
 

@@ -98,7 +98,9 @@ def jvp(
         # Reverse mode refuses to change an argument in place, but forward mode would.
         return call.run([[tensor.clone() for tensor in group] for group in primals])
 
-    outputs, pushed, rest = torch.func.jvp(run_on_copies, (call.primals(),), (directions,), has_aux=True)
+    outputs, pushed, rest = _transform(
+        torch.func.jvp, run_on_copies, (call.primals(),), (directions,), has_aux=True
+    )
     out, tangent = call.result.around(outputs, rest[0]), call.result.around(pushed, rest[0])
     return (out, tangent, call.aux.around(*rest[1:])) if has_aux else (out, tangent)
 
@@ -162,7 +164,8 @@ def _differentiate(
         if call.result.layout.paths != ("",) or not outputs or outputs[0].dim() != 0:
             raise RuleError(
                 "torchrules.grad needs a function that returns one floating-point scalar tensor.\n"
-                "Reduce the result, say with .sum(); pass has_aux=True if it returns a pair; or use torchrules.vjp."
+                "Reduce the result, say with .sum(); pass has_aux=True if it returns a pair; "
+                "or use torchrules.vjp."
             )
         if unused == "raise":
             _note_reached(outputs[0], [tensor for group in primals for tensor in group], reached)

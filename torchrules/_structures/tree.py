@@ -23,7 +23,7 @@ from torchrules._structures.layout import (
 )
 from torchrules._structures.matching import leaves_like
 from torchrules._torch.containers import REGISTER
-from torchrules._torch.reflection import evaluate, identify, traced_whole_or_not_at_all
+from torchrules._torch.reflection import evaluate, identify, identify_each, traced_whole_or_not_at_all
 
 __all__ = ["Layout", "flatten", "frozen", "leaf_paths", "leaves_like", "rebuild"]
 
@@ -36,7 +36,10 @@ def flatten(obj: object, name: str, *, ties: bool = True) -> tuple[list[Tensor],
     position has a cotangent of its own.
     """
     walk = _Flattening(name, ties)
-    root = walk.visit(obj, "", "root")
+    try:
+        root = walk.visit(obj, identify(obj, classify), "", "root")
+    except RecursionError:
+        raise walk.cannot_rebuild("", type(obj).__name__, "it is nested too deeply") from None
     return walk.leaves, Layout(name, root, tuple(walk.paths), tuple(walk.frozen), tuple(walk.tied))
 
 
@@ -68,9 +71,11 @@ class _Flattening:
         # The enclosing objects: their path and kind, and how many callables enclose them.
         self.open: dict[int, tuple[str, str, int]] = {}
         self.callables = 0
+        # The cyclic objects that have been searched for tensors.
+        self.tensor_free: list[int] = []
 
-    def visit(self, obj: Any, path: str, step: str) -> Node:
-        kind, type_name, identity = identify(obj, classify)
+    def visit(self, obj: Any, what: tuple[str, str, int], path: str, step: str) -> Node:
+        kind, type_name, identity = what
         if kind == "atom":
             return Constant(type_name, obj)
         if kind == "tensor":
@@ -124,27 +129,34 @@ class _Flattening:
         is_callable = kind in CALLABLES
         self.open[identity] = path, kind, self.callables
         self.callables += is_callable
-        children = tuple([self.visit(part, path + step_text(key), key[0]) for key, part in parts.items()])
+        children: list[Node] = []
+        holds = False
+        for (key, part), what in zip(parts.items(), identify_each(list(parts.values()), classify)):
+            if what[0] == "atom":  # The commonest case, and each call costs Dynamo a millisecond.
+                children.append(Constant(what[1], part))
+            else:
+                children.append(self.visit(part, what, path + step_text(key), key[0]))
+                holds = holds or holds_tensors(children[-1])
         self.callables -= is_callable
         del self.open[identity]
 
-        holds = any([holds_tensors(child) for child in children])  # noqa: C419 (Dynamo is slow on generators)
         if holds and kind == "set":
             raise self.cannot_rebuild(path, type_name, "the tensors in a set have no order")
         # What a closure does to a captured list, such as counting its calls, should be seen outside.
         keeps = not holds and (KINDS[kind].keeps_identity or step == "cell")
         original = Original(obj) if keeps and not torch.compiler.is_dynamo_compiling() else None
         cls = None if is_callable else type(obj)
-        return Branch(kind, cls, context, path, tuple(parts), children, holds, original)
+        return Branch(kind, cls, context, path, tuple(parts), tuple(children), holds, original)
 
     def cycle(self, obj: object, type_name: str, identity: int, path: str) -> Node:
         target, kind, callables = self.open[identity]
         if KINDS[kind].allocates and self.callables > callables:
             return Backlink(target)
-        if evaluate(_tensors_within, obj, bool):
+        if identity not in self.tensor_free and evaluate(_tensors_within, obj, bool):
             raise self.cannot_rebuild(
                 path, type_name, f"it is `{self.name}{target}` again, which makes a cycle"
             )
+        self.tensor_free.append(identity)
         return Constant(type_name, obj)
 
     def cannot_rebuild(self, path: str, type_name: str, reason: str) -> RuleError:

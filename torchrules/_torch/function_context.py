@@ -13,10 +13,10 @@ from torch.autograd.function import FunctionCtx
 
 class Context(FunctionCtx):
     # `FunctionCtx` sets these.
-    to_save: Sequence[Any] = ()
-    saved_for_forward: Sequence[Any] = ()
-    dirty_tensors: Sequence[Any] = ()
-    non_differentiable: Sequence[Any] = ()
+    to_save: tuple[Any, ...] = ()
+    saved_for_forward: tuple[Any, ...] = ()
+    dirty_tensors: tuple[Any, ...] = ()
+    non_differentiable: tuple[Any, ...] = ()
     materialize_grads = True
 
     def __init__(self, needs_input_grad: Sequence[bool]) -> None:

@@ -4,6 +4,7 @@ Each function here does the plain Python thing, and under Dynamo has its twin in
 do the same to the tracer's symbolic objects.
 """
 
+import collections
 import sys
 import types
 import weakref
@@ -30,7 +31,7 @@ def traced_whole_or_not_at_all(function: F) -> F:
     return function
 
 
-def _symbolically(twin: str, *args: Any) -> Any:
+def symbolically(twin: str, *args: Any) -> Any:
     # Imported here because importing Dynamo takes a second.
     from torchrules._torch.traced_reflection import call_twin
 
@@ -40,9 +41,15 @@ def _symbolically(twin: str, *args: Any) -> Any:
 def identify(obj: object, classify: Callable[[type], str]) -> tuple[str, str, int]:
     """`classify` of the object's type, the type's name, and an `id` on which Dynamo does not guard."""
     if is_dynamo_compiling():
-        return _symbolically("identify", obj, classify)  # type: ignore[no-any-return]
+        return symbolically("identify", obj, classify)  # type: ignore[no-any-return]
     cls = type(obj)
     return classify(cls), cls.__name__, id(obj)
+
+
+def identify_each(objects: Sequence[Any], classify: Callable[[type], str]) -> Sequence[tuple[str, str, int]]:
+    if is_dynamo_compiling():
+        return symbolically("identify_each", objects, classify)  # type: ignore[no-any-return]
+    return [(classify(type(obj)), type(obj).__name__, id(obj)) for obj in objects]
 
 
 def evaluate(function: Callable[..., T], *args: Any) -> T:
@@ -51,7 +58,7 @@ def evaluate(function: Callable[..., T], *args: Any) -> T:
     Unlike `assume_constant_result`, this sees into named tuples, and guards on symbolic numbers.
     """
     if is_dynamo_compiling():
-        return _symbolically("evaluate", function, *args)  # type: ignore[no-any-return]
+        return symbolically("evaluate", function, *args)  # type: ignore[no-any-return]
     return function(*args)
 
 
@@ -68,7 +75,7 @@ def slots_of(cls: type) -> dict[str, Any]:
 def attributes(obj: object) -> dict[str, Any]:
     """What is stored on the instance, in its `__dict__` or slots. Runs no `__getattr__` or property."""
     if is_dynamo_compiling():
-        return _symbolically("attributes", obj)  # type: ignore[no-any-return]
+        return symbolically("attributes", obj)  # type: ignore[no-any-return]
     cls = type(obj)
     found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
     if hasattr(cls, "__slots__"):
@@ -83,7 +90,7 @@ def attributes(obj: object) -> dict[str, Any]:
 def set_attributes(obj: object, values: dict[str, Any]) -> None:
     """The inverse of `attributes`. Runs no `__setattr__` or property."""
     if is_dynamo_compiling():
-        _symbolically("set_attributes", obj, values)
+        symbolically("set_attributes", obj, values)
         return
     cls = type(obj)
     slots = slots_of(cls) if hasattr(cls, "__slots__") else {}
@@ -94,9 +101,29 @@ def set_attributes(obj: object, values: dict[str, Any]) -> None:
             object.__getattribute__(obj, "__dict__")[name] = value
 
 
+def split_module(module: object) -> tuple[tuple[str, ...], dict[str, Any]]:
+    """The names of its empty tables of hooks, which are most of a module; and its other attributes."""
+    if is_dynamo_compiling():
+        return symbolically("split_module", module)  # type: ignore[no-any-return]
+    found = attributes(module)
+    empty = tuple(name for name, value in found.items() if is_empty_table(name, value))
+    return empty, {name: value for name, value in found.items() if name not in empty}
+
+
+def is_empty_table(name: str, value: object) -> bool:
+    return "_hooks" in name and type(value) is collections.OrderedDict and not value
+
+
+def add_empty_tables(module: object, names: tuple[str, ...]) -> None:
+    if is_dynamo_compiling():
+        symbolically("add_empty_tables", module, names)
+    else:
+        vars(module).update({name: collections.OrderedDict() for name in names})
+
+
 def new_namespace(cls: Any) -> Any:
     if is_dynamo_compiling():
-        return _symbolically("new_namespace", cls)
+        return symbolically("new_namespace", cls)
     return types.SimpleNamespace.__new__(cls)
 
 
@@ -125,7 +152,7 @@ def default_names(code: types.CodeType, count: int) -> tuple[str, ...]:
 def split_function(function: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
     """A template, and the values that make it this function. No values: the function is a constant."""
     if is_dynamo_compiling():
-        return _symbolically("split_function", function)  # type: ignore[no-any-return]
+        return symbolically("split_function", function)  # type: ignore[no-any-return]
     code, defaults = function.__code__, function.__defaults__ or ()
     parts = {}
     if function.__closure__ and is_global(function):
@@ -148,7 +175,7 @@ def split_function(function: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
 
 def join_function(template: Any, keys: Sequence[tuple[str, str]], values: Sequence[Any]) -> Any:
     if is_dynamo_compiling():
-        return _symbolically("join_function", template, keys, values)
+        return symbolically("join_function", template, keys, values)
     code, parts = template.__code__, dict(zip(keys, values))
     cells = tuple(
         types.CellType(parts["cell", name]) if ("cell", name) in parts else types.CellType()
@@ -164,13 +191,13 @@ def join_function(template: Any, keys: Sequence[tuple[str, str]], values: Sequen
 def split_method(method: Any) -> tuple[Any, Any]:
     """Its function, or its name if it is built in; and what it is bound to."""
     if is_dynamo_compiling():
-        return _symbolically("split_method", method)  # type: ignore[no-any-return]
+        return symbolically("split_method", method)  # type: ignore[no-any-return]
     return getattr(method, "__func__", None) or method.__name__, method.__self__
 
 
 def bind(function: Any, owner: object) -> Any:
     if is_dynamo_compiling():
-        return _symbolically("bind", function, owner)
+        return symbolically("bind", function, owner)
     return types.MethodType(function, owner)
 
 

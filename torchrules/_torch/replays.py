@@ -1,6 +1,7 @@
 """The places whose forward code will run again in backward, and the modes that it then runs under."""
 
 import contextlib
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator
@@ -12,13 +13,36 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
+from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
 backward_pass = torch._C._current_graph_task_id
+#: An op that takes functions.
+HigherOrderOperator = torch._ops.HigherOrderOperator
+
+_RUNTIME = (
+    os.path.join("_functorch", "aot_autograd.py"),
+    os.path.join("_aot_autograd", "runtime_wrappers.py"),
+)
 
 
 def active_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
+
+
+def call_under(mode: TorchFunctionMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a mode's own handler, during which torch has taken it off the stack."""
+    if torch.compiler.is_dynamo_compiling():
+        symbolically("push_mode", mode)
+    else:
+        TorchFunctionMode.__enter__(mode)  # type: ignore[no-untyped-call]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        if torch.compiler.is_dynamo_compiling():
+            symbolically("pop_mode")
+        else:
+            TorchFunctionMode.__exit__(mode, None, None, None)  # type: ignore[no-untyped-call]
 
 
 def frames() -> Iterator[types.FrameType]:
@@ -28,17 +52,23 @@ def frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def in_compiled_graph() -> bool:
+def inlined_code() -> list[types.CodeType]:
+    """What Dynamo is inside of, at this point of its trace."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return [tracer.f_code for tracer in InstructionTranslator.current_tx().output._current_tx]
+
+
+def in_compiled_graph(codes: list[types.CodeType]) -> bool:
     """A graph runs under the caller's modes, though they had their say when it was traced."""
-    runtime = ("torch._functorch.aot_autograd", "torch._functorch._aot_autograd.runtime_wrappers")
-    return not torch.compiler.is_exporting() and any(f.f_globals.get("__name__") in runtime for f in frames())
+    return any(code.co_filename.endswith(_RUNTIME) for code in codes) and not torch.compiler.is_exporting()
 
 
 def open_sites() -> list[Any]:
     """Each checkpoint, and the node of each `autograd.Function`, whose forward this thread is inside."""
     with saved_hooks.set_aside() as hooks:
         captured = [_captured(pack) for pack, _ in hooks]
-    sites = [
+    sites: list[Any] = [
         value for values in captured for value in values if isinstance(value, checkpoint._CheckpointFrame)
     ]
     for frame in frames():
@@ -63,7 +93,7 @@ def replay_under(site: Any, make_mode: Callable[[], TorchFunctionMode]) -> None:
             make_mode().__enter__()  # The engine restores the stack of modes after each node.
 
         with contextlib.suppress(RuntimeError):  # Without a graph there is no backward.
-            site.register_prehook(enter)  # type: ignore[attr-defined]
+            site.register_prehook(enter)
         return
     recompute = site.recompute_fn
 

@@ -1,7 +1,10 @@
 """The twins of `reflection`'s functions, which act on Dynamo's symbolic objects while it traces."""
 
+import collections
+import functools
 import inspect
 import types
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -79,6 +82,10 @@ def _identify(tx: Any, obj: Any, classify: Any) -> Any:
     return classify.get_function()(cls), cls.__name__, id(obj)
 
 
+def _identify_each(tx: Any, objects: Any, classify: Any) -> Any:
+    return tuple(_identify(tx, obj.realize(), classify) for obj in objects.items)
+
+
 def _evaluate(tx: Any, function: Any, *args: Any) -> Any:
     try:
         examples = [_example(arg) for arg in args]
@@ -87,7 +94,7 @@ def _evaluate(tx: Any, function: Any, *args: Any) -> Any:
     return function.get_function()(*examples)
 
 
-def _attributes(tx: Any, obj: Any) -> Any:
+def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
     if not isinstance(obj, variables.UserDefinedObjectVariable):
         if isinstance(obj, variables.TupleVariable):
             return {}
@@ -99,6 +106,8 @@ def _attributes(tx: Any, obj: Any) -> Any:
         install_guard(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
     found = {}
     for name, value in stored.items():
+        if name in skipped:
+            continue
         if name in slots or isinstance(obj, variables.UnspecializedNNModuleVariable):
             found[name] = obj.var_getattr(tx, name)
         else:
@@ -114,6 +123,27 @@ def _set_attributes(tx: Any, obj: Any, values: Any) -> None:
     store_in_dict = getattr(effects, "store_instance_dict_attr", effects.store_attr)
     for name, value in values.keys_as_python_constant().items():
         (effects.store_attr if name in slots else store_in_dict)(obj, name, value)
+
+
+def _split_module(tx: Any, module: Any) -> Any:
+    # As Dynamo itself does, this sets no guard on an empty table of hooks.
+    effects = tx.output.side_effects
+    assigned = effects.store_attr_mutations.get(module, {})
+    stored = vars(module.value) if isinstance(module, variables.UserDefinedObjectVariable) else {}
+    empty = tuple(
+        name
+        for name, value in stored.items()
+        if reflection.is_empty_table(name, value)
+        and name not in assigned
+        and not (value in effects and effects.is_modified(effects[value]))
+    )
+    return empty, _attributes(tx, module, empty)
+
+
+def _add_empty_tables(tx: Any, module: Any, names: Any) -> None:
+    make = functools.partial(variables.ConstDictVariable, user_cls=collections.OrderedDict)
+    tables = {name: make({}, mutation_type=ValueMutationNew()) for name in names.as_python_constant()}
+    _set_attributes(tx, module, _symbolic(tables))
 
 
 def _new_namespace(tx: Any, cls: Any) -> Any:
@@ -134,8 +164,9 @@ def _new_namespace(tx: Any, cls: Any) -> Any:
 
 def _split_function(tx: Any, function: Any) -> Any:
     if isinstance(function, variables.NestedUserFunctionVariable):
-        defaults = len(function.defaults.items) if function.defaults else 0
-        keywords = list(function.kwdefaults.keys_as_python_constant()) if function.kwdefaults else []
+        nested: Any = function
+        defaults = len(nested.defaults.items) if nested.defaults else 0
+        keywords = list(nested.kwdefaults.keys_as_python_constant()) if nested.kwdefaults else []
     elif isinstance(function, variables.UserFunctionVariable):
         real = function.get_function()
         if real.__closure__ and reflection.is_global(real):
@@ -197,6 +228,15 @@ def _bind(tx: Any, function: Any, owner: Any) -> Any:
     return variables.UserMethodVariable(function.get_function(), owner)
 
 
+def _push_mode(tx: Any, mode: Any) -> None:
+    # Pushed and popped unrecorded, since Dynamo allows no side effect in the body of a checkpoint.
+    tx.symbolic_torch_function_state.push_torch_function_mode(mode)
+
+
+def _pop_mode(tx: Any) -> None:
+    tx.symbolic_torch_function_state.pop_torch_function_mode()
+
+
 def _give_up(what: str) -> None:
     unimplemented(
         gb_type="torchrules cannot take a structure apart",
@@ -208,6 +248,9 @@ def _give_up(what: str) -> None:
 
 _TWINS: dict[str, Any] = {
     "identify": _identify,
+    "identify_each": _identify_each,
+    "split_module": _split_module,
+    "add_empty_tables": _add_empty_tables,
     "evaluate": _evaluate,
     "attributes": _attributes,
     "set_attributes": _set_attributes,
@@ -216,4 +259,6 @@ _TWINS: dict[str, Any] = {
     "join_function": _join_function,
     "split_method": _split_method,
     "bind": _bind,
+    "push_mode": _push_mode,
+    "pop_mode": _pop_mode,
 }

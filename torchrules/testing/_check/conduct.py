@@ -1,5 +1,7 @@
 """What a rule must do, or not do, whatever its numbers are."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -17,7 +19,7 @@ def changes_nothing(point: Point) -> list[Failure]:
     subject = point.subject
     leaves = [primal.clone().requires_grad_() for primal in point.primals]
     arguments = subject.arguments(leaves)
-    watched = {}
+    watched: dict[str, Tensor] = {}
     for name, argument in zip(subject.names, arguments):
         tensors, layout = flatten(argument, name)
         buffers = [fixed and not isinstance(argument, Tensor) for fixed in layout.frozen]
@@ -101,7 +103,7 @@ def keeps_dtypes(point: Point) -> list[Failure]:
 def _returned_dtypes(given: Subject, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Failure]:
     """Autograd casts what a Function's backward returns, without a word."""
     failures = []
-    node = next((out.grad_fn for out in outputs if isinstance(out.grad_fn, BackwardCFunction)), None)
+    node: Any = next((out.grad_fn for out in outputs if isinstance(out.grad_fn, BackwardCFunction)), None)
     if node is None or len(outputs) > 1:
         return []
     try:

@@ -102,7 +102,7 @@ def _checkpoint(point: Point) -> Failures:
         leaves = [primal.clone().requires_grad_() for primal in point.primals]
         point.subject.state.restore()
         outputs = checkpoint(lambda *x: tuple(point.subject(x)), *leaves, use_reentrant=reentrant)
-        dot(outputs, point.cotangents).backward()  # type: ignore[no-untyped-call]
+        dot(outputs, point.cotangents).backward()
         found = [torch.zeros_like(leaf) if leaf.grad is None else leaf.grad for leaf in leaves]
         failures += _as_backward(point, outputs, found)
     return failures
