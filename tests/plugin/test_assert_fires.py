@@ -224,3 +224,35 @@ def test_a_function_counts_when_it_runs_as_a_rule(compiled, x):
     with assert_fires(Classic, rule, times=2), assert_fires(Classic, rule, mode="forward", times=2):
         loss(x).backward()
         loss(x).backward()
+
+
+class Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, a, b, scale):
+        return a * scale, b * scale, a.argmax()
+
+    @staticmethod
+    def backward(ctx, first, second, _):
+        return first * 2, torch.ones_like(second), None
+
+
+@pytest.mark.usefixtures("fresh_compiler")
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.frameworks)])
+def test_compiled_counts_and_gradients_are_the_eager_ones(backend, x):
+    def loss(x):
+        a, b, _ = Pair.apply(x.detach(), x, 2)
+        return (a + b + Classic.apply(x) + Classic.apply(x)).sum()
+
+    def observe(function):
+        with assert_fires(Pair, Classic) as runs:
+            function(x)
+            (gradient,) = torch.autograd.grad(function(x), x)
+        return gradient.tolist(), [
+            runs.count(rule, mode) for rule in (Pair, Classic) for mode in ("forward", "vjp")
+        ]
+
+    assert (
+        observe(torch.compile(loss, backend=backend, fullgraph=True))
+        == observe(loss)
+        == ([3] * 3, [2, 1, 4, 2])
+    )

@@ -1,8 +1,10 @@
 """The plugin, from outside."""
 
+import sys
 import textwrap
 
 import pytest
+import torch
 
 from tests.cli.runner import CUT_CODE, CUT_LINE, MODEL, ROOT
 
@@ -28,10 +30,12 @@ LIBRARY = """
 
 @pytest.fixture
 def project(pytester, monkeypatch):
-    import torch._dynamo  # Pytester forgets the modules that a run imports, and these cannot load twice.
+    def forget_the_project(_):
+        for name in ("library", "net", "test_it"):
+            sys.modules.pop(name, None)
 
-    import torchrules.testing._fires  # noqa: F401
-
+    # Pytester would forget every module that a run imports, and torch's cannot be loaded twice.
+    monkeypatch.setattr("_pytest.pytester.SysModulesSnapshot.restore", forget_the_project)
     torch.compiler.reset()
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     pytester.makepyfile(library=LIBRARY)

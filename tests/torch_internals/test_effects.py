@@ -1,6 +1,6 @@
 import torch
 
-from torchrules._torch.effects import define_effect, is_allowed_in_graph
+from torchrules._torch.effects import define_effect, define_factor, is_allowed_in_graph
 
 
 def test_an_effect_runs_each_time_though_nothing_uses_it():
@@ -16,6 +16,15 @@ def test_an_effect_runs_each_time_though_nothing_uses_it():
     for _ in range(2):
         twice(torch.ones(1, requires_grad=True))
     assert runs == [7] * 4
+
+
+def test_a_factor_runs_once_for_a_whole_batch():
+    runs = []
+    factor = define_factor("factor_under_test", "int mark", runs.append)
+    same = torch.compile(torch.vmap(lambda x: x * factor(x, 7)), backend="aot_eager", fullgraph=True)
+    x = torch.randn(3, dtype=torch.half)
+    assert same(x).dtype == x.dtype and torch.equal(same(x), x)
+    assert runs == [7] * 2
 
 
 def test_allow_in_graph_is_recognised():
