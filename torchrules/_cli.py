@@ -78,7 +78,9 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="torchrules", description="Find the line where a gradient was lost.")
+    parser = _Parser(
+        prog="torchrules", description="Find the line where a gradient was lost.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"torchrules {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="{doctor,explain}")
 

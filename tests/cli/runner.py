@@ -114,6 +114,7 @@ def _main(arguments, folder, terminal, variables):
     from torchrules._cli import main
 
     os.environ.update(variables)
+    tempfile.tempdir = None  # Forget the one that the parent chose.
     for fd, name in enumerate(("stdin", "stdout", "stderr")):
         os.dup2(os.open(Path(folder, name), os.O_RDWR | os.O_CREAT), fd)
         if terminal and fd:

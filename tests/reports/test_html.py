@@ -6,6 +6,7 @@ import pytest
 from tests.reports import samples
 from torchrules.diagnostics._model import GradientSizes, Report
 from torchrules.diagnostics._report import render
+from torchrules.diagnostics._report.html import render_embedded
 from torchrules.diagnostics._report.html.charts import charts
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -98,3 +99,14 @@ def test_names_show_as_typed(show):
     assert page.locator("figcaption span").inner_text() == samples.AWKWARD
     page.locator(".finding a").first.click()
     assert page.locator(":target code").inner_text() == f"x = {samples.AWKWARD}"
+
+
+@pytest.mark.frameworks
+def test_in_a_notebook_the_frame_draws_and_its_links_stay_inside(show):
+    page = show(Report())
+    page.goto("about:blank")
+    page.set_content(render_embedded(samples.transformer()))
+    page.get_by_text("Backward graph and gradient sizes").click()
+    frame = page.frame_locator("iframe")
+    frame.locator(".edge.cut a").click()
+    assert frame.locator(".node").count() == 14

@@ -102,6 +102,10 @@
       if (from === to && edge.cut) cutInside.add(from);
       if (from !== to) links.set(`${from.key} ${to.key} ${edge.anchor}`, { ...edge, from, to });
     }
+    for (const [name, { cut, from, to }] of links) {
+      // The gradient does reach this box, which already says that it is cut further in.
+      if (cut && cutInside.has(to) && links.has(`${from.key} ${to.key} null`)) links.delete(name);
+    }
     dropShortcuts(links);
     const linked = new Set([...links.values()].flatMap((link) => [link.from, link.to]));
 
