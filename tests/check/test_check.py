@@ -105,10 +105,37 @@ def test_a_plain_straight_through_function():
         check(Through, x, modes=["export"])
 
 
+def test_a_spiking_function_with_a_single_precision_output():
+    class Spike(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return (x > 0).float()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad / (1000 * ctx.saved_tensors[0].abs() + 1) ** 2
+
+    verdict = check(torchrules.from_function(Spike), torch.randn(5), modes=EAGER)
+    assert "surrogate" in verdict.notes[0]
+    assert "jvp" in verdict.passed
+
+
+def test_a_rules_function_stands_for_the_rule():
+    assert "hessian" in check(Sin.function, torch.randn(2), modes=EAGER).passed
+    assert torchrules.from_function(Sin.function) is Sin
+
+
 def test_a_reference_also_checks_the_value_of_a_true_rule():
     check(Sin, torch.randn(3), reference=torch.sin, modes=EAGER)
     with pytest.raises(AssertionError, match=r"forward +output"):
         check(Sin, torch.randn(3), reference=lambda x: x.sin() + 1)
+
+
+def test_a_reference_that_autograd_cannot_follow_is_differenced():
+    check(Through, torch.randn(3), reference=lambda x: x.numpy(), modes=EAGER)
+    with pytest.raises(AssertionError, match="sign"):
+        check(Sin, torch.randn(3), reference=lambda x: -np.sin(x.numpy()))
 
 
 def test_the_rule_must_really_run():
@@ -265,7 +292,10 @@ def test_no_false_alarm(name):
         assert "jvp" in check(rule, *inputs(), modes=EAGER).passed
 
 
-@pytest.mark.parametrize("name", [name for name in AWKWARD if name not in ("empty", "autograd", "constant")])
+# Scaling forward leaves these four right.
+@pytest.mark.parametrize(
+    "name", [name for name in AWKWARD if name not in ("empty", "autograd", "constant", "steep")]
+)
 def test_no_blind_spot(name):
     rule, inputs = AWKWARD[name]
 

@@ -14,11 +14,6 @@ def one_element_off(x):
     return torch.where(torch.arange(x.numel()).view(x.shape) == 12345, -wrong + 1, wrong)
 
 
-def through_data(x):
-    x.data.clamp_(max=0.5)
-    return x.sin()
-
-
 def saves_an_intermediate(ctx, x):
     ctx.save_for_backward(x.abs())
     return x**3
@@ -72,7 +67,7 @@ MUTANTS = {
     "one of many": ("sin large", {"partials": one_element_off}, r"\[61, 145\]"),
     "extra conjugate": ("sin complex", {"partials": lambda x: x.cos().conj()}, "conjugate"),
     "narrow dtype": ("sin double", {"vjp": lambda grad, x: (grad * x.cos()).float()}, "dtype"),
-    "changes input": ("sin", {"forward": through_data}, "`x` is changed in place"),
+    "changes input": ("sin", {"forward": lambda x: x.sin_()}, "changed `x` in place"),
     "changes grad": ("sin", {"vjp": lambda grad, x: grad.mul_(x.cos())}, "in place"),
     "graph break": ("sin", {"forward": lambda x: x.sin() if x.sum() < 1e9 else x}, "graph break"),
     "grad ignored": ("sin", {"vjp": lambda grad, x: x.cos()}, "`grad` is ignored"),

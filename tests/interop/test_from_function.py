@@ -295,6 +295,17 @@ def test_follows_vmaps_randomness(batched):
         assert len(set(values.tolist())) == distinct
 
 
+def test_meta_tensors_and_an_empty_batch():
+    slope = func.grad(lambda x: from_function(Cube).apply(x).sum())
+    assert slope(torch.ones(2, device="meta")).is_meta
+    assert func.vmap(slope)(torch.ones(0, 2)).shape == (0, 2)
+
+
+def test_on_each_device(device):
+    x = torch.randn(3, 2, device=device)
+    assert_close(func.vmap(func.jacfwd(from_function(Cube).apply))(x), torch.diag_embed(3 * x**2))
+
+
 def test_its_module_pickles():
     module = pickle.loads(pickle.dumps(from_function(Cube).module()))
     assert func.grad(module)(torch.tensor(2.0)) == 12

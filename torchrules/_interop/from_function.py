@@ -32,6 +32,8 @@ def from_function(function: type[Function]) -> type[Rule]:
     """
     if not _is_subclass(function, Function):
         raise RuleError(f"from_function takes a subclass of torch.autograd.Function, not {function!r}.")
+    if generated_for := rule_behind(function):
+        return generated_for
     if not function_context.overrides(function, "forward"):
         raise RuleError(f"{function.__name__} has no forward.\nPass the subclass that defines one.")
     if _RULE not in vars(function):
@@ -39,12 +41,17 @@ def from_function(function: type[Function]) -> type[Rule]:
     return vars(function)[_RULE]  # type: ignore[no-any-return]
 
 
+def rule_behind(function: type) -> type[Rule] | None:
+    """`MyRule`, for `MyRule.function`."""
+    rule = getattr(function, "rule", None)
+    return rule if getattr(rule, "function", None) is function else None
+
+
 def as_rule(rule: Any, taker: str) -> Any:
     if evaluate(_is_subclass, rule, Rule):
         return rule
     if evaluate(_is_subclass, rule, Function):
-        evaluate(_convert, rule)
-        return getattr(rule, _RULE)
+        return rule.rule if evaluate(_convert, rule) else getattr(rule, _RULE)
     raise RuleError(f"{taker} takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
 
 
@@ -52,8 +59,9 @@ def _is_subclass(value: object, base: type) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-def _convert(function: type[Function]) -> None:
-    from_function(function)
+def _convert(function: type[Function]) -> bool:
+    """Whether it was a rule already. Dynamo can take a literal from this, but not a class."""
+    return from_function(function) is rule_behind(function)
 
 
 class _Converted(type(Rule)):  # type: ignore[misc]
@@ -95,7 +103,7 @@ def _make_rule(function: Any) -> type[Rule]:
             raise RuleError(
                 f"{function.__name__} depends on values or works in place, so it cannot be compiled."
             )
-        if torch.compiler.is_dynamo_compiling() or tracing():
+        if torch.compiler.is_dynamo_compiling() or _has_no_values(args):
             return traceable.apply(*args)
         return _apply(function, apply_to_leaves, args)
 
@@ -119,6 +127,15 @@ def _with_defaults(function: Any, args: Sequence[Any]) -> Sequence[Any]:
     bound = inspect.signature(function.forward).bind(*args)
     bound.apply_defaults()
     return bound.args
+
+
+def _has_no_values(args: Sequence[Any]) -> bool:
+    is_empty_batch = any(size == 0 for size, _ in _vmaps())
+    return tracing() or is_empty_batch or any(isinstance(arg, Tensor) and arg.is_meta for arg in args)
+
+
+def _vmaps() -> list[tuple[int, str]]:
+    return [functorch.vmap_settings(t) for t in functorch.stack() if t.key() == functorch.VMAP]
 
 
 def _is_tracked(tensor: Tensor) -> bool:
@@ -148,7 +165,7 @@ def _prepare(function: Any, args: Sequence[Any]) -> tuple[list[Tensor], Applicat
 
 def _apply(function: Any, apply_to_leaves: Callable[..., Any], args: Sequence[Any]) -> Any:
     leaves, application = _prepare(function, args)
-    randomness = {functorch.vmap_settings(t)[1] for t in functorch.stack() if t.key() == functorch.VMAP}
+    randomness = {setting for _, setting in _vmaps()}
     with saved_hooks.set_aside() as hooks:
         application.holds_runs = bool(randomness or hooks)
     application.same_draws = randomness == {"same"}
@@ -157,7 +174,12 @@ def _apply(function: Any, apply_to_leaves: Callable[..., Any], args: Sequence[An
         torch.rand((), generator=torch.Generator(), device="cpu") if randomness == {"different"} else None
     )
 
+    for number, leaf in enumerate(leaves):
+        is_batched = functorch.raw(leaf).dim() != leaf.dim()
+        if not application.tracked[number] and not is_batched:
+            application.originals[number] = functorch.raw(leaf)
     out = apply_to_leaves(*leaves, application=application, spread=spread)
+    application.originals = {}
     outputs = list(out) if isinstance(out, tuple) else [out]
     for at in application.constant:
         tensors, layout = flatten(outputs[at], "out")

@@ -31,6 +31,8 @@ class Application(ByReference):
         #: Whether the tickets may be copied. If not, a run lives only as long as autograd saves its ticket.
         self.holds_runs = True
         self.same_draws = False
+        #: While `forward` runs, the caller's own constants, by leaf. An opaque method is given only copies.
+        self.originals: dict[int, Tensor] = {}
         #: Set by `forward`: the argument that each output is, if changed in place; and the constant outputs.
         self.dirty: dict[int, int] = {}
         self.constant: list[int] = []
@@ -42,7 +44,7 @@ class Application(ByReference):
     def forward(self, leaves: Sequence[Tensor]) -> tuple[Any, Tensor]:
         if self.same_draws:
             self._repeat_draws()
-        run = Run(self, leaves)
+        run = Run(self, [self.originals.get(number, leaf) for number, leaf in enumerate(leaves)])
         out = run.forward()
         # Floating-point, so that a higher derivative has to pass through it, and is refused.
         ticket = torch.tensor(len(self._runs), dtype=torch.float64, device="cpu")

@@ -1,5 +1,6 @@
 """What torch's operator registry says of an op's parameters."""
 
+import functools
 import inspect
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ def aten_packet(name: str) -> Any:
     return packet if is_operator(packet) else None
 
 
+@functools.cache
 def changes_view_in_place(packet: Any) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads(packet))
 

@@ -94,7 +94,7 @@ def keeps_dtypes(point: Point) -> list[Failure]:
             and gradient.numel() > 1
             and bool(gradient.abs().max() > point.tolerance.floor)
         )
-        if rounded and point.follows_forward and point.computes_in_double():
+        if rounded and point.by_differences and point.computes_in_double():
             cause = f"the gradient went through a dtype narrower than its input's {primal.dtype}."
             failures.append(Failure("backward", cause, subject=path))
     return failures

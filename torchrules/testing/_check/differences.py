@@ -58,6 +58,8 @@ def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estima
     best = exact(torch.zeros_like(centre))
     if len(samples) < 2 or not centre.numel():
         return best._replace(error=best.error + torch.inf)
+    if centre.isfinite().all() and all(torch.equal(side, centre) for _, *sides in samples for side in sides):
+        return best  # Flat, whatever the precision.
     size = centre.abs().nan_to_num(0, 0, 0)
     rounding = 4 * precision(samples[-1][1]) * (size + size.mean())
     slopes = [(ahead - behind) / (2 * step) for step, ahead, behind in samples]

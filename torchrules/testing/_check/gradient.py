@@ -20,7 +20,7 @@ def check_gradient(point: Point) -> list[Failure]:
             continue
         if point.reference is not None:
             failures += _against_reference(point, index)
-        elif not point.surrogate:
+        elif point.by_differences:
             failures += _against_differences(point, index)
         elif not point.gradients[index].isfinite().all():
             failures.append(Failure("backward", "the gradient is not finite.", subject=path))
@@ -31,7 +31,7 @@ def check_gradient(point: Point) -> list[Failure]:
 
 def looks_like_a_surrogate(point: Point) -> bool:
     """For a Function, which cannot declare it: forward is flat in its first input, or returns it."""
-    slopes = point.slopes(0)
+    slopes = differentiate(point.subject, point.primals, point.only(0))
     is_flat = not any(slope.value.any() for slope in slopes) and bool(point.gradients[0].any())
     is_identity = len(slopes) == 1 and torch.equal(point.outputs[0], point.primals[0])
     return is_flat or (is_identity and alike(point.direction[0], slopes[0].value))
@@ -66,7 +66,7 @@ def _against_differences(point: Point, index: int) -> list[Failure]:
     expected, actual = weighed(slopes, weights), dot([gradient], [point.direction[index]])
     typical = float((gradient * point.direction[index]).nan_to_num(0, 0, 0).norm())
     failure = Failure("backward", "", "finite differences", path, "a random direction")
-    if not point.tolerance.compare(expected, actual.double(), failure, typical):
+    if not point.tolerance.compare(expected, actual, failure, typical):
         return []
     found = _worst_element(point, index) or [failure]
     if point.keep_symmetric(index) and not _against_differences(point, index):
@@ -99,7 +99,7 @@ def _worst_element(point: Point, index: int) -> list[Failure]:
 
 
 def _along(point: Point, index: int, direction: Tensor) -> Estimate:
-    slopes = differentiate(point.subject, point.primals, point.only(index, direction))
+    slopes = differentiate(point.differenced, point.primals, point.only(index, direction))
     return weighed(slopes, [u * slope.error.isfinite() for u, slope in zip(point.cotangents, slopes)])
 
 

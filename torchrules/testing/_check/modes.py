@@ -163,7 +163,7 @@ def _forward_mode(push: Callable[[Flat, Tensors, Tensors], list[Tensor]]) -> Cal
         failures = []
         for index, (primal, path, v) in enumerate(zip(point.primals, point.paths, point.direction)):
             tangents = push(_of_one(point, index), [primal], [v])
-            if point.follows_forward:
+            if point.by_differences:
                 for slope, tangent in zip(point.slopes(index), tangents):
                     found = point.tolerance.compare(
                         slope, tangent, Failure("", "", "finite differences", path)
@@ -217,14 +217,14 @@ def _second_order(second: Callable[[Point], Tensors | Tensor]) -> Callable[[Poin
             total = found if isinstance(found, Tensor) else dot(found, point.direction)
             if point.surrogate:  # Its gradient may use `out`, whose slope is not the rule's.
                 expected, against = (
-                    exact(point.first_curvature(total.detach().double())),
+                    exact(point.first_curvature(total.detach())),
                     "the first such mode",
                 )
             else:
                 expected, against = weighed(point.curvature, point.direction), "finite differences"
             typical = float(dot([g.abs() for g in point.gradients], [v.abs() for v in point.direction]))
             failure = Failure("", "", against, "all", "a random direction")
-            failures = point.tolerance.compare(expected, total.double(), failure, 1e-2 * typical)
+            failures = point.tolerance.compare(expected, total, failure, 1e-2 * typical)
         for failure in failures:
             if failure.cause in ("", ZERO):
                 failure.cause = (

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules.testing._check.compare import Tolerance
 from torchrules.testing._check.differences import Estimate, differentiate, precision
-from torchrules.testing._check.subject import Subject, Tensors, pull
+from torchrules.testing._check.subject import Flat, Subject, Tensors, pull
 
 
 class Point:
@@ -25,6 +25,10 @@ class Point:
         #: The same in the dtypes that the user gave.
         self.as_given = as_given
         self.reference = subject.like(reference) if reference else None
+        #: The function that finite differences are taken of.
+        self.differenced: Flat = subject
+        if self.reference is not None and not _has_a_graph(self.reference, self.primals):
+            self.differenced, self.reference = self.reference, None
         self.generator = torch.Generator().manual_seed(0)
         self.outputs = [out.detach() for out in subject(self.primals)]
         self.cotangents = [self.draw(out) for out in self.outputs]
@@ -60,7 +64,7 @@ class Point:
     def slopes(self, index: int) -> list[Estimate]:
         """Of each output, along one input's direction."""
         if index not in self._slopes:
-            self._slopes[index] = differentiate(self.subject, self.primals, self.only(index))
+            self._slopes[index] = differentiate(self.differenced, self.primals, self.only(index))
         return self._slopes[index]
 
     def keep_symmetric(self, index: int) -> bool:
@@ -76,9 +80,9 @@ class Point:
         return True
 
     @property
-    def follows_forward(self) -> bool:
-        """Whether finite differences of `forward` are what the derivative should give."""
-        return not self.surrogate and self.reference is None
+    def by_differences(self) -> bool:
+        """Whether finite differences are what the derivative should give."""
+        return self.differenced is not self.subject or (not self.surrogate and self.reference is None)
 
     def gradients_for(self, cotangents: Tensors) -> list[Tensor]:
         return pull(self.subject, self.primals, cotangents)[1]
@@ -104,6 +108,13 @@ class Point:
     def computes_in_double(self) -> bool:
         moved = self.subject([x + 1e-9 * v for x, v in zip(self.primals, self.direction)])
         return all(precision(out.detach()) < 1e-10 for out in moved)
+
+
+def _has_a_graph(function: Flat, primals: Tensors) -> bool:
+    try:
+        return any(out.requires_grad for out in function([x.clone().requires_grad_() for x in primals]))
+    except RuntimeError:  # As from NumPy.
+        return False
 
 
 def _scale(primal: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
+from torchrules._interop.from_function import rule_behind
 from torchrules._rule.base import Rule
 from torchrules._rule.markers import is_opaque
 from torchrules.testing._check import conduct
@@ -42,6 +43,7 @@ def check(
     __tracebackhide__ = True
     if not (isinstance(rule, type) and issubclass(rule, (Rule, torch.autograd.Function))):
         raise TypeError(f"check takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
+    rule = rule_behind(rule) or rule
     chosen = _chosen(modes)
     state = RandomState()
     try:
@@ -109,7 +111,7 @@ class _Checking:
         if point is None:
             return
         steps: list[Callable[[Point], list[Failure]]] = [conduct.is_elementwise]
-        if any(MODES[mode].family != "forward" for mode in modes) or not point.follows_forward:
+        if any(MODES[mode].family != "forward" for mode in modes) or not point.by_differences:
             steps = [conduct.changes_nothing, *steps, self.check_gradient, conduct.keeps_dtypes]
         for step in steps:
             try:
@@ -137,18 +139,14 @@ class _Checking:
         return Point(self.wide, self.given, *settings)
 
     def check_gradient(self, point: Point) -> list[Failure]:
-        if not point.subject.declares and point.reference is not None:
-            point.surrogate = looks_like_a_surrogate(point) or point.surrogate
         failures = check_gradient(point)
-        if (
-            failures
-            and not point.subject.declares
-            and point.follows_forward
-            and looks_like_a_surrogate(point)
-        ):
+        has_reference = point.reference is not None or point.differenced is not point.subject
+        is_undecided = not point.subject.declares and not point.surrogate
+        if is_undecided and (failures or has_reference) and looks_like_a_surrogate(point):
             point.surrogate = True
-            self.verdict.notes.append("taken for a surrogate, since forward is flat or the identity")
-            failures = check_gradient(point)
+            if not has_reference:
+                self.verdict.notes.append("taken for a surrogate, since forward is flat or the identity")
+                failures = check_gradient(point)
         if not failures:
             for index in point.symmetric:
                 self.verdict.notes.append(

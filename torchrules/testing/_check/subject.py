@@ -93,7 +93,9 @@ class Subject:
 
         def flat(primals: Tensors) -> list[Tensor]:
             self.state.restore()
-            return Result(function(*self.arguments(primals), **options)).inexact
+            out = function(*self.arguments(primals), **options)
+            is_array = hasattr(out, "__array__") and not isinstance(out, Tensor)
+            return Result(torch.as_tensor(out, device=primals[0].device) if is_array else out).inexact
 
         return flat
 
@@ -142,4 +144,4 @@ def gradients(
 
 def dot(left: Tensors, right: Tensors) -> Tensor:
     """The real inner product, under which a vjp is the transpose of a jvp."""
-    return torch.stack([torch.real(a.conj() * b).sum().cpu() for a, b in zip(left, right)]).sum()
+    return torch.stack([torch.real(a.conj() * b).sum().cpu().double() for a, b in zip(left, right)]).sum()
