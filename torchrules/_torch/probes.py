@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-_functorch = torch._C._functorch
+from torchrules._torch import functorch
+from torchrules._torch.eager import jit_tracing
 
 #: Inside it, no `__torch_function__` runs, of a mode or of a subclass.
 unobserved = torch._C.DisableTorchFunction
@@ -14,7 +15,11 @@ class Invisible:
     """Inside it, ops are hidden from autograd, modes and `torch.func`."""
 
     def __enter__(self) -> None:
-        self._guards = [unobserved(), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch()]
+        self._guards: list[Any] = [unobserved()]
+        if torch._C._len_torch_dispatch_stack():
+            self._guards.append(torch._C._DisableTorchDispatch())
+        if functorch.depth():
+            self._guards.append(torch._C._DisableFuncTorch())
         for guard in self._guards:
             guard.__enter__()
         self._grad_enabled = torch.is_grad_enabled()
@@ -28,41 +33,40 @@ class Invisible:
 
 def unbatched(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor beneath `vmap`'s wrappers, which is the one that knows its history."""
-    while _functorch.is_batchedtensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    while functorch.is_batched(tensor):
+        tensor = functorch.unwrap(tensor)
     return tensor
 
 
 def layers(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The tensor, then what each `torch.func` wrapper holds."""
     found = [tensor]
-    while _functorch.is_functorch_wrapped_tensor(found[-1]):
-        found.append(_functorch.get_unwrapped(found[-1]))
+    while functorch.level_of(found[-1]) != -1:
+        found.append(functorch.unwrap(found[-1]))
     return found
 
 
 def is_batched(tensor: torch.Tensor) -> bool:
-    return any(map(_functorch.is_batchedtensor, layers(tensor)))
+    return any(map(functorch.is_batched, layers(tensor)))
 
 
 def active_transforms() -> dict[int, str]:
     """`"Grad"`, `"Jvp"` or `"Vmap"` for each level of `torch.func` that is open."""
-    return {level.level(): level.key().name for level in _functorch.get_interpreter_stack() or ()}
+    return {level.level(): level.key().name for level in functorch.stack()}
 
 
 def transform_levels(tensor: torch.Tensor) -> list[int]:
-    return [_functorch.maybe_get_level(layer) for layer in layers(tensor)[:-1]]
+    return [functorch.level_of(layer) for layer in layers(tensor)[:-1]]
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """This process's elements as a dense real tensor, or `None` if it has none. Call it while `Invisible`."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        tensor = _functorch.get_unwrapped(tensor)
+    tensor = functorch.raw(tensor)
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         tensor = getattr(tensor, "_local_tensor", tensor)
         if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
             return None
-    if tensor.is_meta or tensor.is_nested or _functorch.is_legacy_batchedtensor(tensor):
+    if tensor.is_meta or tensor.is_nested or functorch.is_legacy_batched(tensor):
         return None
     if tensor.layout is not torch.strided:
         if not tensor.is_sparse:
@@ -75,28 +79,13 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if tensor._is_zerotensor() else tensor
 
 
-def version(tensor: torch.Tensor) -> int:
-    """How often the tensor was changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor._base
-
-
 def is_recording_program() -> bool:
     """Whether ops are going into a TorchScript, export or compile graph instead of simply running."""
-    return (
-        torch._C._is_tracing()
-        or torch.compiler.is_compiling()
-        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-    )
+    if not torch._C._len_torch_dispatch_stack():
+        return bool(jit_tracing())
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 def is_capturing_stream() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def in_forward_mode() -> bool:
-    level: Any = torch.autograd.forward_ad._current_level
-    return bool(level >= 0)

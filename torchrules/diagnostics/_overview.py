@@ -2,7 +2,7 @@
 
 import math
 
-from torchrules.diagnostics._findings._shared.history import ancestry
+from torchrules.diagnostics._findings._shared.history import History, Links, ancestry
 from torchrules.diagnostics._findings._shared.source import locate
 from torchrules.diagnostics._findings._shared.wording import leaf_name, module_name
 from torchrules.diagnostics._model import GradientSizes, Graph, GraphEdge, GraphNode
@@ -17,11 +17,13 @@ def overview_graph(run: Run) -> Graph | None:
     if not traced:
         return None
     during = max(traced, key=lambda each: (each.accumulates, each.index))
-    values = sorted(ancestry(during.roots), key=lambda value: value.serial)
+    returns = History(during, Links()).returns
+    escapes = [escape for each in returns.values() for escape in each]
+    values = sorted(ancestry([*during.roots, *escapes]), key=lambda value: value.serial)
     deepest = max((len(value.module.lineage) for value in values if value.module), default=1)
     for depth in range(deepest, 0, -1):
         drawing = _Drawing(during, depth)
-        drawing.add_all(values, run)
+        drawing.add_all(values, returns, run)
         if len(drawing.nodes) <= MOST_NODES:
             break
     nodes = list(drawing.nodes.values())[:MOST_NODES]
@@ -38,12 +40,12 @@ class _Drawing:
         self._during = during
         self._depth = depth
 
-    def add_all(self, values: list[Value], run: Run) -> None:
+    def add_all(self, values: list[Value], returns: dict[Value, list[Value]], run: Run) -> None:
         #: For each value, the nearest nodes that it came from, each with the value where it was cut, if it was.
         origins: dict[Value, dict[str, Value | None]] = {}
         for value in values:
             sources: dict[str, Value | None] = {}
-            for parent in value.parents:
+            for parent in (*value.parents, *returns.get(value, ())):
                 here = value if parent.tracked and (not value.tracked or value.leaf) else None
                 for source, cut in origins.get(parent, {}).items():
                     if sources.get(source, value) is not None and len(sources) < MOST_NODES:
@@ -89,16 +91,19 @@ class _Drawing:
 
 
 def gradient_sizes(run: Run) -> list[GradientSizes]:
-    layers: dict[str, dict[int, float]] = {}
-    for leaf in run.leaves:
-        if leaf.trainable and (leaf.optimizers or leaf.measured > 1 or leaf.is_parameter):
-            sizes = layers.setdefault(module_name(leaf.owner) if leaf.owner else leaf_name(leaf), {})
-            for index, size in leaf.sizes:
-                sizes[index] = max(sizes.get(index, 0.0), size if math.isfinite(size) else math.inf)
-    chosen = list(layers.items())[:: math.ceil(len(layers) / MOST_LAYERS) or 1]
-    everywhere = sorted({index for _, sizes in chosen for index in sizes})[:64]
+    leaves = [leaf for leaf in run.leaves if leaf.trainable and (leaf.optimizers or leaf.measured > 1 or leaf.is_parameter)]
+    deepest = max((len(leaf.owner.lineage) for leaf in leaves if leaf.owner), default=1)
+    for depth in range(deepest, 0, -1):
+        names = [module_name(leaf.owner.lineage[-depth:][0]) if leaf.owner else leaf_name(leaf) for leaf in leaves]
+        if len(set(names)) <= MOST_LAYERS:
+            break
+    layers: dict[str, dict[int, float]] = {name: {} for name in list(dict.fromkeys(names))[:MOST_LAYERS]}
+    for leaf, name in zip(leaves, names):
+        for index, size in leaf.sizes if name in layers else ():
+            layers[name][index] = max(layers[name].get(index, 0.0), size if math.isfinite(size) else math.inf)
+    everywhere = sorted({index for sizes in layers.values() for index in sizes})[:64]
     found = []
-    for layer, sizes in chosen:
+    for layer, sizes in layers.items():
         passes = sorted(sizes) or everywhere
         values = [sizes.get(index, math.inf) for index in passes]
         found.append(GradientSizes(layer, passes, [size if math.isfinite(size) else None for size in values]))

@@ -1,6 +1,7 @@
 """One run under the doctor: records it, and says what was wrong."""
 
 import sys
+import time
 import traceback
 from collections.abc import Callable, Iterable
 
@@ -17,8 +18,9 @@ from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import frames_from
 
-#: Errors are first announced after this many backward passes, and then each time the number doubles.
-FIRST_ANNOUNCEMENT = 64
+#: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
+FIRST_ANNOUNCEMENT = 8
+QUIET_SECONDS = 2.0
 
 _COMPILED = "the inside of compiled code; run with TORCH_COMPILE_DISABLE=1 to see it"
 
@@ -40,6 +42,7 @@ class Session:
         self._counter.on_failure = self._fail
         self._recorder = Recorder(self._counter, verify=verify, trace_all=trace_all, on_pass=self._after_pass, on_failure=self._fail)
         self._run = self._recorder.run
+        self._started = time.monotonic()
         self._failure: str | None = None
         self._announced: set[object] = set()
         self._next_announcement = FIRST_ANNOUNCEMENT
@@ -115,7 +118,8 @@ class Session:
         passes = self._run.backward_passes
         if self._on_finding is not None and passes >= self._next_announcement:
             self._next_announcement = 2 * passes
-            self._announce(self._on_finding)
+            if time.monotonic() - self._started >= QUIET_SECONDS:
+                self._announce(self._on_finding)
         if self._on_backward is not None:
             self._on_backward(passes)
 

@@ -14,6 +14,8 @@ from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
 def check(case: Case) -> Iterator[Finding]:
     for optimizer in case.run.optimizers:
         leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if _is_wiped(leaf, case)]
+        if not leaves and not (optimizer.cleared and _discards_most(optimizer, case)):
+            continue
         name = optimizer_name(optimizer)
         step = locate(optimizer.step_site, "the optimizer steps here")
         if leaves:
@@ -26,7 +28,7 @@ def check(case: Case) -> Iterator[Finding]:
                 locate(clearing and clearing.site, "the gradients are cleared here") or step,
                 step,
             )
-        elif optimizer.cleared and _discards_most(optimizer, case):
+        elif optimizer.cleared:
             yield CAUSE.finding(
                 [name],
                 f"most backward passes are cleared before {name} steps, so gradients do not accumulate",
@@ -47,7 +49,7 @@ def _is_wiped(leaf: Leaf, case: Case) -> bool:
 
 def _discards_most(optimizer: OptimizerFacts, case: Case) -> bool:
     """The same line's gradients are applied now and then, and thrown away at least as often."""
-    if len(case.run.optimizers) > 1 or any(leaf.nonfinite_total or leaf.grad_read for leaf in optimizer.leaves):
+    if optimizer.takes_closure or len(case.run.optimizers) > 1 or any(leaf.nonfinite_total or leaf.grad_read for leaf in optimizer.leaves):
         return False
     regular = optimizer.longest_pause * (optimizer.steps + 1) >= case.run.backward_passes >= optimizer.longest_pause * optimizer.steps
     return regular and any(1 < applied <= optimizer.discarded.get(stack, 0) for stack, applied in optimizer.applied.items())

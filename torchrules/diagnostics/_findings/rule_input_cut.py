@@ -23,7 +23,7 @@ def check(case: Case) -> Iterator[Finding]:
 def _finding(case: Case, call: RuleCall, cut: Cut) -> Finding:
     case.claimed.update(cut.leaves)
     _, blame = case.blame(cut)
-    blame.message = f"{call.rule.name}'s derivative does not run: its input has no graph"
+    blame.message = f"{call.rule.name}'s derivative does not run for this call: its input has no graph"
     blame.related.insert(0, applied_at(call))
     return cut_finding(case, CAUSE, blame, cut, call.rule)
 

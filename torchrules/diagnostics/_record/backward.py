@@ -1,14 +1,16 @@
 """Follows every backward pass, and checks those that the schedule picks."""
 
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import in_backward, next_node_number
-from torchrules._torch.probes import active_transforms, is_capturing_stream, is_recording_program
+from torchrules._torch.probes import is_capturing_stream, is_recording_program
 from torchrules.diagnostics._record.counting import RunCounter, replaying
 from torchrules.diagnostics._record.facts import Leaf, Pass, RuleCall, Run, Stack, user_sites
 from torchrules.diagnostics._record.leaves import Leaves
@@ -25,6 +27,7 @@ from torchrules.diagnostics._record.tracer import Tracer
 MOST_KINDS = 24
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
+_MOST_WATCHED_AT_FIRST = 200
 
 
 class _Thread(threading.local):
@@ -64,7 +67,8 @@ class Backward:
         self._kinds: dict[object, list[Pass]] = {}
         self._slots: dict[tuple[Stack, int], Leaf] = {}
         #: A leaf far from the loss, which a NaN born anywhere on the way would reach.
-        self._sentinel: Leaf | None = None
+        self._sentinel: Callable[[], Tensor | None] = lambda: None
+        self._known_spoiled = False
         self._derivatives = self._derivatives_before = 0
 
     def begin(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool) -> Ending | None:
@@ -77,28 +81,30 @@ class Backward:
             return None
         shape = next_node_number() - self.thread.last_node, self._derivatives
         self._derivatives_before = self._counter.derivatives
-        plain = accumulate and len(roots) == 1 and not active_transforms()
+        plain = accumulate and len(roots) == 1 and not functorch.depth()
         spoiled = plain and not self._schedule.tracing and not is_finite_on_cpu(roots[0])
-        if (self._schedule.checks(shape) or (spoiled and not self._is_spoiled())) and not is_capturing_stream():
+        if (self._schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
             check = self._start_check(roots, inputs, accumulate)
             if spoiled and check.graph and (number := check.graph.guess_forward_nonfinite()) is not None:
                 check.record.nonfinite_origin = check.origin(check.graph, number)
             return lambda results, error: self._finish_check(check, results, error, create_graph)
 
         def finish(results: Any, error: BaseException | None) -> None:
-            if error is not None or (plain and self._sentinel_is_spoiled()):
-                self._finish_check(self._start_check(roots, inputs, accumulate), results, error, create_graph)
-            else:
+            sentinel = self._sentinel() if plain else None
+            if error is None and (sentinel is None or is_finite_on_cpu(sentinel.grad) or self._known_spoiled):
                 self._count(None, accumulate)
+            else:
+                self._finish_check(self._start_check(roots, inputs, accumulate), results, error, create_graph)
 
         return finish
 
-    def _is_spoiled(self) -> bool:
-        return self._sentinel is not None and self._sentinel.nonfinite_streak > 2
+    def release(self) -> None:
+        self.running.clear()
+        self._sentinel = lambda: None
 
-    def _sentinel_is_spoiled(self) -> bool:
-        tensor = self._sentinel and self._leaves.tensor_of(self._sentinel)
-        return tensor is not None and not is_finite_on_cpu(tensor.grad) and not self._is_spoiled()
+    def forget(self, tensor: Tensor) -> None:
+        if self._sentinel() is tensor:
+            self._sentinel = lambda: None
 
     def _start_check(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool) -> PassCheck:
         traced = self._schedule.tracing
@@ -112,7 +118,9 @@ class Backward:
             record.escapes = self._tracer.take_escapes()
             record.calls, self.calls = self.calls, []
             if graph is not None:
-                graph.watch(self._meter, thoroughly=self._schedule.thorough)
+                # In a large graph, only a symptom is worth a hook on every node.
+                worthwhile = record.index > 1 or len(graph.nodes) < _MOST_WATCHED_AT_FIRST
+                graph.watch(self._meter, thoroughly=self._schedule.thorough and worthwhile)
         self.running.append(check)
         return check
 
@@ -146,7 +154,8 @@ class Backward:
                 self._schedule.symptom((leaf, "zero", leaf.zero_streak))
         if check.graph is not None and record.accumulates and check.graph.leaves:
             deepest = list(check.graph.leaves.values())[-2:]
-            self._sentinel = self._leaves.of(min(deepest, key=Tensor.numel))
+            self._sentinel = weakref.ref(min(deepest, key=Tensor.numel))
+            self._known_spoiled = any(leaf.nonfinite_streak > 2 for leaf in record.received)
             if not self._run.optimizers:
                 self._notice_absences(record)
         if error is None:
@@ -183,8 +192,7 @@ class Backward:
         self._derivatives = self._counter.derivatives - self._derivatives_before
         self.scaled = False
         self._optimizers.after_pass(checked, accumulate)
-        ops = self._values.made
-        self._values.next_epoch(run.backward_passes)
+        ops = self._values.next_epoch(run.backward_passes)
         if checked is not None and checked.roots and run.traced_passes % MOST_EPOCHS == 0:
             self._values.clear()
             self._tracer.clear()

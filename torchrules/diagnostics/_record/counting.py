@@ -11,6 +11,7 @@ import torch
 
 from torchrules import _events
 from torchrules._events import Mode
+from torchrules._torch.dynamo_taps import never_compile
 from torchrules._torch.probes import is_batched, is_recording_program
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record import switchboard
@@ -126,3 +127,6 @@ class RunCounter(Listener, _events.Observer):
 
 def _is_generated(rule: type) -> bool:
     return getattr(rule, "_generated_by_torchrules", False) is True
+
+
+never_compile(RunCounter.ran, nor_callees=True)

@@ -188,6 +188,7 @@ class OptimizerFacts:
     steps: int = 0
     #: Calls of `GradScaler.step`, which may rightly skip the step.
     scaler_steps: int = 0
+    takes_closure: bool = False
     last_step_after: int = 0
     longest_pause: int = 0
     step_site: Site | None = None

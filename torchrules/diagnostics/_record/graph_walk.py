@@ -1,10 +1,13 @@
 """One backward graph, and where in it a gradient turned to zero or stopped being finite."""
 
+import functools
 from typing import Any
 
 import torch
+from torch.autograd.function import BackwardCFunction
 
-from torchrules._torch.autograd_graph import function_of, is_polynomial, leaf_of, node_number, saved_tensors
+from torchrules._torch.autograd_graph import is_polynomial, leaf_of, node_number, saved_tensors
+from torchrules._torch.dynamo_taps import never_compile
 from torchrules.diagnostics._record.facts import Health, Reading
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
@@ -41,19 +44,26 @@ class Graph:
         self.numbers = numbers
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
         self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
+        self.watched_all = False
         self._hooks: list[Any] = []
+        self._fault: Exception | None = None
 
     def is_tame(self, number: int) -> bool:
         node = self.nodes[number]
-        return node_kind(type(node).__name__) in TAME_NODES and function_of(node) is None or is_polynomial(node)
+        return _is_tame_kind(type(node)) or is_polynomial(node)
 
     def watch(self, meter: Meter, *, thoroughly: bool) -> None:
+        self.watched_all = thoroughly
+
         def hook_for(number: int) -> Any:
             def hook(results: Any, given: Any) -> None:
-                readings = meter.sizes((*given, *results))
-                self.flows[number] = readings[: len(given)], readings[len(given) :]
+                try:
+                    readings = meter.sizes((*given, *results))
+                    self.flows[number] = readings[: len(given)], readings[len(given) :]
+                except Exception as fault:  # Raised again by `unwatch`, where the script cannot see it.
+                    self._fault = fault
 
-            return hook
+            return never_compile(hook, nor_callees=True)
 
         for number, node in enumerate(self.nodes):
             if number not in self.leaves and (thoroughly or not self.is_tame(number)):
@@ -62,6 +72,8 @@ class Graph:
     def unwatch(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+        if self._fault is not None:
+            raise self._fault
 
     def reachable(self, refusals: dict[Any, set[int]]) -> list[int]:
         """The nodes that got a gradient, when some returned `None` at these positions."""
@@ -95,6 +107,12 @@ class Graph:
             for result, target in zip(results, self.edges[number]):
                 if target is not None and result.size == 0:
                     origins.setdefault(target, origin)
+        unwatched = [number for number in origins if number not in self.flows]
+        for number in unwatched:
+            for target in self.edges[number]:
+                if target is not None and target not in origins and target not in self.flows:
+                    origins[target] = origins[number]
+                    unwatched.append(target)
         return origins
 
     def guess_forward_nonfinite(self) -> int | None:
@@ -128,6 +146,11 @@ class Graph:
 
 #: Finite where their derivative is not.
 _SINGULAR = frozenset({"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"})
+
+
+@functools.lru_cache(maxsize=512)
+def _is_tame_kind(kind: type) -> bool:
+    return node_kind(kind.__name__) in TAME_NODES and not issubclass(kind, BackwardCFunction)
 
 
 def _all_zero(readings: list[Reading]) -> bool:

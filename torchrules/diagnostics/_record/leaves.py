@@ -4,13 +4,14 @@ import itertools
 
 import torch
 
-from torchrules._torch.probes import version
+from torchrules._torch.eager import version
 from torchrules.diagnostics._record.facts import Health, Leaf, Pass, Reading, Run, Stack
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Sampled gradient sizes kept for each leaf.
 MOST_SIZES = 64
+MOST_PASSING = 64
 
 
 class Leaves:
@@ -21,6 +22,7 @@ class Leaves:
         self._listed: set[Leaf] = set()
         self._states: WeakTable[tuple[int, float | None]] = WeakTable()
         self._prune_at = 4096
+        self._passing = 0
 
     def of(self, tensor: torch.Tensor, born: Stack = ()) -> Leaf:
         leaf = self.table.get(tensor)
@@ -47,6 +49,13 @@ class Leaves:
             self._run.leaves.append(leaf)
         return leaf
 
+    def received(self, leaf: Leaf, reading: Reading, during: Pass) -> None:
+        # An input that requires grad is a new leaf on every step, and only the first few are worth keeping.
+        if leaf.is_parameter or leaf.receipts or self._passing < MOST_PASSING:
+            self._passing += not (leaf.is_parameter or leaf.receipts)
+            self.enlist(leaf)
+        _note_gradient(leaf, reading, during)
+
     def _prune(self) -> None:
         """Scripts that make new leaves on every step must not fill the memory."""
         alive = {leaf for _, leaf in self.table.items()}
@@ -64,11 +73,13 @@ class Leaves:
         watched = [
             (tensor, leaf)
             for tensor, leaf in self.table.items()
-            if leaf in self._listed
-            and (leaf.dry_steps or leaf.zero_streak or (not leaf.applied and leaf.last_change is None))
+            if (leaf.dry_steps or leaf.zero_streak or (not leaf.applied and leaf.last_change is None))
+            and leaf in self._listed
             and tensor.requires_grad
             and not torch.nn.parameter.is_lazy(tensor)
         ]
+        if not watched:
+            return []
         # Writes through `.data` and fused kernels leave the version alone.
         readings = meter.fingerprints(tensor for tensor, _ in watched) if thoroughly else [None] * len(watched)
         return [(tensor, leaf, reading) for (tensor, leaf), reading in zip(watched, readings)]
@@ -92,10 +103,10 @@ class Leaves:
         self._states.clear()
 
 
-def note_gradient(leaf: Leaf, reading: Reading | None, during: Pass) -> None:
+def _note_gradient(leaf: Leaf, reading: Reading, during: Pass) -> None:
     leaf.receipts += 1
     leaf.last_receipt = during.index
-    if reading is None or reading.size is None:
+    if reading.size is None:
         return
     leaf.measured += 1
     if leaf.measured <= MOST_SIZES // 2 or during.index - leaf.sizes[-1][0] > during.index // 16:

@@ -88,11 +88,12 @@ class Listener:
 
     def optimizer_extended(self, optimizer: torch.optim.Optimizer) -> None: ...
 
-    def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> None: ...
+    def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> Ending | None:
+        """The ending is given the optimizer, and is not called if the step raises."""
+        return None
 
-    def stepped(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> None: ...
-
-    def zero_grad(self, owner: torch.optim.Optimizer | torch.nn.Module) -> None: ...
+    def zero_grad(self, owner: torch.optim.Optimizer | torch.nn.Module) -> Ending | None:
+        return None
 
     def scaler_step(self, optimizer: torch.optim.Optimizer | None) -> None:
         """A `GradScaler` scales a loss, or is asked to step an optimizer."""
@@ -100,14 +101,25 @@ class Listener:
 
 #: Replaced, never mutated, so that other threads can iterate over it.
 listeners: tuple[Listener, ...] = ()
+#: For each event, the listeners that override it, with their methods.
+_handlers: dict[str, list[tuple[Listener, Callable[..., Any]]]] = {}
+
+
+def publish(current: tuple[Listener, ...]) -> None:
+    global listeners, _handlers
+    events = [name for name, member in vars(Listener).items() if callable(member)]
+    listeners, _handlers = current, {
+        event: [(each, getattr(each, event)) for each in current if getattr(type(each), event) is not getattr(Listener, event)]
+        for event in events
+    }
 
 
 def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:
     endings = []
     with unobserved():
-        for listener in listeners:
+        for listener, handler in _handlers.get(event, ()):
             try:
-                ending = getattr(listener, event)(*details)
+                ending = handler(*details)
             except Exception as error:
                 listener.failed(error)
             else:
@@ -136,14 +148,9 @@ def around(endings: list[tuple[Listener, Ending]], run: Callable[..., Any], /, *
     return result
 
 
-def _forget_listeners() -> None:
-    global listeners
-    listeners = ()
-
-
 never_compile(begin, nor_callees=True)
 never_compile(end, nor_callees=True)
 never_compile(around)
 if sys.platform != "win32":
     # A forked child, such as a data loader's worker, is not the run that they were recording.
-    os.register_at_fork(after_in_child=_forget_listeners)
+    os.register_at_fork(after_in_child=lambda: publish(()))

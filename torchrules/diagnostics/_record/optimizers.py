@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch.optim import Optimizer
 
-from torchrules._torch.probes import version
+from torchrules._torch.eager import version
 from torchrules.diagnostics._record.facts import Clearing, Leaf, OptimizerFacts, Pass, Run, Stack
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
@@ -87,6 +87,9 @@ class Optimizers:
 
     def zero_grad(self, owner: Optimizer | torch.nn.Module) -> None:
         passes = self._run.backward_passes
+        known = self.table.get(owner)
+        if known is not None and known.facts.last_step_after == passes and known.facts.cleared is not None:
+            return  # The usual case: right after a step, there is nothing to lose.
         if isinstance(owner, Optimizer):
             states = [self.of(owner)]
         else:
@@ -95,8 +98,6 @@ class Optimizers:
             states = [state for _, state in self.table.items() if leaf and state.facts in leaf.optimizers]
         for state in states:
             facts = state.facts
-            if facts.last_step_after == passes and facts.cleared is not None:
-                continue
             facts.cleared = Clearing(nearest_user_site(sys._getframe(1)), passes)
             for stack in state.pending:
                 facts.discarded[stack] = facts.discarded.get(stack, 0) + 1
@@ -110,7 +111,7 @@ class Optimizers:
         state.pending.clear()
 
     def step(self, optimizer: Optimizer) -> None:
-        state = self.of(optimizer)
+        state = self.table.get(optimizer) or self.of(optimizer)
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
         facts.steps += 1
@@ -120,9 +121,10 @@ class Optimizers:
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)
         # Gradients that are zeroed in place never go missing, but they stop being written to.
-        writes = sum(map(version, gradients))
-        self._schedule.novelty((facts, writes - state.writes))
-        state.writes = writes
+        if gradients and version(gradients[0]):
+            writes = sum(map(version, gradients))
+            self._schedule.novelty((facts, writes - state.writes))
+            state.writes = writes
         if complete and state.all_had_gradients and self._last_checked <= previous:
             return
         state.all_had_gradients = complete

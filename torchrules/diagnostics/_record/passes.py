@@ -20,7 +20,7 @@ from torchrules.diagnostics._record.facts import (
     user_site,
 )
 from torchrules.diagnostics._record.graph_walk import MOST_NODES, Graph, TooDeep
-from torchrules.diagnostics._record.leaves import Leaves, note_gradient
+from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.provenance import Provenance
 
@@ -101,7 +101,7 @@ class PassCheck:
         record.loss = max((reading.health for reading in self._losses), default=record.loss)
         for (_, leaf, _), reading in zip(gradients, readings):
             record.received.add(leaf)
-            note_gradient(self._leaves.enlist(leaf), reading, record)
+            self._leaves.received(leaf, reading, record)
         if self._values is not None:
             self._mark_reached(self._values, reachable)
             if not record.failed:
@@ -197,10 +197,10 @@ class PassCheck:
         if zeroed and self._values is not None:
             origins = graph.zero_origins()
             numbers = {id(tensor): number for number, tensor in graph.leaves.items()}
-            complete = len(graph.flows) + len(graph.leaves) == len(graph.nodes) or record.selective
+            complete = graph.watched_all
             for tensor, leaf in zeroed:
                 own = numbers.get(id(tensor)) if tensor.is_leaf else graph.numbers.get(tensor.grad_fn)
-                if own in origins and complete:
+                if own in origins and (complete or not origins[own][1]):
                     leaf.zero_origin = self.origin(graph, *origins[own])
                 elif complete:
                     leaf.zero_origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
@@ -216,5 +216,8 @@ def is_finite_on_cpu(tensor: Any) -> bool:
     """A check cheap enough for every pass. Tensors on other devices pass, since asking would wait for them."""
     if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
         return True
-    number = tensor.item() if tensor.numel() == 1 else tensor.sum().item()
+    # Asking Python is quicker than dispatching a reduction, for the handful of numbers in a bias.
+    size = tensor.numel()
+    few = size < 256 and tensor.dim() == 1
+    number = tensor.item() if size == 1 else sum(tensor.tolist()) if few else tensor.detach().sum().item()
     return bool(number - number == 0)

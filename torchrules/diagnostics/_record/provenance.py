@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from torchrules._torch.autograd_graph import leaf_of, node_number
-from torchrules._torch.probes import unbatched, view_base
+from torchrules._torch.eager import view_base
+from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record.facts import GradSwitch, ModuleFacts, RuleCall, Site, Stack, Value
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.weak_table import WeakTable
@@ -146,9 +147,11 @@ class Provenance:
                         nodes.append(earlier)
         return self.new("unseen", None, tuple(parents), True)
 
-    def next_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+    def next_epoch(self, epoch: int) -> int:
+        """Returns how many values the last one made."""
+        made, self.epoch = self.made, epoch
         self.made = self._unseen_nodes = 0
+        return made
 
     def forget(self, tensor: torch.Tensor) -> None:
         self._values.pop(tensor)

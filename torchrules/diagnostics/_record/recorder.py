@@ -36,6 +36,7 @@ from torchrules.diagnostics._record.sites import (
     current_stack,
     frames_from,
     nearest_user_site,
+    site_of,
     user_frame,
     variables_of,
     whose_file,
@@ -73,7 +74,7 @@ class Recorder(Listener):
         self._modules = Modules(run, self.leaves, self.rules)
         self._direct = DirectCalls(self.rules, self._modules)
         self._optimizers = Optimizers(run, self.leaves, self._schedule)
-        self._tracer = Tracer(run, self.leaves, self.values, self._meter, self._direct)
+        self._tracer = Tracer(run, self.leaves, self.values, self._meter, self._direct, self._schedule)
         self._backward = Backward(
             run, self._schedule, counter, self.leaves, self._optimizers, self.values, self._tracer, self._meter, self._after_traced_pass
         )
@@ -95,7 +96,7 @@ class Recorder(Listener):
         self._meter.clear()
         self.values.clear()
         self.leaves.clear()
-        self._backward.running.clear()
+        self._backward.release()
 
     def failed(self, error: Exception) -> None:
         self._on_failure(error)
@@ -136,9 +137,6 @@ class Recorder(Listener):
             else:
                 facts = self._optimizers.of(thing).facts
                 facts.name = facts.name or name
-        for module, record in self._modules.table.items():
-            if record.name is None and record.parent is None and record.calls:
-                self._name_module(type(module).__name__, module)
         self._modules.survey()
 
     def _name_module(self, name: str, root: nn.Module) -> None:
@@ -160,7 +158,6 @@ class Recorder(Listener):
             self.values.made = 0
             self._schedule.give_up()
             return None
-        self._tracer.thorough = self._schedule.thorough
         return self._tracer.op(func, args, kwargs, caller)
 
     def module(self, module: nn.Module, args: tuple[Any, ...], fused: bool) -> Ending | None:
@@ -172,11 +169,11 @@ class Recorder(Listener):
             return None
         self._resume_after_step()
         switchboard.refresh_thread()
-        here, caller = self.values.here, next(frames_from(sys._getframe()), None)
-        outer = here.module
+        here, caller = self.values.here, next(frames_from(sys._getframe(2)), None)
+        outer, frame = here.module, user_frame(caller)
         if not here.applying:
-            self._direct.inspect(caller, user_frame(caller))
-        here.module = self._modules.called(module, nearest_user_site(caller))
+            self._direct.inspect(caller, frame)
+        here.module = self._modules.called(module, frame and site_of(frame))
 
         def finish(result: Any, error: BaseException | None) -> None:
             here.module = outer
@@ -228,8 +225,9 @@ class Recorder(Listener):
 
     def swapping(self, first: Tensor, second: Tensor) -> Ending:
         leaves = [(tensor, self.leaves.forget(tensor)) for tensor in (first, second)]
-        self.values.forget(first)
-        self.values.forget(second)
+        for tensor in (first, second):
+            self.values.forget(tensor)
+            self._backward.forget(tensor)
 
         def finish(result: Any, error: BaseException | None) -> None:
             for tensor, leaf in leaves:
@@ -320,26 +318,32 @@ class Recorder(Listener):
     def optimizer_extended(self, optimizer: torch.optim.Optimizer) -> None:
         self._optimizers.extended(optimizer)
 
-    def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> None:
-        if not with_closure:
-            self._optimizers.step(optimizer)
-            if self.tracing and not self.values.here.stepping:
-                self.values.here.stepping = True
-                switchboard.pause_ops()
+    def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> Ending | None:
+        if with_closure:
+            return self._after_closure
+        self._optimizers.step(optimizer)
+        return self._pause_for_optimizer() if self.tracing else None
 
-    def stepped(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> None:
-        self._resume_after_step()
-        if with_closure:  # Only now has the closure made the gradients.
-            self._optimizers.step(optimizer)
+    def _after_closure(self, optimizer: torch.optim.Optimizer, error: BaseException | None) -> None:
+        """Only now has the closure made the gradients."""
+        self._optimizers.of(optimizer).facts.takes_closure = True
+        self._optimizers.step(optimizer)
 
-    def _resume_after_step(self) -> None:
+    def zero_grad(self, owner: torch.optim.Optimizer | nn.Module) -> Ending | None:
+        self._optimizers.zero_grad(owner)
+        return self._pause_for_optimizer() if self.tracing and not isinstance(owner, nn.Module) else None
+
+    def _pause_for_optimizer(self) -> Ending:
+        if not self.values.here.stepping:
+            self.values.here.stepping = True
+            switchboard.pause_ops()
+        return self._resume_after_step
+
+    def _resume_after_step(self, *_: Any) -> None:
         """Also called from later events, since a step that raises never says that it ended."""
         if self.values.here.stepping:
             self.values.here.stepping = False
             switchboard.resume_ops()
-
-    def zero_grad(self, owner: torch.optim.Optimizer | nn.Module) -> None:
-        self._optimizers.zero_grad(owner)
 
     def scaler_step(self, optimizer: torch.optim.Optimizer | None) -> None:
         if optimizer is None:
@@ -402,3 +406,4 @@ class _RuleObserver(_events.Observer):
 
 dynamo_taps.never_compile(_RuleObserver.call)
 dynamo_taps.never_compile(_RuleObserver._contained, nor_callees=True)
+dynamo_taps.never_compile(_RuleObserver.ran, nor_callees=True)

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from torchrules._torch import dynamo_taps
 from torchrules._torch.autograd_graph import in_backward, is_compiled_function, next_node_number
+from torchrules._torch.eager import version
 from torchrules._torch.probes import (
     active_transforms,
     is_recording_program,
     transform_levels,
     unbatched,
-    version,
 )
 from torchrules.diagnostics._record.backward import Backward
 from torchrules.diagnostics._record.counting import replaying

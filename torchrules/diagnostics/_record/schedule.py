@@ -3,13 +3,13 @@
 from collections.abc import Callable, Hashable
 
 #: The first passes are traced in full, and more of them while that is cheap.
-FIRST_PASSES = 4
+FIRST_PASSES = 3
 CHEAP_PASSES = 48
-CHEAP_OPS = 800
+CHEAP_OPS = 400
 #: How many passes are traced after something changed.
 WINDOW = 4
 #: Otherwise one pass in this many is checked. A prime does not fall in step with a script's own cycles.
-CHECK_EVERY = 37
+CHECK_EVERY = 97
 
 
 class Schedule:
@@ -66,7 +66,8 @@ class Schedule:
     def after_pass(self, ops: int) -> None:
         self._passes += 1
         self._ops += ops
-        self._switch()
+        if self.tracing or self._passes < self._trace_until:
+            self._switch()
 
     def give_up(self) -> None:
         """Too much happened without a backward pass. The next one starts a new window."""

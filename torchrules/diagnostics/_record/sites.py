@@ -106,6 +106,8 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         code = frame.f_code
         if whose_file(code.co_filename) != "ours" and code.co_name != STAND_IN:
             yield frame
+            if code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                return  # Whatever runs the script is not part of it.
         frame = frame.f_back
 
 

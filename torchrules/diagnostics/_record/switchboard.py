@@ -43,13 +43,13 @@ _tracers: tuple[Listener, ...] = ()
 
 def connect(new: Listener) -> None:
     with _lock:
-        listener.listeners = (*listener.listeners, new)
+        listener.publish((*listener.listeners, new))
     refresh()
 
 
 def disconnect(old: Listener) -> None:
     with _lock:
-        listener.listeners = tuple(other for other in listener.listeners if other is not old)
+        listener.publish(tuple(other for other in listener.listeners if other is not old))
     refresh()
 
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchrules._torch.autograd_graph import custom_op_name, in_backward, next_node_number
-from torchrules._torch.probes import in_forward_mode, is_recording_program, unbatched, view_base
+from torchrules._torch.eager import in_dual_level, view_base
+from torchrules._torch.probes import is_recording_program, unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.counting import replaying
 from torchrules.diagnostics._record.direct_calls import DirectCalls
@@ -18,6 +19,7 @@ from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.naming import name_in_frame
 from torchrules.diagnostics._record.provenance import Provenance
+from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
     nearest_user_site,
     site_of,
@@ -32,6 +34,7 @@ _OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
 #: How far into a nested list the search for tensors goes.
 _MOST_ITEMS = 4096
+_MOST_THOROUGH_OPS = 50
 
 
 class Operands:
@@ -61,9 +64,8 @@ class Operands:
 
 
 class Tracer:
-    def __init__(self, run: Run, leaves: Leaves, values: Provenance, meter: Meter, direct: DirectCalls) -> None:
-        #: Measure every op, not only those that can make a NaN from ordinary numbers.
-        self.thorough = True
+    def __init__(self, run: Run, leaves: Leaves, values: Provenance, meter: Meter, direct: DirectCalls, schedule: Schedule) -> None:
+        self._schedule = schedule
         self._run = run
         self._leaves = leaves
         self._values = values
@@ -106,7 +108,7 @@ class Tracer:
         readings = self._measure_operands(name, operands.tensors, sources)
 
         def finish(result: Any) -> None:
-            if in_forward_mode():
+            if in_dual_level():
                 self._check_tangent(func, operands.tensors, result, caller)
             if isinstance(target, Tensor):
                 self._write(name, target, operands, sources, caller, first_node, readings)
@@ -180,16 +182,20 @@ class Tracer:
         self._follow_gradient(value)
         if readings is not None:
             value.operand_readings = readings
-            if self.thorough or name not in kinds.TAME:
+            if name not in kinds.TAME or self._is_thorough():
                 (value.reading,) = self._meter.sizes((output,))
         return value
+
+    def _is_thorough(self) -> bool:
+        """Whether to measure every op, and not only those that can make a NaN from ordinary numbers."""
+        return self._schedule.thorough and self._values.made < _MOST_THOROUGH_OPS
 
     def _measure_operands(self, name: str, tensors: list[Tensor], sources: list[Value | None]) -> tuple[Reading, ...] | None:
         """`None` for an op that is not worth measuring at all."""
         tracked = torch.is_grad_enabled() and any(source is not None and source.tracked for source in sources)
         if not tracked and name not in kinds.RISKY:
             return None
-        only_data = name in kinds.TAME and not self.thorough
+        only_data = name in kinds.TAME and not self._is_thorough()
         readings, unmeasured = [], []
         for tensor, source in zip(tensors, sources):
             if source is not None and source.reading is not None:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from torchrules._rule.base import Rule
 from torchrules._torch import tap_points
 from torchrules._torch.dynamo_taps import never_compile
 from torchrules.diagnostics._record import listener
@@ -20,6 +22,7 @@ Pause = Callable[[], AbstractContextManager[None]]
 
 #: In evaluation these take a fast path with other numerics, unless a function mode is active.
 FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
 def _finish_backward() -> None:
@@ -62,9 +65,24 @@ def _before(point: tuple[Any, str], announce: Callable[..., Any]) -> Patch:
     return Patch(point, wrap)
 
 
-def _grad_mode_set(_: Any, mode: bool = True) -> None:
-    if not mode:
-        begin("grad_mode_off", sys._getframe(2))
+def _tap_grad_mode(original: Any) -> Any:
+    @never_compile
+    def set_mode(self: Any, mode: bool) -> None:
+        # Optimizers turn it off for every step, and always restore it.
+        if not mode and (caller := sys._getframe(1)).f_code.co_filename != _OPTIMIZER_FILE:
+            begin("grad_mode_off", caller)
+        original(self, mode)
+
+    return set_mode
+
+
+def _tap_zero_grad(original: Any) -> Any:
+    @functools.wraps(original)
+    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
+        endings = begin("zero_grad", self)
+        return around(endings, original, self, *args, **kwargs) if endings else original(self, *args, **kwargs)
+
+    return never_compile(zero_grad)
 
 
 def _inference_mode_entered(context: Any) -> None:
@@ -118,17 +136,33 @@ class StepHooks:
     def apply(self) -> None:
         if not self._handles:
             self._handles = [
-                register_optimizer_step_pre_hook(functools.partial(self._announce, "step")),
-                register_optimizer_step_post_hook(functools.partial(self._announce, "stepped")),
+                register_optimizer_step_pre_hook(_before_step),
+                register_optimizer_step_post_hook(_after_step),
             ]
 
     def undo(self) -> None:
         while self._handles:
             self._handles.pop().remove()
 
-    @staticmethod
-    def _announce(event: str, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        begin(event, optimizer, callable(args[1] if len(args) > 1 else kwargs.get("closure")))
+
+class _Steps(threading.local):
+    def __init__(self) -> None:
+        #: By optimizer, since one may step another inside its own step.
+        self.endings: dict[int, Any] = {}
+
+
+_steps = _Steps()
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    endings = begin("step", optimizer, callable(args[1] if len(args) > 1 else kwargs.get("closure")))
+    if endings:
+        _steps.endings[id(optimizer)] = endings
+
+
+def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _steps.endings:
+        end(_steps.endings.pop(id(optimizer), []), optimizer, None)
 
 
 def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
@@ -162,11 +196,11 @@ def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | StepHooks]:
     return [
         StepHooks(),
         Patch((optimizer, "add_param_group"), _tap_add_param_group),
-        _before((optimizer, "zero_grad"), lambda owner, *_, **__: begin("zero_grad", owner)),
-        _before((nn.Module, "zero_grad"), lambda owner, *_, **__: begin("zero_grad", owner)),
+        Patch((optimizer, "zero_grad"), _tap_zero_grad),
+        Patch((nn.Module, "zero_grad"), _tap_zero_grad),
         _before((torch.amp.GradScaler, "scale"), _scaler_used),
         _before((torch.amp.GradScaler, "step"), _scaler_used),
-        _before((torch.set_grad_enabled, "__init__"), _grad_mode_set),
+        Patch((torch.set_grad_enabled, "__init__"), _tap_grad_mode),
         _before((torch.inference_mode, "__enter__"), _inference_mode_entered),
         _before((torch.autograd.forward_ad, "enter_dual_level"), lambda: begin("forward_mode")),
         _before((torch.utils, "swap_tensors"), lambda t1, t2: begin("swapping", t1, t2)),
@@ -199,5 +233,5 @@ def tracing_patches() -> list[Patch]:
     """Too dear to stay while only watching."""
     return [
         Patch((nn.Module, "__call__"), _tap_module),
-        Patch((type(torch.autograd.Function), "__getattribute__"), _tap_class_attributes),
+        *(Patch((type(base), "__getattribute__"), _tap_class_attributes) for base in (torch.autograd.Function, Rule)),
     ]

@@ -3,6 +3,8 @@
 import weakref
 from typing import Any, Generic, TypeVar
 
+from torchrules._torch.dynamo_taps import never_compile
+
 V = TypeVar("V")
 
 
@@ -21,7 +23,7 @@ class WeakTable(Generic[V]):
             if entries.get(entry.key) is entry:
                 del entries[entry.key]
 
-        self._expire = expire
+        self._expire = never_compile(expire)
 
     def get(self, owner: object) -> V | None:
         entry = self._entries.get(id(owner))

@@ -1,6 +1,7 @@
 """Turns the cuts behind starved leaves into findings, one for each cause and line."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Blame, Cause
@@ -80,17 +81,23 @@ def _called_from(cut: Cut) -> Location | None:
 
 def returns_at(cut: Cut) -> Location | None:
     """Where a value that left torch comes back."""
-    entry = next((value for value in cut.path if value.foreign and value is not cut.value), None)
-    return locate(entry.site, "the value returns here without it") if entry else None
+    note = "the value returns here without it"
+    for escape, entry in zip(cut.path, cut.path[1:]):
+        if escape not in entry.parents:
+            conversion = None if entry.op in ("tensor", "as_tensor") else cut.links.conversion(escape)
+            return replace(conversion, note=note) if conversion else locate(entry.site, note)
+    return None
 
 
 def idle_call(values: list[Value], cut: Cut) -> RuleCall | None:
     """The first rule among these values whose derivative the cut kept from running."""
-    for value in values:
+    fired = {value.call.rule for value in cut.during.reached if value.call}
+    for distance, value in enumerate(values):
         call = value.call
         if call and call.rule.whose != "torch" and call.rule.has_derivative:
-            idle = cut.during.reached.isdisjoint(call.outputs)
-            if idle and (call.rule.whose == "user" or call.rule.never_fired):
+            # A rule that works elsewhere, and is far from the cut, is only one of its many victims.
+            adjacent = distance < 2 and call.rule.whose == "user" and cut.during.reached.isdisjoint(call.outputs)
+            if adjacent or call.rule not in fired:
                 return call
     return None
 

@@ -6,12 +6,15 @@ order, so it errs towards a link: it serves to choose the cause of a symptom tha
 
 import ast
 import functools
+import re
 from collections.abc import Iterable
 
-from torchrules.diagnostics._findings._shared.source import Function, ancestors, expression_at, tree_of
+from torchrules.diagnostics._findings._shared.source import Function, ancestors, expression_at, locate_node, tree_of
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Site
 
 _STORING_METHODS = frozenset({"append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault"})
+_CONVERSIONS = re.compile(r"from_numpy|from_dlpack|\w*Tensor")
 _SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
 
 
@@ -22,7 +25,8 @@ class Flow:
         """`sites` is the expression, then the calls that it ran inside."""
         self._holders: set[object] = {expression_at(sites[0])}
         self._callers = {inner.code.co_name: expression_at(outer) for inner, outer in zip(sites, sites[1:])}
-        nodes = [node for file in files if (tree := tree_of(file)) for node in ast.walk(tree)]
+        self._files = {tree: file for file in files if (tree := tree_of(file))}
+        nodes = [node for tree in self._files for node in ast.walk(tree)]
         self._functions: dict[str, list[Function]] = {}
         for node in nodes:
             if isinstance(node, Function):
@@ -32,6 +36,17 @@ class Flow:
             size = len(self._holders)
             for node in nodes:
                 self._spread(node)
+
+    @functools.cached_property
+    def conversion(self) -> Location | None:
+        """The call that makes a tensor of the value, if there is just one."""
+        calls = [
+            locate_node(file, node)
+            for tree, file in self._files.items()
+            for node in ast.walk(tree)
+            if isinstance(node, ast.Call) and _CONVERSIONS.fullmatch(_callee(node)) and any(map(self._holds, node.args))
+        ]
+        return calls[0] if len(calls) == 1 else None
 
     def reaches(self, site: Site) -> bool:
         node = expression_at(site)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import heapq
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torchrules.diagnostics._findings._shared.flow import Flow
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, Pass, Site, Value, user_sites
 
 #: Of several cuts, the likeliest culprit is the one whose value goes most directly into the loss.
@@ -16,6 +18,8 @@ _COST_OF_AGE = 20
 _COST_OF_PYTHON = 4
 _COST_OF_GUESS = 200
 _COST_OF_DERIVATIVE = 1000
+#: How many later ops are searched for the return of a value that left for Python.
+_MOST_ENTRIES = 1000
 
 
 def ancestry(values: Iterable[Value], follow: Callable[[Value, Value], bool] = lambda *_: True) -> list[Value]:
@@ -41,6 +45,13 @@ def leaves_behind(value: Value) -> list[Leaf]:
     return [each.leaf for each in ancestry([value], is_connected) if each.leaf is not None]
 
 
+def _stood_in_for(value: Value) -> list[Leaf]:
+    """A sharded module computes with gathered parameters, and registers and trains their shards."""
+    used = [parent.leaf for parent in value.parents if parent.leaf and parent.leaf.is_parameter]
+    own = value.module.leaves if value.module else []
+    return [leaf for leaf in own if any(not each.optimizers and each not in own and each.shape == leaf.shape for each in used)]
+
+
 @dataclass(eq=False)
 class Cut:
     """`source` had a graph, and `value`, which was computed from it, does not lead back to it."""
@@ -50,6 +61,7 @@ class Cut:
     value: Value
     #: From `value` to the loss.
     path: list[Value]
+    links: Links
     #: What lost its gradient here, nearest first, and the leaves among that.
     behind: list[Value] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
@@ -79,8 +91,13 @@ class Links:
     """Which values that left for Python come back as an operand of which op."""
 
     def __init__(self) -> None:
-        self._flows: dict[object, Flow] = {}
+        self._flows: dict[tuple[Site, frozenset[str]], Flow] = {}
         self._answers: dict[object, bool] = {}
+
+    def conversion(self, escape: Value) -> Location | None:
+        """A call such as `torch.from_numpy` that takes the value back. No mode sees those."""
+        flows = (flow for (site, _), flow in self._flows.items() if site is escape.site)
+        return next(filter(None, (flow.conversion for flow in flows)), None)
 
     def connects(self, escape: Value, entry: Value) -> bool:
         leaving, entering = user_sites(escape.stack), user_sites(entry.stack)
@@ -116,9 +133,6 @@ class History:
     def _edges(self) -> list[tuple[Value, Value]]:
         """Every (value, parent) where the graph ends, likeliest culprit first."""
         reached, found = self.during.reached, []
-        escapes: dict[Site | None, list[Value]] = {}
-        for escape in self.during.escapes:
-            escapes.setdefault(escape.site, []).append(escape)
         heap: list[tuple[int, int, int, Value, Value | None]] = [(0, -v.serial, 0, v, None) for v in self._start]
         pushed = 0
         while heap:
@@ -133,25 +147,40 @@ class History:
                 lost = parent not in reached and (value in reached or not is_connected(value, parent))
                 if parent.tracked and (lost or not in_graph):
                     found.append((cost + extra, len(found), value, parent))
-            for earlier, extra in (*steps, *self._returning(value, escapes)):
+            for escape in self.returns.get(value, ()):
+                doubt = _COST_OF_GUESS * (escape in self._guessed) + _COST_OF_AGE * (escape.epoch < value.epoch)
+                steps.append((escape, _COST_OF_PYTHON + doubt))
+            for earlier, extra in steps:
                 pushed += 1
                 heapq.heappush(heap, (cost + extra, -earlier.serial, pushed, earlier, value))
         return [(value, parent) for _, _, value, parent in sorted(found)]
 
-    def _returning(self, entry: Value, escapes: dict[Site | None, list[Value]]) -> Iterator[tuple[Value, int]]:
-        for site, waiting in escapes.items() if entry.foreign else ():
-            if not waiting:
-                continue
-            if self._links.connects(waiting[0], entry):
-                escapes[site] = [escape for escape in waiting if escape.serial > entry.serial]
-                for escape in waiting:
-                    if escape.serial < entry.serial:
-                        self._guessed.discard(escape)
-                        yield escape, _COST_OF_PYTHON + _COST_OF_AGE * (escape.epoch < entry.epoch)
-            elif entry.foreign == "data" and waiting[-1].serial < entry.serial:
-                if not waiting[-1].scalar and waiting[-1].epoch == entry.epoch and waiting[-1] not in self._guessed:
-                    self._guessed.add(waiting[-1])
-                    yield waiting[-1], _COST_OF_GUESS
+    @functools.cached_property
+    def returns(self) -> dict[Value, list[Value]]:
+        """For each op, the values that had left for Python and are first used again there."""
+        returns: dict[Value, list[Value]] = {}
+        waiting, known = list(self.during.escapes), self.values
+        for guessing in (False, True):
+            while waiting:
+                entries = sorted((value for value in known if value.foreign), key=lambda value: value.serial)
+                pairs = [(escape, self._entry_for(escape, entries, guessing)) for escape in waiting]
+                returned = [escape for escape, entry in pairs if entry]
+                if not returned:
+                    break
+                for escape, entry in pairs:
+                    if entry is not None:
+                        returns.setdefault(entry, []).append(escape)
+                self._guessed.update(returned if guessing else ())
+                waiting, known = [escape for escape, entry in pairs if not entry], ancestry([*known, *returned])
+        return returns
+
+    def _entry_for(self, escape: Value, entries: list[Value], guessing: bool) -> Value | None:
+        first = bisect.bisect(entries, escape.serial, key=lambda value: value.serial)
+        later = entries[first : first + _MOST_ENTRIES]
+        if guessing:
+            arrays = (each for each in later if each.foreign == "data" and each.epoch == escape.epoch)
+            return None if escape.scalar else next(arrays, None)
+        return next((entry for entry in later if self._links.connects(escape, entry)), None)
 
     def all_cuts(self) -> Iterator[Cut]:
         """Without what lies behind them."""
@@ -162,7 +191,7 @@ class History:
         path = [value]
         while (onward := self._onward[path[-1]]) is not None:
             path.append(onward)
-        return Cut(self.during, source, value, path, guessed=not self._guessed.isdisjoint(path))
+        return Cut(self.during, source, value, path, self._links, guessed=not self._guessed.isdisjoint(path))
 
     def cuts_starving(self, wanted: set[Leaf]) -> list[Cut]:
         """For each of these leaves, the cut most to blame for its having no gradient."""
@@ -173,6 +202,7 @@ class History:
             behind = ancestry([source], lambda each, parent: parent not in taken and is_connected(each, parent))
             taken.update(behind)
             subjects = dict.fromkeys(self.during.asked.get(each) or each.leaf for each in behind)
+            subjects.update(dict.fromkeys(leaf for each in behind for leaf in _stood_in_for(each)))
             leaves = [leaf for leaf in subjects if leaf is not None and leaf in wanted]
             if leaves:
                 cut = self._cut(value, source)

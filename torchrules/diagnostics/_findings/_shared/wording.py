@@ -36,7 +36,9 @@ def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
 
 
 def module_name(module: ModuleFacts) -> str:
-    return module.name or module.cls.__name__
+    """With no variable to go by, the path from the outermost module's class."""
+    *inner, root = module.lineage
+    return module.name or ".".join([root.name or root.cls.__name__, *(each.attribute for each in reversed(inner))])
 
 
 def optimizer_name(optimizer: OptimizerFacts) -> str:
@@ -55,7 +57,7 @@ def phrase(leaves: Sequence[Leaf], singular: str, plural: str) -> str:
                 whole[module] = all(each in chosen or not each.trainable for m in module.family() for each in m.leaves)
             if not whole[module]:
                 break
-            name = module.name or name
+            name = module_name(module)
         names[name] = None
     count = f" ({len(chosen)} parameters)" if len(chosen) > len(names) or len(names) > _MOST_NAMES else ""
     return f"{listing(list(names))} {singular if len(names) == 1 else plural}{count}"

@@ -1,0 +1,22 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Reverse(nn.Module):
+    def forward(self, x):
+        return x.view_as(x)
+
+    def backward(self, grad):
+        return -grad
+
+
+reverse = Reverse()
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+for x in torch.randn(4, 8, 4):
+    hidden = reverse(encoder(x))
+    optimizer.zero_grad()
+    head(hidden).square().mean().backward()
+    optimizer.step()

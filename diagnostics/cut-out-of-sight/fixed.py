@@ -1,0 +1,17 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+
+
+@torch.compile(backend="aot_eager")
+def predict(x):
+    return head(encoder(x))
+
+
+for x in torch.randn(4, 8, 4):
+    optimizer.zero_grad()
+    predict(x).square().mean().backward()
+    optimizer.step()

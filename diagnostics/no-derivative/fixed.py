@@ -1,0 +1,12 @@
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+for x in torch.randn(4, 8, 4):
+    hidden = F.gumbel_softmax(encoder(x), hard=True)
+    optimizer.zero_grad()
+    head(hidden).square().mean().backward()
+    optimizer.step()

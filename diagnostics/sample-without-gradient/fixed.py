@@ -1,0 +1,12 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+encoder, head = nn.Linear(4, 4), nn.Linear(4, 1)
+optimizer = torch.optim.SGD([*encoder.parameters(), *head.parameters()], lr=0.1)
+for x in torch.randn(4, 8, 4):
+    mean = encoder(x)
+    code = torch.distributions.Normal(mean, 1.0).rsample()
+    optimizer.zero_grad()
+    (head(code).square().mean() + mean.square().mean()).backward()
+    optimizer.step()

@@ -1,0 +1,44 @@
+"""Runs scripts and functions under a session, in this process."""
+
+import contextlib
+import io
+import runpy
+import sys
+import warnings
+
+import torch
+
+from torchrules.diagnostics._session import Session
+
+
+def examine(run, **options):
+    """The report on `run()`, and the exception that ended it."""
+    session, error = Session(**options), None
+    session.start()
+    try:
+        run()
+    except BaseException as raised:
+        error = raised
+    finally:
+        torch.set_grad_enabled(True)
+    report = session.stop(error)
+    assert report.failure is None, report.failure
+    return report, error
+
+
+def run_script(path):
+    """What it prints."""
+    if "torch._dynamo" in sys.modules and "compile" in path.read_text():
+        torch.compiler.reset()
+    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        runpy.run_path(str(path), run_name="__main__")
+    return printed.getvalue()
+
+
+def alarms(report):
+    return [finding for finding in report.findings if finding.severity != "note"]
+
+
+def codes(report):
+    return [finding.code for finding in alarms(report)]

@@ -1,0 +1,51 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.conftest import NEEDS_CUDA
+from tests.doctor.catalogue import CATALOGUE, PAGE, examine_example, page_text, report_text
+from torchrules.diagnostics._findings import CODES
+
+REWRITE = "if the change is meant, run `python -m tests.doctor.catalogue`"
+
+
+def test_every_code_has_a_folder_and_every_folder_a_code():
+    assert {folder.name for folder in CATALOGUE.iterdir() if folder.is_dir()} == set(CODES)
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_the_broken_script_gives_its_finding_alone(code):
+    report, _ = examine_example(code, "broken")
+    assert [finding.code for finding in report.findings] == [code]
+    assert report_text(report) == (CATALOGUE / code / "report.txt").read_text(), REWRITE
+
+
+@pytest.mark.parametrize("code", CODES)
+def test_the_fixed_script_is_clean(code):
+    report, error = examine_example(code, "fixed")
+    assert error is None
+    assert report.findings == []
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize("kind", ["broken", "fixed"])
+@pytest.mark.parametrize("code", CODES)
+def test_cuda_gives_the_same_findings(code, kind):
+    def summary():
+        findings = examine_example(code, kind)[0].findings
+        return [(each.code, each.severity, each.subjects, each.location) for each in findings]
+
+    on_cpu = summary()
+    with torch.device("cuda"):
+        assert summary() == on_cpu
+
+
+def test_the_page_is_current():
+    assert PAGE.read_text() == page_text(), REWRITE
+
+
+def test_explanations_need_no_torch():
+    check = "import sys, torchrules.diagnostics._findings; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", check], check=True)

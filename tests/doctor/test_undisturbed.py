@@ -1,0 +1,263 @@
+"""Under the doctor a script computes, warns, compiles and frees exactly what it would without."""
+
+import copy
+import gc
+import pickle
+import sys
+import warnings
+import weakref
+
+import pytest
+import torch
+import torch._dynamo.testing
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode, has_torch_function
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
+
+from tests.doctor.running import alarms, examine
+from torchrules import Rule
+
+
+class Swish(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x.sigmoid()
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
+
+
+class Cube(Rule):
+    @staticmethod
+    def forward(x):
+        return x**3
+
+    @staticmethod
+    def partials(x):
+        return 3 * x**2
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.last = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)
+
+    def forward(self, x):
+        hidden = nn.functional.dropout(Swish.apply(self.norm(self.first(x))), 0.2)
+        return self.last(Cube.apply(hidden))
+
+
+def train(device, optimizer=torch.optim.Adam, call=lambda model, x: model(x), steps=7, **options):
+    model = Net().to(device)
+    opt = optimizer(model.parameters(), lr=0.01, **options)
+    for x in torch.randn(steps, 8, 4, device=device):
+
+        def closure(x=x):
+            opt.zero_grad()
+            loss = call(model, x).square().mean()
+            loss.backward()
+            return loss
+
+        opt.step(closure)
+    return list(model.state_dict().values())
+
+
+def scaled(device):
+    model, scaler = Net().to(device), torch.amp.GradScaler(device.type, init_scale=2.0**24)
+    opt = torch.optim.SGD(model.parameters(), lr=0.001)
+    for step, x in enumerate(torch.randn(24, 8, 4, device=device)):
+        with torch.autocast(device.type, dtype=torch.float16):
+            loss = model(x).float().square().mean()
+        scaler.scale(loss).backward()
+        if step % 2:
+            scaler.step(opt)
+            scaler.update()
+            opt.zero_grad()
+    assert scaler.get_scale() < 2.0**24
+    return list(model.state_dict().values())
+
+
+def padded_evaluation(device):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).to(device)
+    x = torch.randn(2, 5, 8, device=device)
+    model(x).square().mean().backward()
+    padding = torch.arange(5, device=device) >= torch.tensor([[3], [5]], device=device)
+    with torch.no_grad():
+        return [model.eval()(x, src_key_padding_mask=padding), model.layers[0].self_attn(x, x, x)[0]]
+
+
+RUNS = {
+    "plain": train,
+    "past the traced steps": lambda device: train(device, steps=80),
+    "fused": lambda device: train(device, fused=True),
+    "foreach": lambda device: train(device, foreach=True),
+    "lbfgs": lambda device: train(device, torch.optim.LBFGS, max_iter=3),
+    "checkpoint": lambda device: train(device, call=lambda m, x: checkpoint(m, x, use_reentrant=False)),
+    "reentrant": lambda device: train(device, call=lambda m, x: checkpoint(m, x.clone().requires_grad_(), use_reentrant=True)),
+    "scaler and accumulation": scaled,
+    "fused evaluation": padded_evaluation,
+}
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("options", [{}, {"verify": True, "trace_all": True}], ids=["default", "everything"])
+@pytest.mark.parametrize("name", RUNS)
+def test_results_and_random_numbers_are_the_same_bits(name, options, device):
+    outcomes = []
+
+    def run():
+        torch.manual_seed(1)
+        outcomes.append([*RUNS[name](device), torch.rand(3, device=device)])
+
+    run()
+    report, error = examine(run, **options)
+    assert error is None
+    assert alarms(report) == []
+    assert all(torch.equal(plain, watched) for plain, watched in zip(*outcomes, strict=True))
+
+
+@pytest.mark.parametrize("part", ["model", "step", "optimizer"])
+def test_the_same_graphs_are_compiled(part):
+    outcomes = []
+
+    def run():
+        torch.manual_seed(1)
+        torch.compiler.reset()
+        backend = torch._dynamo.testing.EagerAndRecordGraphs()
+
+        def compiled(function, which):
+            return torch.compile(function, backend=backend) if which == part else function
+
+        model = Net()
+        opt = torch.optim.Adam(model.parameters())
+        forward, update = compiled(model, "model"), compiled(lambda: opt.step(), "optimizer")
+
+        def step(x):
+            opt.zero_grad()
+            forward(x).square().mean().backward()
+            update()
+
+        for x in torch.randn(60, 8, 4):
+            compiled(step, "step")(x)
+        ops = [[str(node.op) + node.name for node in graph.graph.nodes] for graph in backend.graphs]
+        outcomes.append((ops, [p.tolist() for p in model.parameters()]))
+
+    run()
+    report, error = examine(run)
+    assert error is None
+    assert outcomes[0][0]
+    assert outcomes[0] == outcomes[1]
+    assert alarms(report) == []
+    assert report.backward_passes == 60
+    assert any("TORCH_COMPILE_DISABLE" in remark for remark in report.unseen)
+
+
+def test_warnings_keep_their_file_and_line():
+    outcomes = []
+
+    def run():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            x = torch.ones(2, 2, requires_grad=True)
+            torch.tensor(x)
+            nn.functional.softmax(x)
+            nn.functional.mse_loss(x, torch.ones(2))
+        outcomes.append([(each.filename, each.lineno, str(each.message)) for each in caught])
+
+    run()
+    examine(run)
+    assert len(outcomes[0]) >= 3
+    assert outcomes[0] == outcomes[1]
+
+
+def test_no_tensor_is_kept_alive():
+    alive = []
+
+    def step(model):
+        hidden = Swish.apply(model(torch.randn(8, 4)))
+        loss = hidden.sum()
+        loss.backward(retain_graph=True)
+        watched = [weakref.ref(each) for each in (hidden, loss, model.weight.grad)]
+        del hidden, loss
+        model.zero_grad()
+        alive.extend(each() is not None for each in watched)
+
+    def run():
+        model = nn.Linear(4, 4)
+        for _ in range(3):
+            step(model)
+        weight = weakref.ref(model.weight)
+        del model
+        alive.append(weight() is not None)
+
+    gc.disable()
+    try:
+        examine(run)
+    finally:
+        gc.enable()
+    assert alive == [False] * 10
+
+
+def test_tensors_can_be_swapped_copied_and_pickled():
+    def run():
+        model = nn.Linear(2, 2)
+        model(torch.ones(2)).sum().backward()
+        torch.utils.swap_tensors(model.weight, nn.Parameter(torch.eye(2)))
+        assert torch.equal(pickle.loads(pickle.dumps(copy.deepcopy(model))).weight, torch.eye(2))
+        assert vars(model.weight) == {}
+
+    assert examine(run)[1] is None
+
+
+def test_the_scripts_own_modes_survive_the_change_of_tier():
+    def run():
+        weight = torch.ones(2, requires_grad=True)
+        for _ in range(60):
+            with BaseTorchFunctionMode(), torch.device("cpu"):
+                weight.square().sum().backward()
+        assert not has_torch_function((weight,))
+
+    assert examine(run)[1] is None
+
+
+def test_tracing_stops_even_with_no_module_or_optimizer():
+    traced = []
+
+    def run():
+        weight = torch.ones(2, requires_grad=True)
+        for _ in range(60):
+            weight.square().sum().backward()
+            traced.append(has_torch_function((weight,)))
+
+    examine(run)
+    assert traced[0]
+    assert not traced[-1]
+
+
+def test_scripting_and_tracing_still_work():
+    def run():
+        model = nn.Sequential(nn.Linear(4, 4), nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0))
+        x = torch.randn(3, 2, 4)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            for program in (torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+                program(x).square().sum().backward()
+
+    report, error = examine(run)
+    assert error is None
+    assert alarms(report) == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_data_loader_workers_are_left_alone():
+    def run():
+        model = nn.Linear(4, 1)
+        for x in DataLoader(torch.randn(16, 4), batch_size=4, num_workers=1, multiprocessing_context="fork"):
+            model(x).sum().backward()
+
+    report, error = examine(run)
+    assert (error, report.findings, report.backward_passes) == (None, [], 4)
