@@ -7,6 +7,7 @@ from importlib import import_module as _import_module
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from torchrules._errors import RuleError
+from torchrules._torch import checked as _torch_checked
 
 __version__ = "0.1.0"
 
@@ -53,7 +54,8 @@ else:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module 'torchrules' has no attribute {name!r}")
-        value = globals()[name] = getattr(_import_module(f"torchrules.{_HOMES[name]}"), name)
+        with _torch_checked():
+            value = globals()[name] = getattr(_import_module(f"torchrules.{_HOMES[name]}"), name)
         return value
 
     def __dir__() -> list[str]:

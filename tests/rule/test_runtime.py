@@ -86,6 +86,25 @@ def test_a_saved_input_that_is_changed_later_is_noticed():
             out.sum().backward()
 
 
+def test_a_saved_constant_that_is_changed_later_is_noticed():
+    members = {"nondifferentiable": ("k",), "forward": lambda x, k: x * k, "partials": lambda k: (k, None)}
+    rule = type("Scale", (Rule,), members)
+    for _ in range(2):
+        x, k = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True) * 1
+        out = rule.apply(x, k)
+        k.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+def test_a_closure_keeps_the_values_it_had_in_forward():
+    rule = type("Apply", (Rule,), {"forward": lambda x, *, f: f(x), "vjp": lambda grad, f: f(grad)})
+    x, total = torch.ones((), requires_grad=True), 0
+    for k in (1, 10, 100):
+        total = total + rule.apply(x, f=lambda z: k * z)  # noqa: B023 (the mistake that is being survived)
+    assert torch.autograd.grad(total, x)[0] == 111
+
+
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("name", CASES)
 def test_without_gradients(name, mode):

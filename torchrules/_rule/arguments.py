@@ -57,7 +57,7 @@ def prepare(
                 if slot.kind == "tensor":
                     raise definition.error(
                         definition.forward,
-                        f"got a tensor that needs a gradient as the option `{name}`, but options are never differentiated.",
+                        f"got a tensor that needs a gradient as the option `{name}`. Options get none.",
                         f"Make `{name}` a positional parameter and return its gradient, or pass {name}.detach().",
                     )
                 forbidden.append(index)

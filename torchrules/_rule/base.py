@@ -9,11 +9,13 @@ import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule.blame import hide_library_frames, listing
+from torchrules._rule.blame import listing, without_library_frames
 from torchrules._rule.definition import DECLARATIONS, METHODS, Definition, owner_of
 from torchrules._rule.mistakes import check_definition, check_members
 from torchrules._rule.module import RuleModule
 from torchrules._rule.runner import Runner
+from torchrules._rule.self_test import prove_routes
+from torchrules._torch import is_tested_version
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -87,8 +89,7 @@ class Rule(metaclass=_RuleMeta):
                     type.__setattr__(cls, name, staticmethod(member))
             _compile(cls)
         except RuleError as error:
-            hide_library_frames(error)
-            raise
+            raise without_library_frames(error) from error.__cause__
 
     @classmethod
     def module(cls, /, **options: Any) -> torch.nn.Module:
@@ -133,7 +134,7 @@ def _compile(rule: type) -> None:
 def _compile_again(rule: type) -> None:
     """A method that is patched in later must not be silently ignored."""
     _compile(rule)
-    for subclass in type.__subclasses__(rule):
+    for subclass in rule.__subclasses__():
         _compile_again(subclass)
 
 
@@ -141,3 +142,7 @@ def _abstract(rule: Any) -> RuleError:
     return RuleError(
         f"{rule.__name__} has no `forward`, so it cannot be applied.\nWrite one, here or in a subclass."
     )
+
+
+if not is_tested_version():
+    prove_routes(Rule)

@@ -1,12 +1,17 @@
 """Errors whose tracebacks end in the user's code."""
 
 import inspect
+import itertools
 import linecache
 import os
-from types import TracebackType
-from typing import Any
+import sys
+import traceback
+from types import FrameType, TracebackType
+from typing import Any, TypeVar
 
 from torchrules._errors import RuleError
+
+E = TypeVar("E", bound=BaseException)
 
 _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 GENERATED = "<torchrules "
@@ -31,20 +36,27 @@ def blamed(culprit: Any, problem: str, fix: str) -> RuleError:
     return error
 
 
-def hide_library_frames(error: BaseException) -> None:
-    """Drop our frames from the traceback of an error that the user's code raised or is blamed for."""
-    entries = []
+def without_library_frames(error: E) -> E:
+    """The error, to raise again, if the user's code raised it or is blamed for it. Our own faults keep theirs."""
+    places = []
     entry = error.__traceback__
     while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith((_LIBRARY, GENERATED)):
-            entries.append(entry)
+        places.append((entry.tb_frame, entry.tb_lasti, entry.tb_lineno))
         entry = entry.tb_next
-    if not entries and not isinstance(error, RuleError):
-        return  # A fault of ours: its frames are all there is to go on.
+    places = [place for place in places if not _is_ours(place[0])]
+    if not places and not isinstance(error, RuleError):
+        return error
+    if not places:  # No method is to blame, so end at the line that called us.
+        callers = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if not _is_ours(frame))
+        places = [(frame, frame.f_lasti, frame.f_lineno) for frame in itertools.islice(callers, 1)]
     kept = None
-    for entry in reversed(entries):
-        kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-    error.__traceback__ = kept
+    for place in reversed(places):
+        kept = TracebackType(kept, *place)
+    return error.with_traceback(kept)
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith((_LIBRARY, GENERATED))
 
 
 def listing(names: Any) -> str:

@@ -5,7 +5,7 @@ import functools
 import itertools
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -45,7 +45,7 @@ def defer(
     def punch(value: Any) -> Any:
         if isinstance(value, torch.SymFloat):
             # As a tensor, since an op's float argument would be a constant of the graph.
-            floats.append(torch.ones((), dtype=torch.float64, device="cpu") * value)
+            floats.append(torch.ones((), dtype=torch.float64, device="cpu") * cast(float, value))
             return _Hole(float, len(floats) - 1)
         if isinstance(value, torch.SymInt):
             sizes.append(value)
@@ -53,7 +53,7 @@ def defer(
         return bool(value) if isinstance(value, torch.SymBool) else value
 
     key = f"{name}#{next(_serials)}@{_PROCESS}"
-    _jobs[key] = *_mapped((job, metas), punch), len(tensors)
+    _jobs[key] = _mapped(job, punch), _mapped(metas, punch), len(tensors)
     op = torch.ops.torchrules.run_random if random else torch.ops.torchrules.run
     return op(key, (tensors or [metas[0].zeros()])[0], [*tensors, *floats], sizes)  # type: ignore[no-any-return]
 
@@ -100,7 +100,7 @@ def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
         return value
     if isinstance(value, torch.Size):
         return tuple(items)
-    return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)  # type: ignore[union-attr]
+    return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
 
 
 def _job_for(key: str) -> tuple[Job, list[Meta], int]:

@@ -134,7 +134,7 @@ def _read_method(rule: type, name: str, written: Any) -> Method:
             f"Write it as a function: `def {name}(...)`."
         ) from None
     asks = parameters if name == "partials" else parameters[1:] if name in DERIVATIVES else ()
-    passed = {
+    passed: dict[Any, str] = {
         _Kind.KEYWORD_ONLY: "keyword",
         _Kind.VAR_KEYWORD: "keywords",
         _Kind.VAR_POSITIONAL: "positionals",

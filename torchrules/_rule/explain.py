@@ -138,7 +138,7 @@ class _Trial:
 
     def __call__(self, *point: Tensor) -> tuple[Tensor, ...]:
         outputs: list[Tensor] = []
-        take(self.rule.apply(*self._inputs_at(point), **self.options), "out", outputs)  # type: ignore[arg-type, var-annotated]
+        take(self.rule.apply(*self._inputs_at(point), **self.options), "out", outputs)  # type: ignore[arg-type]
         return tuple(filter(is_inexact, outputs))
 
     def _inputs_at(self, point: tuple[Tensor, ...]) -> list[Any]:

@@ -63,7 +63,8 @@ def on_host(
 
 def _strip(task: Task, tensors: Sequence[Tensor]) -> tuple[list[int], list[_Batch], list[Tensor]]:
     """The vmaps that matter, outermost first, and the tensors under all wrappers."""
-    levels, batches = [], []
+    levels: list[int] = []
+    batches: list[_Batch] = []
     bare = [functorch.unwrap_if_dead(tensor) for tensor in tensors]
     for transform in reversed(functorch.stack()):
         level = transform.level()
@@ -145,7 +146,7 @@ def _loop(task: Task, batches: list[_Batch], tensors: list[Tensor]) -> tuple[lis
 def _same_draws(tensors: list[Tensor]) -> contextlib.AbstractContextManager[Any]:
     devices = {tensor.device for tensor in tensors if tensor.device.type != "cpu"}
     kind = next((device.type for device in devices), "cuda")
-    return torch.random.fork_rng(devices=list(devices), device_type=kind)  # type: ignore[no-any-return]
+    return torch.random.fork_rng(devices=list(devices), device_type=kind)
 
 
 def _run_as_predicted(

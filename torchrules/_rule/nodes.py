@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule.blame import hide_library_frames
+from torchrules._rule.blame import without_library_frames
 from torchrules._rule.dispatch import pushed_forward, saved_of
 from torchrules._rule.primitive import Primitive, Seeds
 from torchrules._torch import eager
@@ -41,8 +41,7 @@ def pulled_back(
     try:
         return None, *primitive.run("vjp", lambda: primitive.vjp(saved, cotangents, needs))
     except Exception as error:
-        hide_library_frames(error)
-        raise
+        raise without_library_frames(error) from error.__cause__
 
 
 def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:

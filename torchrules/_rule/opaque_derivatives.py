@@ -60,7 +60,7 @@ def transposed(
         other = "jvp" if method.name == "vjp" else "vjp"
         raise call.definition.error(
             method,
-            f"is opaque, so deriving `{other}` from it would take {shape[0]} calls and a {shape[0]} x {shape[1]} matrix.",
+            f"is opaque, so deriving `{other}` would take {shape[0]} calls and a {shape[0]} x {shape[1]} matrix.",
             f"Write `{other}` as well.",
         )
     metas = [meta for meta in (*variables, *images) if meta]

@@ -39,7 +39,8 @@ def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[
         )
         raise definition.error(
             method,
-            f"returned {describe(returned)}, but forward has {len(names)} input{'s' * (len(names) > 1)}: {listing(names)}.",
+            f"returned {describe(returned)}, but forward has {len(names)} input{'s' * (len(names) > 1)}: "
+            f"{listing(names)}.",
             f"Return {form}.{' Options get nothing.' * bool(definition.options)}",
         )
     found: list[Any] = [None] * len(needs)
@@ -117,7 +118,8 @@ def tangent_for(call: Record, method: Method, value: Any, index: int) -> Tensor:
     if value.shape != meta.shape and not (is_an_inputs and expands(value.shape, meta.shape)):
         raise call.definition.error(
             method,
-            f"returned shape {tuple(value.shape)} for `{call.result_paths()[index]}`, which has shape {tuple(meta.shape)}.",
+            f"returned shape {tuple(value.shape)} for `{call.result_paths()[index]}`, "
+            f"which has shape {tuple(meta.shape)}.",
             "Return a tangent of the output's shape.",
         )
     return spread_like(value, meta)

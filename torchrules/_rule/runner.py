@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._rule.arguments import evaluate, prepare, take_arguments
-from torchrules._rule.blame import hide_library_frames
+from torchrules._rule.blame import without_library_frames
 from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.definition import Definition
 from torchrules._rule.exported import apply_as_op
@@ -80,8 +80,7 @@ class Runner:
                 run = functools.partial(observer.call, self.definition.rule, run, *self._as_given(values))
             return run()
         except Exception as error:
-            hide_library_frames(error)
-            raise
+            raise without_library_frames(error) from error.__cause__
 
     def _as_given(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         args, kwargs = self.definition.spread(list(values))

@@ -53,11 +53,11 @@ class Watcher(TorchFunctionMode):
     def __enter__(self: W) -> W:
         self._outer, here.watcher = here.watcher, self
         anywhere.append(None)
-        super().__enter__()
+        super().__enter__()  # type: ignore[no-untyped-call]
         return self
 
     def __exit__(self, exc_type: Any, exc_val: Any, exc_tb: Any) -> None:
-        super().__exit__(exc_type, exc_val, exc_tb)
+        super().__exit__(exc_type, exc_val, exc_tb)  # type: ignore[no-untyped-call]
         anywhere.pop()
         here.watcher = self._outer
 

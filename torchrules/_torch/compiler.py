@@ -71,7 +71,6 @@ def dynamo_is_tracing() -> bool:
 
 def recompile_unless(snapshot: Callable[[], Callable[[], bool]], reason: str) -> None:
     """Guard the frame that Dynamo is tracing on the test that `snapshot` returns once it is compiled."""
-    from torch._dynamo.guards import install_guard
     from torch._dynamo.source import GlobalStateSource
 
     def RULE_UNCHANGED(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
@@ -82,14 +81,24 @@ def recompile_unless(snapshot: Callable[[], Callable[[], bool]], reason: str) ->
         except TypeError:  # Older versions take no stack.
             builder.guard_manager.root.add_lambda_guard(*arguments)
 
-    install_guard(GlobalStateSource().make_guard(RULE_UNCHANGED))
+    add_guard(GlobalStateSource(), RULE_UNCHANGED)
+
+
+def add_guard(source: Any, test: Any) -> None:
+    from torch._dynamo.guards import install_guard
+
+    install_guard(source.make_guard(test))
+
+
+def graph_being_built() -> Any:
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return InstructionTranslator.current_tx().output
 
 
 def keep_out_of_disk_cache() -> None:
     """Have AOTAutograd trace the graph that Dynamo is building, though it has cached one like it."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    InstructionTranslator.current_tx().output.create_proxy("call_function", _uncacheable, (), {})
+    graph_being_built().create_proxy("call_function", _uncacheable, (), {})
 
 
 @torch.fx.node.has_side_effect

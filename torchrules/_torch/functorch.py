@@ -132,11 +132,11 @@ class ReverseLevel:
         self._grad_enabled = torch.is_grad_enabled()
         torch.set_grad_enabled(True)
         # Hooks are not run "while tracing". A checkpoint must not count what is saved at this level.
-        self._hooks_hidden = torch._C._autograd._saved_tensors_hooks_set_tracing(True)  # type: ignore[attr-defined]
+        self._hooks_hidden = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
         return self
 
     def __exit__(self, *error: object) -> None:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(self._hooks_hidden)  # type: ignore[attr-defined]
+        torch._C._autograd._saved_tensors_hooks_set_tracing(self._hooks_hidden)
         torch.set_grad_enabled(self._grad_enabled)
         _C._grad_decrement_nesting()
 

@@ -1,0 +1,209 @@
+"""What a Rule costs beside the same derivative written by hand."""
+
+import numpy as np
+import torch
+from torch import func
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.timing import Row, compare, interleaved, print_table
+from torchrules import Rule, opaque
+
+softplus = torch.nn.functional.softplus
+
+
+class Softplus(Rule):
+    def forward(x):
+        return softplus(x)
+
+    def partials(x):
+        return x.sigmoid()
+
+
+class SoftplusVjp(Softplus):
+    def vjp(grad, x):
+        return grad * x.sigmoid()
+
+
+class SoftplusJvp(Softplus):
+    def jvp(tangent, x):
+        return tangent * x.sigmoid()
+
+
+class OpaqueSin(Rule):
+    @opaque
+    def forward(x):
+        return torch.as_tensor(np.sin(x.numpy()))
+
+    def partials(x):
+        return x.cos()
+
+
+class Classic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return softplus(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid()
+
+
+class Complete(torch.autograd.Function):
+    """With all that torch.func needs."""
+
+    @staticmethod
+    def forward(x):
+        return softplus(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    backward = Classic.backward
+    jvp = Classic.backward
+
+    @staticmethod
+    def vmap(info, in_dims, x):
+        return Complete.apply(x), in_dims[0]
+
+
+@torch.library.custom_op("benchmarks::softplus", mutates_args=())
+def custom_op(x: torch.Tensor) -> torch.Tensor:
+    return softplus(x)
+
+
+custom_op.register_autograd(
+    Classic.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+def trained(function, x):
+    ones = torch.ones_like(x)
+    x = x.detach().requires_grad_()
+
+    def step():
+        x.grad = None
+        function(x).backward(ones)
+
+    return step
+
+
+def peak_bytes(step, device):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiled:
+        step()
+    events = [event for event in profiled.profiler.kineto_results.events() if event.name() == "[memory]"]
+    events = sorted(
+        (e for e in events if e.device_type().name.lower() == device.type), key=lambda e: e.start_ns()
+    )
+    return int(np.cumsum([event.nbytes() for event in events]).max())
+
+
+def eager_rows(device):
+    small, large = torch.randn(16, device=device), torch.randn(1_000_000, device=device)
+    peers = {
+        "rule": Softplus.apply,
+        "classic Function": Classic.apply,
+        "`setup_context` Function": Complete.apply,
+        "`custom_op`": custom_op,
+        "native op": softplus,
+    }
+    rounds = interleaved({name: trained(f, small) for name, f in peers.items()}, 4)
+    for peer, target in zip(list(peers)[1:], (1.15, 0.8, 0.8, None)):
+        yield compare("forward + backward, 16 elements", rounds, peer, target)
+
+    names = ("rule", "classic Function", "native op")
+    rounds = interleaved({name: trained(peers[name], large) for name in names}, 4)
+    peaks = {name: peak_bytes(trained(peers[name], large), device) for name in names}
+    for peer, target in zip(names[1:], (1.03, None)):
+        yield compare("forward + backward, 1M elements", rounds, peer, target)
+        yield Row(
+            "its peak memory",
+            peer,
+            peaks["rule"] / peaks[peer],
+            target,
+            f"{peaks['rule'] / 1e6:.0f} / {peaks[peer] / 1e6:.0f} MB",
+        )
+
+    for work, mode in (
+        ("`apply`, nothing needs a gradient", torch.enable_grad),
+        ("`apply` in `inference_mode`", torch.inference_mode),
+    ):
+        with mode():
+            x = small * 1
+            rounds = interleaved({name: lambda f=peers[name], x=x: f(x) for name in names[:2]})
+        yield compare(work, rounds, "classic Function", 1.0)
+
+
+def transform_rows(device):
+    x, batch = torch.randn(16, device=device), torch.randn(8, 16, device=device)
+    transforms = {
+        "`vmap(grad(f))`": lambda f: func.vmap(func.grad(lambda x: f(x).sum()))(batch),
+        "`jacrev`": lambda f: func.jacrev(f)(x),
+        "`jvp`": lambda f: func.jvp(f, (x,), (x,)),
+    }
+    peers = {"rule": Softplus.apply, "Function with all its rules": Complete.apply}
+    for work, transform in transforms.items():
+        rounds = interleaved({name: lambda f=f, run=transform: run(f) for name, f in peers.items()})
+        yield compare(f"{work}, 16 elements", rounds, "Function with all its rules", 0.7)
+
+    if device.type == "cpu":
+        rows = torch.randn(1000, 4)
+        mapped = func.vmap(OpaqueSin.apply)
+        rounds = interleaved(
+            {
+                "rule": lambda: mapped(rows),
+                "Python loop": lambda: torch.stack([OpaqueSin.apply(row) for row in rows]),
+            }
+        )
+        yield compare("`vmap` of an opaque elementwise rule, batch 1,000", rounds, "Python loop", 0.05)
+
+
+def transposition_rows(device):
+    x, tangent = torch.randn(2, 1_000_000, device=device).unbind()
+    x, tangent = x.clone(), tangent.clone()
+
+    def pushed(rule, wrap):
+        push = wrap(lambda x, tangent: func.jvp(rule.apply, (x,), (tangent,)))
+        return lambda: push(x, tangent)
+
+    def pulled(rule, wrap):
+        return trained(wrap(lambda x: rule.apply(x)), x)
+
+    directions = (
+        ("jvp from `vjp`", pushed, SoftplusVjp, SoftplusJvp),
+        ("vjp from `jvp`", pulled, SoftplusJvp, SoftplusVjp),
+    )
+    for how, wrap, target in (("eager", lambda f: f, 1.5), ("compiled", torch.compile(fullgraph=True), 1.05)):
+        for work, run, derived, written in directions:
+            rounds = interleaved(
+                {"rule": run(derived, wrap), "that direction written": run(written, wrap)}, 3
+            )
+            yield compare(f"{work}, 1M elements, {how}", rounds, "that direction written", target)
+
+
+def compiled_rows(device):
+    layers = torch.nn.ModuleList(torch.nn.Linear(256, 256, device=device) for _ in range(4))
+    x = torch.randn(256, 256, device=device)
+
+    def step_with(activation):
+        def model(x):
+            for layer in layers:
+                x = activation(layer(x))
+            return x
+
+        return trained(torch.compile(model, fullgraph=True), x)
+
+    rounds = interleaved({"rule": step_with(Softplus.apply), "plain torch ops": step_with(softplus)}, 5)
+    yield compare("training step of a compiled 4-layer MLP", rounds, "plain torch ops", 1.03)
+
+
+def main(device="cpu"):
+    groups = (eager_rows, transform_rows, transposition_rows, compiled_rows)
+    print_table([row for group in groups for row in group(torch.device(device))])
+
+
+if __name__ == "__main__":
+    main()
