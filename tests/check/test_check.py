@@ -114,7 +114,7 @@ def test_a_spiking_function_with_a_single_precision_output():
 
         @staticmethod
         def backward(ctx, grad):
-            return grad / (1000 * ctx.saved_tensors[0].abs() + 1) ** 2
+            return grad / (25 * ctx.saved_tensors[0].abs() + 1) ** 2
 
     verdict = check(torchrules.from_function(Spike), torch.randn(5), modes=EAGER)
     assert "surrogate" in verdict.notes[0]

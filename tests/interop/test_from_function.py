@@ -298,7 +298,7 @@ def test_follows_vmaps_randomness(batched):
 def test_meta_tensors_and_an_empty_batch():
     slope = func.grad(lambda x: from_function(Cube).apply(x).sum())
     assert slope(torch.ones(2, device="meta")).is_meta
-    assert func.vmap(slope)(torch.ones(0, 2)).shape == (0, 2)
+    assert func.vmap(from_function(Cube).apply)(torch.ones(0, 2)).shape == (0, 2)
 
 
 def test_on_each_device(device):

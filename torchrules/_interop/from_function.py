@@ -75,7 +75,7 @@ class _Converted(type(Rule)):  # type: ignore[misc]
         return super().__new__(cls, name, bases, members)
 
 
-copyreg.pickle(_Converted, lambda rule: (from_function, (rule.original,)))
+copyreg.pickle(_Converted, lambda rule: (from_function, (rule.original,)))  # type: ignore[arg-type, return-value]
 
 
 def _make_rule(function: Any) -> type[Rule]:
@@ -117,7 +117,7 @@ def _named_like(function: Any, methods: dict[str, Any]) -> Any:
     surrogate = getattr(function, "surrogate", False) is True
     return _Converted(
         function.__name__, (Rule,), {**names, **methods, "original": function, "surrogate": surrogate}
-    )  # type: ignore[misc]
+    )
 
 
 def _with_defaults(function: Any, args: Sequence[Any]) -> Sequence[Any]:

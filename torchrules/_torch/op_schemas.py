@@ -18,7 +18,7 @@ class Parameter(NamedTuple):
 
 
 def is_operator(op: object) -> bool:
-    return isinstance(op, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return isinstance(op, (type(torch.ops.aten.add), type(torch.ops.aten.add.Tensor)))
 
 
 def packet_of(op: Any) -> Any:

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
+from torchrules._torch.compiler import graph_being_built
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
@@ -35,14 +36,14 @@ def call_under(mode: TorchFunctionMode, function: Callable[..., Any], /, *args: 
     if torch.compiler.is_dynamo_compiling():
         symbolically("push_mode", mode)
     else:
-        TorchFunctionMode.__enter__(mode)  # type: ignore[no-untyped-call]
+        TorchFunctionMode.__enter__(mode)
     try:
         return function(*args, **kwargs)
     finally:
         if torch.compiler.is_dynamo_compiling():
             symbolically("pop_mode")
         else:
-            TorchFunctionMode.__exit__(mode, None, None, None)  # type: ignore[no-untyped-call]
+            TorchFunctionMode.__exit__(mode, None, None, None)
 
 
 def frames() -> Iterator[types.FrameType]:
@@ -54,9 +55,7 @@ def frames() -> Iterator[types.FrameType]:
 
 def inlined_code() -> list[types.CodeType]:
     """What Dynamo is inside of, at this point of its trace."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    return [tracer.f_code for tracer in InstructionTranslator.current_tx().output._current_tx]
+    return [tracer.f_code for tracer in graph_being_built()._current_tx]
 
 
 def in_compiled_graph(codes: list[types.CodeType]) -> bool:

@@ -11,12 +11,13 @@ from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
 from torch._dynamo.exc import unimplemented
-from torch._dynamo.guards import GuardBuilder, install_guard
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchrules._torch import reflection
+from torchrules._torch.compiler import add_guard
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
@@ -54,6 +55,8 @@ def _example(var: Any) -> Any:
         return var.evaluate_expr()
     if isinstance(var, variables.AutogradFunctionVariable):
         return var.fn_cls
+    if isinstance(var, variables.NestedUserFunctionVariable):
+        return var.get_function()
     cls = _type_of(var)
     if cls in (list, tuple):
         return cls(map(_example, var.items))
@@ -61,7 +64,7 @@ def _example(var: Any) -> Any:
         return cls._make(map(_example, var.items))
     if isinstance(var, variables.UserDefinedObjectVariable):
         if var.source and not isinstance(var.value, types.MethodType):
-            install_guard(var.make_guard(GuardBuilder.ID_MATCH))
+            add_guard(var.source, GuardBuilder.ID_MATCH)
         return var.value
     return var.as_python_constant()
 
@@ -102,8 +105,7 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
     stored = reflection.attributes(obj.value)
     slots = reflection.slots_of(type(obj.value))
     if obj.source and type(obj.value).__dictoffset__ and stored:
-        table = AttrSource(obj.source, "__dict__")
-        install_guard(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+        add_guard(AttrSource(obj.source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
     found = {}
     for name, value in stored.items():
         if name in skipped:
