@@ -14,12 +14,15 @@ import pytest
 from tests.cli.runner import BROKEN, CUT_CODE, MODEL, torchrules, write
 
 LONG = """
-    import sys, time
+    import time
+    from torchrules.diagnostics._session import FIRST_ANNOUNCEMENT
+
     model = Net(cut=True)
     for step in {steps}:
-        train(model, 5)
+        if step + 1 == FIRST_ANNOUNCEMENT:
+            time.sleep(2.1)
+        train(model, 1)
         {each}
-        time.sleep(0.06)
     print()
     print("finished", flush=True)
 """
@@ -60,7 +63,7 @@ def on_terminal(*arguments, **variables):
 def test_errors_and_progress_appear_above_the_scripts_own_line(steps, each, own_line):
     _, lines = on_terminal("doctor", write("train.py", MODEL, LONG.format(steps=steps, each=each)))
     during = lines[: lines.index(own_line)]
-    assert during[0].startswith(f"error[{CUT_CODE}]")
+    assert sum(line.startswith(f"error[{CUT_CODE}]: ") for line in during) == 1
     assert during[-1].startswith("torchrules: ") and during[-1].endswith("1 error so far")
     assert not any(line.startswith(own_line[:3]) for line in during)
 
