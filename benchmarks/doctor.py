@@ -30,7 +30,9 @@ def trainer(model, x, y, optimizer):
 
 
 def tiny_mlp(device):
-    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)).to(device)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4)).to(
+        device
+    )
     x, y = torch.randn(32, 16, device=device), torch.randn(32, 4, device=device)
     return trainer(model, x, y, torch.optim.Adam(model.parameters()))
 
@@ -148,18 +150,49 @@ def speed(device, rounds):
     plain = contextlib.nullcontext
     rows = [
         ("5,000 steps of a tiny MLP", "the plain run", 1.10, whole_run, tiny_mlp, 5000, doctor, plain),
-        ("60 steps of a 4-layer transformer", "the plain run", 1.03, whole_run, transformer, 60, doctor, plain),
-        ("a fully traced step, tiny MLP", "detect_anomaly", 0.70, steady_steps, tiny_mlp, 300, traced, detect_anomaly),
-        ("a fully traced step, transformer", "detect_anomaly", 0.70, steady_steps, transformer, 10, traced, detect_anomaly),
+        (
+            "60 steps of a 4-layer transformer",
+            "the plain run",
+            1.03,
+            whole_run,
+            transformer,
+            60,
+            doctor,
+            plain,
+        ),
+        (
+            "a fully traced step, tiny MLP",
+            "detect_anomaly",
+            0.70,
+            steady_steps,
+            tiny_mlp,
+            300,
+            traced,
+            detect_anomaly,
+        ),
+        (
+            "a fully traced step, transformer",
+            "detect_anomaly",
+            0.70,
+            steady_steps,
+            transformer,
+            10,
+            traced,
+            detect_anomaly,
+        ),
     ]
     for work, peer, target, timer, make, steps, ours, theirs in rows:
-        measured = ratio(lambda context, t=timer, m=make, s=steps: t(m, device, s, context), ours, theirs, rounds)
+        measured = ratio(
+            lambda context, t=timer, m=make, s=steps: t(m, device, s, context), ours, theirs, rounds
+        )
         print(f"| doctor, {work} ({device}) | {peer} | {measured:.2f} | {target:.2f} |", flush=True)
 
 
 def memory():
     watched, plain = (in_new_process(transformer_steps, 10, watched)[1] for watched in (True, False))
-    print(f"| doctor, peak memory of the process, transformer (cpu) | the plain run | {watched / plain:.2f} | 1.05 |")
+    print(
+        f"| doctor, peak memory of the process, transformer (cpu) | the plain run | {watched / plain:.2f} | 1.05 |"
+    )
 
 
 def scale():
@@ -170,7 +203,9 @@ def scale():
         ("steps", long_run, 5_000),
     ]:
         for count in (size, 10 * size):
-            (seconds, peak), (plain_seconds, plain_peak) = (in_new_process(work, count, each) for each in (True, False))
+            (seconds, peak), (plain_seconds, plain_peak) = (
+                in_new_process(work, count, each) for each in (True, False)
+            )
             extra = f"{seconds - plain_seconds:.1f} | {(peak - plain_peak) / 1e6:.0f}"
             print(f"| {count:,} {name} | {plain_seconds:.1f} | {extra} |", flush=True)
 

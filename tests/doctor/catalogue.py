@@ -47,7 +47,9 @@ def report_text(report):
 def page_text():
     causes = sorted(CODES.values(), key=lambda cause: (cause.symptom, cause.code))
     parts = [INTRODUCTION, "| Code | Symptom | Meaning |\n|---|---|---|"]
-    parts += [f"| [`{cause.code}`](#{cause.code}) | `{cause.symptom}` | {cause.summary} |" for cause in causes]
+    parts += [
+        f"| [`{cause.code}`](#{cause.code}) | `{cause.symptom}` | {cause.summary} |" for cause in causes
+    ]
     for cause in causes:
         example = f"[Example](../diagnostics/{cause.code})"
         parts.append(f"\n## {cause.code}\n\n{cause.summary} {example}\n\n{cause.explanation}")

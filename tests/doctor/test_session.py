@@ -217,8 +217,15 @@ def test_questions_are_answered_with_a_line():
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(tracer.Tracer, "op"), (tracer.Tracer, "record"), (measuring.Meter, "sizes"), (graph_walk.Graph, "watch"),
-     (recorder.Recorder, "step"), (recorder.Recorder, "survey"), (_session, "diagnose")],
+    [
+        (tracer.Tracer, "op"),
+        (tracer.Tracer, "record"),
+        (measuring.Meter, "sizes"),
+        (graph_walk.Graph, "watch"),
+        (recorder.Recorder, "step"),
+        (recorder.Recorder, "survey"),
+        (_session, "diagnose"),
+    ],
 )
 def test_a_fault_in_the_doctor_does_not_reach_the_script(owner, name, monkeypatch):
     def broken(*args, **kwargs):
@@ -241,7 +248,10 @@ def test_a_checked_pass_reads_from_the_device_once(monkeypatch, device):
     reads, per_pass = [], []
     to_host = measuring.to_host
     monkeypatch.setattr(measuring, "to_host", lambda scalars: reads.append(1) or to_host(scalars))
-    examine(lambda: train(200, lambda h: Double.apply(h).exp(), device), on_backward=lambda _: per_pass.append(len(reads)))
+    examine(
+        lambda: train(200, lambda h: Double.apply(h).exp(), device),
+        on_backward=lambda _: per_pass.append(len(reads)),
+    )
     counts = [after - before for before, after in zip([0, *per_pass], per_pass)]
     assert max(counts) == 1
     assert sum(counts[100:]) <= 4

@@ -97,7 +97,9 @@ RUNS = {
     "foreach": lambda device: train(device, foreach=True),
     "lbfgs": lambda device: train(device, torch.optim.LBFGS, max_iter=3),
     "checkpoint": lambda device: train(device, call=lambda m, x: checkpoint(m, x, use_reentrant=False)),
-    "reentrant": lambda device: train(device, call=lambda m, x: checkpoint(m, x.clone().requires_grad_(), use_reentrant=True)),
+    "reentrant": lambda device: train(
+        device, call=lambda m, x: checkpoint(m, x.clone().requires_grad_(), use_reentrant=True)
+    ),
     "scaler and accumulation": scaled,
     "fused evaluation": padded_evaluation,
 }
@@ -244,7 +246,11 @@ def test_scripting_and_tracing_still_work():
         x = torch.randn(3, 2, 4)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for program in (torch.jit.script(model), torch.jit.trace(model, x), torch.fx.symbolic_trace(model)):
+            for program in (
+                torch.jit.script(model),
+                torch.jit.trace(model, x),
+                torch.fx.symbolic_trace(model),
+            ):
                 program(x).square().sum().backward()
 
     report, error = examine(run)

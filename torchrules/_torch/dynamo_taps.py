@@ -40,7 +40,9 @@ def apply_point() -> tuple[Any, str]:
 
 def keep_backward_point() -> tuple[Any, str]:
     """A method that runs inside `apply_point` only if the Function's backward goes into the graph."""
-    return sys.modules["torch._dynamo.variables.higher_order_ops"].AutogradFunctionApplyVariable, "call_function"
+    return sys.modules[
+        "torch._dynamo.variables.higher_order_ops"
+    ].AutogradFunctionApplyVariable, "call_function"
 
 
 def applied_function(variable: Any) -> type:

@@ -43,4 +43,6 @@ def has_own_call(of: torch.nn.Module) -> bool:
 def is_program(of: torch.nn.Module) -> bool:
     """Whether the module runs a graph that `torch.export` or `torch.fx` recorded."""
     unflatten = sys.modules.get("torch.export.unflatten")
-    return isinstance(of, torch.fx.GraphModule) or (unflatten is not None and isinstance(of, unflatten.InterpreterModule))
+    return isinstance(of, torch.fx.GraphModule) or (
+        unflatten is not None and isinstance(of, unflatten.InterpreterModule)
+    )

@@ -28,7 +28,9 @@ def overview_graph(run: Run) -> Graph | None:
             break
     nodes = list(drawing.nodes.values())[:MOST_NODES]
     shown = {node.id for node in nodes}
-    return Graph(nodes, [edge for edge in drawing.edges.values() if edge.source in shown and edge.target in shown])
+    return Graph(
+        nodes, [edge for edge in drawing.edges.values() if edge.source in shown and edge.target in shown]
+    )
 
 
 class _Drawing:
@@ -64,7 +66,9 @@ class _Drawing:
         for source, cut in sources.items():
             known = self.edges.get((source, target.id))
             if source != target.id and (known is None or (known.cut and cut is None)):
-                self.edges[source, target.id] = GraphEdge(source, target.id, locate(cut.site) if cut else None)
+                self.edges[source, target.id] = GraphEdge(
+                    source, target.id, locate(cut.site) if cut else None
+                )
 
     def _node_for(self, value: Value) -> GraphNode | None:
         if value.call is not None and value.call.rule.whose != "torch":
@@ -74,13 +78,19 @@ class _Drawing:
         if value.leaf is not None and (value.leaf.owner or value.leaf.optimizers or value.leaf.name):
             return self._leaf_node(value.leaf)
         owners = (parent.leaf.owner for parent in value.parents if parent.leaf)
-        return self._module_node(value.module) if value.module and value.module in owners and not value.module.children else None
+        return (
+            self._module_node(value.module)
+            if value.module and value.module in owners and not value.module.children
+            else None
+        )
 
     def _leaf_node(self, leaf: Leaf) -> GraphNode:
         if leaf.owner is not None and (not leaf.owner.children or len(leaf.owner.lineage) >= self._depth):
             return self._module_node(leaf.owner)
         parent = self._module_node(leaf.owner).id if leaf.owner else None
-        return self.nodes.setdefault(leaf, GraphNode(f"n{len(self.nodes)}", leaf_name(leaf), "parameter", parent))
+        return self.nodes.setdefault(
+            leaf, GraphNode(f"n{len(self.nodes)}", leaf_name(leaf), "parameter", parent)
+        )
 
     def _module_node(self, module: ModuleFacts) -> GraphNode:
         node = None
@@ -91,10 +101,16 @@ class _Drawing:
 
 
 def gradient_sizes(run: Run) -> list[GradientSizes]:
-    leaves = [leaf for leaf in run.leaves if leaf.trainable and (leaf.optimizers or leaf.measured > 1 or leaf.is_parameter)]
+    leaves = [
+        leaf
+        for leaf in run.leaves
+        if leaf.trainable and (leaf.optimizers or leaf.measured > 1 or leaf.is_parameter)
+    ]
     deepest = max((len(leaf.owner.lineage) for leaf in leaves if leaf.owner), default=1)
     for depth in range(deepest, 0, -1):
-        names = [module_name(leaf.owner.lineage[-depth:][0]) if leaf.owner else leaf_name(leaf) for leaf in leaves]
+        names = [
+            module_name(leaf.owner.lineage[-depth:][0]) if leaf.owner else leaf_name(leaf) for leaf in leaves
+        ]
         if len(set(names)) <= MOST_LAYERS:
             break
     layers: dict[str, dict[int, float]] = {name: {} for name in list(dict.fromkeys(names))[:MOST_LAYERS]}

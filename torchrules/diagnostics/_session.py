@@ -40,7 +40,9 @@ class Session:
         self._on_finding = on_finding
         self._counter = RunCounter()
         self._counter.on_failure = self._fail
-        self._recorder = Recorder(self._counter, verify=verify, trace_all=trace_all, on_pass=self._after_pass, on_failure=self._fail)
+        self._recorder = Recorder(
+            self._counter, verify=verify, trace_all=trace_all, on_pass=self._after_pass, on_failure=self._fail
+        )
         self._run = self._recorder.run
         self._started = time.monotonic()
         self._failure: str | None = None
@@ -74,7 +76,9 @@ class Session:
         with unobserved():
             if isinstance(error, Exception):
                 run.crash = describe_crash(error, recorder.rules)
-            recorder.settle([*reversed(list(frames_from(sys._getframe()))), *(frames_of(error) if error else ())])
+            recorder.settle(
+                [*reversed(list(frames_from(sys._getframe()))), *(frames_of(error) if error else ())]
+            )
         if recorder.replay is not None:
             recorder.replay.compare_all()
         if run.compiled_calls:
@@ -93,7 +97,11 @@ class Session:
     def why_not(self, rule: type) -> list[Finding]:
         """Why this rule's derivative has not run so far."""
         facts = self._recorder.rules.of(rule)
-        found = [each for each in self._ask(Question(rule=facts)) if facts.name in each.subjects or facts.name in each.message]
+        found = [
+            each
+            for each in self._ask(Question(rule=facts))
+            if facts.name in each.subjects or facts.name in each.message
+        ]
         return found or [_questions.plain_reason_for_rule(facts)]
 
     def why_no_gradient(self, tensors: Iterable[torch.Tensor]) -> list[Finding]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from torchrules.diagnostics._findings import (
+    all_frozen,
     backward_disagrees,
     backward_missing,
     backward_on_module,
@@ -58,19 +59,55 @@ __all__ = ["CODES", "Cause", "Question", "diagnose"]
 
 # In each group the more specific cause comes first, and claims what it explains.
 _BYPASSES = (
-    forward_called_directly, rule_dropped, backward_missing, backward_on_module, rule_skipped,
-    rule_not_recorded, rule_input_cut, rule_output_cut,
+    forward_called_directly,
+    rule_dropped,
+    backward_missing,
+    backward_on_module,
+    rule_skipped,
+    rule_not_recorded,
+    rule_input_cut,
+    rule_output_cut,
 )
 _CUTS = (
-    reentrant_checkpoint, rule_input_hidden, captured_tensor, rule_output_constant, backward_returns_none,
-    missing_create_graph, sample_without_gradient, copied_values, grad_mode_off, left_through_numpy,
-    left_through_python, rebuilt_tensor, detached, cut_out_of_sight, no_derivative,
+    reentrant_checkpoint,
+    rule_input_hidden,
+    captured_tensor,
+    rule_output_constant,
+    backward_returns_none,
+    missing_create_graph,
+    sample_without_gradient,
+    copied_values,
+    grad_mode_off,
+    left_through_numpy,
+    left_through_python,
+    rebuilt_tensor,
+    detached,
+    all_frozen,
+    cut_out_of_sight,
+    no_derivative,
 )
 _OTHERS = (
-    rule_output_unused, non_leaf, not_an_ancestor, nonfinite_gradient, zero_gradient, constant_loss_term,
-    cleared_before_step, stale_optimizer, unused_parameter, optimizer_idle, update_discarded, not_in_optimizer,
-    transform_unsupported, tangent_lost, cotangent_mutated, backward_disagrees, second_order_wrong,
-    graph_break, recompiles, gradient_dtype, no_backward,
+    rule_output_unused,
+    non_leaf,
+    not_an_ancestor,
+    nonfinite_gradient,
+    zero_gradient,
+    constant_loss_term,
+    cleared_before_step,
+    stale_optimizer,
+    unused_parameter,
+    optimizer_idle,
+    update_discarded,
+    not_in_optimizer,
+    transform_unsupported,
+    tangent_lost,
+    cotangent_mutated,
+    backward_disagrees,
+    second_order_wrong,
+    graph_break,
+    recompiles,
+    gradient_dtype,
+    no_backward,
 )
 _SEVERITIES = ("error", "warning", "note")
 

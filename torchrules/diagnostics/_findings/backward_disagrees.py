@@ -22,7 +22,8 @@ def check(case: Case) -> Iterator[Finding]:
             "nothing to do if that is meant; a torchrules.Rule can say so with `surrogate = True`"
             if reason
             else "check the formula, and that it is multiplied by the incoming gradient; torchrules.testing.check helps",
-            backward_returns_at(rule, "this is not the derivative of forward") or next((locate(site) for site in rule.calls), None),
+            backward_returns_at(rule, "this is not the derivative of forward")
+            or next((locate(site) for site in rule.calls), None),
             defined_at(rule),
             severity="note" if reason or rule.whose != "user" else "error",
             evidence=[

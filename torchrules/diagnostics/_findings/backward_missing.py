@@ -1,6 +1,7 @@
 """A Function has no method called `backward`."""
 
 import difflib
+import re
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._shared.case import Case
@@ -16,6 +17,11 @@ def check(case: Case) -> Iterator[Finding]:
     if crash is None or crash.rule is None or crash.method != "backward":
         return
     rule = crash.rule
+    if op := re.search(r"backward through (\S+) but no autograd formula", crash.message):
+        hint = "give it one with register_autograd, or call it from a torchrules.Rule"
+        place = next((locate(site, "backward stops at this op") for site in rule.calls), None)
+        ran = locate(user_site(crash.stack), "backward ran here")
+        yield CAUSE.finding([op[1]], f"the custom op {op[1]} has no backward", hint, place or ran, ran)
     if rule.whose == "torch" or not rule.methods.keys().isdisjoint(("backward", "vjp")):
         return
     case.claimed.add(rule)
@@ -24,7 +30,9 @@ def check(case: Case) -> Iterator[Finding]:
     yield CAUSE.finding(
         [rule.name],
         f"{rule.name} has no backward" + (f", only `{near[0]}`" if near else ""),
-        f"rename `{near[0]}` to `backward`" if near else "add a static method backward(ctx, grad) to the class",
+        f"rename `{near[0]}` to `backward`"
+        if near
+        else "add a static method backward(ctx, grad) to the class",
         locate_definition(rule.methods[near[0]], "autograd never calls this") if near else defined_at(rule),
         defined_at(rule),
         locate(user_site(crash.stack), "backward ran here"),

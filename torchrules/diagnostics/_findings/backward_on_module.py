@@ -26,7 +26,12 @@ def check(case: Case) -> Iterator[Finding]:
     for module in case.run.modules:
         owners = [cls for cls in module.cls.__mro__ if "backward" in vars(cls)]
         # A base class that has one, as Lightning's does, calls it itself.
-        if module.whose != "user" or len(owners) != 1 or owners[0] in seen or not (module.calls or module.ran_directly):
+        if (
+            module.whose != "user"
+            or len(owners) != 1
+            or owners[0] in seen
+            or not (module.calls or module.ran_directly)
+        ):
             continue
         method = vars(owners[0])["backward"]
         code = getattr(getattr(method, "__func__", method), "__code__", None)

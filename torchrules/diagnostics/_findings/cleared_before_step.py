@@ -21,12 +21,19 @@ def check(case: Case) -> Iterator[Finding]:
         if leaves:
             case.claimed.update(leaves)
             clearing = leaves[0].cleared or optimizer.cleared
+            picked = (
+                clearing is not None
+                and clearing.by_hand
+                and any(leaf.applied and not leaf.wiped_steps for leaf in optimizer.leaves)
+            )
             yield CAUSE.finding(
                 leaf_names(leaves),
                 f"{phrase(leaves, 'is not updated', 'are not updated')}: the gradients are cleared before {name} steps",
                 "keep the order zero_grad(), backward(), step()",
                 locate(clearing and clearing.site, "the gradients are cleared here") or step,
                 step,
+                severity="note" if picked else "error",
+                evidence=["only these are cleared, by hand, so it may be on purpose" if picked else None],
             )
         elif optimizer.cleared:
             yield CAUSE.finding(
@@ -49,10 +56,20 @@ def _is_wiped(leaf: Leaf, case: Case) -> bool:
 
 def _discards_most(optimizer: OptimizerFacts, case: Case) -> bool:
     """The same line's gradients are applied now and then, and thrown away at least as often."""
-    if optimizer.takes_closure or len(case.run.optimizers) > 1 or any(leaf.nonfinite_total or leaf.grad_read for leaf in optimizer.leaves):
+    if (
+        optimizer.takes_closure
+        or len(case.run.optimizers) > 1
+        or any(leaf.nonfinite_total or leaf.grad_read for leaf in optimizer.leaves)
+    ):
         return False
-    regular = optimizer.longest_pause * (optimizer.steps + 1) >= case.run.backward_passes >= optimizer.longest_pause * optimizer.steps
-    return regular and any(1 < applied <= optimizer.discarded.get(stack, 0) for stack, applied in optimizer.applied.items())
+    regular = (
+        optimizer.longest_pause * (optimizer.steps + 1)
+        >= case.run.backward_passes
+        >= optimizer.longest_pause * optimizer.steps
+    )
+    return regular and any(
+        1 < applied <= optimizer.discarded.get(stack, 0) for stack, applied in optimizer.applied.items()
+    )
 
 
 CAUSE = Cause(

@@ -26,7 +26,8 @@ def check(case: Case) -> Iterator[Finding]:
                 continue
             yield CAUSE.finding(
                 leaf_names(trained),
-                "a term of the loss is a constant: " + phrase(trained, "gets no gradient from it", "get no gradient from it"),
+                "a term of the loss is a constant: "
+                + phrase(trained, "gets no gradient from it", "get no gradient from it"),
                 blame.hint.partition("; to freeze")[0],
                 blame.location,
                 locate(total.site, "it is added to the loss here"),
@@ -37,12 +38,21 @@ def check(case: Case) -> Iterator[Finding]:
 
 def _cut_in(term: Value, total: Value, during: Pass, case: Case) -> Cut | None:
     if term is total:
-        escapes = [each for each in during.escapes if each.epoch == total.epoch and _is_users(each) and _is_users(total)]
+        escapes = [
+            each
+            for each in during.escapes
+            if each.epoch == total.epoch and _is_users(each) and _is_users(total)
+        ]
         start = [escape for escape in escapes if case.links.connects(escape, total)]
     else:
         start = [term]
     cut = next(History(during, case.links, start).all_cuts(), None) if start else None
-    if cut is None or cut.value.derivative or cut.value.epoch != total.epoch or (cut.guessed and not term.foreign):
+    if (
+        cut is None
+        or cut.value.derivative
+        or cut.value.epoch != total.epoch
+        or (cut.guessed and not term.foreign)
+    ):
         return None
     # `loss + (other - loss).detach()` and running means change the value that is reported, on purpose.
     scalars = ancestry([cut.source], lambda value, _: value.scalar)

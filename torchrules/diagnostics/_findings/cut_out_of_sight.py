@@ -1,13 +1,17 @@
 """The gradient was lost where the doctor does not trace."""
 
+import ast
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.flow import Flow
 from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._shared.source import locate, locate_node, tree_of
 from torchrules.diagnostics._findings._shared.wording import backward_ran_at
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._record.facts import Pass, user_sites
 
 _COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
 
@@ -23,15 +27,58 @@ def blame(cut: Cut) -> Blame | None:
 
 def check(case: Case) -> Iterator[Finding]:
     fatal = case.fatal
-    if fatal is None or not fatal.graphless or any(leaf in case.claimed for leaf in case.starved):
+    if fatal is None or not fatal.graphless or case.fatal_is_explained():
         return
     case.claimed.update(case.starved)
-    hint = "check that the parameters require grad, and that the loss is computed from the model's output"
+    hint, suspect = (
+        "check that the loss is computed from the model's output, and from tensors that require grad",
+        None,
+    )
     if case.run.compiled_calls:
         hint = _COMPILED
-    elif fatal.index > 1 and not fatal.roots:
-        hint = "run the doctor with --trace all to see where this step lost its graph"
-    yield CAUSE.finding([], "the loss has no graph", hint, backward_ran_at(fatal))
+    elif fatal.index > 1 and not fatal.traced:
+        hint, suspect = (
+            "run the doctor with --trace all to see where this step lost its graph",
+            _new_cut(fatal, case),
+        )
+    yield CAUSE.finding(
+        [],
+        "the loss has no graph",
+        hint,
+        suspect or backward_ran_at(fatal),
+        backward_ran_at(fatal),
+        evidence=[
+            suspect and "probable: this step was not traced, and that line never ran in those that were"
+        ],
+    )
+
+
+def _new_cut(fatal: Pass, case: Case) -> Location | None:
+    """An expression that would cut a graph, feeds the loss, and was not seen to run while all was well."""
+    sites = user_sites(fatal.stack)
+    traced = {
+        value.site
+        for each in case.passes
+        for value in (*case.history(each).values, *each.escapes)
+        if value.site
+    }
+    seen = {(site.code.co_filename, site.line) for site in traced}
+    files = {site.code.co_filename for site in (*sites, *traced)}
+    for file in sorted(files) if sites else ():
+        tree = tree_of(file)
+        for node in ast.walk(tree) if tree else ():
+            if (
+                _looks_like_a_cut(node)
+                and (file, node.lineno) not in seen
+                and Flow(node, [], files).reaches(sites[0])
+            ):
+                return locate_node(file, node, "the graph is probably cut here")
+    return None
+
+
+def _looks_like_a_cut(node: ast.AST) -> TypeGuard[ast.Attribute]:
+    cutting = ("detach", "data", "item", "tolist", "numpy", "argmax", "argmin", "long", "int", "tensor")
+    return isinstance(node, ast.Attribute) and (node.attr in cutting or isinstance(node.value, ast.Compare))
 
 
 CAUSE = Cause(
@@ -41,8 +88,7 @@ CAUSE = Cause(
     """
     The doctor does not look inside compiled or TorchScript code, and traces only some steps of a long run.
 
-    Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the line. If every parameter
-    is frozen, there was no graph to lose.
+    Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the line.
     """,
     check=check,
     blame=blame,

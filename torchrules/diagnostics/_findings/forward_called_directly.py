@@ -29,7 +29,11 @@ def check(case: Case) -> Iterator[Finding]:
         if rule.whose == "torch" or not rule.has_derivative:
             continue
         case.claimed.update([rule, *(leaf for leaf in leaves if leaf.zero_streak or leaf in case.starved)])
-        is_reference = leaves and not rule.never_fired and not any(leaf.optimizers or leaf.last_change for leaf in leaves)
+        is_reference = (
+            leaves
+            and not rule.never_fired
+            and not any(leaf.optimizers or leaf.last_change for leaf in leaves)
+        )
         yield CAUSE.finding(
             [rule.name],
             f"{rule.name}.forward is called directly, so its own derivative is not used",
@@ -37,7 +41,9 @@ def check(case: Case) -> Iterator[Finding]:
             locate(site, "autograd differentiates the body of forward instead"),
             defined_at(rule),
             severity="note" if is_reference and rule is not case.question.rule else "error",
-            evidence=["nothing is trained through this call, so it may be a reference" if is_reference else None],
+            evidence=[
+                "nothing is trained through this call, so it may be a reference" if is_reference else None
+            ],
         )
 
 

@@ -24,12 +24,14 @@ def blame(cut: Cut) -> Blame | None:
 def check(case: Case) -> Iterator[Finding]:
     """Grad mode that is still off at a backward pass shows even when that pass was not traced."""
     fatal = case.fatal
-    if fatal is not None and fatal.grad_off is not None and not fatal.roots:
+    if fatal is not None and fatal.grad_off is not None and not case.fatal_is_explained():
         leaves = list(case.starved)
-        case.claimed.update(leaves)
+        case.claimed.update([fatal, *leaves])
         message = phrase(leaves, "gets no gradient", "get no gradient") if leaves else "the loss has no graph"
         switch = fatal.grad_off
-        yield CAUSE.finding(leaf_names(leaves), message, _hint(switch), _switch_location(switch), backward_ran_at(fatal))
+        yield CAUSE.finding(
+            leaf_names(leaves), message, _hint(switch), _switch_location(switch), backward_ran_at(fatal)
+        )
 
 
 def _switch_location(switch: GradSwitch) -> Location | None:
@@ -52,16 +54,32 @@ def _excuse(cut: Cut, switch: GradSwitch) -> str | None:
     owners = [leaf.owner for leaf in cut.leaves]
     if cut.during.graphless or not cut.during.received or not owners or None in owners:
         return None
-    if not any(owner and owner.training for owner in owners) and any(leaf.owner and leaf.owner.training for leaf in cut.during.received):
+    if not any(owner and owner.training for owner in owners) and any(
+        leaf.owner and leaf.owner.training for leaf in cut.during.received
+    ):
         return "it is in eval mode, so it may be frozen on purpose"
     whole_layer = cut.value.module in owners and cut.source.leaf is not None
-    if switch.kind != "no_grad" or not whole_layer or any(leaf.applied for leaf in cut.leaves):
+    members = (module for owner in set(owners) if owner for module in owner.family())
+    if not whole_layer or any(not cut.during.received.isdisjoint(module.leaves) for module in members):
+        return None
+    # A decorator was more likely put there for evaluation.
+    if switch.kind != "no_grad" or switch.decorated or any(leaf.applied for leaf in cut.leaves):
         return None
     if any(not parent.leaf and parent.tracked for value in ancestry([cut.value]) for parent in value.parents):
         return None
-    groups = [group for leaf in cut.leaves[:1] for optimizer in leaf.optimizers for group in optimizer.groups if leaf in group]
+    groups = [
+        group
+        for leaf in cut.leaves[:1]
+        for optimizer in leaf.optimizers
+        for group in optimizer.groups
+        if leaf in group
+    ]
     singled_out = any(cut.during.received.isdisjoint(group) for group in groups)
-    return None if singled_out else "a whole module runs under no_grad on plain data, so it may be frozen on purpose"
+    return (
+        None
+        if singled_out
+        else "a whole module runs under no_grad on plain data, so it may be frozen on purpose"
+    )
 
 
 CAUSE = Cause(

@@ -7,7 +7,9 @@ from torchrules.diagnostics._findings._shared.source import locate
 
 
 def blame(cut: Cut) -> Blame | None:
-    escape = next((value for value in cut.lost_stretch() if value.op in ("numpy", "__array__", "__dlpack__")), None)
+    escape = next(
+        (value for value in cut.lost_stretch() if value.op in ("numpy", "__array__", "__dlpack__")), None
+    )
     if escape is None:
         return None
     return Blame(

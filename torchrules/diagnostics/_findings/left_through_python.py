@@ -5,7 +5,14 @@ from torchrules.diagnostics._findings._shared.cuts import returns_at
 from torchrules.diagnostics._findings._shared.history import Cut
 from torchrules.diagnostics._findings._shared.source import locate
 
-_SPELLINGS = {"item": ".item()", "tolist": ".tolist()", "__float__": "float()", "__int__": "int()", "__complex__": "complex()", "__reduce_ex__": "pickling"}
+_SPELLINGS = {
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__complex__": "complex()",
+    "__reduce_ex__": "pickling",
+}
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -15,7 +22,11 @@ def blame(cut: Cut) -> Blame | None:
     hint = f"keep the tensor here, and use {_SPELLINGS[escape.op]} only for logging"
     if escape.op == "__float__":
         hint = "keep the tensor: use torch's functions in place of float() and math, and torch.stack to join scalars"
-    return Blame(locate(cut.site, "the graph is cut here"), hint, [returns_at(cut), locate(escape.site, "the value leaves torch here")])
+    return Blame(
+        locate(cut.site, "the graph is cut here"),
+        hint,
+        [returns_at(cut), locate(escape.site, "the value leaves torch here")],
+    )
 
 
 CAUSE = Cause(

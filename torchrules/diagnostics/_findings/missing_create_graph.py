@@ -27,7 +27,9 @@ def check(case: Case) -> Iterator[Finding]:
             continue
         constants = [each for term, _ in constant_terms(during) for each in _gradients_in([term])]
         for gradient in (*constants, *_mixed_in(values)):
-            hint = _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)"
+            hint = (
+                _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)"
+            )
             yield CAUSE.finding(
                 [],
                 "a gradient is used in the loss as a constant, so nothing is trained through it",
@@ -39,17 +41,37 @@ def check(case: Case) -> Iterator[Finding]:
 
 
 def _gradients_in(values: list[Value]) -> list[Value]:
-    behind = ancestry(values, lambda value, parent: not parent.tracked and value.op not in _DELIBERATE and value.floating)
-    return [v for v in behind if not v.tracked and (v.derivative or v.op == "grad") and v.epoch >= values[0].epoch - 1]
+    behind = ancestry(
+        values, lambda value, parent: not parent.tracked and value.op not in _DELIBERATE and value.floating
+    )
+    return [
+        v
+        for v in behind
+        if not v.tracked and (v.derivative or v.op == "grad") and v.epoch >= values[0].epoch - 1
+    ]
 
 
 def _mixed_in(values: list[Value]) -> list[Value]:
     """Derivatives with respect to an input that go into a residual. An adversarial example goes into the model."""
-    loss_side = ancestry(values[:1], lambda value, parent: parent.tracked and not _is_layer(value) and not value.call)
-    into_model = ancestry(parent for value in values if _is_layer(value) for parent in value.parents if not parent.tracked)
-    constants = [p for value in loss_side if not _is_layer(value) for p in value.parents if not p.tracked and not p.scalar]
+    loss_side = ancestry(
+        values[:1], lambda value, parent: parent.tracked and not _is_layer(value) and not value.call
+    )
+    into_model = ancestry(
+        parent for value in values if _is_layer(value) for parent in value.parents if not parent.tracked
+    )
+    constants = [
+        p
+        for value in loss_side
+        if not _is_layer(value)
+        for p in value.parents
+        if not p.tracked and not p.scalar
+    ]
     found = _gradients_in(constants) if constants else []
-    return [v for v in found if v.derivative and not v.derivative.of_parameters and v not in into_model and _at_input(v)]
+    return [
+        v
+        for v in found
+        if v.derivative and not v.derivative.of_parameters and v not in into_model and _at_input(v)
+    ]
 
 
 def _is_layer(value: Value) -> bool:

@@ -17,7 +17,10 @@ def check(case: Case) -> Iterator[Finding]:
             "the script ended without differentiating anything, so there was nothing to check",
             "run the doctor on code that calls backward(), torch.autograd.grad or a torch.func transform",
             None,
-            *(locate(user_site(optimizer.born), "an optimizer is made here") for optimizer in run.optimizers[:1]),
+            *(
+                locate(user_site(optimizer.born), "an optimizer is made here")
+                for optimizer in run.optimizers[:1]
+            ),
             severity="warning",
         )
 

@@ -1,8 +1,23 @@
 """An op has no derivative for the argument that was being trained."""
 
+from collections.abc import Iterator
+
+from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Blame, Cause
 from torchrules.diagnostics._findings._shared.history import Cut
 from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._model import Finding
+
+
+def check(case: Case) -> Iterator[Finding]:
+    crash, value = case.run.crash, case.fatal and case.fatal.unimplemented
+    if crash is not None and value is not None and "not implemented" in crash.message:
+        yield CAUSE.finding(
+            [],
+            f"torch has no derivative for {value.op.strip('_')}",
+            "detach its input if no gradient is wanted there, or give it a derivative with a torchrules.Rule",
+            locate(value.site, "backward stops at this op"),
+        )
 
 
 def blame(cut: Cut) -> Blame:
@@ -29,5 +44,6 @@ CAUSE = Cause(
 
     Use a smooth form, or give the op a surrogate derivative with a `torchrules.Rule`.
     """,
+    check=check,
     blame=blame,
 )

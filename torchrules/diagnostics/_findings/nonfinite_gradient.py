@@ -13,7 +13,9 @@ from torchrules.diagnostics._record.facts import Health, Leaf, Pass, Site, Value
 
 #: A loss scaler halves its scale on each overflow, and starts at 2**16.
 _SCALER_PATIENCE = 18
-_FILLS = frozenset({"masked_fill", "masked_fill_", "where", "full", "full_like", "__setitem__", "triu", "fill_"})
+_FILLS = frozenset(
+    {"masked_fill", "masked_fill_", "where", "full", "full_like", "__setitem__", "triu", "fill_"}
+)
 _HINTS = {
     "log|xlogy": "keep the argument above zero with clamp(min=eps), or use log_softmax, logsigmoid or log1p",
     "sqrt|pow|std|norm|dist|hypot": "keep the argument away from zero and below, by adding a small epsilon or clamping it",
@@ -38,12 +40,19 @@ def check(case: Case) -> Iterator[Finding]:
     if during.scaled and not lasting:
         return
     site, op, where, probable = _birth(during, case)
-    hint = next((text for names, text in _HINTS.items() if re.search(names, op.lower())), "check this op's inputs, and the learning rate")
+    hint = next(
+        (text for names, text in _HINTS.items() if re.search(names, op.lower())),
+        "check this op's inputs, and the learning rate",
+    )
     if where == "arrives":
         hint = "check the data and the weights that go into this op, and the learning rate"
     if where == "backward" and any(value.op in _FILLS for value in case.history(during).values):
         hint += "; torch.where and masks do not stop a NaN in the gradient of the branch they discard"
-    notes = {"forward": f"{op} first gives a non-finite value here", "backward": f"the derivative of {op} is not finite here", "arrives": f"a non-finite value goes into {op} here"}
+    notes = {
+        "forward": f"{op} first gives a non-finite value here",
+        "backward": f"the derivative of {op} is not finite here",
+        "arrives": f"a non-finite value goes into {op} here",
+    }
     case.claimed.update(leaves)
     yield CAUSE.finding(
         leaf_names(leaves),
@@ -67,7 +76,11 @@ def _lasts(during: Pass, leaves: list[Leaf], case: Case) -> bool:
     if during.scaled:
         return streak >= (3 if during.loss else _SCALER_PATIENCE)
     mostly = any(2 * leaf.nonfinite_total > leaf.measured for leaf in leaves)
-    return mostly or streak > 2 or (streak > 0 and (case.run.crash is not None or any(leaf.nonfinite_applied for leaf in leaves)))
+    return (
+        mostly
+        or streak > 2
+        or (streak > 0 and (case.run.crash is not None or any(leaf.nonfinite_applied for leaf in leaves)))
+    )
 
 
 def _birth(during: Pass, case: Case) -> tuple[Site | None, str, str, bool]:
@@ -79,11 +92,15 @@ def _birth(during: Pass, case: Case) -> tuple[Site | None, str, str, bool]:
         return sites[number] if sites else None, op, "forward" if during.loss else "backward", True
     backward = origin.value if origin else None
     start = during.roots if during.loss or backward is None else [backward]
-    spoiled = ancestry(start, lambda value, parent: value.reading is None or value.reading.health > 0 or value is backward)
+    spoiled = ancestry(
+        start, lambda value, parent: value.reading is None or value.reading.health > 0 or value is backward
+    )
     spoiled.sort(key=lambda value: value.serial)
     born = next((v for v in spoiled if _health(v) > _operand_health(v) and v.op not in _FILLS), None)
     arrived = next((v for v in spoiled if _operand_health(v) and (v.reading is None or _health(v))), None)
-    if arrived and (born is None or (arrived.serial < born.serial and _operand_health(arrived) is Health.NAN)):
+    if arrived and (
+        born is None or (arrived.serial < born.serial and _operand_health(arrived) is Health.NAN)
+    ):
         if backward is None or during.loss:
             return arrived.site, arrived.op, "arrives", False
     if born is not None and (during.loss or backward is None):

@@ -12,7 +12,9 @@ from torchrules.diagnostics._record.facts import user_site
 
 def check(case: Case) -> Iterator[Finding]:
     for during in case.passes:
-        unanswered = {v: leaf for v, leaf in during.asked.items() if not leaf.receipts and v not in during.reached}
+        unanswered = {
+            v: leaf for v, leaf in during.asked.items() if not leaf.receipts and v not in during.reached
+        }
         if not unanswered or any("_functorch" in s.code.co_filename for s in during.stack[:4]):
             continue
         used = set(case.history(during).values)
@@ -29,7 +31,9 @@ def check(case: Case) -> Iterator[Finding]:
                     [leaf.name] if leaf.name else [],
                     f"the output was not computed from {name}, so autograd.grad has no gradient for it",
                     "make this tensor first and compute the output from it, or ask for the original and index the result",
-                    locate(value.site or user_site(during.stack), "the output does not depend on this tensor"),
+                    locate(
+                        value.site or user_site(during.stack), "the output does not depend on this tensor"
+                    ),
                     locate(user_site(during.stack), "its gradient is asked for here"),
                 )
 

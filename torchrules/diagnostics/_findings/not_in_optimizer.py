@@ -22,7 +22,9 @@ def check(case: Case) -> Iterator[Finding]:
     for leaf in found:
         blame = survey.blame(leaf)
         if blame is not None:
-            groups.setdefault((blame.location and blame.location.line, blame.message, blame.excuse), []).append((leaf, blame))
+            groups.setdefault(
+                (blame.location and blame.location.line, blame.message, blame.excuse), []
+            ).append((leaf, blame))
     for group in groups.values():
         leaves, blame = [leaf for leaf, _ in group], group[0][1]
         case.claimed.update(leaves)
@@ -43,7 +45,9 @@ class _Survey:
         self._orphans = set(found)
         self._trained = set(trained)
         self._trained_roots = {leaf.owner.root for leaf in trained if leaf.owner}
-        self._optimizer = next(leaf.optimizers[0] for leaf in trained if leaf.optimizers)
+        # Of two optimizers that hold the same tensors, the later was probably meant for others.
+        held = [leaf.optimizers for leaf in trained if leaf.optimizers]
+        self._optimizer = max(held, key=len)[-1]
         self._made = locate(user_site(self._optimizer.born), "the optimizer is made here, without it")
         self._excuses: dict[ModuleFacts, str | None] = {}
 
@@ -57,18 +61,34 @@ class _Survey:
             hint = "keep layers in an nn.ModuleList or nn.ModuleDict, and tensors in an nn.Parameter or nn.ParameterList"
             return Blame(born or made, hint, [made], message=f"{module_name(keeper)} does not register it")
         if leaf.born_in is not None and not in_trained_model and not leaf.loaded:
-            return Blame(born, "make the layer once, in __init__", message="it is made anew in each forward pass")
-        if owner is None and leaf.name is None and any(site.code.co_name == "__init__" for site in user_sites(leaf.born)[:1]):
+            return Blame(
+                born, "make the layer once, in __init__", message="it is made anew in each forward pass"
+            )
+        if (
+            owner is None
+            and leaf.name is None
+            and any(site.code.co_name == "__init__" for site in user_sites(leaf.born)[:1])
+        ):
             hint = "wrap the finished tensor in nn.Parameter: casting or scaling one gives a plain tensor"
-            return Blame(born, hint, [made], message="the module holds a tensor computed from it, and not the parameter")
+            return Blame(
+                born,
+                hint,
+                [made],
+                message="the module holds a tensor computed from it, and not the parameter",
+            )
         if leaf.born_at > self._optimizer.born_at > 0 and in_trained_model:
             hint = "make it before the optimizer, or pass it to optimizer.add_param_group"
             return Blame(born, hint, [made], message="it was made after the optimizer")
         if leaf.receipts < 2:
             return None
+        if leaf.was_frozen:
+            hint = "pass it to optimizer.add_param_group when it is unfrozen, or give the optimizer every parameter"
+            return Blame(made or born, hint, [born], message="it was unfrozen, but no optimizer holds it")
         hint = "give it to the optimizer, or freeze it with requires_grad_(False)"
         excuse = self._excuse(owner.root) if owner else None
-        return Blame(made or born, hint, [born], excuse=excuse, message="it gets gradients, but no optimizer holds it")
+        return Blame(
+            made or born, hint, [born], excuse=excuse, message="it gets gradients, but no optimizer holds it"
+        )
 
     def _excuse(self, root: ModuleFacts) -> str | None:
         if root not in self._excuses:
@@ -78,7 +98,14 @@ class _Survey:
     def _find_excuse(self, root: ModuleFacts) -> str | None:
         family = root.family()
         left_out = {leaf for module in family for leaf in module.leaves} & self._orphans
-        if any(leaf.loaded or any(leaf.optimizers for leaf in module.leaves) and not left_out.isdisjoint(module.leaves) and not module.children for module in family for leaf in module.leaves):
+        layers = [
+            module.leaves
+            for module in family
+            if not module.children and not left_out.isdisjoint(module.leaves)
+        ]
+        if any(leaf.loaded for leaf in left_out) or any(
+            leaf.optimizers for leaves in layers for leaf in leaves
+        ):
             return "it was loaded or picked out, so it may be frozen on purpose"
         if root in self._trained_roots:
             kept = sum(leaf in self._trained for module in family for leaf in module.leaves)
@@ -92,7 +119,12 @@ class _Survey:
     def _feeds(self, earlier: set[Leaf], later: set[Leaf]) -> bool:
         """Whether an op that uses one of the `later` leaves takes a value computed from an `earlier` one."""
         for during in self._case.passes:
-            users = [value for value in during.reached if any(parent.leaf in later for parent in value.parents)]
+            owners = {leaf.owner for leaf in later if leaf.owner and not leaf.owner.children}
+            users = [
+                v
+                for v in during.reached
+                if v.module in owners or any(parent.leaf in later for parent in v.parents)
+            ]
             if any(value.leaf in earlier for value in ancestry(users, is_connected)):
                 return True
         return False

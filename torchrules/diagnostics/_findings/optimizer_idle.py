@@ -16,20 +16,35 @@ def check(case: Case) -> Iterator[Finding]:
     for optimizer in run.optimizers:
         if optimizer.scaler_steps:
             continue
-        waiting = [leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.last_receipt > optimizer.last_step_after]
-        leaves = _stopped(optimizer, waiting, case) if optimizer.steps else _never_started(optimizer, waiting, case)
+        waiting = [
+            leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.last_receipt > optimizer.last_step_after
+        ]
+        leaves = (
+            _stopped(optimizer, waiting, case)
+            if optimizer.steps
+            else _never_started(optimizer, waiting, case)
+        )
         if not leaves:
             continue
         case.claimed.update(leaves)
         name = optimizer_name(optimizer)
         made = locate(user_site(optimizer.born), "this optimizer does not step")
-        cleared = locate(optimizer.cleared.site, "its gradients are cleared here") if optimizer.cleared else None
-        state = f"has not stepped since backward pass {optimizer.last_step_after}" if optimizer.steps else "never steps"
+        cleared = (
+            locate(optimizer.cleared.site, "its gradients are cleared here") if optimizer.cleared else None
+        )
+        state = (
+            f"has not stepped since backward pass {optimizer.last_step_after}"
+            if optimizer.steps
+            else "never steps"
+        )
         yield CAUSE.finding(
             leaf_names(leaves),
             f"{phrase(leaves, 'is not updated', 'are not updated')}: {name} {state}",
             f"call {optimizer.name or 'optimizer'}.step() after backward, in every process",
-            locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, case) or made or cleared,
+            locate(optimizer.step_site, "this is no longer reached")
+            or _written_step(optimizer, case)
+            or made
+            or cleared,
             made,
             cleared,
             evidence=[f"after {run.backward_passes} backward passes"],
@@ -41,15 +56,27 @@ def _never_started(optimizer: OptimizerFacts, waiting: list[Leaf], case: Case) -
     if case.run.cut_short and (discards < 2 or (len(case.run.optimizers) > 1 and discards < 12)):
         return []
     enough = 2 if discards else 3
-    still = (leaf for leaf in waiting if leaf.last_change is None and (leaf.comparisons or not case.run.compiled_calls))
-    return [leaf for leaf in still if leaf.receipts >= enough and not any(other.steps for other in leaf.optimizers)]
+    still = (
+        leaf
+        for leaf in waiting
+        if leaf.last_change is None and (leaf.comparisons or not case.run.compiled_calls)
+    )
+    return [
+        leaf
+        for leaf in still
+        if leaf.receipts >= enough and not any(other.steps for other in leaf.optimizers)
+    ]
 
 
 def _stopped(optimizer: OptimizerFacts, waiting: list[Leaf], case: Case) -> list[Leaf]:
     """Training goes on at the same line, and nothing is updated any more."""
     pause = case.run.backward_passes - max(other.last_step_after for other in case.run.optimizers)
     same_line = any(stack in optimizer.applied for stack in optimizer.recent_discards)
-    return waiting if same_line and pause > max(8, 3 * optimizer.longest_pause) and not case.run.compiled_calls else []
+    return (
+        waiting
+        if same_line and pause > max(8, 3 * optimizer.longest_pause) and not case.run.compiled_calls
+        else []
+    )
 
 
 def _written_step(optimizer: OptimizerFacts, case: Case) -> Location | None:
@@ -60,7 +87,10 @@ def _written_step(optimizer: OptimizerFacts, case: Case) -> Location | None:
         for node in ast.walk(tree) if tree and short else ():
             if isinstance(node, ast.Attribute) and node.attr == "step":
                 if short in (getattr(node.value, "id", None), getattr(node.value, "attr", None)):
-                    if not any(other.step_site and other.step_site.line == node.lineno for other in case.run.optimizers):
+                    if not any(
+                        other.step_site and other.step_site.line == node.lineno
+                        for other in case.run.optimizers
+                    ):
                         return locate_node(file, node, "this is never called")
     return None
 

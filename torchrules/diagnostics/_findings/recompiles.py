@@ -35,7 +35,11 @@ def _concerns(rule: RuleFacts, reason: str) -> bool:
         return False
     call = expression_at(rule.retraced[0]) if rule.retraced and rule.retraced[0] else None
     applies = [node for node in ast.walk(call) if isinstance(node, ast.Call)] if call else []
-    names = {getattr(node, "id", None) or getattr(node, "attr", None) for each in applies for node in ast.walk(each)}
+    names = {
+        getattr(node, "id", None) or getattr(node, "attr", None)
+        for each in applies
+        for node in ast.walk(each)
+    }
     return not (names - {"self", None} | {rule.name}).isdisjoint(re.findall(r"\w+", guard))
 
 

@@ -20,11 +20,15 @@ _TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export"
 def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
         during = _training_a_program(case, rule) if rule.dropped else None
-        harmful = [each for each in rule.dropped if each.tool == "compile" or (during and each.epoch < during.index)]
+        harmful = [
+            each for each in rule.dropped if each.tool == "compile" or (during and each.epoch < during.index)
+        ]
         if not harmful or not rule.has_derivative:
             continue
         tool, applied, traced = harmful[-1].tool, harmful[-1].applied, harmful[-1].traced
-        case.claimed.update([rule, *(leaf for leaf in case.run.leaves if leaf.zero_streak or leaf in case.starved)])
+        case.claimed.update(
+            [rule, *(leaf for leaf in case.run.leaves if leaf.zero_streak or leaf in case.starved)]
+        )
         call = locate(applied, "only the forward of this call is in the graph")
         tracing = locate(traced, "traced here")
         yield CAUSE.finding(
@@ -40,7 +44,9 @@ def check(case: Case) -> Iterator[Finding]:
 
 def _training_a_program(case: Case, rule: RuleFacts) -> Pass | None:
     for during in case.passes:
-        through_program = any(value.module and value.module.is_program for value in case.history(during).values if value.tracked)
+        through_program = any(
+            value.module and value.module.is_program for value in case.history(during).values if value.tracked
+        )
         if through_program and not any(value.call and value.call.rule is rule for value in during.reached):
             return during
     return None

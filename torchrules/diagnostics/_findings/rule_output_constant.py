@@ -26,13 +26,28 @@ def check(case: Case) -> Iterator[Finding]:
 
 def blame(cut: Cut) -> Blame | None:
     call = cut.value.call
-    if call is None or cut.value.tracked or call.grad_off or cut.source not in call.inputs or call.rule.whose == "torch":
+    if (
+        call is None
+        or cut.value.tracked
+        or call.grad_off
+        or cut.source not in call.inputs
+        or call.rule.whose == "torch"
+    ):
         return None
     rule = call.rule
     if not cut.value.floating:
-        place = locate_return(rule.methods["forward"], "this is not a floating-point tensor") if rule.whose == "user" else None
+        place = (
+            locate_return(rule.methods["forward"], "this is not a floating-point tensor")
+            if rule.whose == "user"
+            else None
+        )
         hint = "return the same values in a floating-point dtype, and cast them later if need be"
-        return Blame(place or applied_at(call), hint, [applied_at(call)], message=f"{rule.name} returns integers or booleans")
+        return Blame(
+            place or applied_at(call),
+            hint,
+            [applied_at(call)],
+            message=f"{rule.name} returns integers or booleans",
+        )
     hint = "mark only the outputs that have no derivative, such as indices and masks"
     message = f"{rule.name}'s output is marked non-differentiable"
     return Blame(_marking(rule) or applied_at(call), hint, [applied_at(call)], message=message)

@@ -15,13 +15,17 @@ from torchrules.diagnostics._record.facts import RuleCall, RuleFacts, Site, user
 def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
         asked = rule is case.question.rule
-        if rule in case.claimed or not (asked or (rule.whose == "user" and rule.has_derivative and not case.fatal)):
+        if rule in case.claimed or not (
+            asked or (rule.whose == "user" and rule.has_derivative and not case.fatal)
+        ):
             continue
         for site, call in _unused_calls(rule, case).items():
             if not (asked or rule.never_fired or _is_discarded(site)):
                 continue
             behind = [leaf for output in call.outputs for leaf in leaves_behind(output)]
-            only_read = any(output.used for output in call.outputs) and not any(leaf in case.starved for leaf in behind)
+            only_read = any(output.used for output in call.outputs) and not any(
+                leaf in case.starved for leaf in behind
+            )
             unfinished = case.run.cut_short and any(output.used for output in call.outputs)
             if not asked and (unfinished or not any(map(case.is_trained, behind))):
                 continue
@@ -43,13 +47,18 @@ def _unused_calls(rule: RuleFacts, case: Case) -> dict[Site | None, RuleCall]:
     if rule is case.question.rule:
         calls += rule.calls.values()
     recorded = [call for call in calls if any(output.tracked for output in call.outputs)]
-    in_a_loss = {value.call for during in case.passes for value in case.history(during).values} if recorded else set()
+    in_a_loss = (
+        {value.call for during in case.passes for value in case.history(during).values} if recorded else set()
+    )
     used_sites = {user_site(call.stack) for call in in_a_loss if call}
     return {user_site(call.stack): call for call in recorded if user_site(call.stack) not in used_sites}
 
 
 def _escapes(call: RuleCall, case: Case) -> bool:
-    return any(value.call is call for value in ancestry(escape for during in case.run.passes for escape in during.escapes))
+    return any(
+        value.call is call
+        for value in ancestry(escape for during in case.run.passes for escape in during.escapes)
+    )
 
 
 def _is_discarded(site: Site | None) -> bool:
@@ -62,7 +71,11 @@ def _is_discarded(site: Site | None) -> bool:
     if function is None or function.name != "forward":
         return False
     if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-        reads = (each for each in ast.walk(function) if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load))
+        reads = (
+            each
+            for each in ast.walk(function)
+            if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Load)
+        )
         return target.id != "_" and all(each.id != target.id for each in reads)
     return isinstance(statement, ast.Expr)
 

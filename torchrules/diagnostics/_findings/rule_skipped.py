@@ -18,7 +18,9 @@ def check(case: Case) -> Iterator[Finding]:
     for module in case.run.modules:
         blame = module.mention and _skipped(module, case)
         if module.mention and blame:
-            groups.setdefault((module.mention.rule, blame.location and blame.location.line), []).append((module, blame))
+            groups.setdefault((module.mention.rule, blame.location and blame.location.line), []).append(
+                (module, blame)
+            )
     for (rule, _), group in groups.items():
         module, blame = group[0]
         names = [module_name(each) for each, _ in group]
@@ -46,7 +48,11 @@ def _skipped(module: ModuleFacts, case: Case) -> Blame | None:
     if module.fused_at is not None:
         hint = "call torch.backends.mha.set_fastpath_enabled(False), or apply the rule as a parametrization"
         place = locate(module.fused_at, "in evaluation this takes torch's fused path")
-        return Blame(place, hint, message="the fused path reads its weights without calling it") if module.calls else None
+        return (
+            Blame(place, hint, message="the fused path reads its weights without calling it")
+            if module.calls
+            else None
+        )
     if module.calls or module.ran_directly or module.parent is None:
         return None
     reader = _reader(module, case)
@@ -56,7 +62,11 @@ def _skipped(module: ModuleFacts, case: Case) -> Blame | None:
         hint = "call the module, or apply the rule with torch.nn.utils.parametrize so that every read goes through it"
         place = locate(mention.site, "this never runs") if by_torch and mention.site.whose == "user" else read
         return Blame(place, hint, [read], message="its parameters are read, but it is never called")
-    return _never_called(module, module.parent, case) if not module.leaves and mention.rule.counts.forward == 0 else None
+    return (
+        _never_called(module, module.parent, case)
+        if not module.leaves and mention.rule.counts.forward == 0
+        else None
+    )
 
 
 def _reader(module: ModuleFacts, case: Case) -> Value | None:
@@ -78,7 +88,9 @@ def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame
     if made is None:
         return None
     excuse = "the code that would call it may be switched off on purpose" if used else None
-    return Blame(made, f"call self.{module.attribute} in forward", excuse=excuse, message="it is never called")
+    return Blame(
+        made, f"call self.{module.attribute} in forward", excuse=excuse, message="it is never called"
+    )
 
 
 CAUSE = Cause(

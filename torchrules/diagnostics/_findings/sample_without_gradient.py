@@ -23,11 +23,17 @@ def check(case: Case) -> Iterator[Finding]:
         draws = [value for value in values if _is_continuous_draw(value) and value.epoch == values[0].epoch]
         for draw in {draw.site: draw for draw in draws}.values():
             behind = [leaf for parent in draw.parents if parent.tracked for leaf in leaves_behind(parent)]
-            trained = [leaf for leaf in dict.fromkeys(behind) if leaf in during.received and case.is_trained(leaf)]
-            if trained and _feeds_a_layer_unscored([each for each in draws if each.site is draw.site], values):
+            trained = [
+                leaf for leaf in dict.fromkeys(behind) if leaf in during.received and case.is_trained(leaf)
+            ]
+            if trained and _feeds_a_layer_unscored(
+                [each for each in draws if each.site is draw.site], values
+            ):
                 yield CAUSE.finding(
                     leaf_names(trained),
-                    phrase(trained, "gets no gradient through this sample", "get no gradient through this sample"),
+                    phrase(
+                        trained, "gets no gradient through this sample", "get no gradient through this sample"
+                    ),
                     _HINT,
                     locate(draw.site, "the sample does not pass a gradient to its distribution"),
                     backward_ran_at(during),
@@ -38,7 +44,9 @@ def check(case: Case) -> Iterator[Finding]:
 def _is_continuous_draw(value: Value) -> bool:
     if value.op == "normal" and value.tracked:
         return True
-    sampler = next((site.code for site in value.stack if site.whose == "torch" and site.code.co_name == "sample"), None)
+    sampler = next(
+        (site.code for site in value.stack if site.whose == "torch" and site.code.co_name == "sample"), None
+    )
     discrete = ("bernoulli", "categorical", "poisson", "binomial", "geometric", "multinomial")
     return bool(sampler and value.grad_off and not any(name in sampler.co_filename for name in discrete))
 

@@ -21,10 +21,14 @@ def check(case: Case) -> Iterator[Finding]:
                 [rule.name],
                 f"the second derivative through {rule.name} is wrong",
                 "save the inputs or outputs and compute backward from them with torch ops, or write a torchrules.Rule",
-                backward_returns_at(rule, "part of this has no graph back to the inputs") or backward_ran_at(during),
+                backward_returns_at(rule, "part of this has no graph back to the inputs")
+                or backward_ran_at(during),
                 defined_at(rule),
                 backward_ran_at(during),
-                evidence=[measured and f"along one direction it is {measured.claimed:.3g}, and finite differences give {measured.measured:.3g}"],
+                evidence=[
+                    measured
+                    and f"along one direction it is {measured.claimed:.3g}, and finite differences give {measured.measured:.3g}"
+                ],
             )
 
 
@@ -32,7 +36,10 @@ def differentiated_twice(rule: RuleFacts, case: Case) -> Pass | None:
     """A pass whose loss was computed from the result of this rule's backward."""
     for during in case.passes if rule.built_graph else ():
         values = ancestry(during.roots, lambda value, _: value.op not in ("detach", "data"))
-        if any(each.derivative and each.derivative.create_graph and rule in each.derivative.rules for each in values):
+        if any(
+            each.derivative and each.derivative.create_graph and rule in each.derivative.rules
+            for each in values
+        ):
             return during
     return None
 

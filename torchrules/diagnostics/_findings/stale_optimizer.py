@@ -14,21 +14,34 @@ from torchrules.diagnostics._record.facts import user_site, user_sites
 def check(case: Case) -> Iterator[Finding]:
     explained = {leaf for cut in case.cuts for leaf in cut.leaves}
     idle = [leaf for leaf in case.unclaimed(case.starved) if leaf.optimizers and leaf not in explained]
-    replaced = [leaf for leaf in idle if not leaf.owner or not leaf.owner.calls or leaf not in leaf.owner.leaves or leaf.applied]
+    replaced = [
+        leaf
+        for leaf in idle
+        if not leaf.owner or not leaf.owner.calls or leaf not in leaf.owner.leaves or leaf.applied
+    ]
     if not replaced:
         return
     optimizer = replaced[0].optimizers[0]
     shapes = {leaf.shape for leaf in replaced}
     found = orphans(case)
     successors = [leaf for leaf in found if leaf.born_at > optimizer.born_at or leaf.shape in shapes]
-    if not successors or all(leaf.owner and leaf.owner.parent and leaf.owner.root.calls and not leaf.applied and leaf in leaf.owner.leaves for leaf in replaced):
+    if not successors or all(
+        leaf.owner
+        and leaf.owner.parent
+        and leaf.owner.root.calls
+        and not leaf.applied
+        and leaf in leaf.owner.leaves
+        for leaf in replaced
+    ):
         return
     case.claimed.update([*replaced, *successors])
     name, first = optimizer_name(optimizer), successors[0]
     made = locate(user_site(optimizer.born), "the optimizer is given the old parameters here")
     sites = [site for site in user_sites(first.born) if site.code.co_name != "__init__"]
     shared = {site for leaf in replaced for site in user_sites(leaf.born)}
-    renewed = locate(next((site for site in sites if site not in shared), None), "the parameters in use are made here")
+    renewed = locate(
+        next((site for site in sites if site not in shared), None), "the parameters in use are made here"
+    )
     yield CAUSE.finding(
         leaf_names(successors),
         f"{phrase(successors, 'is never updated', 'are never updated')}: {name} holds other tensors",

@@ -20,11 +20,19 @@ def check(case: Case) -> Iterator[Finding]:
         yield from _refusal(crash, crash.rule)
     refused_twice = crash is not None and "once_differentiable" in crash.message
     for rule in case.rules:
-        if rule.once_differentiable and rule.built_graph and (refused_twice or differentiated_twice(rule, case)):
+        if (
+            rule.once_differentiable
+            and rule.built_graph
+            and (refused_twice or differentiated_twice(rule, case))
+        ):
             case.claimed.add(rule)
             code = rule.methods["backward"]
             function = definition_of(code) if rule.whose == "user" else None
-            marker = function and locate_node(code.co_filename, function.decorator_list[-1] if function.decorator_list else function, "this forbids a second derivative")
+            marker = function and locate_node(
+                code.co_filename,
+                function.decorator_list[-1] if function.decorator_list else function,
+                "this forbids a second derivative",
+            )
             yield CAUSE.finding(
                 [rule.name],
                 f"{rule.name} is once_differentiable, but its gradient is differentiated again",

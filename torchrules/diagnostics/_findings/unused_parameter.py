@@ -23,7 +23,9 @@ def check(case: Case) -> Iterator[Finding]:
             part = _idle_part(leaf)
             key = part or leaf.owner or leaf, None if part else leaf.attribute, user_site(leaf.born)
             blame = known.get(key) or known.setdefault(key, _blame(leaf, part, case))
-            groups.setdefault((blame.location and blame.location.line, blame.excuse), []).append((leaf, blame))
+            groups.setdefault((blame.location and blame.location.line, blame.excuse), []).append(
+                (leaf, blame)
+            )
     for group in groups.values():
         leaves, blame = [leaf for leaf, _ in group], group[0][1]
         case.claimed.update(leaves)
@@ -36,7 +38,10 @@ def check(case: Case) -> Iterator[Finding]:
             blame.location,
             *blame.related,
             severity="note" if excused else "error" if fatal else "warning",
-            evidence=[case.seen_in(leaves), "DistributedDataParallel stopped for want of it" if fatal else blame.excuse],
+            evidence=[
+                case.seen_in(leaves),
+                "DistributedDataParallel stopped for want of it" if fatal else blame.excuse,
+            ],
         )
 
 
@@ -48,7 +53,10 @@ def _idle_part(leaf: Leaf) -> ModuleFacts | None:
     """The largest module around the leaf in which nothing was ever called."""
     part = None
     for module in leaf.owner.lineage if leaf.owner else ():
-        if any(each.calls or each.ran_directly or any(p.receipts for p in each.leaves) for each in module.family()):
+        if any(
+            each.calls or each.ran_directly or any(p.receipts for p in each.leaves)
+            for each in module.family()
+        ):
             break
         part = module
     return part
@@ -56,8 +64,17 @@ def _idle_part(leaf: Leaf) -> ModuleFacts | None:
 
 def _blame(leaf: Leaf, part: ModuleFacts | None, case: Case) -> Blame:
     owner, born = leaf.owner, born_at(leaf, "it is made here")
-    if part is None and owner is not None and owner.calls and not any(each.receipts for m in owner.family() for each in m.leaves):
-        blame = Blame(locate(owner.call_site, "this result does not reach the loss"), "use the result in the loss, or freeze the layer", [born])
+    if (
+        part is None
+        and owner is not None
+        and owner.calls
+        and not any(each.receipts for m in owner.family() for each in m.leaves)
+    ):
+        blame = Blame(
+            locate(owner.call_site, "this result does not reach the loss"),
+            "use the result in the loss, or freeze the layer",
+            [born],
+        )
         blame.message = "its output is not used in any loss"
     else:
         blame = Blame(born, "use it in the forward pass, or remove it", message="it is never used")
@@ -71,7 +88,11 @@ def _blame(leaf: Leaf, part: ModuleFacts | None, case: Case) -> Blame:
     builder = next((site for site in leaf.born if site.whose != "torch"), None)
     if builder is not None and builder.whose == "library" and builder.code.co_name == "__init__":
         blame.excuse = "it is part of a library's model, which may have more outputs than this loss needs"
-    elif case.run.cut_short and not blame.excuse and (case.run.crash or len(case.run.optimizers) > 1 or part is None):
+    elif (
+        case.run.cut_short
+        and not blame.excuse
+        and (case.run.crash or len(case.run.optimizers) > 1 or part is None)
+    ):
         blame.excuse = "the run ended early, and a later step might have used it"
     return blame
 
@@ -80,9 +101,15 @@ def _may_be_optional(holder: ModuleFacts, attribute: str, case: Case) -> str | N
     if holder.container is None:
         if holder.whose != "user":
             return "it is part of a library's module"
-        return "the code that uses it did not run, which may be on purpose" if attribute_uses(holder.cls, attribute)[1] else None
+        return (
+            "the code that uses it did not run, which may be on purpose"
+            if attribute_uses(holder.cls, attribute)[1]
+            else None
+        )
     siblings = {frozenset(child.calls) for child in holder.children if child.calls}
-    chosen = holder.container == "dict" or len(siblings) > 1 or any(module.branches for module in holder.lineage)
+    chosen = (
+        holder.container == "dict" or len(siblings) > 1 or any(module.branches for module in holder.lineage)
+    )
     if chosen or case.run.backward_passes < 3 or case.run.compiled_calls or _is_indexed(holder):
         return "it is one of several to choose from, and may just not have been chosen"
     return None
@@ -91,7 +118,9 @@ def _may_be_optional(holder: ModuleFacts, attribute: str, case: Case) -> str | N
 def _is_indexed(container: ModuleFacts) -> bool:
     """Whether it is indexed by an argument, as a list of heads is by a task's number."""
     forward = getattr(container.parent.cls, "forward", None) if container.parent else None
-    function = definition_of(forward.__code__) if forward is not None and hasattr(forward, "__code__") else None
+    function = (
+        definition_of(forward.__code__) if forward is not None and hasattr(forward, "__code__") else None
+    )
     if function is None:
         return True
     given = {each.arg for each in function.args.args}

@@ -13,9 +13,17 @@ from torchrules.diagnostics._record.facts import Leaf, Site
 def check(case: Case) -> Iterator[Finding]:
     groups: dict[Site, list[Leaf]] = {}
     for leaf in case.unclaimed(case.run.leaves):
-        if leaf.update and leaf.receipts > 2 and leaf.comparisons and leaf.last_change is None and not leaf.zero_streak:
+        if (
+            leaf.update
+            and leaf.receipts > 2
+            and leaf.comparisons
+            and leaf.last_change is None
+            and not leaf.zero_streak
+        ):
             # An attack or a look-ahead uses its result in a later loss.
-            if not any(value.site is leaf.update for during in case.passes for value in case.history(during).values):
+            if not any(
+                value.site is leaf.update for during in case.passes for value in case.history(during).values
+            ):
                 groups.setdefault(leaf.update, []).append(leaf)
     for site, leaves in groups.items():
         case.claimed.update(leaves)

@@ -11,9 +11,13 @@ from torchrules.diagnostics._model import Finding, Severity
 from torchrules.diagnostics._record.facts import Leaf, Origin
 
 #: Zero whatever their input.
-_FLAT = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn|Heaviside|Normal|Bernoulli|Poisson)Backward|DivBackward[23]")
+_FLAT = re.compile(
+    r"(Round|Floor|Ceil|Trunc|Sign|Sgn|Heaviside|Normal|Bernoulli|Poisson)Backward|DivBackward[23]"
+)
 #: Zero when the other factor is, which is how gates, warm-ups and zero-initialised adapters work.
-_PRODUCTS = re.compile(r"(Mul|Div|Mm|Addmm|Bmm|Baddbmm|Mv|Dot|Convolution|Linear|Addcmul|Lerp|\w*Rnn\w*|Prod)Backward")
+_PRODUCTS = re.compile(
+    r"(Mul|Div|Mm|Addmm|Bmm|Baddbmm|Mv|Dot|Convolution|Linear|Addcmul|Lerp|\w*Rnn\w*|Prod)Backward"
+)
 #: Zero for what was not chosen, or where terms cancel.
 _SELECTIONS = re.compile(
     r"(Where|Masked|Index|Gather|Scatter|Select|Slice|Split|Unbind|Cat|Stack|Embedding|Max|Min|Amax|Topk|Sort|Copy"
@@ -36,7 +40,9 @@ def check(case: Case) -> Iterator[Finding]:
             severity, note, hint = verdict
             value = origin.value
             hook = value.hook if value and origin.before_node else None
-            returned = backward_returns_at(value.call.rule, note) if value and value.call and not hook else None
+            returned = (
+                backward_returns_at(value.call.rule, note) if value and value.call and not hook else None
+            )
             streak = min(leaf.zero_streak for leaf in leaves)
             yield CAUSE.finding(
                 leaf_names(leaves),
@@ -45,7 +51,9 @@ def check(case: Case) -> Iterator[Finding]:
                 returned or locate(hook or (value and value.site), note),
                 born_at(leaves[0], "it is made here") if severity != "error" else None,
                 severity=severity,
-                evidence=[f"in the last {streak} of {max(leaf.measured for leaf in leaves)} backward passes that were checked"],
+                evidence=[
+                    f"in the last {streak} of {max(leaf.measured for leaf in leaves)} backward passes that were checked"
+                ],
             )
 
 
@@ -58,11 +66,19 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
     op = origin.value.op if origin.value else origin.node
     streak = max(leaf.zero_streak for leaf in leaves)
     always = [leaf for leaf in leaves if leaf.zero_streak == leaf.measured]
-    lasting = bool(always) and streak >= _ENOUGH_PASSES and any(leaf.optimizers or not leaf.asked or leaf.receipts > 2 for leaf in always)
+    lasting = (
+        bool(always)
+        and streak >= _ENOUGH_PASSES
+        and any(leaf.optimizers or not leaf.asked or leaf.receipts > 2 for leaf in always)
+    )
     if origin.before_node:
         hooked = origin.value is not None and origin.value.hook is not None
         severity: Severity = "warning" if lasting else "note"
-        return (severity, "the gradient is zero after this hook", "check what the hook returns") if hooked else None
+        return (
+            (severity, "the gradient is zero after this hook", "check what the hook returns")
+            if hooked
+            else None
+        )
     if _FLAT.match(origin.node):
         if not always and streak < 2:
             return None
@@ -72,11 +88,23 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
         return "error", f"the derivative of {op} is zero everywhere", hint
     if _PRODUCTS.match(origin.node):
         if lasting and any(leaf.all_zero and len(leaf.shape) > 1 for leaf in always):
-            return "warning", "both factors start at zero, so neither can move", "initialise one of them at random"
-        return ("note", "the other factor is zero here", "check the weight or mask that multiplies it") if lasting else None
+            return (
+                "warning",
+                "both factors start at zero, so neither can move",
+                "initialise one of them at random",
+            )
+        return (
+            ("note", "the other factor is zero here", "check the weight or mask that multiplies it")
+            if lasting
+            else None
+        )
     if origin.value is not None and origin.value.call is not None and origin.value.call.rule.whose == "torch":
         hint = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the op"
-        return ("warning", "the gradient becomes zero inside this", hint) if lasting and case.run.compiled_calls else None
+        return (
+            ("warning", "the gradient becomes zero inside this", hint)
+            if lasting and case.run.compiled_calls
+            else None
+        )
     hint = f"start its input inside the range where {op} has a slope, or use a smooth function in its place"
     note = f"{op} has no slope at any of its inputs"
     if _SELECTIONS.match(origin.node):

@@ -1,5 +1,6 @@
 """Follows every backward pass, and checks those that the schedule picks."""
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.optimizers import Optimizers
 from torchrules.diagnostics._record.passes import GraphWalker, PassCheck, is_finite_on_cpu
 from torchrules.diagnostics._record.provenance import Provenance
-from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.schedule import FIRST_PASSES, Schedule
 from torchrules.diagnostics._record.sites import current_stack
 from torchrules.diagnostics._record.tracer import Tracer
 
@@ -71,7 +72,9 @@ class Backward:
         self._known_spoiled = False
         self._derivatives = self._derivatives_before = 0
 
-    def begin(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool) -> Ending | None:
+    def begin(
+        self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool
+    ) -> Ending | None:
         if replaying.depth or self._values.here.applying or is_recording_program():
             return None
         if in_backward():
@@ -83,7 +86,9 @@ class Backward:
         self._derivatives_before = self._counter.derivatives
         plain = accumulate and len(roots) == 1 and not functorch.depth()
         spoiled = plain and not self._schedule.tracing and not is_finite_on_cpu(roots[0])
-        if (self._schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
+        if (
+            self._schedule.checks(shape) or (spoiled and not self._known_spoiled)
+        ) and not is_capturing_stream():
             check = self._start_check(roots, inputs, accumulate)
             if spoiled and check.graph and (number := check.graph.guess_forward_nonfinite()) is not None:
                 check.record.nonfinite_origin = check.origin(check.graph, number)
@@ -132,7 +137,9 @@ class Backward:
         leaf.asked = True
         return self._slots.setdefault((tuple(user_sites(stack)), position), leaf)
 
-    def _finish_check(self, check: PassCheck, results: Any, error: BaseException | None, create_graph: bool) -> None:
+    def _finish_check(
+        self, check: PassCheck, results: Any, error: BaseException | None, create_graph: bool
+    ) -> None:
         record = check.record
         self.running.remove(check)
         record.failed = error is not None
@@ -141,14 +148,19 @@ class Backward:
         # An optimizer's first step usually shows that most leaves need no comparing.
         compare = record.index > 1 or not self._run.optimizers
         check.finish(results, create_graph=create_graph, compare_values=compare)
-        if check.traced:
+        if record.traced:
+            if record.index < FIRST_PASSES:
+                elements = sum(math.prod(leaf.shape) for leaf in record.received)
+                self._schedule.elements = max(self._schedule.elements, elements)
             self._keep(check)
             self._on_traced(check)
         elif record.failed:
             self._run.passes.append(record)
             del self._run.passes[2 * MOST_KINDS : -2 * MOST_KINDS]
         for leaf in record.received:
-            if (leaf.zero_streak and leaf.zero_origin is None) or leaf.nonfinite_streak == 1 and not check.traced:
+            if (leaf.zero_streak and leaf.zero_origin is None) or (
+                leaf.nonfinite_streak == 1 and not record.traced
+            ):
                 self._schedule.symptom((leaf, "zero" if leaf.zero_streak else "nonfinite"))
             elif leaf.zero_streak in (4, 16):
                 self._schedule.symptom((leaf, "zero", leaf.zero_streak))

@@ -35,7 +35,9 @@ def describe_crash(error: BaseException, rules: RuleBook) -> Crash:
             cls = written_function(owner) if isinstance(owner, type) else function_of(owner)
             if cls is not None:
                 crash.rule = rules.of(cls)
-                crash.method = "apply" if isinstance(owner, type) else "jvp" if "jvp" in code.co_name else "backward"
+                crash.method = (
+                    "apply" if isinstance(owner, type) else "jvp" if "jvp" in code.co_name else "backward"
+                )
         entry = entry.tb_next
     crash.stack = tuple(reversed(sites))
     return crash

@@ -22,7 +22,11 @@ class DirectCalls:
         while frame is not None and first_user_frame is not None:
             code, caller = frame.f_code, frame.f_back
             in_user_code = in_user_code or frame is first_user_frame
-            if code.co_name == "forward" and caller is not None and caller.f_code.co_name not in MODULE_CALLERS:
+            if (
+                code.co_name == "forward"
+                and caller is not None
+                and caller.f_code.co_name not in MODULE_CALLERS
+            ):
                 if whose_file(caller.f_code.co_filename) == "ours" and caller.f_code.co_name != "around":
                     return None
                 rule = self._rules.with_forward(code)

@@ -123,6 +123,8 @@ class Leaf:
     #: The `id` of its tensor, while that lives.
     identity: int = 0
     trainable: bool = True
+    was_frozen: bool = False
+    frozen_at: Site | None = None
     #: The module that registered it, and its name there.
     owner: ModuleFacts | None = None
     attribute: str = ""
@@ -176,6 +178,8 @@ class Leaf:
 class Clearing:
     site: Site | None
     after_pass: int
+    #: The script's own line set this one `.grad`, and did not call `zero_grad`.
+    by_hand: bool = False
 
 
 @dataclass(eq=False)
@@ -383,12 +387,15 @@ class Pass:
     calls: list[RuleCall] = field(default_factory=list)
     #: How many traced passes it stands for.
     alike: int = 1
+    traced: bool = False
     failed: bool = False
     #: No root had a graph.
     graphless: bool = False
     grad_off: GradSwitch | None = None
     loss: Health = Health.FINITE
     nonfinite_origin: Origin | None = None
+    #: In a failed pass, an op whose derivative torch does not have.
+    unimplemented: Value | None = None
 
 
 @dataclass(eq=False)

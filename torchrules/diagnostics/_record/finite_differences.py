@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Comparison
+from torchrules.diagnostics._record.sites import code_of
 
 #: Two step sizes must agree, or the point is at a kink or a jump. For double precision, then for single.
 _STEPS = {True: (1e-6, 1e-7), False: (1e-2, 3e-3)}
 #: Iterative and half-precision backwards are only this exact.
 _TOLERANCE = 0.03
 _DIRECTIONS = 3
+_ROUNDING = frozenset({"round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "rint"})
 
 
 @dataclass
@@ -27,7 +29,9 @@ class Sample:
     gradients: list[Any] | None = None
 
     def run(self, args: list[Any]) -> list[Any]:
-        result = self.cls.apply(*[arg.clone() if isinstance(arg, Tensor) else arg for arg in args], **self.options)
+        result = self.cls.apply(
+            *[arg.clone() if isinstance(arg, Tensor) else arg for arg in args], **self.options
+        )
         return list(result) if isinstance(result, tuple) else [result]
 
 
@@ -43,7 +47,9 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
                 continue
             precise = double and all(_is_double(output) for output in first if _is_float(output))
             if sample.cotangents is None:
-                sample.cotangents = [_random_like(o, generator) if _is_float(o) else None for o in sample.outputs]
+                sample.cotangents = [
+                    _random_like(o, generator) if _is_float(o) else None for o in sample.outputs
+                ]
                 sample.gradients = _gradients(sample, sample.args, create_graph=False)[1]
             found = _first_order(sample, args, _STEPS[precise], generator)
             if second_order and not found:
@@ -54,7 +60,9 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
     return None
 
 
-def _first_order(sample: Sample, args: list[Any], steps: tuple[float, float], generator: Any) -> list[Comparison]:
+def _first_order(
+    sample: Sample, args: list[Any], steps: tuple[float, float], generator: Any
+) -> list[Comparison]:
     def objective(moved: list[Any]) -> float:
         with torch.no_grad():
             return _dot(sample.run(moved), sample.cotangents or [])
@@ -73,10 +81,14 @@ def _first_order(sample: Sample, args: list[Any], steps: tuple[float, float], ge
     return found
 
 
-def _second_order(sample: Sample, args: list[Any], steps: tuple[float, float], generator: Any) -> list[Comparison]:
+def _second_order(
+    sample: Sample, args: list[Any], steps: tuple[float, float], generator: Any
+) -> list[Comparison]:
     inputs, gradients = _gradients(sample, args, create_graph=True)
     weights = [None if each is None else _random_like(each, generator) for each in gradients]
-    total = sum((each * weight.conj()).real.sum() for each, weight in zip(gradients, weights) if weight is not None)
+    total = sum(
+        (each * weight.conj()).real.sum() for each, weight in zip(gradients, weights) if weight is not None
+    )
 
     def objective(moved: list[Any]) -> float:
         return _dot(_gradients(sample, moved, create_graph=False)[1], weights)
@@ -86,7 +98,9 @@ def _second_order(sample: Sample, args: list[Any], steps: tuple[float, float], g
         if wanted:
             claimed = None
             if isinstance(total, Tensor) and total.requires_grad:
-                (claimed,) = torch.autograd.grad(total, inputs[position], retain_graph=True, allow_unused=True)
+                (claimed,) = torch.autograd.grad(
+                    total, inputs[position], retain_graph=True, allow_unused=True
+                )
             claimed = torch.zeros_like(args[position]) if claimed is None else claimed
             pair = _disagreement(objective, args, position, claimed, steps, generator)
             if pair is not None:
@@ -98,10 +112,16 @@ def _gradients(sample: Sample, args: list[Any], *, create_graph: bool) -> tuple[
     inputs = [arg.detach().requires_grad_() if wanted else arg for arg, wanted in zip(args, sample.wanted)]
     with torch.enable_grad():
         pairs = zip(sample.run(inputs), sample.cotangents or [])
-        live = [(out, g.to(out.dtype).clone()) for out, g in pairs if _is_float(out) and out.requires_grad and g is not None]
+        live = [
+            (out, g.to(out.dtype).clone())
+            for out, g in pairs
+            if _is_float(out) and out.requires_grad and g is not None
+        ]
         asked = [each for each, wanted in zip(inputs, sample.wanted) if wanted]
         outputs, cotangents = zip(*live)
-        results = iter(torch.autograd.grad(outputs, asked, cotangents, create_graph=create_graph, allow_unused=True))
+        results = iter(
+            torch.autograd.grad(outputs, asked, cotangents, create_graph=create_graph, allow_unused=True)
+        )
     return inputs, [next(results) if wanted else None for wanted in sample.wanted]
 
 
@@ -145,6 +165,9 @@ def _surrogate(sample: Sample, position: int, gradient: Tensor, measured: float)
         return "it is declared a surrogate"
     if measured == 0:
         return "its forward is flat"
+    code = code_of(sample.cls.forward)
+    if code is not None and not _ROUNDING.isdisjoint(code.co_names):
+        return "its forward rounds"
     for output, cotangent in zip(sample.outputs, sample.cotangents or []):
         if not _is_float(output) or output.shape != point.shape or cotangent is None:
             continue
@@ -153,9 +176,28 @@ def _surrogate(sample: Sample, position: int, gradient: Tensor, measured: float)
         if bool(((gradient == cotangent) | (gradient == 0)).all()) and bool(gradient.any()):
             return "its backward passes the gradient through"
         levels = output[output != 0].abs()
-        if 2 * levels.unique().numel() <= min(levels.numel(), point.abs().unique().numel()) and _steps_somewhere(output):
+        if 2 * levels.unique().numel() <= min(
+            levels.numel(), point.abs().unique().numel()
+        ) and _steps_somewhere(output):
             return "its forward quantises"
+        if _differs_only_where_flat(sample, position, gradient, cotangent):
+            return "it is right wherever its forward has a slope"
     return None
+
+
+def _differs_only_where_flat(sample: Sample, position: int, gradient: Tensor, cotangent: Tensor) -> bool:
+    point, step = sample.args[position], 1e-3
+    with torch.no_grad():
+        ahead, behind = (
+            sample.run([*sample.args[:position], point + shift, *sample.args[position + 1 :]])[0]
+            for shift in (step, -step)
+        )
+    if ahead.shape != point.shape:
+        return False
+    slope = (ahead - behind) / (2 * step)
+    agrees = torch.isclose(gradient, slope * cotangent, rtol=_TOLERANCE, atol=0)
+    sloped = slope != 0
+    return bool((~sloped & (gradient != 0)).any()) and float(agrees[sloped].float().mean()) > 0.9
 
 
 def _steps_somewhere(output: Tensor) -> bool:

@@ -121,7 +121,9 @@ class Graph:
         saved = [saved_tensors(node) for node in self.nodes]
         readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
         meter.read()
-        spoiled = [n for n, each in enumerate(readings) if any(r.health is not Health.FINITE for r in each.values())]
+        spoiled = [
+            n for n, each in enumerate(readings) if any(r.health is not Health.FINITE for r in each.values())
+        ]
         witness = min(spoiled, key=lambda number: node_number(self.nodes[number]), default=0)
         if spoiled and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
             return witness
@@ -129,7 +131,9 @@ class Graph:
         for number in earlier:
             if (number != witness or not spoiled) and not self.is_tame(number):
                 return number
-            earlier += [target for target in self.edges[number] if target is not None and target not in earlier]
+            earlier += [
+                target for target in self.edges[number] if target is not None and target not in earlier
+            ]
         return witness
 
     def guess_backward_nonfinite(self, healthy: set[int]) -> int | None:
@@ -145,7 +149,9 @@ class Graph:
 
 
 #: Finite where their derivative is not.
-_SINGULAR = frozenset({"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"})
+_SINGULAR = frozenset(
+    {"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"}
+)
 
 
 @functools.lru_cache(maxsize=512)

@@ -68,7 +68,9 @@ class Leaves:
         self._states.pop(tensor)
         return self.table.pop(tensor)
 
-    def watch_values(self, meter: Meter, *, thoroughly: bool) -> list[tuple[torch.Tensor, Leaf, Reading | None]]:
+    def watch_values(
+        self, meter: Meter, *, thoroughly: bool
+    ) -> list[tuple[torch.Tensor, Leaf, Reading | None]]:
         """Start to compare the leaves that no optimizer is known to be updating with their earlier selves."""
         watched = [
             (tensor, leaf)
@@ -81,7 +83,9 @@ class Leaves:
         if not watched:
             return []
         # Writes through `.data` and fused kernels leave the version alone.
-        readings = meter.fingerprints(tensor for tensor, _ in watched) if thoroughly else [None] * len(watched)
+        readings = (
+            meter.fingerprints(tensor for tensor, _ in watched) if thoroughly else [None] * len(watched)
+        )
         return [(tensor, leaf, reading) for (tensor, leaf), reading in zip(watched, readings)]
 
     def note_changes(self, watched: list[tuple[torch.Tensor, Leaf, Reading | None]], index: int) -> None:

@@ -108,10 +108,17 @@ _handlers: dict[str, list[tuple[Listener, Callable[..., Any]]]] = {}
 def publish(current: tuple[Listener, ...]) -> None:
     global listeners, _handlers
     events = [name for name, member in vars(Listener).items() if callable(member)]
-    listeners, _handlers = current, {
-        event: [(each, getattr(each, event)) for each in current if getattr(type(each), event) is not getattr(Listener, event)]
-        for event in events
-    }
+    listeners, _handlers = (
+        current,
+        {
+            event: [
+                (each, getattr(each, event))
+                for each in current
+                if getattr(type(each), event) is not getattr(Listener, event)
+            ]
+            for event in events
+        },
+    )
 
 
 def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:
@@ -137,7 +144,9 @@ def end(endings: list[tuple[Listener, Ending]], result: Any, error: BaseExceptio
                 listener.failed(fault)
 
 
-def around(endings: list[tuple[Listener, Ending]], run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def around(
+    endings: list[tuple[Listener, Ending]], run: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     try:
         result = run(*args, **kwargs)
     except BaseException as error:

@@ -34,7 +34,11 @@ class Meter:
     def _queue(self, tensor: torch.Tensor | None, measure: Any) -> Reading:
         reading = Reading()
         data = None if tensor is None else readable(tensor)
-        if data is not None and len(self._pending) < MOST_PENDING and (data.is_cpu or not is_capturing_stream()):
+        if (
+            data is not None
+            and len(self._pending) < MOST_PENDING
+            and (data.is_cpu or not is_capturing_stream())
+        ):
             self._pending.append((reading, measure(data)))
         return reading
 

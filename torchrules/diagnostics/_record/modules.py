@@ -76,13 +76,16 @@ class Modules:
         for name, child in module.named_children():
             record = self.of(child)
             # A list made only to hand parameters to an optimizer is a poorer parent than a real one.
-            if record.parent in (None, facts) or (record.parent and record.parent.container and not facts.container):
+            if record.parent in (None, facts) or (
+                record.parent and record.parent.container and not facts.container
+            ):
                 record.parent, record.attribute = facts, name
                 facts.children.append(record)
             related.append(child)
         for name, parameter in module.named_parameters(recurse=False):
             leaf = self._leaves.of(parameter)
             leaf.trainable = parameter.requires_grad
+            leaf.was_frozen |= not leaf.trainable
             if leaf.owner is None or not leaf.owner.calls:
                 leaf.owner, leaf.attribute = facts, name
             facts.leaves.append(self._leaves.enlist(leaf))

@@ -63,8 +63,12 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
     if cls in (list, tuple):
         yield from ((f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))
     elif issubclass(cls, dict) and len(value) <= _MOST_ITEMS:
-        yield from ((f"[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str | int))
-    elif cls.__dictoffset__ and not issubclass(cls, type | types.ModuleType | types.FunctionType | torch.Tensor):
+        yield from (
+            (f"[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str | int)
+        )
+    elif cls.__dictoffset__ and not issubclass(
+        cls, type | types.ModuleType | types.FunctionType | torch.Tensor
+    ):
         if cls is types.SimpleNamespace or whose_class(cls) == "user":
             attributes = object.__getattribute__(value, "__dict__")
             yield from ((f".{name}", item) for name, item in list(attributes.items()) if name[:1] != "_")

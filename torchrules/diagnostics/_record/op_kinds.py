@@ -31,7 +31,9 @@ DECISIONS = _names("__bool__ __index__ __int__ item tolist nonzero unique")
 ALIASES = _names("data detach")
 #: In place, and the old values do not matter.
 OVERWRITES = _names("copy_ data= set_ zero_ fill_ normal_ uniform_")
-IN_PLACE_OPERATORS = _names("__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ior__ __iand__")
+IN_PLACE_OPERATORS = _names(
+    "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ior__ __iand__"
+)
 SUMS = _names("add sub rsub subtract __add__ __radd__ __sub__ __rsub__")
 #: They turn finite numbers into others only by overflow, so they are measured only in thorough passes.
 TAME = _names("""
@@ -47,7 +49,9 @@ TAME_NODES = _names("""
     Cat Stack Split Unbind Select Slice ToCopy MaxPool2DWithIndices AvgPool2D Abs NllLoss MseLoss LogSoftmax
 """)
 #: They are followed on plain data too, in case a NaN is born there.
-RISKY = _names("div div_ true_divide __rdiv__ __rtruediv__ log log2 log10 log1p sqrt rsqrt pow exp std acos asin")
+RISKY = _names(
+    "div div_ true_divide __rdiv__ __rtruediv__ log log2 log10 log1p sqrt rsqrt pow exp std acos asin"
+)
 
 _known: dict[Any, str] = {}
 

@@ -42,7 +42,9 @@ class Optimizers:
     def of(self, optimizer: Optimizer, born: Stack = ()) -> _State:
         state = self.table.get(optimizer)
         if state is None:
-            state = _State(OptimizerFacts(type(optimizer).__name__, born, next(self._leaves.clock) if born else 0))
+            state = _State(
+                OptimizerFacts(type(optimizer).__name__, born, next(self._leaves.clock) if born else 0)
+            )
             self.table.set(optimizer, state)
             if len(self._run.optimizers) >= MOST_OPTIMIZERS:
                 retired = self._run.optimizers.pop(MOST_OPTIMIZERS // 2)
@@ -148,7 +150,11 @@ class Optimizers:
             leaf.trainable = True
             received = leaf.last_receipt > previous
             missing = parameter.grad is None or leaf in zeroed
-            if missing and (received or (not all_checked and leaf.receipts)) and self._cleared_late(leaf, facts):
+            if (
+                missing
+                and (received or (not all_checked and leaf.receipts))
+                and self._cleared_late(leaf, facts)
+            ):
                 leaf.wiped_steps += 1
             elif missing or (all_checked and leaf.receipts and not received and not leaf.fed_by_hand):
                 leaf.dry_steps += 1
@@ -170,7 +176,9 @@ class Optimizers:
             leaf.cleared = facts.cleared
         return leaf.cleared is not None and leaf.cleared.after_pass >= self._last_accumulating > 0
 
-    def _zeroed(self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int) -> set[Leaf]:
+    def _zeroed(
+        self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int
+    ) -> set[Leaf]:
         """Gradients that were cleared in place after their backward pass, and not filled in again."""
         suspects = [
             (parameter.grad, leaf)
@@ -182,4 +190,8 @@ class Optimizers:
         meter = Meter()
         readings = meter.sizes(gradient for gradient, _ in suspects)
         meter.read()
-        return {leaf for (_, leaf), reading in zip(suspects, readings) if reading.size == 0 and not leaf.zero_streak}
+        return {
+            leaf
+            for (_, leaf), reading in zip(suspects, readings)
+            if reading.size == 0 and not leaf.zero_streak
+        }

@@ -63,7 +63,7 @@ class PassCheck:
     ) -> None:
         self.record = record
         self.graph = graph
-        self.traced = values is not None
+        record.traced = values is not None
         #: Each custom node that ran, with the dtype of each result, or `None` where it returned that.
         self.returned: list[tuple[Any, RuleFacts, list[object]]] = []
         #: The leaves of passes that ran inside this one, as reentrant checkpoints do.
@@ -106,6 +106,9 @@ class PassCheck:
             self._mark_reached(self._values, reachable)
             if not record.failed:
                 self._describe_results(self._values, results, create_graph)
+            elif graph is not None:
+                missing = (node for node in graph.nodes if node.name().endswith("NotImplemented"))
+                record.unimplemented = next(map(self._values.maker, missing), None)
         if graph is not None:
             self._find_origins(graph, gradients, readings)
 
@@ -122,7 +125,9 @@ class PassCheck:
                     elif result != dtype:
                         rule.other_dtype = str(dtype), str(result)
             # Only tensors have edges, and the arguments that need a gradient are those with a live one.
-            edges = [position for position, (target, _) in enumerate(node.next_functions) if target is not None]
+            edges = [
+                position for position, (target, _) in enumerate(node.next_functions) if target is not None
+            ]
             needed = [result for result, needs in zip(results, node.needs_input_grad) if needs]
             if len(edges) == len(needed) and None in needed:
                 refusals[node] = {edge for edge, result in zip(edges, needed) if result is None}
@@ -172,11 +177,20 @@ class PassCheck:
 
     def _describe_results(self, values: Provenance, results: Any, create_graph: bool) -> None:
         record = self.record
-        derivative = Derivative(create_graph, any(leaf.is_parameter or leaf.optimizers for _, leaf in self.inputs), all(tensor.is_leaf for tensor, _ in self.inputs), self.rules)
+        derivative = Derivative(
+            create_graph,
+            any(leaf.is_parameter or leaf.optimizers for _, leaf in self.inputs),
+            all(tensor.is_leaf for tensor, _ in self.inputs),
+            self.rules,
+        )
         made: dict[bool, Value] = {}
         outputs = [] if record.accumulates else [result for result in results or () if result is not None]
-        for tracked in {unbatched(output).requires_grad for output in outputs} | ({True} if create_graph else set()):
-            value = made[tracked] = values.new("autograd.grad", user_site(record.stack), tuple(record.roots), tracked)
+        for tracked in {unbatched(output).requires_grad for output in outputs} | (
+            {True} if create_graph else set()
+        ):
+            value = made[tracked] = values.new(
+                "autograd.grad", user_site(record.stack), tuple(record.roots), tracked
+            )
             value.derivative, value.stack = derivative, record.stack
             if tracked:
                 values.made_nodes(value, self._first_node, next_node_number())
@@ -184,16 +198,24 @@ class PassCheck:
             if not (output.requires_grad and output.is_leaf):
                 values.assign(output, made[unbatched(output).requires_grad])
 
-    def _find_origins(self, graph: Graph, gradients: list[tuple[Tensor, Leaf, Tensor]], readings: list[Reading]) -> None:
+    def _find_origins(
+        self, graph: Graph, gradients: list[tuple[Tensor, Leaf, Tensor]], readings: list[Reading]
+    ) -> None:
         record = self.record
         if any(reading.health for reading in readings) and record.nonfinite_origin is None:
             number = graph.first_nonfinite()
             if self._values is None:
-                finite = {id(tensor) for (tensor, _, _), reading in zip(gradients, readings) if not reading.health}
-                number = graph.guess_backward_nonfinite({n for n, leaf in graph.leaves.items() if id(leaf) in finite})
+                finite = {
+                    id(tensor) for (tensor, _, _), reading in zip(gradients, readings) if not reading.health
+                }
+                number = graph.guess_backward_nonfinite(
+                    {n for n, leaf in graph.leaves.items() if id(leaf) in finite}
+                )
             if number is not None:
                 record.nonfinite_origin = self.origin(graph, number)
-        zeroed = [(tensor, leaf) for (tensor, leaf, _), reading in zip(gradients, readings) if reading.size == 0]
+        zeroed = [
+            (tensor, leaf) for (tensor, leaf, _), reading in zip(gradients, readings) if reading.size == 0
+        ]
         if zeroed and self._values is not None:
             origins = graph.zero_origins()
             numbers = {id(tensor): number for number, tensor in graph.leaves.items()}

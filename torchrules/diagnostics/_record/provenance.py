@@ -56,7 +56,9 @@ class Provenance:
         self.made += 1
         return Value(op, site, parents, tracked, live, next(self._leaves.clock), self.epoch, self.here.module)
 
-    def new_leaf(self, tensor: torch.Tensor, op: str, site: Site | None, parents: tuple[Value, ...], stack: Stack) -> Value:
+    def new_leaf(
+        self, tensor: torch.Tensor, op: str, site: Site | None, parents: tuple[Value, ...], stack: Stack
+    ) -> Value:
         value = self.new(op, site, parents, tensor.requires_grad)
         value.leaf = self._leaves.of(tensor, stack)
         value.stack = stack
@@ -79,7 +81,9 @@ class Provenance:
             return value
         if tensor.is_leaf:
             parents = () if value is None else value.parents if value.leaf else (value,)
-            return self.new_leaf(tensor, "requires_grad_" if parents else "leaf", value and value.site, parents, ())
+            return self.new_leaf(
+                tensor, "requires_grad_" if parents else "leaf", value and value.site, parents, ()
+            )
         value = self._behind(tensor.grad_fn)
         self._values.set(tensor, value)
         return value

@@ -76,7 +76,15 @@ class Recorder(Listener):
         self._optimizers = Optimizers(run, self.leaves, self._schedule)
         self._tracer = Tracer(run, self.leaves, self.values, self._meter, self._direct, self._schedule)
         self._backward = Backward(
-            run, self._schedule, counter, self.leaves, self._optimizers, self.values, self._tracer, self._meter, self._after_traced_pass
+            run,
+            self._schedule,
+            counter,
+            self.leaves,
+            self._optimizers,
+            self.values,
+            self._tracer,
+            self._meter,
+            self._after_traced_pass,
         )
         self._calls = RuleCalls(run, self.rules, self.values, self._meter, self._backward, self._schedule)
         self._observer = _RuleObserver(self)
@@ -198,7 +206,9 @@ class Recorder(Listener):
                 if holder.mention and holder.mention.rule.counts.forward == before:
                     holder.fused_at = nearest_user_site(sys._getframe())
             if traced:
-                self._tracer.record(type(module).__name__, operands, sources, result, sys._getframe(), first_node)
+                self._tracer.record(
+                    type(module).__name__, operands, sources, result, sys._getframe(), first_node
+                )
 
         return finish
 
@@ -212,9 +222,14 @@ class Recorder(Listener):
         if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
             leaf = self.leaves.of(tensor, stack)
             leaf.born_in = self.values.here.module
-            leaf.loaded = any(site.code.co_name in ("deepcopy", "load") for site in stack if site.whose != "user")
+            leaf.loaded = any(
+                site.code.co_name in ("deepcopy", "load") for site in stack if site.whose != "user"
+            )
         if self.tracing and not self.values.here.applying:
-            op, site = type(tensor).__name__ if isinstance(tensor, nn.Parameter) else "Variable", nearest_user_site(sys._getframe())
+            op, site = (
+                type(tensor).__name__ if isinstance(tensor, nn.Parameter) else "Variable",
+                nearest_user_site(sys._getframe()),
+            )
             parents = () if parent is None else (parent,)
             if self.leaves.table.get(tensor):
                 self.values.new_leaf(tensor, op, site, parents, stack).foreign = None if parent else "data"
@@ -262,7 +277,9 @@ class Recorder(Listener):
         if not self.tracing and not is_recording_program():
             self._schedule.symptom(("forward mode", nearest_user_site(sys._getframe())))
 
-    def backward(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool) -> Ending | None:
+    def backward(
+        self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool
+    ) -> Ending | None:
         if self.tracing:
             self._resume_after_step()
             switchboard.refresh_thread()
@@ -277,7 +294,9 @@ class Recorder(Listener):
     def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
         return self.apply(function, args, {}, transformed)
 
-    def apply(self, cls: type, args: tuple[Any, ...], options: dict[str, Any], transformed: bool) -> Ending | None:
+    def apply(
+        self, cls: type, args: tuple[Any, ...], options: dict[str, Any], transformed: bool
+    ) -> Ending | None:
         sampled = self.replay.apply(self.rules.of(cls), cls, args, options) if self.replay else None
         return _both(sampled, self._calls.apply(cls, (*args, *options.values()), transformed))
 

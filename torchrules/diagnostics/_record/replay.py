@@ -38,9 +38,16 @@ class Replay:
         self._samples: dict[RuleFacts, _Samples] = {}
         self._waiting: weakref.WeakKeyDictionary[Any, Sample] = weakref.WeakKeyDictionary()
 
-    def apply(self, rule: RuleFacts, cls: type, args: tuple[Any, ...], options: dict[str, Any]) -> Ending | None:
+    def apply(
+        self, rule: RuleFacts, cls: type, args: tuple[Any, ...], options: dict[str, Any]
+    ) -> Ending | None:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        if replaying.depth or rule.whose == "torch" or is_recording_program() or any(map(is_batched, tensors)):
+        if (
+            replaying.depth
+            or rule.whose == "torch"
+            or is_recording_program()
+            or any(map(is_batched, tensors))
+        ):
             return None
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
             return None
@@ -99,7 +106,12 @@ class Replay:
 @contextlib.contextmanager
 def _quietly() -> Any:
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with uncounted(), torch.random.fork_rng(devices), warnings.catch_warnings(), contextlib.redirect_stdout(io.StringIO()):
+    with (
+        uncounted(),
+        torch.random.fork_rng(devices),
+        warnings.catch_warnings(),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
         warnings.simplefilter("ignore")
         yield
 
@@ -107,6 +119,10 @@ def _quietly() -> Any:
 def _snapshot(items: Any) -> list[Any]:
     with Invisible():
         return [
-            layers(item)[-1].detach().clone() if isinstance(item, Tensor) else copy.copy(item) if type(item) in (list, dict) else item
+            layers(item)[-1].detach().clone()
+            if isinstance(item, Tensor)
+            else copy.copy(item)
+            if type(item) in (list, dict)
+            else item
             for item in items
         ]

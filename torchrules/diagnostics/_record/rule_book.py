@@ -50,7 +50,10 @@ class RuleBook:
             function, owner = function.__func__, function.__self__
         elif not isinstance(function, types.FunctionType) and callable(function):
             function, owner = getattr(type(function), "forward", type(function).__call__), function
-        if not isinstance(function, types.FunctionType) or whose_file(function.__code__.co_filename) == "torch":
+        if (
+            not isinstance(function, types.FunctionType)
+            or whose_file(function.__code__.co_filename) == "torch"
+        ):
             return None
         for name, line in _names_used(function.__code__):
             named = _resolve(name, function, owner)
@@ -70,7 +73,9 @@ class RuleBook:
 def _is_helper(named: Any, function: types.FunctionType, in_hook: bool) -> bool:
     if isinstance(named, torch.nn.Module):
         return in_hook  # A module's children have records of their own.
-    return isinstance(named, types.FunctionType | types.MethodType | functools.partial) and named is not function
+    return (
+        isinstance(named, types.FunctionType | types.MethodType | functools.partial) and named is not function
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -18,7 +18,16 @@ from torchrules._torch.probes import (
 )
 from torchrules.diagnostics._record.backward import Backward
 from torchrules.diagnostics._record.counting import replaying
-from torchrules.diagnostics._record.facts import Dropping, GradSwitch, RuleCall, RuleFacts, Run, Site, Value, user_site
+from torchrules.diagnostics._record.facts import (
+    Dropping,
+    GradSwitch,
+    RuleCall,
+    RuleFacts,
+    Run,
+    Site,
+    Value,
+    user_site,
+)
 from torchrules.diagnostics._record.listener import Ending, TracedStack
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.provenance import Provenance
@@ -40,7 +49,13 @@ _MANY_COMPILATIONS = 4
 
 class RuleCalls:
     def __init__(
-        self, run: Run, rules: RuleBook, values: Provenance, meter: Meter, backward: Backward, schedule: Schedule
+        self,
+        run: Run,
+        rules: RuleBook,
+        values: Provenance,
+        meter: Meter,
+        backward: Backward,
+        schedule: Schedule,
     ) -> None:
         #: The line that called `torch.export.export`, while it runs.
         self.exporting: list[Site | None] = []
@@ -60,7 +75,9 @@ class RuleCalls:
         if transformed:
             self._note_nested_jvp(cls, args)
         here = self._values.here
-        traced = self._schedule.tracing and not here.applying and not in_backward() and not is_recording_program()
+        traced = (
+            self._schedule.tracing and not here.applying and not in_backward() and not is_recording_program()
+        )
         call = self._describe_call(cls, args) if traced else None
         outer, first_node = here.call, next_node_number()
         # The doctor says what was captured for the outermost Function only.
@@ -94,7 +111,9 @@ class RuleCalls:
         outputs = [unbatched(output) for output in Operands((result,)).tensors]
         if call.rule.is_rule and not all(isinstance(arg, Tensor | float | int | None) for arg in args):
             # A structure's tensors are found through the graph.
-            parents += [parent for output in outputs if (value := values.of(output)) for parent in value.parents]
+            parents += [
+                parent for output in outputs if (value := values.of(output)) for parent in value.parents
+            ]
         made: dict[tuple[bool, bool], Value] = {}
         for output in outputs:
             tracked = output.requires_grad and output.grad_fn is not None
@@ -104,7 +123,11 @@ class RuleCalls:
                 value = made[tracked, floating] = values.new(call.rule.name, site, tuple(parents), tracked)
                 value.call, value.stack, value.grad_off = call, call.stack, call.grad_off
                 value.floating, value.scalar = floating, not output.is_nested and output.numel() == 1
-                value.foreign = "data" if any(isinstance(a, Tensor) and not v for a, v in zip(args, call.inputs)) else None
+                value.foreign = (
+                    "data"
+                    if any(isinstance(a, Tensor) and not v for a, v in zip(args, call.inputs))
+                    else None
+                )
                 call.outputs.append(value)
                 if tracked and len([each for each in made.values() if each.tracked]) == 1:
                     values.made_nodes(value, first_node, next_node_number())
@@ -160,7 +183,11 @@ class RuleCalls:
 
     def fetched(self, cls: type, caller: FrameType) -> None:
         """`cls.forward` was read."""
-        if whose_file(caller.f_code.co_filename) == "user" and not self._values.here.applying and not in_backward():
+        if (
+            whose_file(caller.f_code.co_filename) == "user"
+            and not self._values.here.applying
+            and not in_backward()
+        ):
             rule, site = self._rules.of(cls), site_of(caller)
             if site not in rule.fetched and torch.is_grad_enabled() and not replaying.depth:
                 rule.fetched.append(site)
@@ -192,7 +219,11 @@ class RuleCalls:
     def code_traced(self, code: CodeType, stack: TracedStack) -> None:
         if active_transforms():
             self._run.differentiated_otherwise = True
-        if code.co_name == "forward" and torch.is_grad_enabled() and whose_file(stack[0][0].co_filename) == "user":
+        if (
+            code.co_name == "forward"
+            and torch.is_grad_enabled()
+            and whose_file(stack[0][0].co_filename) == "user"
+        ):
             rule = self._rules.with_forward(code)
             if rule is not None:
                 rule.inlined = _traced_site(stack)
@@ -210,5 +241,12 @@ def _traced_site(stack: TracedStack) -> Site | None:
 def _outermost_caller() -> Site | None:
     """The user's line that started the tracing, outside the code being traced."""
     stack = current_stack()
-    start = max((index for index, site in enumerate(stack) if "fx" in site.code.co_filename and site.whose == "torch"), default=0)
+    start = max(
+        (
+            index
+            for index, site in enumerate(stack)
+            if "fx" in site.code.co_filename and site.whose == "torch"
+        ),
+        default=0,
+    )
     return user_site(stack[start:])

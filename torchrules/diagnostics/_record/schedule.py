@@ -4,8 +4,9 @@ from collections.abc import Callable, Hashable
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
-CHEAP_PASSES = 48
-CHEAP_OPS = 400
+CHEAP_PASSES = 56
+CHEAP_OPS = 3000
+CHEAP_ELEMENTS = 100_000
 #: How many passes are traced after something changed.
 WINDOW = 4
 #: Otherwise one pass in this many is checked. A prime does not fall in step with a script's own cycles.
@@ -15,6 +16,8 @@ CHECK_EVERY = 97
 class Schedule:
     def __init__(self, *, trace_all: bool, changed: Callable[[], None]) -> None:
         self.tracing = True
+        #: The most gradient elements that one pass had to be checked for.
+        self.elements = 0
         self._trace_all = trace_all
         self._changed = changed
         self._passes = 0
@@ -76,7 +79,7 @@ class Schedule:
         self._changed()
 
     def _switch(self) -> None:
-        cheap = self._passes < CHEAP_PASSES and self._ops < CHEAP_OPS
+        cheap = self._passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self.elements < CHEAP_ELEMENTS
         wanted = self._trace_all or cheap or self._passes < self._trace_until
         if wanted != self.tracing:
             self.tracing = wanted

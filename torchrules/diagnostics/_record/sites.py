@@ -43,7 +43,11 @@ def _classify(file: str) -> Whose:
     if not _INSTALLED.isdisjoint(file.split(os.sep)) or file.startswith(_STDLIB):
         return "library"
     # Launchers such as `pytest` and `torchrules` sit beside the interpreter.
-    return "library" if os.path.dirname(file) == os.path.dirname(sys.executable) and not file.endswith(".py") else "user"
+    return (
+        "library"
+        if os.path.dirname(file) == os.path.dirname(sys.executable) and not file.endswith(".py")
+        else "user"
+    )
 
 
 def whose_class(cls: type) -> Literal["user", "library", "torch"]:
@@ -89,7 +93,9 @@ def forget_sites() -> None:
 def user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None:
         code = frame.f_code
-        if (_files.get(code.co_filename) or whose_file(code.co_filename)) == "user" and code.co_name != STAND_IN:
+        if (
+            _files.get(code.co_filename) or whose_file(code.co_filename)
+        ) == "user" and code.co_name != STAND_IN:
             break
         frame = frame.f_back
     return frame

@@ -64,7 +64,15 @@ class Operands:
 
 
 class Tracer:
-    def __init__(self, run: Run, leaves: Leaves, values: Provenance, meter: Meter, direct: DirectCalls, schedule: Schedule) -> None:
+    def __init__(
+        self,
+        run: Run,
+        leaves: Leaves,
+        values: Provenance,
+        meter: Meter,
+        direct: DirectCalls,
+        schedule: Schedule,
+    ) -> None:
         self._schedule = schedule
         self._run = run
         self._leaves = leaves
@@ -81,7 +89,9 @@ class Tracer:
             "requires_grad=": self._set_requires_grad,
         }
 
-    def op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Finish | None:
+    def op(
+        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> Finish | None:
         name = kinds.name_of(func)
         if name in kinds.IGNORED or caller.f_code.co_filename.startswith(_OPTIMIZERS):
             return None
@@ -90,7 +100,13 @@ class Tracer:
         here = self._values.here
         if name in self._special:
             return None if here.applying else self._special[name](args, caller)
-        arguments = args[1:] if name in kinds.SHAPED_LIKE_FIRST else args[:1] if name in kinds.SHAPED_LIKE_OTHERS else args
+        arguments = (
+            args[1:]
+            if name in kinds.SHAPED_LIKE_FIRST
+            else args[:1]
+            if name in kinds.SHAPED_LIKE_OTHERS
+            else args
+        )
         operands = Operands((*arguments, *kwargs.values()) if kwargs else arguments)
         if here.applying:
             self._note_captured(operands.tensors, caller)
@@ -101,7 +117,9 @@ class Tracer:
         if name in kinds.ESCAPES:
             self._escape(name, sources, caller)
             return None
-        in_place = name in kinds.IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
+        in_place = (
+            name in kinds.IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
+        )
         target = kwargs.get("out", args[0] if args and (in_place or kwargs.get("inplace")) else None)
         first_node = next_node_number()
         # Operands are measured first, since the op may overwrite them.
@@ -135,12 +153,16 @@ class Tracer:
             inner = unbatched(output)
             if inner.requires_grad and inner.is_leaf and view_base(inner) is None:
                 parents = tuple(source for source in sources if source is not None)
-                value = self._values.new_leaf(inner, name, nearest_user_site(caller), parents, stack_from(caller))
+                value = self._values.new_leaf(
+                    inner, name, nearest_user_site(caller), parents, stack_from(caller)
+                )
                 value.foreign = operands.foreign and "data"
                 continue
             tracked = inner.requires_grad and torch.is_grad_enabled()
             if tracked not in made:
-                described = self._describe(name, operands, sources, inner, tracked, caller, first_node, readings)
+                described = self._describe(
+                    name, operands, sources, inner, tracked, caller, first_node, readings
+                )
                 if described is None:
                     continue
                 made[tracked] = described
@@ -190,7 +212,9 @@ class Tracer:
         """Whether to measure every op, and not only those that can make a NaN from ordinary numbers."""
         return self._schedule.thorough and self._values.made < _MOST_THOROUGH_OPS
 
-    def _measure_operands(self, name: str, tensors: list[Tensor], sources: list[Value | None]) -> tuple[Reading, ...] | None:
+    def _measure_operands(
+        self, name: str, tensors: list[Tensor], sources: list[Value | None]
+    ) -> tuple[Reading, ...] | None:
         """`None` for an op that is not worth measuring at all."""
         tracked = torch.is_grad_enabled() and any(source is not None and source.tracked for source in sources)
         if not tracked and name not in kinds.RISKY:
@@ -218,13 +242,19 @@ class Tracer:
         leaf = self._values.storage_leaf(target)
         before = self._values.known(target)
         if name == "zero_" and before is not None and before.gradient_of is not None:
-            before.gradient_of.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes)
+            before.gradient_of.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes, True)
         if name in kinds.OVERWRITES or leaf is not None:
             sources = sources[1:]
         if leaf is not None and leaf.leaf is not None and name != "detach_":
-            leaf.leaf.loaded |= name in ("copy_", "data=") and whose_file(caller.f_code.co_filename) == "torch"
+            leaf.leaf.loaded |= (
+                name in ("copy_", "data=") and whose_file(caller.f_code.co_filename) == "torch"
+            )
             written = self._describe(name, operands, sources, target, False, caller, first_node, None)
-            if written is not None and (written.live or written.foreign == "data") and not written.gradient_of:
+            if (
+                written is not None
+                and (written.live or written.foreign == "data")
+                and not written.gradient_of
+            ):
                 written.stack = written.stack or stack_from(caller)
                 self._values.overwrite(leaf, written)
             return
@@ -232,7 +262,7 @@ class Tracer:
         if base is not None:
             sources = [*sources, self._values.known(base)]
         tracked = target.requires_grad and name != "data="
-        if tracked and not torch.is_grad_enabled() or name == "data=" and target.requires_grad:
+        if (tracked and not torch.is_grad_enabled()) or (name == "data=" and target.requires_grad):
             self._write_behind_autograd(name, target, before, operands, sources, caller)
             return
         value = self._describe(name, operands, sources, target, tracked, caller, first_node, readings)
@@ -243,7 +273,13 @@ class Tracer:
                 self._values.forget(tensor)
 
     def _write_behind_autograd(
-        self, name: str, target: Tensor, before: Value | None, operands: Operands, sources: list[Value | None], caller: FrameType
+        self,
+        name: str,
+        target: Tensor,
+        before: Value | None,
+        operands: Operands,
+        sources: list[Value | None],
+        caller: FrameType,
     ) -> None:
         """The tensor keeps its history, which knows nothing of its new values."""
         others = [source for source in sources if source is not before]
@@ -258,7 +294,12 @@ class Tracer:
             if leaf is not None:
                 value.gradient_of = leaf
                 if value.op in kinds.SUMS:
-                    others = [each for other in value.parents if not other.gradient_of for each in (other, *other.parents)]
+                    others = [
+                        each
+                        for other in value.parents
+                        if not other.gradient_of
+                        for each in (other, *other.parents)
+                    ]
                     if any(other.leaf is leaf for other in others):
                         leaf.update, value.gradient_of = value.site, None
                 return
@@ -288,7 +329,12 @@ class Tracer:
             # A view made in `forward` also says that it requires grad.
             if tensor.requires_grad and (tensor.grad_fn is not None or view_base(tensor) is None):
                 value = self._values.known(tensor) or (self._values.of(tensor) if tensor.is_leaf else None)
-                if value and value not in call.captured and value not in call.inputs and value not in call.hidden:
+                if (
+                    value
+                    and value not in call.captured
+                    and value not in call.inputs
+                    and value not in call.hidden
+                ):
                     call.captured[value] = nearest_user_site(caller)
 
     def _check_tangent(self, func: Any, operands: list[Tensor], result: Any, caller: FrameType) -> None:
@@ -326,7 +372,8 @@ class Tracer:
     def _set_grad(self, args: tuple[Any, ...], caller: FrameType) -> None:
         leaf = self._leaves.table.get(args[0])
         if leaf is not None and (len(args) < 2 or args[1] is None):
-            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes)
+            by_hand = whose_file(caller.f_code.co_filename) == "user"
+            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes, by_hand)
 
     def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
         value = self._values.of(args[0])
@@ -336,13 +383,17 @@ class Tracer:
     def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
         tensor = args[0]
         if tensor.requires_grad:
+            if len(args) > 1 and not args[1] and (leaf := self._leaves.table.get(tensor)):
+                leaf.frozen_at = nearest_user_site(caller)
             return None
         before = self._values.known(tensor)
 
         def finish(_: Any) -> None:
             if tensor.requires_grad:
                 parents = () if before is None else before.parents if before.leaf else (before,)
-                value = self._values.new_leaf(tensor, "requires_grad_", nearest_user_site(caller), parents, stack_from(caller))
+                value = self._values.new_leaf(
+                    tensor, "requires_grad_", nearest_user_site(caller), parents, stack_from(caller)
+                )
                 value.foreign = "data" if before is None else None
 
         return finish

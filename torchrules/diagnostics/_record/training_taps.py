@@ -80,7 +80,9 @@ def _tap_zero_grad(original: Any) -> Any:
     @functools.wraps(original)
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
         endings = begin("zero_grad", self)
-        return around(endings, original, self, *args, **kwargs) if endings else original(self, *args, **kwargs)
+        return (
+            around(endings, original, self, *args, **kwargs) if endings else original(self, *args, **kwargs)
+        )
 
     return never_compile(zero_grad)
 
@@ -233,5 +235,8 @@ def tracing_patches() -> list[Patch]:
     """Too dear to stay while only watching."""
     return [
         Patch((nn.Module, "__call__"), _tap_module),
-        *(Patch((type(base), "__getattribute__"), _tap_class_attributes) for base in (torch.autograd.Function, Rule)),
+        *(
+            Patch((type(base), "__getattribute__"), _tap_class_attributes)
+            for base in (torch.autograd.Function, Rule)
+        ),
     ]

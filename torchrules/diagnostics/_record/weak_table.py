@@ -45,7 +45,9 @@ class WeakTable(Generic[V]):
         return None if entry is None else entry.value
 
     def items(self) -> list[tuple[Any, V]]:
-        return [(owner, entry.value) for entry in list(self._entries.values()) if (owner := entry()) is not None]
+        return [
+            (owner, entry.value) for entry in list(self._entries.values()) if (owner := entry()) is not None
+        ]
 
     def clear(self) -> None:
         self._entries.clear()

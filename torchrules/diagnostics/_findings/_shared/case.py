@@ -25,7 +25,7 @@ class Case:
         self.run = run
         self.question = question or Question()
         self.links = Links()
-        self.claimed: set[Leaf | RuleFacts] = set()
+        self.claimed: set[Leaf | RuleFacts | Pass] = set()
         self._causes = causes
         self._histories: dict[Pass, History] = {}
         #: The pass whose failure ended the script. Failures that the script caught are its own business.
@@ -38,6 +38,9 @@ class Case:
         if crash is None:
             return bool(self.question.leaves or self.question.rule)
         return failed.index > self.run.backward_passes and not set(failed.stack[:1]).isdisjoint(crash.stack)
+
+    def fatal_is_explained(self) -> bool:
+        return self.fatal in self.claimed or not self.claimed.isdisjoint(self.starved)
 
     def history(self, during: Pass) -> History:
         if during not in self._histories:
@@ -72,10 +75,13 @@ class Case:
                     leaf
                     for leaf in waiting
                     if during.index > self.starved[leaf]
-                    and (leaf in self.question.leaves or wants_gradient_from(leaf, during, self.run, own_only=own_only))
+                    and (
+                        leaf in self.question.leaves
+                        or wants_gradient_from(leaf, during, self.run, own_only=own_only)
+                    )
                 }
                 cuts = self.history(during).cuts_starving(wanted) if wanted else []
-                found += cuts
+                found += [cut for cut in cuts if not _is_replacement(cut)]
                 waiting -= {leaf for cut in cuts for leaf in cut.leaves}
         return found
 
@@ -86,3 +92,11 @@ class Case:
         if steps:
             return f"in {steps} of {steps} optimizer steps"
         return None
+
+
+def _is_replacement(cut: Cut) -> bool:
+    """The values were copied once, into parameters that have stood in for the originals ever since."""
+    copies = (value.leaf for value in cut.lost_stretch() if value.op == "Parameter")
+    return any(leaf.optimizers for leaf in cut.leaves) and any(
+        leaf and leaf.receipts > 2 and not leaf.optimizers for leaf in copies
+    )

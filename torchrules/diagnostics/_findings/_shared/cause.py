@@ -57,7 +57,11 @@ class Cause:
     ) -> Finding:
         shown: dict[tuple[str, int], Location] = {}
         for place in related:
-            if place is not None and not (location and (place.file, place.line) == (location.file, location.line)):
+            if place is not None and not (
+                location and (place.file, place.line) == (location.file, location.line)
+            ):
                 shown.setdefault((place.file, place.line), place)
         others, remarks = list(shown.values())[:MOST_RELATED], list(filter(None, evidence))
-        return Finding(self.code, self.symptom, severity, list(subjects), message, hint, location, others, remarks)
+        return Finding(
+            self.code, self.symptom, severity, list(subjects), message, hint, location, others, remarks
+        )

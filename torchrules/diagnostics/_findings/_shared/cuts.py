@@ -22,7 +22,11 @@ def starvation_findings(case: Case) -> Iterator[Finding]:
     groups: dict[object, list[tuple[Cause, Blame, Cut]]] = {}
     for cut in case.cuts:
         cut.leaves = case.unclaimed(cut.leaves)
-        if cut.value.tracked and not cut.value.leaf and any(value.derivative and value.tracked for value in cut.path):
+        if (
+            cut.value.tracked
+            and not cut.value.leaf
+            and any(value.derivative and value.tracked for value in cut.path)
+        ):
             case.claimed.update(cut.leaves)  # The derivative of the output simply does not depend on them.
         elif cut.leaves:
             cause, blame = case.blame(cut)
@@ -96,7 +100,9 @@ def idle_call(values: list[Value], cut: Cut) -> RuleCall | None:
         call = value.call
         if call and call.rule.whose != "torch" and call.rule.has_derivative:
             # A rule that works elsewhere, and is far from the cut, is only one of its many victims.
-            adjacent = distance < 2 and call.rule.whose == "user" and cut.during.reached.isdisjoint(call.outputs)
+            adjacent = (
+                distance < 2 and call.rule.whose == "user" and cut.during.reached.isdisjoint(call.outputs)
+            )
             if adjacent or call.rule not in fired:
                 return call
     return None
@@ -117,7 +123,9 @@ def idle_rule_cuts(case: Case) -> Iterator[tuple[RuleCall, Cut]]:
                     continue
                 cuts = (case.history(during).cut_around(output) for output in call.outputs if output.live)
                 cut = next(filter(None, cuts), None)
-                if cut and (rule is case.question.rule or any(map(case.is_trained, leaves_behind(cut.source)))):
+                if cut and (
+                    rule is case.question.rule or any(map(case.is_trained, leaves_behind(cut.source)))
+                ):
                     yield call, cut
                     break
 
@@ -127,6 +135,12 @@ def _has_gone_idle(rule: RuleFacts, case: Case) -> bool:
         return False
     if rule.never_fired:
         return not case.run.cut_short or case.run.backward_passes > 8
-    fired = [each for each in case.passes if any(value.call and value.call.rule is rule for value in each.reached)]
-    later = [each for each in case.passes if fired and each.index > fired[-1].index and each.stack == fired[-1].stack]
+    fired = [
+        each for each in case.passes if any(value.call and value.call.rule is rule for value in each.reached)
+    ]
+    later = [
+        each
+        for each in case.passes
+        if fired and each.index > fired[-1].index and each.stack == fired[-1].stack
+    ]
     return len(later) > 1 and rule.last_fired < later[0].index and later[-1].index - later[0].index >= 2

@@ -9,11 +9,19 @@ import functools
 import re
 from collections.abc import Iterable
 
-from torchrules.diagnostics._findings._shared.source import Function, ancestors, expression_at, locate_node, tree_of
+from torchrules.diagnostics._findings._shared.source import (
+    Function,
+    ancestors,
+    expression_at,
+    locate_node,
+    tree_of,
+)
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Site
 
-_STORING_METHODS = frozenset({"append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault"})
+_STORING_METHODS = frozenset(
+    {"append", "appendleft", "extend", "insert", "add", "put", "update", "setdefault"}
+)
 _CONVERSIONS = re.compile(r"from_numpy|from_dlpack|\w*Tensor")
 _SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
 
@@ -21,9 +29,9 @@ _SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
 class Flow:
     """Everything in some files that may hold the value of one expression."""
 
-    def __init__(self, sites: list[Site], files: Iterable[str]) -> None:
-        """`sites` is the expression, then the calls that it ran inside."""
-        self._holders: set[object] = {expression_at(sites[0])}
+    def __init__(self, expression: ast.AST | None, sites: list[Site], files: Iterable[str]) -> None:
+        """`sites` is where the expression ran, then the calls that it ran inside."""
+        self._holders: set[object] = {expression}
         self._callers = {inner.code.co_name: expression_at(outer) for inner, outer in zip(sites, sites[1:])}
         self._files = {tree: file for file in files if (tree := tree_of(file))}
         nodes = [node for tree in self._files for node in ast.walk(tree)]
@@ -44,7 +52,9 @@ class Flow:
             locate_node(file, node)
             for tree, file in self._files.items()
             for node in ast.walk(tree)
-            if isinstance(node, ast.Call) and _CONVERSIONS.fullmatch(_callee(node)) and any(map(self._holds, node.args))
+            if isinstance(node, ast.Call)
+            and _CONVERSIONS.fullmatch(_callee(node))
+            and any(map(self._holds, node.args))
         ]
         return calls[0] if len(calls) == 1 else None
 
@@ -84,7 +94,11 @@ class Flow:
             self._call(node)
 
     def _assign(self, target: ast.AST, value: ast.AST) -> None:
-        if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple) and len(target.elts) == len(value.elts):
+        if (
+            isinstance(target, ast.Tuple)
+            and isinstance(value, ast.Tuple)
+            and len(target.elts) == len(value.elts)
+        ):
             for each_target, each_value in zip(target.elts, value.elts):
                 self._assign(each_target, each_value)
         elif self._holds(value):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from torchrules.diagnostics._findings._shared.flow import Flow
+from torchrules.diagnostics._findings._shared.source import expression_at
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, Pass, Site, Value, user_sites
 
@@ -22,7 +23,9 @@ _COST_OF_DERIVATIVE = 1000
 _MOST_ENTRIES = 1000
 
 
-def ancestry(values: Iterable[Value], follow: Callable[[Value, Value], bool] = lambda *_: True) -> list[Value]:
+def ancestry(
+    values: Iterable[Value], follow: Callable[[Value, Value], bool] = lambda *_: True
+) -> list[Value]:
     """The values and all they came from, nearest first, along the edges that `follow(value, parent)` allows."""
     found = list(dict.fromkeys(values))
     seen = set(found)
@@ -49,7 +52,11 @@ def _stood_in_for(value: Value) -> list[Leaf]:
     """A sharded module computes with gathered parameters, and registers and trains their shards."""
     used = [parent.leaf for parent in value.parents if parent.leaf and parent.leaf.is_parameter]
     own = value.module.leaves if value.module else []
-    return [leaf for leaf in own if any(not each.optimizers and each not in own and each.shape == leaf.shape for each in used)]
+    return [
+        leaf
+        for leaf in own
+        if any(not each.optimizers and each not in own and each.shape == leaf.shape for each in used)
+    ]
 
 
 @dataclass(eq=False)
@@ -108,7 +115,7 @@ class Links:
         key = leaving[0], candidates
         if key not in self._answers:
             files = frozenset(site.code.co_filename for site in (*leaving, *entering))
-            flow = self._flows.get((leaving[0], files)) or Flow(leaving, files)
+            flow = self._flows.get((leaving[0], files)) or Flow(expression_at(leaving[0]), leaving, files)
             self._flows[leaving[0], files] = flow
             shared = set(leaving[1:])
             self._answers[key] = any(flow.reaches(site) for site in candidates if site not in shared)
@@ -133,22 +140,33 @@ class History:
     def _edges(self) -> list[tuple[Value, Value]]:
         """Every (value, parent) where the graph ends, likeliest culprit first."""
         reached, found = self.during.reached, []
-        heap: list[tuple[int, int, int, Value, Value | None]] = [(0, -v.serial, 0, v, None) for v in self._start]
+        heap: list[tuple[int, int, int, Value, Value | None]] = [
+            (0, -v.serial, 0, v, None) for v in self._start
+        ]
         pushed = 0
         while heap:
             cost, _, _, value, onward = heapq.heappop(heap)
             if value in self._onward:
                 continue
             self._onward[value] = onward
-            cost += 1 + _COST_OF_MASK * (not value.floating) + _COST_OF_DERIVATIVE * bool(value.derivative and value.tracked)
-            steps = [(parent, _COST_OF_AGE * (parent.epoch < value.epoch and not parent.leaf)) for parent in value.parents]
+            cost += (
+                1
+                + _COST_OF_MASK * (not value.floating)
+                + _COST_OF_DERIVATIVE * bool(value.derivative and value.tracked)
+            )
+            steps = [
+                (parent, _COST_OF_AGE * (parent.epoch < value.epoch and not parent.leaf))
+                for parent in value.parents
+            ]
             for parent, extra in steps:
                 in_graph = value.tracked and value.leaf is None
                 lost = parent not in reached and (value in reached or not is_connected(value, parent))
                 if parent.tracked and (lost or not in_graph):
                     found.append((cost + extra, len(found), value, parent))
             for escape in self.returns.get(value, ()):
-                doubt = _COST_OF_GUESS * (escape in self._guessed) + _COST_OF_AGE * (escape.epoch < value.epoch)
+                doubt = _COST_OF_GUESS * (escape in self._guessed) + _COST_OF_AGE * (
+                    escape.epoch < value.epoch
+                )
                 steps.append((escape, _COST_OF_PYTHON + doubt))
             for earlier, extra in steps:
                 pushed += 1
@@ -171,7 +189,10 @@ class History:
                     if entry is not None:
                         returns.setdefault(entry, []).append(escape)
                 self._guessed.update(returned if guessing else ())
-                waiting, known = [escape for escape, entry in pairs if not entry], ancestry([*known, *returned])
+                waiting, known = (
+                    [escape for escape, entry in pairs if not entry],
+                    ancestry([*known, *returned]),
+                )
         return returns
 
     def _entry_for(self, escape: Value, entries: list[Value], guessing: bool) -> Value | None:
@@ -199,7 +220,9 @@ class History:
         for value, source in self._edges:
             if source in taken:
                 continue
-            behind = ancestry([source], lambda each, parent: parent not in taken and is_connected(each, parent))
+            behind = ancestry(
+                [source], lambda each, parent: parent not in taken and is_connected(each, parent)
+            )
             taken.update(behind)
             subjects = dict.fromkeys(self.during.asked.get(each) or each.leaf for each in behind)
             subjects.update(dict.fromkeys(leaf for each in behind for leaf in _stood_in_for(each)))

@@ -50,7 +50,11 @@ def definition_of(code: CodeType) -> Function | None:
 
 def class_around(code: CodeType) -> ast.ClassDef | None:
     function = definition_of(code)
-    return next((node for node in ancestors(function) if isinstance(node, ast.ClassDef)), None) if function else None
+    return (
+        next((node for node in ancestors(function) if isinstance(node, ast.ClassDef)), None)
+        if function
+        else None
+    )
 
 
 def locate(site: Site | None, note: str = "") -> Location | None:
@@ -66,12 +70,16 @@ def locate_node(file: str, node: Any, note: str = "", line: int | None = None) -
     """Underlines the part of the node that is on one line: its first, unless another is given."""
     line = line or node.lineno
     text = linecache.getline(file, line).rstrip("\r\n")
-    location = Location(file if file.startswith("<") else os.path.abspath(file), line, note, source=text or None)
+    location = Location(
+        file if file.startswith("<") else os.path.abspath(file), line, note, source=text or None
+    )
     if node is not None and text and node.lineno <= line <= node.end_lineno:
         encoded = text.encode()
         start = node.col_offset if node.lineno == line else len(encoded) - len(encoded.lstrip())
         end = node.end_col_offset if node.end_lineno == line else len(encoded.rstrip())
-        location.column, location.end_column = (len(encoded[:at].decode(errors="ignore")) + 1 for at in (start, end))
+        location.column, location.end_column = (
+            len(encoded[:at].decode(errors="ignore")) + 1 for at in (start, end)
+        )
         location.end_line = line
     return location
 

@@ -39,14 +39,20 @@ def starved_leaves(run: Run, fatal: Pass | None) -> dict[Leaf, int]:
 
 def _moves_without_gradient(leaf: Leaf, run: Run) -> bool:
     """As a moving average does. A change in the first step alone may be only an initial clamp."""
-    return not leaf.receipts and leaf.last_change is not None and leaf.last_change > min(2, run.backward_passes - 1)
+    return (
+        not leaf.receipts
+        and leaf.last_change is not None
+        and leaf.last_change > min(2, run.backward_passes - 1)
+    )
 
 
 def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -> bool:
     if leaf in during.received:
         return False
     if during.selective:
-        return leaf in during.asked.values() and (not leaf.receipts or not leaf.applied or bool(leaf.dry_steps))
+        return leaf in during.asked.values() and (
+            not leaf.receipts or not leaf.applied or bool(leaf.dry_steps)
+        )
     if during.graphless:
         return True
     if leaf.optimizers:
@@ -66,5 +72,7 @@ def is_wanted(leaf: Leaf, run: Run) -> bool:
         return True
     if leaf.asked or run.optimizers:
         return False
-    trained_roots = (each.owner.root for each in run.leaves if each.owner and each.receipts and each.last_change)
+    trained_roots = (
+        each.owner.root for each in run.leaves if each.owner and each.receipts and each.last_change
+    )
     return leaf.grad_was_missing or (leaf.owner is not None and leaf.owner.root in trained_roots)

@@ -3,8 +3,12 @@
 from torchrules.diagnostics._findings._shared.history import ancestry, is_connected
 from torchrules.diagnostics._record.facts import Pass, Value
 
-_SUMS = frozenset({"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__", "stack", "cat"})
-_SCALINGS = frozenset({"mul", "mul_", "div", "div_", "neg", "mean", "sum", "to", "float", "squeeze", "view", "reshape", "clone"})
+_SUMS = frozenset(
+    {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__", "stack", "cat"}
+)
+_SCALINGS = frozenset(
+    {"mul", "mul_", "div", "div_", "neg", "mean", "sum", "to", "float", "squeeze", "view", "reshape", "clone"}
+)
 
 
 def spine(during: Pass) -> list[Value]:
@@ -13,7 +17,9 @@ def spine(during: Pass) -> list[Value]:
     def is_term(value: Value, parent: Value) -> bool:
         if not is_connected(value, parent) or not (parent.scalar or parent.op in ("stack", "cat")):
             return False
-        return value.op in _SUMS or (value.op in _SCALINGS and sum(each.tracked for each in value.parents) == 1)
+        return value.op in _SUMS or (
+            value.op in _SCALINGS and sum(each.tracked for each in value.parents) == 1
+        )
 
     return ancestry([root for root in during.roots if root.tracked and root.scalar], is_term)
 
@@ -36,4 +42,6 @@ def _is_constant(term: Value) -> bool:
         if not term.tracked or term.leaf or len(tracked) != 1 or term.op not in _SCALINGS:
             break
         term = tracked[0]
-    return not term.tracked or (term.leaf is not None and not term.leaf.optimizers and term.leaf.receipts <= 1)
+    return not term.tracked or (
+        term.leaf is not None and not term.leaf.optimizers and term.leaf.receipts <= 1
+    )

@@ -28,7 +28,9 @@ def leaf_name(leaf: Leaf) -> str:
         return f"{module_name(leaf.keeper)}.{leaf.kept_as}"
     site = user_site(leaf.born)
     kind = "parameter" if leaf.is_parameter else "tensor"
-    return f"the {kind} made at {os.path.basename(site.code.co_filename)}:{site.line}" if site else f"a {kind}"
+    return (
+        f"the {kind} made at {os.path.basename(site.code.co_filename)}:{site.line}" if site else f"a {kind}"
+    )
 
 
 def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
@@ -38,7 +40,9 @@ def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
 def module_name(module: ModuleFacts) -> str:
     """With no variable to go by, the path from the outermost module's class."""
     *inner, root = module.lineage
-    return module.name or ".".join([root.name or root.cls.__name__, *(each.attribute for each in reversed(inner))])
+    return module.name or ".".join(
+        [root.name or root.cls.__name__, *(each.attribute for each in reversed(inner))]
+    )
 
 
 def optimizer_name(optimizer: OptimizerFacts) -> str:
@@ -54,7 +58,9 @@ def phrase(leaves: Sequence[Leaf], singular: str, plural: str) -> str:
         name = leaf_name(leaf)
         for module in leaf.owner.lineage if leaf.owner and len(chosen) > 1 else ():
             if module not in whole:
-                whole[module] = all(each in chosen or not each.trainable for m in module.family() for each in m.leaves)
+                whole[module] = all(
+                    each in chosen or not each.trainable for m in module.family() for each in m.leaves
+                )
             if not whole[module]:
                 break
             name = module_name(module)
@@ -74,7 +80,9 @@ def defined_at(rule: RuleFacts) -> Location | None:
 
 
 def backward_returns_at(rule: RuleFacts, note: str) -> Location | None:
-    code = next((rule.methods[name] for name in ("backward", "vjp", "partials", "jvp") if name in rule.methods), None)
+    code = next(
+        (rule.methods[name] for name in ("backward", "vjp", "partials", "jvp") if name in rule.methods), None
+    )
     return locate_return(code, note) if code and rule.whose == "user" else None
 
 
