@@ -1,4 +1,5 @@
 import copy
+import weakref
 
 import pytest
 import torch
@@ -136,6 +137,19 @@ def test_module_with_ties_buffers_and_frozen_parameters_matches_backward_and_is_
     assert not gradient[1].running_var.any()
     assert_close(model.state_dict(), before)
     assert all(parameter.grad is None for parameter in model.parameters())
+
+
+@pytest.mark.parametrize("weak", [weakref.ref, weakref.proxy])
+def test_a_weak_reference_follows_the_copy(weak):
+    def loss(outer):
+        owner = outer.b.w() if weak is weakref.ref else outer.b.w
+        return (owner.w * outer.w).sum()
+
+    outer = Mutable(torch.tensor([3.0]), Mutable(None, None))
+    outer.b.w = weak(outer)
+    assert torchrules.grad(loss)(outer).w == 6
+    with pytest.raises(RuleError, match="refers weakly"):
+        torchrules.grad(lambda pair: pair[1].w.sum())([weak(outer), outer])
 
 
 def test_jvp_does_not_mutate():

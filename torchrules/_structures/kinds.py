@@ -1,10 +1,7 @@
 """How each kind of object is taken apart and put together again."""
 
 import collections
-import enum
 import functools
-import logging
-import numbers
 import sys
 import types
 import weakref
@@ -12,64 +9,12 @@ from typing import Any
 
 import torch
 
-from torchrules._structures.layout import ByReference, Key
+from torchrules._structures.classes import EXACT
+from torchrules._structures.layout import Key
 from torchrules._torch import containers, reflection
 from torchrules._torch.reflection import named
 
 Parts = dict[Key, Any]
-
-_ATOMS = (
-    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
-    *(type, types.ModuleType, types.CodeType, weakref.ref, logging.Logger, ByReference),
-    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
-    *(torch.SymInt, torch.SymFloat, torch.SymBool),
-)
-_EXACT = {
-    tuple: "tuple",
-    list: "list",
-    dict: "dict",
-    collections.OrderedDict: "dict",
-    collections.defaultdict: "dict",
-    collections.deque: "deque",
-    set: "set",
-    frozenset: "set",
-    types.SimpleNamespace: "object",
-    types.FunctionType: "function",
-    types.MethodType: "method",
-    types.BuiltinMethodType: "builtin",
-    functools.partial: "partial",
-}
-
-
-def classify(cls: type) -> str:
-    """A key of `KINDS`; or "tensor", "atom", or for what cannot be taken apart "sealed" or "compiled"."""
-    if cls in _EXACT:
-        return _EXACT[cls]
-    return "registered" if containers.is_registered(cls) else _classify_by_ancestry(cls)
-
-
-@functools.lru_cache(maxsize=1024)
-def _classify_by_ancestry(cls: type) -> str:
-    if issubclass(cls, torch.Tensor):
-        return "tensor"
-    if issubclass(cls, _ATOMS):
-        return "atom"
-    if issubclass(cls, torch.nn.Module):
-        return "compiled" if containers.is_compiled_module(cls) else "module"
-    if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
-        return "array"
-    if hasattr(cls, "__del__"):  # A copy would release what the original still uses.
-        return "sealed"
-    for base in (list, dict, types.SimpleNamespace):
-        if issubclass(cls, base):
-            return _EXACT[base]
-    if issubclass(cls, tuple) and not hasattr(cls, "n_sequence_fields"):
-        return "tuple"
-    try:
-        object.__new__(cls)
-    except TypeError:  # Some of its state is in C.
-        return "sealed"
-    return "sealed" if cls is object else "object"
 
 
 class Kind:
@@ -140,7 +85,7 @@ class _Dict(Kind):
     def split(self, obj: Any) -> tuple[Any, Parts]:
         cls = type(obj)
         factory = obj.default_factory if isinstance(obj, collections.defaultdict) else None
-        if cls in _EXACT:
+        if cls in EXACT:
             return factory, {("item", key): value for key, value in obj.items()}
         items = {("item", key): value for key, value in self._base(cls).items(obj)}
         return factory, {**items, **_attributes(obj)}
@@ -149,7 +94,7 @@ class _Dict(Kind):
         items = named(parts, "item")
         if cls is collections.defaultdict:
             return cls(context, items)
-        if cls in _EXACT:
+        if cls in EXACT:
             return cls(items)
         obj = dict.__new__(cls)
         for key, value in items.items():
@@ -279,6 +224,23 @@ class _Partial(Kind):
         return functools.partial(parts["field", "func"], *arguments, **named(parts, "keyword"))
 
 
+class _Weak(Kind):
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return type(obj) is weakref.ref, {("attribute", "referent"): referent(obj)}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return (weakref.ref if context else weakref.proxy)(parts["attribute", "referent"])
+
+
+def referent(weak: Any) -> Any:
+    if type(weak) is weakref.ref:
+        return weak()
+    try:
+        return getattr(weak.__repr__, "__self__", None)  # A proxy's methods are bound to the object itself.
+    except ReferenceError:
+        return None
+
+
 class _Registered(Kind):
     def split(self, obj: Any) -> tuple[Any, Parts]:
         children, context = containers.split_registered(obj)
@@ -308,6 +270,8 @@ KINDS: dict[str, Kind] = {
     "method": _Method(),
     "builtin": _Builtin(),
     "partial": _Partial(),
+    "weak": _Weak(),
     "registered": _Registered(),
 }
-CALLABLES = ("function", "method", "builtin", "partial")
+#: These have no class of their own, and through them an object may refer back to itself.
+REFERRING = ("function", "method", "builtin", "partial", "weak")

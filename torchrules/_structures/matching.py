@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrules._errors import RuleError
-from torchrules._structures.kinds import KINDS, classify
+from torchrules._structures.classes import classify
+from torchrules._structures.kinds import KINDS
 from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tensors, step_text
 from torchrules._torch.reflection import identify, traced_whole_or_not_at_all
 

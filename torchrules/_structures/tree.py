@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._structures.kinds import CALLABLES, KINDS, classify
+from torchrules._structures.classes import classify
+from torchrules._structures.kinds import KINDS, REFERRING, referent
 from torchrules._structures.layout import (
     Backlink,
     Branch,
@@ -40,6 +41,9 @@ def flatten(obj: object, name: str, *, ties: bool = True) -> tuple[list[Tensor],
         root = walk.visit(obj, identify(obj, classify), "", "root")
     except RecursionError:
         raise walk.cannot_rebuild("", type(obj).__name__, "it is nested too deeply") from None
+    for target, path, type_name in walk.leading_out:
+        if target in walk.finished and holds_tensors(walk.finished[target][1]):
+            raise walk.cannot_rebuild(path, type_name, "it refers weakly to a part that comes later")
     return walk.leaves, Layout(name, root, tuple(walk.paths), tuple(walk.frozen), tuple(walk.tied))
 
 
@@ -68,11 +72,12 @@ class _Flattening:
         self.tied: list[int] = []
         # Each object is held beside its node, or a temporary's id could be used again.
         self.finished: dict[int, tuple[object, Node]] = {}
-        # The enclosing objects: their path and kind, and how many callables enclose them.
+        # The enclosing objects: their path and kind, and how many referring kinds enclose them.
         self.open: dict[int, tuple[str, str, int]] = {}
-        self.callables = 0
+        self.referrers = 0
         # The cyclic objects that have been searched for tensors.
         self.tensor_free: list[int] = []
+        self.leading_out: list[tuple[int, str, str]] = []
 
     def visit(self, obj: Any, what: tuple[str, str, int], path: str, step: str) -> Node:
         kind, type_name, identity = what
@@ -93,6 +98,11 @@ class _Flattening:
             if evaluate(_hides_tensors, obj):
                 raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
             return Constant(type_name, obj)
+        if kind == "weak":
+            target = identify(referent(obj), classify)[2]
+            if target not in self.open and target not in self.finished:  # It leads out of the structure.
+                self.leading_out.append((target, path, type_name))
+                return Constant(type_name, obj)
         node = self.branch(obj, kind, type_name, identity, path, step)
         if kind != "tuple" and (self.ties or not holds_tensors(node)):
             self.finished[identity] = obj, node
@@ -126,9 +136,9 @@ class _Flattening:
         if split is None:
             return Constant(type_name, obj)
         context, parts = split
-        is_callable = kind in CALLABLES
-        self.open[identity] = path, kind, self.callables
-        self.callables += is_callable
+        refers = kind in REFERRING
+        self.open[identity] = path, kind, self.referrers
+        self.referrers += refers
         children: list[Node] = []
         holds = False
         for (key, part), what in zip(parts.items(), identify_each(list(parts.values()), classify)):
@@ -137,7 +147,7 @@ class _Flattening:
             else:
                 children.append(self.visit(part, what, path + step_text(key), key[0]))
                 holds = holds or holds_tensors(children[-1])
-        self.callables -= is_callable
+        self.referrers -= refers
         del self.open[identity]
 
         if holds and kind == "set":
@@ -145,12 +155,12 @@ class _Flattening:
         # What a closure does to a captured list, such as counting its calls, should be seen outside.
         keeps = not holds and (KINDS[kind].keeps_identity or step == "cell")
         original = Original(obj) if keeps and not torch.compiler.is_dynamo_compiling() else None
-        cls = None if is_callable else type(obj)
+        cls = None if refers else type(obj)
         return Branch(kind, cls, context, path, tuple(parts), tuple(children), holds, original)
 
     def cycle(self, obj: object, type_name: str, identity: int, path: str) -> Node:
-        target, kind, callables = self.open[identity]
-        if KINDS[kind].allocates and self.callables > callables:
+        target, kind, referrers = self.open[identity]
+        if KINDS[kind].allocates and self.referrers > referrers:
             return Backlink(target)
         if identity not in self.tensor_free and evaluate(_tensors_within, obj, bool):
             raise self.cannot_rebuild(
@@ -180,7 +190,7 @@ def _tensors_within(obj: object, verdict: Any) -> bool:
         kind = classify(type(current))
         if kind == "tensor":
             tensors.append(current)
-        elif kind != "atom" and not isinstance(current, types.FrameType):
+        elif kind not in ("atom", "weak") and not isinstance(current, types.FrameType):
             is_function = isinstance(current, types.FunctionType)
             skipped = (current.__globals__, current.__builtins__) if is_function else ()  # type: ignore[attr-defined]
             seen.update(map(id, skipped))

@@ -1,0 +1,68 @@
+"""Which kind of structure a class makes."""
+
+import collections
+import enum
+import functools
+import logging
+import numbers
+import types
+import weakref
+
+import torch
+
+from torchrules._structures.layout import ByReference
+from torchrules._torch import containers
+
+_ATOMS = (
+    *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
+    *(type, types.ModuleType, types.CodeType, logging.Logger, ByReference),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
+    *(torch.SymInt, torch.SymFloat, torch.SymBool),
+)
+EXACT = {
+    tuple: "tuple",
+    list: "list",
+    dict: "dict",
+    collections.OrderedDict: "dict",
+    collections.defaultdict: "dict",
+    collections.deque: "deque",
+    set: "set",
+    frozenset: "set",
+    types.SimpleNamespace: "object",
+    types.FunctionType: "function",
+    types.MethodType: "method",
+    types.BuiltinMethodType: "builtin",
+    functools.partial: "partial",
+    **dict.fromkeys((weakref.ref, *weakref.ProxyTypes), "weak"),
+}
+
+
+def classify(cls: type) -> str:
+    """A key of `kinds.KINDS`; or "tensor", "atom", or for what cannot be taken apart "sealed" or "compiled"."""
+    if cls in EXACT:
+        return EXACT[cls]
+    return "registered" if containers.is_registered(cls) else _classify_by_ancestry(cls)
+
+
+@functools.lru_cache(maxsize=1024)
+def _classify_by_ancestry(cls: type) -> str:
+    if issubclass(cls, torch.Tensor):
+        return "tensor"
+    if issubclass(cls, _ATOMS):
+        return "atom"
+    if issubclass(cls, torch.nn.Module):
+        return "compiled" if containers.is_compiled_module(cls) else "module"
+    if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
+        return "array"
+    if hasattr(cls, "__del__"):  # A copy would release what the original still uses.
+        return "sealed"
+    for base in (list, dict, types.SimpleNamespace):
+        if issubclass(cls, base):
+            return EXACT[base]
+    if issubclass(cls, tuple) and not hasattr(cls, "n_sequence_fields"):
+        return "tuple"
+    try:
+        object.__new__(cls)
+    except TypeError:  # Some of its state is in C.
+        return "sealed"
+    return "sealed" if cls is object else "object"
