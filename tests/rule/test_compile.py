@@ -238,7 +238,6 @@ WEIGHT = torch.ones(3, requires_grad=True)
         ),
         ({"vjp": lambda grad: None}, "returned None"),
         ({"vjp": lambda grad: grad.mul_(2)}, "in place"),
-        ({"vjp": lambda grad: grad if grad.sum() > 0 else -grad}, "opaque"),
         ({"jvp": lambda tangent: tangent.abs()}, "linear"),
         ({"jvp": lambda tangent, x: tangent + x}, "linear"),
     ],
@@ -247,6 +246,37 @@ def test_mistakes_are_still_rule_errors(members, message):
     rule = rule_with(**members)
     with pytest.raises(RuleError, match=f"Mine(.|\n)*{message}"):
         slope(compiled(lambda x: rule.apply(x * 1)))
+
+
+def masked(grad, x):
+    grad = grad.clone()
+    grad[x.abs() > 1] = 0
+    return grad
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"vjp": masked},
+        {"vjp": lambda grad, x: grad * (x.abs() < 1) if grad.sum() > 0 else grad},
+        {"partials": lambda x: torch.as_tensor(np.abs(x.numpy()) < 1)},
+    ],
+)
+def test_a_derivative_that_cannot_be_traced_still_runs(members):
+    assert slope(compiled(rule_with(**members).apply)).tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("forward", [lambda x: x if x.sum() > 0 else -x, opaque(lambda x: x * 1)])
+def test_a_forward_that_cannot_be_traced_breaks_the_graph(forward):
+    rule = rule_with(forward, vjp=lambda grad: 2 * grad)
+    counter = CompileCounterWithBackend("aot_eager")
+    assert_close(slope(torch.compile(lambda x: rule.apply(x * 3).sin(), backend=counter)), 6 * (3 * X).cos())
+    assert counter.frame_count == 2
+
+
+def test_dual_tensors_from_outside_are_refused_on_inductor():
+    with forward_ad.dual_level(), pytest.raises(RuleError, match="inside the compiled function"):
+        torch.compile(lambda x: Sin.apply(x) * 2)(forward_ad.make_dual(X, X))
 
 
 def test_a_higher_derivative_is_refused_only_when_it_is_taken():

@@ -4,9 +4,12 @@ import copy
 import gc
 import io
 import pickle
+import subprocess
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import cloudpickle
 import numpy as np
 import pytest
 import torch
@@ -158,6 +161,31 @@ def test_batched_cotangents():
             torch.autograd.functional.jacobian(f, x, vectorize=True) for f in (case.rule, case.reference)
         )
         assert_close(*jacobians)
+
+
+def test_batched_cotangents_reach_opaque_methods_and_nested_rules():
+    x = torch.randn(3)
+    double = type("Double", (Rule,), {"forward": opaque(lambda x: 2 * x), "partials": lambda: 2})
+    for vjp in (opaque(lambda grad: torch.as_tensor(2 * grad.numpy())), lambda grad: double.apply(grad)):
+        rule = type("Mine", (Rule,), {"forward": lambda x: x.sin(), "vjp": vjp})
+        assert_close(torch.autograd.functional.jacobian(rule.apply, x, vectorize=True), 2 * torch.eye(3))
+
+
+def test_a_local_rule_travels_by_cloudpickle():
+    class Local(Rule):
+        def forward(x, *, k):
+            return x.round()
+
+        def partials(k):
+            return k
+
+    Local.apply(torch.ones(1), k=1)
+    script = (
+        "import pickle, sys, torch; print(torch.func.grad(pickle.load(sys.stdin.buffer))(torch.ones(())))"
+    )
+    sent = cloudpickle.dumps(Local.module(k=3))
+    done = subprocess.run([sys.executable, "-c", script], input=sent, capture_output=True)
+    assert done.stdout.strip() == b"tensor(3.)", done.stderr.decode()
 
 
 def test_modules_pickle_copy_and_move():

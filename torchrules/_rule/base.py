@@ -1,5 +1,6 @@
 """The class that users subclass."""
 
+import contextlib
 import difflib
 import types
 from collections.abc import Callable
@@ -35,6 +36,13 @@ class _Generated:
         return apply
 
 
+class _Compiled(staticmethod):  # type: ignore[type-arg]
+    """A generated member. cloudpickle sends a class member by member, and gets `None` for these."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+
 class _RuleMeta(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         name = cls.__name__
@@ -43,6 +51,8 @@ class _RuleMeta(type):
         )
 
     def __setattr__(cls, name: str, value: Any) -> None:
+        if value is None and name in ("_runner", "apply", "function"):
+            return
         super().__setattr__(name, value)
         if name in METHODS or name in DECLARATIONS:
             _compile_again(cls)
@@ -124,8 +134,8 @@ def _compile(rule: type) -> None:
     runner = Runner(definition, vars(rule).get("_runner"))
     for name, value in (
         ("_runner", runner),
-        ("apply", staticmethod(runner.apply)),
-        ("function", runner.function),
+        ("apply", _Compiled(runner.apply)),
+        ("function", _Compiled(runner.function)),
     ):
         type.__setattr__(rule, name, value)
     _events.defined.add(rule)
@@ -133,12 +143,15 @@ def _compile(rule: type) -> None:
 
 def _compile_again(rule: type) -> None:
     """A method that is patched in later must not be silently ignored."""
-    _compile(rule)
+    # A class that is being put together member by member may be incomplete. Then `apply` says why.
+    with contextlib.nullcontext() if "_runner" in vars(rule) else contextlib.suppress(RuleError):
+        _compile(rule)
     for subclass in rule.__subclasses__():
         _compile_again(subclass)
 
 
 def _abstract(rule: Any) -> RuleError:
+    _compile(rule)
     return RuleError(
         f"{rule.__name__} has no `forward`, so it cannot be applied.\nWrite one, here or in a subclass."
     )

@@ -17,6 +17,14 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 GENERATED = "<torchrules "
 
 
+def shown_as_rule_error(kind: type[E]) -> type[E]:
+    """Users need to know of one exception only."""
+    kind.__name__ = kind.__qualname__ = RuleError.__name__
+    kind.__module__ = RuleError.__module__
+    kind.__reduce__ = lambda error: (RuleError, error.args)  # type: ignore[method-assign, assignment]
+    return kind
+
+
 def blamed(culprit: Any, problem: str, fix: str) -> RuleError:
     """An error to raise. Its traceback will end at the definition of `culprit`, a function."""
     error = RuleError(f"{problem}\n{fix}")

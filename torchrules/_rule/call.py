@@ -34,7 +34,6 @@ class Call(Record):
         #: The options' tensors that `forward` must not use, because they need a gradient.
         self.forbidden: Sequence[int] = ()
         self.differentiated = False
-        self.traced = tracing()
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
         if _events.observers and not self.quiet:

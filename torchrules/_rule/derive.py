@@ -11,6 +11,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import opaque_derivatives as opaque
 from torchrules._rule.cuts import MAY_CUT, Cut, CutWatcher
 from torchrules._rule.definition import Definition, Method
+from torchrules._rule.invoke import Untraceable
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Record
 from torchrules._rule.slots import is_inexact
@@ -55,6 +56,8 @@ def jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
 
 
 class _Derivation:
+    """A derivative that a tracer cannot follow works eagerly, so a traced graph runs it as an opaque one."""
+
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
         self.given = [*saved, *(seed for seed in seeds if seed is not None)]
@@ -63,19 +66,28 @@ class _Derivation:
 
     def partials(self, method: Method) -> list[Any]:
         self.method = method
-        if method.opaque:
-            self._cut_everything(self.saved, len(self.needs))
-            return opaque.partials(self.call, method, self.saved, self.needs)
-        written = Written(self.call, method, self.saved, self.needs, self._watcher(None))
-        partials = written.partials()
-        self.cuts = written.cuts
-        return partials
+        if not method.opaque:
+            written = Written(self.call, method, self.saved, self.needs, self._watcher(None))
+            try:
+                partials = written.partials()
+                self.cuts = written.cuts
+                return partials
+            except Untraceable:
+                if not self.call.traced:
+                    raise
+        self._cut_everything(self.saved, len(self.needs))
+        return opaque.partials(self.call, method, self.saved, self.needs)
 
     def as_written(self, method: Method) -> Seeds:
         self.method = method
-        results = self._linear(self.seeds, None)
-        if method.opaque:
-            self._cut_everything(self.given, len(results))
+        if not method.opaque:
+            try:
+                return self._linear(self.seeds, None)
+            except Untraceable:
+                if not self.call.traced:
+                    raise
+        results = opaque.as_written(self.call, method, self.saved, self.needs, self.seeds)
+        self._cut_everything(self.given, len(results))
         return results
 
     def transposed(self, method: Method, variables: Variables) -> Seeds:

@@ -53,6 +53,8 @@ def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seed
 
 
 def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
+    if any(map(functorch.is_legacy_batched, tensors)):
+        return _under_legacy_vmap(primitive, tensors)
     tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in tensors))
     if tracked:
@@ -151,3 +153,10 @@ def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
         ]
 
     return primitive.run("vmap", lambda: primitive.batch_by_hand(tensors) or generated())  # type: ignore[return-value]
+
+
+def _under_legacy_vmap(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
+    bare, dims, rebatch = functorch.unbatch_legacy(tensors)
+    batched = Batched(primitive, dims, len(bare[dims.index(0)]), "error")
+    results = bind(batched, bare)
+    return [result if dim is None else rebatch(result) for result, dim in zip(results, batched.out_dims)]

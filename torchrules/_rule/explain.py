@@ -106,6 +106,8 @@ def _batching(definition: Definition) -> str:
 
 
 def _compiling(definition: Definition) -> str:
+    if hasattr(definition.rule, "original"):
+        return "derived from the Function, if that can be traced"
     if not definition.forward.opaque:
         return "derived: `forward` is traced and fuses with its neighbours"
     if "output_like" in definition.methods or (definition.partials and not definition.residuals):

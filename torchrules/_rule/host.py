@@ -41,6 +41,10 @@ def on_host(
 ) -> tuple[list[Tensor], Any]:
     """What `task.run` gives, without history. `predict` stands in for it where there are no values."""
     levels, batches, bare = _strip(task, tensors)
+    rebatch = None
+    if any(map(functorch.is_legacy_batched, bare)):
+        bare, dims, rebatch = functorch.unbatch_legacy(bare)
+        batches.insert(0, _Batch(len(bare[dims.index(0)]), "error", tuple(dims)))
     sizes = [batch.size for batch in batches]
     traced = tracing()
     has_values = not traced and all(sizes) and not any(tensor.is_meta for tensor in bare)
@@ -56,6 +60,7 @@ def on_host(
             results = defer(name, job, [tensor.detach() for tensor in bare], metas, task.random)
         else:
             results = [meta.zeros() for meta in metas]
+        results = list(map(rebatch, results)) if rebatch else results
     for level in levels:
         results = [functorch.batch(result, 0, level) for result in results]
     return results, description

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._rule.blame import shown_as_rule_error
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.record import Record
 from torchrules._rule.watching import Watcher
@@ -30,10 +31,14 @@ _UNTRACEABLE = (
 _IN_PLACE = (
     "more than one element of the written-to tensor",
     "a leaf Variable that requires grad",
-    "vmap: inplace arithmetic",
     "that would mutate a captured Tensor",
 )
 _OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
+
+
+@shown_as_rule_error
+class Untraceable(RuleError):
+    """A method does what only an opaque one may."""
 
 
 def invoke(
@@ -55,14 +60,19 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, RuleError):
         return
+    kind = RuleError
     if any(sign in said for sign in _IN_PLACE):
         problem, fix = "changes a tensor in place that it must not change.", _OUT_OF_PLACE
+    elif "vmap: inplace arithmetic" in said:
+        problem = "writes batched values in place into a tensor that is the same for the whole batch."
+        fix = "Use the out-of-place op, or make that tensor from a batched one, as in `grad.new_zeros(x.shape)`."
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
+        kind = Untraceable
         problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."
         fix = f"Decorate `{method.name}` with @torchrules.opaque, or write it in torch ops alone."
     else:
         return
-    explained = RuleError(f"{definition.name}.{method.name} {problem}\n{fix}")
+    explained = kind(f"{definition.name}.{method.name} {problem}\n{fix}")
     raise explained.with_traceback(error.__traceback__) from error
 
 

@@ -28,6 +28,8 @@ def partials(call: Record, method: Method, saved: Sequence[Tensor], needs: Seque
     task = Task(
         call.definition, method, functools.partial(_partials, call, method, needs, elementwise), elementwise
     )
+    if not method.opaque:  # It has not promised to treat a batch element by element.
+        task = task._replace(elementwise=())
     found, _ = on_host(task, tensors, lambda: ([out] * sum(needs), None))
     return list(_spread(found, needs))
 

@@ -11,6 +11,7 @@ import torch
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.primitive import Primitive
 from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
+from torchrules._torch.compiler import tracing
 from torchrules._torch.eager import autocast_active
 
 
@@ -39,6 +40,7 @@ class Record(Primitive):
         self.random = definition.random
         #: One for each of `definition.arguments`.
         self.slots = slots
+        self.traced = tracing()
 
     def is_closed(self, method: Method) -> bool:
         """Whether `method` can reach only torch, and the tensors and plain values that it is given."""

@@ -45,6 +45,9 @@ class Runner:
         self.function = make_function(definition.name, definition.rule, apply=self.apply)
         self.attach = eager.unchecked_apply(self.function)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # A class that is pickled by value compiles itself again.
+
     def _generate_apply(self) -> Callable[..., Any]:
         definition, rule = self.definition, self.definition.rule
         parameters = definition.forward.parameters

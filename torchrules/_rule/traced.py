@@ -16,10 +16,11 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule.arguments import take_arguments
+from torchrules._rule.blame import shown_as_rule_error
 from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.slots import Slot, take
 from torchrules._torch import compiler, eager
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
 
 
 class _Plan:
@@ -31,19 +32,20 @@ class _Plan:
         self.error: RuleError | None = None
 
 
+@shown_as_rule_error
 class _RuleErrorWhileTracing(RuleError, AssertionError):
     """Dynamo lets an AssertionError through, where it would wrap any other as a fault of its own."""
 
-
-_RuleErrorWhileTracing.__name__ = _RuleErrorWhileTracing.__qualname__ = "RuleError"
-_RuleErrorWhileTracing.__module__ = "torchrules"
 
 _plans: list[_Plan] = []
 #: Dynamo can take an object with classes in it only from an attribute that it can guard.
 _layouts = types.SimpleNamespace()
 
 
+@traced_whole_or_not_at_all
 def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
+    if not torch.compiler.is_dynamo_compiling():  # The graph broke here.
+        return rule._runner.general(*values)
     definition = rule._runner.definition
     counting = _events.counting_compiled
     in_dual_level = eager.in_dual_level()
@@ -89,6 +91,11 @@ def _plan(rule: Any, slots: list[Slot], in_dual_level: bool, counting: bool) -> 
     """Dynamo guards the graph on each argument, which is all that `counting` is here for."""
     # Not at import, which would then take a second longer for those who never compile.
     torch.compiler.allow_in_graph([_run, _tally])
+    if compiler.may_lose_tangents():
+        raise _RuleErrorWhileTracing(
+            f"{rule.__name__} is being compiled inside a dual level, but this backend's kernels lose tangents.\n"
+            "Open the dual level, or call torch.func.jvp, inside the compiled function."
+        )
     rule._runner.announce_traced()
     if slots:
         rule._runner.recompile_on_edit(slots)
@@ -113,6 +120,10 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]
 
 def _form_of_output(number: int) -> str:
     plan = _plans[number]
+    if plan.error is not None and compiler.graph_may_break():
+        compiler.break_graph(
+            f"{plan.runner.definition.name} runs outside the compiled graph", str(plan.error)
+        )
     if plan.error is not None:
         raise _RuleErrorWhileTracing(*plan.error.args).with_traceback(plan.error.__traceback__)
     assert plan.out is not None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch._subclasses.fake_tensor import fake_tensor_tls
@@ -94,6 +94,23 @@ def graph_being_built() -> Any:
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     return InstructionTranslator.current_tx().output
+
+
+def graph_may_break() -> bool:
+    return not graph_being_built().root_tx.one_graph
+
+
+def break_graph(what: str, why: str) -> NoReturn:
+    from torch._dynamo.exc import unimplemented
+
+    unimplemented(gb_type=what, context="torchrules", explanation=why, hints=[])
+
+
+def may_lose_tangents() -> bool:
+    """Whether the graph's inputs may be dual, and its backend does not just call torch's ops on them."""
+    graph = graph_being_built()
+    backend = getattr(graph.compiler_fn, "_torchdynamo_orig_backend", graph.compiler_fn)
+    return graph.dual_level >= 0 and getattr(backend, "compiler_name", None) not in ("eager", "aot_eager")
 
 
 def keep_out_of_disk_cache() -> None:

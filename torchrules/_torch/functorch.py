@@ -4,6 +4,7 @@
 on every call. Going to the stack directly is what makes a rule cheap under torch.func.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +92,17 @@ def requires_grad_anywhere(tensor: Tensor) -> bool:
     return tensor.requires_grad
 
 
+def unbatch_legacy(
+    tensors: Sequence[Tensor],
+) -> tuple[list[Tensor], list[int | None], Callable[[Tensor], Tensor]]:
+    """Undo the older vmap, which `is_grads_batched` and `vectorize=True` still use, and say how to redo it."""
+    level = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    dims = [0 if is_legacy_batched(tensor) else None for tensor in tensors]
+    bare = [t if dim is None else torch._remove_batch_dim(t, level, 1, 0) for t, dim in zip(tensors, dims)]
+    return bare, dims, lambda result: torch._add_batch_dim(result, 0, level)
+
+
 class Outside:
     """A block that runs outside every transform."""
 
@@ -121,7 +133,8 @@ class StandIns:
                 _C._jvp_increment_nesting()
 
     def __exit__(self, *error: object) -> None:
-        _C.pop_dynamic_layer_stack_and_undo_to_depth(0)
+        if self._top:
+            _C.pop_dynamic_layer_stack_and_undo_to_depth(0)
 
 
 class ReverseLevel:
