@@ -96,6 +96,11 @@ def has_tangent_anywhere(tensor: Tensor) -> bool:
     return False
 
 
+def is_zero_placeholder(tensor: Tensor) -> bool:
+    """Whether it stands for zeros and has no memory."""
+    return tensor._is_zerotensor()
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Detached, with real memory that means what it says, as NumPy and raw kernels expect."""
     if tensor._is_zerotensor():
