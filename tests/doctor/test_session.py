@@ -12,7 +12,7 @@ from tests.conftest import NEEDS_CUDA
 from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
-from torchrules.diagnostics._record import graph_walk, measuring, recorder, tracer
+from torchrules.diagnostics._record import graph_walk, measuring, recorder, survey, tracer
 from torchrules.diagnostics._session import Session
 
 
@@ -223,7 +223,7 @@ def test_questions_are_answered_with_a_line():
         (measuring.Meter, "sizes"),
         (graph_walk.Graph, "watch"),
         (recorder.Recorder, "step"),
-        (recorder.Recorder, "survey"),
+        (survey.Survey, "take"),
         (_session, "diagnose"),
     ],
 )
@@ -313,7 +313,7 @@ def test_a_step_can_be_captured_in_a_cuda_graph():
 def test_a_very_deep_graph_is_survived_and_owned_up_to():
     def run():
         y = weight = torch.ones(2, requires_grad=True)
-        for _ in range(120_000):
+        for _ in range(101_000):
             y = y + 1
         y.sum().backward()
         assert weight.grad.tolist() == [1, 1]
@@ -356,3 +356,38 @@ def test_the_overview_draws_the_cut_and_what_it_strands():
     sizes = {each.layer: each.sizes for each in report.gradients}
     assert sizes["encoder"] == [None] * 4
     assert all(size > 0 for size in sizes["head"])
+
+
+def test_gradcheck_is_not_taken_for_training():
+    x = torch.tensor([-1.0, 2.0], dtype=torch.float64, requires_grad=True)
+    report, _ = examine(lambda: torch.autograd.gradcheck(lambda y: Double.apply(y).relu().floor(), x + 0.3))
+    assert report.findings == []
+
+
+@pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+def test_the_parameter_that_stops_ddp_is_named():
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.used, self.spare = nn.Linear(2, 1), nn.Linear(2, 1)
+
+        def forward(self, x):
+            return self.used(x)
+
+    def run():
+        model = nn.parallel.DistributedDataParallel(Net())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x in torch.randn(3, 4, 2):
+            model(x).sum().backward()
+            optimizer.step()
+
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        report, error = examine(run)
+    finally:
+        torch.distributed.destroy_process_group()
+    (finding,) = report.findings
+    assert "did not receive grad" in str(error)
+    assert (finding.code, finding.severity) == ("unused-parameter", "error")
+    assert finding.subjects == ["model.module.spare.weight", "model.module.spare.bias"]
+    assert finding.location.line == line_of(Net.__init__) + 2

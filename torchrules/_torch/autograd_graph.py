@@ -3,7 +3,8 @@
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
+
+from torchrules._torch.replays import backward_pass
 
 #: The number that this thread's next graph node will get.
 next_node_number = torch._C._autograd._get_sequence_nr
@@ -16,7 +17,7 @@ def node_number(node: Any) -> int:
 
 def in_backward() -> bool:
     """Whether the engine is running this code, on whichever thread."""
-    return bool(torch._C._current_graph_task_id() != -1)
+    return bool(backward_pass() != -1)
 
 
 def leaf_of(node: Any) -> torch.Tensor | None:
@@ -26,7 +27,8 @@ def leaf_of(node: Any) -> torch.Tensor | None:
 
 def function_of(node: Any) -> type | None:
     """The `autograd.Function` that someone wrote for this node, beneath the wrappers of `torch.func`."""
-    return written_function(node._forward_cls) if isinstance(node, BackwardCFunction) else None
+    function = getattr(node, "_forward_cls", None)
+    return None if function is None else written_function(function)
 
 
 def written_function(function: Any) -> type:

@@ -80,7 +80,7 @@ class OpMode(TorchFunctionMode):
 
     def _decline_return(self) -> None:
         """Torch pops a mode while it runs and then pushes it back: drop that one push."""
-        push = torch.overrides._push_mode
+        push: Any = torch.overrides._push_mode
         if self._thread != threading.get_ident() or push is not _PUSH:
             return
 

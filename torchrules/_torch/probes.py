@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from torchrules._torch import functorch
-from torchrules._torch.eager import jit_tracing
+from torchrules._torch.compiler import tracing
+from torchrules._torch.eager import is_zero_placeholder, jit_tracing
 
 #: Inside it, no `__torch_function__` runs, of a mode or of a subclass.
 unobserved = torch._C.DisableTorchFunction
@@ -76,15 +77,12 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
         tensor = torch.view_as_real(tensor.resolve_conj())
     if not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.numel():
         return None
-    return None if tensor._is_zerotensor() else tensor
+    return None if is_zero_placeholder(tensor) else tensor
 
 
 def is_recording_program() -> bool:
     """Whether ops are going into a TorchScript, export or compile graph instead of simply running."""
-    if not torch._C._len_torch_dispatch_stack():
-        return bool(jit_tracing())
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    return bool(jit_tracing() or (torch._C._len_torch_dispatch_stack() and tracing()))
 
 
 def is_capturing_stream() -> bool:

@@ -26,8 +26,8 @@ MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
 GRAD_MODE_DECORATOR = "decorate_context"
 
 
-def native_apply(cls: type) -> Any:
-    return super(function._SingleLevelFunction, cls).apply  # type: ignore[arg-type]
+def native_apply(cls: Any) -> Any:
+    return super(function._SingleLevelFunction, cls).apply
 
 
 def forward_hooks(of: torch.nn.Module) -> list[Any]:

@@ -95,7 +95,7 @@ class _Drawing:
     def _module_node(self, module: ModuleFacts) -> GraphNode:
         node = None
         for each in module.lineage[::-1][: self._depth]:
-            fresh = GraphNode(f"n{len(self.nodes)}", module_name(each), "module", node and node.id)
+            fresh = GraphNode(f"n{len(self.nodes)}", module_name(each), "module", node.id if node else None)
             node = self.nodes.setdefault(each, fresh)
         return node or self.nodes["loss"]
 

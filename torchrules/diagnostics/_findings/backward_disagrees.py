@@ -21,7 +21,7 @@ def check(case: Case) -> Iterator[Finding]:
             f"{rule.name}'s derivative for argument {first.argument + 1} disagrees with finite differences",
             "nothing to do if that is meant; a torchrules.Rule can say so with `surrogate = True`"
             if reason
-            else "check the formula, and that it is multiplied by the incoming gradient; torchrules.testing.check helps",
+            else "check the formula, and that it is multiplied by the incoming gradient",
             backward_returns_at(rule, "this is not the derivative of forward")
             or next((locate(site) for site in rule.calls), None),
             defined_at(rule),

@@ -30,7 +30,7 @@ def check(case: Case) -> Iterator[Finding]:
                 leaf_names(leaves),
                 f"{phrase(leaves, 'is not updated', 'are not updated')}: the gradients are cleared before {name} steps",
                 "keep the order zero_grad(), backward(), step()",
-                locate(clearing and clearing.site, "the gradients are cleared here") or step,
+                locate(clearing.site if clearing else None, "the gradients are cleared here") or step,
                 step,
                 severity="note" if picked else "error",
                 evidence=["only these are cleared, by hand, so it may be on purpose" if picked else None],

@@ -47,9 +47,7 @@ def check(case: Case) -> Iterator[Finding]:
         hint,
         suspect or backward_ran_at(fatal),
         backward_ran_at(fatal),
-        evidence=[
-            suspect and "probable: this step was not traced, and that line never ran in those that were"
-        ],
+        evidence=["probable: this step was not traced, and that line is new in it" if suspect else None],
     )
 
 

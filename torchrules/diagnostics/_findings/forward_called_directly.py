@@ -23,8 +23,8 @@ def check(case: Case) -> Iterator[Finding]:
             behind = ancestry([parent for value in values for parent in value.parents], is_connected)
             found.setdefault(key, set()).update(filter(None, (during.asked.get(v) or v.leaf for v in behind)))
     for rule in case.rules if case.run.backward_passes else ():
-        for site in [rule.inlined] if rule.inlined else _silent_calls(rule):
-            found.setdefault((rule, site), set(case.run.leaves if rule.inlined else ()))
+        for call in [rule.inlined] if rule.inlined else _silent_calls(rule):
+            found.setdefault((rule, call), set(case.run.leaves if rule.inlined else ()))
     for (rule, site), leaves in found.items():
         if rule.whose == "torch" or not rule.has_derivative:
             continue

@@ -10,7 +10,7 @@ from torchrules.diagnostics._model import Finding
 
 
 def check(case: Case) -> Iterator[Finding]:
-    crash, value = case.run.crash, case.fatal and case.fatal.unimplemented
+    crash, value = case.run.crash, case.fatal.unimplemented if case.fatal else None
     if crash is not None and value is not None and "not implemented" in crash.message:
         yield CAUSE.finding(
             [],
@@ -27,7 +27,7 @@ def blame(cut: Cut) -> Blame:
     elif op.startswith("arg") or op in ("max", "min", "topk", "sort", "multinomial"):
         hint = "compute the loss from the scores or their softmax, or use F.gumbel_softmax(..., hard=True)"
     elif not cut.value.floating:
-        hint = "stay in floating point; to round, use x + (x.round() - x).detach() or a Rule with a surrogate derivative"
+        hint = "stay in floating point; to round, use x + (x.round() - x).detach() or a surrogate Rule"
     else:
         hint = f"{op} takes this argument as a plain number: write the formula with tensor arithmetic instead"
     note = f"{op} has no derivative" + (" for this argument" if cut.value.floating else "")

@@ -18,7 +18,7 @@ _FILLS = frozenset(
 )
 _HINTS = {
     "log|xlogy": "keep the argument above zero with clamp(min=eps), or use log_softmax, logsigmoid or log1p",
-    "sqrt|pow|std|norm|dist|hypot": "keep the argument away from zero and below, by adding a small epsilon or clamping it",
+    "sqrt|pow|std|norm|dist|hypot": "keep the argument above zero, by adding a small epsilon or clamping it",
     "div|reciprocal": "keep the divisor away from zero, by adding a small epsilon or clamping it",
     "exp": "subtract the maximum first, or use logsumexp or softplus",
     "acos|asin|atan": "clamp the argument strictly inside its range",
@@ -101,7 +101,8 @@ def _birth(during: Pass, case: Case) -> tuple[Site | None, str, str, bool]:
     if arrived and (
         born is None or (arrived.serial < born.serial and _operand_health(arrived) is Health.NAN)
     ):
-        if backward is None or during.loss:
+        in_forward = backward is None or during.loss
+        if in_forward:
             return arrived.site, arrived.op, "arrives", False
     if born is not None and (during.loss or backward is None):
         return born.site, born.op, "forward", False

@@ -30,7 +30,7 @@ def check(case: Case) -> Iterator[Finding]:
                 yield CAUSE.finding(
                     [leaf.name] if leaf.name else [],
                     f"the output was not computed from {name}, so autograd.grad has no gradient for it",
-                    "make this tensor first and compute the output from it, or ask for the original and index the result",
+                    "compute the output from this very tensor, or ask for the original and index the result",
                     locate(
                         value.site or user_site(during.stack), "the output does not depend on this tensor"
                     ),

@@ -58,7 +58,7 @@ class _Survey:
             return None  # A teacher, or a network that scores the output.
         in_trained_model = owner is not None and owner.root in self._trained_roots
         if keeper is not None and keeper.root in self._trained_roots and not in_trained_model:
-            hint = "keep layers in an nn.ModuleList or nn.ModuleDict, and tensors in an nn.Parameter or nn.ParameterList"
+            hint = "keep layers in nn.ModuleList or nn.ModuleDict, and tensors in nn.Parameter or nn.ParameterList"
             return Blame(born or made, hint, [made], message=f"{module_name(keeper)} does not register it")
         if leaf.born_in is not None and not in_trained_model and not leaf.loaded:
             return Blame(

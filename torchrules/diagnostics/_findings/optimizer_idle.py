@@ -82,16 +82,14 @@ def _stopped(optimizer: OptimizerFacts, waiting: list[Leaf], case: Case) -> list
 def _written_step(optimizer: OptimizerFacts, case: Case) -> Location | None:
     """A `.step` in the source that never ran: under a condition, or without its parentheses."""
     short = (optimizer.name or "").rpartition(".")[2]
+    ran = {other.step_site.line for other in case.run.optimizers if other.step_site}
     for file in {site.code.co_filename for during in case.run.passes for site in user_sites(during.stack)}:
         tree = tree_of(file)
         for node in ast.walk(tree) if tree and short else ():
-            if isinstance(node, ast.Attribute) and node.attr == "step":
-                if short in (getattr(node.value, "id", None), getattr(node.value, "attr", None)):
-                    if not any(
-                        other.step_site and other.step_site.line == node.lineno
-                        for other in case.run.optimizers
-                    ):
-                        return locate_node(file, node, "this is never called")
+            if isinstance(node, ast.Attribute) and node.attr == "step" and node.lineno not in ran:
+                owner = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
+                if owner == short:
+                    return locate_node(file, node, "this is never called")
     return None
 
 

@@ -10,7 +10,7 @@ from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, RuleFacts
 
 _HINTS = {
-    "compile": "write {0} as a torchrules.Rule, or use torchrules.from_function({0}); or do not compile the torch.func call",
+    "compile": "write {0} as a torchrules.Rule, or do not compile the torch.func call",
     "export": "train the eager module and export afterwards, or write {0} as a torchrules.Rule, which export keeps",
     "fx": "wrap the call in a function that is registered with torch.fx.wrap, or train the eager module",
 }

@@ -24,7 +24,7 @@ def blame(cut: Cut) -> Blame | None:
     name = call.rule.name
     return Blame(
         locate(cut.site, "autograd does not look inside lists, tuples or dicts"),
-        f"pass each tensor as its own argument, as in {name}.apply(*tensors), or write a torchrules.Rule, which takes containers",
+        f"unpack it, as in {name}.apply(*tensors), or write a torchrules.Rule, which takes containers",
         message=f"{name} is given tensors inside a container",
     )
 

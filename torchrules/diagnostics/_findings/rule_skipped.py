@@ -18,9 +18,9 @@ def check(case: Case) -> Iterator[Finding]:
     for module in case.run.modules:
         blame = module.mention and _skipped(module, case)
         if module.mention and blame:
-            groups.setdefault((module.mention.rule, blame.location and blame.location.line), []).append(
-                (module, blame)
-            )
+            groups.setdefault(
+                (module.mention.rule, blame.location.line if blame.location else None), []
+            ).append((module, blame))
     for (rule, _), group in groups.items():
         module, blame = group[0]
         names = [module_name(each) for each, _ in group]

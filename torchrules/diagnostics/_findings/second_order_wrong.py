@@ -26,8 +26,9 @@ def check(case: Case) -> Iterator[Finding]:
                 defined_at(rule),
                 backward_ran_at(during),
                 evidence=[
-                    measured
-                    and f"along one direction it is {measured.claimed:.3g}, and finite differences give {measured.measured:.3g}"
+                    f"it is {measured.claimed:.3g} where finite differences give {measured.measured:.3g}"
+                    if measured
+                    else None
                 ],
             )
 

@@ -126,7 +126,8 @@ def _is_indexed(container: ModuleFacts) -> bool:
     given = {each.arg for each in function.args.args}
     for node in ast.walk(function):
         if isinstance(node, ast.Subscript) and getattr(node.value, "attr", None) == container.attribute:
-            if any(isinstance(each, ast.Name) and each.id in given for each in ast.walk(node.slice)):
+            names = {each.id for each in ast.walk(node.slice) if isinstance(each, ast.Name)}
+            if names & given:
                 return True
     return False
 

@@ -13,18 +13,9 @@ from torchrules.diagnostics._record.facts import Leaf, Site
 def check(case: Case) -> Iterator[Finding]:
     groups: dict[Site, list[Leaf]] = {}
     for leaf in case.unclaimed(case.run.leaves):
-        if (
-            leaf.update
-            and leaf.receipts > 2
-            and leaf.comparisons
-            and leaf.last_change is None
-            and not leaf.zero_streak
-        ):
-            # An attack or a look-ahead uses its result in a later loss.
-            if not any(
-                value.site is leaf.update for during in case.passes for value in case.history(during).values
-            ):
-                groups.setdefault(leaf.update, []).append(leaf)
+        unmoved = leaf.receipts > 2 and leaf.comparisons and leaf.last_change is None and not leaf.zero_streak
+        if leaf.update and unmoved and not _is_used_later(leaf.update, case):
+            groups.setdefault(leaf.update, []).append(leaf)
     for site, leaves in groups.items():
         case.claimed.update(leaves)
         yield CAUSE.finding(
@@ -33,6 +24,11 @@ def check(case: Case) -> Iterator[Finding]:
             "update in place, as in `p -= lr * p.grad` under torch.no_grad()",
             locate(site, "this leaves the parameter as it was"),
         )
+
+
+def _is_used_later(update: Site, case: Case) -> bool:
+    """An attack or a look-ahead uses its result in another loss."""
+    return any(value.site is update for during in case.passes for value in case.history(during).values)
 
 
 CAUSE = Cause(

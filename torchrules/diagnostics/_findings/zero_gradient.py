@@ -48,7 +48,7 @@ def check(case: Case) -> Iterator[Finding]:
                 leaf_names(leaves),
                 phrase(leaves, "gets a gradient of zero", "get a gradient of zero"),
                 hint,
-                returned or locate(hook or (value and value.site), note),
+                returned or locate(hook or (value.site if value else None), note),
                 born_at(leaves[0], "it is made here") if severity != "error" else None,
                 severity=severity,
                 evidence=[
@@ -66,11 +66,9 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
     op = origin.value.op if origin.value else origin.node
     streak = max(leaf.zero_streak for leaf in leaves)
     always = [leaf for leaf in leaves if leaf.zero_streak == leaf.measured]
-    lasting = (
-        bool(always)
-        and streak >= _ENOUGH_PASSES
-        and any(leaf.optimizers or not leaf.asked or leaf.receipts > 2 for leaf in always)
-    )
+    # One row of a Jacobian, or one input's saliency, may well be zero.
+    trained = any(leaf.optimizers or leaf.is_parameter or not leaf.asked for leaf in leaves)
+    lasting = trained and bool(always) and streak >= _ENOUGH_PASSES
     if origin.before_node:
         hooked = origin.value is not None and origin.value.hook is not None
         severity: Severity = "warning" if lasting else "note"
@@ -80,7 +78,7 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
             else None
         )
     if _FLAT.match(origin.node):
-        if not always and streak < 2:
+        if not always and (streak < 2 or not trained):
             return None
         hint = f"use a straight-through estimator, x + (x.{op}() - x).detach(), or a Rule with a surrogate derivative"
         if origin.node.startswith(("Normal", "Bernoulli", "Poisson")):
@@ -110,7 +108,13 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
     if _SELECTIONS.match(origin.node):
         return ("note", f"{op} passes no gradient to it", "check that it is ever chosen") if lasting else None
     others_learn = any(leaf.measured and not leaf.zero_streak for leaf in case.run.leaves)
-    died = streak >= _ENOUGH_LATE_PASSES and others_learn and len(leaves) > 1 and "Loss" not in origin.node
+    died = (
+        trained
+        and streak >= _ENOUGH_LATE_PASSES
+        and others_learn
+        and len(leaves) > 1
+        and "Loss" not in origin.node
+    )
     if lasting or died:
         return "warning", note, hint
     return ("note", note, hint) if always or streak >= _ENOUGH_LATE_PASSES else None

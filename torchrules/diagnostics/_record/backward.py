@@ -29,6 +29,7 @@ MOST_KINDS = 24
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
 _MOST_WATCHED_AT_FIRST = 200
+_GRADCHECK_FILE = torch.autograd.gradcheck.__code__.co_filename
 
 
 class _Thread(threading.local):
@@ -64,6 +65,7 @@ class Backward:
         self._tracer = tracer
         self._meter = meter
         self._on_traced = on_traced
+        self._lock = threading.RLock()
         self._walker = GraphWalker(run)
         self._kinds: dict[object, list[Pass]] = {}
         self._slots: dict[tuple[Stack, int], Leaf] = {}
@@ -116,7 +118,9 @@ class Backward:
         record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self.scaled)
         graph = self._walker.walk(roots)
         check = PassCheck(record, roots, graph, self._leaves, self._meter, self._values if traced else None)
-        for position, tensor in enumerate(inputs):
+        # `gradcheck` feeds zeros and one-hot cotangents on purpose, which say nothing about training.
+        probing = any(site.code.co_filename == _GRADCHECK_FILE for site in record.stack)
+        for position, tensor in enumerate(() if probing else inputs):
             if isinstance(tensor, Tensor):
                 check.ask(tensor, self._leaf_for(tensor, record.stack, position))
         if traced:
@@ -138,6 +142,12 @@ class Backward:
         return self._slots.setdefault((tuple(user_sites(stack)), position), leaf)
 
     def _finish_check(
+        self, check: PassCheck, results: Any, error: BaseException | None, create_graph: bool
+    ) -> None:
+        with self._lock:
+            self._conclude(check, results, error, create_graph)
+
+    def _conclude(
         self, check: PassCheck, results: Any, error: BaseException | None, create_graph: bool
     ) -> None:
         record = check.record
@@ -195,7 +205,7 @@ class Backward:
                 run.passes.remove(dropped)
         if graph is not None and not kept and (size in run.node_sites or len(run.node_sites) < MOST_KINDS):
             makers = map(self._values.maker, graph.nodes)
-            run.node_sites[size] = [maker and maker.site for maker in makers]
+            run.node_sites[size] = [maker.site if maker else None for maker in makers]
 
     def _count(self, checked: Pass | None, accumulate: bool) -> None:
         run, thread = self._run, self.thread

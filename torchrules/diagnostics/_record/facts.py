@@ -33,6 +33,9 @@ def user_site(stack: Stack) -> Site | None:
     return next((site for site in stack if site.whose == "user"), None)
 
 
+Foreign = Literal["number", "data"] | None
+
+
 class Health(IntEnum):
     FINITE = 0
     INFINITE = 1
@@ -78,7 +81,7 @@ class Value:
     #: It was computed by a rule's `forward`, called as a plain function.
     bypass: Bypass | None = None
     #: An operand came from outside torch: a nonzero Python float, or an array, list or unknown tensor.
-    foreign: Literal["number", "data"] | None = None
+    foreign: Foreign = None
     #: It is computed from this leaf's `.grad`.
     gradient_of: Leaf | None = None
     #: It is the result of this `autograd.grad`.

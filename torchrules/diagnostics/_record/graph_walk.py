@@ -50,7 +50,8 @@ class Graph:
 
     def is_tame(self, number: int) -> bool:
         node = self.nodes[number]
-        return _is_tame_kind(type(node)) or is_polynomial(node)
+        kind: type = type(node)
+        return _is_tame_kind(kind) or is_polynomial(node)
 
     def watch(self, meter: Meter, *, thoroughly: bool) -> None:
         self.watched_all = thoroughly
@@ -100,10 +101,7 @@ class Graph:
         """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
         origins: dict[int, tuple[int, bool]] = {}
         for number, (given, results) in self.flows.items():
-            if _all_zero(given):
-                origin = origins.setdefault(number, (number, True))
-            else:
-                origin = number, False
+            origin = origins.setdefault(number, (number, True)) if _all_zero(given) else (number, False)
             for result, target in zip(results, self.edges[number]):
                 if target is not None and result.size == 0:
                     origins.setdefault(target, origin)

@@ -45,7 +45,8 @@ class Meter:
     def read(self) -> None:
         if not self._pending or is_capturing_stream():
             return
-        pending, self._pending = self._pending, []
+        pending = self._pending[:]  # Other threads may be adding to it.
+        del self._pending[: len(pending)]
         with Invisible():
             scalars = [scalar for _, parts in pending for scalar in parts]
             home = next((scalar.device for scalar in scalars if not scalar.is_cpu), None)

@@ -66,9 +66,12 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (
             (f"[{key!r}]", item) for key, item in list(dict.items(value)) if isinstance(key, str | int)
         )
-    elif cls.__dictoffset__ and not issubclass(
-        cls, type | types.ModuleType | types.FunctionType | torch.Tensor
-    ):
-        if cls is types.SimpleNamespace or whose_class(cls) == "user":
-            attributes = object.__getattribute__(value, "__dict__")
-            yield from ((f".{name}", item) for name, item in list(attributes.items()) if name[:1] != "_")
+    elif _is_users_object(cls):
+        attributes = object.__getattribute__(value, "__dict__")
+        yield from ((f".{name}", item) for name, item in list(attributes.items()) if name[:1] != "_")
+
+
+def _is_users_object(cls: type) -> bool:
+    if not cls.__dictoffset__ or issubclass(cls, type | types.ModuleType | types.FunctionType | torch.Tensor):
+        return False
+    return cls is types.SimpleNamespace or whose_class(cls) == "user"

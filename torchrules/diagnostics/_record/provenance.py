@@ -82,7 +82,7 @@ class Provenance:
         if tensor.is_leaf:
             parents = () if value is None else value.parents if value.leaf else (value,)
             return self.new_leaf(
-                tensor, "requires_grad_" if parents else "leaf", value and value.site, parents, ()
+                tensor, "requires_grad_" if parents else "leaf", value.site if value else None, parents, ()
             )
         value = self._behind(tensor.grad_fn)
         self._values.set(tensor, value)

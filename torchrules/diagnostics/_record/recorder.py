@@ -1,7 +1,7 @@
 """Listens to torch and to rules, and hands each event to the part that records it."""
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -10,43 +10,37 @@ from torch import Tensor, nn
 
 from torchrules import _events
 from torchrules._events import Mode
-from torchrules._torch import dynamo_taps
 from torchrules._torch.autograd_graph import in_backward, next_node_number
-from torchrules._torch.probes import is_recording_program, layers, unobserved
-from torchrules._torch.tap_points import GRAD_MODE_DECORATOR
+from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._record import switchboard
 from torchrules.diagnostics._record.backward import Backward
 from torchrules.diagnostics._record.counting import RunCounter, replaying
 from torchrules.diagnostics._record.direct_calls import DirectCalls
-from torchrules.diagnostics._record.facts import GradSwitch, Run
+from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.grad_mode import describe_switch
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.listener import Ending, Listener, TracedStack
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.modules import Modules
-from torchrules.diagnostics._record.naming import named_objects
+from torchrules.diagnostics._record.operands import Operands
 from torchrules.diagnostics._record.optimizers import Optimizers
-from torchrules.diagnostics._record.passes import PassCheck
 from torchrules.diagnostics._record.provenance import Provenance
 from torchrules.diagnostics._record.replay import Replay
 from torchrules.diagnostics._record.rule_book import RuleBook
 from torchrules.diagnostics._record.rule_calls import RuleCalls
+from torchrules.diagnostics._record.rule_observer import RuleObserver
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
-    code_of,
-    current_stack,
     frames_from,
     nearest_user_site,
     site_of,
     user_frame,
-    variables_of,
-    whose_file,
 )
-from torchrules.diagnostics._record.tracer import Operands, Tracer
+from torchrules.diagnostics._record.survey import Survey
+from torchrules.diagnostics._record.tracer import Tracer
 
 #: Past this many ops without a backward pass, tracing stops until the next one.
 MOST_OPS = 100_000
-_GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
-_MOST_SURVEYS = 12
 
 
 class Recorder(Listener):
@@ -74,6 +68,7 @@ class Recorder(Listener):
         self._modules = Modules(run, self.leaves, self.rules)
         self._direct = DirectCalls(self.rules, self._modules)
         self._optimizers = Optimizers(run, self.leaves, self._schedule)
+        self._survey = Survey(self.leaves, self._modules, self._optimizers)
         self._tracer = Tracer(run, self.leaves, self.values, self._meter, self._direct, self._schedule)
         self._backward = Backward(
             run,
@@ -84,11 +79,12 @@ class Recorder(Listener):
             self.values,
             self._tracer,
             self._meter,
-            self._after_traced_pass,
+            self._survey.after_pass,
         )
-        self._calls = RuleCalls(run, self.rules, self.values, self._meter, self._backward, self._schedule)
-        self._observer = _RuleObserver(self)
-        self._surveys = 0
+        self._calls = RuleCalls(
+            run, self.rules, self.values, self._meter, self._backward, self._schedule, self.replay
+        )
+        self._observer = RuleObserver(self, self.rules, self._calls)
 
     def start(self) -> None:
         _events.subscribe(self._observer)
@@ -117,45 +113,13 @@ class Recorder(Listener):
             self._meter.clear()
         switchboard.refresh()
 
-    def _after_traced_pass(self, check: PassCheck) -> None:
-        unnamed = [(tensor, leaf) for tensor, leaf in check.inputs if leaf.name is None]
-        unnamed_parameters = any(leaf.name is None and leaf.is_parameter for leaf in check.record.received)
-        if self._surveys < _MOST_SURVEYS and (self._surveys < 2 or self._modules.grown or unnamed_parameters):
-            self._surveys += 1
-            self.survey(reversed(list(frames_from(sys._getframe()))), unnamed)
-
     def settle(self, frames: list[FrameType]) -> None:
         """Bring the record up to date before it is read."""
         if self.run.backward_passes or self.run.crash or self.run.passes:
-            self.survey(frames)
+            self._survey.take(frames)
             watched = self.leaves.watch_values(self._meter, thoroughly=not self.run.cut_short)
             self._meter.read()
             self.leaves.note_changes(watched, self.run.backward_passes + 1)
-
-    def survey(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Any]] = ()) -> None:
-        """Name things and see how they nest, while they are alive. Frames go from the outermost in."""
-        asked = {id(layer): leaf for tensor, leaf in inputs for layer in layers(tensor)}
-        for name, thing in named_objects(frames):
-            if isinstance(thing, nn.Module):
-                self._name_module(name, thing)
-            elif isinstance(thing, Tensor):
-                leaf = asked.get(id(thing)) or self.leaves.table.get(thing)
-                if leaf is not None and leaf.name is None:
-                    leaf.name = name
-            else:
-                facts = self._optimizers.of(thing).facts
-                facts.name = facts.name or name
-        self._modules.survey()
-
-    def _name_module(self, name: str, root: nn.Module) -> None:
-        if self._modules.of(root).name is not None:
-            return
-        for path, module in root.named_modules(prefix=name):
-            facts = self._modules.of(module)
-            facts.name = facts.name or dynamo_taps.plain_path(path)
-            for attribute, parameter in module.named_parameters(recurse=False):
-                leaf = self.leaves.of(parameter)
-                leaf.name = leaf.name or f"{facts.name}.{attribute}"
 
     def op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
         if self.values.made > MOST_OPS:
@@ -181,7 +145,7 @@ class Recorder(Listener):
         outer, frame = here.module, user_frame(caller)
         if not here.applying:
             self._direct.inspect(caller, frame)
-        here.module = self._modules.called(module, frame and site_of(frame))
+        here.module = self._modules.called(module, site_of(frame) if frame else None)
 
         def finish(result: Any, error: BaseException | None) -> None:
             here.module = outer
@@ -213,30 +177,10 @@ class Recorder(Listener):
         return finish
 
     def wrapped(self, source: Any, tensor: Tensor) -> None:
-        if not isinstance(tensor, Tensor) or replaying.depth or in_backward() or is_recording_program():
-            return
-        parent = self.values.of(source) if self.tracing and isinstance(source, Tensor) else None
-        if not isinstance(tensor, nn.Parameter) and not tensor.requires_grad and parent is None:
-            return
-        stack = current_stack()
-        if isinstance(tensor, nn.Parameter) or tensor.requires_grad:
-            leaf = self.leaves.of(tensor, stack)
-            leaf.born_in = self.values.here.module
-            leaf.loaded = any(
-                site.code.co_name in ("deepcopy", "load") for site in stack if site.whose != "user"
+        if isinstance(tensor, Tensor) and not (replaying.depth or in_backward() or is_recording_program()):
+            self._tracer.leaf_ops.wrapped(
+                source, tensor, traced=self.tracing and not self.values.here.applying
             )
-        if self.tracing and not self.values.here.applying:
-            op, site = (
-                type(tensor).__name__ if isinstance(tensor, nn.Parameter) else "Variable",
-                nearest_user_site(sys._getframe()),
-            )
-            parents = () if parent is None else (parent,)
-            if self.leaves.table.get(tensor):
-                self.values.new_leaf(tensor, op, site, parents, stack).foreign = None if parent else "data"
-            else:
-                value = self.values.new(op, site, parents, False)
-                value.stack = stack
-                self.values.assign(tensor, value)
 
     def swapping(self, first: Tensor, second: Tensor) -> Ending:
         leaves = [(tensor, self.leaves.forget(tensor)) for tensor in (first, second)]
@@ -251,26 +195,14 @@ class Recorder(Listener):
 
         return finish
 
-    def grad_mode_off(self, caller: FrameType) -> None:
-        if not torch.is_grad_enabled():
-            return
-        kind: Any = "set_grad_enabled"
-        if caller.f_code.co_filename == _GRAD_MODE_FILE and caller.f_back is not None:
-            kind, caller = "no_grad", caller.f_back
-        if not self.tracing and whose_file(caller.f_code.co_filename) != "user":
-            self.values.here.grad_off = None
-            return
-        switch = self.values.here.grad_off = GradSwitch(nearest_user_site(caller), kind)
-        if caller.f_code.co_name == GRAD_MODE_DECORATOR:
-            with variables_of(caller) as variables:
-                decorated = code_of(variables.get("func"))
-            if decorated is not None and whose_file(decorated.co_filename) == "user":
-                switch.decorated = decorated
+    def grad_mode_off(self, caller: FrameType, *, inference: bool = False) -> None:
+        if torch.is_grad_enabled():
+            self.values.here.grad_off = describe_switch(
+                caller, inference=inference, in_libraries=self.tracing
+            )
 
     def inference_mode_on(self, caller: FrameType) -> None:
-        self.grad_mode_off(caller)
-        if self.values.here.grad_off is not None and torch.is_grad_enabled():
-            self.values.here.grad_off.kind = "inference_mode"
+        self.grad_mode_off(caller, inference=True)
 
     def forward_mode(self) -> None:
         self.run.differentiated_otherwise = True
@@ -292,28 +224,13 @@ class Recorder(Listener):
             self._on_pass()
 
     def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
-        return self.apply(function, args, {}, transformed)
-
-    def apply(
-        self, cls: type, args: tuple[Any, ...], options: dict[str, Any], transformed: bool
-    ) -> Ending | None:
-        sampled = self.replay.apply(self.rules.of(cls), cls, args, options) if self.replay else None
-        return _both(sampled, self._calls.apply(cls, (*args, *options.values()), transformed))
+        return self._calls.apply(function, args, {}, transformed=transformed)
 
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
-        if mode != "vjp":
-            return None
-        sampled = self.replay.derivative(self.rules.of(function), node, given) if self.replay else None
-        return _both(sampled, self._calls.derivative(function, node, given))
+        return self._calls.derivative(function, node, given) if mode == "vjp" else None
 
     def function_traced(self, function: type, stack: TracedStack) -> Ending:
         return self._calls.function_traced(function, stack)
-
-    def rule_fired(self, rule: type) -> None:
-        self._calls.fired(rule)
-
-    def rule_traced(self, rule: type) -> None:
-        self._calls.traced(self.rules.of(rule), dynamo_taps.traced_stack(dynamo_taps.current_translator()))
 
     def code_traced(self, code: CodeType, stack: TracedStack) -> None:
         self._calls.code_traced(code, stack)
@@ -369,60 +286,3 @@ class Recorder(Listener):
             self._backward.scaled = True
         else:
             self._optimizers.scaler_step(optimizer)
-
-
-def _both(first: Ending | None, second: Ending | None) -> Ending | None:
-    if first is None or second is None:
-        return first or second
-
-    def finish(result: Any, error: BaseException | None) -> None:
-        second(result, error)
-        first(result, error)
-
-    return finish
-
-
-class _RuleObserver(_events.Observer):
-    """A `Rule` is one op to the recorder: it guards its own inside."""
-
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-
-    def call(self, rule: type, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        ending = self._contained(self._begin, rule, args, kwargs)
-        if ending is None:
-            return run()
-        try:
-            result = run()
-        except BaseException as error:
-            self._contained(ending, None, error)
-            raise
-        self._contained(ending, result, None)
-        return result
-
-    def _begin(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
-        if switchboard.in_compiled_call() and not is_recording_program() and not in_backward():
-            facts = self._recorder.rules.of(rule)
-            if facts.counts.forward == 0:
-                facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
-        return self._recorder.apply(rule, args, kwargs, False)
-
-    def ran(self, rule: type, mode: Mode) -> None:
-        if mode == "vjp" and not replaying.depth:
-            self._contained(self._recorder.rule_fired, rule)
-
-    def traced(self, rule: type) -> None:
-        self._contained(self._recorder.rule_traced, rule)
-
-    def _contained(self, action: Callable[..., Any], *args: Any) -> Any:
-        try:
-            with unobserved():
-                return action(*args)
-        except Exception as error:
-            self._recorder.failed(error)
-            return None
-
-
-dynamo_taps.never_compile(_RuleObserver.call)
-dynamo_taps.never_compile(_RuleObserver._contained, nor_callees=True)
-dynamo_taps.never_compile(_RuleObserver.ran, nor_callees=True)

@@ -57,7 +57,9 @@ class RuleBook:
             return None
         for name, line in _names_used(function.__code__):
             named = _resolve(name, function, owner)
-            cls = named.__self__ if isinstance(named, types.MethodType | types.BuiltinMethodType) else named
+            cls: Any = (
+                named.__self__ if isinstance(named, types.MethodType | types.BuiltinMethodType) else named
+            )
             site = site_at(function.__code__, line)
             if is_rule_class(cls):
                 rule = self.of(cls)
@@ -80,7 +82,8 @@ def _is_helper(named: Any, function: types.FunctionType, in_hook: bool) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _names_used(code: types.CodeType) -> list[tuple[str, int]]:
-    starts, line, names = dict(dis.findlinestarts(code)), code.co_firstlineno, {}
+    starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
+    names: dict[str, int] = {}
     for instruction in dis.get_instructions(code):
         line = starts.get(instruction.offset) or line
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):

@@ -30,7 +30,9 @@ from torchrules.diagnostics._record.facts import (
 )
 from torchrules.diagnostics._record.listener import Ending, TracedStack
 from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.operands import Operands
 from torchrules.diagnostics._record.provenance import Provenance
+from torchrules.diagnostics._record.replay import Replay
 from torchrules.diagnostics._record.rule_book import RuleBook
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
@@ -40,7 +42,6 @@ from torchrules.diagnostics._record.sites import (
     site_of,
     whose_file,
 )
-from torchrules.diagnostics._record.tracer import Operands
 
 _MOST_CALLS = 10_000
 #: Dynamo compiles a frame twice or three times as a matter of course: for new shapes, and for evaluation.
@@ -56,6 +57,7 @@ class RuleCalls:
         meter: Meter,
         backward: Backward,
         schedule: Schedule,
+        replay: Replay | None,
     ) -> None:
         #: The line that called `torch.export.export`, while it runs.
         self.exporting: list[Site | None] = []
@@ -65,8 +67,15 @@ class RuleCalls:
         self._meter = meter
         self._backward = backward
         self._schedule = schedule
+        self._replay = replay
 
-    def apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
+    def apply(
+        self, cls: type, args: tuple[Any, ...], options: dict[str, Any], *, transformed: bool
+    ) -> Ending | None:
+        sampled = self._replay.apply(self._rules.of(cls), cls, args, options) if self._replay else None
+        return _both(sampled, self._follow_apply(cls, (*args, *options.values()), transformed))
+
+    def _follow_apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
         if replaying.depth:
             return None
         if self.exporting or any(isinstance(arg, torch.fx.Proxy) for arg in args):
@@ -114,6 +123,7 @@ class RuleCalls:
             parents += [
                 parent for output in outputs if (value := values.of(output)) for parent in value.parents
             ]
+        unknown = any(isinstance(arg, Tensor) and not value for arg, value in zip(args, call.inputs))
         made: dict[tuple[bool, bool], Value] = {}
         for output in outputs:
             tracked = output.requires_grad and output.grad_fn is not None
@@ -123,11 +133,7 @@ class RuleCalls:
                 value = made[tracked, floating] = values.new(call.rule.name, site, tuple(parents), tracked)
                 value.call, value.stack, value.grad_off = call, call.stack, call.grad_off
                 value.floating, value.scalar = floating, not output.is_nested and output.numel() == 1
-                value.foreign = (
-                    "data"
-                    if any(isinstance(a, Tensor) and not v for a, v in zip(args, call.inputs))
-                    else None
-                )
+                value.foreign = "data" if unknown else Operands(args).foreign
                 call.outputs.append(value)
                 if tracked and len([each for each in made.values() if each.tracked]) == 1:
                     values.made_nodes(value, first_node, next_node_number())
@@ -142,6 +148,10 @@ class RuleCalls:
 
     def derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
         """A plain Function's backward."""
+        sampled = self._replay.derivative(self._rules.of(cls), node, given) if self._replay else None
+        return _both(sampled, self._watch_derivative(cls, node, given))
+
+    def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
         if replaying.depth or is_recording_program():
             return None
         rule = self.fired(cls)
@@ -227,6 +237,17 @@ class RuleCalls:
             rule = self._rules.with_forward(code)
             if rule is not None:
                 rule.inlined = _traced_site(stack)
+
+
+def _both(first: Ending | None, second: Ending | None) -> Ending | None:
+    if first is None or second is None:
+        return first or second
+
+    def finish(result: Any, error: BaseException | None) -> None:
+        second(result, error)
+        first(result, error)
+
+    return finish
 
 
 def _summary(result: Any) -> object:

@@ -38,7 +38,9 @@ class Schedule:
         if shape not in self._seen and (self.tracing or self._open("novelty")):
             self._remember(shape)
             return True
-        return self.tracing or self._passes < self._check_until or self._passes % CHECK_EVERY == 0
+        number = self._passes + 1
+        sampled = number % CHECK_EVERY == 0 or number.bit_count() == 1
+        return sampled or self.tracing or number <= self._check_until
 
     def novelty(self, shape: Hashable) -> None:
         """Trace the next passes if this was not seen before."""

@@ -1,6 +1,8 @@
 """From frames to sites, and whose code each is."""
 
 import contextlib
+import dis
+import functools
 import os
 import sys
 import sysconfig
@@ -129,7 +131,7 @@ def current_stack() -> Stack:
 def variables_of(frame: FrameType) -> Iterator[Any]:
     """A frame's variables. Before Python 3.13, reading them leaves a copy that would keep tensors alive."""
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & 1  # CO_OPTIMIZED
-    if is_copy and not {"locals", "vars"}.isdisjoint(frame.f_code.co_names):
+    if is_copy and _calls_locals(frame.f_code):
         yield {}  # The function may hold that very copy.
         return
     variables = frame.f_locals
@@ -138,3 +140,13 @@ def variables_of(frame: FrameType) -> Iterator[Any]:
     finally:
         if is_copy and frame.f_trace is None:
             variables.clear()
+
+
+@functools.lru_cache(maxsize=1024)
+def _calls_locals(code: CodeType) -> bool:
+    if {"locals", "vars"}.isdisjoint(code.co_names):
+        return False
+    return any(
+        each.opname == "LOAD_GLOBAL" and each.argval in ("locals", "vars")
+        for each in dis.get_instructions(code)
+    )

@@ -1,7 +1,6 @@
 """Follows values through ops, one `Value` for each."""
 
 import os
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -14,10 +13,11 @@ from torchrules._torch.probes import is_recording_program, unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.counting import replaying
 from torchrules.diagnostics._record.direct_calls import DirectCalls
-from torchrules.diagnostics._record.facts import Clearing, GradSwitch, Reading, Run, Site, Value
+from torchrules.diagnostics._record.facts import Clearing, Foreign, GradSwitch, Reading, Run, Site, Value
+from torchrules.diagnostics._record.leaf_ops import Finish, LeafOps
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
-from torchrules.diagnostics._record.naming import name_in_frame
+from torchrules.diagnostics._record.operands import Operands
 from torchrules.diagnostics._record.provenance import Provenance
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
@@ -28,39 +28,10 @@ from torchrules.diagnostics._record.sites import (
     whose_file,
 )
 
-Finish = Callable[[Any], None]
-
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
-#: How far into a nested list the search for tensors goes.
-_MOST_ITEMS = 4096
+_MOST_ESCAPES = 4096
 _MOST_THOROUGH_OPS = 50
-
-
-class Operands:
-    """The tensors among some arguments, and whether anything else there could carry values."""
-
-    __slots__ = ("foreign", "tensors")
-
-    def __init__(self, arguments: Any) -> None:
-        self.tensors: list[Tensor] = []
-        self.foreign: Any = None
-        self._add(arguments, 0)
-
-    def _add(self, items: Any, depth: int) -> None:
-        for item in items:
-            if isinstance(item, Tensor):
-                self.tensors.append(item)
-            elif isinstance(item, float):
-                if item and (depth or not self.foreign):
-                    self.foreign = "data" if depth else "number"
-            elif isinstance(item, list | tuple | dict):
-                if depth < 4:
-                    nested = list(item.values()) if isinstance(item, dict) else item
-                    plain = len(nested) > _MOST_ITEMS and not isinstance(nested[0], Tensor)
-                    self._add(nested[:1] if plain else nested, depth + 1)
-            elif type(item).__module__ == "numpy":
-                self.foreign = "data" if getattr(item, "ndim", 0) else self.foreign or "number"
 
 
 class Tracer:
@@ -75,19 +46,12 @@ class Tracer:
     ) -> None:
         self._schedule = schedule
         self._run = run
-        self._leaves = leaves
         self._values = values
         self._meter = meter
         self._direct = direct
         self._escapes: list[Value] = []
         self._earlier_escapes: dict[Site | None, Value] = {}
-        self._special: dict[str, Callable[..., Finish | None]] = {
-            "grad": self._read_grad,
-            "grad=": self._set_grad,
-            "register_hook": self._register_hook,
-            "requires_grad_": self._set_requires_grad,
-            "requires_grad=": self._set_requires_grad,
-        }
+        self.leaf_ops = LeafOps(run, leaves, values)
 
     def op(
         self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
@@ -98,8 +62,8 @@ class Tracer:
         if replaying.depth or in_backward() or is_recording_program():
             return None
         here = self._values.here
-        if name in self._special:
-            return None if here.applying else self._special[name](args, caller)
+        if name in self.leaf_ops.handlers:
+            return None if here.applying else self.leaf_ops.handlers[name](args, caller)
         arguments = (
             args[1:]
             if name in kinds.SHAPED_LIKE_FIRST
@@ -156,7 +120,7 @@ class Tracer:
                 value = self._values.new_leaf(
                     inner, name, nearest_user_site(caller), parents, stack_from(caller)
                 )
-                value.foreign = operands.foreign and "data"
+                value.foreign = "data" if operands.foreign else None
                 continue
             tracked = inner.requires_grad and torch.is_grad_enabled()
             if tracked not in made:
@@ -182,13 +146,13 @@ class Tracer:
         readings: tuple[Reading, ...] | None,
     ) -> Value | None:
         parents = tuple([source for source in sources if source is not None])
-        foreign = None
+        foreign: Foreign = None
         if self._escapes or self._earlier_escapes:
             foreign = "data" if len(parents) < len(sources) else operands.foreign
         if not (parents or tracked or foreign or name in kinds.RISKY):
             return None
         frame = user_frame(caller)
-        value = self._values.new(name, frame and site_of(frame), parents, tracked)
+        value = self._values.new(name, site_of(frame) if frame else None, parents, tracked)
         value.foreign = foreign
         value.scalar = not output.is_nested and output.numel() == 1
         value.floating = output.is_floating_point() or output.is_complex()
@@ -306,7 +270,7 @@ class Tracer:
 
     def _escape(self, name: str, sources: list[Value | None], caller: FrameType) -> None:
         source = sources[0] if sources else None
-        if source is not None and source.live and len(self._escapes) < _MOST_ITEMS:
+        if source is not None and source.live and len(self._escapes) < _MOST_ESCAPES:
             value = self._values.new(name, nearest_user_site(caller), (source,), False)
             value.stack, value.scalar = stack_from(caller), source.scalar
             self._escapes.append(value)
@@ -344,59 +308,6 @@ class Tracer:
         outputs = [output for output in Operands((result,)).tensors if output.is_floating_point()]
         if outputs and any(map(_has_tangent, operands)) and not any(map(_has_tangent, outputs)):
             self._run.lost_tangents[name] = stack_from(caller)
-
-    def _read_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
-        tensor = args[0]
-        if whose_file(caller.f_code.co_filename) != "user" or not tensor.requires_grad:
-            return None
-        source = self._values.of(tensor)
-        if source is None:
-            return None
-
-        def finish(gradient: Tensor | None) -> None:
-            leaf, site = source.leaf, site_of(caller)
-            if not tensor.is_leaf:
-                if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
-                    self._run.non_leaf_reads.setdefault(site, (source, name_in_frame(tensor, caller)))
-            elif leaf is not None and gradient is None:
-                self._leaves.enlist(leaf).grad_was_missing |= self._run.backward_passes > 0
-            elif leaf is not None and gradient is not None:
-                leaf.grad_read = True
-                if not gradient.requires_grad:
-                    value = self._values.new("grad", site, (), False)
-                    value.gradient_of, value.live, value.stack = leaf, True, stack_from(caller)
-                    self._values.assign(gradient, value)
-
-        return finish
-
-    def _set_grad(self, args: tuple[Any, ...], caller: FrameType) -> None:
-        leaf = self._leaves.table.get(args[0])
-        if leaf is not None and (len(args) < 2 or args[1] is None):
-            by_hand = whose_file(caller.f_code.co_filename) == "user"
-            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes, by_hand)
-
-    def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
-        value = self._values.of(args[0])
-        if value is not None:
-            value.hook = nearest_user_site(caller)
-
-    def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
-        tensor = args[0]
-        if tensor.requires_grad:
-            if len(args) > 1 and not args[1] and (leaf := self._leaves.table.get(tensor)):
-                leaf.frozen_at = nearest_user_site(caller)
-            return None
-        before = self._values.known(tensor)
-
-        def finish(_: Any) -> None:
-            if tensor.requires_grad:
-                parents = () if before is None else before.parents if before.leaf else (before,)
-                value = self._values.new_leaf(
-                    tensor, "requires_grad_", nearest_user_site(caller), parents, stack_from(caller)
-                )
-                value.foreign = "data" if before is None else None
-
-        return finish
 
 
 def _has_tangent(tensor: Tensor) -> bool:

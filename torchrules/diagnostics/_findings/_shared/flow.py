@@ -6,6 +6,7 @@ order, so it errs towards a link: it serves to choose the cause of a symptom tha
 
 import ast
 import functools
+import itertools
 import re
 from collections.abc import Iterable
 
@@ -32,7 +33,9 @@ class Flow:
     def __init__(self, expression: ast.AST | None, sites: list[Site], files: Iterable[str]) -> None:
         """`sites` is where the expression ran, then the calls that it ran inside."""
         self._holders: set[object] = {expression}
-        self._callers = {inner.code.co_name: expression_at(outer) for inner, outer in zip(sites, sites[1:])}
+        self._callers = {
+            inner.code.co_name: expression_at(outer) for inner, outer in itertools.pairwise(sites)
+        }
         self._files = {tree: file for file in files if (tree := tree_of(file))}
         nodes = [node for tree in self._files for node in ast.walk(tree)]
         self._functions: dict[str, list[Function]] = {}

@@ -139,7 +139,8 @@ class History:
     @functools.cached_property
     def _edges(self) -> list[tuple[Value, Value]]:
         """Every (value, parent) where the graph ends, likeliest culprit first."""
-        reached, found = self.during.reached, []
+        reached = self.during.reached
+        found: list[tuple[int, int, Value, Value]] = []
         heap: list[tuple[int, int, int, Value, Value | None]] = [
             (0, -v.serial, 0, v, None) for v in self._start
         ]

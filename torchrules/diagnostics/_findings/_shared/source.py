@@ -42,9 +42,8 @@ def expression_at(site: Site) -> ast.AST | None:
 def definition_of(code: CodeType) -> Function | None:
     tree = tree_of(code.co_filename)
     for node in ast.walk(tree) if tree else ():
-        if isinstance(node, Function) and node.name == code.co_name:
-            if min(each.lineno for each in (node, *node.decorator_list)) == code.co_firstlineno:
-                return node
+        if isinstance(node, Function) and (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+            return node
     return None
 
 

@@ -32,7 +32,8 @@ def starved_leaves(run: Run, fatal: Pass | None) -> dict[Leaf, int]:
             if not leaf.receipts and not any_step and its_turn and run.backward_passes:
                 starved[leaf] = 0
         elif not run.optimizers and (leaf.is_parameter or leaf.grad_was_missing or leaf.receipts > 1):
-            if not leaf.receipts or run.backward_passes - leaf.last_receipt >= LATE_STEPS:
+            absent_for = run.backward_passes - leaf.last_receipt
+            if not leaf.receipts or absent_for >= LATE_STEPS:
                 starved[leaf] = leaf.last_receipt
     return starved
 

@@ -1,0 +1,70 @@
+"""Hears from `Rule`s what the taps hear from plain Functions."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torchrules import _events
+from torchrules._events import Mode
+from torchrules._torch import dynamo_taps
+from torchrules._torch.autograd_graph import in_backward
+from torchrules._torch.probes import is_recording_program, unobserved
+from torchrules.diagnostics._record import switchboard
+from torchrules.diagnostics._record.counting import replaying
+from torchrules.diagnostics._record.listener import Ending, Listener
+from torchrules.diagnostics._record.rule_book import RuleBook
+from torchrules.diagnostics._record.rule_calls import RuleCalls
+from torchrules.diagnostics._record.sites import (
+    nearest_user_site,
+)
+
+
+class RuleObserver(_events.Observer):
+    """A `Rule` is one op to the recorder: it guards its own inside."""
+
+    def __init__(self, listener: Listener, rules: RuleBook, calls: RuleCalls) -> None:
+        self._listener = listener
+        self._rules = rules
+        self._calls = calls
+
+    def call(self, rule: type, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ending = self._contained(self._begin, rule, args, kwargs)
+        if ending is None:
+            return run()
+        try:
+            result = run()
+        except BaseException as error:
+            self._contained(ending, None, error)
+            raise
+        self._contained(ending, result, None)
+        return result
+
+    def _begin(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
+        if switchboard.in_compiled_call() and not is_recording_program() and not in_backward():
+            facts = self._rules.of(rule)
+            if facts.counts.forward == 0:
+                facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
+        return self._calls.apply(rule, args, kwargs, transformed=False)
+
+    def ran(self, rule: type, mode: Mode) -> None:
+        if mode == "vjp" and not replaying.depth:
+            self._contained(self._calls.fired, rule)
+
+    def traced(self, rule: type) -> None:
+        self._contained(self._note_traced, rule)
+
+    def _note_traced(self, rule: type) -> None:
+        self._calls.traced(self._rules.of(rule), dynamo_taps.traced_stack(dynamo_taps.current_translator()))
+
+    def _contained(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with unobserved():
+                return action(*args)
+        except Exception as error:
+            self._listener.failed(error)
+            return None
+
+
+dynamo_taps.never_compile(RuleObserver.call)
+dynamo_taps.never_compile(RuleObserver._contained, nor_callees=True)
+dynamo_taps.never_compile(RuleObserver.ran, nor_callees=True)
