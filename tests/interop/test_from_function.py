@@ -306,6 +306,12 @@ def test_on_each_device(device):
     assert_close(func.vmap(func.jacfwd(from_function(Cube).apply))(x), torch.diag_embed(3 * x**2))
 
 
+def test_batched_cotangents():
+    x = torch.randn(3)
+    jacobian = torch.autograd.functional.jacobian(from_function(Fourth).apply, x, vectorize=True)
+    assert_close(jacobian, torch.diag(4 * x**3))
+
+
 def test_its_module_pickles():
     module = pickle.loads(pickle.dumps(from_function(Cube).module()))
     assert func.grad(module)(torch.tensor(2.0)) == 12

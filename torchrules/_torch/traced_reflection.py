@@ -10,14 +10,13 @@ from typing import Any
 from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
-from torch._dynamo.exc import unimplemented
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchrules._torch import reflection
-from torchrules._torch.compiler import add_guard
+from torchrules._torch.compiler import add_guard, break_graph
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
@@ -240,11 +239,9 @@ def _pop_mode(tx: Any) -> None:
 
 
 def _give_up(what: str) -> None:
-    unimplemented(
-        gb_type="torchrules cannot take a structure apart",
-        context=what,
-        explanation=f"torchrules cannot look into {what} while compiling.",
-        hints=["Pass its tensors on their own."],
+    break_graph(
+        "torchrules cannot take a structure apart",
+        f"torchrules cannot look into {what} while compiling. Pass its tensors on their own.",
     )
 
 

@@ -1,5 +1,6 @@
 """What a rule must do, or not do, whatever its numbers are."""
 
+import itertools
 from typing import Any
 
 import torch
@@ -61,10 +62,15 @@ def is_elementwise(point: Point) -> list[Failure]:
             continue
         order = torch.randperm(primal.numel(), generator=point.generator, device="cpu")
         half = (order % 2 == 0).view(primal.shape).to(primal.device)
-        for changed in (half, ~half):
-            # A value from elsewhere in the tensor is sure to be in the function's domain.
-            other = torch.where(changed, 0.999 * primal[~changed][0], primal)
-            (moved,) = point.subject([other if i == index else x for i, x in enumerate(point.primals)])
+        for changed, far in itertools.product((half, ~half), (False, True)):
+            # A value from elsewhere in the tensor is in the domain. A far one shows even through rounding.
+            other = torch.where(changed, 7 * primal if far else primal[~changed][0], primal)
+            try:
+                (moved,) = point.subject([other if i == index else x for i, x in enumerate(point.primals)])
+            except Exception:
+                if far:
+                    continue
+                raise
             failure = Failure("forward", against="the output before", subject=path)
             if point.tolerance.compare(exact(out), torch.where(changed, out, moved.detach()), failure):
                 failure.cause = (
