@@ -73,7 +73,10 @@ def test_forward_ad_inside_and_outside(backend):
             return forward_ad.unpack_dual(Sin.apply(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
 
     assert_close(compiled(inside, backend)(X), 2 * X.cos())
-    outside = compiled(lambda x: Sin.apply(x) * 3, backend)
+    # From 2.14 torch runs a function on dual tensors uncompiled, which fullgraph=True forbids.
+    outside = torch.compile(
+        lambda x: Sin.apply(x) * 3, backend=backend, fullgraph=torch.__version__ < (2, 14)
+    )
     outside(X)
     with forward_ad.dual_level():
         tangent = forward_ad.unpack_dual(outside(forward_ad.make_dual(X, torch.ones_like(X)))).tangent
@@ -274,6 +277,7 @@ def test_a_forward_that_cannot_be_traced_breaks_the_graph(forward):
     assert counter.frame_count == 2
 
 
+@pytest.mark.skipif(torch.__version__ >= (2, 14), reason="torch no longer compiles for dual tensors")
 def test_dual_tensors_from_outside_are_refused_on_inductor():
     with forward_ad.dual_level(), pytest.raises(RuleError, match="inside the compiled function"):
         torch.compile(lambda x: Sin.apply(x) * 2)(forward_ad.make_dual(X, X))

@@ -1,5 +1,6 @@
 """The `autograd.Function` that puts a primitive into the graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,21 +14,28 @@ from torchrules._torch.functorch import unwrap_if_dead
 from torchrules._torch.reflection import traced_whole_or_not_at_all
 
 
-class _NodeMeta(type(torch.autograd.Function)):  # type: ignore[misc]
+class _FacadeMeta(type(torch.autograd.Function)):  # type: ignore[misc]
     """Dynamo bypasses the `apply` of any class whose metaclass is exactly autograd's."""
 
 
-def make_function(name: str, rule: type | None, **methods: Any) -> type[torch.autograd.Function]:
-    """A Function whose nodes are called `<name>Backward`. Its forward only adopts finished results."""
+def make_attach(name: str, rule: type | None, **methods: Any) -> Callable[..., Any]:
+    """Gives finished results a node called `<name>Backward`: `attach((primitive, results), *inputs)`."""
     methods = {"forward": _adopt, "backward": _backward, "jvp": _jvp, **methods}
-    members = {key: staticmethod(method) for key, method in methods.items()}
-    function: type[torch.autograd.Function] = _NodeMeta(
-        name, (torch.autograd.Function,), {**members, "rule": rule, "_generated_by_torchrules": True}
+    return eager.node_maker(
+        name, {**{key: staticmethod(method) for key, method in methods.items()}, **_marks(rule)}
     )
-    if rule is not None:
-        function.__module__, function.__qualname__ = rule.__module__, f"{rule.__qualname__}.function"
-    eager.shorten_backward(function)
-    return function
+
+
+def make_facade(rule: type, apply: Callable[..., Any]) -> type[torch.autograd.Function]:
+    """`MyRule.function`."""
+    names = {"__module__": rule.__module__, "__qualname__": f"{rule.__qualname__}.function"}
+    members = {"apply": staticmethod(apply), **names, **_marks(rule)}
+    return _FacadeMeta(rule.__name__, (torch.autograd.Function,), members)
+
+
+def _marks(rule: type | None) -> dict[str, Any]:
+    """How the doctor tells these from the user's own Functions."""
+    return {"rule": rule, "_generated_by_torchrules": True}
 
 
 def pulled_back(

@@ -15,7 +15,7 @@ from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.definition import Definition
 from torchrules._rule.exported import apply_as_op
 from torchrules._rule.generated import execute
-from torchrules._rule.nodes import make_function
+from torchrules._rule.nodes import make_attach, make_facade
 from torchrules._rule.slots import Slot, take
 from torchrules._rule.specialised import specialise
 from torchrules._rule.staleness import Snapshot
@@ -42,8 +42,8 @@ class Runner:
         # Shared with the runner that this replaces, so that an earlier alias of `apply` follows the change.
         self.namespace: dict[str, Any] = replaces.namespace if replaces else {}
         self.apply = self._generate_apply()
-        self.function = make_function(definition.name, definition.rule, apply=self.apply)
-        self.attach = eager.unchecked_apply(self.function)
+        self.function = make_facade(definition.rule, self.apply)
+        self.attach = make_attach(definition.name, definition.rule)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()  # A class that is pickled by value compiles itself again.

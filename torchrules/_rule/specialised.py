@@ -22,7 +22,7 @@ from torchrules._rule.definition import Definition
 from torchrules._rule.dispatch import adopt
 from torchrules._rule.generated import execute
 from torchrules._rule.invoke import changed_in_place, explain_failure
-from torchrules._rule.nodes import make_function, pulled_back
+from torchrules._rule.nodes import make_attach, pulled_back
 from torchrules._rule.record import ONE_TENSOR
 from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
 from torchrules._rule.written import Needs, Written, vjp_from_partials
@@ -100,8 +100,9 @@ def specialise(
     }
     execute(f"{definition.name}.apply", source, namespace)
     backward = traced_whole_or_not_at_all(namespace["backward"])
-    function = make_function(definition.name, definition.rule, forward=namespace["record"], backward=backward)
-    namespace["attach"] = eager.unchecked_apply(function)
+    namespace["attach"] = make_attach(
+        definition.name, definition.rule, forward=namespace["record"], backward=backward
+    )
     return traced_whole_or_not_at_all(namespace["apply"])  # type: ignore[no-any-return]
 
 

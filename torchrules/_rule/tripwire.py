@@ -8,17 +8,16 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.deferred import fail_when_run
 from torchrules._rule.dispatch import bind
-from torchrules._rule.nodes import make_function
+from torchrules._rule.nodes import make_attach
 from torchrules._rule.primitive import Primitive, Seeds
 from torchrules._rule.slots import meta_of
 from torchrules._torch.compiler import tracing
-from torchrules._torch.eager import unchecked_apply
 
 
 class Tripwire(Primitive):
     """A zero that depends on its inputs, and whose derivative is an error."""
 
-    attach = staticmethod(unchecked_apply(make_function("HigherDerivativeRefused", None)))
+    attach = staticmethod(make_attach("HigherDerivativeRefused", None))
 
     def __init__(self, name: str, error: Callable[[], RuleError]) -> None:
         self.name = name

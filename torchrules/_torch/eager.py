@@ -25,14 +25,15 @@ IS_VIEW_SOURCE = "{}._base is not None"
 DUAL_LEVEL_SOURCE = "forward_ad._current_level >= 0"
 
 
-def unchecked_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python layer, which refuses to run under torch.func."""
+#: The base of `autograd.Function`, which acts at the innermost level only and knows nothing of torch.func.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+
+
+def node_maker(name: str, members: dict[str, Any]) -> Callable[..., Any]:
+    """The `apply` of a new Function, with no Python of torch's around its forward or its backward."""
+    function: Any = type(name, (SingleLevelFunction,), members)
+    function._backward_cls.apply = function.backward
     return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
-
-
-def shorten_backward(function: type[torch.autograd.Function]) -> None:
-    """Have the engine call `function.backward` with no Python frame in between."""
-    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
 
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:

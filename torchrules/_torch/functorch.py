@@ -133,8 +133,8 @@ class StandIns:
                 _C._jvp_increment_nesting()
 
     def __exit__(self, *error: object) -> None:
-        if self._top:
-            _C.pop_dynamic_layer_stack_and_undo_to_depth(0)
+        for level in range(self._top, 0, -1):
+            exit_vmap() if level in self._batch_sizes else _C._jvp_decrement_nesting()
 
 
 class ReverseLevel:
