@@ -1,4 +1,5 @@
 import gc
+import sys
 import threading
 import tracemalloc
 
@@ -331,6 +332,7 @@ def test_memory_is_flat_over_a_long_run(trace_all, steps):
             tracemalloc.start()
         elif passes in (2 * steps, 3 * steps):
             gc.collect()
+            sys._clear_type_cache()  # It holds on to attribute names that torch made, up to a fixed number.
             sizes.append(tracemalloc.get_traced_memory()[0])
 
     def run():
@@ -391,3 +393,55 @@ def test_the_parameter_that_stops_ddp_is_named():
     assert (finding.code, finding.severity) == ("unused-parameter", "error")
     assert finding.subjects == ["model.module.spare.weight", "model.module.spare.bias"]
     assert finding.location.line == line_of(Net.__init__) + 2
+
+
+def test_a_rule_that_cannot_be_traced_is_unstable():
+    class Peak(Rule):
+        @staticmethod
+        def forward(x):
+            return x / x.max().item()
+
+        @staticmethod
+        def partials():
+            return 1
+
+    def loss(x):
+        return Peak.apply(x.exp()).sum()
+
+    torch.compiler.reset()
+    report, error = examine(
+        lambda: torch.compile(loss, backend="eager")(torch.ones(2, requires_grad=True)).backward()
+    )
+    assert error is None
+    assert [(each.code, each.location.line) for each in report.findings] == [
+        ("graph-break", line_of(loss) + 1)
+    ]
+
+
+@pytest.mark.parametrize("changing", ["attribute", "option", "shape"])
+def test_a_rule_is_blamed_only_for_the_recompiles_that_it_causes(changing):
+    class Scale(Rule):
+        surrogate, slope = True, 1
+
+        @staticmethod
+        def forward(x, *, factor):
+            return x * factor
+
+        @staticmethod
+        def partials():
+            return Scale.slope
+
+    def run():
+        loss = torch.compile(
+            lambda x, factor: Scale.apply(x, factor=factor).sum(), backend="eager", dynamic=False
+        )
+        for step in range(2, 7):
+            if changing == "attribute":
+                Scale.slope = step
+            x = torch.ones(step if changing == "shape" else 2, requires_grad=True)
+            loss(x, step if changing == "option" else 2).backward()
+
+    torch.compiler.reset()
+    report, error = examine(run)
+    assert error is None
+    assert codes(report) == ([] if changing == "shape" else ["recompiles"])

@@ -1,7 +1,7 @@
 """Listening to Dynamo without changing what it compiles. Importing this does not import Dynamo."""
 
 import sys
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -92,3 +92,12 @@ def compilation_number() -> int:
 def plain_path(path: str) -> str:
     """A module's dotted name, without the level that `torch.compile` adds."""
     return path.replace("._orig_mod", "")
+
+
+def is_disabled(frame: FrameType | None) -> bool:
+    """Whether this frame of a compiled call runs under `torch.compiler.disable`."""
+    while frame is not None and not is_compiled_entry(frame.f_code):
+        if frame.f_code.co_name == "_fn" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
+            return True
+        frame = frame.f_back
+    return False

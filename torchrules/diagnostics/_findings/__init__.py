@@ -104,8 +104,8 @@ _OTHERS = (
     cotangent_mutated,
     backward_disagrees,
     second_order_wrong,
-    graph_break,
     recompiles,
+    graph_break,
     gradient_dtype,
     no_backward,
 )

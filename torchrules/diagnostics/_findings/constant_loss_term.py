@@ -54,10 +54,29 @@ def _cut_in(term: Value, total: Value, during: Pass, case: Case) -> Cut | None:
         or (cut.guessed and not term.foreign)
     ):
         return None
-    # `loss + (other - loss).detach()` and running means change the value that is reported, on purpose.
+    # Added element by element, a constant is usually a target or an offset, unless it went round by Python.
+    if not (term.scalar and total.scalar) and not any(value in during.escapes for value in cut.path):
+        return None
+    return None if _only_sets_the_value(cut, during) or _is_a_shift(cut, during, case) else cut
+
+
+def _only_sets_the_value(cut: Cut, during: Pass) -> bool:
+    """`hard + soft - soft.detach()` and running means change the number that is reported, on purpose."""
+    terms = {value for value in spine(during) if not value.leaf}
+    if any(not terms.isdisjoint(term.parents) for term, _ in constant_terms(during) if not term.tracked):
+        return True
     scalars = ancestry([cut.source], lambda value, _: value.scalar)
-    earlier = {value for value in spine(during) if value.serial < cut.value.serial and not value.leaf}
-    return cut if earlier.isdisjoint(scalars) else None
+    return any(value in terms and value.serial < cut.value.serial for value in scalars)
+
+
+def _is_a_shift(cut: Cut, during: Pass, case: Case) -> bool:
+    """A stable log-sum-exp subtracts the maximum inside, and adds it back outside."""
+    inside = during.reached - set(spine(during))
+    return any(
+        cut.value in value.parents or (value.foreign == "number" and case.links.connects(cut.value, value))
+        for value in inside
+        if "sub" in value.op
+    )
 
 
 def _is_users(value: Value) -> bool:

@@ -13,6 +13,7 @@ from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Site, Value, u
 
 
 def check(case: Case) -> Iterator[Finding]:
+    yield from _called_as_an_object(case)
     found: dict[tuple[RuleFacts, Site | None], set[Leaf]] = {}
     for during in case.passes:
         inside: dict[tuple[RuleFacts, Site | None], list[Value]] = {}
@@ -23,7 +24,7 @@ def check(case: Case) -> Iterator[Finding]:
             behind = ancestry([parent for value in values for parent in value.parents], is_connected)
             found.setdefault(key, set()).update(filter(None, (during.asked.get(v) or v.leaf for v in behind)))
     for rule in case.rules if case.run.backward_passes else ():
-        for call in [rule.inlined] if rule.inlined else _silent_calls(rule):
+        for call in [rule.inlined] if rule.inlined else _silent_calls(rule, case):
             found.setdefault((rule, call), set(case.run.leaves if rule.inlined else ()))
     for (rule, site), leaves in found.items():
         if rule.whose == "torch" or not rule.has_derivative:
@@ -47,16 +48,35 @@ def check(case: Case) -> Iterator[Finding]:
         )
 
 
-def _silent_calls(rule: RuleFacts) -> list[Site]:
+def _called_as_an_object(case: Case) -> Iterator[Finding]:
+    crash = case.run.crash
+    if crash is not None and "Legacy autograd function" in crash.message:
+        place = locate(user_site(crash.stack), "this calls an instance")
+        yield CAUSE.finding(
+            [], "a Function is called as an object", "call the class's apply, and make no instance", place
+        )
+
+
+def _silent_calls(rule: RuleFacts, case: Case) -> list[Site]:
     """A forward that hands back its argument runs no op, so only the reading of the attribute shows."""
-    function = definition_of(rule.methods["forward"]) if rule.fetched and "forward" in rule.methods else None
+    mentions = [module.mention for module in case.run.modules if module.calls and module.mention]
+    on_instance = [each.site for each in mentions if each.rule is rule and _reads_forward(each.site)]
+    sites = rule.fetched or (on_instance if rule.counts.forward == 0 else [])
+    function = definition_of(rule.methods["forward"]) if sites and "forward" in rule.methods else None
     if function is None:
         return []
     arguments = {each.arg for each in function.args.args}
     returned = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
     if not any(isinstance(each, ast.Name) and each.id in arguments for each in returned):
         return []
-    return [site for site in rule.fetched if rule.counts.forward == 0 or _is_called(expression_at(site))]
+    return [site for site in sites if rule.counts.forward == 0 or _is_called(expression_at(site))]
+
+
+def _reads_forward(site: Site) -> bool:
+    statement = expression_at(site)
+    return statement is not None and any(
+        getattr(node, "attr", None) == "forward" for node in ast.walk(statement)
+    )
 
 
 def _is_called(node: ast.AST | None) -> bool:

@@ -25,7 +25,9 @@ def check(case: Case) -> Iterator[Finding]:
         values = case.history(during).values
         if not any(value.derivative or value.op == "grad" for value in values):
             continue
-        constants = [each for term, _ in constant_terms(during) for each in _gradients_in([term])]
+        constants = [
+            each for term, _ in constant_terms(during) if term.scalar for each in _gradients_in([term])
+        ]
         for gradient in (*constants, *_mixed_in(values)):
             hint = (
                 _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)"

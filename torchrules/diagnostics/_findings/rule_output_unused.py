@@ -30,7 +30,7 @@ def check(case: Case) -> Iterator[Finding]:
             if not asked and (unfinished or not any(map(case.is_trained, behind))):
                 continue
             case.claimed.update([rule, *(leaf for leaf in behind if leaf in case.starved)])
-            logged = only_read and _escapes(call, case) and not asked
+            logged = only_read and _escapes(call, case) and not asked and not call.in_training
             yield CAUSE.finding(
                 [rule.name],
                 f"{rule.name}'s derivative does not run: its output never reaches a loss",

@@ -82,15 +82,16 @@ def _reader(module: ModuleFacts, case: Case) -> Value | None:
 
 
 def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame | None:
-    if not parent.calls or parent.whose != "user" or case.run.cut_short:
+    in_list = parent.container == "list" and any(child.calls for child in parent.children)
+    holder, attribute = (parent.parent, parent.attribute) if in_list else (parent, module.attribute)
+    if holder is None or not holder.calls or holder.whose != "user" or case.run.cut_short:
         return None
-    made, used = attribute_uses(parent.cls, module.attribute)
+    made, used = attribute_uses(holder.cls, attribute)
     if made is None:
         return None
-    excuse = "the code that would call it may be switched off on purpose" if used else None
-    return Blame(
-        made, f"call self.{module.attribute} in forward", excuse=excuse, message="it is never called"
-    )
+    optional = holder.branches if in_list else used
+    excuse = "the code that would call it may be switched off on purpose" if optional else None
+    return Blame(made, "call it in forward", excuse=excuse, message="it is never called")
 
 
 CAUSE = Cause(

@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._shared.attributes import attribute_uses
 from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Blame, Cause
+from torchrules.diagnostics._findings._shared.history import ancestry
 from torchrules.diagnostics._findings._shared.source import definition_of, locate
 from torchrules.diagnostics._findings._shared.starvation import is_wanted
 from torchrules.diagnostics._findings._shared.wording import born_at, leaf_names, phrase
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_site
+from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Value, user_site
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -64,12 +65,13 @@ def _idle_part(leaf: Leaf) -> ModuleFacts | None:
 
 def _blame(leaf: Leaf, part: ModuleFacts | None, case: Case) -> Blame:
     owner, born = leaf.owner, born_at(leaf, "it is made here")
-    if (
-        part is None
-        and owner is not None
-        and owner.calls
-        and not any(each.receipts for m in owner.family() for each in m.leaves)
-    ):
+    fed = owner is not None and any(each.receipts for module in owner.family() for each in module.leaves)
+    if count := _used_as_an_integer(leaf, case):
+        hint = "an index or a count has no derivative: weight by a smooth mask instead"
+        blame = Blame(
+            locate(count.site, "the graph is cut here"), hint, [born], message="it is used as an integer"
+        )
+    elif part is None and owner is not None and owner.calls and not fed:
         blame = Blame(
             locate(owner.call_site, "this result does not reach the loss"),
             "use the result in the loss, or freeze the layer",
@@ -95,6 +97,13 @@ def _blame(leaf: Leaf, part: ModuleFacts | None, case: Case) -> Blame:
     ):
         blame.excuse = "the run ended early, and a later step might have used it"
     return blame
+
+
+def _used_as_an_integer(leaf: Leaf, case: Case) -> Value | None:
+    integers = (escape for escape in case.passes[-1].escapes if escape.op == "__int__")
+    return next(
+        (escape for escape in integers if any(each.leaf is leaf for each in ancestry([escape]))), None
+    )
 
 
 def _may_be_optional(holder: ModuleFacts, attribute: str, case: Case) -> str | None:

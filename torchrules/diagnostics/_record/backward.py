@@ -72,7 +72,9 @@ class Backward:
         #: A leaf far from the loss, which a NaN born anywhere on the way would reach.
         self._sentinel: Callable[[], Tensor | None] = lambda: None
         self._known_spoiled = False
-        self._derivatives = self._derivatives_before = 0
+        #: How many custom derivatives the last pass ran.
+        self._derivatives: int | None = None
+        self._derivatives_before = 0
 
     def begin(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool

@@ -233,7 +233,11 @@ class ModuleFacts:
     children: list[ModuleFacts] = field(default_factory=list)
     leaves: list[Leaf] = field(default_factory=list)
     container: Literal["list", "dict"] | None = None
+    #: It was in training mode during some backward pass.
     training: bool = True
+    mode_is_known: bool = False
+    #: Its mode at its latest call.
+    called_in_training: bool = False
     #: The epochs in which it was seen to be called; `None` if its calls cannot be seen.
     calls: set[int] | None = field(default_factory=set)
     call_site: Site | None = None
@@ -319,6 +323,8 @@ class RuleCall:
     #: By position; `None` for an argument that is not a tensor with a known origin.
     inputs: list[Value | None]
     grad_off: GradSwitch | None
+    #: It was applied by a module in training mode.
+    in_training: bool = False
     #: Tensors inside a list, tuple or dict, where autograd does not look.
     hidden: list[Value] = field(default_factory=list)
     #: Tensors that `forward` used without being given them, each with the line that did.

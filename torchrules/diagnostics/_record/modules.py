@@ -35,6 +35,7 @@ class Modules:
         if facts is None:
             cls = type(module)
             facts = ModuleFacts(cls, self._owners.get(cls) or self._owners.setdefault(cls, whose_class(cls)))
+            facts.training = module.training
             facts.is_program = is_program(module)
             if isinstance(module, nn.ModuleDict | nn.ParameterDict):
                 facts.container = "dict"
@@ -50,10 +51,16 @@ class Modules:
 
     def called(self, module: nn.Module, site: Site | None) -> ModuleFacts:
         facts = self.of(module)
-        facts.call_site = site
+        facts.call_site, facts.called_in_training = site, module.training
         if facts.calls is not None and len(facts.calls) < _MOST_EPOCHS:
             facts.calls.add(self._run.backward_passes)
         return facts
+
+    def note_modes(self) -> None:
+        """Call at a backward pass. What counts is the mode in training, not at the script's end."""
+        for module, facts in self.table.items():
+            if not facts.mode_is_known or module.training:
+                facts.training, facts.mode_is_known = module.training, True
 
     def ran_directly(self, module: nn.Module) -> None:
         self.of(module).ran_directly = True
@@ -70,7 +77,6 @@ class Modules:
 
     def _survey(self, module: nn.Module) -> list[nn.Module]:
         facts = self.of(module)
-        facts.training = module.training
         facts.children, facts.leaves = [], []
         related = []
         for name, child in module.named_children():

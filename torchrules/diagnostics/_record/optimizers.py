@@ -16,6 +16,8 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Scripts that make an optimizer for every task must not fill the memory.
 MOST_OPTIMIZERS = 256
+#: While all is well and passes are not checked, the gradients are looked at in one step of this many.
+INSPECT_EVERY = 3
 _MOST_DISCARDS = 64
 
 
@@ -119,6 +121,8 @@ class Optimizers:
         facts.steps += 1
         if passes - previous > facts.longest_pause:
             facts.longest_pause = passes - previous
+        if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
+            return
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)

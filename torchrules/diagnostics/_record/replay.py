@@ -83,6 +83,10 @@ class Replay:
 
         def finish(result: Any, error: BaseException | None) -> None:
             if error is None:
+                # A write through `.data` leaves the version alone.
+                rule.mutated_cotangent |= not all(
+                    map(_is_unchanged, _snapshot(given), sample.cotangents or ())
+                )
                 sample.gradients = _snapshot(result if isinstance(result, tuple) else (result,))
                 self._samples[rule].kept.append(sample)
 
@@ -126,3 +130,10 @@ def _snapshot(items: Any) -> list[Any]:
             else item
             for item in items
         ]
+
+
+def _is_unchanged(now: Any, before: Any) -> bool:
+    if not isinstance(now, Tensor) or now.layout is not torch.strided:
+        return True
+    with Invisible():
+        return torch.allclose(now, before, rtol=0, atol=0, equal_nan=True)

@@ -60,6 +60,7 @@ class RuleBook:
             cls: Any = (
                 named.__self__ if isinstance(named, types.MethodType | types.BuiltinMethodType) else named
             )
+            cls = type(cls) if issubclass(type(cls), torch.autograd.Function) else cls
             site = site_at(function.__code__, line)
             if is_rule_class(cls):
                 rule = self.of(cls)

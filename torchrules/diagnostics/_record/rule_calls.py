@@ -106,6 +106,7 @@ class RuleCalls:
         grad_off = None if torch.is_grad_enabled() else values.here.grad_off or GradSwitch(None, "no_grad")
         inputs = [values.of(arg) if isinstance(arg, Tensor) else None for arg in args]
         call = RuleCall(self._rules.of(cls), current_stack(), inputs, grad_off)
+        call.in_training = values.here.module is not None and values.here.module.called_in_training
         call.dtypes = [arg.dtype if isinstance(arg, Tensor) else None for arg in args]
         nested = Operands([arg for arg in args if not isinstance(arg, Tensor)]).tensors
         call.hidden = [value for tensor in nested if (value := values.of(tensor))]

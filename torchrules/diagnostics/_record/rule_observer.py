@@ -16,6 +16,7 @@ from torchrules.diagnostics._record.rule_book import RuleBook
 from torchrules.diagnostics._record.rule_calls import RuleCalls
 from torchrules.diagnostics._record.sites import (
     nearest_user_site,
+    user_frame,
 )
 
 
@@ -42,7 +43,9 @@ class RuleObserver(_events.Observer):
     def _begin(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
         if switchboard.in_compiled_call() and not is_recording_program() and not in_backward():
             facts = self._rules.of(rule)
-            if facts.counts.forward == 0:
+            if not (
+                facts.graph_break or facts.retraced or dynamo_taps.is_disabled(user_frame(sys._getframe()))
+            ):
                 facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
         return self._calls.apply(rule, args, kwargs, transformed=False)
 

@@ -33,6 +33,7 @@ class Survey:
         if self._taken < _MOST_SURVEYS and (self._taken < 2 or self._modules.grown or unnamed):
             self._taken += 1
             self.take(reversed(list(frames_from(sys._getframe()))), check.inputs)
+            self._modules.note_modes()
 
     def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Any]] = ()) -> None:
         """Frames go from the outermost in."""

@@ -11,11 +11,13 @@ _SCALINGS = frozenset(
 )
 
 
-def spine(during: Pass) -> list[Value]:
-    """The loss, and the scalars that it is a weighted sum of."""
+def spine(during: Pass, *, per_sample: bool = False) -> list[Value]:
+    """The loss, and the scalars that it is a weighted sum of; if `per_sample`, vectors of losses too."""
 
     def is_term(value: Value, parent: Value) -> bool:
-        if not is_connected(value, parent) or not (parent.scalar or parent.op in ("stack", "cat")):
+        if not is_connected(value, parent) or not (
+            per_sample or parent.scalar or parent.op in ("stack", "cat")
+        ):
             return False
         return value.op in _SUMS or (
             value.op in _SCALINGS and sum(each.tracked for each in value.parents) == 1
@@ -27,11 +29,11 @@ def spine(during: Pass) -> list[Value]:
 def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
     """Terms that pass no gradient on, each with its sum. Where the term is a Python number, both are the sum."""
     found = []
-    for value in spine(during):
-        if value.op in _SUMS:
+    for value in spine(during, per_sample=True):
+        if value.op in _SUMS and (value.scalar or "sub" not in value.op):
             if value.foreign:
                 found.append((value, value))
-            found += [(term, value) for term in value.parents if term.scalar and _is_constant(term)]
+            found += [(term, value) for term in value.parents if _is_constant(term)]
     return found
 
 

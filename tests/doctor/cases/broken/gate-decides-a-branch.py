@@ -1,0 +1,24 @@
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Linear(4, 1)
+        self.body = nn.Linear(4, 1)
+
+    def forward(self, x):
+        if self.gate(x).mean() > 0:
+            x = x.tanh()
+        return self.body(x)
+
+
+model = Net()
+opt = torch.optim.Adam(model.parameters())
+for x in torch.randn(6, 8, 4):
+    opt.zero_grad()
+    model(x).square().mean().backward()
+    opt.step()
