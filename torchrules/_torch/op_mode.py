@@ -80,7 +80,7 @@ class OpMode(TorchFunctionMode):
 
     def _decline_return(self) -> None:
         """Torch pops a mode while it runs and then pushes it back: drop that one push."""
-        push: Any = torch.overrides._push_mode
+        push = torch.overrides._push_mode
         if self._thread != threading.get_ident() or push is not _PUSH:
             return
 
@@ -89,12 +89,12 @@ class OpMode(TorchFunctionMode):
                 torch.overrides._push_mode = push
                 self.installed = False
             else:
-                push(mode)
+                _PUSH(mode)
 
         torch.overrides._push_mode = push_others
 
 
-_PUSH = torch.overrides._push_mode
+_PUSH: Any = torch.overrides._push_mode
 
 
 def _pop_all() -> list[Any]:

@@ -174,6 +174,8 @@ class RuleCalls:
                     rule.backward_left_graph |= not any(each.requires_grad for each in returned)
             if check is not None:
                 check.rules.add(rule)
+            # The nodes of a pass inside this one are gone by the time this one ends.
+            if check is not None and check.graph is not None and node in check.graph.numbers:
                 check.returned.append((node, rule, [_summary(each) for each in results]))
 
         return finish

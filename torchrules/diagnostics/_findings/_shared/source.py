@@ -42,9 +42,13 @@ def expression_at(site: Site) -> ast.AST | None:
 def definition_of(code: CodeType) -> Function | None:
     tree = tree_of(code.co_filename)
     for node in ast.walk(tree) if tree else ():
-        if isinstance(node, Function) and (node.decorator_list or [node])[0].lineno == code.co_firstlineno:
+        if isinstance(node, Function) and _first_line(node) == code.co_firstlineno:
             return node
     return None
+
+
+def _first_line(function: Function) -> int:
+    return function.decorator_list[0].lineno if function.decorator_list else function.lineno
 
 
 def class_around(code: CodeType) -> ast.ClassDef | None:
