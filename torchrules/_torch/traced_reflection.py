@@ -96,6 +96,11 @@ def _evaluate(tx: Any, function: Any, *args: Any) -> Any:
     return function.get_function()(*examples)
 
 
+def _attribute(tx: Any, obj: Any, name: str) -> Any:
+    read = getattr(obj, "var_getattr", None) or obj.tp_getattro_impl  # Renamed in 2.14.
+    return read(tx, name)
+
+
 def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
     if not isinstance(obj, variables.UserDefinedObjectVariable):
         if isinstance(obj, variables.TupleVariable):
@@ -110,7 +115,7 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
         if name in skipped:
             continue
         if name in slots or isinstance(obj, variables.UnspecializedNNModuleVariable):
-            found[name] = obj.var_getattr(tx, name)
+            found[name] = _attribute(tx, obj, name)
         else:
             source = obj.source and DictGetItemSource(AttrSource(obj.source, "__dict__"), name)
             found[name] = VariableTracker.build(tx, value, source)
@@ -219,7 +224,7 @@ def _split_method(tx: Any, method: Any) -> Any:
     if isinstance(method, variables.GetAttrVariable):
         return method.name, method.obj
     if isinstance(method, variables.UserDefinedObjectVariable) and _type_of(method) is types.MethodType:
-        return method.var_getattr(tx, "__func__"), method.var_getattr(tx, "__self__")
+        return _attribute(tx, method, "__func__"), _attribute(tx, method, "__self__")
     if isinstance(getattr(getattr(method, "value", None), "__self__", None), Tensor):
         _give_up("a tensor's method that was looked up outside the compiled code")
     return None, None
