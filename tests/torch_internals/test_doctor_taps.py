@@ -46,13 +46,14 @@ def test_backward_and_grad_share_one_entry_to_the_engine(monkeypatch):
 
 
 def test_apply_passes_through_the_base_class_or_torch_func(monkeypatch):
-    direct, alias = [], Square.apply
+    direct, earlier = [], Square.apply
     tap = classmethod(lambda cls, *args: direct.append(cls) or tap_points.native_apply(cls)(*args))
     monkeypatch.setattr(*tap_points.APPLY, tap, raising=False)
     transformed, func_grad = (
         spy(monkeypatch, tap_points.TRANSFORMED_APPLY),
         spy(monkeypatch, tap_points.FUNC_GRAD),
     )
+    alias = earlier if tap_points.SEES_EARLIER_ALIASES else Square.apply
     alias(torch.ones(()))
     assert (direct, transformed) == ([Square], [])
     torch.func.grad(alias)(torch.ones(()))
@@ -63,7 +64,8 @@ def test_apply_passes_through_the_base_class_or_torch_func(monkeypatch):
 def test_nodes_are_numbered_in_order_and_know_their_function():
     x = torch.ones(2, requires_grad=True)
     first = autograd_graph.next_node_number()
-    node = Square.apply(x).grad_fn
+    out = Square.apply(x)
+    node = out.grad_fn
     assert autograd_graph.node_number(node) == first == autograd_graph.next_node_number() - 1
     assert autograd_graph.function_of(node) is Square
     assert autograd_graph.leaf_of(node.next_functions[0][0]) is x

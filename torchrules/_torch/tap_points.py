@@ -8,12 +8,15 @@ import torch._functorch.eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
 
+from torchrules._torch.eager import SingleLevelFunction
+
 Point = tuple[Any, str]
 
 #: Beneath both `backward` and `grad`.
 ENGINE: Point = torch.autograd, "_engine_run_backward"
-#: `Function.apply` ends here by `super()`, so aliases made earlier do too.
-APPLY: Point = function._SingleLevelFunction, "apply"
+#: Until torch 2.14 `Function.apply` is Python, and ends in its base by `super()`, so earlier aliases do too.
+SEES_EARLIER_ALIASES = isinstance(vars(function.Function)["apply"], classmethod)
+APPLY: Point = SingleLevelFunction if SEES_EARLIER_ALIASES else function.Function, "apply"
 #: Where `Function.apply` goes instead under `torch.func`.
 TRANSFORMED_APPLY: Point = function, "custom_function_call"
 #: Skips the engine when the output has no graph, and returns zeros.
@@ -27,7 +30,7 @@ GRAD_MODE_DECORATOR = "decorate_context"
 
 
 def native_apply(cls: Any) -> Any:
-    return super(function._SingleLevelFunction, cls).apply
+    return super(SingleLevelFunction, cls).apply
 
 
 def forward_hooks(of: torch.nn.Module) -> list[Any]:

@@ -8,11 +8,12 @@ import torch
 from torchrules._torch.autograd_graph import function_of, written_function
 from torchrules._torch.op_mode import STAND_IN
 from torchrules._torch.tap_points import TRANSFORM_FILES
+from torchrules.diagnostics._record import function_taps
 from torchrules.diagnostics._record.facts import Crash
 from torchrules.diagnostics._record.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import site_at, whose_file
 
-_FUNCTION_FILE = torch.autograd.function.__file__
+_APPLY_FILES = (torch.autograd.function.__file__, function_taps.__file__)
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
@@ -30,7 +31,7 @@ def describe_crash(error: BaseException, rules: RuleBook) -> Crash:
             sites.append(site_at(code, entry.tb_lineno, entry.tb_lasti))
         path = code.co_filename.replace("\\", "/")
         crash.under_transform |= any(part in path for part in TRANSFORM_FILES)
-        if code.co_filename == _FUNCTION_FILE and code.co_name.startswith("apply"):
+        if code.co_filename in _APPLY_FILES and code.co_name.startswith("apply"):
             owner = frame.f_locals.get(code.co_varnames[0])
             cls = written_function(owner) if isinstance(owner, type) else function_of(owner)
             if cls is not None:

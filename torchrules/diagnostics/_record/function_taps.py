@@ -7,7 +7,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from torchrules._events import Mode
-from torchrules._torch import dynamo_taps, tap_points
+from torchrules._torch import dynamo_taps, functorch, tap_points
 from torchrules._torch.autograd_graph import function_of
 from torchrules._torch.dynamo_taps import never_compile
 from torchrules.diagnostics._record.listener import around, begin, end
@@ -35,7 +35,7 @@ def _tap_apply(_: None) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         native = tap_points.native_apply(cls)
-        if _thread.lowering is cls or not is_written(cls):
+        if _thread.lowering is cls or functorch.depth() or not is_written(cls):
             return native(*args, **kwargs)
         return around(begin("function", cls, (*args, *kwargs.values()), False), native, *args, **kwargs)
 
