@@ -147,7 +147,8 @@ def _split_module(tx: Any, module: Any) -> Any:
 
 
 def _add_empty_tables(tx: Any, module: Any, names: Any) -> None:
-    make = functools.partial(variables.ConstDictVariable, user_cls=collections.OrderedDict)
+    before_2_14 = functools.partial(variables.ConstDictVariable, user_cls=collections.OrderedDict)
+    make = getattr(variables.dicts, "OrderedDictVariable", before_2_14)
     tables = {name: make({}, mutation_type=ValueMutationNew()) for name in names.as_python_constant()}
     _set_attributes(tx, module, _symbolic(tables))
 
