@@ -19,6 +19,11 @@ folder in `diagnostics/` has a broken script, its report and the fixed script.
 
 An error or a warning needs a symptom that the doctor saw, such as a parameter that is being trained and gets no
 gradient. What may be deliberate is a note, which does not change the exit status.
+
+The first backward passes are traced op by op. After that the doctor only watches for symptoms, and traces again
+when one appears or the graph changes. A finding about a step that was not traced says "probable", and
+`--trace all` makes it certain. Tracing stops after 100,000 ops between two backward passes, and graphs of more
+than 25,000 nodes are not walked; the report then says so. The CUDA tests have not been run on a GPU.
 """
 
 

@@ -98,7 +98,8 @@ _PUSH: Any = torch.overrides._push_mode
 
 
 def _pop_all() -> list[Any]:
-    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    pop: Any = torch._C._pop_torch_function_stack
+    return [pop() for _ in range(torch._C._len_torch_function_stack())][::-1]
 
 
 def _push_all(stack: list[Any]) -> None:

@@ -12,7 +12,7 @@ from torchrules import _events
 from torchrules._events import Mode
 from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.probes import is_recording_program
-from torchrules.diagnostics._record import switchboard
+from torchrules.diagnostics._record import listener, switchboard
 from torchrules.diagnostics._record.backward import Backward
 from torchrules.diagnostics._record.counting import RunCounter, replaying
 from torchrules.diagnostics._record.direct_calls import DirectCalls
@@ -31,6 +31,7 @@ from torchrules.diagnostics._record.rule_calls import RuleCalls
 from torchrules.diagnostics._record.rule_observer import RuleObserver
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
+    forget_sites,
     frames_from,
     nearest_user_site,
     site_of,
@@ -101,6 +102,8 @@ class Recorder(Listener):
         self.values.clear()
         self.leaves.clear()
         self._backward.release()
+        if not any(each.follows_training for each in listener.listeners):
+            forget_sites()
 
     def failed(self, error: Exception) -> None:
         self._on_failure(error)
