@@ -6,12 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
 from torchrules._torch.functorch import Outside, StandIns, is_batched, level_of, unwrap
 
 _C: Any = torch._C
 
+#: The module behind `torch.func`'s derivatives.
+FUNC_MODULE: Any = eager_transforms
 shares_storage = _C._is_alias_of
 autocast_active = _C._is_any_autocast_enabled
 function_mode_active = _C._is_torch_function_mode_enabled
@@ -67,6 +70,17 @@ def dual_level_restored() -> Iterator[None]:
         yield
     finally:
         forward_ad._current_level = before
+
+
+@contextlib.contextmanager
+def dual_level_shared() -> Iterator[None]:
+    """Have `torch.func.jvp` use the dual level that is open, since it cannot open a second."""
+    is_open = in_dual_level()
+    eager_transforms.JVP_NESTING += is_open
+    try:
+        yield
+    finally:
+        eager_transforms.JVP_NESTING -= is_open
 
 
 def split_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:

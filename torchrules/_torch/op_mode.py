@@ -16,6 +16,7 @@ STAND_IN = "<torchrules>"
 #: Told of an op before it runs; what it returns, if anything, is called with the result.
 OpWatcher = Callable[[Any, tuple[Any, ...], dict[str, Any], types.FrameType], Callable[[Any], None] | None]
 
+_PUSH: Any = torch.overrides._push_mode
 _PYTHON_DISPATCH = torch.overrides.handle_torch_function.__code__
 _RELAY = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
 _stand_ins: dict[tuple[int, int], tuple[types.CodeType, types.CodeType]] = {}
@@ -89,12 +90,9 @@ class OpMode(TorchFunctionMode):
                 torch.overrides._push_mode = push
                 self.installed = False
             else:
-                _PUSH(mode)
+                push(mode)  # type: ignore[no-untyped-call]
 
         torch.overrides._push_mode = push_others
-
-
-_PUSH: Any = torch.overrides._push_mode
 
 
 def _pop_all() -> list[Any]:

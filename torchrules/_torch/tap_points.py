@@ -4,11 +4,10 @@ import sys
 from typing import Any
 
 import torch
-import torch._functorch.eager_transforms
 from torch.autograd import function
 from torch.nn.modules import module
 
-from torchrules._torch.eager import SingleLevelFunction
+from torchrules._torch.eager import FUNC_MODULE, SingleLevelFunction
 
 Point = tuple[Any, str]
 
@@ -20,7 +19,7 @@ APPLY: Point = SingleLevelFunction if SEES_EARLIER_ALIASES else function.Functio
 #: Where `Function.apply` goes instead under `torch.func`.
 TRANSFORMED_APPLY: Point = function, "custom_function_call"
 #: Skips the engine when the output has no graph, and returns zeros.
-FUNC_GRAD: Point = torch._functorch.eager_transforms, "_autograd_grad"
+FUNC_GRAD: Point = FUNC_MODULE, "_autograd_grad"
 
 #: Modules of torch, by name, that the doctor treats specially when it meets their frames.
 TRANSFORM_FILES = ("torch/_functorch/", "torch/autograd/functional.py")
