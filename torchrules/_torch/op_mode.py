@@ -90,7 +90,7 @@ class OpMode(TorchFunctionMode):
                 torch.overrides._push_mode = push
                 self.installed = False
             else:
-                push(mode)  # type: ignore[no-untyped-call]
+                push(mode)
 
         torch.overrides._push_mode = push_others
 
