@@ -399,3 +399,50 @@ def test_export():
     with override(torch.round, TwiceRound):
         program = torch.export.export(Block(), (torch.ones(2),))
     assert slope(program.module()) == EXPECTED
+
+
+class Rounding(Rule):
+    def forward(x):
+        return x.round() * x
+
+    def vjp(grad, x):
+        return torchrules.vjp(lambda x: x.round() * x, x)[1](grad)[0]
+
+
+class CallsRounding(nn.Module):
+    def forward(self, x):
+        return Rounding.apply(x)
+
+
+class OverridesRounding(nn.Module):
+    def forward(self, x):
+        with override(torch.round, TwiceRound, when=lambda x: x.dim() == 1):
+            return Rounding.apply(x)
+
+
+def value_and_slope(f):
+    x = torch.tensor([0.25, 1.75], requires_grad=True)
+    out = f(x)
+    return out.tolist(), torch.autograd.grad(out.sum(), x)[0].tolist()
+
+
+BUILT_IN = [0, 3.5], [0, 2]
+OVERRIDDEN = [0, 7], [0.75, 9.25]  # 2 * round(x) * x, and 3 * x + 2 * round(x)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_it_reaches_into_another_rule_in_compiled_code(backend):
+    torch.compiler.reset()
+    inside = torch.compile(OverridesRounding(), backend=backend, fullgraph=True)
+    assert value_and_slope(OverridesRounding()) == value_and_slope(inside) == OVERRIDDEN
+    around = torch.compile(CallsRounding(), backend=backend, fullgraph=True)
+    for _ in range(2):
+        assert value_and_slope(around) == BUILT_IN
+        assert value_and_slope(override(torch.round, TwiceRound)(around)) == OVERRIDDEN
+        assert value_and_slope(override(torch.floor, TwiceRound)(around)) == BUILT_IN
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_reaches_into_another_rule_in_an_exported_program(strict):
+    program = torch.export.export(OverridesRounding(), (torch.ones(2),), strict=strict)
+    assert value_and_slope(program.module()) == OVERRIDDEN

@@ -18,6 +18,7 @@ from torchrules._interop.from_function import as_rule
 from torchrules._interop.op_call import OpCall
 from torchrules._interop.spellings import TRANSPARENT, spellings_of
 from torchrules._rule import watching
+from torchrules._rule.ambient import Ambient
 from torchrules._rule.call import Call
 from torchrules._rule.definition import METHODS
 from torchrules._torch import replays
@@ -93,7 +94,7 @@ class _Entry(NamedTuple):
     within: tuple[Any, ...]
 
 
-class _Overriding(TorchFunctionMode):
+class _Overriding(Ambient):
     """Only the innermost of these acts, for all the blocks, so that a rule runs free of every one."""
 
     def __init__(self, entries: tuple[_Entry, ...]) -> None:
@@ -119,6 +120,13 @@ class _Overriding(TorchFunctionMode):
     def is_live(self) -> bool:
         """The engine carries modes into a backward pass, which may recompute code from outside the block."""
         return not self.shadowed and (is_dynamo_compiling() or self.backward_pass == replays.backward_pass())
+
+    def maker(self) -> Callable[[], TorchFunctionMode] | None:
+        if not self.is_live():
+            return None
+        if is_dynamo_compiling():
+            evaluate(_carry_at_each_compiled_call)
+        return functools.partial(_replaying, tuple([(e.op, e.rule, e.when) for e in self.entries]))
 
     @traced_whole_or_not_at_all
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -171,7 +179,7 @@ class _Overriding(TorchFunctionMode):
             outside = [entry for entry in self.entries if not any(site is other for other in entry.within)]
             if outside and not hasattr(site, _CARRIED):
                 setattr(site, _CARRIED, True)
-                entries = tuple(entry._replace(within=()) for entry in outside)
+                entries = tuple((entry.op, entry.rule, entry.when) for entry in outside)
                 carry = _derive_under if isinstance(site, Call) else replays.replay_under
                 carry(site, functools.partial(_replaying, entries))
 
@@ -199,9 +207,9 @@ def _derive_under(call: Call, make_mode: Callable[[], TorchFunctionMode]) -> Non
     call.run = run  # type: ignore[method-assign]
 
 
-def _replaying(entries: tuple[_Entry, ...]) -> _Overriding:
+def _replaying(entries: tuple[tuple[Any, Any, Any], ...]) -> _Overriding:
     sites = tuple(_open_sites())
-    return _Overriding(tuple(entry._replace(within=sites) for entry in entries))
+    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries))
 
 
 def _innermost_mode() -> _Overriding | None:

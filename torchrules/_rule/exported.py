@@ -11,6 +11,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule import keys
+from torchrules._rule.ambient import under_ambient
 from torchrules._rule.arguments import evaluate, prepare
 from torchrules._rule.captures import is_tracked
 from torchrules._rule.deferred import library
@@ -45,6 +46,13 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         runner.recompile_on_edit(slots)
     if compiler.tracing() and not torch.compiler.is_exporting():
         runner.announce_traced()
+    if len(slots) > len(runner.definition.arguments):
+        return under_ambient(functools.partial(_apply, rule), slots, tensors)
+    return _apply(rule, slots, tensors)
+
+
+def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:
+    runner = rule._runner
     call, inputs = prepare(runner.definition, runner.attach, slots, tensors, watch=True)
     # One layout on every path, since the graph around the op was traced for it.
     results = [result.contiguous() for result in evaluate(call, inputs)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrules import _events
+from torchrules._rule.ambient import under_ambient, with_ambient
 from torchrules._rule.arguments import evaluate, prepare, take_arguments
 from torchrules._rule.blame import without_library_frames
 from torchrules._rule.by_autograd import run_forward, tallied
@@ -106,12 +107,16 @@ class Runner:
     def run(self, slots: Sequence[Slot], tensors: list[Tensor]) -> tuple[list[Tensor], Slot]:
         """The output's tensors, and how they fit together."""
         traced = compiler.tracing()
+        has_ambient = len(slots) > len(self.definition.arguments)
         if (traced and torch.compiler.is_exporting()) or eager.jit_tracing():
             self.announce_traced()
+            slots = slots if has_ambient else with_ambient(slots, tensors)
             return apply_as_op(self.definition.rule, slots, tensors)
         if traced and eager.in_dual_level() and not functorch.depth() and here.watcher is None:
             # A tracer does not see the tangents that its graph's inputs will carry.
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
+        if has_ambient:
+            return under_ambient(self.run, slots, tensors)
         call, tensors = prepare(self.definition, self.attach, slots, tensors, watch=traced or not self.vetted)
         results = evaluate(call, tensors)
         if not self.vetted and call.grad_enabled and not traced:

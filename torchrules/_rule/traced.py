@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._errors import RuleError
+from torchrules._rule.ambient import with_ambient
 from torchrules._rule.arguments import take_arguments
 from torchrules._rule.blame import shown_as_rule_error
 from torchrules._rule.by_autograd import run_forward, tallied
@@ -59,9 +60,8 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 
     slots, tensors = take_arguments(definition, values)
     numbers: list[Any] = []
-    number = evaluate(
-        _plan, rule, [_without_numbers(slot, numbers) for slot in slots], in_dual_level, counting
-    )
+    planned = [_without_numbers(slot, numbers) for slot in with_ambient(slots, tensors)]
+    number = evaluate(_plan, rule, planned, in_dual_level, counting)
     results = _run(number, tensors, numbers)
     form = evaluate(_form_of_output, number)
     if form == "tensor":

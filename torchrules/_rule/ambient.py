@@ -1,0 +1,38 @@
+"""Carry an `override` block into a rule that a graph holds as one call, out of that block's sight.
+
+It travels as one more slot, after those of the arguments.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchrules._rule.slots import Slot, take
+from torchrules._torch.replays import active_modes
+
+T = TypeVar("T")
+
+
+class Ambient(TorchFunctionMode):
+    """A mode that must also act inside the rules that are applied under it."""
+
+    def maker(self) -> Callable[[], TorchFunctionMode] | None:
+        """A structure that makes a mode like this one when it is called; or None if this one is idle."""
+        raise NotImplementedError
+
+
+def with_ambient(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
+    """Dynamo traces this."""
+    modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
+    maker = modes[-1].maker() if modes else None
+    return slots if maker is None else [*slots, take(maker, "override", tensors)]
+
+
+def under_ambient(
+    run: Callable[[Sequence[Slot], list[Tensor]], T], slots: Sequence[Slot], tensors: list[Tensor]
+) -> T:
+    """`run` on the arguments, under the mode in the last slot."""
+    with slots[-1].build(tensors)():
+        return run(slots[:-1], tensors[: slots[-1].start])
