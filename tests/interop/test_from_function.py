@@ -323,3 +323,29 @@ def test_misuse():
     for wrong in (torch.sin, Cube.apply, Function):
         with pytest.raises(RuleError):
             from_function(wrong)
+
+
+class KeepsItsGraph(Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            ctx.x = x.detach().requires_grad_()
+            ctx.y = ctx.x.sin()
+        return ctx.y.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * torch.autograd.grad(ctx.y, ctx.x, grad)[0]
+
+
+class ReadsGrad(KeepsItsGraph):
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            ctx.x.sin().backward(2 * grad)
+        return ctx.x.grad
+
+
+@pytest.mark.parametrize("function", [KeepsItsGraph, ReadsGrad])
+def test_a_backward_that_runs_autograd_serves_every_row_of_a_jacobian(function):
+    assert_agrees(function.apply, from_function(function).apply, torch.randn(2, 3, dtype=torch.float64))

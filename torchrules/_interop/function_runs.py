@@ -1,5 +1,6 @@
 """An `autograd.Function` run by hand on plain tensors: once, or once for each example of a vmap."""
 
+import contextlib
 import copy
 import weakref
 from collections.abc import Sequence
@@ -7,11 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule import transpose
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.slots import is_inexact, meta_of
+from torchrules._rule.watching import tensors_in
 from torchrules._structures.layout import ByReference
 from torchrules._structures.tree import Layout, flatten, leaf_paths, rebuild
 from torchrules._torch import eager, function_context
@@ -105,6 +108,10 @@ class Run:
         ]
         self.versions = [(tensor, eager.version(tensor)) for tensor in (*saved, *aliased)]
         self.given = ()
+        held = [tensor for tensor in tensors_in(vars(self.ctx).values()) if tensor.requires_grad]
+        self.holds_graph = not all(tensor.is_leaf for tensor in held)
+        #: A backward that calls `.backward()` and reads their `.grad` must find it empty each time.
+        self.accumulators = [t for t in held if type(t) is Tensor and t.is_leaf and t.grad is None]
         results = []
         for at, value in enumerate(outputs):
             tensors, layout = flatten(value, "out")
@@ -178,7 +185,9 @@ class Run:
             for at, (cotangent, meta) in enumerate(zip(cotangents, self.output_metas))
         ]
         found: list[Tensor | None] = [None] * len(self.metas)
-        for number, gradient in zip(self.direct, run_backward(self.function, ctx, grads)):
+        with _RetainingGraphs() if self.holds_graph else contextlib.nullcontext():
+            gradients = run_backward(self.function, ctx, grads)
+        for number, gradient in zip(self.direct, gradients):
             if number is not None and gradient is not None and self.tracked[number]:
                 meta = self.metas[number]
                 gradient = gradient.sum_to_size(meta.shape) if gradient.shape != meta.shape else gradient
@@ -192,6 +201,8 @@ class Run:
         def spare(value: Any) -> Any:
             return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
 
+        for tensor in self.accumulators:
+            tensor.grad = None
         ctx = copy.copy(self.ctx)
         vars(ctx).update({name: spare(value) for name, value in vars(ctx).items()})
         ctx.to_save = tuple(map(spare, ctx.to_save))
@@ -199,6 +210,16 @@ class Run:
 
 
 _MATRIX_LIMIT = 2**26
+
+
+class _RetainingGraphs(TorchFunctionMode):
+    """A graph that forward built and left on its `ctx` must serve every row of a Jacobian."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            kwargs = {**kwargs, "retain_graph": True}
+        return func(*args, **kwargs)
 
 
 class Boxed(ByReference):
