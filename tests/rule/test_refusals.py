@@ -122,6 +122,7 @@ CUT = {
     "residual in a jvp": rule_with(lambda x: keep(x.sin(), c=x.cos()), jvp=lambda tangent, c: tangent * c),
     "detach": rule_with(partials=lambda x: x.detach().cos()),
     "detach in a vjp": rule_with(vjp=lambda grad, x: grad * (x.cos().detach() + x.cos()) / 2),
+    "detach_": rule_with(partials=lambda x: x.cos().detach_()),
     "no_grad": rule_with(partials=without_grad),
     "buffer": rule_with(partials=through_a_buffer),
     "opaque partials": rule_with(partials=opaque(lambda x: torch.as_tensor(np.cos(x.numpy())))),
@@ -149,6 +150,9 @@ def test_a_cut_allows_first_order_and_refuses_second(name):
         lambda x: torch.as_tensor(np.cos(x.detach().numpy())),
         lambda x: x.new_tensor([math.cos(value) for value in x.tolist()]),
         lambda x: x.data.cos(),
+        lambda x: torch.nn.Parameter(x).cos(),
+        lambda x: torch.autograd.Variable(x).cos(),
+        lambda x: (x.view(torch.int64) | 0).view(torch.float64).cos(),
         lambda x: x.new_tensor([value.item() for value in x.flatten()]).view_as(x).cos(),
     ],
 )
@@ -332,3 +336,63 @@ def test_tracebacks_end_at_the_method_to_blame(mode):
     frames = traceback.extract_tb(caught.value.__traceback__)
     assert (frames[-1].filename, frames[-1].line) == (__file__, "def vjp(grad):")
     assert len(traceback.format_exception(caught.value)) < 30
+
+
+def test_a_mask_made_from_bits_cuts_nothing():
+    rule = rule_with(partials=lambda x: x.cos() * (x.view(torch.int64) != 0))
+    assert_close(double_backward(rule.apply), -X.sin())
+
+
+def test_a_jvp_may_be_written_with_torchs_own():
+    rule = rule_with(jvp=lambda tangent, x: 2 * func.jvp(torch.sin, (x,), (tangent,))[1])
+    for run in FIRST_ORDER.values():
+        assert_close(run(rule.apply), 2 * X.cos())
+    for run in SECOND_ORDER.values():
+        assert_close(run(rule.apply), -2 * X.sin())
+
+
+def test_a_jvp_that_takes_its_tangent_for_the_point_is_not_transposed():
+    with pytest.raises(RuleError, match="must be linear"):
+        backward(rule_with(jvp=lambda tangent, x: func.jvp(torch.sin, (tangent * x,), (x,))[1]).apply)
+
+
+def by_the_engine(grad, a, b):
+    with torch.enable_grad():
+        return torch.autograd.grad(a * b.sin(), [a, b], 2 * grad, create_graph=True)
+
+
+@torch.enable_grad()
+def decorated(grad, a, b):
+    return torch.autograd.grad(a * b.sin(), [a, b], 2 * grad, create_graph=True)
+
+
+@pytest.mark.parametrize("vjp", [by_the_engine, decorated, lambda grad, a, b: by_the_engine(grad, a, b)])
+@pytest.mark.parametrize("second", [lambda x: x, lambda x: 2 * x], ids=["the same", "computed from it"])
+def test_autograd_inside_a_derivative_sees_independent_inputs(vjp, second):
+    rule = rule_with(lambda a, b: a * b.sin(), vjp=vjp)
+    for run in (backward, backward, double_backward, lambda f: func.grad(lambda x: f(x).sum())(X)):
+        assert_close(run(lambda x: rule.apply(x, second(x))), run(lambda x: 2 * x * second(x).sin()))
+
+
+def test_backward_inside_a_derivative_leaves_the_callers_gradients_alone():
+    def vjp(grad, x):
+        with torch.enable_grad():
+            x.sin().backward(2 * grad)
+        return x.grad
+
+    x = X.clone().requires_grad_()
+    rule_with(vjp=vjp).apply(x).sum().backward()
+    assert_close(x.grad, 2 * X.cos())
+
+
+def test_autograd_inside_a_derivative_of_a_tied_structure():
+    rule = rule_with(lambda pair: pair[0] * pair[1].sin(), vjp=lambda grad, pair: by_the_engine(grad, *pair))
+    assert_close(backward(lambda x: rule.apply((x, x + 0))), backward(lambda x: 2 * x * x.sin()))
+    with pytest.raises(RuleError, match=r"belong to one tensor(.|\n)*torchrules.vjp"):
+        backward(lambda x: rule.apply((x, x)))
+
+
+@pytest.mark.parametrize("derivative", [{"partials": lambda x: x}, {"vjp": lambda grad, x: grad * x}])
+def test_forward_mode_of_inference_tensors(derivative):
+    with torch.inference_mode():
+        assert_close(func.jvp(rule_with(**derivative).apply, (X.clone(),), (X.clone(),))[1], X * X)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import func, nn
 from torch.autograd import forward_ad
+from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -179,3 +180,110 @@ def test_on_each_device(device):
     layer, x = nn.Linear(3, 3, device=device), torch.randn(3, device=device)
     gradient = torchrules.grad(lambda layer: Call.apply(layer, x).sum())(layer)
     assert_close(gradient.weight, 2 * x.expand(3, 3))
+
+
+class CallForwards(Rule):
+    surrogate = True
+
+    def forward(f, x):
+        return f(x)
+
+    def jvp(tangent, f, x):
+        return 2 * torchrules.jvp(lambda f, x: f(x), (f, x), tangent)[1]
+
+
+@pytest.mark.parametrize("mode", EAGER)
+def test_a_jvp_gets_a_closures_tangent_from_torchrules_jvp(mode):
+    def ruled(w, b, x):
+        return CallForwards.apply(lambda x: (w * x + b).sin(), x)
+
+    tensors = [torch.randn(3) for _ in range(3)]
+    assert_close(EAGER[mode](ruled, *tensors), EAGER[mode](lambda w, b, x: 2 * (w * x + b).sin(), *tensors))
+
+
+class Caching(nn.Linear):
+    def forward(self, x):
+        self.latest = super().forward(x).tanh()
+        return self.latest
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Caching(3, 3),
+        lambda: nn.utils.weight_norm(nn.Linear(3, 3)),
+        lambda: prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.3),
+        lambda: Recurrent(3, 3),
+    ],
+    ids=["cached activation", "weight_norm", "prune", "LSTM"],
+)
+def test_a_module_that_has_been_used_before(make):
+    module, x = make(), torch.randn(4, 2, 3)
+    for _ in range(2):
+        expected = torch.autograd.grad(2 * module(x).sum(), list(module.parameters()))
+        assert_close(torch.autograd.grad(Call.apply(module, x).sum(), list(module.parameters())), expected)
+
+
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x + self.shift
+
+
+def test_a_computed_attribute_that_forward_reads_gets_its_gradient():
+    module, source = Shifted(), torch.ones(3, requires_grad=True)
+    module.shift = 5 * source
+    Call.apply(module, torch.ones(3)).sum().backward()
+    assert source.grad.tolist() == [10, 10, 10]
+
+
+def test_a_gradient_for_a_computed_attribute_that_forward_never_read_is_not_dropped():
+    class Ignores(Call):
+        def forward(f, x):
+            return x + 1
+
+    module = Shifted()
+    module.shift = 5 * torch.ones(3, requires_grad=True)
+    with pytest.raises(RuleError, match=r"Ignores.vjp gives a gradient to `f.shift`"):
+        Ignores.apply(module, torch.ones(3)).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("module", "fix"), [(nn.BatchNorm1d(3), "eval mode"), (nn.LazyLinear(3), "Call the module once")]
+)
+def test_a_module_that_would_change_itself(module, fix):
+    with pytest.raises(RuleError, match=fix):
+        Call.apply(module, torch.randn(4, 3))
+
+
+def test_a_derivative_that_would_draw_another_dropout_mask():
+    module, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()), torch.randn(4, 3)
+    with pytest.raises(RuleError, match=r"Call.vjp draws new random numbers while `f.1` has dropout on"):
+        Call.apply(module, x).sum().backward()
+    with pytest.raises(RuleError, match=r"has dropout on"):
+        func.grad(lambda x: Call.apply(module, x).sum())(x)
+    Call.apply(module.eval(), x).sum().backward()
+    assert module[0].bias.grad.tolist() == [8, 8, 8]
+
+
+def test_a_derivative_that_repeats_the_dropout_mask():
+    class Repeats(Rule):
+        random = True
+
+        def forward(f, x):
+            state = torch.get_rng_state()
+            return torchrules.keep(f(x), state=state)
+
+        def vjp(grad, f, x, state):
+            with torch.random.fork_rng():
+                torch.set_rng_state(state)
+                return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+
+    x = torch.ones(50, requires_grad=True)
+    out = Repeats.apply(nn.Dropout(), x)
+    assert_close(torch.autograd.grad(out.sum(), x)[0], out.detach())

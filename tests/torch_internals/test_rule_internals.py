@@ -95,3 +95,10 @@ def test_a_name_that_has_moved_is_a_clear_error():
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert "RuleError: torchrules cannot work with torch" in done.stderr
     assert "_unwrap_batched" in done.stderr
+
+
+def test_torch_func_can_share_an_open_dual_level():
+    x = torch.ones(2)
+    with forward_ad.dual_level(), eager.dual_level_shared():
+        assert func.jvp(torch.square, (x,), (x,))[1].tolist() == [2, 2]
+    assert func.jvp(torch.square, (x,), (x,))[1].tolist() == [2, 2]

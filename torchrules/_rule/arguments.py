@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._rule import leftovers
 from torchrules._rule.call import Call
 from torchrules._rule.captures import is_tracked
 from torchrules._rule.definition import Definition
@@ -65,7 +66,11 @@ def prepare(
     call.forbidden = forbidden
     # Without transforms or tangents, a captured tensor shows in the results, at no cost for each op.
     hidden = definition.forward.opaque or functorch.depth() > 0 or eager.in_dual_level()
-    call.watch = (watch or hidden or bool(forbidden)) and not call.is_closed(definition.forward)
+    if call.grad_enabled and not (call.traced or functorch.depth() or eager.in_dual_level()):
+        call.leftovers = leftovers.candidates(slots, tensors)
+    call.watch = (watch or hidden or bool(forbidden or call.leftovers)) and not call.is_closed(
+        definition.forward
+    )
     return call, tensors
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule import derive, forward, recompute
+from torchrules._rule import derive, forward, leftovers, recompute
 from torchrules._rule.announce import announced
 from torchrules._rule.deferred import fail_when_run
 from torchrules._rule.definition import Definition
@@ -111,7 +111,7 @@ class Call(Record):
             through = recompute.vjp if self.recompute else _tripped
             pairs = zip(gradients, through(self, saved, of_residuals, needs))
             gradients = [a if b is None else b if a is None else a + b for a, b in pairs]
-        return gradients
+        return leftovers.refuse_gradients(self, self.unlinked, gradients) if self.unlinked else gradients
 
     def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
         metas = [meta if is_inexact(meta) else None for meta in self.result_metas]

@@ -24,6 +24,7 @@ class CaptureWatcher(Watcher):
         self.grad_enabled = grad_enabled
         # Ids are enough: a captured tensor is older than these, so it shares an id with none.
         self.own = set(map(id, inputs))
+        self.read: set[int] = set()
         #: The depth at which every wrapper is accounted for. None once forward opens transforms itself.
         self.depth: int | None = functorch.depth()
 
@@ -33,6 +34,7 @@ class CaptureWatcher(Watcher):
         # In code that autograd could follow, `detach` says that a constant is meant.
         on_purpose = name in ("detach", "data") and not self.definition.forward.opaque
         for tensor in operands_read(name, args, kwargs):
+            self.read.add(id(tensor))
             if id(tensor) in self.forbidden and not on_purpose:
                 raise captured(self.definition, f"`{self.forbidden[id(tensor)]}`, which is part of an option")
             if id(tensor) not in self.own and (bare := self.admit(tensor, on_purpose)) is not tensor:

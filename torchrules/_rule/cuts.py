@@ -23,6 +23,9 @@ _COPIES_NUMBERS = frozenset({"as_tensor", "asarray", "full", "new_full", "scalar
 _PIECEWISE_CONSTANT = frozenset({"sign", "round", "floor", "ceil", "trunc", "fix", "heaviside"})
 #: The same for every finite cotangent, so they do not make a derivative nonlinear.
 _TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
+#: These detach without calling an op, so only their names in the code betray them.
+DETACH_UNSEEN = frozenset({"Parameter", "Variable"})
+_HOLD_BITS = frozenset({"int16", "int32", "int64", "uint16", "uint32", "uint64"})
 
 _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
@@ -33,6 +36,8 @@ MAY_CUT = (
     _DETACHES
     | _LEAVES_TORCH
     | _COPIES_NUMBERS
+    | _HOLD_BITS
+    | DETACH_UNSEEN
     | {"no_grad", "inference_mode", "set_grad_enabled", "autograd", "grad"}
 )
 
@@ -55,11 +60,16 @@ class CutWatcher(Watcher):
         self.tainted: dict[int, tuple[Tensor, frozenset[int]]] = {}
         #: Cuts into Python or NumPy, from where a value may come back as anything.
         self.escaped: frozenset[int] = frozenset()
+        #: Cuts into raw bits, which come back when they are viewed as floating-point again.
+        self.bits: frozenset[int] = frozenset()
         #: The first op that used the transposed variables in a way that autograd does not see.
         self.blind_op: str | None = None
 
     def add_residual(self, tensor: Tensor, name: str) -> None:
         self.tainted[id(tensor)] = tensor, self._cut([tensor], f"the residual `{name}`", _KEPT)
+
+    def add_unseen(self, sources: list[Tensor], name: str) -> None:
+        self.escaped |= self._cut(sources, f"a value detached by `{name}`", _WORK_IN_TORCH)
 
     def cuts_behind(self, value: object) -> list[Cut]:
         found = self.escaped | self._taint_of(tensors_in((value,)))
@@ -68,6 +78,8 @@ class CutWatcher(Watcher):
     def see(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         operands = operands_read(name, args, kwargs)
         moving = self.level is not None and any(map(self.level.tracks, operands))
+        # The tensor itself is about to lose the history that its cut must lead to.
+        sources = [args[0].clone()] if name == "detach_" else operands
         result = func(*args, **kwargs)
         if not operands:
             return result
@@ -75,7 +87,7 @@ class CutWatcher(Watcher):
         if not torch.is_grad_enabled() and not tangents_enabled() and not torch.is_inference_mode_enabled():
             return result
         results = tensors_in((args[0] if name in ("__setitem__", "data=") else result,))
-        if moving and self.blind_op is None and self._is_blind(name, results):
+        if moving and self.blind_op is None and self._is_blind(name, operands, results):
             self.blind_op = name
 
         taint = self._taint_of(operands)
@@ -85,7 +97,10 @@ class CutWatcher(Watcher):
             return result
         how = self._how_it_cuts(name, args, kwargs)
         if how:
-            taint |= self._cut(operands, f"a value detached by {how}", _WORK_IN_TORCH)
+            taint |= self._cut(sources, f"a value detached by {how}", _WORK_IN_TORCH)
+        if name == "view" and results[0].dtype != operands[0].dtype:
+            self.bits |= taint | self._cut(operands, "a value viewed as another dtype", _WORK_IN_TORCH)
+            taint |= self.bits
         if taint and name not in _PIECEWISE_CONSTANT:
             for tensor in filter(is_inexact, results):
                 self.tainted[id(tensor)] = tensor, taint
@@ -93,10 +108,12 @@ class CutWatcher(Watcher):
                     self.tainted[id(base)] = base, taint | self._taint_of([base])
         return result
 
-    def _is_blind(self, name: str, results: list[Tensor]) -> bool:
+    def _is_blind(self, name: str, operands: list[Tensor], results: list[Tensor]) -> bool:
         assert self.level is not None
         if name in _TESTS_FINITENESS:
             return False
+        if name.endswith("make_dual"):  # Forward mode is linear in the tangent, and keeps its history.
+            return self.level.tracks(operands[0])
         return name == "data=" or not any(map(self.level.tracks, results))
 
     def _how_it_cuts(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> str | None:

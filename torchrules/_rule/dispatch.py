@@ -62,6 +62,8 @@ def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]
     results: Any = primitive.run(
         "forward", lambda: primitive.forward([tensor.detach() for tensor in tensors])
     )
+    for index in primitive.unlinked:
+        tensors[index] = tensors[index].detach().requires_grad_()
     return adopt(primitive, tensors, results, tracked)
 
 

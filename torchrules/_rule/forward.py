@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._errors import RuleError
 from torchrules._rule.captures import CaptureWatcher, captured
 from torchrules._rule.definition import Method
 from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
@@ -35,16 +36,31 @@ def compute(
         watcher = CaptureWatcher(definition, inputs, banned, grad_enabled)
     returned = invoke(call, definition.forward, args, kwargs, watcher)
     if (changed := first_changed(inputs, before)) is not None:
-        raise changed_in_place(definition, definition.forward, call.input_paths()[changed])
+        raise _changed_input(call, changed)
     results, outcome = split(call, returned, definition.forward)
     if not watch and any(result.requires_grad for result in results):
         find_capture(call, inputs)
     if watcher:
+        if call.leftovers:
+            read = watcher.read | set(map(id, results))
+            call.unlinked = [index for index in call.leftovers if id(inputs[index]) not in read]
         # A captured tensor that is returned as it is meets no op.
         results = [
             result if id(result) in watcher.own else watcher.admit(result, False) for result in results
         ]
     return results, outcome
+
+
+def _changed_input(call: Record, index: int) -> RuleError:
+    definition, path = call.definition, call.input_paths()[index]
+    slot = next(slot for slot in call.slots if index in slot.indices)
+    if slot.kind == "structure" and slot.rest.frozen[index - slot.start]:
+        return definition.error(
+            definition.forward,
+            f"changed the buffer `{path}` in place, so its derivative would see another module.",
+            "Put that module in eval mode, or for a batch norm set track_running_stats=False.",
+        )
+    return changed_in_place(definition, definition.forward, path)
 
 
 def find_capture(call: Record, inputs: Sequence[Tensor]) -> None:

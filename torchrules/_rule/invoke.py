@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
@@ -11,7 +12,8 @@ from torchrules._rule.blame import shown_as_rule_error
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.record import Record
 from torchrules._rule.watching import Watcher
-from torchrules._torch.eager import autocast_active, versions
+from torchrules._torch import functorch
+from torchrules._torch.eager import autocast_active, in_dual_level, versions
 
 T = TypeVar("T", bound=Tensor | None)
 
@@ -82,6 +84,14 @@ def shielded(method: Method, tensors: Sequence[T]) -> Sequence[T]:
         return tensors
     everywhere = "data" in method.reach.names
     return [t.clone() if t is not None and (everywhere or t.is_cpu) else t for t in tensors]  # type: ignore[misc]
+
+
+def independent(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Aliases of which autograd takes partial derivatives, though one was computed from another, or is it."""
+    if not (torch.is_grad_enabled() or functorch.depth() or in_dual_level()):
+        return [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in tensors]
+    with torch.enable_grad():
+        return [t.view_as(t) if t.requires_grad and t.layout == torch.strided else t for t in tensors]
 
 
 def first_changed(tensors: Sequence[Tensor | None], before: list[int]) -> int | None:

@@ -24,6 +24,8 @@ class Primitive(abc.ABC):
     output_count: int = 1
     #: Whether residuals have derivatives of their own.
     recompute = False
+    #: Set by `forward`: the inputs whose histories the node must not lead to.
+    unlinked: Sequence[int] = ()
     #: Whether `forward` must run under vmap even if no input is batched.
     random = False
 

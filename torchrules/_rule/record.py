@@ -32,6 +32,8 @@ class Record(Primitive):
     result_metas: list[Meta]
     #: The device types on which `forward` ran under autocast, and to which dtype.
     autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    #: The inputs that are `unlinked` if `forward` does not read them.
+    leftovers: Sequence[int] = ()
 
     def __init__(self, definition: Definition, slots: Sequence[Slot]) -> None:
         self.definition = definition

@@ -117,8 +117,9 @@ class _Pattern:
         self.varied = [name for name in self.tensors if name not in definition.nondifferentiable]
         self.saved = [name for name in (*self.tensors, "out") if name in definition.asked]
         derivative = definition.partials or definition.vjp
+        needs_copies = derivative and (derivative.may_write_unseen or derivative.reach.runs_autograd)
         #: `None` if every backward takes the general path.
-        self.derivative = None if derivative is None or derivative.may_write_unseen else derivative
+        self.derivative = None if needs_copies else derivative
 
 
 @functools.cache

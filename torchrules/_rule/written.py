@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import projection
+from torchrules._rule import projection, redraws
 from torchrules._rule.blame import listing
-from torchrules._rule.cuts import Cut, CutWatcher
+from torchrules._rule.cuts import DETACH_UNSEEN, Cut, CutWatcher
 from torchrules._rule.definition import Method
-from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
+from torchrules._rule.invoke import changed_in_place, first_changed, independent, invoke, shielded
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Record
 from torchrules._rule.slots import is_inexact
 from torchrules._structures.matching import reading_gradient
-from torchrules._torch.eager import versions
+from torchrules._torch.eager import dual_level_shared, versions
 
 
 class Needs:
@@ -47,7 +47,7 @@ class Written:
         watcher: CutWatcher | None,
     ) -> None:
         self.call, self.method, self.needs, self.watcher = call, method, needs, watcher
-        self.saved = shielded(method, saved)
+        self.saved = shielded(method, independent(saved) if method.reach.runs_autograd else saved)
         self.cuts: list[list[Cut]] = []
 
     def partials(self) -> list[Any]:
@@ -64,7 +64,8 @@ class Written:
         cotangents = shielded(self.method, cotangents)
         filled = [meta.zeros() if c is None and is_inexact(meta) else c for c, meta in zip(cotangents, metas)]
         has_structures = any(slot.kind in ("structure", "tuple") for slot in call.input_slots)
-        with reading_gradient() if has_structures else contextlib.nullcontext():
+        runs_autograd = self.method.reach.runs_autograd
+        with reading_gradient(runs_autograd) if has_structures else contextlib.nullcontext():
             return self.gradients_from(self._invoke([call.outcome.out.build_seed(filled)], filled))
 
     def gradients_from(self, returned: Any) -> Seeds:
@@ -83,7 +84,8 @@ class Written:
         constant = call.definition.nondifferentiable
         pairs = zip(call.definition.inputs, call.slots)
         each = tuple([None if name in constant else slot.build_seed(filled) for name, slot in pairs])
-        returned = self._invoke([each[0] if len(each) == 1 else each], filled)
+        with dual_level_shared():
+            returned = self._invoke([each[0] if len(each) == 1 else each], filled)
         values = self._noting_cuts(projection.for_each_output(call, method, returned))
         return [
             None if v is None else projection.tangent_for(call, method, v, at) for at, v in enumerate(values)
@@ -111,8 +113,15 @@ class Written:
                 for tensor in results[slot.start : slot.stop]:
                     self.watcher.add_residual(tensor, name)
         given = [*seeds, *self.saved]
+        for name in sorted(DETACH_UNSEEN & method.reach.names) if self.watcher else ():
+            assert self.watcher
+            self.watcher.add_unseen([tensor for tensor in given if tensor is not None], name)
         before = versions(given)
+        dropout = None if call.traced else redraws.active_dropout(call.slots)
+        state = dropout and redraws.random_state()
         returned = invoke(call, method, args, kwargs, self.watcher)
+        if dropout and state != redraws.random_state():
+            raise redraws.redrawn(call, method, dropout)
         if (changed := first_changed(given, before)) is not None:
             paths = [*call.input_paths(), *call.result_paths()]
             names = [method.parameters[0].name for _ in seeds] + [paths[index] for index in call.kept]

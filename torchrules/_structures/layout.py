@@ -70,6 +70,13 @@ def holds_tensors(node: Node) -> bool:
     return node.holds_tensors if isinstance(node, Branch) else not isinstance(node, Constant)
 
 
+def contains(node: Node, cls: type) -> bool:
+    """Whether some part that holds tensors is an instance of `cls`."""
+    if not isinstance(node, Branch) or not node.holds_tensors:
+        return False
+    return issubclass(node.cls or object, cls) or any(contains(child, cls) for child in node.children)
+
+
 def step_text(key: Key) -> str:
     """A key as it reads in a path."""
     step, name = key

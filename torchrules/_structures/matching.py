@@ -22,14 +22,14 @@ _derivative = threading.local()
 
 
 @contextlib.contextmanager
-def reading_gradient() -> Iterator[None]:
+def reading_gradient(runs_autograd: bool) -> Iterator[None]:
     """Surround a derivative and the reading of its result, to catch totals that it copied."""
-    outer = getattr(_derivative, "made_totals", None)
-    _derivative.made_totals = False
+    outer = getattr(_derivative, "made_totals", None), getattr(_derivative, "runs_autograd", False)
+    _derivative.made_totals, _derivative.runs_autograd = False, runs_autograd
     try:
         yield
     finally:
-        _derivative.made_totals = outer
+        _derivative.made_totals, _derivative.runs_autograd = outer
 
 
 def mark_as_total(gradient: Tensor) -> None:
@@ -118,6 +118,11 @@ def _whole_gradient(places: list[tuple[Value, str, bool]]) -> Value:
             f"{paths} belong to one tensor, and may each hold its whole gradient or a share of it.\n"
             "Return what torchrules.vjp gave unchanged (scale the cotangent instead), or put 0 in all places "
             "but one."
+        )
+    if not torch.compiler.is_dynamo_compiling() and getattr(_derivative, "runs_autograd", False):
+        raise RuleError(
+            f"{paths} belong to one tensor, whose whole gradient torch.autograd may have put in each.\n"
+            "Take the gradient with torchrules.vjp, or put 0 in all places but one."
         )
     return sum(shares[1:], shares[0])
 

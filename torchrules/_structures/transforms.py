@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._structures.arguments import Argument, Result
+from torchrules._structures.layout import contains
 from torchrules._torch import saved_hooks
 from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
 
@@ -120,18 +121,28 @@ class _FlatCall:
         self.f = f
         self.arguments = arguments
         self.has_aux = has_aux
+        self.avoids_onednn = not (is_dynamo_compiling() or torch.is_grad_enabled()) and any(
+            contains(argument.layout.root, torch.nn.LSTM) for argument in arguments
+        )
 
     def primals(self) -> list[list[Tensor]]:
         return [argument.primals() for argument in self.arguments]
 
     def run(self, primals: list[list[Tensor]]) -> tuple[list[Tensor], tuple[list[Tensor], ...]]:
-        out, aux = self.f(*[argument.around(group) for argument, group in zip(self.arguments, primals)]), None
+        args = [argument.around(group) for argument, group in zip(self.arguments, primals)]
+        out, aux = self._without_onednn(args) if self.avoids_onednn else self.f(*args), None
         if self.has_aux:
             if not isinstance(out, tuple) or len(out) != 2:
                 raise RuleError("With has_aux=True the function must return a pair, (output, aux).")
             out, aux = out
         self.result, self.aux = Result(out), Result(aux)
         return self.result.inexact, (self.result.exact, self.aux.inexact, self.aux.exact)
+
+    def _without_onednn(self, args: list[Any]) -> Any:
+        """Its LSTM saves nothing for backward if grad mode is off outside the transform, as in a derivative."""
+        flags: Any = torch.backends.mkldnn.flags
+        with flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+            return self.f(*args)
 
 
 @traced_whole_or_not_at_all
@@ -161,9 +172,9 @@ def _differentiate(
 
     def scalar(primals: list[list[Tensor]]) -> Any:
         outputs, rest = call.run(primals)
-        if call.result.layout.paths != ("",) or not outputs or outputs[0].dim() != 0:
+        if call.result.layout.paths != ("",) or not outputs or outputs[0].dim() or outputs[0].is_complex():
             raise RuleError(
-                "torchrules.grad needs a function that returns one floating-point scalar tensor.\n"
+                "torchrules.grad needs a function that returns one real floating-point scalar tensor.\n"
                 "Reduce the result, say with .sum(); pass has_aux=True if it returns a pair; "
                 "or use torchrules.vjp."
             )

@@ -111,6 +111,11 @@ class _Flattening:
     def leaf(self, tensor: Tensor, identity: int, path: str, step: str) -> Node:
         if identity in self.finished:
             node = self.repeat(self.finished[identity][1])
+        elif isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
+            raise RuleError(
+                f"`{self.name}{path}` belongs to a lazy module that has not been initialised.\n"
+                "Call the module once beforehand."
+            )
         else:
             node = Leaf(len(self.leaves))
             self.leaves.append(tensor)

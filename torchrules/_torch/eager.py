@@ -85,6 +85,8 @@ def dual_level_shared() -> Iterator[None]:
 
 def split_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """`forward_ad.unpack_dual`, which leaves a tensor without a tangent as it is."""
+    if tensor.is_inference() and level_of(tensor) == -1:  # It has none, and torch may assert if asked.
+        return tensor, None
     primal, tangent = torch._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)
 
