@@ -12,7 +12,6 @@ from torch.utils.checkpoint import checkpoint
 from tests.conftest import NEEDS_CUDA
 from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
-from torchrules._torch.tap_points import SEES_EARLIER_ALIASES
 from torchrules.diagnostics import _session
 from torchrules.diagnostics._record import graph_walk, measuring, recorder, survey, tracer
 from torchrules.diagnostics._session import Session
@@ -86,7 +85,7 @@ def line_of(function):
 @pytest.mark.parametrize(
     ("use", "expected"),
     [
-        (lambda x: EARLIER_ALIAS(x).sum().backward(), (int(SEES_EARLIER_ALIASES), 1, 0, 0)),
+        (lambda x: EARLIER_ALIAS(x).sum().backward(), (1, 1, 0, 0)),
         (lambda x: checkpoint(Double.apply, x, use_reentrant=True).sum().backward(), (2, 1, 0, 0)),
         (lambda x: grad(lambda y: Double.apply(y).sum())(x), (1, 1, 0, 0)),
         (lambda x: vmap(grad(Double.apply))(x), (1, 1, 0, 1)),

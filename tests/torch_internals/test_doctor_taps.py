@@ -7,6 +7,7 @@ import torch._dynamo
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode, has_torch_function
 
+import torchrules
 from torchrules._torch import autograd_graph, dynamo_taps, probes, tap_points
 from torchrules._torch.op_mode import OpMode
 
@@ -132,3 +133,15 @@ def test_modules_show_their_hooks():
     assert tap_points.forward_hooks(layer) == [print, repr]
     assert not tap_points.has_own_call(layer)
     assert tap_points.is_program(torch.fx.symbolic_trace(nn.ReLU()))
+
+
+def test_no_tap_gets_into_the_table_that_dynamo_keeps():
+    from torch._dynamo.trace_rules import get_torch_obj_rule_map
+
+    with torchrules.doctor():
+        get_torch_obj_rule_map.cache_clear()
+        table = get_torch_obj_rule_map()
+    assert getattr(*tap_points.FUNC_GRAD) in table
+    assert not [
+        key for key in table if "torchrules" in getattr(getattr(key, "__code__", None), "co_filename", "")
+    ]

@@ -24,6 +24,11 @@ def switch_point() -> tuple[Any, str]:
     return sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
 
 
+def lookup_point() -> tuple[Any, str]:
+    """Finds one of torch's functions by name, for a table that Dynamo builds on demand and then keeps."""
+    return sys.modules["torch._dynamo.trace_rules"], "load_object"
+
+
 def is_compiled_entry(code: CodeType) -> bool:
     return code.co_name == "compile_wrapper"
 

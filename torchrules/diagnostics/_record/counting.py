@@ -102,6 +102,9 @@ class RunCounter(Listener, _events.Observer):
         if transformed and any(isinstance(arg, torch.Tensor) and is_batched(arg) for arg in args):
             self.ran(function, "vmap")
 
+    def function_unseen(self, function: type) -> None:
+        self.function(function, (), False)
+
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> None:
         if not is_torchs_own(function) and not is_recording_program():
             self.ran(function, mode)

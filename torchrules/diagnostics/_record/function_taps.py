@@ -17,6 +17,8 @@ from torchrules.diagnostics._record.patching import Patch
 class _Thread(threading.local):
     #: The Function that `torch.func` is passing down through its levels; each level applies it again.
     lowering: type | None = None
+    #: The Function whose node is about to be made by a tapped `apply`.
+    expected: type | None = None
     #: For each `apply` that Dynamo is inside, whether it kept the backward.
     traced_applies: tuple[list[bool], ...] = ()
 
@@ -37,9 +39,23 @@ def _tap_apply(_: None) -> Any:
         native = tap_points.native_apply(cls)
         if _thread.lowering is cls or functorch.depth() or not is_written(cls):
             return native(*args, **kwargs)
-        return around(begin("function", cls, (*args, *kwargs.values()), False), native, *args, **kwargs)
+        endings = begin("function", cls, (*args, *kwargs.values()), False)
+        _thread.expected = cls
+        return around(endings, native, *args, **kwargs)
 
     return classmethod(apply)
+
+
+def _tap_new_node(_: None) -> Any:
+    """Where `apply` is native, an earlier alias of it shows only in the node that it makes."""
+
+    @never_compile
+    def initialise(node: Any) -> None:
+        function, expected, _thread.expected = function_of(node), _thread.expected, None
+        if function is not None and function not in (expected, _thread.lowering) and is_written(function):
+            begin("function_unseen", function)
+
+    return initialise
 
 
 def _tap_transformed_apply(original: Any) -> Any:
@@ -75,6 +91,7 @@ def eager_patches() -> list[Patch]:
     return [
         Patch(tap_points.APPLY, _tap_apply),
         Patch(tap_points.TRANSFORMED_APPLY, _tap_transformed_apply),
+        *([] if tap_points.SEES_EARLIER_ALIASES else [Patch((BackwardCFunction, "__init__"), _tap_new_node)]),
         *(_derivative_patch(name, mode) for name, mode in modes.items() if hasattr(BackwardCFunction, name)),
     ]
 

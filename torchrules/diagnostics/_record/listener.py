@@ -36,6 +36,9 @@ class Listener:
         """`function.apply(*args)`, directly or under `torch.func`."""
         return None
 
+    def function_unseen(self, function: type) -> None:
+        """`function` was applied through an alias that no tap can reach, so its arguments are not known."""
+
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
         """A Function's `backward` or `jvp`, given cotangents or tangents."""
         return None

@@ -61,7 +61,9 @@ def refresh() -> None:
         _tracers = tuple(each for each in everyone if each.tracing)
         training = any(each.follows_training for each in everyone)
         if not _dynamo and not _importing_dynamo and dynamo_taps.PACKAGE in sys.modules:
-            _dynamo.extend([*function_taps.dynamo_patches(), Patch(dynamo_taps.switch_point(), _tap_switch)])
+            _dynamo.extend(function_taps.dynamo_patches())
+            _dynamo.append(Patch(dynamo_taps.switch_point(), _tap_switch))
+            _dynamo.append(Patch(dynamo_taps.lookup_point(), _tap_lookup))
         _set(_always, bool(everyone))
         _set(_dynamo, bool(everyone))
         _set(_engine, training)
@@ -185,6 +187,19 @@ def _tap_switch(original: Any) -> Any:
         return original(callback)
 
     return switch
+
+
+def _tap_lookup(original: Any) -> Any:
+    """A tap that got into Dynamo's table would change what it compiles, even after the doctor has left."""
+
+    def load_object(name: str) -> Any:
+        found = original(name)
+        if _hidden or not getattr(found, "__wrapped__", None):
+            return found
+        with hidden():
+            return original(name)
+
+    return load_object
 
 
 def _enter_or_leave_compiled(frame: int) -> None:
