@@ -349,3 +349,38 @@ class ReadsGrad(KeepsItsGraph):
 @pytest.mark.parametrize("function", [KeepsItsGraph, ReadsGrad])
 def test_a_backward_that_runs_autograd_serves_every_row_of_a_jacobian(function):
     assert_agrees(function.apply, from_function(function).apply, torch.randn(2, 3, dtype=torch.float64))
+
+
+class UsesUpItsContainers(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.parts, ctx.array = [{"slope": x.cos()}], np.ones(x.shape)
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.array *= 2
+        return grad * ctx.parts.pop()["slope"].mul_(torch.from_numpy(ctx.array))
+
+
+def test_a_backward_that_uses_up_its_containers_serves_every_row_of_a_jacobian():
+    function = UsesUpItsContainers
+    assert_agrees(function.apply, from_function(function).apply, torch.randn(2, 3, dtype=torch.float64))
+
+
+class SavesIfNeeded(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slope = 2 * x.cos() if x.requires_grad else 0
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.slope
+
+
+def test_compiling_apply_itself_for_a_forward_that_reads_requires_grad():
+    torch.compiler.reset()
+    x = torch.randn(3, requires_grad=True)
+    compiled = torch.compile(from_function(SavesIfNeeded).apply, backend="aot_eager", fullgraph=True)
+    assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], 2 * x.cos())

@@ -446,3 +446,19 @@ def test_it_reaches_into_another_rule_in_compiled_code(backend):
 def test_it_reaches_into_another_rule_in_an_exported_program(strict):
     program = torch.export.export(OverridesRounding(), (torch.ones(2),), strict=strict)
     assert value_and_slope(program.module()) == OVERRIDDEN
+
+
+def test_compiled_code_refuses_the_op_inside_an_opaque_forward():
+    class Hidden(Rule):
+        @torchrules.opaque
+        def forward(x):
+            return x.round()
+
+        def partials():
+            return 5
+
+    torch.compiler.reset()
+    compiled = torch.compile(Hidden.apply, backend="aot_eager", fullgraph=True)
+    assert value_and_slope(override(torch.floor, TwiceRound)(compiled)) == ([0, 2], [5, 5])
+    with pytest.raises(RuleError, match=r"TwiceRound overrides `round`.*opaque Hidden.forward"):
+        value_and_slope(override(torch.round, TwiceRound)(compiled))

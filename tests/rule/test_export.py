@@ -85,8 +85,8 @@ def make(factor):
             return factor
     return Scaled
 
-def halve(x):
-    return x / 2
+def halve(x, by=2):
+    return x / by
 
 BY_THREE, BY_FIVE = make(3), make(5)
 """

@@ -396,3 +396,49 @@ def test_autograd_inside_a_derivative_of_a_tied_structure():
 def test_forward_mode_of_inference_tensors(derivative):
     with torch.inference_mode():
         assert_close(func.jvp(rule_with(**derivative).apply, (X.clone(),), (X.clone(),))[1], X * X)
+
+
+def keeps_numbers(x):
+    return keep(x.sin(), c=x.cos().tolist())
+
+
+def from_c(grad, c):
+    return grad * grad.new_tensor(c)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        rule_with(keeps_numbers, vjp=from_c),
+        rule_with(keeps_numbers, vjp=from_c, recompute=True),
+        rule_with(opaque(lambda x: keep(x.sin(), c=np.cos(x.numpy()))), vjp=from_c),
+        rule_with(lambda x: (x.sin(), x.cos().tolist()), vjp=lambda grad, out: from_c(grad[0], out[1])),
+    ],
+    ids=["numbers", "recomputed", "array", "output"],
+)
+def test_values_that_left_torch_in_forward(rule):
+    def f(x):
+        out = rule.apply(x)
+        return out[0] if isinstance(out, tuple) else out
+
+    for _ in range(2):
+        assert_close(backward(f), X.cos())
+        assert_close(forward_mode(f), X.cos())
+        for mode in ("double backward", "hessian", "jacfwd(jacfwd)"):
+            with pytest.raises(RuleError, match=r"Mine.vjp cannot be differentiated.*Python or NumPy value"):
+                SECOND_ORDER[mode](f)
+
+
+def test_a_kept_number_that_no_tensor_gave_is_a_constant():
+    rule = rule_with(lambda x: keep(x.sin(), k=len(x) / 2), vjp=lambda grad, x, k: grad * k * x.cos())
+    for _ in range(3):
+        assert_close(double_backward(rule.apply), -1.5 * X.sin())
+
+
+def test_a_kept_pullback():
+    def forward(x):
+        out, pullback = func.vjp(torch.sin, x)
+        return keep(out, pullback=pullback)
+
+    with pytest.raises(RuleError, match=r"Mine.forward keeps `pullback`(.|\n)*Call vjp in the derivative"):
+        backward(rule_with(forward, vjp=lambda grad, pullback: pullback(grad)[0]).apply)

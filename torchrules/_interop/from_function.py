@@ -13,6 +13,7 @@ from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._interop.function_runs import Application, Boxed, is_differentiable, run_backward, seed_for
 from torchrules._rule.base import Rule
+from torchrules._rule.closed_code import Reach
 from torchrules._rule.markers import keep, opaque
 from torchrules._rule.module import RuleModule
 from torchrules._rule.slots import is_inexact, meta_of
@@ -97,7 +98,7 @@ def _make_rule(function: Any) -> type[Rule]:
     traceable.stands_for = rule
 
     @traced_whole_or_not_at_all
-    def apply(*args: Any) -> Any:
+    def choose_route(*args: Any) -> Any:
         if torch.compiler.is_dynamo_compiling() and not evaluate(_can_trace, function, args):
             # Dynamo takes this for a graph break, and the call then runs uncompiled.
             raise RuleError(
@@ -107,6 +108,10 @@ def _make_rule(function: Any) -> type[Rule]:
             return traceable.apply(*args)
         return _apply(function, apply_to_leaves, args)
 
+    def apply(*args: Any) -> Any:  # A frame that torch.compile can start from.
+        return choose_route(*args)
+
+    apply.__code__ = apply.__code__.replace()  # Dynamo counts recompilations for each code object.
     rule.module = staticmethod(lambda: RuleModule(rule, {}))
     rule.apply = rule.function.apply = staticmethod(apply)
     return rule  # type: ignore[no-any-return]
@@ -212,11 +217,23 @@ def _blank(tensor: Tensor) -> Tensor:
     return torch.empty(sizes, dtype=tensor.dtype, device=tensor.device)
 
 
+def _requiring_grad(function: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """A forward may save only for the arguments that require grad."""
+    if "requires_grad" not in Reach(function.forward).names:
+        return args
+    if functorch.depth():
+        raise RuleError(
+            f"{function.__name__}.forward reads `requires_grad`, which a compiled vmap hides.\n"
+            "Read ctx.needs_input_grad instead, or leave the call uncompiled."
+        )
+    return [a.detach().requires_grad_() if isinstance(a, Tensor) and is_inexact(a) else a for a in args]
+
+
 def _make_traceable_rule(function: Any) -> Any:
     """For compile and export, where there are no values, and so the `ctx` must be made of residuals."""
 
     def forward(*args: Any) -> Any:
-        args = tuple(_with_defaults(function, args))
+        args = tuple(_requiring_grad(function, _with_defaults(function, args)))
         ctx = function_context.Context([isinstance(arg, Tensor) and is_inexact(arg) for arg in args])
         out = function_context.run_forward(function, ctx, args)
         outputs = out if isinstance(out, tuple) else (out,)

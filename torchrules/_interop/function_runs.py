@@ -15,6 +15,7 @@ from torchrules._rule import transpose
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.slots import is_inexact, meta_of
 from torchrules._rule.watching import tensors_in
+from torchrules._structures.classes import classify
 from torchrules._structures.layout import ByReference
 from torchrules._structures.tree import Layout, flatten, leaf_paths, rebuild
 from torchrules._torch import eager, function_context
@@ -81,6 +82,7 @@ class Run:
             application.tracked,
         )
         self.given = leaves
+        self.has_run = False
         self.metas = [meta_of(leaf) for leaf in leaves]
         self.ctx = Context([number is not None and self.tracked[number] for number in self.direct])
 
@@ -197,16 +199,30 @@ class Run:
 
     def _fresh_context(self) -> Context:
         """Backward may use up its `ctx`, yet runs once for each row of a Jacobian."""
-
-        def spare(value: Any) -> Any:
-            return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
-
         for tensor in self.accumulators:
             tensor.grad = None
         ctx = copy.copy(self.ctx)
-        vars(ctx).update({name: spare(value) for name, value in vars(ctx).items()})
-        ctx.to_save = tuple(map(spare, ctx.to_save))
+        spares = {name: _spare(value) for name, value in vars(ctx).items()}
+        # The first run gets the originals, since a list there may be the caller's own, such as a log.
+        vars(ctx if self.has_run else self.ctx).update(
+            {name: spare for name, spare in spares.items() if not isinstance(spare, (Tensor, tuple))}
+        )
+        vars(ctx).update(
+            {name: spare for name, spare in spares.items() if isinstance(spare, (Tensor, tuple))}
+        )
+        self.has_run = True
         return ctx
+
+
+def _spare(value: Any) -> Any:
+    """A copy of the tensors and arrays in `value`, and of the containers that hold them."""
+    if isinstance(value, Tensor):
+        return value if value.requires_grad else value.clone()
+    if type(value) in (list, tuple):
+        return type(value)(map(_spare, value))
+    if type(value) is dict:
+        return {key: _spare(item) for key, item in value.items()}
+    return value.copy() if classify(type(value)) == "array" else value
 
 
 _MATRIX_LIMIT = 2**26

@@ -97,8 +97,9 @@ class _Entry(NamedTuple):
 class _Overriding(Ambient):
     """Only the innermost of these acts, for all the blocks, so that a rule runs free of every one."""
 
-    def __init__(self, entries: tuple[_Entry, ...]) -> None:
+    def __init__(self, entries: tuple[_Entry, ...], out_of_reach: str | None = None) -> None:
         self.entries = entries
+        self.out_of_reach = out_of_reach
         self.shadowed = False
         self.enclosing = _innermost_mode()
         self.enclosing_was_shadowed = self.enclosing is not None and self.enclosing.shadowed
@@ -121,7 +122,7 @@ class _Overriding(Ambient):
         """The engine carries modes into a backward pass, which may recompute code from outside the block."""
         return not self.shadowed and (is_dynamo_compiling() or self.backward_pass == replays.backward_pass())
 
-    def maker(self) -> Callable[[], TorchFunctionMode] | None:
+    def maker(self) -> Callable[..., TorchFunctionMode] | None:
         if not self.is_live():
             return None
         if is_dynamo_compiling():
@@ -148,6 +149,12 @@ class _Overriding(Ambient):
         for entry in entries:
             call = OpCall(entry.op, func, args, kwargs)
             if entry.when is None or call.passes(entry.when):
+                if self.out_of_reach:
+                    raise call.error(
+                        entry.rule,
+                        f"compiled code cannot follow it into the opaque {self.out_of_reach}",
+                        f"Apply {entry.rule.__name__} there by name, or leave that rule out of the block.",
+                    )
                 if is_dynamo_compiling():
                     evaluate(_carry_at_each_compiled_call)
                 else:
@@ -207,9 +214,9 @@ def _derive_under(call: Call, make_mode: Callable[[], TorchFunctionMode]) -> Non
     call.run = run  # type: ignore[method-assign]
 
 
-def _replaying(entries: tuple[tuple[Any, Any, Any], ...]) -> _Overriding:
+def _replaying(entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None) -> _Overriding:
     sites = tuple(_open_sites())
-    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries))
+    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries), out_of_reach)
 
 
 def _innermost_mode() -> _Overriding | None:

@@ -3,6 +3,7 @@
 It travels as one more slot, after those of the arguments.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -18,15 +19,17 @@ T = TypeVar("T")
 class Ambient(TorchFunctionMode):
     """A mode that must also act inside the rules that are applied under it."""
 
-    def maker(self) -> Callable[[], TorchFunctionMode] | None:
-        """A structure that makes a mode like this one when it is called; or None if this one is idle."""
+    def maker(self) -> Callable[..., TorchFunctionMode] | None:
+        """A structure that makes a mode like this one when it is called; or None if this one is idle.
+
+        Given the name of a method that it cannot serve, the new mode raises where this one would act.
+        """
         raise NotImplementedError
 
 
 def with_ambient(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
     """Dynamo traces this."""
-    modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
-    maker = modes[-1].maker() if modes else None
+    maker = _maker()
     return slots if maker is None else [*slots, take(maker, "override", tensors)]
 
 
@@ -36,3 +39,24 @@ def under_ambient(
     """`run` on the arguments, under the mode in the last slot."""
     with slots[-1].build(tensors)():
         return run(slots[:-1], tensors[: slots[-1].start])
+
+
+def refusing_ambient(run: Callable[[list[Tensor]], T], method: str) -> Callable[[list[Tensor]], T]:
+    """For an opaque method, which runs only after the derivative has been traced without the mode."""
+    maker = _maker()
+    return run if maker is None else functools.partial(_refusing, maker, method, run)
+
+
+def _refusing(
+    maker: Callable[..., TorchFunctionMode],
+    method: str,
+    run: Callable[[list[Tensor]], T],
+    tensors: list[Tensor],
+) -> T:
+    with maker(method):
+        return run(tensors)
+
+
+def _maker() -> Callable[..., TorchFunctionMode] | None:
+    modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
+    return modes[-1].maker() if modes else None

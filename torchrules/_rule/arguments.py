@@ -71,6 +71,7 @@ def prepare(
     call.watch = (watch or hidden or bool(forbidden or call.leftovers)) and not call.is_closed(
         definition.forward
     )
+    call.watch |= definition.hands_on_plain_values
     return call, tensors
 
 

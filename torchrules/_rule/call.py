@@ -10,6 +10,7 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule import derive, forward, leftovers, recompute
+from torchrules._rule.ambient import refusing_ambient
 from torchrules._rule.announce import announced
 from torchrules._rule.deferred import fail_when_run
 from torchrules._rule.definition import Definition
@@ -55,7 +56,8 @@ class Call(Record):
                 elementwise = (
                     self.differentiable() if definition.partials and not definition.residuals else ()
                 )
-                task = Task(definition, definition.forward, run, elementwise, definition.random)
+                job = refusing_ambient(run, f"{self.name}.forward") if self.traced else run
+                task = Task(definition, definition.forward, job, elementwise, definition.random)
                 found = on_host(task, inputs, lambda: forward.predict(self, inputs))
             else:
                 found = run(inputs)

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._rule.cuts import LEAVES_TORCH
 from torchrules._rule.definition import Definition
+from torchrules._rule.slots import is_inexact
 from torchrules._rule.watching import Watcher, operands_read, tensors_in
 from torchrules._torch import functorch
 from torchrules._torch.eager import has_tangent_anywhere
@@ -25,6 +27,8 @@ class CaptureWatcher(Watcher):
         # Ids are enough: a captured tensor is older than these, so it shares an id with none.
         self.own = set(map(id, inputs))
         self.read: set[int] = set()
+        #: Whether floating-point values were turned into Python's or NumPy's.
+        self.left_torch = False
         #: The depth at which every wrapper is accounted for. None once forward opens transforms itself.
         self.depth: int | None = functorch.depth()
 
@@ -35,6 +39,7 @@ class CaptureWatcher(Watcher):
         on_purpose = name in ("detach", "data") and not self.definition.forward.opaque
         for tensor in operands_read(name, args, kwargs):
             self.read.add(id(tensor))
+            self.left_torch |= name in LEAVES_TORCH and is_inexact(tensor)
             if id(tensor) in self.forbidden and not on_purpose:
                 raise captured(self.definition, f"`{self.forbidden[id(tensor)]}`, which is part of an option")
             if id(tensor) not in self.own and (bare := self.admit(tensor, on_purpose)) is not tensor:

@@ -15,7 +15,7 @@ from torchrules._torch.eager import tangents_enabled, view_base
 from torchrules._torch.functorch import ReverseLevel
 
 _DETACHES = frozenset({"detach", "detach_", "data", "data=", "tensor", "new_tensor", "__deepcopy__"})
-_LEAVES_TORCH = frozenset(
+LEAVES_TORCH = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "__dlpack__", "data_ptr"}
 )
 #: These copy the values out of tensors that come in a list or stand for a number.
@@ -34,7 +34,7 @@ _KEPT = "Declare `recompute = True`, or compute it in the derivative from the in
 #: Code that mentions none of these, and reaches only torch, cuts nothing.
 MAY_CUT = (
     _DETACHES
-    | _LEAVES_TORCH
+    | LEAVES_TORCH
     | _COPIES_NUMBERS
     | _HOLD_BITS
     | DETACH_UNSEEN
@@ -71,6 +71,10 @@ class CutWatcher(Watcher):
     def add_unseen(self, sources: list[Tensor], name: str) -> None:
         self.escaped |= self._cut(sources, f"a value detached by `{name}`", _WORK_IN_TORCH)
 
+    def add_plain(self, sources: list[Tensor], name: str) -> None:
+        through = f"a Python or NumPy value in `{name}`"
+        self.escaped |= self._cut(sources, through, "Compute it in the derivative, from the inputs or `out`.")
+
     def cuts_behind(self, value: object) -> list[Cut]:
         found = self.escaped | self._taint_of(tensors_in((value,)))
         return [self.cuts[number] for number in sorted(found)]
@@ -91,7 +95,7 @@ class CutWatcher(Watcher):
             self.blind_op = name
 
         taint = self._taint_of(operands)
-        if name in _LEAVES_TORCH:
+        if name in LEAVES_TORCH:
             through = f"a value that left torch by `{name.strip('_')}`"
             self.escaped |= taint | self._cut(operands, through, _WORK_IN_TORCH)
             return result

@@ -70,6 +70,8 @@ class Definition:
         #: What the derivatives expect `forward` to keep.
         self.residuals = tuple(sorted(self.asked - {*self.arguments, "out", "needs"}))
         self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
+        #: Whether `forward` has been seen to hand a derivative Python or NumPy values.
+        self.hands_on_plain_values = False
 
     @property
     def public_rule(self) -> type:

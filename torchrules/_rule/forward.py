@@ -9,13 +9,16 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.captures import CaptureWatcher, captured
+from torchrules._rule.cuts import LEAVES_TORCH
 from torchrules._rule.definition import Method
 from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
 from torchrules._rule.markers import Kept
 from torchrules._rule.mistakes import check_residuals
+from torchrules._rule.plain_values import first_plain
 from torchrules._rule.record import ONE_TENSOR, Outcome, Record
 from torchrules._rule.slots import Meta, describe, meta_of, take, take_each
 from torchrules._torch.eager import versions
+from torchrules._torch.functorch import outlived_its_transform
 
 
 def arguments_of(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Any], dict[str, Any]]:
@@ -48,7 +51,29 @@ def compute(
         results = [
             result if id(result) in watcher.own else watcher.admit(result, False) for result in results
         ]
-    return results, outcome
+    if outcome is ONE_TENSOR:
+        return results, outcome
+    if watcher is None:
+        left = not (
+            call.is_closed(definition.forward) and LEAVES_TORCH.isdisjoint(definition.forward.reach.names)
+        )
+    else:
+        left = watcher.left_torch
+    return _with_stand_in(call, results, outcome, left or definition.forward.opaque)
+
+
+def _with_stand_in(
+    call: Record, results: list[Tensor], outcome: Outcome, left_torch: bool
+) -> tuple[list[Tensor], Outcome]:
+    """One more residual, through which a higher derivative of Python values must pass, and is refused."""
+    name = first_plain(call, outcome)
+    if name is None:
+        return results, outcome
+    call.definition.hands_on_plain_values = True
+    if not left_torch:
+        return results, outcome
+    slot = take(torch.zeros((), device=results[0].device), name, results)
+    return results, Outcome(outcome.out, (*outcome.residuals, (name, slot)), name)
 
 
 def _changed_input(call: Record, index: int) -> RuleError:
@@ -87,7 +112,15 @@ def split(call: Record, returned: Any, method: Method) -> tuple[list[Tensor], Ou
     if method is definition.forward and (kept or definition.residuals):
         check_residuals(definition, kept)
     wanted = [name for name in definition.residuals if name in kept]
-    return tensors, Outcome(slot, tuple((name, take(kept[name], name, tensors)) for name in wanted))
+    residuals = tuple((name, take(kept[name], name, tensors)) for name in wanted)
+    for name, part in residuals:
+        if part.kind == "structure" and any(outlived_its_transform(tensors[at]) for at in part.indices):
+            raise definition.error(
+                method,
+                f"keeps `{name}`, which holds the graph of a pullback. Residuals lose their history.",
+                "Call vjp in the derivative instead.",
+            )
+    return tensors, Outcome(slot, residuals)
 
 
 def predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcome]:
@@ -113,6 +146,7 @@ def predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcome
                 f"says nothing of the residual `{missing[0]}`.",
                 f"Return torchrules.keep(out, {missing[0]}=...) from it, as forward does, with empty tensors.",
             )
+        results, outcome = _with_stand_in(call, results, outcome, True)
     return [meta_of(result) for result in results], outcome
 
 

@@ -68,6 +68,9 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
     elif "vmap: inplace arithmetic" in said:
         problem = "writes batched values in place into a tensor that is the same for the whole batch."
         fix = "Use the out-of-place op, or make that tensor from a batched one, as in `grad.new_zeros(x.shape)`."
+    elif "appears to not have been used in the graph" in said and method.name != "forward":
+        problem = "asks autograd for a gradient that it has no graph for. Residuals lose their history."
+        fix = "Build that graph in the derivative, with torchrules.vjp."
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
         kind = Untraceable
         problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."

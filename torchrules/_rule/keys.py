@@ -8,6 +8,7 @@ import base64
 import hashlib
 import importlib
 import inspect
+import io
 import json
 import pickle
 import uuid
@@ -20,6 +21,7 @@ from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule.definition import METHODS
 from torchrules._rule.slots import CONSTANT_TYPES, Slot
+from torchrules._torch.reflection import template_of
 
 FORMAT = 1
 
@@ -93,11 +95,26 @@ def _remember(value: Any) -> str:
     return name
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        """A function with defaults is a structure, whose template pickles as the function's name."""
+        original = obj.__globals__.get(obj.__name__) if inspect.isfunction(obj) else None
+        if inspect.isfunction(original) and original is not obj and original.__code__ is obj.__code__:
+            return _template, (original,)
+        return NotImplemented
+
+
+def _template(function: Any) -> Any:
+    return template_of(function.__code__, function.__globals__)
+
+
 def _pickled(value: Any) -> str | None:
+    buffer = io.BytesIO()
     try:
-        return base64.b64encode(pickle.dumps(value)).decode()
+        _Pickler(buffer).dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
+    return base64.b64encode(buffer.getvalue()).decode()
 
 
 def _unpickled(rule: str, text: str | None) -> Any:

@@ -20,6 +20,8 @@ class Outcome(NamedTuple):
 
     out: Slot
     residuals: tuple[tuple[str, Slot], ...] = ()
+    #: What holds values that left torch. The last residual is then a zero that stands for them.
+    plain: str | None = None
 
 
 ONE_TENSOR = Outcome(Slot("tensor", 0, 1))

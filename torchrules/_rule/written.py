@@ -112,6 +112,8 @@ class Written:
             for name, slot in call.outcome.residuals:
                 for tensor in results[slot.start : slot.stop]:
                     self.watcher.add_residual(tensor, name)
+        if self.watcher and call.outcome.plain:
+            self.watcher.add_plain(list(self.saved), call.outcome.plain)
         given = [*seeds, *self.saved]
         for name in sorted(DETACH_UNSEEN & method.reach.names) if self.watcher else ():
             assert self.watcher

@@ -92,6 +92,11 @@ def requires_grad_anywhere(tensor: Tensor) -> bool:
     return tensor.requires_grad
 
 
+def outlived_its_transform(tensor: Tensor) -> bool:
+    """Whether it belongs to the graph of a finished `torch.func.vjp`, as the tensors in a pullback do."""
+    return bool(level_of(tensor) == -2 and tensor.requires_grad)
+
+
 def unbatch_legacy(
     tensors: Sequence[Tensor],
 ) -> tuple[list[Tensor], list[int | None], Callable[[Tensor], Tensor]]:
