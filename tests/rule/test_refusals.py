@@ -152,7 +152,6 @@ def test_a_cut_allows_first_order_and_refuses_second(name):
         lambda x: x.data.cos(),
         lambda x: torch.nn.Parameter(x).cos(),
         lambda x: torch.autograd.Variable(x).cos(),
-        lambda x: (x.view(torch.int64) | 0).view(torch.float64).cos(),
         lambda x: x.new_tensor([value.item() for value in x.flatten()]).view_as(x).cos(),
     ],
 )
@@ -338,6 +337,13 @@ def test_tracebacks_end_at_the_method_to_blame(mode):
     assert len(traceback.format_exception(caught.value)) < 30
 
 
+def test_a_value_that_went_through_its_bits():
+    rule = rule_with(partials=lambda x: (x.view(torch.int64) | 0).view(torch.float64).cos())
+    assert_close(backward(rule.apply), X.cos())
+    with pytest.raises(RuleError, match="viewed as another dtype"):
+        double_backward(rule.apply)
+
+
 def test_a_mask_made_from_bits_cuts_nothing():
     rule = rule_with(partials=lambda x: x.cos() * (x.view(torch.int64) != 0))
     assert_close(double_backward(rule.apply), -X.sin())
@@ -395,7 +401,9 @@ def test_autograd_inside_a_derivative_of_a_tied_structure():
 @pytest.mark.parametrize("derivative", [{"partials": lambda x: x}, {"vjp": lambda grad, x: grad * x}])
 def test_forward_mode_of_inference_tensors(derivative):
     with torch.inference_mode():
-        assert_close(func.jvp(rule_with(**derivative).apply, (X.clone(),), (X.clone(),))[1], X * X)
+        x = X.clone()
+        _, expected = func.jvp(lambda x: x * x / 2, (x,), (x,))  # Zeros in torch 2.10, for any function.
+        assert_close(func.jvp(rule_with(**derivative).apply, (x,), (x,))[1], expected)
 
 
 def keeps_numbers(x):

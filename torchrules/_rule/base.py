@@ -146,6 +146,7 @@ def _compile_again(rule: type) -> None:
     # A class that is being put together member by member may be incomplete. Then `apply` says why.
     with contextlib.nullcontext() if "_runner" in vars(rule) else contextlib.suppress(RuleError):
         _compile(rule)
+    subclass: type
     for subclass in rule.__subclasses__():
         _compile_again(subclass)
 

@@ -17,11 +17,15 @@ _LIBRARY = os.path.dirname(os.path.dirname(__file__)) + os.sep
 GENERATED = "<torchrules "
 
 
+def _reduce(error: BaseException) -> tuple[object, ...]:
+    return RuleError, error.args
+
+
 def shown_as_rule_error(kind: type[E]) -> type[E]:
     """Users need to know of one exception only."""
     kind.__name__ = kind.__qualname__ = RuleError.__name__
     kind.__module__ = RuleError.__module__
-    kind.__reduce__ = lambda error: (RuleError, error.args)  # type: ignore[method-assign, assignment]
+    kind.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
     return kind
 
 

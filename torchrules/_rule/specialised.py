@@ -125,7 +125,7 @@ class _Pattern:
 @functools.cache
 def _template() -> jinja2.Template:
     text = Path(__file__).with_suffix(".py.jinja").read_text("utf-8")
-    return jinja2.Template(text, trim_blocks=True, lstrip_blocks=True)
+    return jinja2.Environment(trim_blocks=True, lstrip_blocks=True).from_string(text)
 
 
 class _Handover:
