@@ -207,6 +207,24 @@ def test_a_captured_tensor_that_a_transform_tracks(mode):
         FIRST_ORDER[mode](f)
 
 
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, weight: x * (x > weight.exp()),
+        lambda x, weight: x * weight.item(),
+        lambda x, weight: torch.no_grad()(torch.mul)(x, weight),
+    ],
+)
+def test_a_captured_tensor_that_leaves_no_trace_in_the_output_and_is_unfrozen_later(use):
+    weight = torch.tensor(2.0)
+    rule = rule_with(lambda x: use(x, weight), partials=lambda: 1)
+    for _ in range(3):
+        backward(rule.apply)
+    weight.requires_grad_()
+    with pytest.raises(RuleError, match="captured tensor `weight`"):
+        backward(rule.apply)
+
+
 def test_a_captured_constant_that_was_made_inside_a_transform():
     def f(x):
         three = torch.ones(()) * 3

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
@@ -27,6 +28,8 @@ class CaptureWatcher(Watcher):
         # Ids are enough: a captured tensor is older than these, so it shares an id with none.
         self.own = set(map(id, inputs))
         self.read: set[int] = set()
+        #: The ids of what was computed from captured floating-point tensors.
+        self.borrowed: set[int] = set()
         #: Whether floating-point values were turned into Python's or NumPy's.
         self.left_torch = False
         #: The depth at which every wrapper is accounted for. None once forward opens transforms itself.
@@ -37,7 +40,9 @@ class CaptureWatcher(Watcher):
             self.depth = None
         # In code that autograd could follow, `detach` says that a constant is meant.
         on_purpose = name in ("detach", "data") and not self.definition.forward.opaque
+        borrows = False
         for tensor in operands_read(name, args, kwargs):
+            borrows |= id(tensor) in self.borrowed or (id(tensor) not in self.own and is_inexact(tensor))
             self.read.add(id(tensor))
             self.left_torch |= name in LEAVES_TORCH and is_inexact(tensor)
             if id(tensor) in self.forbidden and not on_purpose:
@@ -48,7 +53,12 @@ class CaptureWatcher(Watcher):
         result = func(*args, **kwargs)
         if name == "requires_grad=":
             self.own.add(id(args[0]))
+        results = tensors_in((args[0] if name == "__setitem__" else result,))
         self.own.update(map(id, tensors_in((result,))))
+        if borrows and not on_purpose:
+            self.borrowed.update(map(id, results))
+            keeps_history = torch.is_grad_enabled() and name != "tensor" and any(map(is_inexact, results))
+            self.definition.hides_captures |= self.grad_enabled and not keeps_history
         return result
 
     def admit(self, tensor: Tensor, on_purpose: bool) -> Tensor:

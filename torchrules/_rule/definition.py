@@ -72,6 +72,8 @@ class Definition:
         self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
         #: Whether `forward` has been seen to hand a derivative Python or NumPy values.
         self.hands_on_plain_values = False
+        #: Whether it has been seen to use a captured constant in a way that would not show once that is unfrozen.
+        self.hides_captures = False
 
     @property
     def public_rule(self) -> type:

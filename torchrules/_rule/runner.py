@@ -38,7 +38,7 @@ class Runner:
         self.definition = definition
         #: Specialised code, by the types of the arguments.
         self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
-        #: Whether `forward` has passed a run with every op watched.
+        #: Whether `forward` has passed a run with every op watched, and can do without that.
         self.vetted = False
         # Shared with the runner that this replaces, so that an earlier alias of `apply` follows the change.
         self.namespace: dict[str, Any] = replaces.namespace if replaces else {}
@@ -119,7 +119,7 @@ class Runner:
             return under_ambient(self.run, slots, tensors)
         call, tensors = prepare(self.definition, self.attach, slots, tensors, watch=traced or not self.vetted)
         results = evaluate(call, tensors)
-        if not self.vetted and call.grad_enabled and not traced:
+        if not self.vetted and call.grad_enabled and not traced and not self.definition.hides_captures:
             self.vetted = True
             self.routes.clear()
         return results, call.outcome.out
