@@ -22,6 +22,33 @@ def test_a_fault_is_named_once_at_a_fair_line(name):
     assert finding.location.line in want["lines"]
 
 
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("cache-filled-during-evaluation", "compute it again in each step"),
+        ("checkpoint-returns-a-dict", "flat tuple"),
+        ("generator-detached-in-own-loss", "remove .detach()"),
+        ("gradients-never-assigned", "leaves .grad alone"),
+        ("parameter-generator-used-up", "read only once"),
+        ("penalty-over-state-dict", "named_parameters()"),
+        ("perturbation-rebound", "in place"),
+        ("softmax-over-one", "check its dim"),
+        ("state-kept-on-the-class", "on ctx"),
+    ],
+)
+def test_the_hint_fits_the_case(name, words):
+    path = CASES / "broken" / f"{name}.py"
+    report, _ = examine(lambda: run_script(path), verify=EXPECTED[name]["needs_verify"])
+    (finding,) = alarms(report)
+    assert words in finding.hint
+
+
+def test_a_constant_term_names_every_parameter_behind_it():
+    report, _ = examine(lambda: run_script(CASES / "broken" / "penalty-over-state-dict.py"))
+    (finding,) = alarms(report)
+    assert finding.subjects == ["model.0.weight", "model.0.bias", "model.2.weight", "model.2.bias"]
+
+
 @pytest.mark.parametrize("path", sorted(CASES.glob("healthy/*.py")), ids=lambda path: path.stem)
 def test_a_correct_script_raises_no_alarm_and_is_not_disturbed(path):
     outcomes = []

@@ -43,6 +43,7 @@ from torchrules.diagnostics._findings import (
     sample_without_gradient,
     second_order_wrong,
     stale_optimizer,
+    step_without_backward,
     tangent_lost,
     transform_unsupported,
     unused_parameter,
@@ -52,12 +53,14 @@ from torchrules.diagnostics._findings import (
 from torchrules.diagnostics._findings._shared.case import Case, Question
 from torchrules.diagnostics._findings._shared.cause import Cause
 from torchrules.diagnostics._findings._shared.cuts import starvation_findings
+from torchrules.diagnostics._findings._shared.penalties import hidden_cut_findings
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Run
 
 __all__ = ["CODES", "Cause", "Question", "diagnose"]
 
 # In each group the more specific cause comes first, and claims what it explains.
+_STEPS = (step_without_backward,)
 _BYPASSES = (
     forward_called_directly,
     rule_dropped,
@@ -109,9 +112,10 @@ _OTHERS = (
     gradient_dtype,
     no_backward,
 )
+_GROUPS = (_STEPS, _BYPASSES, _CUTS, _OTHERS)
 _SEVERITIES = ("error", "warning", "note")
 
-CODES: Mapping[str, Cause] = {module.CAUSE.code: module.CAUSE for module in (*_BYPASSES, *_CUTS, *_OTHERS)}
+CODES: Mapping[str, Cause] = {module.CAUSE.code: module.CAUSE for group in _GROUPS for module in group}
 
 
 def diagnose(run: Run, question: Question | None = None) -> list[Finding]:
@@ -128,9 +132,10 @@ def diagnose(run: Run, question: Question | None = None) -> list[Finding]:
 
 
 def _every_finding(case: Case) -> Iterator[Finding]:
-    for group in (_BYPASSES, _CUTS, _OTHERS):
+    for group in _GROUPS:
         if group is _CUTS:
             yield from starvation_findings(case)
+            yield from hidden_cut_findings(case)
         for module in group:
             if module.CAUSE.check is not None:
                 yield from module.CAUSE.check(case)

@@ -21,6 +21,8 @@ def check(case: Case) -> Iterator[Finding]:
             f"{rule.name}'s derivative for argument {first.argument + 1} disagrees with finite differences",
             "nothing to do if that is meant; a torchrules.Rule can say so with `surrogate = True`"
             if reason
+            else "run alone, it gives another result: keep what backward needs on ctx, where no other call changes it"
+            if first.stateful
             else "check the formula, and that it is multiplied by the incoming gradient",
             backward_returns_at(rule, "this is not the derivative of forward")
             or next((locate(site) for site in rule.calls), None),
@@ -41,8 +43,8 @@ CAUSE = Cause(
     `--verify` records inputs and gradients as the script runs, and afterwards runs `forward` again in double
     precision at nearby points. A backward that ignores `grad_output` passes a test of `y.sum()` and fails here.
 
-    A flat or identity forward, or a backward that passes the gradient through, is taken for a deliberate
-    surrogate and gets a note.
+    A flat or identity forward, or a backward that passes the gradient through or clips it, is taken for a
+    deliberate surrogate and gets a note.
     """,
     check=check,
 )

@@ -12,6 +12,7 @@ from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
 
 
 def check(case: Case) -> Iterator[Finding]:
+    yield from _before_a_written_update(case)
     for optimizer in case.run.optimizers:
         leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if _is_wiped(leaf, case)]
         if not leaves and not (optimizer.cleared and _discards_most(optimizer, case)):
@@ -44,6 +45,23 @@ def check(case: Case) -> Iterator[Finding]:
                 step,
                 severity="warning",
             )
+
+
+def _before_a_written_update(case: Case) -> Iterator[Finding]:
+    leaves = [
+        leaf
+        for leaf in case.unclaimed(case.run.leaves)
+        if leaf.empty_update and leaf.comparisons and leaf.last_change is None and not leaf.zero_streak
+    ]
+    if leaves and leaves[0].cleared:
+        case.claimed.update(leaves)
+        yield CAUSE.finding(
+            leaf_names(leaves),
+            f"{phrase(leaves, 'is not updated', 'are not updated')}: the gradients are cleared before the update",
+            "clear the gradients after the update",
+            locate(leaves[0].cleared.site, "the gradients are cleared here"),
+            locate(leaves[0].empty_update, "this adds only zeros"),
+        )
 
 
 def _is_wiped(leaf: Leaf, case: Case) -> bool:

@@ -11,17 +11,22 @@ from torchrules.diagnostics._findings._shared.wording import leaf_names, phrase
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, Value
 
+_STOPS = ("detach", "data")
+
 
 def check(case: Case) -> Iterator[Finding]:
     for during in case.passes:
         for term, total in constant_terms(during):
-            cut = _cut_in(term, total, during, case)
-            if cut is None:
+            cuts = _cuts_in(term, total, during, case)
+            if not cuts or not _is_a_mistake(cuts[0], term, total, case):
                 continue
-            trained = [leaf for leaf in dict.fromkeys(leaves_behind(cut.source)) if case.is_trained(leaf)]
+            cut = cuts[0]
+            behind = leaves_behind(*(each.source for each in cuts))
+            trained = [leaf for leaf in dict.fromkeys(behind) if case.is_trained(leaf)]
             _, blame = case.blame(cut)
-            # A baseline is subtracted, and is meant to be a constant.
-            is_baseline = "sub" in total.op and (cut.value.grad_off or cut.value.op == "detach")
+            # A baseline is subtracted, and is meant to be a constant. Detached with a weight, it is a bonus.
+            stopped = cut.value.grad_off or (cut.value.op == "detach" and "mul" not in term.op)
+            is_baseline = stopped and "sub" in total.op
             if is_baseline or during.received.isdisjoint(trained):
                 continue
             yield CAUSE.finding(
@@ -36,7 +41,8 @@ def check(case: Case) -> Iterator[Finding]:
             )
 
 
-def _cut_in(term: Value, total: Value, during: Pass, case: Case) -> Cut | None:
+def _cuts_in(term: Value, total: Value, during: Pass, case: Case) -> list[Cut]:
+    """The likeliest, and then those that the same expression made, as in a loop over parameters."""
     if term is total:
         escapes = [
             each
@@ -46,18 +52,38 @@ def _cut_in(term: Value, total: Value, during: Pass, case: Case) -> Cut | None:
         start = [escape for escape in escapes if case.links.connects(escape, total)]
     else:
         start = [term]
-    cut = next(History(during, case.links, start).all_cuts(), None) if start else None
-    if (
-        cut is None
-        or cut.value.derivative
-        or cut.value.epoch != total.epoch
-        or (cut.guessed and not term.foreign)
-    ):
-        return None
+    return History(during, case.links, start).likeliest_cuts() if start else []
+
+
+def _is_a_mistake(cut: Cut, term: Value, total: Value, case: Case) -> bool:
+    during = cut.during
+    if cut.value.derivative or cut.value.epoch != total.epoch or (cut.guessed and not term.foreign):
+        return False
     # Added element by element, a constant is usually a target or an offset, unless it went round by Python.
     if not (term.scalar and total.scalar) and not any(value in during.escapes for value in cut.path):
-        return None
-    return None if _only_sets_the_value(cut, during) or _is_a_shift(cut, during, case) else cut
+        return False
+    if (cut.value.grad_off or cut.value.op in _STOPS) and (_is_a_target(cut) or _is_mirrored(cut)):
+        return False
+    return not (_only_sets_the_value(cut, during) or _is_a_shift(cut, during, case))
+
+
+def _is_a_target(cut: Cut) -> bool:
+    """Another term rightly uses it as a constant, as a cross-entropy does whose target's entropy is added."""
+    stopped = {value for value in cut.path if not value.tracked}
+    inside = cut.during.reached - set(spine(cut.during, per_sample=True))
+    weighted = (value for value in cut.during.reached if "mul" in value.op)
+    return any(not stopped.isdisjoint(value.parents) for value in (*inside, *weighted) if not value.leaf)
+
+
+def _is_mirrored(cut: Cut) -> bool:
+    """Of `f(a, b.detach()) + f(a.detach(), b)`, one half is a constant whenever its side is not trained."""
+
+    def shape(value: Value) -> tuple[str, frozenset[Value]]:
+        sides = (each.parents[0] if each.op in _STOPS and each.parents else each for each in value.parents)
+        return value.op, frozenset(sides)
+
+    halves = {shape(value) for value in cut.path[1:] if not value.tracked and len(set(value.parents)) > 1}
+    return any(shape(value) in halves for value in cut.during.reached)
 
 
 def _only_sets_the_value(cut: Cut, during: Pass) -> bool:

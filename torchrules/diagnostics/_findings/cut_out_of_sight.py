@@ -2,16 +2,16 @@
 
 import ast
 from collections.abc import Iterator
-from typing import TypeGuard
 
+from torchrules.diagnostics._findings._shared.attributes import cut_after, looks_like_a_cut
 from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Blame, Cause
 from torchrules.diagnostics._findings._shared.flow import Flow
 from torchrules.diagnostics._findings._shared.history import Cut
 from torchrules.diagnostics._findings._shared.source import locate, locate_node, tree_of
-from torchrules.diagnostics._findings._shared.wording import backward_ran_at
+from torchrules.diagnostics._findings._shared.wording import backward_ran_at, leaf_names, phrase
 from torchrules.diagnostics._model import Finding, Location
-from torchrules.diagnostics._record.facts import Pass, user_sites
+from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
 
 _COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
 
@@ -22,10 +22,12 @@ def blame(cut: Cut) -> Blame | None:
         return None
     site = next((value.site for value in cut.path if value.site), None)
     hint = _COMPILED if call else "run this part as plain Python, on the training thread, to see the line"
-    return Blame(locate(site, "the graph is cut somewhere inside this"), hint)
+    inside = locate(site, "the graph is cut somewhere inside this")
+    return Blame(next(filter(None, map(_suspect, cut.leaves)), inside), hint, [inside])
 
 
 def check(case: Case) -> Iterator[Finding]:
+    yield from _cuts_in_compiled_code(case)
     fatal = case.fatal
     if fatal is None or not fatal.graphless or case.fatal_is_explained():
         return
@@ -66,7 +68,7 @@ def _new_cut(fatal: Pass, case: Case) -> Location | None:
         tree = tree_of(file)
         for node in ast.walk(tree) if tree else ():
             if (
-                _looks_like_a_cut(node)
+                looks_like_a_cut(node)
                 and (file, node.lineno) not in seen
                 and Flow(node, [], files).reaches(sites[0])
             ):
@@ -74,9 +76,32 @@ def _new_cut(fatal: Pass, case: Case) -> Location | None:
     return None
 
 
-def _looks_like_a_cut(node: ast.AST) -> TypeGuard[ast.Attribute]:
-    cutting = ("detach", "data", "item", "tolist", "numpy", "argmax", "argmin", "long", "int", "tensor")
-    return isinstance(node, ast.Attribute) and (node.attr in cutting or isinstance(node.value, ast.Compare))
+def _suspect(leaf: Leaf) -> Location | None:
+    """Where the source of a module around the leaf seems to cut what is computed from it."""
+    if leaf.owner is None:
+        return None
+    holders = [(leaf.owner, leaf.attribute), *((each.parent, each.attribute) for each in leaf.owner.lineage)]
+    found = (cut_after(holder.cls, name) for holder, name in holders if holder and holder.whose == "user")
+    return next(filter(None, found), None)
+
+
+def _cuts_in_compiled_code(case: Case) -> Iterator[Finding]:
+    """A compiled graph leaves out what gets no gradient, so that it looks merely unused."""
+    groups: dict[tuple[str, int], tuple[Location, list[Leaf]]] = {}
+    for leaf in case.unclaimed(case.starved) if case.run.compiled_calls and not case.fatal else ():
+        unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
+        if unseen and leaf.optimizers and not leaf.receipts and (place := _suspect(leaf)):
+            groups.setdefault((place.file, place.line), (place, []))[1].append(leaf)
+    for place, leaves in groups.values():
+        case.claimed.update(leaves)
+        yield CAUSE.finding(
+            leaf_names(leaves),
+            phrase(leaves, "gets no gradient", "get no gradient"),
+            _COMPILED,
+            place,
+            severity="warning",
+            evidence=[case.seen_in(leaves), "probable: compiled code is not traced, so its source was read"],
+        )
 
 
 CAUSE = Cause(

@@ -8,14 +8,22 @@ from torchrules.diagnostics._findings._shared.source import locate
 def blame(cut: Cut) -> Blame | None:
     if cut.value.op not in ("detach", "detach_", "data", "data="):
         return None
-    spelling = ".data" if cut.value.op.startswith("data") else f".{cut.value.op}()"
-    hint = f"remove {spelling}; to freeze what lies before it, call requires_grad_(False) on that"
-    if cut.value.epoch < cut.during.index - 1 and cut.value.epoch < cut.path[-1].epoch:
-        hint = "the value was detached and stored in an earlier step: compute it again in each step, and keep its graph"
     in_eval = cut.leaves and all(leaf.owner and not leaf.owner.training for leaf in cut.leaves)
     frozen = in_eval and any(leaf.owner and leaf.owner.training for leaf in cut.during.received)
     excuse = "it is in eval mode, so it may be frozen on purpose" if frozen else None
-    return Blame(locate(cut.site, "the graph is cut here"), hint, excuse=excuse)
+    return Blame(locate(cut.site, "the graph is cut here"), _hint(cut), excuse=excuse)
+
+
+def _hint(cut: Cut) -> str:
+    if cut.inside("state_dict"):
+        return "state_dict() gives detached tensors: use parameters() or named_parameters()"
+    if cut.is_stored:
+        held = [leaf for leaf in cut.leaves if leaf.optimizers]
+        if any(each.leaf and each.leaf.shape == leaf.shape for each in cut.lost_stretch() for leaf in held):
+            return "the optimizer holds the tensor that this replaces: change that in place, under torch.no_grad()"
+        return "the value was detached and stored in an earlier step: compute it again in each step, and keep its graph"
+    spelling = ".data" if cut.value.op.startswith("data") else f".{cut.value.op}()"
+    return f"remove {spelling}; to freeze what lies before it, call requires_grad_(False) on that"
 
 
 CAUSE = Cause(

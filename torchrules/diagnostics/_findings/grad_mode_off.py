@@ -18,7 +18,11 @@ def blame(cut: Cut) -> Blame | None:
     if switch is None:
         return None
     ran = locate(cut.site, "this runs without a graph")
-    return Blame(_switch_location(switch) or ran, _hint(switch), [ran], excuse=_excuse(cut, switch))
+    stored = (
+        f"the result was kept from a call under {switch.kind}: in training, compute it again in each step"
+    )
+    hint = stored if cut.is_stored else _hint(switch)
+    return Blame(_switch_location(switch) or ran, hint, [ran], excuse=_excuse(cut, switch))
 
 
 def check(case: Case) -> Iterator[Finding]:

@@ -44,13 +44,21 @@ def check(case: Case) -> Iterator[Finding]:
 
 def _gradients_in(values: list[Value]) -> list[Value]:
     behind = ancestry(
-        values, lambda value, parent: not parent.tracked and value.op not in _DELIBERATE and value.floating
+        values, lambda value, parent: not parent.tracked and value.floating and not _is_deliberate(value)
     )
     return [
         v
         for v in behind
         if not v.tracked and (v.derivative or v.op == "grad") and v.epoch >= values[0].epoch - 1
     ]
+
+
+def _is_deliberate(value: Value) -> bool:
+    """`autograd.functional` detaches its results itself, within the one call that the user wrote."""
+    if value.op not in _DELIBERATE:
+        return False
+    same_call = ancestry([value], lambda _, parent: parent.site is value.site)
+    return not any(each.derivative for each in same_call)
 
 
 def _mixed_in(values: list[Value]) -> list[Value]:
@@ -64,7 +72,7 @@ def _mixed_in(values: list[Value]) -> list[Value]:
     constants = [
         p
         for value in loss_side
-        if not _is_layer(value)
+        if not _is_layer(value) and "solve" not in value.op  # A Newton step holds its matrix constant.
         for p in value.parents
         if not p.tracked and not p.scalar
     ]

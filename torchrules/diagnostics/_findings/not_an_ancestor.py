@@ -6,8 +6,9 @@ from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Cause
 from torchrules.diagnostics._findings._shared.history import ancestry
 from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._shared.wording import leaf_names
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import user_site
+from torchrules.diagnostics._record.facts import Leaf, Pass, user_site
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -15,7 +16,10 @@ def check(case: Case) -> Iterator[Finding]:
         unanswered = {
             v: leaf for v, leaf in during.asked.items() if not leaf.receipts and v not in during.reached
         }
-        if not unanswered or any("_functorch" in s.code.co_filename for s in during.stack[:4]):
+        if not unanswered:
+            continue
+        if any("_functorch" in site.code.co_filename for site in during.stack[:4]):
+            yield from _ignored_parameters(list(unanswered.values()), during, case)
             continue
         used = set(case.history(during).values)
         for value, leaf in unanswered.items():
@@ -36,6 +40,27 @@ def check(case: Case) -> Iterator[Finding]:
                     ),
                     locate(user_site(during.stack), "its gradient is asked for here"),
                 )
+
+
+def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator[Finding]:
+    """`torch.func` gives zeros for an unused argument. That is a mistake if the module's own stood in for it."""
+    values = case.history(during).values
+    if during.received or not case.claimed.isdisjoint(asked) or any(value.derivative for value in values):
+        return
+    shapes = {leaf.shape for leaf in asked}
+    users = [
+        v for v in values if any(p.leaf and p.leaf.is_parameter and p.leaf.shape in shapes for p in v.parents)
+    ]
+    own = {parent.leaf.shape for value in users for parent in value.parents if parent.leaf}
+    if users and own == shapes:
+        case.claimed.update(asked)
+        yield CAUSE.finding(
+            leaf_names(asked),
+            "the function uses the module's own parameters and not its argument, so every gradient is zero",
+            "call the module as torch.func.functional_call(module, parameters, inputs)",
+            locate(users[0].site, "this does not use the argument"),
+            locate(user_site(during.stack), "its gradient is asked for here"),
+        )
 
 
 CAUSE = Cause(

@@ -45,9 +45,11 @@ class _Survey:
         self._orphans = set(found)
         self._trained = set(trained)
         self._trained_roots = {leaf.owner.root for leaf in trained if leaf.owner}
-        # Of two optimizers that hold the same tensors, the later was probably meant for others.
-        held = [leaf.optimizers for leaf in trained if leaf.optimizers]
-        self._optimizer = max(held, key=len)[-1]
+        # Of two optimizers that hold the same tensors, one was meant for the others: that which steps after
+        # the passes that feed them, or else the later.
+        held = max((leaf.optimizers for leaf in trained if leaf.optimizers), key=len)
+        feeding = {during.stack for during in case.passes if not during.received.isdisjoint(found)}
+        self._optimizer = max(reversed(held), key=lambda each: not feeding.isdisjoint(each.follows))
         self._made = locate(user_site(self._optimizer.born), "the optimizer is made here, without it")
         self._excuses: dict[ModuleFacts, str | None] = {}
 
@@ -85,6 +87,8 @@ class _Survey:
             hint = "pass it to optimizer.add_param_group when it is unfrozen, or give the optimizer every parameter"
             return Blame(made or born, hint, [born], message="it was unfrozen, but no optimizer holds it")
         hint = "give it to the optimizer, or freeze it with requires_grad_(False)"
+        if not all(self._optimizer.groups):
+            hint = "one of the optimizer's groups is empty: parameters() is a generator, and can be read only once"
         excuse = self._excuse(owner.root) if owner else None
         return Blame(
             made or born, hint, [born], excuse=excuse, message="it gets gradients, but no optimizer holds it"

@@ -12,6 +12,11 @@ def blame(cut: Cut) -> Blame | None:
     if cut.value.tracked:
         hint = "pass use_reentrant=False, under which the doctor can also see inside the checkpoint"
         return Blame(locate(cut.site, "the gradient is lost inside this checkpoint"), hint)
+    if any(value and value.tracked for value in call.inputs):
+        hint = "pass use_reentrant=False, or return the tensors in a flat tuple"
+        return Blame(
+            locate(cut.site, "a reentrant checkpoint does not follow results inside a container"), hint
+        )
     return Blame(
         locate(cut.site, "no input of the checkpoint requires grad, so it makes no graph"),
         "pass use_reentrant=False, or make an input require grad",

@@ -23,7 +23,7 @@ def blame(cut: Cut) -> Blame | None:
         return None
     name = call.rule.name
     return Blame(
-        locate(cut.site, "autograd does not look inside lists, tuples or dicts"),
+        locate(cut.site, "autograd does not look inside containers"),
         f"unpack it, as in {name}.apply(*tensors), or write a torchrules.Rule, which takes containers",
         message=f"{name} is given tensors inside a container",
     )

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._shared.case import Case
 from torchrules.diagnostics._findings._shared.cause import Cause
 from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._shared.terms import spine
 from torchrules.diagnostics._findings._shared.wording import backward_returns_at, born_at, leaf_names, phrase
 from torchrules.diagnostics._model import Finding, Severity
 from torchrules.diagnostics._record.facts import Leaf, Origin
@@ -68,7 +69,9 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
     always = [leaf for leaf in leaves if leaf.zero_streak == leaf.measured]
     # One row of a Jacobian, or one input's saliency, may well be zero.
     trained = any(leaf.optimizers or leaf.is_parameter or not leaf.asked for leaf in leaves)
-    lasting = trained and bool(always) and streak >= _ENOUGH_PASSES
+    # Accumulated passes all see the same weights, so a zero-initialised gain has had no chance to move.
+    steps = max((optimizer.steps for leaf in leaves for optimizer in leaf.optimizers), default=0)
+    lasting = trained and bool(always) and min(streak, steps or streak) >= _ENOUGH_PASSES
     if origin.before_node:
         hooked = origin.value is not None and origin.value.hook is not None
         severity: Severity = "warning" if lasting else "note"
@@ -80,7 +83,8 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
     if _FLAT.match(origin.node):
         if not always and (streak < 2 or not trained):
             return None
-        hint = f"use a straight-through estimator, x + (x.{op}() - x).detach(), or a Rule with a surrogate derivative"
+        step = "floor" if origin.node.startswith("Div") else op
+        hint = f"use a straight-through estimator, x + (x.{step}() - x).detach(), or a Rule with a surrogate derivative"
         if origin.node.startswith(("Normal", "Bernoulli", "Poisson")):
             hint = "reparameterise the draw, as in mean + std * torch.randn_like(std), or use .rsample()"
         return "error", f"the derivative of {op} is zero everywhere", hint
@@ -103,7 +107,7 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
             if lasting and case.run.compiled_calls
             else None
         )
-    hint = f"start its input inside the range where {op} has a slope, or use a smooth function in its place"
+    hint = _saturation_hint(origin, op)
     note = f"{op} has no slope at any of its inputs"
     if _SELECTIONS.match(origin.node):
         return ("note", f"{op} passes no gradient to it", "check that it is ever chosen") if lasting else None
@@ -115,9 +119,28 @@ def _judge(origin: Origin, leaves: list[Leaf], case: Case) -> tuple[Severity, st
         and len(leaves) > 1
         and "Loss" not in origin.node
     )
+    if others_learn and _is_a_hinge(origin, case):
+        return ("note", "this penalty is zero", "nothing to do if its constraint is met") if lasting else None
     if lasting or died:
         return "warning", note, hint
     return ("note", note, hint) if always or streak >= _ENOUGH_LATE_PASSES else None
+
+
+def _saturation_hint(origin: Origin, op: str) -> str:
+    if "Softmax" in origin.node:
+        return "a softmax over one element, or of huge logits, is constant: check its dim and its input"
+    if "Loss" in origin.node:
+        return "check that the target is not the prediction itself, and that not every element is ignored"
+    return f"start its input inside the range where {op} has a slope, or use a smooth function in its place"
+
+
+def _is_a_hinge(origin: Origin, case: Case) -> bool:
+    """A `relu` that is itself one of several terms of the loss."""
+    if origin.value is None or not origin.node.startswith("Relu"):
+        return False
+    return any(
+        term.site is origin.value.site and term.scalar for during in case.passes for term in spine(during)[1:]
+    )
 
 
 CAUSE = Cause(

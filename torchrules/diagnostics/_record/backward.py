@@ -194,6 +194,7 @@ class Backward:
     def _keep(self, check: PassCheck) -> None:
         record, run, graph = check.record, self._run, check.graph
         run.traced_passes += 1
+        record.previous = next((each.index for each in reversed(run.passes) if each.stack == record.stack), 0)
         size = 0 if graph is None else len(graph.nodes)
         kind = record.stack, size, len(record.received), record.failed, self._values.made
         kept = self._kinds.pop(kind, [])

@@ -175,6 +175,8 @@ class Leaf:
     loaded: bool = False
     #: Where the script computed `leaf - step * leaf.grad` out of place.
     update: Site | None = None
+    #: Where the script updated it in place from a gradient that it had just cleared.
+    empty_update: Site | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -196,6 +198,10 @@ class OptimizerFacts:
     #: Calls of `GradScaler.step`, which may rightly skip the step.
     scaler_steps: int = 0
     takes_closure: bool = False
+    #: At some step, a group's learning rate was not the number zero.
+    had_rate: bool = False
+    #: Steps in a row that found no gradient at all, with no backward pass since they were cleared.
+    empty_steps: int = 0
     last_step_after: int = 0
     longest_pause: int = 0
     step_site: Site | None = None
@@ -361,6 +367,8 @@ class Comparison:
     measured: float
     #: Why the difference looks deliberate, if it does.
     surrogate: str | None = None
+    #: Run alone on the same inputs, the backward gives another result than it did in the script.
+    stateful: bool = False
 
 
 @dataclass(eq=False)
@@ -394,6 +402,8 @@ class Pass:
     #: Values that left for Python or NumPy before it.
     escapes: list[Value] = field(default_factory=list)
     calls: list[RuleCall] = field(default_factory=list)
+    #: The index of the last traced pass with the same stack, or 0.
+    previous: int = 0
     #: How many traced passes it stands for.
     alike: int = 1
     traced: bool = False

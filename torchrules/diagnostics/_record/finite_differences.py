@@ -1,7 +1,7 @@
 """Compares one recorded run of a backward with finite differences of its forward."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ _STEPS = {True: (1e-6, 1e-7), False: (1e-2, 3e-3)}
 #: Iterative and half-precision backwards are only this exact.
 _TOLERANCE = 0.03
 _DIRECTIONS = 3
+#: Cotangents this much smaller are not clipped. A power of two scales them exactly.
+_FAINT = 2.0**-20
 _ROUNDING = frozenset({"round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "rint"})
 
 
@@ -72,13 +74,37 @@ def _first_order(
         if sample.wanted[position] and isinstance(gradient, Tensor):
             gradient = gradient.to_dense().sum_to_size(args[position].shape)
             pair = _disagreement(objective, args, position, gradient, steps, generator)
-            if pair is not None:
-                found.append(Comparison(1, position, *pair, _surrogate(sample, position, gradient, pair[1])))
+            if pair is None:
+                continue
+            comparison = Comparison(1, position, *pair, _surrogate(sample, position, gradient, pair[1]))
+            found.append(comparison)
+            if comparison.surrogate:
+                continue
+            again, faint = (_gradient_at_scale(sample, position, scale) for scale in (1, _FAINT))
+            if again is None or faint is None:
+                continue
+            comparison.stateful = not _close([again], [gradient], _TOLERANCE)
+            if not comparison.stateful and not _close([faint], [gradient], _TOLERANCE):
+                pair = _disagreement(objective, args, position, faint, steps, generator)
+                if pair is None or _surrogate(sample, position, faint, pair[1]):
+                    comparison.surrogate = "it clips large gradients"
     # A quantiser's scale is differentiated by the same convention as its input.
     reason = next((each.surrogate for each in found if each.surrogate), None)
     for each in found:
         each.surrogate = each.surrogate or reason
     return found
+
+
+def _gradient_at_scale(sample: Sample, position: int, scale: float) -> Tensor | None:
+    """The backward run again on scaled cotangents, with its result scaled back."""
+    scaled = [each * scale if _is_float(each) else each for each in sample.cotangents or []]
+    try:
+        gradient = _gradients(replace(sample, cotangents=scaled), sample.args, create_graph=False)[1][
+            position
+        ]
+    except Exception:  # The disagreement stands, whatever the user's code does the second time.
+        return None
+    return None if gradient is None else gradient.to_dense() / scale
 
 
 def _second_order(

@@ -119,6 +119,9 @@ class Optimizers:
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
         facts.steps += 1
+        if not facts.had_rate:
+            rates = [group.get("lr") for group in optimizer.param_groups]
+            facts.had_rate = not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
         if passes - previous > facts.longest_pause:
             facts.longest_pause = passes - previous
         if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
@@ -126,6 +129,8 @@ class Optimizers:
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)
+        no_pass = facts.cleared is not None and facts.cleared.after_pass >= self._last_accumulating
+        facts.empty_steps = facts.empty_steps + 1 if no_pass and not gradients else 0
         # Gradients that are zeroed in place never go missing, but they stop being written to.
         if gradients and version(gradients[0]):
             writes = sum(map(version, gradients))

@@ -1,7 +1,8 @@
 """Follows values into and out of rules, and watches what their derivatives do."""
 
+import dataclasses
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -108,7 +109,7 @@ class RuleCalls:
         call = RuleCall(self._rules.of(cls), current_stack(), inputs, grad_off)
         call.in_training = values.here.module is not None and values.here.module.called_in_training
         call.dtypes = [arg.dtype if isinstance(arg, Tensor) else None for arg in args]
-        nested = Operands([arg for arg in args if not isinstance(arg, Tensor)]).tensors
+        nested = Operands([_fields(arg) for arg in args if not isinstance(arg, Tensor)]).tensors
         call.hidden = [value for tensor in nested if (value := values.of(tensor))]
         if len(self._backward.calls) < _MOST_CALLS:
             self._backward.calls.append(call)
@@ -251,6 +252,13 @@ def _both(first: Ending | None, second: Ending | None) -> Ending | None:
         first(result, error)
 
     return finish
+
+
+def _fields(arg: Any) -> Any:
+    """A dataclass or namespace hides its tensors as a dict does."""
+    if dataclasses.is_dataclass(type(arg)):
+        return [getattr(arg, field.name, None) for field in dataclasses.fields(arg)]
+    return vars(arg) if isinstance(arg, SimpleNamespace) else arg
 
 
 def _summary(result: Any) -> object:

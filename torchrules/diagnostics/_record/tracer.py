@@ -214,6 +214,10 @@ class Tracer:
                 name in ("copy_", "data=") and whose_file(caller.f_code.co_filename) == "torch"
             )
             written = self._describe(name, operands, sources, target, False, caller, first_node, None)
+            if written is not None and written.gradient_of is leaf.leaf:
+                cleared = leaf.leaf.cleared
+                if cleared is not None and cleared.after_pass == self._run.backward_passes:
+                    leaf.leaf.empty_update = written.site
             if (
                 written is not None
                 and (written.live or written.foreign == "data")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import functools
 import heapq
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -21,6 +22,7 @@ _COST_OF_GUESS = 200
 _COST_OF_DERIVATIVE = 1000
 #: How many later ops are searched for the return of a value that left for Python.
 _MOST_ENTRIES = 1000
+_MOST_ALIKE = 500
 
 
 def ancestry(
@@ -44,8 +46,8 @@ def is_connected(value: Value, parent: Value) -> bool:
     return value.tracked and parent.tracked and value.leaf is None
 
 
-def leaves_behind(value: Value) -> list[Leaf]:
-    return [each.leaf for each in ancestry([value], is_connected) if each.leaf is not None]
+def leaves_behind(*values: Value) -> list[Leaf]:
+    return [each.leaf for each in ancestry(values, is_connected) if each.leaf is not None]
 
 
 def _stood_in_for(value: Value) -> list[Leaf]:
@@ -78,6 +80,11 @@ class Cut:
     @property
     def site(self) -> Site | None:
         return self.value.site
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether it was made before this line's last backward pass, and has been kept since."""
+        return self.value.epoch < min(self.during.previous, self.path[-1].epoch)
 
     def lost_stretch(self) -> list[Value]:
         """The path, as far as the first value that has a graph again."""
@@ -208,6 +215,12 @@ class History:
         """Without what lies behind them."""
         for value, source in self._edges:
             yield self._cut(value, source)
+
+    def likeliest_cuts(self) -> list[Cut]:
+        """The likeliest, and the others that were made at its place."""
+        edges = self._edges
+        same = (edge for edge in edges if edge[0].site is edges[0][0].site)
+        return [self._cut(*edge) for edge in itertools.islice(same, _MOST_ALIKE)]
 
     def _cut(self, value: Value, source: Value) -> Cut:
         path = [value]
