@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import NoReturn
 
+from torchrules.diagnostics._run.fork_warning import excuse_one_thread
 from torchrules.diagnostics._run.terminal import flush_script_output
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -64,6 +65,7 @@ class Endings:
             signal.set_wakeup_fd(self._pipe[1], warn_on_full_buffer=False)
             # Not a `threading.Thread`, which the script would count among its own.
             _thread.start_new_thread(self._watch, (self._pipe[0],))
+            excuse_one_thread()
             os.register_at_fork(after_in_child=self._forget)
 
     def _handle(self, number: int, frame: FrameType | None = None) -> None:
