@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrules import __version__
-from torchrules.diagnostics._settings import FORMATS, TRACES, UsageError, known_codes, load_settings
+from torchrules.diagnostics._settings import FORMATS, TRACES, UsageError, known_codes, load_settings, suggest
 
 _EXIT_STATUSES = """\
 exit status:
@@ -17,15 +17,28 @@ exit status:
   2  wrong usage
   3  the script failed, with no error or warning
   4  the doctor itself failed, so its report is incomplete"""
+_POSITIONAL = ("command", "script", "module", "code")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     try:
-        arguments = _parser().parse_args(argv)
+        arguments = _parse(sys.argv[1:] if argv is None else argv)
         return _doctor(arguments) if arguments.command == "doctor" else _explain(arguments.code)
     except UsageError as error:
         print(f"torchrules: {error}", file=sys.stderr)
         return 2
+
+
+def _parse(words: Sequence[str]) -> argparse.Namespace:
+    if words and words[0].endswith(".py"):
+        raise UsageError(f"name a command first, as in `torchrules doctor {words[0]}`")
+    arguments, unknown = _parser().parse_known_args(words)
+    if unknown:
+        options = [f"--{name.replace('_', '-')}" for name in vars(arguments) if name not in _POSITIONAL]
+        advice = suggest(unknown[0].partition("=")[0], options)
+        advice = advice or f"See `torchrules {arguments.command} --help`."
+        raise UsageError(f"unknown argument {unknown[0]!r}. {advice}")
+    return arguments
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
@@ -96,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = doctor.add_argument
     add("--format", choices=FORMATS, help="default: by the suffix of --output, else text")
-    add("--output", metavar="FILE", help="write the report here, not to stderr")
+    add("--output", metavar="FILE", help="write the report here, not to stderr; - is stdout")
     add("--max-steps", type=_positive, metavar="N", help="stop after N backward passes")
     add("--ignore", action="append", default=[], metavar="CODE", help="silence a finding; may be repeated")
     add("--verify", action="store_true", help="compare each custom backward with finite differences")

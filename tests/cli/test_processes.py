@@ -1,5 +1,6 @@
 """Several processes, on gloo over loopback."""
 
+import re
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,11 @@ def causes(report):
 def torchrun(*options, output=()):
     launcher = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1", "--master-addr", "127.0.0.1"]
     return python(*launcher, *options, "-m", "torchrules", "doctor", *output, "train.py", **LOOPBACK)
+
+
+def printed(result):
+    """Stdout without the greeting of older gloo, whose pieces two ranks may shuffle."""
+    return re.sub(r"(?s)\A\[Gloo\].*peer ranks is : [\d\s]*", "", result.stdout)
 
 
 def free_port():
@@ -157,7 +163,7 @@ def test_torchrun_prints_one_report_and_lets_a_slow_rank_finish():
     """
     write("train.py", MODEL, GROUP, script)
     result = torchrun("--nproc-per-node", "2", "--master-port", free_port())
-    assert (result.status, result.stdout) == (1, "saved\n")
+    assert (result.status, printed(result)) == (1, "saved\n")
     assert result.stderr.count(f"[{CUT_CODE}]") == 1 and "on ranks 0, 1" in result.stderr
 
 
@@ -174,7 +180,7 @@ def test_healthy_ddp_is_quiet_and_unchanged():
         dist.barrier()
     """
     results = launch("--output", "report.json", write("train.py", MODEL, GROUP, script))
-    assert [(result.status, result.stdout) for result in results] == [(0, "True\n")] * 2
+    assert [(result.status, printed(result)) for result in results] == [(0, "True\n")] * 2
     assert (read_report()["findings"], read_report()["backward_passes"]) == ([], 12)
 
 

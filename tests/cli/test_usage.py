@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,10 @@ from torchrules.diagnostics._findings import CODES
         (["doctor", "missing.py"], "'missing.py': no such file"),
         (["doctor", "."], "no __main__.py"),
         (["doctor", "-m", "json.missing"], "no module named 'json.missing'"),
-        (["doctor", "--frmat", "json", "train.py"], "--frmat"),
+        (["doctor", "--frmat", "json", "train.py"], "'--frmat'. Did you mean '--format'?"),
+        (["train.py"], "`torchrules doctor train.py`"),
+        (["doctor", "python3", "train.py"], "name the script alone"),
+        (["doctor", "--output", "train.py", "-m", "json.tool"], "is Python source"),
         (["doctor", "--format", "xml", "train.py"], "xml"),
         (["doctor", "--max-steps", "0", "train.py"], "at least 1"),
         (["doctor", "--ignore", CUT_CODE[:-1], "train.py"], f"Did you mean '{CUT_CODE}'?"),
@@ -92,3 +96,26 @@ def test_an_output_that_became_unwritable_is_shown_instead():
     script = write("train.py", BROKEN, "import os; os.mkdir('report.json')")
     result = torchrules("doctor", "--output", "report.json", script)
     assert result.status == 4 and f"error[{CUT_CODE}]" in result.stderr
+
+
+def test_a_notebook_is_pointed_to_the_magic(capsys):
+    assert main(["doctor", write("train.ipynb", "{}")]) == 2
+    assert "%%doctor" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("output", "stream"),
+    [("-", "stdout"), ("/dev/stdout", "stdout"), ("/dev/fd/1", "stdout"), ("/dev/stderr", "stderr")],
+)
+def test_a_report_sent_to_a_redirected_stream_follows_what_is_there(output, stream):
+    script = write("train.py", BROKEN, f"import sys; print('trained', file=sys.{stream})")
+    result = torchrules("doctor", "--format", "json", "--output", output, script)
+    first, _, report = getattr(result, stream).partition("\n")
+    assert (result.status, first, json.loads(report)["backward_passes"]) == (1, "trained", 3)
+    assert not Path("-").exists()
+
+
+def test_a_private_report_stays_private():
+    Path("report.json").touch(mode=0o600)
+    assert doctor(write("train.py", HEALTHY))[1]["backward_passes"] == 3
+    assert Path("report.json").stat().st_mode & 0o777 == 0o600

@@ -72,3 +72,12 @@ def test_in_a_real_kernel(tmp_path):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [(SystemExit(0), 0), (SystemExit(7), 7), (KeyboardInterrupt(), 130)]
+)
+def test_script_exit_is_the_status_python_would_give(ending, status):
+    with pytest.raises(type(ending)), torchrules.doctor() as report:
+        raise ending
+    assert report.script_exit == status

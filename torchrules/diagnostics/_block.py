@@ -6,6 +6,7 @@ from pathlib import Path
 
 from torchrules.diagnostics import _model
 from torchrules.diagnostics._notebook import display_in_notebook, name_cells
+from torchrules.diagnostics._run.script import status_of
 from torchrules.diagnostics._settings import TRACES, UsageError, known_codes, load_settings
 from torchrules.diagnostics._triage import triage
 
@@ -52,9 +53,9 @@ def doctor(
     report = Report()
 
     def fill(error: BaseException | None) -> None:
-        found = session.stop(error)
+        found = session.stop(error if status_of(error) else None)
         name_cells(found)
-        vars(report).update(vars(triage(found, silenced, root)), script_exit=int(error is not None))
+        vars(report).update(vars(triage(found, silenced, root)), script_exit=status_of(error))
         display_in_notebook(report)
 
     session.start()

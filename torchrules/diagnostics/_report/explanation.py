@@ -1,6 +1,5 @@
 """`torchrules explain`."""
 
-from rich import box
 from rich.console import Console
 from rich.markdown import Markdown
 from rich.table import Table
@@ -23,7 +22,7 @@ def print_explanation(code: str) -> None:
 
 def print_codes() -> None:
     console = Console()
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(box=None, pad_edge=False)
     table.add_column("code", no_wrap=True)
     table.add_column("meaning")
     for code, cause in sorted(CODES.items()):

@@ -1,13 +1,15 @@
 """Where the report goes."""
 
 import os
+import shutil
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._report import render
 from torchrules.diagnostics._report.wording import verdict
-from torchrules.diagnostics._run.terminal import Terminal
+from torchrules.diagnostics._run.terminal import Terminal, flush_script_output
 from torchrules.diagnostics._settings import FORMATS, UsageError
 
 
@@ -18,19 +20,23 @@ def format_of(output: str | None) -> str | None:
 
 @dataclass
 class Destination:
-    """A file, or stderr where `output` is `None`."""
+    """A file, stdout where `output` is `-`, or stderr where it is `None`."""
 
     output: str | None
     format: str
 
     def __post_init__(self) -> None:
-        # Fixed now, since the script may change directory.
+        # Fixed now, since the script may change directory or redirect its streams.
         self.path = None if self.output is None else Path.cwd() / os.path.expanduser(self.output)
+        stream = 1 if self.output == "-" else _open_as(self.path)
+        if stream is not None:
+            self.path = None
+        self._stream = None if stream is None or stream == 2 else os.dup(stream)
 
     @property
     def allows_remarks(self) -> bool:
         """Whether stderr may carry anything of ours but the report, which a program might be parsing."""
-        return self.path is not None or self.format == "text"
+        return self.path is not None or self._stream is not None or self.format == "text"
 
     @property
     def is_plain_file(self) -> bool:
@@ -49,6 +55,8 @@ class Destination:
                 raise UsageError(f"cannot write --output {self.output!r}: it is a folder")
             if script is not None and self.path.exists() and self.path.samefile(script):
                 raise UsageError(f"--output {self.output!r} would overwrite the script")
+            if self.path.suffix == ".py":
+                raise UsageError(f"--output {self.output!r} is Python source; name a file for the report")
             if self.path.is_file():
                 self.path.open("ab").close()
             elif not self.path.exists():
@@ -62,6 +70,10 @@ class Destination:
         if self.path is not None:
             self.save(report)
             terminal.write(f"torchrules: {verdict(report)}; report in {self.output}\n")
+        elif self._stream is not None:
+            flush_script_output()
+            with suppress(BrokenPipeError), open(self._stream, "wb", closefd=False) as stream:
+                stream.write(render(report, self.format).encode())
         elif self.format == "text":
             terminal.show(report)
         else:
@@ -80,9 +92,23 @@ class Destination:
         draft = _draft_of(target)
         try:
             draft.write_bytes(content)
+            with suppress(OSError):
+                shutil.copymode(target, draft)  # A report quotes source, so a private file stays private.
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _open_as(path: Path | None) -> int | None:
+    """The descriptor that already writes to `path`, as for /dev/stdout. Replacing it would lose the log."""
+    if path is None:
+        return None
+    numbered = [int(path.name)] if path.name.isdecimal() and path.parent.name == "fd" else []
+    for fd in (*numbered, *((2, 1) if path.name == "stderr" else (1, 2))):
+        with suppress(OSError):
+            if os.path.samestat(path.stat(), os.fstat(fd)):
+                return fd
+    return None
 
 
 def _draft_of(path: Path) -> Path:

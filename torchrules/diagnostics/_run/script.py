@@ -6,6 +6,7 @@ import importlib.util
 import linecache
 import os
 import pkgutil
+import re
 import runpy
 import signal
 import sys
@@ -43,7 +44,13 @@ class Script:
                 raise UsageError(f"no module named {self.name!r} that python -m could run")
         elif self.path is not None:
             if not self.path.exists():
-                raise UsageError(f"cannot run {self.name!r}: no such file")
+                advice = "; name the script alone" if re.fullmatch(r"python[\d.]*", self.name) else ""
+                raise UsageError(f"cannot run {self.name!r}: no such file{advice}")
+            if self.path.suffix == ".ipynb":
+                raise UsageError(
+                    f"cannot run {self.name!r}: in a notebook, run `%load_ext torchrules` "
+                    "and start a cell with `%%doctor`"
+                )
             if not os.access(self.path, os.R_OK):
                 raise UsageError(f"cannot run {self.name!r}: permission denied")
             archive = pkgutil.get_importer(str(self.path))
