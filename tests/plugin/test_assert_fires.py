@@ -256,3 +256,60 @@ def test_compiled_counts_and_gradients_are_the_eager_ones(backend, x):
         == observe(loss)
         == ([3] * 3, [2, 1, 4, 2])
     )
+
+
+@each_kind
+@pytest.mark.parametrize(
+    ("wanted", "said"),
+    [
+        ({"times": 2}, "ran 1 time; expected 2"),
+        ({"mode": "forward", "times": 2}, "ran 1 time; expected 2"),
+        ({"mode": "jvp"}, "only under forward mode"),
+        ({"mode": "vmap"}, "only under torch.func.vmap"),
+    ],
+)
+def test_a_backward_that_ran_is_not_said_to_be_missing(rule, wanted, said, x):
+    with pytest.raises(AssertionError, match=said) as failure, assert_fires(rule, **wanted):
+        rule.apply(x).sum().backward()
+    assert "help:" not in str(failure.value)
+
+
+@each_kind
+@pytest.mark.parametrize("mode", [None, "forward"])
+def test_the_run_that_was_bypassed_is_named_among_good_ones(rule, mode, x):
+    with (
+        pytest.raises(AssertionError, match="forward-called-directly"),
+        assert_fires(rule, mode=mode, times=2),
+    ):
+        bypassing(rule)(rule.apply(x)).backward()
+
+
+def test_a_failure_says_that_a_subclass_ran_instead(x):
+    with pytest.raises(AssertionError, match="runs of WithJvp do not count"), assert_fires(Modern):
+        WithJvp.apply(x).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [("vjp", "write mode='vjp'"), ([Classic], "each as an argument"), (RoundRule.apply, "pass the class")],
+)
+def test_a_common_mistake_is_told_its_fix(mistake, advice):
+    with pytest.raises(TypeError, match=advice):
+        assert_fires(RoundRule, mistake)
+
+
+def test_an_async_generator_would_not_be_checked():
+    async def steps():
+        yield
+
+    with pytest.raises(TypeError, match="would not be checked"):
+        assert_fires(RoundRule)(steps)
+
+
+@each_kind
+@pytest.mark.parametrize("times", [None, 0])
+def test_a_compiled_backward_from_before_the_block_is_not_taken_for_no_run(rule, times, x):
+    torch.compiler.reset()
+    loss = torch.compile(lambda x: rule.apply(x).sum(), backend="aot_eager", fullgraph=True)(x)
+    with pytest.raises(AssertionError, match="cannot be counted"), assert_fires(rule, times=times):
+        loss.backward()

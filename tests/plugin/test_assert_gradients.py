@@ -1,3 +1,5 @@
+import io
+
 import pytest
 import torch
 from torch import nn
@@ -97,3 +99,52 @@ def test_gradients_assigned_by_a_functional_loop(model, batch):
 def test_misuse(arguments):
     with pytest.raises(TypeError, match="assert_gradients"):
         assert_gradients(*arguments)
+
+
+@pytest.mark.parametrize("stale", [False, True])
+def test_a_layer_that_the_block_unfreezes_is_watched(model, batch, stale):
+    if stale:
+        model(batch).sum().backward()
+    model[0].requires_grad_(False)
+    with assert_gradients(model):
+        assert not model[0].weight.requires_grad
+        model.requires_grad_(True)
+        model(batch).sum().backward()
+        model.zero_grad()
+
+
+def test_named_parameters_keep_their_names(model, batch):
+    complaint = r"^0\.weight, 0\.bias received no gradient"
+    with pytest.raises(AssertionError, match=complaint), assert_gradients(model.named_parameters()):
+        model[1](batch).sum().backward()
+
+
+def test_modules_of_one_class_are_told_apart(model, batch):
+    complaint = r"^\(argument 2\)\.weight, \(argument 2\)\.bias received no gradient"
+    with pytest.raises(AssertionError, match=complaint), assert_gradients(model[0], model[1]):
+        model[0](batch).sum().backward()
+
+
+def test_finite_gradients_whose_sum_overflows_fail(device):
+    weight = torch.ones(1, dtype=torch.float16, device=device, requires_grad=True)
+    with pytest.raises(AssertionError, match="not finite"), assert_gradients(weight):
+        for _ in range(2):
+            (weight * 60_000).backward()
+
+
+@pytest.mark.filterwarnings("error")
+def test_saving_a_watched_tensor_gives_no_warning(batch):
+    with assert_gradients(batch.requires_grad_()):
+        batch.sum().backward()
+        torch.save(batch, io.BytesIO())
+
+
+def test_a_frozen_layer_inside_a_transform(model, batch):
+    model[0].requires_grad_(False)
+
+    def never_trained(row):
+        with assert_gradients(model):
+            return model(row)
+
+    with pytest.raises(AssertionError, match="2 of 2 trainable"):
+        torch.func.vmap(never_trained)(batch)

@@ -212,3 +212,18 @@ def test_require_asks_only_for_the_named_packages(project, pytester):
 )
 def test_require_knows_the_indirect_ways_to_run_a_derivative(project, test):
     assert project(f"import torchrules.testing\n{test}", "--torchrules-require").ret == pytest.ExitCode.OK
+
+
+@pytest.mark.parametrize("workers", ["0", "1"])
+def test_a_misspelt_package_cannot_satisfy_require(project, workers):
+    options = "--torchrules-require", "-o", "torchrules_packages=library libary", "-n", workers
+    result = project("def test_it(): use(Double), use(Plain)", *options)
+    assert result.ret == pytest.ExitCode.TESTS_FAILED
+    failed = [line for line in result.outlines if line.startswith("FAILED")]
+    assert failed == ["FAILED libary: it is in torchrules_packages, but no test imported it"]
+
+
+def test_require_blames_no_rule_for_a_collection_error(project):
+    result = project("1 / 0", "--torchrules-require")
+    assert result.ret == pytest.ExitCode.INTERRUPTED
+    result.stdout.no_fnmatch_line("*never ran*")

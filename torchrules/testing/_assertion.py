@@ -48,7 +48,7 @@ class Assertion(Generic[R]):
             raise AssertionError(complaint)
 
     def __call__(self, test: Test) -> Test:
-        if inspect.isclass(test) or inspect.isgeneratorfunction(test):
+        if inspect.isclass(test) or inspect.isgeneratorfunction(test) or inspect.isasyncgenfunction(test):
             raise TypeError(f"decorate a test function, or use `with`: {test.__name__} would not be checked")
 
         def checked(*args: Any, **kwargs: Any) -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from torchrules import _events
 from torchrules._events import Mode
+from torchrules._torch.compiled_backward import runs_compiled_graph
 from torchrules._torch.effects import is_allowed_in_graph
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record import listener
@@ -50,6 +51,9 @@ class ExactCounter(RunCounter):
     def __init__(self, of_interest: Sequence[type] | None = None) -> None:
         super().__init__(counts_compiled=True)
         self._of_interest = of_interest
+        self._called_compiled = False
+        #: A backward graph ran that was made before counting began, so it has no counting op.
+        self.missed_compiled_backward = False
 
     def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
         """By module and qualified name."""
@@ -61,10 +65,16 @@ class ExactCounter(RunCounter):
     def count(self, rule: type, mode: Mode) -> int | None:
         return super().count(_as_written(rule), mode)
 
+    def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> None:
+        if runs_compiled_graph(function) and not self._called_compiled:
+            self.missed_compiled_backward = True
+        super().derivative(function, mode, node, given)
+
     def wants(self, function: type) -> bool:
         return self._of_interest is None or function in map(_as_written, self._of_interest)
 
     def compiled(self) -> Ending:
+        self._called_compiled = True
         functions = list(filter(self.wants, _plain_functions()))
         for function in filter(is_allowed_in_graph, functions):
             self._lose_count(function)  # Dynamo neither traces nor guards its methods.

@@ -1,15 +1,23 @@
 """`assert_fires`, and the recorder behind it and the `rules` fixture."""
 
+import inspect
 from collections.abc import Sequence
 from typing import get_args
 
 from torchrules._events import Mode
-from torchrules.diagnostics._report.wording import counted
+from torchrules.diagnostics._report.wording import counted, name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
 from torchrules.testing._counter import ExactCounter, is_rule
 
 __tracebackhide__ = __unittest = True
+
+_NOT_APPLIED = ("forward-called-directly", "rule-skipped")
+_RUNS_UNDER = {
+    "vjp": "reverse mode: backward, torch.autograd.grad, or torch.func's grad, vjp or jacrev",
+    "jvp": "forward mode: torch.func's jvp or jacfwd, or forward_ad",
+    "vmap": "torch.func.vmap, with a batched input",
+}
 
 
 def assert_fires(*rules: type, mode: Mode | None = None, times: int | None = None) -> Assertion["RuleRuns"]:
@@ -49,6 +57,11 @@ class RuleRuns:
                     "Assert on the uncompiled model, or make it a Rule."
                 )
             total += runs
+        if not total and mode in (None, "vjp") and self._counter.missed_compiled_backward:
+            raise AssertionError(
+                f"{rule.__name__} may have run in a compiled backward pass whose forward pass came earlier, "
+                "where its runs cannot be counted. Call the compiled code inside the block."
+            )
         return total
 
     def assert_fired(self, *rules: type, mode: Mode | None = None, times: int | None = None) -> None:
@@ -66,9 +79,26 @@ class RuleRuns:
             headline = f"{rule.__name__}'s {mode or 'derivative'} "
             headline += f"ran {counted(runs, 'time')}" if runs else "did not run"
             headline += "." if times is None else f"; expected {counted(times, 'time')}."
-            too_few = times is None or runs < times
-            complaints.append(explained(headline, self._session.why_not(rule) if too_few else []))
+            if times is None or runs < times:
+                complaints.append(self._explain_too_few(headline, rule, mode))
+            else:
+                complaints.append(headline)
         return "\n\n".join([*complaints, self._what_ran()]) if complaints else None
+
+    def _explain_too_few(self, headline: str, rule: type, mode: Mode | None) -> str:
+        """The doctor says why a derivative did not run. Keep what is true, and bears on `mode`."""
+        causes = self._session.why_not(rule)
+        if mode in ("forward", "vmap"):
+            causes = [cause for cause in causes if cause.code in _NOT_APPLIED]
+        elif mode == "jvp" or self._counter.count(rule, "vjp") or self._counter.count(rule, "jvp"):
+            causes = [cause for cause in causes if cause.code != "rule-output-unused"]
+        lines = [headline]
+        if mode in _RUNS_UNDER and not causes and not self._counter.count(rule, mode):
+            lines.append(f"It runs only under {_RUNS_UNDER[mode]}.")
+        heirs = [other.__name__ for other in self._counter.counts() if rule in other.__mro__[1:]]
+        if heirs:
+            lines.append(f"A subclass is a rule of its own, so runs of {name_some(heirs)} do not count.")
+        return explained("\n".join(lines), causes)
 
     def _what_ran(self) -> str:
         from torchrules.diagnostics._report.text import render_rules
@@ -82,10 +112,8 @@ def _validate(caller: str, rules: Sequence[object], mode: object, times: object)
         raise TypeError(f"{caller} needs at least one Rule or autograd.Function")
     for rule in rules:
         if not is_rule(rule):
-            owner = getattr(rule, "__self__", None)
-            advice = f"; pass {owner.__name__} itself" if is_rule(owner) else ""
             raise TypeError(
-                f"{caller} takes concrete Rule and autograd.Function classes, got {rule!r}{advice}"
+                f"{caller} takes concrete Rule and autograd.Function classes, got {rule!r}{_advice(rule)}"
             )
     if mode is not None and mode not in get_args(Mode):
         raise ValueError(
@@ -93,3 +121,14 @@ def _validate(caller: str, rules: Sequence[object], mode: object, times: object)
         )
     if times is not None and (type(times) is not int or times < 0):
         raise ValueError(f"{caller}: times must be a whole number, 0 or more, got {times!r}")
+
+
+def _advice(mistaken: object) -> str:
+    owner = getattr(mistaken, "__self__", None)
+    if is_rule(owner):
+        return f"; pass {owner.__name__} itself"
+    if isinstance(mistaken, str) and mistaken in get_args(Mode):
+        return f"; write mode={mistaken!r}"
+    if isinstance(mistaken, list | tuple | set):
+        return "; pass each as an argument of its own"
+    return "; pass the class, as in assert_fires(MyRule)" if inspect.isfunction(mistaken) else ""

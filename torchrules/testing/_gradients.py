@@ -1,15 +1,17 @@
 """`assert_gradients`."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from torchrules._torch.dynamo_taps import never_compile
-from torchrules._torch.probes import unobserved
+from torchrules._torch.probes import active_transforms, unobserved
 from torchrules.diagnostics._report.wording import name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
@@ -80,27 +82,33 @@ class _Arrivals:
             if (names := [name for name, _, finite in failed if finite is outcome])
         ]
         causes = self._session.why_no_gradient([tensor for _, tensor, _ in failed])
+        # The headline names the tensors, which the doctor cannot if none of them was used.
+        causes = [replace(cause, subjects=[]) if cause.code == "no-backward" else cause for cause in causes]
         return explained("\n".join(headlines), causes)
 
     def _was_finite(self, tensor: torch.Tensor) -> bool | None:
-        if id(tensor) in self._finite:
-            return bool(self._finite[id(tensor)])
-        # Sharded training and `torch.func` loops assign `.grad` themselves, and no hook runs.
-        assigned = None if id(tensor) in self._had_gradient else _stored(tensor)
-        return None if assigned is None else bool(_all_finite(assigned))
+        checks = [self._finite[id(tensor)]] if id(tensor) in self._finite else []
+        # Sharded training and `torch.func` loops assign `.grad` themselves, and no hook runs. And a later
+        # hook, or the sum of finite gradients, may spoil what ours saw.
+        if id(tensor) not in self._had_gradient and (stored := _stored(tensor)) is not None:
+            checks.append(_all_finite(stored))
+        return all(checks) if checks else None
 
     def _tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        kinds = Counter(type(holder).__name__ for _, holder in self._holders)
         for name, holder in self._holders:
             if isinstance(holder, nn.Module):
-                yield from holder.named_parameters(prefix=type(holder).__name__)
+                kind = type(holder).__name__
+                yield from holder.named_parameters(prefix=kind if kinds[kind] == 1 else f"({name})")
             else:
                 yield name, holder
 
     def _hook_new_tensors(self, *_: object) -> None:
         for name, tensor in self._tensors():
-            if tensor.requires_grad and id(tensor) not in self._hooked and not nn.parameter.is_lazy(tensor):
+            if id(tensor) not in self._hooked and _could_be_trained(tensor):
                 self._hooked[id(tensor)] = name, tensor
-                self._handles.append(tensor.register_hook(functools.partial(self._arrived, id(tensor))))
+                hook = unserializable_hook(functools.partial(self._arrived, id(tensor)))
+                self._handles.append(_hook(tensor, hook))
 
     def _arrived(self, key: int, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
@@ -109,6 +117,26 @@ class _Arrivals:
 
 
 never_compile(_Arrivals._arrived, nor_callees=True)
+
+
+def _could_be_trained(tensor: torch.Tensor) -> bool:
+    if nn.parameter.is_lazy(tensor):
+        return False
+    # The block may unfreeze it. Subclasses, such as quantised weights, might refuse that, as transforms do.
+    plain = (
+        type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.is_inference() and not active_transforms()
+    )
+    return tensor.requires_grad or (plain and (tensor.is_floating_point() or tensor.is_complex()))
+
+
+def _hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    """Torch refuses a hook on a frozen tensor, but keeps one that is already there."""
+    if tensor.requires_grad:
+        return cast(RemovableHandle, tensor.register_hook(hook))
+    with unobserved():
+        handle = _hook(tensor.requires_grad_(True), hook)
+        tensor.requires_grad_(False)
+    return handle
 
 
 def _all_finite(gradient: torch.Tensor) -> torch.Tensor:
@@ -125,8 +153,11 @@ def _stored(tensor: torch.Tensor) -> torch.Tensor | None:
 def _holders(value: object, name: str) -> Iterator[tuple[str, Holder]]:
     if isinstance(value, nn.Module | torch.Tensor):
         yield name, value
+    elif isinstance(value, tuple) and len(value) == 2 and isinstance(value[0], str):
+        yield from _holders(value[1], value[0])  # An item of `named_parameters()`.
     elif isinstance(value, Iterable) and not isinstance(value, str | type):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _holders(item, f"{name}[{key!r}]")
     else:
-        raise TypeError(f"assert_gradients takes modules and tensors, but {name} is {value!r}")
+        shown = repr(value) if "\n" not in repr(value) else f"of type {type(value).__name__}"
+        raise TypeError(f"assert_gradients takes modules and tensors, but {name} is {shown}")

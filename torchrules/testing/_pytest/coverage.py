@@ -20,10 +20,13 @@ class CoveragePlugin:
         self._config = config
         self._show = show
         self._require = require
+        self._packages: list[str] = config.getini("torchrules_packages")
         self._counts: dict[Key, RuleCounts] = {}
         self._own: set[Key] = set()
         self._seen: set[Key] = set()
         self._counting = False
+        #: The names in `torchrules_packages` that some test process imported; `None` until one has ended.
+        self._imported: set[str] | None = None
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
@@ -43,6 +46,7 @@ class CoveragePlugin:
             self._counting = False
             for key, counts in counter.totals_by_origin().items():
                 self._add(key, counts)
+            self._imported = set(self._packages) & set(sys.modules)
 
     def pytest_runtest_logreport(self) -> None:
         if self._counting:
@@ -50,7 +54,10 @@ class CoveragePlugin:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
-        for key, own, counts in getattr(node, "workeroutput", {}).get("torchrules", []):
+        output = getattr(node, "workeroutput", {})
+        if "torchrules_imported" in output:
+            self._imported = {*(self._imported or ()), *output["torchrules_imported"]}
+        for key, own, counts in output.get("torchrules", []):
             self._add(key, RuleCounts(**counts))
             if own:
                 self._own.add(key)
@@ -60,24 +67,32 @@ class CoveragePlugin:
             output["torchrules"] = [
                 (key, key in self._own, asdict(runs)) for key, runs in self._counts.items()
             ]
-        elif self._unexercised() and session.exitstatus == pytest.ExitCode.OK:
+            output["torchrules_imported"] = sorted(self._imported or ())
+        elif self._unmet() and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    def pytest_terminal_summary(self, terminalreporter: Any, exitstatus: int) -> None:
         from torchrules.diagnostics._report.text import render_rules
 
         if self._show and not self._config.getoption("collectonly"):
             terminalreporter.section("torchrules coverage")
             rows = [replace(runs, name=self._label(key)) for key, runs in sorted(self._counts.items())]
             terminalreporter.write(render_rules(rows) if rows else "No rule was defined or run.\n")
-        if unexercised := self._unexercised():
+        # After a collection error or Ctrl-C, the tests that would have run a rule never had their turn.
+        if exitstatus != pytest.ExitCode.INTERRUPTED and (unmet := self._unmet()):
             terminalreporter.section("torchrules require", red=True)
-            for module, name in unexercised:
-                terminalreporter.line(f"FAILED {module}.{name}: its derivative never ran", red=True)
+            for complaint in unmet:
+                terminalreporter.line(f"FAILED {complaint}", red=True)
 
-    def _unexercised(self) -> list[Key]:
-        required = sorted(self._own) if self._require else []
-        return [key for key in required if self._counts[key].vjp == self._counts[key].jvp == 0]
+    def _unmet(self) -> list[str]:
+        if not self._require or self._imported is None:
+            return []
+        unseen = [package for package in self._packages if package not in self._imported]
+        idle = [key for key in sorted(self._own) if self._counts[key].vjp == self._counts[key].jvp == 0]
+        return [
+            *(f"{package}: it is in torchrules_packages, but no test imported it" for package in unseen),
+            *(f"{module}.{name}: its derivative never ran" for module, name in idle),
+        ]
 
     def _label(self, key: Key) -> str:
         name = self._counts[key].name
@@ -100,8 +115,8 @@ class CoveragePlugin:
                     self._add(key, RuleCounts(rule.__name__))
 
     def _in_project(self, module: str) -> bool:
-        if packages := self._config.getini("torchrules_packages"):
-            return any(f"{module}.".startswith(f"{package}.") for package in packages)
+        if self._packages:
+            return any(f"{module}.".startswith(f"{package}.") for package in self._packages)
         file = getattr(sys.modules.get(module), "__file__", None)
         if file is None or module.partition(".")[0] == "torchrules":
             return False
