@@ -89,6 +89,12 @@ def test_abstract_bases_helpers_and_instances():
         Round()
 
 
+def test_a_marker_without_its_keyword_says_so():
+    rule = type("Mine", (Rule,), {"forward": sin, "partials": lambda: 1})
+    with pytest.raises(RuleError, match=r"fires\(rule=Mine\)"):
+        pytest.mark.fires(rule)(lambda: None)
+
+
 def test_a_subclass_replaces_every_inherited_derivative_and_the_batching_rule():
     class Base(Rule):
         factor = 2

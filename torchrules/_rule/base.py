@@ -46,6 +46,8 @@ class _Compiled(staticmethod):  # type: ignore[type-arg]
 class _RuleMeta(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         name = cls.__name__
+        if "pytestmark" in vars(cls):  # pytest took the class for the thing being marked.
+            raise RuleError(f"{name} was given to a pytest marker by position.\nWrite fires(rule={name}).")
         raise RuleError(
             f"{name} is a rule, which has no instances.\nCall {name}.apply(...), or use {name}.module()."
         )
