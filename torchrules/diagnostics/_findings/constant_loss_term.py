@@ -96,12 +96,14 @@ def _only_sets_the_value(cut: Cut, during: Pass) -> bool:
 
 
 def _is_a_shift(cut: Cut, during: Pass, case: Case) -> bool:
-    """A stable log-sum-exp subtracts the maximum inside, and adds it back outside."""
+    """A stable log-sum-exp takes the maximum out inside and adds it back outside, as a density does its scale."""
     inside = during.reached - set(spine(during))
+    escapes = [value for value in cut.path if value in during.escapes]
     return any(
-        cut.value in value.parents or (value.foreign == "number" and case.links.connects(cut.value, value))
+        cut.value in value.parents
+        or (value.foreign == "number" and any(case.links.connects(escape, value) for escape in escapes))
         for value in inside
-        if "sub" in value.op
+        if "sub" in value.op or "div" in value.op
     )
 
 

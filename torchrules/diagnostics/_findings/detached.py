@@ -11,7 +11,16 @@ def blame(cut: Cut) -> Blame | None:
     in_eval = cut.leaves and all(leaf.owner and not leaf.owner.training for leaf in cut.leaves)
     frozen = in_eval and any(leaf.owner and leaf.owner.training for leaf in cut.during.received)
     excuse = "it is in eval mode, so it may be frozen on purpose" if frozen else None
+    if _is_truncation(cut):
+        excuse = "it starts a recurrence that is cut after each step, so it may be meant for the first alone"
     return Blame(locate(cut.site, "the graph is cut here"), _hint(cut), excuse=excuse)
+
+
+def _is_truncation(cut: Cut) -> bool:
+    """A state that is handed from step to step, and is detached by the same expression each time."""
+    again = any(value.site is cut.site and value.epoch > cut.value.epoch for value in cut.path)
+    trained_at_first = cut.leaves and all(leaf.applied for leaf in cut.leaves)
+    return bool(again and trained_at_first and not any(value.leaf for value in cut.path))
 
 
 def _hint(cut: Cut) -> str:

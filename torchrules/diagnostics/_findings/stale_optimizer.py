@@ -23,7 +23,7 @@ def check(case: Case) -> Iterator[Finding]:
         return
     optimizer = replaced[0].optimizers[0]
     shapes = {leaf.shape for leaf in replaced}
-    found = orphans(case)
+    found = orphans(case, {leaf.shape for leaf in replaced if not leaf.is_parameter})
     successors = [leaf for leaf in found if leaf.born_at > optimizer.born_at or leaf.shape in shapes]
     if not successors or all(
         leaf.owner

@@ -199,7 +199,10 @@ def _surrogate(sample: Sample, position: int, gradient: Tensor, measured: float)
             continue
         if torch.equal(output.to(point.dtype), point):
             return "its forward is the identity"
-        if bool(((gradient == cotangent) | (gradient == 0)).all()) and bool(gradient.any()):
+        # A mask that blocks just the elements which forward lets through is the wrong way round.
+        unchanged = (output == point) & (point != 0) & (cotangent != 0)
+        inverted = int(unchanged.sum()) > 2 and not bool(gradient[unchanged].any())
+        if bool(((gradient == cotangent) | (gradient == 0)).all()) and bool(gradient.any()) and not inverted:
             return "its backward passes the gradient through"
         levels = output[output != 0].abs()
         if 2 * levels.unique().numel() <= min(
