@@ -13,6 +13,7 @@ from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._interop.function_runs import Application, Boxed, is_differentiable, run_backward, seed_for
 from torchrules._rule.base import Rule
+from torchrules._rule.captures import is_tracked
 from torchrules._rule.closed_code import Reach
 from torchrules._rule.markers import keep, opaque
 from torchrules._rule.module import RuleModule
@@ -144,9 +145,7 @@ def _vmaps() -> list[tuple[int, str]]:
 
 
 def _is_tracked(tensor: Tensor) -> bool:
-    return is_inexact(tensor) and (
-        functorch.requires_grad_anywhere(tensor) or eager.has_tangent_anywhere(tensor)
-    )
+    return is_inexact(tensor) and is_tracked(tensor, grad_enabled=True)
 
 
 def _takes_part(argument: object) -> bool:

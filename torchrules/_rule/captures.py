@@ -65,7 +65,7 @@ class CaptureWatcher(Watcher):
         """A tensor from outside as `forward` can use it, if it is a constant."""
         bare = functorch.raw(tensor)
         is_foreign_wrapper = bare is not tensor and self.depth is not None
-        if is_foreign_wrapper and _is_batched_anywhere(tensor):
+        if is_foreign_wrapper and functorch.is_batched_anywhere(tensor):
             raise captured(self.definition, f"{_name_of(tensor)}, which vmap has batched")
         suspect = tensor if is_foreign_wrapper else bare
         if not on_purpose and id(suspect) not in self.own and is_tracked(suspect, self.grad_enabled):
@@ -84,14 +84,6 @@ def captured(definition: Definition, what: str) -> RuleError:
         "Make it (or the module or closure that holds it) a positional parameter of forward and return its "
         "gradient, or detach it beforehand if it is a constant.",
     )
-
-
-def _is_batched_anywhere(tensor: Tensor) -> bool:
-    while functorch.level_of(tensor) != -1:
-        if functorch.is_batched(tensor):
-            return True
-        tensor = functorch.unwrap(tensor)
-    return False
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:

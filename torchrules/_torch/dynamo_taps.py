@@ -6,16 +6,14 @@ from typing import Any
 
 import torch
 
-PACKAGE = "torch._dynamo"
+from torchrules._torch.reflection import skip_frames
 
-_frames = torch._C._dynamo.eval_frame
+PACKAGE = "torch._dynamo"
 
 
 def never_compile(function: Any, *, nor_callees: bool = False) -> Any:
     """Keep Dynamo off a function that runs between the graphs of a compiled one."""
-    action = _frames._FrameAction
-    callees = action.SKIP if nor_callees else action.DEFAULT
-    _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(action.SKIP, callees))
+    skip_frames(function.__code__, and_callees=nor_callees)
     return function
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
-from torchrules._torch.functorch import Outside, StandIns, is_batched, level_of, unwrap
+from torchrules._torch.functorch import Outside, StandIns, is_batched, layers, level_of, unwrap
 
 _C: Any = torch._C
 
@@ -100,10 +100,7 @@ def has_tangent_anywhere(tensor: Tensor) -> bool:
     if not in_dual_level():
         return False
     with Outside(), forward_ad._set_fwd_grad_enabled(True):
-        layers = [tensor]
-        while level_of(layers[-1]) != -1:
-            layers.append(unwrap(layers[-1]))
-        for layer in reversed(layers):
+        for layer in reversed(layers(tensor)):
             if is_batched(layer) or level_of(layer) == -2:
                 continue
             # A wrapper can be asked only under a stack that reaches its level.

@@ -83,6 +83,18 @@ def raw(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def layers(tensor: Tensor) -> list[Tensor]:
+    """The tensor, then what each wrapper holds."""
+    found = [tensor]
+    while level_of(found[-1]) != -1:
+        found.append(unwrap(found[-1]))
+    return found
+
+
+def is_batched_anywhere(tensor: Tensor) -> bool:
+    return any(map(is_batched, layers(tensor)))
+
+
 def requires_grad_anywhere(tensor: Tensor) -> bool:
     """Whether autograd, or any reverse-mode transform still running, tracks the tensor."""
     while (level := level_of(tensor)) != -1:

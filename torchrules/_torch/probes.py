@@ -39,25 +39,13 @@ def unbatched(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def layers(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """The tensor, then what each `torch.func` wrapper holds."""
-    found = [tensor]
-    while functorch.level_of(found[-1]) != -1:
-        found.append(functorch.unwrap(found[-1]))
-    return found
-
-
-def is_batched(tensor: torch.Tensor) -> bool:
-    return any(map(functorch.is_batched, layers(tensor)))
-
-
 def active_transforms() -> dict[int, str]:
     """`"Grad"`, `"Jvp"` or `"Vmap"` for each level of `torch.func` that is open."""
     return {level.level(): level.key().name for level in functorch.stack()}
 
 
 def transform_levels(tensor: torch.Tensor) -> list[int]:
-    return [functorch.level_of(layer) for layer in layers(tensor)[:-1]]
+    return [functorch.level_of(layer) for layer in functorch.layers(tensor)[:-1]]
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:

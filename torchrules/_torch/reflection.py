@@ -20,12 +20,18 @@ F = TypeVar("F", bound=Callable[..., Any])
 _templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
 
 
+def skip_frames(code: types.CodeType, *, and_callees: bool) -> None:
+    """Dynamo compiles no frame of `code` on its own."""
+    callees = _FrameAction.SKIP if and_callees else _FrameAction.DEFAULT
+    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, callees))
+
+
 def traced_whole_or_not_at_all(function: F) -> F:
     """Dynamo may inline `function`, but after a graph break compiles neither it nor its callees.
 
     Identities made up while tracing mean nothing once they leave the trace.
     """
-    set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, _FrameAction.SKIP))
+    skip_frames(function.__code__, and_callees=True)
     return function
 
 

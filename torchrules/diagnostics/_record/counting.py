@@ -12,7 +12,8 @@ import torch
 from torchrules import _events
 from torchrules._events import Mode
 from torchrules._torch.dynamo_taps import never_compile
-from torchrules._torch.probes import is_batched, is_recording_program
+from torchrules._torch.functorch import is_batched_anywhere
+from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record import switchboard
 from torchrules.diagnostics._record.function_taps import is_torchs_own
@@ -99,7 +100,7 @@ class RunCounter(Listener, _events.Observer):
         if is_torchs_own(function) or is_recording_program():
             return
         self.ran(function, "forward")
-        if transformed and any(isinstance(arg, torch.Tensor) and is_batched(arg) for arg in args):
+        if transformed and any(isinstance(arg, torch.Tensor) and is_batched_anywhere(arg) for arg in args):
             self.ran(function, "vmap")
 
     def function_unseen(self, function: type) -> None:

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._torch.probes import Invisible, is_batched, is_recording_program, layers
+from torchrules._torch.functorch import is_batched_anywhere, layers
+from torchrules._torch.probes import Invisible, is_recording_program
 from torchrules.diagnostics._record.counting import replaying, uncounted
 from torchrules.diagnostics._record.facts import RuleFacts, Run
 from torchrules.diagnostics._record.finite_differences import Sample, compare
@@ -46,7 +47,7 @@ class Replay:
             replaying.depth
             or rule.whose == "torch"
             or is_recording_program()
-            or any(map(is_batched, tensors))
+            or any(map(is_batched_anywhere, tensors))
         ):
             return None
         if not torch.is_grad_enabled() or not any(tensor.requires_grad for tensor in tensors):
@@ -77,7 +78,7 @@ class Replay:
         sample = self._waiting.pop(node, None)
         if sample is None or len(self._samples[rule].kept) >= MOST_SAMPLES:
             return None
-        if any(isinstance(each, Tensor) and is_batched(each) for each in given):
+        if any(isinstance(each, Tensor) and is_batched_anywhere(each) for each in given):
             return None
         sample.cotangents = _snapshot(given)
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchrules._torch import dynamo_taps
-from torchrules._torch.probes import layers
+from torchrules._torch.functorch import layers
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.modules import Modules
 from torchrules.diagnostics._record.naming import named_objects
