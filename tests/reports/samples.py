@@ -1,5 +1,11 @@
-"""Reports written by hand, so that the formats are tested apart from the diagnoses."""
+"""Sample reports. Most are made up, so that the formats are tested apart from the diagnoses."""
 
+import json
+from importlib.resources import files
+
+import torch
+
+import torchrules
 from torchrules.diagnostics._model import (
     Finding,
     GradientSizes,
@@ -11,6 +17,7 @@ from torchrules.diagnostics._model import (
     RuleCounts,
 )
 
+JSON_SCHEMA = json.loads(files("torchrules.diagnostics._report").joinpath("schema.json").read_text())
 AWKWARD = "<script>alert(1)</script>[red]&amp;\"'{{7*7}}"
 
 
@@ -76,3 +83,17 @@ def awkward():
         graph=Graph(nodes, [GraphEdge(AWKWARD, "loss", where)]),
         gradients=[GradientSizes(AWKWARD, [1, 2, 3], [0.5, 0.0, None])],
     )
+
+
+def broken_step():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    model[1](torch.tensor(model[0](torch.ones(2)).tolist())).backward()
+    optimizer.step()
+
+
+def real():
+    with torchrules.doctor() as found:
+        broken_step()
+    assert found.findings
+    return found
