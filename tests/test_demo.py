@@ -12,9 +12,6 @@ def test_the_doctor_names_the_bypass_and_the_fix_learns():
     broken, fixed = map(float, re.findall(r"accuracy: ([\d.]+)%", done.stdout))
     assert broken < 70
     assert fixed > 93
-    line = next(
-        n
-        for n, text in enumerate((DEMO.parent / "broken.py").read_text().splitlines(), 1)
-        if ".forward(" in text
-    )
-    assert f"--> broken.py:{line}" in done.stderr
+    lines = (DEMO.parent / "broken.py").read_text().splitlines()
+    (bypass,) = (number for number, text in enumerate(lines, 1) if ".forward(" in text)
+    assert f"--> broken.py:{bypass}" in done.stderr

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrules import __version__
-from torchrules.diagnostics._settings import FORMATS, TRACES, UsageError, known_codes, load_settings, suggest
+from torchrules.diagnostics._settings import (
+    FORMATS,
+    TRACES,
+    UsageError,
+    codes_in_options,
+    known_code,
+    load_settings,
+    suggest,
+)
+from torchrules.diagnostics._statuses import ExitStatus
 
 _EXIT_STATUSES = """\
 exit status:
@@ -26,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _doctor(arguments) if arguments.command == "doctor" else _explain(arguments.code)
     except UsageError as error:
         print(f"torchrules: {error}", file=sys.stderr)
-        return 2
+        return ExitStatus.WRONG_USAGE
 
 
 def _parse(words: Sequence[str]) -> argparse.Namespace:
@@ -57,7 +66,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     saved = load_settings(script.folder, Path.cwd())
     settings = replace(
         saved,
-        ignore=saved.ignore | known_codes(",".join(arguments.ignore).split(","), "--ignore"),
+        ignore=saved.ignore | codes_in_options(arguments.ignore, "--ignore"),
         verify=arguments.verify or saved.verify,
         trace=arguments.trace or saved.trace,
         max_steps=arguments.max_steps or saved.max_steps,
@@ -74,9 +83,8 @@ def _explain(code: str | None) -> int:
     if code is None:
         print_codes()
     else:
-        known_codes([code or '""'], "explain")
-        print_explanation(code.strip())
-    return 0
+        print_explanation(known_code(code, "explain"))
+    return ExitStatus.CLEAN
 
 
 class _Parser(argparse.ArgumentParser):

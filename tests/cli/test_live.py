@@ -11,16 +11,18 @@ from contextlib import suppress
 import pyte
 import pytest
 
-from tests.cli.runner import BROKEN, CUT_CODE, MODEL, torchrules, write
+from tests.cli.runner import BROKEN, CUT_CODE, CUT_LINE, MODEL, torchrules, write
 
-LONG = """
-    import time
-    from torchrules.diagnostics._session import FIRST_ANNOUNCEMENT
+#: Forty steps that take `seconds` by the doctor's clock.
+RUN = """
+    import types
+    from torchrules.diagnostics import _session
+    from torchrules.diagnostics._run import live
 
+    _session.QUIET_SECONDS = 0
+    live.time = types.SimpleNamespace(monotonic=lambda: step * {seconds} / 40)
     model = Net(cut=True)
     for step in {steps}:
-        if step + 1 == FIRST_ANNOUNCEMENT:
-            time.sleep(2.1)
         train(model, 1)
         {each}
     print()
@@ -61,17 +63,21 @@ def on_terminal(*arguments, **variables):
     ids=["unfinished-line", "tqdm"],
 )
 def test_errors_and_progress_appear_above_the_scripts_own_line(steps, each, own_line):
-    _, lines = on_terminal("doctor", write("train.py", MODEL, LONG.format(steps=steps, each=each)))
+    _, lines = on_terminal("doctor", write("train.py", MODEL, RUN.format(steps=steps, each=each, seconds=20)))
     during = lines[: lines.index(own_line)]
     assert sum(line.startswith(f"error[{CUT_CODE}]: ") for line in during) == 1
     assert during[-1].startswith("torchrules: ") and during[-1].endswith("1 error so far")
     assert not any(line.startswith(own_line[:3]) for line in during)
 
 
-def test_a_pipe_gets_the_error_but_no_progress():
-    result = torchrules("doctor", write("train.py", MODEL, LONG.format(steps="range(40)", each="pass")))
-    assert result.stderr.count(f"error[{CUT_CODE}]") == 2
-    assert "so far" not in result.stderr and "\x1b" not in result.stderr
+@pytest.mark.parametrize(("seconds", "named", "explained"), [(1, 0, 0), (5, 1, 0), (20, 1, 1), (400, 0, 1)])
+def test_a_pipe_gets_no_progress_and_only_a_long_run_explains_early(seconds, named, explained):
+    each = "step == 39 and print('last step', file=__import__('sys').stderr)"
+    script = write("train.py", MODEL, RUN.format(steps="range(40)", each=each, seconds=seconds))
+    during, _, report = torchrules("doctor", script).stderr.partition("last step")
+    assert during.count(f"found error[{CUT_CODE}] at train.py:{CUT_LINE}") == named
+    assert (during.count("= help: "), report.count("= help: ")) == (explained, 1)
+    assert "so far" not in during and "\x1b" not in during + report
 
 
 def test_colour_on_a_terminal_unless_refused():

@@ -119,3 +119,9 @@ def test_a_private_report_stays_private():
     Path("report.json").touch(mode=0o600)
     assert doctor(write("train.py", HEALTHY))[1]["backward_passes"] == 3
     assert Path("report.json").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("code", ["", " "])
+def test_explain_refuses_a_blank_code(code, capsys):
+    assert main(["explain", code]) == 2
+    assert "unknown code ''" in capsys.readouterr().err

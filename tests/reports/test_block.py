@@ -1,21 +1,13 @@
-"""`with torchrules.doctor()`, in code and in a notebook."""
+"""`with torchrules.doctor()`."""
 
 import json
 
 import pytest
-import torch
-from jupyter_client.manager import start_new_kernel
 
 import torchrules
-from tests.cli.runner import CUT_CODE, CUT_LINE, MODEL
+from tests.cli.runner import CUT_CODE
+from tests.reports.samples import broken_step
 from torchrules.diagnostics import Finding, Report
-
-
-def broken_step():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    model[1](torch.tensor(model[0](torch.ones(2)).tolist())).backward()
-    optimizer.step()
 
 
 def test_the_report_is_filled_when_the_block_ends(capsys):
@@ -47,31 +39,6 @@ def test_blocks_nest_with_their_own_options():
 def test_bad_options(options):
     with pytest.raises(ValueError, match=r"doctor\(\)"), torchrules.doctor(**options):
         pass
-
-
-def test_in_a_real_kernel(tmp_path):
-    manager, client = start_new_kernel(cwd=tmp_path)
-
-    def run(cell):
-        messages = []
-        reply = client.execute_interactive(cell, output_hook=messages.append, timeout=120)["content"]
-        return reply, [message["content"]["data"] for message in messages if "data" in message["content"]]
-
-    try:
-        run(MODEL)
-        _, (shown,) = run("import torchrules\nwith torchrules.doctor() as report:\n    train(Net(cut=True))")
-        assert f"--> In[1]:{CUT_LINE}" in shown["text/plain"] and f"In[1]:{CUT_LINE}" in shown["text/html"]
-
-        run("%load_ext torchrules")
-        _, (shown, value) = run(f"%%doctor --trace all\n\n{MODEL}model = Net(cut=True)\ntrain(model)\n6 * 7")
-        assert f"--> In[4]:{CUT_LINE + 2}" in shown["text/plain"] and value["text/plain"] == "42"
-
-        reply, (shown,) = run(f"%%doctor --ignore {CUT_CODE}\ntrain(model)\n1 / 0")
-        assert reply["ename"] == "ZeroDivisionError" and "no errors or warnings" in shown["text/plain"]
-        assert run("%%doctor --verfy\npass")[0]["ename"] == "UsageError"
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,18 @@
 import json
 from dataclasses import fields
-from importlib.resources import files
 from typing import get_args
 
 import jsonschema
 import pytest
-import torch
 
-import torchrules
 from tests.reports import samples
 from torchrules.diagnostics import _model
 from torchrules.diagnostics._report import render
 
-SCHEMA = json.loads(files("torchrules.diagnostics._report").joinpath("schema.json").read_text())
+SCHEMA = samples.JSON_SCHEMA
 
 
-def real_report():
-    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with torchrules.doctor() as report:
-        model[1](torch.tensor(model[0](torch.ones(2)).tolist())).backward()
-        optimizer.step()
-    assert report.findings
-    return report
-
-
-@pytest.mark.parametrize("make", [_model.Report, samples.transformer, samples.awkward, real_report])
+@pytest.mark.parametrize("make", [_model.Report, samples.transformer, samples.awkward, samples.real])
 def test_reports_are_valid(make):
     jsonschema.validate(json.loads(render(make(), "json")), SCHEMA)
 

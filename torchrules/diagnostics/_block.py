@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from torchrules.diagnostics import _model
 from torchrules.diagnostics._notebook import display_in_notebook, name_cells
-from torchrules.diagnostics._run.script import status_of
 from torchrules.diagnostics._settings import TRACES, UsageError, known_codes, load_settings
+from torchrules.diagnostics._statuses import status_after
 from torchrules.diagnostics._triage import triage
 
 
@@ -46,16 +47,20 @@ def doctor(
         raise UsageError(f"doctor(): trace must be one of {', '.join(TRACES)}, got {trace!r}")
     root = Path.cwd()
     saved = load_settings(root)
-    silenced = saved.ignore | known_codes([ignore] if isinstance(ignore, str) else ignore, "doctor()")
-    session = Session(
-        verify=saved.verify if verify is None else verify, trace_all=(trace or saved.trace) == "all"
+    settings = replace(
+        saved,
+        ignore=saved.ignore | known_codes([ignore] if isinstance(ignore, str) else ignore, "doctor()"),
+        verify=saved.verify if verify is None else verify,
+        trace=trace or saved.trace,
     )
+    session = Session(verify=settings.verify, trace_all=settings.traces_all)
     report = Report()
 
     def fill(error: BaseException | None) -> None:
-        found = session.stop(error if status_of(error) else None)
+        status = status_after(error)
+        found = session.stop(error if status else None)
         name_cells(found)
-        vars(report).update(vars(triage(found, silenced, root)), script_exit=status_of(error))
+        vars(report).update(vars(triage(found, settings.ignore, root)), script_exit=status)
         display_in_notebook(report)
 
     session.start()

@@ -5,11 +5,12 @@ import ast
 import shlex
 import sys
 import traceback
+from types import CodeType
 from typing import Any
 
 from torchrules.diagnostics._block import doctor
 from torchrules.diagnostics._notebook import cell_name
-from torchrules.diagnostics._settings import TRACES, UsageError, known_codes
+from torchrules.diagnostics._settings import TRACES, UsageError, codes_in_options
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -19,18 +20,10 @@ def load_ipython_extension(shell: Any) -> None:
             options = _parse(line)
         except (UsageError, argparse.ArgumentError) as error:
             raise sys.modules["IPython.core.error"].UsageError(str(error)) from None
-        # The blank line stands for the magic's own, so that line numbers are the cell's.
-        source = "\n" * (1 + _leading_blanks(cell)) + shell.transform_cell(cell)
-        file = shell.compile.cache(source, _cell_number())
-        body = ast.parse(source, file).body
-        last = body.pop() if body and isinstance(body[-1], ast.Expr) else None
-        statements = shell.compile(ast.Module(body, []), file, "exec")
-        value = (
-            shell.compile(ast.Expression(last.value), file, "eval") if isinstance(last, ast.Expr) else None
-        )
+        statements, last_expression = _compile_cell(shell, cell)
         with doctor(**options):
             exec(statements, shell.user_global_ns, shell.user_ns)
-            return value and eval(value, shell.user_global_ns, shell.user_ns)
+            return last_expression and eval(last_expression, shell.user_global_ns, shell.user_ns)
 
     shell.register_magic_function(magic, "cell", "doctor")
 
@@ -43,7 +36,19 @@ def _parse(line: str) -> dict[str, Any]:
     options, unknown = parser.parse_known_args(shlex.split(line, comments=True))
     if unknown:
         raise UsageError(f"%%doctor takes --verify, --trace and --ignore, got {unknown[0]!r}")
-    return {**vars(options), "ignore": known_codes(",".join(options.ignore).split(","), "%%doctor")}
+    return {**vars(options), "ignore": codes_in_options(options.ignore, "%%doctor")}
+
+
+def _compile_cell(shell: Any, cell: str) -> tuple[CodeType, CodeType | None]:
+    """Its statements and, if it ends in one, the expression whose value the cell shows."""
+    # The blank line stands for the magic's own, so that line numbers are the cell's.
+    source = "\n" * (1 + _leading_blanks(cell)) + shell.transform_cell(cell)
+    file = shell.compile.cache(source, _cell_number())
+    body = ast.parse(source, file).body
+    expression = None
+    if body and isinstance(last := body[-1], ast.Expr):
+        body, expression = body[:-1], shell.compile(ast.Expression(last.value), file, "eval")
+    return shell.compile(ast.Module(body, []), file, "exec"), expression
 
 
 def _leading_blanks(cell: str) -> int:

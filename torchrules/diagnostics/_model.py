@@ -1,7 +1,10 @@
 """What a report holds. Attribute names are the JSON's keys."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
+
+from torchrules._events import Mode
 
 Severity = Literal["error", "warning", "note"]
 Symptom = Literal[
@@ -15,6 +18,10 @@ Symptom = Literal[
     "unstable",
     "no-backward",
 ]
+NodeKind = Literal["module", "rule", "parameter", "loss"]
+#: Worst first.
+SEVERITIES: tuple[Severity, ...] = get_args(Severity)
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
 class _Record:
@@ -72,7 +79,7 @@ class GraphNode(_Record):
 
     id: str
     label: str
-    kind: Literal["module", "rule", "parameter", "loss"]
+    kind: NodeKind
     #: The id of the module that contains it.
     parent: str | None = None
     #: It holds parameters that the gradient does not reach.
@@ -119,3 +126,25 @@ class Report(_Record):
     failure: str | None = None
     graph: Graph | None = None
     gradients: list[GradientSizes] = field(default_factory=list)
+
+
+def alarms(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.severity != "note"]
+
+
+def by_severity(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
+
+
+def places_of(finding: Finding) -> list[Location]:
+    return [finding.location, *finding.related] if finding.location else list(finding.related)
+
+
+def places_in(report: Report) -> list[Location]:
+    cuts = [edge.cut for edge in report.graph.edges if edge.cut] if report.graph else []
+    return [place for finding in report.findings for place in places_of(finding)] + cuts
+
+
+def add_counts(total: RuleCounts, more: RuleCounts) -> None:
+    for mode in MODES:
+        setattr(total, mode, None if None in (total[mode], more[mode]) else total[mode] + more[mode])

@@ -4,13 +4,12 @@ import linecache
 import sys
 from typing import Any
 
-from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._triage import places
+from torchrules.diagnostics._model import Report, places_in
 
 
 def name_cells(report: Report) -> None:
     """Call a cell `In[3]`, as tracebacks do, in place of the made-up file it was compiled from."""
-    for place in places(report):
+    for place in places_in(report):
         if name := cell_name(place.file):
             linecache.cache[name] = (0, None, linecache.getlines(place.file), name)
             place.file = name

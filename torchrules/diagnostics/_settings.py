@@ -24,6 +24,10 @@ class Settings:
     max_steps: int | None = None
     format: str = "text"
 
+    @property
+    def traces_all(self) -> bool:
+        return self.trace == "all"
+
 
 def load_settings(*folders: Path) -> Settings:
     """The nearest table at or above the first folder that has one."""
@@ -37,14 +41,22 @@ def load_settings(*folders: Path) -> Settings:
 
 
 def known_codes(codes: Iterable[str], where: str) -> frozenset[str]:
-    wanted = frozenset(code.strip() for code in codes) - {""}
-    if wanted:
-        from torchrules.diagnostics._findings import CODES
+    return frozenset(known_code(code, where) for code in codes if code.strip())
 
-        for code in sorted(wanted - set(CODES)):
-            advice = suggest(code, CODES) or "`torchrules explain` lists the codes."
-            raise UsageError(f"{where}: unknown code {code!r}. {advice}")
-    return wanted
+
+def codes_in_options(values: Iterable[str], where: str) -> frozenset[str]:
+    """Those of an option that may be repeated, and may list several with commas."""
+    return known_codes((code for value in values for code in value.split(",")), where)
+
+
+def known_code(written: str, where: str) -> str:
+    from torchrules.diagnostics._findings import CODES  # Only now, since it imports torch.
+
+    code = written.strip()
+    if code not in CODES:
+        advice = suggest(code, CODES) or "`torchrules explain` lists the codes."
+        raise UsageError(f"{where}: unknown code {code!r}. {advice}")
+    return code
 
 
 def suggest(word: str, known: Collection[str]) -> str | None:

@@ -8,12 +8,10 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
-from torchrules.diagnostics._model import Finding, Location, Report, Severity
+from torchrules.diagnostics._model import Finding, Location, Report, by_severity
 from torchrules.diagnostics._settings import UsageError, known_codes
 
-SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 _DIRECTIVE = re.compile(r"#\s*torchrules\s*:\s*ignore\s*\[([^\]]*)\]")
 
 
@@ -45,18 +43,13 @@ def shorten_finding(finding: Finding, root: Path) -> Finding:
     return replace(finding, location=finding.location and shorten(finding.location, root), related=related)
 
 
-def by_severity(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
-
-
-def alarms(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity != "note"]
-
-
-def places(report: Report) -> list[Location]:
-    found = [place for finding in report.findings for place in (finding.location, *finding.related)]
-    found += [edge.cut for edge in report.graph.edges] if report.graph else []
-    return [place for place in found if place is not None]
+def shorten(location: Location, root: Path) -> Location:
+    if os.path.isabs(location.file):
+        for resolve in (os.path.normpath, os.path.realpath):
+            path, base = Path(resolve(location.file)), resolve(root)
+            if path.is_relative_to(base):
+                return replace(location, file=path.relative_to(base).as_posix())
+    return location
 
 
 def _codes_in_comments(location: Location) -> list[str]:
@@ -79,12 +72,3 @@ def _codes_in_comments(location: Location) -> list[str]:
                 break
     text = "\n".join(comment for line, comment in comments.items() if line in wanted)
     return [code.strip() for codes in _DIRECTIVE.findall(text) for code in codes.split(",")]
-
-
-def shorten(location: Location, root: Path) -> Location:
-    if os.path.isabs(location.file):
-        for resolve in (os.path.normpath, os.path.realpath):
-            path, base = Path(resolve(location.file)), resolve(root)
-            if path.is_relative_to(base):
-                return replace(location, file=path.relative_to(base).as_posix())
-    return location

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrules.diagnostics._findings import CODES
-from torchrules.diagnostics._report.wording import printable
+from torchrules.diagnostics._report.screen import Screen, printable
 
 
 def print_explanation(code: str) -> None:
@@ -15,7 +15,7 @@ def print_explanation(code: str) -> None:
     page = f"## {code}\n\n{cause.summary}\n\nSymptom: `{cause.symptom}`\n\n{cause.explanation.strip()}"
     page = printable(page, console.encoding)
     if console.is_terminal and not console.options.ascii_only:
-        console.print(Markdown(page), width=min(console.width, 100))
+        console.print(Markdown(page), width=min(console.width, Screen.width))
     else:
         print(page)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,9 +10,11 @@ from urllib.parse import quote
 
 from torchrules import __version__
 from torchrules.diagnostics._findings import CODES
-from torchrules.diagnostics._model import Finding, Location, Report
+from torchrules.diagnostics._model import Finding, Location, Report, places_of
 from torchrules.diagnostics._report.wording import remarks
 from torchrules.diagnostics._triage import shorten
+
+_LONGEST_DESCRIPTION = 1024
 
 
 def render(report: Report) -> str:
@@ -43,7 +46,7 @@ def _rule(code: str, level: str) -> dict[str, Any]:
     return {
         "id": code,
         "shortDescription": {"text": cause.summary},
-        "fullDescription": {"text": explanation.split("\n\n")[0][:1024]},
+        "fullDescription": {"text": explanation.split("\n\n")[0][:_LONGEST_DESCRIPTION]},
         "help": {"text": explanation, "markdown": explanation},
         "defaultConfiguration": {"level": level},
         "properties": {"tags": ["correctness", cause.symptom]},
@@ -52,30 +55,44 @@ def _rule(code: str, level: str) -> dict[str, Any]:
 
 def _result(finding: Finding, rule_index: int) -> dict[str, Any]:
     # GitHub refuses a whole file in which one result has no location.
-    place = finding.location or next(iter(finding.related), None) or _top_of_script()
+    place = next(iter(places_of(finding)), None) or _top_of_script()
     lines = [finding.message, *remarks(finding), *([f"Help: {finding.hint}"] if finding.hint else [])]
+    related = dict(enumerate(finding.related, 1))
+    links = [_link(number, other) for number, other in related.items()]
     return {
         "ruleId": finding.code,
         "ruleIndex": rule_index,
         "level": finding.severity,
-        "message": _message("\n".join(lines)),
+        "message": {"text": "\n".join([*map(_without_links, lines), *links])},
         "locations": [_location(place)],
-        "relatedLocations": [{"id": at, **_location(other)} for at, other in enumerate(finding.related, 1)],
+        "relatedLocations": [{"id": number, **_location(other)} for number, other in related.items()],
         "properties": {"symptom": finding.symptom, "subjects": finding.subjects, "ranks": finding.ranks},
     }
 
 
 def _message(text: str) -> dict[str, str]:
-    # `layers[0](x)` would otherwise be read as a link.
-    return {"text": text.replace("](", "]\u200b(")}
+    return {"text": _without_links(text)}
+
+
+def _without_links(text: str) -> str:
+    """`layers[0](x)` would otherwise be read as a link."""
+    return text.replace("](", "]\u200b(")
+
+
+def _link(number: int, place: Location) -> str:
+    """GitHub shows a related location only where the message links to it."""
+    label = re.sub(r"[][\\]", r"\\\g<0>", place.note or f"{place.file}:{place.line}")
+    return f"Related: [{label}]({number})"
 
 
 def _location(place: Location) -> dict[str, Any]:
+    line = max(place.line, 1)
+    # GitHub asks for all four, so a place without columns is its whole line.
     region = {
-        "startLine": max(place.line, 1),
-        "startColumn": place.column,
-        "endLine": place.end_line,
-        "endColumn": place.end_column,
+        "startLine": line,
+        "startColumn": place.column or 1,
+        "endLine": place.end_line or line,
+        "endColumn": place.end_column or max(len(place.source or "") + 1, place.column or 1),
     }
     path = Path(place.file)
     artifact = (
@@ -83,7 +100,7 @@ def _location(place: Location) -> dict[str, Any]:
         if path.is_absolute()
         else {"uri": quote(os.fsencode(path.as_posix())), "uriBaseId": "%SRCROOT%"}
     )
-    physical = {"artifactLocation": artifact, "region": {key: at for key, at in region.items() if at}}
+    physical = {"artifactLocation": artifact, "region": region}
     return {"physicalLocation": physical, **({"message": _message(place.note)} if place.note else {})}
 
 

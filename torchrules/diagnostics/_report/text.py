@@ -1,36 +1,32 @@
 """The report for a terminal: findings by severity, the rules, then one line of verdict."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import get_args
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from torchrules._events import Mode
-from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
-from torchrules.diagnostics._report.wording import printable, remarks, show_count, split_line, verdict
-from torchrules.diagnostics._triage import alarms
+from torchrules.diagnostics._model import MODES, Finding, Location, Report, RuleCounts, places_of
+from torchrules.diagnostics._report.excerpt import split_line, window
+from torchrules.diagnostics._report.screen import Screen, printable
+from torchrules.diagnostics._report.wording import outcome, remarks, show_count, verdict
 
-_STYLES = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
+_STYLES = {
+    "error": "bold red",
+    "warning": "bold yellow",
+    "note": "bold cyan",
+    "failed": "bold",
+    "clean": "bold green",
+}
 _FRAME = "bold blue"
-_CUT = "..."
+_BULLET, _BAR = " = ", " | "
+_PLAIN = Screen()
 
 
-@dataclass(frozen=True)
-class Screen:
-    """What the text will be shown on."""
-
-    width: int = 100
-    colour: bool = False
-    encoding: str = "utf-8"
-
-
-def render(report: Report, screen: Screen | None = None) -> str:
-    page = _Page(screen or Screen())
+def render(report: Report, screen: Screen = _PLAIN) -> str:
+    page = _Page(screen)
     for finding in report.findings:
         page.finding(finding)
         page.line()
@@ -44,15 +40,12 @@ def render(report: Report, screen: Screen | None = None) -> str:
         page.paragraph(Text.assemble((label, style), page.safe(text)), indent=2)
     if asides:
         page.line()
-    worst = next((finding.severity for finding in alarms(report.findings)), None)
-    troubled = report.failure or report.script_exit
-    style = _STYLES[worst] if worst else "bold" if troubled else "bold green"
-    page.paragraph(Text(f"torchrules: {verdict(report)}", style), indent=2)
+    page.paragraph(Text(f"torchrules: {verdict(report)}", _STYLES[outcome(report)]), indent=2)
     return page.text()
 
 
-def render_findings(findings: Iterable[Finding], screen: Screen | None = None) -> str:
-    page = _Page(screen or Screen())
+def render_findings(findings: Iterable[Finding], screen: Screen = _PLAIN) -> str:
+    page = _Page(screen)
     for index, finding in enumerate(findings):
         if index:
             page.line()
@@ -60,8 +53,8 @@ def render_findings(findings: Iterable[Finding], screen: Screen | None = None) -
     return page.text()
 
 
-def render_rules(rules: Sequence[RuleCounts], screen: Screen | None = None) -> str:
-    page = _Page(screen or Screen())
+def render_rules(rules: Sequence[RuleCounts], screen: Screen = _PLAIN) -> str:
+    page = _Page(screen)
     page.rules(rules)
     return page.text()
 
@@ -71,7 +64,7 @@ class _Page:
 
     def __init__(self, screen: Screen) -> None:
         self._encoding = screen.encoding
-        self._width = max(screen.width, 40)
+        self._width = screen.width
         self._buffer = io.StringIO()
         self._console = Console(
             file=self._buffer,
@@ -105,31 +98,31 @@ class _Page:
         style = _STYLES[finding.severity]
         label = f"{finding.severity}[{finding.code}]"
         self.paragraph(Text.assemble((label, style), (f": {self.safe(finding.message)}", "bold")), indent=2)
-        places = [place for place in (finding.location, *finding.related) if place is not None]
+        places = places_of(finding)
         gutter = max([2, *(len(str(place.line)) for place in places)])
-        files = list(dict.fromkeys(place.file for place in places))
-        for file in files:
+        for file in dict.fromkeys(place.file for place in places):
             here = [place for place in places if place.file == file]
             arrow = "--> " if here[0] is finding.location else "::: "
             # Never wrapped, so that terminals and editors can follow it.
             self.line(" " * gutter, (arrow, _FRAME), f"{self.safe(file)}:{here[0].line}")
-            self.line(" " * gutter, (" |", _FRAME))
+            self.line(" " * gutter, (_BAR, _FRAME))
             for _, on_line in groupby(sorted(here, key=lambda place: place.line), lambda place: place.line):
                 self._excerpt(list(on_line), gutter, finding.location, style)
-        bullet = Text.assemble(" " * gutter, (" = ", _FRAME))
+        bullet = Text.assemble(" " * gutter, (_BULLET, _FRAME))
         for remark in remarks(finding):
-            self.paragraph(Text(self.safe(remark)), gutter + 3, bullet)
+            self.paragraph(Text(self.safe(remark)), len(bullet), bullet)
         if finding.hint:
-            self.paragraph(Text.assemble(("help: ", "bold"), self.safe(finding.hint)), gutter + 3, bullet)
+            self.paragraph(Text.assemble(("help: ", "bold"), self.safe(finding.hint)), len(bullet), bullet)
 
     def _excerpt(self, places: list[Location], gutter: int, primary: Location | None, style: str) -> None:
-        room = self._width - gutter - 3
-        margin = Text(f"{'':{gutter}} | ", _FRAME)
+        margin = Text(" " * gutter + _BAR, _FRAME)
+        room = self._width - len(margin)
         shown = None
         for place in places:
-            source, start, length = _window([self.safe(part) for part in split_line(place)], room)
+            before, span, after = map(self.safe, split_line(place))
+            source, start, length = window(before, span, after, room)
             if source != shown:
-                self.line((f"{place.line:>{gutter}} | ", _FRAME), source)
+                self.line((f"{place.line:>{gutter}}{_BAR}", _FRAME), source)
                 shown = source
             mark, colour = ("^", style) if place is primary else ("-", _FRAME)
             note = self.safe(place.note)
@@ -143,38 +136,13 @@ class _Page:
                 self.line(margin, " " * indent, part)
 
     def rules(self, rules: Sequence[RuleCounts]) -> None:
-        modes = get_args(Mode)
-        rows = [[show_count(rule[mode]) for mode in modes] for rule in rules]
-        widths = [max(map(len, column)) for column in zip(modes, *rows)]
+        rows = [[show_count(rule[mode]) for mode in MODES] for rule in rules]
+        widths = [max(map(len, column)) for column in zip(MODES, *rows)]
         names = [self.safe(rule.name) for rule in rules]
         room = min(max(map(cell_len, ["rule", *names])), self._width - sum(widths) - 2 * len(widths))
-        for index, (name, cells) in enumerate([("rule", modes), *zip(names, rows)]):
+        for index, (name, cells) in enumerate([("rule", MODES), *zip(names, rows)]):
             if cell_len(name) > room:
                 self.paragraph(Text(name), indent=0)
                 name = ""
             figures = "".join(f"  {cell:>{width}}" for cell, width in zip(cells, widths))
             self.line((name + " " * (room - cell_len(name)) + figures, "" if index else "bold"))
-
-
-def _window(parts: Sequence[str], room: int) -> tuple[str, int, int]:
-    """As much of the line as fits, around the span; and the span's offset and length, in cells."""
-    before, span, after = parts
-    if cell_len(before + span + after) > room:
-        before = before.lstrip()
-    if cell_len(before + span + after) > room:
-        spare = max(room - cell_len(span) - min(cell_len(after), 12), 12)
-        if cell_len(before) > spare:
-            before = _CUT + "".join(_fit(reversed(before), spare - len(_CUT)))[::-1]
-    start = cell_len(before)
-    if start + cell_len(span + after) <= room:
-        return before + span + after, start, cell_len(span)
-    rest = "".join(_fit(span + after, room - start - len(_CUT))) + _CUT
-    return before + rest, start, min(cell_len(span), cell_len(rest))
-
-
-def _fit(characters: Iterable[str], cells: int) -> Iterator[str]:
-    for character in characters:
-        cells -= cell_len(character)
-        if cells < 0:
-            return
-        yield character

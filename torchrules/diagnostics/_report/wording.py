@@ -1,28 +1,23 @@
 """Phrases that several formats share."""
 
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from torchrules.diagnostics._model import Finding, Location, Report
-from torchrules.diagnostics._triage import SEVERITIES
+from torchrules.diagnostics._model import SEVERITIES, Finding, Report, alarms
 
-#: Control characters, direction overrides and lone surrogates, which a terminal would obey or choke on.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str, encoding: str = "utf-8") -> str:
-    shown = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-    return shown.encode(encoding, "backslashreplace").decode(encoding)
+#: How many names are listed before the rest are only counted.
+MOST_NAMES = 4
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
-def name_some(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+def name_some(names: Sequence[str]) -> str:
+    shown, rest = ", ".join(names[:MOST_NAMES]), len(names) - MOST_NAMES
+    return f"{shown} and {rest:,} more" if rest > 0 else shown
 
 
 def name_ranks(ranks: Iterable[int]) -> str:
@@ -46,7 +41,7 @@ def remarks(finding: Finding) -> list[str]:
 def verdict(report: Report) -> str:
     tally = Counter(finding.severity for finding in report.findings)
     found = [counted(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
-    if not tally["error"] and not tally["warning"]:
+    if not alarms(report.findings):
         found.insert(0, "no errors or warnings")
     clauses = [f"{', '.join(found)} in {counted(report.backward_passes, 'backward pass')}"]
     if report.script_exit is None:
@@ -58,14 +53,12 @@ def verdict(report: Report) -> str:
     return "; ".join(clauses)
 
 
+def outcome(report: Report) -> str:
+    """What sets the colour of the verdict: "error", "warning", "failed" or "clean"."""
+    if found := alarms(report.findings):
+        return found[0].severity
+    return "failed" if report.failure or report.script_exit else "clean"
+
+
 def show_count(count: int | None) -> str:
     return "?" if count is None else f"{count:,}"
-
-
-def split_line(place: Location) -> tuple[str, str, str]:
-    """The source line before, inside and after the span."""
-    source = (place.source or "").rstrip()
-    start = place.column - 1 if place.column else len(source) - len(source.lstrip())
-    ends_here = place.end_column is not None and place.end_line in (None, place.line)
-    end = max(start, (place.end_column or 0) - 1) if ends_here else len(source)
-    return source[:start], source[start:end], source[end:]

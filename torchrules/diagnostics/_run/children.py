@@ -1,10 +1,10 @@
 """Following the processes that a script starts with `multiprocessing`, as `mp.spawn` does."""
 
 import functools
+import multiprocessing
 import os
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -16,16 +16,19 @@ from typing import NoReturn
 
 from torchrules.diagnostics._run.endings import Endings, die_of, exit_now
 from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.merge import Part, load_parts
-from torchrules.diagnostics._run.script import status_of
+from torchrules.diagnostics._run.part import Part, load_parts, part_file
 from torchrules.diagnostics._run.terminal import Terminal
 from torchrules.diagnostics._run.watch import StepLimit, Watch
 from torchrules.diagnostics._settings import Settings
+from torchrules.diagnostics._statuses import status_after, status_after_signal
 
 #: How a child at `--max-steps` stops the script, which may be waiting for its result.
 LIMIT_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
 #: How long children that are still running get to hand in their parts.
 _GRACE_SECONDS = 10.0
+#: How long they get to reach `--max-steps` too, before they are told to end.
+_CATCH_UP_SECONDS = 2.0
+_POLL_SECONDS = 0.02
 #: Torch's own helper processes, which never train.
 _HELPERS = ("torch.utils.data.", "torch.distributed.checkpoint.", "multiprocessing.managers")
 
@@ -50,7 +53,7 @@ class Children:
             if not str(getattr(target, "__module__", "")).startswith(_HELPERS):
                 with suppress(OSError):  # With nowhere to leave its part, the child runs unwatched.
                     self.folder = self.folder or Path(tempfile.mkdtemp(prefix="torchrules-"))
-                    vars(process)["run"] = _Child(process, self)
+                    vars(process)["run"] = _Child(process, self, self.folder)
             try:
                 start(process)
             finally:
@@ -65,47 +68,49 @@ class Children:
         if self.folder is None:
             return [], 0
         if self.settings.max_steps is not None:
-            self._wait(_GRACE_SECONDS / 5)  # They are about to reach the limit too.
-        for child in self._unfinished():
+            _wait_for_parts(self.folder, _CATCH_UP_SECONDS)
+        for child in _unfinished(self.folder):
             child.terminate()
-        self._wait(_GRACE_SECONDS)
+        _wait_for_parts(self.folder, _GRACE_SECONDS)
         parts = load_parts(self.folder)
-        lost = sum(path.stem not in parts for path in self.folder.glob("*.began"))
+        lost = len(_began(self.folder) - parts.keys())
         shutil.rmtree(self.folder, ignore_errors=True)
         return [part for part in parts.values() if part.report.backward_passes or _failed(part)], lost
 
-    def _unfinished(self) -> list[BaseProcess]:
-        assert self.folder is not None
-        pending = {
-            path.stem for path in self.folder.glob("*.began") if not path.with_suffix(".part").exists()
-        }
-        running: list[BaseProcess] = sys.modules["multiprocessing"].active_children()
-        return [child for child in running if str(child.pid) in pending]
 
-    def _wait(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._unfinished() and time.monotonic() < deadline:
-            time.sleep(0.02)
+def _began(folder: Path) -> set[str]:
+    """The process ids of the children that have started to run."""
+    return {path.stem for path in folder.glob("*.began")}
+
+
+def _unfinished(folder: Path) -> list[BaseProcess]:
+    pending = {pid for pid in _began(folder) if not part_file(folder, pid).exists()}
+    return [child for child in multiprocessing.active_children() if str(child.pid) in pending]
+
+
+def _wait_for_parts(folder: Path, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while _unfinished(folder) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
 
 
 def _failed(part: Part) -> bool:
     """Whether a child that never differentiated has anything to say. Pools end idle workers by SIGTERM."""
-    return part.rank is not None or part.report.script_exit not in (0, 128 + signal.SIGTERM)
+    return part.rank is not None or part.report.script_exit not in (0, status_after_signal(signal.SIGTERM))
 
 
 class _Child:
     """Stands in for `process.run`, and is called in the child."""
 
-    def __init__(self, process: BaseProcess, family: Children) -> None:
+    def __init__(self, process: BaseProcess, family: Children, folder: Path) -> None:
         self._process = process
         self._family = family
+        self._folder = folder
         self._own_run = vars(process).get("run")
 
     def __call__(self) -> None:
         family = self._family
-        assert family.folder is not None
-        self._folder = family.folder
-        self._ending = threading.Lock()
+        self._ending = threading.Lock()  # Made only here, since a lock cannot be pickled.
         live = None
         if family.allows_remarks:
             live = Live(Terminal(), family.settings.ignore, family.root, self._folder)
@@ -116,13 +121,16 @@ class _Child:
         Endings(self._on_signal, lambda status: self._hand_in(None, status)).install()
         self._watch.start()
         try:
-            self._own_run() if self._own_run else type(self._process).run(self._process)
+            if self._own_run:
+                self._own_run()
+            else:
+                type(self._process).run(self._process)
         except StepLimit:
             self._halt()
         except BaseException as error:
             # `mp.spawn` turns the real exception into `sys.exit(1)`.
             cause = error.__context__ if isinstance(error, SystemExit) else None
-            self._hand_in(cause or error, status_of(error))
+            self._hand_in(cause or error, status_after(error))
             raise
         if self._watch.reached_limit:
             self._halt()
@@ -130,12 +138,12 @@ class _Child:
 
     def _on_signal(self, number: int) -> None:
         if not self._ending.locked() or self._handed_in:
-            self._hand_in(None, 128 + number)
+            self._hand_in(None, status_after_signal(number))
             die_of(number)
 
     @property
     def _handed_in(self) -> bool:
-        return (self._folder / f"{os.getpid()}.part").exists() or not self._folder.exists()
+        return part_file(self._folder, str(os.getpid())).exists() or not self._folder.exists()
 
     def _halt(self) -> NoReturn:
         self._hand_in(StepLimit(), None)
@@ -146,6 +154,6 @@ class _Child:
 
     def _hand_in(self, error: BaseException | None, status: int | None) -> None:
         if self._ending.acquire(blocking=False):
-            part = self._watch.stop(error, status, required=False)
+            part = self._watch.stop(error, status, expects_backward=False)
             with suppress(OSError):  # The doctor has gone, and its folder with it.
                 part.save(self._folder, str(os.getpid()))

@@ -16,26 +16,20 @@ from torchrules.diagnostics._run.children import LIMIT_SIGNAL, Children
 from torchrules.diagnostics._run.destination import Destination
 from torchrules.diagnostics._run.endings import Endings, ctrl_c_ignored, exit_now
 from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.merge import Part, merge
+from torchrules.diagnostics._run.merge import merge
 from torchrules.diagnostics._run.node import Node
-from torchrules.diagnostics._run.script import Script, print_uncaught, status_of
+from torchrules.diagnostics._run.part import Part
+from torchrules.diagnostics._run.script import Script
 from torchrules.diagnostics._run.terminal import Terminal
+from torchrules.diagnostics._run.uncaught import print_uncaught
 from torchrules.diagnostics._run.watch import StepLimit, Watch, describe_fault
 from torchrules.diagnostics._settings import Settings, UsageError
-from torchrules.diagnostics._triage import alarms
+from torchrules.diagnostics._statuses import ExitStatus, doctor_status, status_after, status_after_signal
 
 
 def examine(script: Script, settings: Settings, destination: Destination) -> int:
     """Returns the exit status. The process belongs to the script from here on, and must end afterwards."""
     return _Command(settings, destination).run(script)
-
-
-def exit_status(report: Report) -> int:
-    if report.failure:
-        return 4
-    if alarms(report.findings):
-        return 1
-    return 3 if report.script_exit else 0
 
 
 class _Command:
@@ -60,11 +54,7 @@ class _Command:
         self._status: int | None = None
 
     def run(self, script: Script) -> int:
-        Endings(lambda number: self._cut_short(128 + number), self._cut_short).install()
-        if self._settings.max_steps is not None and LIMIT_SIGNAL is not None:
-            signal.signal(LIMIT_SIGNAL, lambda *_: self._cut_short(None))
-        self._children.follow()
-        self._watch.start()
+        self._start()
         error = None
         try:
             script.run()
@@ -73,18 +63,28 @@ class _Command:
         if os.getpid() != self._children.doctor_pid:  # The script forked, and this is its child.
             if error is not None:
                 print_uncaught(error)
-            return status_of(error)
+            return status_after(error)
+        return self._finish(error)
 
+    def _start(self) -> None:
+        Endings(lambda number: self._cut_short(status_after_signal(number)), self._cut_short).install()
+        if self._settings.max_steps is not None and LIMIT_SIGNAL is not None:
+            signal.signal(LIMIT_SIGNAL, lambda *_: self._halt())
+        self._children.follow()
+        self._watch.start()
+
+    def _finish(self, error: BaseException | None) -> int:
+        """Do what Python does when a script ends, in the same order, and then report."""
         stopped = self._watch.reached_limit
         if not stopped:
             if error is not None:
                 print_uncaught(error)
             error = _join_threads() or error
         with self._busy, ctrl_c_ignored():
-            self._part = self._watch.stop(error, None if stopped else status_of(error))
+            self._part = self._watch.stop(error, None if stopped else status_after(error))
         if not self._signalled:
             vars(atexit)["_run_exitfuncs"]()  # Now, so that the report comes after all the script prints.
-        self._busy.acquire()
+        self._busy.acquire()  # Never released: there is only one report.
         with ctrl_c_ignored():
             status = self._status = self._conclude(self._part)
         if any(not thread.daemon for thread in threading.enumerate()[1:]) or self._signalled:
@@ -116,13 +116,13 @@ class _Command:
                 merged = self._node.hand_in(replace(own, report=report))
                 if merged is None:
                     # Any other status would make the launcher kill the ranks that are still working.
-                    return exit_status(report) if report.script_exit else 0
+                    return doctor_status(report) if report.script_exit else ExitStatus.CLEAN
                 report = merged
             self._destination.deliver(report, self._terminal)
         except Exception as fault:
             report = replace(report, failure=describe_fault(fault))
             self._terminal.show(report)
-        return exit_status(report)
+        return doctor_status(report)
 
     def _with_children(self, own: Part) -> Report:
         parts, lost = self._children.collect()

@@ -12,6 +12,8 @@ from torchrules.diagnostics._report.wording import verdict
 from torchrules.diagnostics._run.terminal import Terminal, flush_script_output
 from torchrules.diagnostics._settings import FORMATS, UsageError
 
+_STDOUT, _STDERR = 1, 2
+
 
 def format_of(output: str | None) -> str | None:
     suffix = Path(output or "").suffix.lower().removeprefix(".")
@@ -28,10 +30,10 @@ class Destination:
     def __post_init__(self) -> None:
         # Fixed now, since the script may change directory or redirect its streams.
         self.path = None if self.output is None else Path.cwd() / os.path.expanduser(self.output)
-        stream = 1 if self.output == "-" else _open_as(self.path)
+        stream = _STDOUT if self.output == "-" else _open_as(self.path)
         if stream is not None:
             self.path = None
-        self._stream = None if stream is None or stream == 2 else os.dup(stream)
+        self._stream = None if stream is None or stream == _STDERR else os.dup(stream)
 
     @property
     def allows_remarks(self) -> bool:
@@ -104,7 +106,8 @@ def _open_as(path: Path | None) -> int | None:
     if path is None:
         return None
     numbered = [int(path.name)] if path.name.isdecimal() and path.parent.name == "fd" else []
-    for fd in (*numbered, *((2, 1) if path.name == "stderr" else (1, 2))):
+    standard = (_STDERR, _STDOUT) if path.name == "stderr" else (_STDOUT, _STDERR)
+    for fd in (*numbered, *standard):
         with suppress(OSError):
             if os.path.samestat(path.stat(), os.fstat(fd)):
                 return fd

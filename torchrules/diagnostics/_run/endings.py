@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from torchrules.diagnostics._run.fork_warning import excuse_one_thread
 from torchrules.diagnostics._run.terminal import flush_script_output
+from torchrules.diagnostics._statuses import status_after_signal
 
 _FATAL = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 #: How long the main thread has to handle a signal before it is taken to be stuck in C.
@@ -30,7 +31,7 @@ def die_of(number: int) -> NoReturn:
         signal.signal(number, signal.SIG_DFL)
         os.kill(os.getpid(), number)
     finally:  # Only the main thread may restore a handler.
-        _real_exit(128 + number)
+        _real_exit(status_after_signal(number))
 
 
 @contextmanager

@@ -12,11 +12,13 @@ from torchrules.diagnostics._triage import triage_findings
 
 #: A run shorter than this, from its first backward pass, shows nothing but the report.
 _PATIENCE_SECONDS = 2.0
+#: Until then an error is only named, since the report that explains it may be moments away.
+_LONG_RUN_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 300.0
 
 
 class Live:
-    """Shows each confirmed error once and, on a terminal, progress at growing intervals.
+    """Shows each confirmed error and, on a terminal, progress at growing intervals.
 
     Processes that share a terminal share a folder too, through which only the first says each thing.
     """
@@ -29,23 +31,25 @@ class Live:
         self._root = root
         self._began: float | None = None
         self._next_progress = _PATIENCE_SECONDS
-        self._waiting: list[Finding] = []
+        self._unnamed: list[Finding] = []
+        self._unexplained: list[Finding] = []
         self._errors = 0
 
     def found(self, finding: Finding) -> None:
-        self._waiting += triage_findings([finding], self._ignore, self._root)
-        if self._elapsed() >= _PATIENCE_SECONDS:
-            self._show_waiting()
+        for error in triage_findings([finding], self._ignore, self._root):
+            self._errors += 1
+            if self._is_first(f"{error.code} {error.location}"):
+                self._unnamed.append(error)
+                self._unexplained.append(error)
+        self._show_errors(self._elapsed())
 
     def passed(self, passes: int) -> None:
         elapsed = self._elapsed()
-        if elapsed < self._next_progress:
-            return
-        self._next_progress = elapsed + min(elapsed, _LONGEST_SILENCE_SECONDS)
-        self._show_waiting()
-        if self._terminal.interactive and self._is_first("progress"):
-            errors = counted(self._errors, "error") if self._errors else "no errors"
-            self._terminal.remark(f"torchrules: {counted(passes, 'backward pass')}, {errors} so far")
+        if self._unexplained:
+            self._show_errors(elapsed)
+        if elapsed >= self._next_progress:
+            self._next_progress = elapsed + min(elapsed, _LONGEST_SILENCE_SECONDS)
+            self._show_progress(passes)
 
     def _elapsed(self) -> float:
         now = time.monotonic()
@@ -53,14 +57,24 @@ class Live:
             self._began = now
         return now - self._began
 
-    def _show_waiting(self) -> None:
-        findings, self._waiting = self._waiting, []
-        self._errors += len(findings)
-        findings = [finding for finding in findings if self._is_first(f"{finding.code} {finding.location}")]
-        if findings:
+    def _show_errors(self, elapsed: float) -> None:
+        if elapsed < _PATIENCE_SECONDS or not self._unexplained:
+            return
+        unnamed, self._unnamed = self._unnamed, []
+        if elapsed < _LONG_RUN_SECONDS:
+            for error in unnamed:
+                place = f" at {error.location.file}:{error.location.line}" if error.location else ""
+                self._terminal.remark(f"torchrules: found error[{error.code}]{place}; details follow")
+        else:
             from torchrules.diagnostics._report.text import render_findings
 
-            self._terminal.interject(render_findings(findings, self._terminal.screen()))
+            errors, self._unexplained = self._unexplained, []
+            self._terminal.interject(render_findings(errors, self._terminal.screen()))
+
+    def _show_progress(self, passes: int) -> None:
+        if self._terminal.interactive and self._is_first("progress"):
+            errors = counted(self._errors, "error") if self._errors else "no errors"
+            self._terminal.remark(f"torchrules: {counted(passes, 'backward pass')}, {errors} so far")
 
     def _is_first(self, topic: str) -> bool:
         if self._shared is not None and topic not in self._first:

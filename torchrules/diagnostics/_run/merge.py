@@ -1,38 +1,14 @@
 """One report from the reports of several processes."""
 
-import os
-import pickle
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import get_args
+from dataclasses import replace
 
-from torchrules._events import Mode
-from torchrules.diagnostics._model import Finding, Report, RuleCounts
-from torchrules.diagnostics._triage import SEVERITIES, by_severity
-
-
-@dataclass
-class Part:
-    """One process's share. Parts travel as files in a private folder, never by a collective."""
-
-    report: Report
-    rank: int | None = None
-    world_size: int | None = None
-    ended: float = 0.0
-
-    def save(self, folder: Path, name: str) -> None:
-        draft = folder / f"{name}.draft"
-        draft.write_bytes(pickle.dumps(self))
-        os.replace(draft, folder / f"{name}.part")
-
-
-def load_parts(folder: Path) -> dict[str, Part]:
-    return {path.stem: pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.part"))}
+from torchrules.diagnostics._model import Finding, Report, RuleCounts, add_counts, by_severity
+from torchrules.diagnostics._run.part import Part
 
 
 def merge(parts: Sequence[Part]) -> Report:
-    """Counts are summed. The graph and the plot are those of the first rank that has an alarm."""
+    """Counts are summed. The graph and the plot are those of the first rank that has a finding."""
     parts = sorted(parts, key=lambda part: (part.rank is None, part.rank))
     trained = [part.report for part in parts if part.report.backward_passes]
     reports = trained or [part.report for part in parts]
@@ -40,21 +16,26 @@ def merge(parts: Sequence[Part]) -> Report:
     statuses = [part.report.script_exit for part in sorted(parts, key=lambda part: part.ended)]
     # A launcher or an evaluator differentiates nothing, and is right not to.
     idle = [part for part in parts if trained and not part.report.backward_passes]
+    findings = [
+        _on_rank(finding, part.rank)
+        for part in parts
+        for finding in part.report.findings
+        if finding.symptom != "no-backward" or not trained
+    ]
     return Report(
         script_exit=next((status for status in statuses if status != 0), 0),
         backward_passes=sum(report.backward_passes for report in trained),
-        findings=_merge_findings(
-            replace(finding, ranks=finding.ranks or ([] if part.rank is None else [part.rank]))
-            for part in parts
-            for finding in part.report.findings
-            if finding.symptom != "no-backward" or not trained
-        ),
+        findings=_merge_findings(findings),
         rules=_sum_rules(part.report.rules for part in parts),
         unseen=list(dict.fromkeys(text for part in parts if part not in idle for text in part.report.unseen)),
         failure=next((part.report.failure for part in parts if part.report.failure), None),
         graph=shown.graph,
         gradients=shown.gradients,
     )
+
+
+def _on_rank(finding: Finding, rank: int | None) -> Finding:
+    return replace(finding, ranks=finding.ranks or ([] if rank is None else [rank]))
 
 
 def _merge_findings(findings: Iterable[Finding]) -> list[Finding]:
@@ -68,7 +49,7 @@ def _merge_findings(findings: Iterable[Finding]) -> list[Finding]:
 def _merge_group(group: list[Finding]) -> list[Finding]:
     """The findings of one code at one place are one cause, unless a single rank told them apart."""
     merged: list[Finding] = []
-    for finding in sorted(group, key=lambda finding: SEVERITIES.index(finding.severity)):
+    for finding in by_severity(group):
         same = [other for other in merged if other.subjects == finding.subjects]
         same += [other for other in merged if finding.ranks and not {*other.ranks} & {*finding.ranks}]
         if same:
@@ -86,8 +67,3 @@ def _sum_rules(tables: Iterable[list[RuleCounts]]) -> list[RuleCounts]:
             namesakes = sum(other.name == rule.name for other in table[:index])
             add_counts(totals.setdefault((rule.name, namesakes), RuleCounts(rule.name)), rule)
     return list(totals.values())
-
-
-def add_counts(total: RuleCounts, more: RuleCounts) -> None:
-    for mode in get_args(Mode):
-        setattr(total, mode, None if None in (total[mode], more[mode]) else total[mode] + more[mode])

@@ -15,10 +15,14 @@ from pathlib import Path
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._report.wording import name_ranks
 from torchrules.diagnostics._run.destination import Destination
-from torchrules.diagnostics._run.merge import Part, load_parts, merge
+from torchrules.diagnostics._run.merge import merge
+from torchrules.diagnostics._run.part import Part, load_parts
 
 if sys.platform != "win32":
     import fcntl
+
+#: In the shared folder: the lock that ranks take in turn, and the name that this node's report has claimed.
+_TURN, _CLAIM = "turn", "output"
 
 
 class Node:
@@ -34,13 +38,13 @@ class Node:
         self._one_of_several = local_size < world_size
         self.folder = _shared_folder() if local_size > 1 else Path(tempfile.mkdtemp(prefix="torchrules-"))
         with self._turn():
-            if (self.folder / f"{rank}.alive").exists():  # An earlier launch was killed before it tidied up.
-                for stale in set(self.folder.iterdir()) - {self.folder / "turn"}:
+            if self._pulse_file(rank).exists():  # An earlier launch was killed before it tidied up.
+                for stale in set(self.folder.iterdir()) - {self.folder / _TURN}:
                     stale.unlink()
-            # Held until this process ends, however it ends. Forked workers do not inherit such a lock.
-            self._pulse = (self.folder / f"{rank}.alive").open("w")
+            # The lock ends with this process, however it ends. Forked workers do not inherit such a lock.
+            self._pulse = self._pulse_file(rank).open("w")
             _lock(self._pulse.fileno())
-            if self._one_of_several and destination.path and not (self.folder / "output").exists():
+            if self._one_of_several and destination.path and not (self.folder / _CLAIM).exists():
                 _remove_file(destination.path)
 
     @staticmethod
@@ -71,9 +75,13 @@ class Node:
         shutil.rmtree(self.folder, ignore_errors=True)
         return report
 
+    def _pulse_file(self, rank: int) -> Path:
+        """Each rank holds a lock on its own for as long as it lives."""
+        return self.folder / f"{rank}.alive"
+
     def _may_report(self, rank: int) -> bool:
         try:
-            with (self.folder / f"{rank}.alive").open("r+") as pulse:
+            with self._pulse_file(rank).open("r+") as pulse:
                 _lock(pulse.fileno(), wait=False)
         except OSError:  # It has not started yet, or it holds its lock.
             return True
@@ -84,7 +92,7 @@ class Node:
         path = self._destination.path
         if not self._one_of_several or path is None or not self._destination.is_plain_file:
             return
-        claim = self.folder / "output"
+        claim = self.folder / _CLAIM
         if not claim.exists():
             try:
                 path.touch(exist_ok=False)
@@ -95,7 +103,7 @@ class Node:
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
-        with (self.folder / "turn").open("w") as file:
+        with (self.folder / _TURN).open("w") as file:
             _lock(file.fileno())
             yield
 

@@ -8,16 +8,14 @@ import os
 import pkgutil
 import re
 import runpy
-import signal
 import sys
 import types
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchrules.diagnostics._settings import UsageError
-
-_DOCTOR = tuple(f"{Path(__file__).parents[2] / part}{os.sep}" for part in ("diagnostics", "_torch"))
 
 
 @dataclass(frozen=True)
@@ -69,70 +67,34 @@ class Script:
             _lead_path(os.getcwd())
             run_as_main(self.name)
         elif self.path is None:
-            _lead_path("")
-            source = sys.stdin.buffer.read()
-            code = compile(source, "<stdin>", "exec", dont_inherit=True)
-            lines = importlib.util.decode_source(source).splitlines(keepends=True)
-            linecache.cache["<stdin>"] = (len(source), None, lines, "<stdin>")
-            vars(main).update(__file__="<stdin>", __cached__=None)
-            exec(code, vars(main))
+            _run_stdin(vars(main))
         elif pkgutil.get_importer(str(self.path)) is not None:
             _lead_path(str(self.path))
             run_as_main("__main__", alter_argv=False)
         else:
-            file = os.path.join(os.getcwd(), self.name)
-            _lead_path(os.path.dirname(os.path.realpath(file)))
-            loader = importlib.machinery.SourceFileLoader("__main__", file)
-            vars(main).update(__file__=file, __cached__=None, __loader__=loader)
-            exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), vars(main))
+            _run_file(os.path.join(os.getcwd(), self.name), vars(main))
 
 
-def status_of(error: BaseException | None) -> int:
-    """The status with which Python exits after `error`."""
-    if isinstance(error, SystemExit):
-        if isinstance(error.code, int):
-            return error.code & 0xFF if os.name == "posix" else error.code
-        return int(error.code is not None)
-    if isinstance(error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
-    return int(error is not None)
+def _run_stdin(namespace: dict[str, Any]) -> None:
+    _lead_path("")
+    source, name = sys.stdin.buffer.read(), "<stdin>"
+    code = compile(source, name, "exec", dont_inherit=True)
+    lines = importlib.util.decode_source(source).splitlines(keepends=True)
+    linecache.cache[name] = (len(source), None, lines, name)  # So that findings can quote it.
+    namespace.update(__file__=name, __cached__=None)
+    exec(code, namespace)
 
 
-def print_uncaught(error: BaseException) -> None:
-    """Print what Python prints for an uncaught exception, without the doctor's frames."""
-    if isinstance(error, SystemExit):
-        if not isinstance(error.code, int | None):
-            print(error.code, file=sys.stderr)
-        return
-    whole = error.__traceback__
-    _hide_doctor(error)
-    try:
-        sys.excepthook(type(error), error, error.__traceback__)
-    except BaseException as broken:
-        _hide_doctor(broken)
-        sys.__excepthook__(type(broken), broken, broken.__traceback__)
-    error.__traceback__ = whole  # The session reads it.
-
-
-def _hide_doctor(error: BaseException) -> None:
-    kept = []
-    entry = error.__traceback__
-    while entry is not None:
-        if not entry.tb_frame.f_code.co_filename.startswith(_DOCTOR):
-            kept.append(entry)
-        entry = entry.tb_next
-    for outer in reversed(kept):
-        entry = types.TracebackType(entry, outer.tb_frame, outer.tb_lasti, outer.tb_lineno)
-    error.__traceback__ = entry
-
-
-def _adds_path() -> bool:
-    """Whether this interpreter puts the script's folder first on the path; -P and -I turn that off."""
-    return not (sys.flags.isolated or getattr(sys.flags, "safe_path", False))
+def _run_file(file: str, namespace: dict[str, Any]) -> None:
+    _lead_path(os.path.dirname(os.path.realpath(file)))
+    loader = importlib.machinery.SourceFileLoader("__main__", file)
+    namespace.update(__file__=file, __cached__=None, __loader__=loader)
+    exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)
 
 
 def _lead_path(entry: str) -> None:
-    if _adds_path():
+    """Put the script's folder first on the path, unless -P or -I told this interpreter not to."""
+    if not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
         sys.path[0] = entry
 
 

@@ -2,15 +2,14 @@
 
 import os
 import sys
+import textwrap
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._report.wording import printable
+from torchrules.diagnostics._report.screen import Screen, printable
 
-if TYPE_CHECKING:
-    from torchrules.diagnostics._report.text import Screen
-
+_NARROWEST = 40
 #: Make room below, save the cursor, open a line above the script's unfinished one; then go back to that.
 _OPEN_LINE, _RETURN = "\x1bD\x1b[A\x1b7\x1b[L\r", "\x1b8\x1b[B"
 
@@ -25,14 +24,12 @@ class Terminal:
         self._columns = os.environ.get("COLUMNS", "")
         self.interactive = os.isatty(self._fd) and os.environ.get("TERM") != "dumb"
 
-    def screen(self) -> "Screen":
-        from torchrules.diagnostics._report.text import Screen
-
+    def screen(self) -> Screen:
         width = int(self._columns) if self._columns.isdecimal() else 0
         if not width and os.isatty(self._fd):
             width = os.get_terminal_size(self._fd).columns
         colour = (self.interactive or self._forced) and not self._plain
-        return Screen(width or Screen.width, colour, self._encoding)
+        return Screen(max(width or Screen.width, _NARROWEST), colour, self._encoding)
 
     def show(self, report: Report) -> None:
         from torchrules.diagnostics._report.text import render
@@ -49,11 +46,18 @@ class Terminal:
         if bars is None and self.interactive:
             text = "".join(f"{_OPEN_LINE}{line}{_RETURN}" for line in text.splitlines())
         with bars or nullcontext():
-            # In a log that has both streams, a half-written buffer may end in mid-line.
-            self._send(text) if self.interactive else self.write(text)
+            if not self.interactive:
+                flush_script_output()  # In a log that has both streams, the last buffer may end in mid-line.
+            self._send(text)
 
     def remark(self, text: str) -> None:
-        self.interject(printable(text, self._encoding)[: self.screen().width - 1] + "\n")
+        lines = textwrap.wrap(
+            printable(text, self._encoding),
+            self.screen().width,
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+        )
+        self.interject("".join(f"{line}\n" for line in lines))
 
     def _send(self, text: str) -> None:
         data = text.encode(self._encoding, "backslashreplace")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.merge import Part
+from torchrules.diagnostics._run.part import Part
 from torchrules.diagnostics._run.torch_import import AfterTorchImport
 from torchrules.diagnostics._settings import Settings
 from torchrules.diagnostics._triage import triage
@@ -47,10 +47,10 @@ class Watch:
     def start(self) -> None:
         self._waiting.install()
 
-    def stop(self, error: BaseException | None, status: int | None, *, required: bool = True) -> Part:
-        """`status` is `None` where the doctor stopped it. `required`: it was expected to differentiate."""
+    def stop(self, error: BaseException | None, status: int | None, *, expects_backward: bool = True) -> Part:
+        """`status` is `None` where the doctor stopped it."""
         ended = time.time()
-        if self._waiting.cancel() and status == 0 and required:
+        if self._waiting.cancel() and status == 0 and expects_backward:
             self._start_session()  # It never imported torch; the session says what that means.
         report = Report()
         try:
@@ -71,7 +71,7 @@ class Watch:
 
             session = Session(
                 verify=self._settings.verify,
-                trace_all=self._settings.trace == "all",
+                trace_all=self._settings.traces_all,
                 on_backward=self._passed,
                 on_finding=self._live.found if self._live else None,
             )

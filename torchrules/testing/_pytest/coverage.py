@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from torchrules.diagnostics._model import RuleCounts
+from torchrules.diagnostics._model import RuleCounts, add_counts
 
 #: A rule's module and qualified name, which is all that workers can agree on.
 Key = tuple[str, str]
@@ -99,8 +99,6 @@ class CoveragePlugin:
         return name if sum(other.name == name for other in self._counts.values()) == 1 else ".".join(key)
 
     def _add(self, key: Key, counts: RuleCounts) -> None:
-        from torchrules.diagnostics._run.merge import add_counts
-
         add_counts(self._counts.setdefault(key, RuleCounts(counts.name)), counts)
 
     def _note_rules(self) -> None:

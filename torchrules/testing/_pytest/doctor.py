@@ -4,9 +4,9 @@ from collections.abc import Generator
 
 import pytest
 
-from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._model import Report, alarms
 from torchrules.diagnostics._settings import UsageError, load_settings
-from torchrules.diagnostics._triage import alarms, triage_findings
+from torchrules.diagnostics._triage import triage_findings
 
 
 class DoctorPlugin:
@@ -21,7 +21,7 @@ class DoctorPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         from torchrules.diagnostics._session import Session
 
-        session = Session(verify=self._settings.verify, trace_all=self._settings.trace == "all")
+        session = Session(verify=self._settings.verify, trace_all=self._settings.traces_all)
         session.start()
         try:
             yield

@@ -5,17 +5,17 @@ from importlib.resources import files
 
 import jinja2
 
-from torchrules.diagnostics._model import Report
+from torchrules.diagnostics._model import MODES, Graph, Report, places_of
 from torchrules.diagnostics._report import wording
+from torchrules.diagnostics._report.excerpt import split_line
 from torchrules.diagnostics._report.html.charts import charts
 from torchrules.diagnostics._report.html.sources import Sources
+from torchrules.diagnostics._report.screen import printable
 
 
 def render(report: Report) -> str:
-    graph = asdict(report.graph) if report.graph and report.graph.edges else None
     sources = Sources(report)
-    for edge, drawn in zip(report.graph.edges, graph["edges"]) if report.graph and graph else ():
-        drawn["anchor"] = edge.cut and sources.anchor(edge.cut)
+    graph = _graph_data(report.graph, sources) if report.graph and report.graph.edges else None
     return _fill("page.html", report=report, graph=graph, sources=sources, charts=charts(report.gradients))
 
 
@@ -25,6 +25,12 @@ def render_embedded(report: Report) -> str:
     return _fill("embedded.html", report=report, sources=None, page=render(report) if drawn else None)
 
 
+def _graph_data(graph: Graph, sources: Sources) -> dict[str, object]:
+    """What graph.js draws. Each cut links to its line in the listing."""
+    edges = [{**asdict(edge), "anchor": edge.cut and sources.anchor(edge.cut)} for edge in graph.edges]
+    return {"nodes": list(map(asdict, graph.nodes)), "edges": edges}
+
+
 def _fill(template: str, **values: object) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_asset),
@@ -32,9 +38,11 @@ def _fill(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(value) if type(value) is str else value,
     )
-    environment.globals.update(asset=_asset, wording=wording)
+    environment.globals.update(
+        asset=_asset, wording=wording, places_of=places_of, split_line=split_line, modes=MODES
+    )
     return environment.get_template(template).render(values)
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 from torchrules.diagnostics._model import GradientSizes
 
-#: Sizes are drawn between these heights, in a 100 x 40 box. Zeros and gaps have a row of their own below.
-_TOP, _BOTTOM = 3.0, 31.0
+#: The drawing area, within the 100 x 40 box of page.html. Zeros and gaps have a row of their own below it.
+_LEFT, _RIGHT, _TOP, _BOTTOM = 2.0, 98.0, 3.0, 31.0
+_ROW_BELOW = 37
 
 
 @dataclass
@@ -42,15 +43,15 @@ def charts(gradients: Sequence[GradientSizes]) -> Charts:
         chart = Chart(layer.layer, "none" if latest is None else f"{latest:.2g}")
         previous = None
         for at, size in zip(layer.passes, layer.sizes):
-            x = 2 + 96 * (at - first) / (last - first) if last > first else 50
+            x = _LEFT + (_RIGHT - _LEFT) * ((at - first) / (last - first) if last > first else 0.5)
             # A stroke of no length shows as a dot, so a lone sample is visible too.
             if size:
                 y = _BOTTOM - (_BOTTOM - _TOP) * (math.log10(size) - low) / (high - low)
                 chart.curve += f"{'L' if previous else 'M'}{x:.1f} {y:.1f}h0"
             elif size is None:
-                chart.gaps += f"M{x:.1f} 37h0"
+                chart.gaps += f"M{x:.1f} {_ROW_BELOW}h0"
             else:
-                chart.zeros += f"M{x:.1f} 37h0"
+                chart.zeros += f"M{x:.1f} {_ROW_BELOW}h0"
             previous = size
         return chart
 

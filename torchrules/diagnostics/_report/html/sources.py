@@ -4,8 +4,7 @@ import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchrules.diagnostics._model import Location, Report
-from torchrules.diagnostics._triage import places
+from torchrules.diagnostics._model import Location, Report, places_in
 
 _CONTEXT_LINES = 6
 
@@ -24,7 +23,7 @@ class Sources:
 
     def __init__(self, report: Report) -> None:
         self._places: dict[str, dict[int, Location]] = {}
-        for place in places(report):
+        for place in places_in(report):
             self._places.setdefault(place.file, {})[place.line] = place
 
     @property

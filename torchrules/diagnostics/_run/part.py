@@ -1,0 +1,29 @@
+"""One process's share of a report. Parts travel as files in a private folder, never by a collective."""
+
+import os
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+
+from torchrules.diagnostics._model import Report
+
+
+@dataclass
+class Part:
+    report: Report
+    rank: int | None = None
+    world_size: int | None = None
+    ended: float = 0.0
+
+    def save(self, folder: Path, name: str) -> None:
+        draft = folder / f"{name}.draft"
+        draft.write_bytes(pickle.dumps(self))
+        os.replace(draft, part_file(folder, name))
+
+
+def part_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.part"
+
+
+def load_parts(folder: Path) -> dict[str, Part]:
+    return {path.stem: pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.part"))}
