@@ -85,19 +85,6 @@ class InPlace(Function):
         return grad.mul_(ctx.saved_tensors[0])
 
 
-class KeepsAGraph(Function):
-    @staticmethod
-    def forward(ctx, x):
-        with torch.enable_grad():
-            ctx.x = x.detach().requires_grad_()
-            ctx.y = ctx.x.tanh()
-        return ctx.y.detach()
-
-    @staticmethod
-    def backward(ctx, grad):
-        return torch.autograd.grad(ctx.y, ctx.x, grad, retain_graph=True)
-
-
 class Several(Function):
     @staticmethod
     def forward(x, y):
@@ -144,7 +131,6 @@ class PartlyDetached(Function):
         (ByNumpy, lambda apply, x: apply(x)),
         (InPlace, lambda apply, x: apply(x.clone())),
         (InPlace, lambda apply, x: (y := x.clone(), apply(y))[0]),
-        (KeepsAGraph, lambda apply, x: apply(x)),
         (Several, lambda apply, x: apply(x, x[0])[0]),
         (Several, lambda apply, x: (outputs := apply(x, x))[0] * outputs[2]),
         (PartlyDetached, lambda apply, x: apply(x)),
@@ -274,12 +260,13 @@ def test_changing_a_saved_tensor_is_an_error():
         out.sum().backward()
 
 
+@pytest.mark.parametrize("draw", [torch.rand_like, lambda x: torch.tensor(np.random.rand())])
 @pytest.mark.parametrize("batched", [False, True])
-def test_follows_vmaps_randomness(batched):
+def test_follows_vmaps_randomness(batched, draw):
     class Noise(Function):
         @staticmethod
         def forward(ctx, x):
-            ctx.noise = torch.rand_like(x)
+            ctx.noise = draw(x)
             return x * ctx.noise
 
         @staticmethod

@@ -14,9 +14,10 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
-from torchrules._interop.from_function import as_rule
-from torchrules._interop.op_call import OpCall
-from torchrules._interop.spellings import TRANSPARENT, spellings_of
+from torchrules._interop.from_function import as_rule, as_written
+from torchrules._interop.ops.call import OpCall
+from torchrules._interop.ops.composites import TRANSPARENT
+from torchrules._interop.ops.spellings import spellings_of
 from torchrules._rule import watching
 from torchrules._rule.ambient import Ambient
 from torchrules._rule.call import Call
@@ -99,6 +100,7 @@ class _Overriding(Ambient):
 
     def __init__(self, entries: tuple[_Entry, ...], out_of_reach: str | None = None) -> None:
         self.entries = entries
+        #: The opaque method that compiled code is running, in which no op can be replaced.
         self.out_of_reach = out_of_reach
         self.shadowed = False
         self.enclosing = _innermost_mode()
@@ -136,31 +138,37 @@ class _Overriding(Ambient):
             return func(*args, **kwargs)
         entries = [entry for entry in self.entries if evaluate(_spells, entry.op, func)]
         if not entries:
-            if evaluate(_is_transparent, func, tuple(types)):
-                return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
-            if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
-                args = [
-                    self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
-                    for arg in args
-                ]
-            return func(*args, **kwargs)
-        if self.is_exempt([entry.rule for entry in entries]):
-            return func(*args, **kwargs)
-        for entry in entries:
-            call = OpCall(entry.op, func, args, kwargs)
-            if entry.when is None or call.passes(entry.when):
-                if self.out_of_reach:
-                    raise call.error(
-                        entry.rule,
-                        f"compiled code cannot follow it into the opaque {self.out_of_reach}",
-                        f"Apply {entry.rule.__name__} there by name, or leave that rule out of the block.",
-                    )
-                if is_dynamo_compiling():
-                    evaluate(_carry_at_each_compiled_call)
-                else:
-                    self.carry_into_replays()
-                return call.run(entry.rule)
+            return self.run_other_op(func, types, args, kwargs)
+        if not self.is_exempt([entry.rule for entry in entries]):
+            for entry in entries:
+                call = OpCall(entry.op, func, args, kwargs)
+                if entry.when is None or call.passes(entry.when):
+                    return self.run_rule(entry.rule, call)
         return func(*args, **kwargs)
+
+    def run_other_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """It is not overridden, but an op inside it may be."""
+        if evaluate(_is_transparent, func, tuple(types)):
+            return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
+        if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
+            args = [
+                self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
+                for arg in args
+            ]
+        return func(*args, **kwargs)
+
+    def run_rule(self, rule: Any, call: OpCall) -> Any:
+        if self.out_of_reach:
+            raise call.error(
+                rule,
+                f"compiled code cannot follow it into the opaque {self.out_of_reach}",
+                f"Apply {rule.__name__} there by name, or leave that rule out of the block.",
+            )
+        if is_dynamo_compiling():
+            evaluate(_carry_at_each_compiled_call)
+        else:
+            self.carry_into_replays()
+        return call.run(rule)
 
     def is_exempt(self, rules: list[Any]) -> bool:
         """Whether the op is called by one of these rules, applied by name, or by a compiled graph."""
@@ -250,11 +258,9 @@ def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:
 
 
 def _own_code(rule: Any) -> set[int]:
-    written = getattr(rule, "original", rule)
-    methods = [getattr(written, name, None) for name in METHODS]
-    return {
-        id(getattr(getattr(method, "__wrapped__", method), "__code__", None)) for method in methods if method
-    }
+    """The ids of its methods' code, since two functions written alike have equal code."""
+    methods = filter(None, (getattr(as_written(rule), name, None) for name in METHODS))
+    return {id(getattr(getattr(method, "__wrapped__", method), "__code__", None)) for method in methods}
 
 
 def _is_inlining(rule: Any) -> bool:

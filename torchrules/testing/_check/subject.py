@@ -1,62 +1,39 @@
 """A rule and its inputs, as a function from a list of tensors to a list of tensors."""
 
 import inspect
-import random
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchrules._interop.from_function import as_written
+from torchrules._interop.random_state import RandomState
 from torchrules._rule.base import Rule
 from torchrules._structures.arguments import Argument, Result, is_inexact
 from torchrules._structures.tree import flatten, rebuild
-
-Tensors = Sequence[Tensor]
-Flat = Callable[[Tensors], list[Tensor]]
-
-
-class RandomState:
-    """Of torch, Python and NumPy. Restoring it before each call makes a random forward repeat itself."""
-
-    def __init__(self) -> None:
-        self.cpu = torch.get_rng_state()
-        self.cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
-        self.python = random.getstate()
-        self.numpy = sys.modules["numpy"].random.get_state() if "numpy" in sys.modules else None
-
-    def restore(self) -> None:
-        torch.set_rng_state(self.cpu)
-        torch.cuda.set_rng_state_all(self.cuda)
-        random.setstate(self.python)
-        if self.numpy is not None:
-            sys.modules["numpy"].random.set_state(self.numpy)
+from torchrules._torch.function_context import overrides
+from torchrules.testing._check.flat import Flat, Tensors
 
 
 class Subject:
+    """It works on copies of the inputs; with `widen`, on copies in double precision."""
+
     def __init__(
         self, rule: Any, inputs: Sequence[Any], options: dict[str, Any], state: RandomState, *, widen: bool
     ) -> None:
         self.rule, self.name, self.state = rule, rule.__name__, state
         self.is_rule = issubclass(rule, Rule)
         #: The class in which the user wrote the derivative.
-        self.written = getattr(rule, "original", rule)
+        self.written = as_written(rule)
         self.inputs = [_copied(value, widen) for value in inputs]
         self.options = {name: _copied(value, widen) if widen else value for name, value in options.items()}
 
-        self.names = names = _input_names(self.written, len(inputs))
-        given = [Argument(value, name) for value, name in zip(inputs, names)]
-        constants = getattr(rule, "nondifferentiable", ())
-        constants = (constants,) if isinstance(constants, str) else constants
-        # A Function cannot declare its constants, so there `requires_grad` chooses, if it is used at all.
-        by_flag = not self.declares and any(t.requires_grad for argument in given for t in argument.primals())
-        for argument in given:
-            if argument.layout.name.partition("[")[0] in constants:
-                argument.active = []
-            elif by_flag:
-                argument.active = [n for n in argument.active if argument.leaves[n].requires_grad]
-        self.active = [argument.active for argument in given]
+        self.names = _input_names(self.written, len(inputs))
+        given = [Argument(value, name) for value, name in zip(inputs, self.names)]
+        self._leave_out_constants(given)
+        #: For each input, the numbers of the leaves that are differentiated.
+        self._active = [argument.active for argument in given]
         self.paths = [path for argument in given for path in argument.paths()]
         self.primals = [t.detach() for argument in self._arguments() for t in argument.primals()]
 
@@ -99,9 +76,20 @@ class Subject:
 
         return flat
 
+    def _leave_out_constants(self, given: list[Argument]) -> None:
+        constants = getattr(self.rule, "nondifferentiable", ())
+        constants = (constants,) if isinstance(constants, str) else constants
+        # A Function cannot declare its constants, so there `requires_grad` chooses, if it is used at all.
+        by_flag = not self.declares and any(t.requires_grad for argument in given for t in argument.primals())
+        for argument in given:
+            if argument.layout.name.partition("[")[0] in constants:
+                argument.active = []
+            elif by_flag:
+                argument.active = [n for n in argument.active if argument.leaves[n].requires_grad]
+
     def _arguments(self) -> list[Argument]:
         arguments = [Argument(value, "input") for value in self.inputs]
-        for argument, active in zip(arguments, self.active):
+        for argument, active in zip(arguments, self._active):
             argument.active = active
         return arguments
 
@@ -116,32 +104,7 @@ def _copied(value: Any, widen: bool) -> Any:
 
 def _input_names(written: Any, count: int) -> list[str]:
     parameters = list(inspect.signature(written.forward).parameters.values())
-    takes_ctx = (
-        not issubclass(written, Rule) and written.setup_context is torch.autograd.Function.setup_context
-    )
+    takes_ctx = not issubclass(written, Rule) and not overrides(written, "setup_context")
     names = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL][takes_ctx:]
     rest = next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "args")
     return [*names, *(f"{rest}[{index}]" for index in range(count - len(names)))][:count]
-
-
-def pull(function: Flat, primals: Tensors, cotangents: Tensors) -> tuple[list[Tensor], list[Tensor]]:
-    """The outputs and the gradients, by plain `backward`."""
-    leaves = [primal.detach().requires_grad_() for primal in primals]
-    outputs = function(leaves)
-    return [out.detach() for out in outputs], gradients(outputs, leaves, cotangents)
-
-
-def gradients(
-    outputs: Tensors, leaves: Tensors, cotangents: Tensors, create_graph: bool = False
-) -> list[Tensor]:
-    pairs = [(out, cotangent.clone()) for out, cotangent in zip(outputs, cotangents) if out.requires_grad]
-    if not pairs:
-        return [torch.zeros_like(leaf) for leaf in leaves]
-    tracked, seeds = zip(*pairs)
-    found = torch.autograd.grad(tracked, leaves, seeds, create_graph=create_graph, allow_unused=True)
-    return [torch.zeros_like(leaf) if gradient is None else gradient for gradient, leaf in zip(found, leaves)]
-
-
-def dot(left: Tensors, right: Tensors) -> Tensor:
-    """The real inner product, under which a vjp is the transpose of a jvp."""
-    return torch.stack([torch.real(a.conj() * b).sum().cpu().double() for a, b in zip(left, right)]).sum()

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._interop import binding
-from torchrules._interop.spellings import name_of, spellings_of
+from torchrules._interop.ops import binding
+from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._torch import op_schemas
 from torchrules._torch.reflection import evaluate, named, split_function
 
@@ -35,7 +35,7 @@ class OpCall:
         parameters = None if fits else evaluate(_read_call, self.form)
         if parameters is None:
             return bool(when(*args, **kwargs))
-        return bool(when(*[self.fetch(parameter[1]) for parameter in parameters[:count]]))
+        return bool(when(*[self.fetch(source) for _, source, _, _ in parameters[:count]]))
 
     def run(self, rule: Any) -> Any:
         if evaluate(_read_call, self.form) is None:
@@ -58,7 +58,9 @@ class OpCall:
         options = {option: self.fetch(source) for option, source in named_sources}
         if not (self.in_place or self.kwargs.get("inplace")):
             return rule.apply(*inputs, **options)
+        return self._run_in_place(rule, inputs, options)
 
+    def _run_in_place(self, rule: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
         target = self.args[0] if self.args else self.kwargs["input"]
         before = target.clone()  # The derivative may need the value that is about to be overwritten.
         out = rule.apply(*[before if value is target else value for value in inputs], **options)

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import operator
-import types
 from typing import Any, NamedTuple
 
 import torch
@@ -12,62 +11,61 @@ from torch.nn import functional
 
 from torchrules._torch import op_schemas
 
+#: Names under which torch has one op.
 _SYNONYMS = [
-    group.split()
-    for group in [
-        "\n    abs absolute",
-        " acos arccos",
-        " acosh arccosh",
-        " asin arcsin",
-        " asinh arcsinh",
-        " atan arctan",
-        " atan2 arctan2",
-        "\n    atanh arctanh",
-        " cat concat concatenate",
-        " clamp clip",
-        " det linalg_det",
-        " digamma special_digamma special_psi",
-        "\n    div divide true_divide",
-        " erf special_erf",
-        " erfc special_erfc",
-        " erfinv special_erfinv",
-        " exp2 special_exp2",
-        "\n    expm1 special_expm1",
-        " ge greater_equal",
-        " gt greater",
-        " i0 special_i0",
-        " igamma special_gammainc",
-        "\n    igammac special_gammaincc",
-        " inverse linalg_inv",
-        " le less_equal",
-        " lgamma special_gammaln",
-        "\n    log1p special_log1p",
-        " log_softmax special_log_softmax",
-        " logit special_logit",
-        " logsumexp special_logsumexp",
-        "\n    lt less",
-        " matmul linalg_matmul",
-        " matrix_exp linalg_matrix_exp",
-        " matrix_power linalg_matrix_power",
-        "\n    movedim moveaxis",
-        " mul multiply",
-        " mvlgamma special_multigammaln",
-        " ne not_equal",
-        " neg negative",
-        " outer ger",
-        "\n    polygamma special_polygamma",
-        " round special_round",
-        " sigmoid special_expit",
-        " sinc special_sinc",
-        "\n    slogdet linalg_slogdet",
-        " softmax special_softmax",
-        " sub subtract",
-        " transpose swapaxes swapdims",
-        " trunc fix",
-        "\n    vstack row_stack",
-        " xlogy special_xlogy\n    ",
-    ]
+    ("abs", "absolute"),
+    ("acos", "arccos"),
+    ("acosh", "arccosh"),
+    ("asin", "arcsin"),
+    ("asinh", "arcsinh"),
+    ("atan", "arctan"),
+    ("atan2", "arctan2"),
+    ("atanh", "arctanh"),
+    ("cat", "concat", "concatenate"),
+    ("clamp", "clip"),
+    ("det", "linalg_det"),
+    ("digamma", "special_digamma", "special_psi"),
+    ("div", "divide", "true_divide"),
+    ("erf", "special_erf"),
+    ("erfc", "special_erfc"),
+    ("erfinv", "special_erfinv"),
+    ("exp2", "special_exp2"),
+    ("expm1", "special_expm1"),
+    ("ge", "greater_equal"),
+    ("gt", "greater"),
+    ("i0", "special_i0"),
+    ("igamma", "special_gammainc"),
+    ("igammac", "special_gammaincc"),
+    ("inverse", "linalg_inv"),
+    ("le", "less_equal"),
+    ("lgamma", "special_gammaln"),
+    ("log1p", "special_log1p"),
+    ("log_softmax", "special_log_softmax"),
+    ("logit", "special_logit"),
+    ("logsumexp", "special_logsumexp"),
+    ("lt", "less"),
+    ("matmul", "linalg_matmul"),
+    ("matrix_exp", "linalg_matrix_exp"),
+    ("matrix_power", "linalg_matrix_power"),
+    ("movedim", "moveaxis"),
+    ("mul", "multiply"),
+    ("mvlgamma", "special_multigammaln"),
+    ("ne", "not_equal"),
+    ("neg", "negative"),
+    ("outer", "ger"),
+    ("polygamma", "special_polygamma"),
+    ("round", "special_round"),
+    ("sigmoid", "special_expit"),
+    ("sinc", "special_sinc"),
+    ("slogdet", "linalg_slogdet"),
+    ("softmax", "special_softmax"),
+    ("sub", "subtract"),
+    ("transpose", "swapaxes", "swapdims"),
+    ("trunc", "fix"),
+    ("vstack", "row_stack"),
+    ("xlogy", "special_xlogy"),
 ]
+#: Each op that has an operator, with its name in the `operator` module.
 _OPERATORS = {
     **{name: name for name in ("abs", "add", "eq", "ge", "gt", "le", "lt", "matmul", "mul", "ne", "neg")},
     **{"pow": "pow", "sub": "sub", "div": "truediv", "floor_divide": "floordiv", "remainder": "mod"},
@@ -98,7 +96,7 @@ def spellings_of(op: Any) -> dict[Any, Spelling]:
         packet = op_schemas.packet_of(op)
         return {each: Spelling(each) for each in (packet, *op_schemas.overloads(packet))}
     overridable = torch.overrides.get_overridable_functions().values()
-    return {op: Spelling(None)} if _dispatches(op) or any(op in group for group in overridable) else {}
+    return {op: Spelling(None)} if dispatches(op) or any(op in group for group in overridable) else {}
 
 
 def name_of(op: Any) -> str:
@@ -131,30 +129,12 @@ def _by_operator(name: str) -> dict[Any, Spelling]:
     for prefix in ("r", "i", ""):
         method = getattr(Tensor, f"__{prefix}{_OPERATORS[name]}__", None)
         if method is not None:
-            found[method] = Spelling(op_schemas.aten_packet(name), prefix == "i", True, prefix == "r")
+            found[method] = Spelling(
+                op_schemas.aten_packet(name), in_place=prefix == "i", is_method=True, reflected=prefix == "r"
+            )
     return found
 
 
-def _dispatches(function: object) -> bool:
+def dispatches(function: object) -> bool:
+    """Whether it is written in Python, and offers itself to torch function modes."""
     return inspect.isfunction(function) and "handle_torch_function" in function.__code__.co_names
-
-
-def _see_through(module: types.ModuleType) -> dict[Any, Any]:
-    """Copies of the module's functions that go straight to their body, where a mode sees the ops."""
-    checks = [name for name in vars(module) if name.startswith("has_torch_function")]
-    namespace = {**vars(module), **dict.fromkeys(checks, _never)}
-    copies = {}
-    for function in vars(module).values():
-        if _dispatches(function) and function.__globals__ is vars(module):
-            code, defaults = function.__code__, function.__defaults__
-            copies[function] = types.FunctionType(code, namespace, None, defaults, function.__closure__)
-            copies[function].__kwdefaults__ = function.__kwdefaults__
-    return copies
-
-
-def _never(*args: object) -> bool:
-    return False
-
-
-#: Torch hides a Python composite, such as attention or `normalize`, from the mode that handles it.
-TRANSPARENT = {**_see_through(functional), **_see_through(torch.functional)}

@@ -1,0 +1,143 @@
+"""Under vmap, a Function that leaves things for its backward outside `ctx` is right or refused."""
+
+import threading
+import types
+
+import pytest
+import torch
+from torch import func
+from torch.autograd import Function
+from torch.testing import assert_close
+
+from tests.interop.agreement import assert_agrees
+from torchrules import RuleError, from_function
+
+SLOPE = None
+TABLE, SPACE, LOCAL = {"inner": {}}, types.SimpleNamespace(), threading.local()
+STACK, BUFFER = [], torch.zeros(3, dtype=torch.float64)
+
+
+def sine(store, load):
+    """Its derivative is false, and reaches backward only through `store` and `load`."""
+
+    class Sine(Function):
+        @staticmethod
+        def forward(ctx, x):
+            store(Sine, 2 * x.detach().cos())
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * load(Sine)
+
+    return Sine
+
+
+def set_global(_, slope):
+    global SLOPE
+    SLOPE = slope
+
+
+def in_a_cell():
+    kept = None
+
+    def store(_, slope):
+        nonlocal kept
+        kept = slope
+
+    return store, lambda _: kept
+
+
+ASSIGNED = {
+    "class": (lambda cls, slope: setattr(cls, "slope", slope), lambda cls: cls.slope),
+    "number": (lambda cls, slope: setattr(cls, "top", int(slope.argmax())), lambda cls: cls.top),
+    "global": (set_global, lambda _: SLOPE),
+    "dict": (lambda _, slope: TABLE["inner"].update(slope=slope), lambda _: TABLE["inner"]["slope"]),
+    "object": (lambda _, slope: setattr(SPACE, "slope", slope), lambda _: SPACE.slope),
+    "thread": (lambda _, slope: setattr(LOCAL, "slope", slope), lambda _: LOCAL.slope),
+    "cell": in_a_cell(),
+}
+
+
+def gradients(function, batch, *args):
+    return func.vmap(func.grad(lambda x: from_function(function).apply(x, *args).sum()))(batch)
+
+
+@pytest.fixture
+def batch():
+    return torch.randn(4, 3, dtype=torch.float64)
+
+
+@pytest.mark.parametrize("where", ASSIGNED)
+def test_each_example_finds_what_its_own_forward_assigned(where, batch):
+    function = sine(*ASSIGNED[where])
+    assert_agrees(function.apply, from_function(function).apply, batch)
+
+
+def test_what_the_last_example_left_is_there_afterwards(batch):
+    function = sine(*ASSIGNED["class"])
+    func.vmap(func.vmap(func.grad(from_function(function).apply)))(batch)
+    assert_close(function.slope, 2 * batch[-1, -1].cos())
+
+
+def test_a_backward_may_take_away_what_it_was_left(batch):
+    function = sine(lambda _, slope: TABLE.update(taken=slope), lambda _: TABLE.pop("taken"))
+    assert_close(gradients(function, batch), 2 * batch.cos())
+    assert "taken" not in TABLE
+
+
+def test_state_in_an_argument(batch):
+    class Sine(Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.state, state["slope"] = state, 2 * x.detach().cos()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.state["slope"], None
+
+    assert_close(gradients(Sine, batch, {}), 2 * batch.cos())
+    jacobians = func.vmap(func.jacrev(lambda x: from_function(Sine).apply(x, {})))(batch)
+    assert_close(jacobians, torch.diag_embed(2 * batch.cos()))
+
+
+@pytest.mark.parametrize(
+    ("name", "store", "load"),
+    [
+        ("STACK", lambda _, slope: STACK.append(slope), lambda _: STACK.pop()),
+        ("STACK", lambda _, slope: STACK.append(slope), lambda _: STACK[-1]),
+        ("STACK", lambda _, slope: STACK.clear() or STACK.append(slope * 1), lambda _: STACK[0]),
+        ("BUFFER", lambda _, slope: BUFFER.copy_(slope), lambda _: BUFFER),
+    ],
+)
+def test_a_change_in_place_is_refused_only_under_vmap(name, store, load, batch):
+    function = sine(store, load)
+    assert_close(func.grad(lambda x: from_function(function).apply(x).sum())(batch[0]), 2 * batch[0].cos())
+    with pytest.raises(RuleError, match=f"Sine.forward changes `{name}` in place"):
+        gradients(function, batch)
+
+
+def test_logs_counters_and_settings_are_left_alone(batch):
+    log, calls = [], {"forward": 0, "backward": 0}
+
+    class Logged(Function):
+        factor = 1
+
+        @staticmethod
+        def forward(ctx, x):
+            log.append("forward")
+            calls["forward"] += 1
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            log.append("backward")
+            calls["backward"] += 1
+            return Logged.factor * grad
+
+    out = func.vmap(from_function(Logged).apply)(batch.requires_grad_())
+    Logged.factor = 3
+    out.sum().backward()
+    assert_close(batch.grad, torch.full_like(batch, 3))
+    assert log == 4 * ["forward"] + 4 * ["backward"] and calls == {"forward": 4, "backward": 4}

@@ -1,0 +1,1 @@
+"""Running an `autograd.Function` outside autograd, for `from_function`."""
