@@ -15,7 +15,8 @@ from torch import nn
 
 from tests.structures.zoo import ZOO, Affine, Mutable, Pair, Plain, Served
 from torchrules import RuleError
-from torchrules._structures.tree import flatten, frozen, leaf_paths, leaves_like, rebuild
+from torchrules._structures.matching import leaves_like
+from torchrules._structures.tree import flatten, leaf_paths, rebuild
 
 
 def doubled(obj):
@@ -29,7 +30,7 @@ def test_round_trip_uses_the_new_leaves_and_spares_the_original(kind):
     w, b, x = torch.randn(3, 3)
     original = make(w, b)
     leaves, layout = flatten(original, "s")
-    rebuilt = rebuild(layout, [leaf if fixed else 2 * leaf for leaf, fixed in zip(leaves, frozen(layout))])
+    rebuilt = rebuild(layout, [leaf if fixed else 2 * leaf for leaf, fixed in zip(leaves, layout.frozen)])
     assert type(rebuilt) is type(original)
     torch.testing.assert_close(use(rebuilt, x), 2 * w * x + 2 * b)
     torch.testing.assert_close(use(original, x), w * x + b)
@@ -86,12 +87,12 @@ def test_buffers_and_frozen_parameters_are_frozen_but_detached_leaves_are_not():
     model = Affine(torch.ones(1), torch.ones(1))
     model.b.requires_grad_(False)
     leaves, layout = flatten(model, "m")
-    assert dict(zip(leaf_paths(layout), frozen(layout))) == {"m.w": False, "m.b": True, "m.one": True}
-    assert frozen(flatten(rebuild(layout, [leaf.detach() for leaf in leaves]), "m")[1]) == [
+    assert dict(zip(leaf_paths(layout), layout.frozen)) == {"m.w": False, "m.b": True, "m.one": True}
+    assert flatten(rebuild(layout, [leaf.detach() for leaf in leaves]), "m")[1].frozen == (
         False,
         False,
         True,
-    ]
+    )
 
 
 def test_later_changes_do_not_reach_the_snapshot():

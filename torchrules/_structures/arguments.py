@@ -1,14 +1,14 @@
 """A function's arguments and results, split into the tensors that torch.func differentiates and the rest."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._structures.matching import mark_as_total
-from torchrules._structures.tree import flatten, leaf_paths, leaves_like, rebuild
+from torchrules._structures.matching import leaves_like, mark_as_total
+from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch.reflection import evaluate
 
 #: A user's tensor subclass and an instance's attributes, both of which torch.func's wrappers lose.
@@ -20,6 +20,8 @@ def is_inexact(tensor: Tensor) -> bool:
 
 
 class Argument:
+    """`active` numbers the leaves that are differentiated."""
+
     def __init__(self, obj: object, name: str, *, differentiated: bool = True) -> None:
         self.leaves, self.layout = flatten(obj, name)
         self.active = [
@@ -37,23 +39,10 @@ class Argument:
 
     def around(self, primals: Sequence[Tensor]) -> Any:
         """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
-        given = dict(zip(self.active, primals))
-        leaves = []
-        for number, leaf in enumerate(self.leaves):
-            if number in given:
-                leaves.append(_as_subclass(given[number], _subclass_of(leaf)))
-            else:
-                leaves.append(leaf if isinstance(leaf, torch.nn.Parameter) else leaf.clone())
-        return rebuild(self.layout, leaves)
+        return rebuild(self.layout, self._leaves_with(primals, _private_copy))
 
     def gradient(self, gradients: Sequence[Tensor]) -> Any:
-        given = dict(zip(self.active, gradients))
-        leaves = []
-        for number, leaf in enumerate(self.leaves):
-            if number in given:
-                leaves.append(_as_subclass(given[number], _subclass_of(leaf)))
-            else:
-                leaves.append(torch.zeros_like(leaf) if is_inexact(leaf) else leaf)
+        leaves = self._leaves_with(gradients, _zero_gradient)
         for number in self.layout.tied:
             mark_as_total(leaves[number])
         return rebuild(self.layout, leaves)
@@ -62,6 +51,13 @@ class Argument:
         values = leaves_like(self.layout, tangent, name, tangent=True)
         paths = self.layout.paths
         return [_dense(values[number], self.leaves[number], name + paths[number]) for number in self.active]
+
+    def _leaves_with(self, active: Sequence[Tensor], for_others: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        given = dict(zip(self.active, active))
+        return [
+            _as_subclass(given[number], _subclass_of(leaf)) if number in given else for_others(leaf)
+            for number, leaf in enumerate(self.leaves)
+        ]
 
 
 class Result:
@@ -85,6 +81,14 @@ class Result:
         places = zip(leaves_like(self.layout, cotangent, "cotangent"), self.layout.paths, self.is_inexact)
         given = [(value, "cotangent" + path) for value, path, flag in places if flag]
         return [_dense(value, output, path) for (value, path), output in zip(given, outputs)]
+
+
+def _private_copy(leaf: Tensor) -> Tensor:
+    return leaf if isinstance(leaf, torch.nn.Parameter) else leaf.clone()
+
+
+def _zero_gradient(leaf: Tensor) -> Tensor:
+    return torch.zeros_like(leaf) if is_inexact(leaf) else leaf
 
 
 def _dense(value: Tensor | int | None, like: Tensor, path: str) -> Tensor:

@@ -1,4 +1,7 @@
-"""What remains of a structure when its tensors are taken out."""
+"""What remains of a structure when its tensors are taken out.
+
+Exported programs hold pickles of these classes, so their names and fields must stay.
+"""
 
 from typing import Any, NamedTuple
 
@@ -62,7 +65,7 @@ class Layout(NamedTuple):
     name: str
     root: Node
     paths: tuple[str, ...]
-    frozen: tuple[bool, ...]
+    frozen: tuple[bool, ...]  # For each leaf, whether it is a buffer or a frozen parameter.
     tied: tuple[int, ...]  # The numbers of the leaves that appear more than once.
 
 

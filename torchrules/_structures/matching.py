@@ -16,15 +16,24 @@ from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tens
 from torchrules._torch.reflection import identify, traced_whole_or_not_at_all
 
 Value = Tensor | int | None
+#: What stands in one place of a leaf: the value, its path, and whether that is inside a module.
+Place = tuple[Value, str, bool]
 
+
+class _RunningDerivative(threading.local):
+    #: Whether `torchrules.vjp` has made a tied tensor's total in it; `None` outside any derivative.
+    made_totals: bool | None = None
+    runs_autograd = False
+
+
+_derivative = _RunningDerivative()
 _totals = WeakIdKeyDictionary()
-_derivative = threading.local()
 
 
 @contextlib.contextmanager
 def reading_gradient(runs_autograd: bool) -> Iterator[None]:
     """Surround a derivative and the reading of its result, to catch totals that it copied."""
-    outer = getattr(_derivative, "made_totals", None), getattr(_derivative, "runs_autograd", False)
+    outer = _derivative.made_totals, _derivative.runs_autograd
     _derivative.made_totals, _derivative.runs_autograd = False, runs_autograd
     try:
         yield
@@ -36,7 +45,7 @@ def mark_as_total(gradient: Tensor) -> None:
     """Record that this is a tied tensor's whole gradient, wherever it is repeated."""
     if not torch.compiler.is_dynamo_compiling():
         _totals[gradient] = True
-        if getattr(_derivative, "made_totals", None) is not None:
+        if _derivative.made_totals is not None:
             _derivative.made_totals = True
 
 
@@ -48,20 +57,20 @@ def leaves_like(layout: Layout, obj: object, name: str, *, tangent: bool = False
     but a total that `torchrules.vjp` made, or that a module repeats, counts once. In a `tangent` the
     places must agree.
     """
-    found: list[list[tuple[Value, str, bool]]] = [[] for _ in layout.paths]
+    found: list[list[Place]] = [[] for _ in layout.paths]
     _collect(layout.root, obj, name, False, found)
     combine = _common_tangent if tangent else _whole_gradient
     return [places[0][0] if len(places) == 1 else combine(places) for places in found]
 
 
-def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Any]]) -> None:
+def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Place]]) -> None:
     absent = obj is None or (identify(obj, classify)[1] in ("int", "float") and obj == 0)
     if isinstance(node, Leaf):
         if not absent and not isinstance(obj, Tensor):
             raise _mismatch(path, "a tensor", obj)
         found[node.number].append((0 if absent and obj is not None else obj, path, in_module))
     elif isinstance(node, Branch) and node.holds_tensors:
-        parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, path)  # noqa: C420
+        parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, path)  # noqa: C420 (for Dynamo)
         for key, child in zip(node.keys, node.children):
             if not holds_tensors(child):
                 continue
@@ -97,7 +106,7 @@ def _mismatch(path: str, expected: str, obj: object) -> RuleError:
     )
 
 
-def _whole_gradient(places: list[tuple[Value, str, bool]]) -> Value:
+def _whole_gradient(places: list[Place]) -> Value:
     shares: list[Tensor] = []
     for value, _, in_module in places:
         if isinstance(value, Tensor):
@@ -110,24 +119,29 @@ def _whole_gradient(places: list[tuple[Value, str, bool]]) -> Value:
         return 0
     if len(shares) == 1:
         return shares[0]
+    _refuse_ambiguous(shares, places)
+    return sum(shares[1:], shares[0])
+
+
+def _refuse_ambiguous(shares: list[Tensor], places: list[Place]) -> None:
+    """Shares are added, which is wrong if each may already be the whole."""
     paths = " and ".join([f"`{path}`" for _, path, _ in places])
     if any(share.shape != shares[0].shape for share in shares):  # Adding would count one many times.
         raise RuleError(f"{paths} belong to one tensor, but differ in shape.\nGive each that tensor's shape.")
-    if not torch.compiler.is_dynamo_compiling() and getattr(_derivative, "made_totals", False):
+    if not torch.compiler.is_dynamo_compiling() and _derivative.made_totals:
         raise RuleError(
             f"{paths} belong to one tensor, and may each hold its whole gradient or a share of it.\n"
             "Return what torchrules.vjp gave unchanged (scale the cotangent instead), or put 0 in all places "
             "but one."
         )
-    if not torch.compiler.is_dynamo_compiling() and getattr(_derivative, "runs_autograd", False):
+    if not torch.compiler.is_dynamo_compiling() and _derivative.runs_autograd:
         raise RuleError(
             f"{paths} belong to one tensor, whose whole gradient torch.autograd may have put in each.\n"
             "Take the gradient with torchrules.vjp, or put 0 in all places but one."
         )
-    return sum(shares[1:], shares[0])
 
 
-def _common_tangent(places: list[tuple[Value, str, bool]]) -> Value:
+def _common_tangent(places: list[Place]) -> Value:
     first, first_path, _ = places[0]
     for value, path, _ in places[1:]:
         if value is not first and not _known_equal(value, first):

@@ -10,12 +10,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
-from torchrules._structures.arguments import Argument, Result
-from torchrules._structures.layout import contains
+from torchrules._structures.arguments import Argument
+from torchrules._structures.flat_call import FlatCall
 from torchrules._torch import saved_hooks
 from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
 
 Unused = Literal["zeros", "raise"]
+
+_WHAT_COUNTS = (
+    "Only floating-point and complex tensors count: not Python numbers, buffers or frozen parameters."
+)
 
 
 def grad(
@@ -63,8 +67,8 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
     With `has_aux`, `f` returns `(out, aux)` and the result is `(out, pullback, aux)`.
     """
     arguments = [Argument(arg, _argument_name(f, index)) for index, arg in enumerate(args)]
-    call = _FlatCall(f, arguments, has_aux)
-    outputs, pull, rest = _transform(torch.func.vjp, call.run, call.primals(), has_aux=True)
+    call = FlatCall(f, arguments, has_aux)
+    outputs, pull, (exact, *aux) = _transform(torch.func.vjp, call.run, call.primals(), has_aux=True)
     result = call.result
 
     def pullback(
@@ -73,8 +77,8 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
         (gradients,) = pull(result.cotangents(cotangent, outputs), retain_graph, create_graph)
         return tuple([argument.gradient(values) for argument, values in zip(arguments, gradients)])
 
-    out = result.around(outputs, rest[0])
-    return (out, pullback, call.aux.around(*rest[1:])) if has_aux else (out, pullback)
+    out = result.around(outputs, exact)
+    return (out, pullback, call.aux.around(*aux)) if has_aux else (out, pullback)
 
 
 @traced_whole_or_not_at_all
@@ -90,7 +94,7 @@ def jvp(
             "torchrules.jvp takes a tuple of arguments and a tuple of as many tangents: (x,), (dx,)."
         )
     arguments = [Argument(arg, _argument_name(f, index)) for index, arg in enumerate(args)]
-    call = _FlatCall(f, arguments, has_aux)
+    call = FlatCall(f, arguments, has_aux)
     if not any(call.primals()):
         raise RuleError("torchrules.jvp has no tensor to differentiate in its arguments.\n" + _WHAT_COUNTS)
     directions = [argument.tangents(tangents[i], f"tangents[{i}]") for i, argument in enumerate(arguments)]
@@ -99,50 +103,11 @@ def jvp(
         # Reverse mode refuses to change an argument in place, but forward mode would.
         return call.run([[tensor.clone() for tensor in group] for group in primals])
 
-    outputs, pushed, rest = _transform(
+    outputs, pushed, (exact, *aux) = _transform(
         torch.func.jvp, run_on_copies, (call.primals(),), (directions,), has_aux=True
     )
-    out, tangent = call.result.around(outputs, rest[0]), call.result.around(pushed, rest[0])
-    return (out, tangent, call.aux.around(*rest[1:])) if has_aux else (out, tangent)
-
-
-_WHAT_COUNTS = (
-    "Only floating-point and complex tensors count: not Python numbers, buffers or frozen parameters."
-)
-
-
-class _FlatCall:
-    """`f` as a function of lists of tensors, one list an argument."""
-
-    result: Result
-    aux: Result
-
-    def __init__(self, f: Callable[..., Any], arguments: list[Argument], has_aux: bool) -> None:
-        self.f = f
-        self.arguments = arguments
-        self.has_aux = has_aux
-        self.avoids_onednn = not (is_dynamo_compiling() or torch.is_grad_enabled()) and any(
-            contains(argument.layout.root, torch.nn.LSTM) for argument in arguments
-        )
-
-    def primals(self) -> list[list[Tensor]]:
-        return [argument.primals() for argument in self.arguments]
-
-    def run(self, primals: list[list[Tensor]]) -> tuple[list[Tensor], tuple[list[Tensor], ...]]:
-        args = [argument.around(group) for argument, group in zip(self.arguments, primals)]
-        out, aux = self._without_onednn(args) if self.avoids_onednn else self.f(*args), None
-        if self.has_aux:
-            if not isinstance(out, tuple) or len(out) != 2:
-                raise RuleError("With has_aux=True the function must return a pair, (output, aux).")
-            out, aux = out
-        self.result, self.aux = Result(out), Result(aux)
-        return self.result.inexact, (self.result.exact, self.aux.inexact, self.aux.exact)
-
-    def _without_onednn(self, args: list[Any]) -> Any:
-        """Its LSTM saves nothing for backward if grad mode is off outside the transform, as in a derivative."""
-        flags: Any = torch.backends.mkldnn.flags
-        with flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
-            return self.f(*args)
+    out, tangent = call.result.around(outputs, exact), call.result.around(pushed, exact)
+    return (out, tangent, call.aux.around(*aux)) if has_aux else (out, tangent)
 
 
 @traced_whole_or_not_at_all
@@ -167,12 +132,13 @@ def _differentiate(
         given = dict(zip(positions, rebuilt))
         return f(*[given.get(i, arg) for i, arg in enumerate(args)], **kwargs)
 
-    call = _FlatCall(with_the_rest, arguments, has_aux)
+    call = FlatCall(with_the_rest, arguments, has_aux)
     reached: list[bool] = []
 
     def scalar(primals: list[list[Tensor]]) -> Any:
         outputs, rest = call.run(primals)
-        if call.result.layout.paths != ("",) or not outputs or outputs[0].dim() or outputs[0].is_complex():
+        is_bare_tensor = call.result.layout.paths == ("",)
+        if not is_bare_tensor or not outputs or outputs[0].dim() or outputs[0].is_complex():
             raise RuleError(
                 "torchrules.grad needs a function that returns one real floating-point scalar tensor.\n"
                 "Reduce the result, say with .sum(); pass has_aux=True if it returns a pair; "
@@ -182,7 +148,9 @@ def _differentiate(
             _note_reached(outputs[0], [tensor for group in primals for tensor in group], reached)
         return outputs[0], rest
 
-    gradients, (value, rest) = _transform(torch.func.grad_and_value(scalar, has_aux=True), call.primals())
+    gradients, (value, (_, *aux)) = _transform(
+        torch.func.grad_and_value(scalar, has_aux=True), call.primals()
+    )
     if not all(reached):
         paths = [path for argument in arguments for path in argument.paths()]
         missing = ", ".join([f"`{path}`" for path, flag in zip(paths, reached) if not flag])
@@ -191,7 +159,7 @@ def _differentiate(
             'Check that nothing detaches it on the way, or pass unused="zeros" to get zeros.'
         )
     results = tuple([arguments[i].gradient(gradients[i]) for i in range(len(chosen))])
-    return results[0] if isinstance(argnums, int) else results, value, call.aux.around(*rest[1:])
+    return results[0] if isinstance(argnums, int) else results, value, call.aux.around(*aux)
 
 
 def _transform(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

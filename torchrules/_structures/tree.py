@@ -1,7 +1,5 @@
 """Take the tensors out of any object, and build the same object around other tensors."""
 
-import gc
-import types
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +21,11 @@ from torchrules._structures.layout import (
     step_text,
 )
 from torchrules._structures.matching import leaves_like
+from torchrules._structures.search import hides_tensors, reaches_tensors
 from torchrules._torch.containers import REGISTER
 from torchrules._torch.reflection import evaluate, identify, identify_each, traced_whole_or_not_at_all
 
-__all__ = ["Layout", "flatten", "frozen", "leaf_paths", "leaves_like", "rebuild"]
+__all__ = ["Layout", "flatten", "leaf_paths", "leaves_like", "rebuild"]
 
 
 @traced_whole_or_not_at_all
@@ -57,11 +56,6 @@ def leaf_paths(layout: Layout) -> list[str]:
     return [layout.name + path for path in layout.paths]
 
 
-def frozen(layout: Layout) -> list[bool]:
-    """For each leaf, whether it is a buffer or a frozen parameter."""
-    return list(layout.frozen)
-
-
 class _Flattening:
     def __init__(self, name: str, ties: bool) -> None:
         self.name = name
@@ -77,6 +71,7 @@ class _Flattening:
         self.referrers = 0
         # The cyclic objects that have been searched for tensors.
         self.tensor_free: list[int] = []
+        # Weak references to what has not been seen yet: the target's id, their path and their type's name.
         self.leading_out: list[tuple[int, str, str]] = []
 
     def visit(self, obj: Any, what: tuple[str, str, int], path: str, step: str) -> Node:
@@ -95,7 +90,7 @@ class _Flattening:
                 "other tensors.\nPass the module that it was compiled from, and compile the caller instead."
             )
         if kind == "sealed":
-            if evaluate(_hides_tensors, obj):
+            if evaluate(hides_tensors, obj):
                 raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
             return Constant(type_name, obj)
         if kind == "weak":
@@ -124,8 +119,8 @@ class _Flattening:
             self.frozen.append(isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad)
             if self.ties:
                 self.finished[identity] = tensor, node
-        if step == "buffer":
-            self.frozen[node[0]] = True  # type: ignore[index]
+        if step == "buffer" and isinstance(node, Leaf):
+            self.frozen[node.number] = True
         return node
 
     def repeat(self, node: Node) -> Node:
@@ -167,7 +162,7 @@ class _Flattening:
         target, kind, referrers = self.open[identity]
         if KINDS[kind].allocates and self.referrers > referrers:
             return Backlink(target)
-        if identity not in self.tensor_free and evaluate(_tensors_within, obj, bool):
+        if identity not in self.tensor_free and evaluate(reaches_tensors, obj):
             raise self.cannot_rebuild(
                 path, type_name, f"it is `{self.name}{target}` again, which makes a cycle"
             )
@@ -180,29 +175,6 @@ class _Flattening:
             f"Register its class, or the class that holds it, with {REGISTER}(cls, flatten, unflatten), "
             "or pass its tensors on their own."
         )
-
-
-def _hides_tensors(obj: object) -> bool:
-    # A memoised function may well hold constant tensors.
-    return _tensors_within(obj, lambda tensors: any(t.requires_grad or not callable(obj) for t in tensors))
-
-
-def _tensors_within(obj: object, verdict: Any) -> bool:
-    """`verdict` on the tensors that `obj` refers to, short of going through globals."""
-    pending, seen, tensors = [obj], {id(obj)}, []
-    while pending:
-        current = pending.pop()
-        kind = classify(type(current))
-        if kind == "tensor":
-            tensors.append(current)
-        elif kind not in ("atom", "weak") and not isinstance(current, types.FrameType):
-            is_function = isinstance(current, types.FunctionType)
-            skipped = (current.__globals__, current.__builtins__) if is_function else ()  # type: ignore[attr-defined]
-            seen.update(map(id, skipped))
-            fresh = [other for other in gc.get_referents(current) if id(other) not in seen]
-            seen.update(map(id, fresh))
-            pending += fresh
-    return bool(verdict(tensors))
 
 
 def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:

@@ -63,7 +63,7 @@ class Assertion(Generic[R]):
 
 
 def explained(headline: str, findings: Iterable[Finding]) -> str:
-    from torchrules.diagnostics._report.text import render_findings
+    from torchrules.diagnostics._report.text import render_findings  # Only a failure needs rich.
 
     causes = render_findings(shorten_finding(finding, Path.cwd()) for finding in findings)
     return f"{headline}\n\n{causes}".rstrip()

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Sequence
-from typing import get_args
 
 from torchrules._events import Mode
+from torchrules.diagnostics._model import MODES
 from torchrules.diagnostics._report.wording import counted, name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
-from torchrules.testing._counter import ExactCounter, is_rule
+from torchrules.testing._counter import ExactCounter
+from torchrules.testing._defined import is_rule
 
 __tracebackhide__ = __unittest = True
 
@@ -115,10 +116,8 @@ def _validate(caller: str, rules: Sequence[object], mode: object, times: object)
             raise TypeError(
                 f"{caller} takes concrete Rule and autograd.Function classes, got {rule!r}{_advice(rule)}"
             )
-    if mode is not None and mode not in get_args(Mode):
-        raise ValueError(
-            f"{caller}: mode must be one of {', '.join(map(repr, get_args(Mode)))}, got {mode!r}"
-        )
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"{caller}: mode must be one of {', '.join(map(repr, MODES))}, got {mode!r}")
     if times is not None and (type(times) is not int or times < 0):
         raise ValueError(f"{caller}: times must be a whole number, 0 or more, got {times!r}")
 
@@ -127,7 +126,7 @@ def _advice(mistaken: object) -> str:
     owner = getattr(mistaken, "__self__", None)
     if is_rule(owner):
         return f"; pass {owner.__name__} itself"
-    if isinstance(mistaken, str) and mistaken in get_args(Mode):
+    if isinstance(mistaken, str) and mistaken in MODES:
         return f"; write mode={mistaken!r}"
     if isinstance(mistaken, list | tuple | set):
         return "; pass each as an argument of its own"

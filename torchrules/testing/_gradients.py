@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from torchrules._structures.arguments import is_inexact
 from torchrules._torch.dynamo_taps import never_compile
 from torchrules._torch.probes import active_transforms, unobserved
 from torchrules.diagnostics._report.wording import name_some
@@ -123,10 +124,8 @@ def _could_be_trained(tensor: torch.Tensor) -> bool:
     if nn.parameter.is_lazy(tensor):
         return False
     # The block may unfreeze it. Subclasses, such as quantised weights, might refuse that, as transforms do.
-    plain = (
-        type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.is_inference() and not active_transforms()
-    )
-    return tensor.requires_grad or (plain and (tensor.is_floating_point() or tensor.is_complex()))
+    is_plain = type(tensor) in (nn.Parameter, torch.Tensor) and not tensor.is_inference()
+    return tensor.requires_grad or (is_plain and is_inexact(tensor) and not active_transforms())
 
 
 def _hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:

@@ -7,24 +7,28 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from torchrules._interop.functions.by_hand import as_tuple
 from torchrules._structures.arguments import Result
 from torchrules._structures.tree import flatten, leaf_paths
-from torchrules.testing._check.differences import exact, precision
+from torchrules.testing._check.differences import DOUBLE, SINGLE, exact, precision
+from torchrules.testing._check.flat import (
+    as_leaves,
+    pull,
+)
 from torchrules.testing._check.point import Point
-from torchrules.testing._check.subject import Subject, pull
+from torchrules.testing._check.subject import Subject
 from torchrules.testing._check.verdict import Failure
+
+#: Multiplying by this moves a value far enough to show through rounding.
+_FAR = 7
 
 
 def changes_nothing(point: Point) -> list[Failure]:
     """By value, since a change through `.data` or NumPy leaves no other trace."""
     subject = point.subject
-    leaves = [primal.clone().requires_grad_() for primal in point.primals]
+    leaves = as_leaves(point.primals)
     arguments = subject.arguments(leaves)
-    watched: dict[str, Tensor] = {}
-    for name, argument in zip(subject.names, arguments):
-        tensors, layout = flatten(argument, name)
-        buffers = [fixed and not isinstance(argument, Tensor) for fixed in layout.frozen]
-        watched |= {path: t for path, t, fixed in zip(leaf_paths(layout), tensors, buffers) if not fixed}
+    watched = _trainable_tensors(subject.names, arguments)
     before = {path: tensor.detach().clone() for path, tensor in watched.items()}
     nodes = {path: tensor.grad_fn for path, tensor in watched.items()}
 
@@ -34,19 +38,31 @@ def changes_nothing(point: Point) -> list[Failure]:
     if failures := _changed(watched, before, "forward"):
         return failures
     pairs = [(out, u) for out, u in zip(outputs, point.cotangents) if out.requires_grad]
-    for number, (out, cotangent) in enumerate(pairs):
+    if not pairs:
+        return []
+    seeds = [cotangent.clone() for _, cotangent in pairs]
+    for number, ((out, cotangent), seed) in enumerate(zip(pairs, seeds)):
         suffix = f"[{number}]" if len(pairs) > 1 else ""
-        watched |= {f"grad{suffix}": cotangent.clone(), f"out{suffix}": out}
+        watched |= {f"grad{suffix}": seed, f"out{suffix}": out}
         before |= {f"grad{suffix}": cotangent, f"out{suffix}": out.detach().clone()}
-    if pairs:
-        seeds = [tensor for path, tensor in list(watched.items())[-2 * len(pairs) :: 2]]
-        torch.autograd.grad([out for out, _ in pairs], leaves, seeds, allow_unused=True)
+    torch.autograd.grad([out for out, _ in pairs], leaves, seeds, allow_unused=True)
     return _changed(watched, before, "backward")
+
+
+def _trainable_tensors(names: list[str], arguments: list[Any]) -> dict[str, Tensor]:
+    """By path. A structure's buffers are left out, since they are there to be updated."""
+    found = {}
+    for name, argument in zip(names, arguments):
+        tensors, layout = flatten(argument, name)
+        for path, tensor, frozen in zip(leaf_paths(layout), tensors, layout.frozen):
+            if not frozen or tensor is argument:
+                found[path] = tensor
+    return found
 
 
 def _changed(now: dict[str, Tensor], before: dict[str, Tensor], mode: str) -> list[Failure]:
     return [
-        Failure(mode, f"`{path}` is changed in place. Work on a copy.")
+        Failure(f"`{path}` is changed in place. Work on a copy.", mode=mode)
         for path, tensor in now.items()
         if not ((tensor == before[path]) | (tensor.isnan() & before[path].isnan())).all()
     ]
@@ -60,18 +76,17 @@ def is_elementwise(point: Point) -> list[Failure]:
     for index, (primal, path) in enumerate(zip(point.primals, point.paths)):
         if primal.numel() < 2:
             continue
-        order = torch.randperm(primal.numel(), generator=point.generator, device="cpu")
-        half = (order % 2 == 0).view(primal.shape).to(primal.device)
+        half = (point.shuffled(primal.numel()) % 2 == 0).view(primal.shape).to(primal.device)
         for changed, far in itertools.product((half, ~half), (False, True)):
-            # A value from elsewhere in the tensor is in the domain. A far one shows even through rounding.
-            other = torch.where(changed, 7 * primal if far else primal[~changed][0], primal)
+            # A value from elsewhere in the tensor is in the domain. A far one may not be.
+            other = torch.where(changed, _FAR * primal if far else primal[~changed][0], primal)
             try:
-                (moved,) = point.subject([other if i == index else x for i, x in enumerate(point.primals)])
+                (moved,) = point.of_one_input(index)([other])
             except Exception:
                 if far:
                     continue
                 raise
-            failure = Failure("forward", against="the output before", subject=path)
+            failure = Failure(mode="forward", against="the output before", subject=path)
             if point.tolerance.compare(exact(out), torch.where(changed, out, moved.detach()), failure):
                 failure.cause = (
                     "forward is not elementwise: this output moved when other elements did. "
@@ -84,47 +99,44 @@ def is_elementwise(point: Point) -> list[Failure]:
 def keeps_dtypes(point: Point) -> list[Failure]:
     """The rule must also work on the inputs as they were given, whatever their precision."""
     given = point.as_given
-    leaves = [primal.clone().requires_grad_() for primal in given.primals]
+    leaves = as_leaves(given.primals)
     outputs = given(leaves)
     cotangents = [point.draw(out) for out in outputs]
     failures = [] if given.is_rule else _returned_dtypes(given, outputs, cotangents)
     found = pull(given, given.primals, cotangents)[1]
     for path, primal, gradient, wide in zip(given.paths, given.primals, found, point.gradients):
         eps = torch.finfo(primal.dtype).eps
-        if eps < 1e-4 and wide.isfinite().all() and not gradient.isfinite().all():
-            failures.append(
-                Failure("backward", f"the gradient is not finite in {primal.dtype}.", subject=path)
-            )
-        rounded = (
-            eps < 1e-10 < precision(gradient)
-            and gradient.numel() > 1
-            and bool(gradient.abs().max() > point.tolerance.floor)
-        )
-        if rounded and point.by_differences and point.computes_in_double():
+        if eps < SINGLE and wide.isfinite().all() and not gradient.isfinite().all():
+            cause = f"the gradient is not finite in {primal.dtype}."
+            failures.append(Failure(cause, mode="backward", subject=path))
+        if eps < DOUBLE and _was_rounded(point, gradient):
             cause = f"the gradient went through a dtype narrower than its input's {primal.dtype}."
-            failures.append(Failure("backward", cause, subject=path))
+            failures.append(Failure(cause, mode="backward", subject=path))
     return failures
+
+
+def _was_rounded(point: Point, gradient: Tensor) -> bool:
+    """Whether it fits single precision, when neither chance nor `forward` explains that."""
+    if precision(gradient) < DOUBLE or gradient.numel() < 2:
+        return False
+    is_nonzero = bool(gradient.abs().max() > point.tolerance.floor)
+    return is_nonzero and point.by_differences and point.computes_in_double()
 
 
 def _returned_dtypes(given: Subject, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Failure]:
     """Autograd casts what a Function's backward returns, without a word."""
-    failures = []
-    node: Any = next((out.grad_fn for out in outputs if isinstance(out.grad_fn, BackwardCFunction)), None)
-    if node is None or len(outputs) > 1:
+    node: Any = outputs[0].grad_fn
+    if len(outputs) > 1 or not isinstance(node, BackwardCFunction):
         return []
     try:
         with torch.no_grad():
-            returned = node.apply(*cotangents)
+            returned = as_tuple(node.apply(*cotangents))
     except TypeError:  # It has further outputs, without gradients.
         return []
-    for name, value, gradient in zip(
-        given.names, given.inputs, returned if isinstance(returned, tuple) else [returned]
-    ):
-        if (
-            name in given.paths
-            and isinstance(gradient, Tensor)
-            and gradient.dtype not in (value.dtype, outputs[0].dtype)
-        ):
+    failures = []
+    for name, value, gradient in zip(given.names, given.inputs, returned):
+        is_checked = name in given.paths and isinstance(gradient, Tensor)
+        if is_checked and gradient.dtype not in (value.dtype, outputs[0].dtype):
             cause = f"the gradient's dtype is {gradient.dtype}, but the input's is {value.dtype}."
-            failures.append(Failure("backward", cause, subject=name))
+            failures.append(Failure(cause, mode="backward", subject=name))
     return failures

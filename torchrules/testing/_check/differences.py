@@ -5,9 +5,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrules.testing._check.subject import Flat, Tensors
+from torchrules.testing._check.flat import Flat, Tensors
 
-STEPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
+_STEPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
+#: Relative rounding errors below these are those of double precision, and of single precision or better.
+DOUBLE, SINGLE = 1e-10, 1e-4
+#: At a kink, the gap between the two one-sided slopes keeps this much of its size as the step shrinks,
+_KINK_KEEPS = 0.9
+#: and is this many times what could be put down to error.
+_KINK_MARGIN = 1e3
+#: Elsewhere the gap shrinks with the step, tenfold; it must do so at least this much.
+_GAP_SHRINKS = 5
+#: A slope has settled when its error is within this fraction of it, or this multiple of its noise.
+_SETTLED_FRACTION, _SETTLED_NOISES = 0.1, 10
+#: How many times the precision a function's own rounding is taken to be.
+_ROUNDINGS = 4
 
 
 class Estimate(NamedTuple):
@@ -23,6 +35,11 @@ def exact(value: Tensor) -> Estimate:
     return Estimate(value, nothing, nothing.bool())
 
 
+def finite_size(tensor: Tensor) -> Tensor:
+    """Absolute values, with zero for those that are not finite."""
+    return tensor.abs().nan_to_num(nan=0, posinf=0)
+
+
 def precision(tensor: Tensor) -> float:
     """The relative rounding error of the values, which may be coarser than their dtype's."""
     single = torch.complex64 if tensor.is_complex() else torch.float32
@@ -36,19 +53,18 @@ def differentiate(function: Flat, primals: Tensors, direction: Tensors) -> list[
     def at(step: float) -> list[Tensor]:
         return [out.detach() for out in function([x + step * v for x, v in zip(primals, direction)])]
 
-    centre, steps, sides = at(0.0), [], []
-    for step in STEPS:
+    centre, samples = at(0.0), []
+    for step in _STEPS:
         try:
             ahead, behind = at(step), at(-step)
         except Exception:  # A long step may leave the function's domain.
-            if step >= STEPS[-2]:
+            if step >= _STEPS[-2]:
                 continue
             raise
         if all(a.shape == b.shape == c.shape for a, b, c in zip(ahead, behind, centre)):
-            steps.append(step)
-            sides.append((ahead, behind))
+            samples.append((step, ahead, behind))
     return [
-        _best(middle, [(step, ahead[i], behind[i]) for step, (ahead, behind) in zip(steps, sides)])
+        _best(middle, [(step, ahead[i], behind[i]) for step, ahead, behind in samples])
         for i, middle in enumerate(centre)
     ]
 
@@ -60,8 +76,8 @@ def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estima
         return best._replace(error=best.error + torch.inf)
     if centre.isfinite().all() and all(torch.equal(side, centre) for _, *sides in samples for side in sides):
         return best  # Flat, whatever the precision.
-    size = centre.abs().nan_to_num(0, 0, 0)
-    rounding = 4 * precision(samples[-1][1]) * (size + size.mean())
+    size = finite_size(centre)
+    rounding = _ROUNDINGS * precision(samples[-1][1]) * (size + size.mean())
     slopes = [(ahead - behind) / (2 * step) for step, ahead, behind in samples]
     # The slope to the right less the slope to the left. It shrinks with the step, except at a kink.
     gaps = [(ahead - 2 * centre + behind).abs() / step for step, ahead, behind in samples]
@@ -69,13 +85,13 @@ def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estima
 
     # A kink that is merely near makes the central slope drift as the step shrinks.
     drift = (slopes[-1] - slopes[-2]).abs()
-    kink = (gaps[-1] > 0.9 * gaps[-2]) & (gaps[-1] > 1e3 * (drift + noises[-1]))
+    kink = (gaps[-1] > _KINK_KEEPS * gaps[-2]) & (gaps[-1] > _KINK_MARGIN * (drift + noises[-1]))
     value, error = best.value, best.error + torch.inf
     for i in reversed(range(1, len(samples))):
-        near_kink = (gaps[i] - gaps[i - 1] / 5).clamp(min=0) * ~kink
+        near_kink = (gaps[i] - gaps[i - 1] / _GAP_SHRINKS).clamp(min=0) * ~kink
         candidate = 2 * (slopes[i] - slopes[i - 1]).abs() + noises[i] + near_kink
         # A longer step has less noise, but may have jumped over a pole: it must have settled to count.
-        settled = candidate <= 0.1 * slopes[i].abs() + 10 * noises[i]
+        settled = candidate <= _SETTLED_FRACTION * slopes[i].abs() + _SETTLED_NOISES * noises[i]
         agrees = (slopes[i] - value).abs() <= error + candidate
         better = (candidate < error) & (error.isinf() | (settled & agrees))
         value, error = torch.where(better, slopes[i], value), torch.where(better, candidate, error)

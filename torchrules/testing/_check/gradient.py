@@ -4,13 +4,25 @@ import torch
 from torch import Tensor
 
 from torchrules.testing._check.compare import CONJUGATE, FLAT, KINK, alike, index_text
-from torchrules.testing._check.differences import Estimate, differentiate, exact, weighed
+from torchrules.testing._check.differences import Estimate, differentiate, exact, finite_size, weighed
+from torchrules.testing._check.flat import (
+    dot,
+    pull,
+)
 from torchrules.testing._check.point import Point
-from torchrules.testing._check.subject import dot, pull
-from torchrules.testing._check.verdict import Failure
+from torchrules.testing._check.verdict import ALONG_DIRECTION, Failure
 
-IGNORED = "`grad` is ignored: the gradient is the same for any cotangent. Multiply by it."
+_IGNORED = "`grad` is ignored: the gradient is the same for any cotangent. Multiply by it."
+_UNSETTLED = (
+    "finite differences do not settle here: forward is not finite, jumps or is noisy. "
+    "Check at another point, or pass reference=."
+)
+#: How many elements are differenced one by one, to show the worst.
 _SAMPLES = 12
+#: A slope is of no use if its error is more than this fraction of its size,
+_USABLE_ERROR = 0.1
+#: unless it is zero to within this error.
+_ZERO_ERROR = 1e-2
 
 
 def check_gradient(point: Point) -> list[Failure]:
@@ -23,9 +35,9 @@ def check_gradient(point: Point) -> list[Failure]:
         elif point.by_differences:
             failures += _against_differences(point, index)
         elif not point.gradients[index].isfinite().all():
-            failures.append(Failure("backward", "the gradient is not finite.", subject=path))
+            failures.append(Failure("the gradient is not finite.", mode="backward", subject=path))
         elif _ignores_cotangent(point, index):
-            failures.append(Failure("backward", IGNORED, subject=path))
+            failures.append(Failure(_IGNORED, mode="backward", subject=path))
     return failures
 
 
@@ -40,7 +52,7 @@ def looks_like_a_surrogate(point: Point) -> bool:
 def _against_reference(point: Point, index: int) -> list[Failure]:
     assert point.reference is not None
     outputs, expected = pull(point.reference, point.primals, point.cotangents)
-    failure = Failure("backward", against="the reference", subject=point.paths[index])
+    failure = Failure(mode="backward", against="the reference", subject=point.paths[index])
     failures = point.tolerance.compare(exact(expected[index]), point.gradients[index], failure)
     if failures:
         every = torch.arange(expected[index].numel())
@@ -48,7 +60,7 @@ def _against_reference(point: Point, index: int) -> list[Failure]:
     elif index == 0 and point.subject.declares and not point.surrogate:
         for wanted, got in zip(outputs, point.outputs):
             failures += point.tolerance.compare(
-                exact(wanted), got, Failure("forward", "", "the reference", "output")
+                exact(wanted), got, Failure(mode="forward", against="the reference", subject="output")
             )
     return failures
 
@@ -56,19 +68,20 @@ def _against_reference(point: Point, index: int) -> list[Failure]:
 def _against_differences(point: Point, index: int) -> list[Failure]:
     path, gradient = point.paths[index], point.gradients[index]
     slopes = point.slopes(index)
-    if sum(int(_unresolved(slope).sum()) for slope in slopes) > sum(s.value.numel() for s in slopes) / 2:
-        problem = "finite differences do not settle here: forward is not finite, jumps or is noisy."
-        return [Failure("backward", f"{problem} Check at another point, or pass reference=.", subject=path)]
+    unresolved = [_unresolved(slope) for slope in slopes]
+    if sum(int(mask.sum()) for mask in unresolved) > sum(mask.numel() for mask in unresolved) / 2:
+        return [Failure(_UNSETTLED, mode="backward", subject=path)]
     # Outputs with no usable slope are left out, or their error would hide every other.
-    weights = [u * ~_unresolved(slope) for u, slope in zip(point.cotangents, slopes)]
+    weights = [cotangent * ~mask for cotangent, mask in zip(point.cotangents, unresolved)]
     if not all(map(torch.equal, weights, point.cotangents)):
         gradient = point.gradients_for(weights)[index]
     expected, actual = weighed(slopes, weights), dot([gradient], [point.direction[index]])
-    typical = float((gradient * point.direction[index]).nan_to_num(0, 0, 0).norm())
-    failure = Failure("backward", "", "finite differences", path, "a random direction")
+    typical = float(finite_size(gradient * point.direction[index]).norm())
+    failure = Failure(mode="backward", against="finite differences", subject=path, element=ALONG_DIRECTION)
     if not point.tolerance.compare(expected, actual, failure, typical):
         return []
     found = _worst_element(point, index) or [failure]
+    # A rule for symmetric matrices, such as Cholesky's, need be right only among them.
     if point.keep_symmetric(index) and not _against_differences(point, index):
         return []
     return found
@@ -76,22 +89,23 @@ def _against_differences(point: Point, index: int) -> list[Failure]:
 
 def _unresolved(slope: Estimate) -> Tensor:
     size = slope.value.abs()
-    is_zero = (size <= slope.error) & (slope.error < 1e-2)
-    return (slope.error > 0.1 * (size + size.mean())) & ~is_zero
+    is_zero = (size <= slope.error) & (slope.error < _ZERO_ERROR)
+    return (slope.error > _USABLE_ERROR * (size + size.mean())) & ~is_zero
 
 
 def _worst_element(point: Point, index: int) -> list[Failure]:
     """Single elements' differences: a sample of them, and the one that halving leads to."""
     primal, gradient = point.primals[index], point.gradients[index].flatten()
-    sample = torch.randperm(primal.numel(), generator=point.generator, device="cpu")[:_SAMPLES].tolist()
+    sample = point.shuffled(primal.numel())[:_SAMPLES].tolist()
     chosen = torch.tensor(sorted({*sample, _halve(point, index)}))
     estimates = [_of_element(point, index, int(position)) for position in chosen]
     expected = Estimate(*(torch.stack(column).to(primal.device) for column in zip(*estimates)))
     expected = expected._replace(value=expected.value.to(primal.dtype))
-    failure = Failure("backward", against="finite differences", subject=point.paths[index])
+    failure = Failure(mode="backward", against="finite differences", subject=point.paths[index])
     if not point.tolerance.compare(expected, gradient[chosen], failure):
         return []
-    failure.element = index_text(int(chosen[int(failure.element[1:-1])]), primal.shape)
+    among_chosen = int(failure.element.strip("[]"))
+    failure.element = index_text(int(chosen[among_chosen]), primal.shape)
     if failure.cause != KINK:
         flat = "" if expected.value.any() else FLAT
         failure.cause = flat or _deeper_cause(point, index, chosen, expected.value) or failure.cause
@@ -130,9 +144,10 @@ def _halve(point: Point, index: int) -> int:
     while stop - start > 1:
         middle = (start + stop) // 2
         left = disagreement(start, middle)
-        start, stop, total = (
-            (start, middle, left) if abs(left) >= abs(total - left) else (middle, stop, total - left)
-        )
+        if abs(left) >= abs(total - left):
+            stop, total = middle, left
+        else:
+            start, total = middle, total - left
     return start
 
 
@@ -149,7 +164,7 @@ def _deeper_cause(point: Point, index: int, chosen: Tensor, expected: Tensor) ->
         return candidate.shape == gradient.shape and alike(expected, candidate.flatten()[chosen])
 
     if _ignores_cotangent(point, index):
-        return IGNORED
+        return _IGNORED
     for other, path in zip(point.gradients, point.paths):
         if other is not gradient and explains(other):
             return f"swapped gradients: the one that belongs here was returned for `{path}`."

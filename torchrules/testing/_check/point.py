@@ -2,29 +2,38 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrules.testing._check.compare import Tolerance
-from torchrules.testing._check.differences import Estimate, differentiate, precision
-from torchrules.testing._check.subject import Flat, Subject, Tensors, pull
+from torchrules.testing._check.differences import DOUBLE, Estimate, differentiate, finite_size, precision
+from torchrules.testing._check.flat import Flat, Tensors, as_leaves, pull
+from torchrules.testing._check.subject import Subject
+
+#: The sizes of random probes, which keep clear of 0, where mistakes hide.
+_SMALLEST_PROBE, _LARGEST_PROBE = 0.5, 2.0
+#: The relative asymmetry within which a matrix counts as symmetric.
+_ASYMMETRY = 1e-6
+#: A step that single precision would round away.
+_TINY_STEP = 1e-9
+
+
+class Standard(NamedTuple):
+    """What the user asked for the rule to be held to."""
+
+    reference: Callable[..., Any] | None
+    rtol: float | None
+    atol: float | None
 
 
 class Point:
-    def __init__(
-        self,
-        subject: Subject,
-        as_given: Subject,
-        reference: Callable[..., Any] | None,
-        rtol: float | None,
-        atol: float | None,
-    ) -> None:
+    def __init__(self, subject: Subject, as_given: Subject, standard: Standard) -> None:
         self.subject, self.primals, self.paths = subject, subject.primals, subject.paths
         #: The same in the dtypes that the user gave.
         self.as_given = as_given
-        self.reference = subject.like(reference) if reference else None
+        self.reference = subject.like(standard.reference) if standard.reference else None
         #: The function that finite differences are taken of.
         self.differenced: Flat = subject
         if self.reference is not None and not _has_a_graph(self.reference, self.primals):
@@ -38,23 +47,23 @@ class Point:
         self.surrogate = bool(getattr(subject.written, "surrogate", False))
         self._slopes: dict[int, list[Estimate]] = {}
         self._first_curvature: Tensor | None = None
-
-        eps = max(torch.finfo(t.dtype).eps for t in (*self.outputs, *self.primals))
-        size = max(
-            (float(out.abs().nan_to_num(0, 0, 0).mean()) for out in self.outputs if out.numel()), default=0
-        )
-        default = 1e-4 if eps < 1e-10 else 10 * eps**0.5
-        self.tolerance = Tolerance(default if rtol is None else rtol, atol, min(1e4 * eps, eps**0.5) * size)
+        self.tolerance = Tolerance.for_values(self.outputs, self.primals, standard.rtol, standard.atol)
 
     def draw(self, like: Tensor) -> Tensor:
-        """Random numbers that keep clear of 0 and of 1, at which mistakes hide."""
+        """A random probe. It is drawn on the CPU, so that every device gets the same."""
         shape = (*like.shape, 2)
-        magnitude = 0.5 + 1.5 * torch.rand(shape, generator=self.generator, dtype=torch.float64, device="cpu")
+        uniform = torch.rand(shape, generator=self.generator, dtype=torch.float64, device="cpu")
         signs = torch.randint(2, shape, generator=self.generator, device="cpu") * 2 - 1
-        parts = magnitude * signs
-        return (torch.view_as_complex(parts) if like.is_complex() else parts[..., 0].contiguous()).to(
-            like.device, like.dtype
-        )
+        parts = (_SMALLEST_PROBE + (_LARGEST_PROBE - _SMALLEST_PROBE) * uniform) * signs
+        probe = torch.view_as_complex(parts) if like.is_complex() else parts[..., 0].contiguous()
+        return probe.to(like.device, like.dtype)
+
+    def shuffled(self, count: int) -> Tensor:
+        return torch.randperm(count, generator=self.generator, device="cpu")
+
+    def of_one_input(self, index: int) -> Flat:
+        """The rule as a function of that input alone, so that the others have no gradient and no tangent."""
+        return lambda one: self.subject([one[0] if i == index else x for i, x in enumerate(self.primals)])
 
     def only(self, index: int, direction: Tensor | None = None) -> list[Tensor]:
         """A direction in which one input moves."""
@@ -72,12 +81,16 @@ class Point:
         matrix = self.primals[index]
         if index in self.symmetric or matrix.dim() < 2 or not 1 < matrix.shape[-1] == matrix.shape[-2]:
             return False
-        if (matrix - matrix.mH).abs().max() > 1e-6 * matrix.abs().max():
+        if (matrix - matrix.mH).abs().max() > _ASYMMETRY * matrix.abs().max():
             return False
         self.direction[index] = (self.direction[index] + self.direction[index].mH) / 2
         self.symmetric.append(index)
         self._slopes.pop(index, None)
         return True
+
+    @property
+    def has_reference(self) -> bool:
+        return self.reference is not None or self.differenced is not self.subject
 
     @property
     def by_differences(self) -> bool:
@@ -106,19 +119,19 @@ class Point:
         return self._first_curvature
 
     def computes_in_double(self) -> bool:
-        moved = self.subject([x + 1e-9 * v for x, v in zip(self.primals, self.direction)])
-        return all(precision(out.detach()) < 1e-10 for out in moved)
+        moved = self.subject([x + _TINY_STEP * v for x, v in zip(self.primals, self.direction)])
+        return all(precision(out.detach()) < DOUBLE for out in moved)
 
 
 def _has_a_graph(function: Flat, primals: Tensors) -> bool:
     try:
-        return any(out.requires_grad for out in function([x.clone().requires_grad_() for x in primals]))
+        return any(out.requires_grad for out in function(as_leaves(primals)))
     except RuntimeError:  # As from NumPy.
         return False
 
 
 def _scale(primal: Tensor) -> Tensor:
     """Steps are relative to large values, and to a whole tensor of small ones."""
-    size = primal.abs().nan_to_num(0, 0, 0)
+    size = finite_size(primal)
     typical = float(size.mean()) if size.any() else 1.0
     return size.clamp(min=min(typical, 1.0))

@@ -1,18 +1,26 @@
 """What a check found, and how that reads."""
 
 import inspect
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
+
+UNSAID = "-"
+#: In place of an element, where only a sum over all of them was compared.
+ALONG_DIRECTION = "a random direction"
+_MOST_ROWS = 6
 
 
 @dataclass
 class Failure:
-    mode: str
     cause: str = ""
+    _: KW_ONLY
+    #: The checks of one mode leave it to their caller.
+    mode: str = ""
     #: What the expected value comes from.
     against: str = ""
-    subject: str = "-"
-    element: str = "-"
+    #: The input or output at fault, and where in it.
+    subject: str = UNSAID
+    element: str = UNSAID
     expected: complex | None = None
     actual: complex | None = None
 
@@ -33,37 +41,17 @@ class Verdict:
 
     def __str__(self) -> str:
         lines = [f"{self.rule} passed in {', '.join(self.passed) or 'no mode'}."]
-        return "\n".join(lines + self.remarks())
-
-    def remarks(self) -> list[str]:
-        refusals = [f"  refused in {mode}: {reason}" for mode, reason in self.refused.items()]
-        return refusals + [f"  note: {note}" for note in self.notes]
-
-
-_MOST_ROWS = 6
+        lines += [f"  refused in {mode}: {reason}" for mode, reason in self.refused.items()]
+        lines += [f"  note: {note}" for note in self.notes]
+        return "\n".join(lines)
 
 
 def describe(verdict: Verdict, failures: list[Failure], derivative: Any) -> str:
-    modes = list(dict.fromkeys(failure.mode for failure in failures))
+    modes = dict.fromkeys(failure.mode for failure in failures)
     lines = [f"{verdict.rule} failed its check in {', '.join(modes)}.", *_location(derivative)]
-    shown = failures[:_MOST_ROWS]
-    rows = [
-        (f.mode, f.subject, f.element, _number(f.expected), _number(f.actual), f.against)
-        for f in shown
-        if f.expected is not None
-    ]
-    if rows:
-        rows.insert(0, ("mode", "input", "worst element", "expected", "actual", "expected from"))
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines += ["", *("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    causes: dict[tuple[str, str], list[str]] = {}
-    for f in shown:
-        if f.cause:
-            label = "problem" if f.expected is None else "likely cause"
-            causes.setdefault((label, f.cause), []).append(
-                f.mode if f.subject == "-" else f"{f.mode}, {f.subject}"
-            )
-    lines += ["", *(f"  {label} ({'; '.join(places)}): {cause}" for (label, cause), places in causes.items())]
+    if table := _table(failures[:_MOST_ROWS]):
+        lines += ["", *table]
+    lines += ["", *_causes(failures[:_MOST_ROWS])]
     if verdict.passed:
         lines.append(f"  passed in {', '.join(verdict.passed)}")
     return "\n".join(lines).rstrip()
@@ -74,5 +62,25 @@ def _location(function: Any) -> list[str]:
     return [f"  --> {code.co_filename}:{code.co_firstlineno}, in {code.co_name}"] if code else []
 
 
-def _number(value: complex | None) -> str:
-    return f"{value:.6g}"
+def _table(failures: list[Failure]) -> list[str]:
+    rows = [
+        (each.mode, each.subject, each.element, f"{each.expected:.6g}", f"{each.actual:.6g}", each.against)
+        for each in failures
+        if each.expected is not None
+    ]
+    if not rows:
+        return []
+    rows.insert(0, ("mode", "input", "worst element", "expected", "actual", "expected from"))
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def _causes(failures: list[Failure]) -> list[str]:
+    """Each once, with the modes and inputs that showed it."""
+    places: dict[tuple[str, str], list[str]] = {}
+    for failure in failures:
+        if failure.cause:
+            label = "problem" if failure.expected is None else "likely cause"
+            place = failure.mode if failure.subject == UNSAID else f"{failure.mode}, {failure.subject}"
+            places.setdefault((label, failure.cause), []).append(place)
+    return [f"  {label} ({'; '.join(where)}): {cause}" for (label, cause), where in places.items()]

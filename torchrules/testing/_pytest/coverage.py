@@ -22,6 +22,7 @@ class CoveragePlugin:
         self._require = require
         self._packages: list[str] = config.getini("torchrules_packages")
         self._counts: dict[Key, RuleCounts] = {}
+        #: The project's own rules, among those seen so far.
         self._own: set[Key] = set()
         self._seen: set[Key] = set()
         self._counting = False
@@ -102,7 +103,7 @@ class CoveragePlugin:
         add_counts(self._counts.setdefault(key, RuleCounts(counts.name)), counts)
 
     def _note_rules(self) -> None:
-        from torchrules.testing._counter import known_rules
+        from torchrules.testing._defined import known_rules
 
         for rule in known_rules():
             key = rule.__module__, rule.__qualname__
@@ -119,10 +120,9 @@ class CoveragePlugin:
         if file is None or module.partition(".")[0] == "torchrules":
             return False
         path = Path(file).resolve()
-        installed = (Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib"))
-        return path.is_relative_to(self._config.rootpath.resolve()) and not any(
-            map(path.is_relative_to, installed)
-        )
+        sites = (Path(sysconfig.get_path(kind)).resolve() for kind in ("purelib", "platlib"))
+        is_installed = any(map(path.is_relative_to, sites))  # A virtual environment may be under the rootdir.
+        return path.is_relative_to(self._config.rootpath.resolve()) and not is_installed
 
 
 def _is_current(rule: type) -> bool:

@@ -1,102 +1,31 @@
 """The order of the checks, and which errors are failures and which are fair refusals."""
 
-import contextlib
-import re
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._interop.from_function import rule_behind
-from torchrules._rule.base import Rule
+from torchrules._interop.random_state import RandomState
 from torchrules._rule.markers import is_opaque
 from torchrules.testing._check import conduct
 from torchrules.testing._check.gradient import check_gradient, looks_like_a_surrogate
 from torchrules.testing._check.modes import MODES
-from torchrules.testing._check.point import Point
-from torchrules.testing._check.subject import RandomState, Subject
-from torchrules.testing._check.verdict import Failure, Refusal, Verdict, describe
+from torchrules.testing._check.point import Point, Standard
+from torchrules.testing._check.subject import Subject
+from torchrules.testing._check.verdict import Failure, Refusal, Verdict
 
-_SYNONYMS = {"grad": "vjp", "reverse": "backward", "forward": "jvp", "gradgrad": "double_backward"}
+#: The modes in which torch ignores a plain Function's backward.
 _DROPPED_BY_TORCH = ("compile_grad", "export")
+_LONGEST_HEADLINE = 400
 
 
-def check(
-    rule: type,
-    /,
-    *inputs: Any,
-    options: dict[str, Any] | None = None,
-    reference: Callable[..., Any] | None = None,
-    modes: Iterable[str] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-) -> Verdict:
-    """Assert that a `Rule` or an `autograd.Function` is right at these inputs, in every mode.
-
-    The derivative is compared with finite differences in double precision, or with the autograd
-    derivative of `reference`. A surrogate with no reference is checked for consistency. The result
-    lists the modes that passed and those that the rule rightly refuses.
-    """
-    __tracebackhide__ = True
-    if not (isinstance(rule, type) and issubclass(rule, (Rule, torch.autograd.Function))):
-        raise TypeError(f"check takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
-    rule = rule_behind(rule) or rule
-    chosen = _chosen(modes)
-    state = RandomState()
-    try:
-        with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"torch\b")
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            checking = _Checking(rule, inputs, options or {}, state, asked=modes is not None)
-            checking.run(chosen, reference, rtol, atol)
-    finally:
-        state.restore()
-    if checking.failures:
-        message = describe(checking.verdict, checking.failures, checking.suspect())
-        raise AssertionError(message) from checking.error
-    return checking.verdict
-
-
-def _chosen(modes: Iterable[str] | None) -> list[str]:
-    if modes is None:
-        return list(MODES)
-    names = [re.sub(r"\W+", "_", name).strip("_") for name in ([modes] if isinstance(modes, str) else modes)]
-    names = [_SYNONYMS.get(name, name) for name in names]
-    if not names or not set(names) <= set(MODES):
-        unknown = [name for name in names if name not in MODES]
-        raise ValueError(f"modes= has no such mode as {unknown}. Choose from {', '.join(MODES)}.")
-    return [name for name in MODES if name in names]
-
-
-class _Runs(_events.Observer):
-    counts_compiled = True
-
-    def __init__(self, rule: type) -> None:
-        self.rule, self.count = rule, 0
-
-    def ran(self, rule: type, mode: _events.Mode) -> None:
-        self.count += rule is self.rule and mode in ("vjp", "jvp")
-
-
-@contextlib.contextmanager
-def _counting(rule: type) -> Iterator[_Runs]:
-    runs = _Runs(rule)
-    _events.subscribe(runs)
-    try:
-        yield runs
-    finally:
-        _events.unsubscribe(runs)
-
-
-class _Checking:
+class Checking:
     def __init__(
-        self, rule: type, inputs: tuple[Any, ...], options: dict[str, Any], state: RandomState, asked: bool
+        self, rule: type, inputs: tuple[Any, ...], options: dict[str, Any], state: RandomState, *, asked: bool
     ) -> None:
         self.given = Subject(rule, inputs, options, state, widen=False)
         self.wide = Subject(rule, inputs, options, state, widen=True)
+        #: Whether the user chose the modes.
         self.asked = asked
         self.verdict = Verdict(rule.__name__)
         self.failures: list[Failure] = []
@@ -106,8 +35,8 @@ class _Checking:
                 f"check({rule.__name__}, ...) needs a floating-point or complex tensor as an input."
             )
 
-    def run(self, modes: list[str], *settings: Any) -> None:
-        point = self.find_point(*settings)
+    def run(self, modes: list[str], standard: Standard) -> None:
+        point = self.find_point(standard)
         if point is None:
             return
         steps: list[Callable[[Point], list[Failure]]] = [conduct.is_elementwise]
@@ -123,7 +52,7 @@ class _Checking:
         for mode in modes:
             self.check_mode(point, mode)
 
-    def find_point(self, *settings: Any) -> Point | None:
+    def find_point(self, standard: Standard) -> Point | None:
         try:
             outputs = self.given(self.given.primals)
         except Exception as error:
@@ -135,16 +64,15 @@ class _Checking:
             self.wide(self.wide.primals)
         except Exception as error:
             self.verdict.notes.append(f"checked loosely, since forward fails in double precision: {error}")
-            return Point(self.given, self.given, *settings)
-        return Point(self.wide, self.given, *settings)
+            return Point(self.given, self.given, standard)
+        return Point(self.wide, self.given, standard)
 
     def check_gradient(self, point: Point) -> list[Failure]:
         failures = check_gradient(point)
-        has_reference = point.reference is not None or point.differenced is not point.subject
         is_undecided = not point.subject.declares and not point.surrogate
-        if is_undecided and (failures or has_reference) and looks_like_a_surrogate(point):
+        if is_undecided and (failures or point.has_reference) and looks_like_a_surrogate(point):
             point.surrogate = True
-            if not has_reference:
+            if not point.has_reference:
                 self.verdict.notes.append("taken for a surrogate, since forward is flat or the identity")
                 failures = check_gradient(point)
         if not failures:
@@ -160,7 +88,7 @@ class _Checking:
             self.verdict.refused[mode] = "torch differentiates a Function's forward here; see from_function"
             return
         try:
-            with _counting(subject.rule) as runs:
+            with _DerivativeRuns(subject.rule) as runs:
                 failures = MODES[mode].run(point)
         except Exception as error:
             if self.is_fair(error, mode):
@@ -170,7 +98,7 @@ class _Checking:
             return
         by_autograd = getattr(subject.rule, "derivative", None) == "autograd"
         if subject.is_rule and not runs.count and not by_autograd:
-            failures.append(Failure(mode, "the rule's derivative did not run."))
+            failures.append(Failure("the rule's derivative did not run."))
         for failure in failures:
             failure.mode = mode
             if mode == "jacfwd_jacfwd" and not subject.is_rule and failure.actual == 0:
@@ -198,7 +126,7 @@ class _Checking:
         cause = str(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {_headline(error)}"
         if mode in MODES and MODES[mode].family == "traced":
             cause = f"it does not compile without a graph break. {cause}"
-        self.failures.append(Failure(mode, cause.replace("\n", " ")))
+        self.failures.append(Failure(cause.replace("\n", " "), mode=mode))
         self.error = self.error or error
 
     def suspect(self) -> Any:
@@ -212,6 +140,23 @@ class _Checking:
         return next(getattr(self.given.written, name) for name in order if self.given.writes(name))
 
 
+class _DerivativeRuns(_events.Observer):
+    counts_compiled = True
+
+    def __init__(self, rule: type) -> None:
+        self.rule, self.count = rule, 0
+
+    def __enter__(self) -> "_DerivativeRuns":
+        _events.subscribe(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _events.unsubscribe(self)
+
+    def ran(self, rule: type, mode: _events.Mode) -> None:
+        self.count += rule is self.rule and mode in ("vjp", "jvp")
+
+
 def _headline(error: Exception) -> str:
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    return " ".join(line.strip() for line in lines[:2])[:400]
+    return " ".join(line.strip() for line in lines[:2])[:_LONGEST_HEADLINE]
