@@ -1,5 +1,6 @@
 """One process under the doctor, from before it imports torch until it has a report."""
 
+import math
 import os
 import sys
 import threading
@@ -21,6 +22,9 @@ from torchrules.diagnostics._triage import triage
 if TYPE_CHECKING:
     from torchrules.diagnostics._session import Session
 
+#: Looking after every pass would cost a tiny step too much, so looks are this fraction of the run apart.
+_LOOK_SPACING = 1 / 64
+
 
 class StepLimit(BaseException):
     """Unwinds the script at `--max-steps`. Not an `Exception`, so that training loops let it pass."""
@@ -41,6 +45,7 @@ class Watch:
         self._waiting = AfterTorchImport(self._start_session)
         self._session: Session | None = None
         self._failure: str | None = None
+        self._next_look: float = 0
         self._pid = os.getpid()
         self.reached_limit = False
 
@@ -81,12 +86,16 @@ class Watch:
             self._failure = describe_fault(fault)
 
     def _passed(self, passes: int) -> None:
+        if passes < self._next_look:
+            return
+        limit = self._settings.max_steps or math.inf
+        self._next_look = min(passes + passes * _LOOK_SPACING, limit)
         if self._world_size is None:
             self._note_rank()  # Now, since scripts destroy their process group before they end.
         if self._live is not None:
             with suppress(Exception):  # What cannot be shown now is still in the report.
                 self._live.passed(passes)
-        if self._settings.max_steps is not None and passes >= self._settings.max_steps:
+        if passes >= limit:
             swallowed, self.reached_limit = self.reached_limit, True
             if swallowed or threading.current_thread() is not threading.main_thread():
                 self._halt()
