@@ -1,6 +1,11 @@
-"""One file a cause: its check, its message and its documentation. Nothing here imports torch or knows a format."""
+"""One file a cause: its check, its message and its documentation. Nothing here imports torch or knows a format.
 
-from collections.abc import Iterator, Mapping
+The causes build on three packages, each of which imports only those before it: `_source`, `_analysis`, `_writing`.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+from typing import get_args
 
 from torchrules.diagnostics._findings import (
     all_frozen,
@@ -50,17 +55,20 @@ from torchrules.diagnostics._findings import (
     update_discarded,
     zero_gradient,
 )
-from torchrules.diagnostics._findings._shared.case import Case, Question
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.cuts import starvation_findings
-from torchrules.diagnostics._findings._shared.penalties import hidden_cut_findings
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case, Question
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import line_of
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cuts import penalty_findings, starvation_findings
+from torchrules.diagnostics._findings._writing.grouping import group_by
+from torchrules.diagnostics._model import Finding, Severity
 from torchrules.diagnostics._record.facts import Run
 
 __all__ = ["CODES", "Cause", "Question", "diagnose"]
 
 # In each group the more specific cause comes first, and claims what it explains.
-_STEPS = (step_without_backward,)
+_OPTIMIZERS = (step_without_backward,)
 _BYPASSES = (
     forward_called_directly,
     rule_dropped,
@@ -112,30 +120,41 @@ _OTHERS = (
     gradient_dtype,
     no_backward,
 )
-_GROUPS = (_STEPS, _BYPASSES, _CUTS, _OTHERS)
-_SEVERITIES = ("error", "warning", "note")
+_GROUPS = (_OPTIMIZERS, _BYPASSES, _CUTS, _OTHERS)
+_SEVERITIES = get_args(Severity)
 
 CODES: Mapping[str, Cause] = {module.CAUSE.code: module.CAUSE for group in _GROUPS for module in group}
 
 
 def diagnose(run: Run, question: Question | None = None) -> list[Finding]:
     """The run's findings, the gravest first."""
-    merged: dict[object, Finding] = {}
-    for finding in _every_finding(Case(run, list(CODES.values()), question)):
-        place = finding.location
-        # A line that must change is reported once, under the first cause that found it.
-        key = (place.file, place.line, finding.severity == "note") if place else id(finding)
-        first = merged.setdefault(key, finding)
-        if first.code == finding.code:
-            first.subjects = list(dict.fromkeys([*first.subjects, *finding.subjects]))
-    return sorted(merged.values(), key=lambda finding: _SEVERITIES.index(finding.severity))
+    case = Case(run, question or Question(), blame=lambda cut: _recognise(cut)[1])
+    findings = map(_merge, group_by(_every_finding(case), _line_to_change).values())
+    return sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
 
 
 def _every_finding(case: Case) -> Iterator[Finding]:
     for group in _GROUPS:
         if group is _CUTS:
-            yield from starvation_findings(case)
-            yield from hidden_cut_findings(case)
+            yield from starvation_findings(case, _recognise)
+            yield from penalty_findings(case, _recognise)
         for module in group:
             if module.CAUSE.check is not None:
                 yield from module.CAUSE.check(case)
+
+
+def _recognise(cut: Cut) -> tuple[Cause, Blame]:
+    """The first cause that knows this kind of cut. The last, `no_derivative`, takes any."""
+    return next((cause, found) for cause in CODES.values() if cause.blame and (found := cause.blame(cut)))
+
+
+def _line_to_change(finding: Finding) -> Hashable:
+    """A note is kept apart, so that it cannot hide an error on its line."""
+    return line_of(finding.location) or id(finding), finding.severity == "note"
+
+
+def _merge(findings: list[Finding]) -> Finding:
+    """A line is reported once, under the first cause that found it."""
+    first = findings[0]
+    subjects = (subject for each in findings if each.code == first.code for subject in each.subjects)
+    return replace(first, subjects=list(dict.fromkeys(subjects)))

@@ -4,12 +4,14 @@ import difflib
 import re
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate, locate_definition
-from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate_definition
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, first_applied_at
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import user_site
+from torchrules.diagnostics._record.facts import Crash, RuleFacts
+
+_OTHER_METHODS = ("forward", "setup_context", "jvp", "vmap")
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -18,25 +20,26 @@ def check(case: Case) -> Iterator[Finding]:
         return
     rule = crash.rule
     if op := re.search(r"backward through (\S+) but no autograd formula", crash.message):
-        hint = "give it one with register_autograd, or call it from a torchrules.Rule"
-        place = next((locate(site, "backward stops at this op") for site in rule.calls), None)
-        ran = locate(user_site(crash.stack), "backward ran here")
-        yield CAUSE.finding([op[1]], f"the custom op {op[1]} has no backward", hint, place or ran, ran)
-    if rule.whose == "torch" or not rule.methods.keys().isdisjoint(("backward", "vjp")):
-        return
-    case.claimed.add(rule)
-    others = [name for name in rule.methods if name not in ("forward", "setup_context", "jvp", "vmap")]
-    near = difflib.get_close_matches("backward", others, n=1, cutoff=0.5)
-    yield CAUSE.finding(
-        [rule.name],
-        f"{rule.name} has no backward" + (f", only `{near[0]}`" if near else ""),
-        f"rename `{near[0]}` to `backward`"
-        if near
-        else "add a static method backward(ctx, grad) to the class",
-        locate_definition(rule.methods[near[0]], "autograd never calls this") if near else defined_at(rule),
-        defined_at(rule),
-        locate(user_site(crash.stack), "backward ran here"),
-    )
+        yield CAUSE.finding(
+            [op[1]],
+            f"the custom op {op[1]} has no backward",
+            "give it one with register_autograd, or call it from a torchrules.Rule",
+            first_applied_at(rule, "backward stops at this op") or backward_ran_at(crash),
+            backward_ran_at(crash),
+        )
+    elif rule.whose != "torch" and rule.methods.keys().isdisjoint(("backward", "vjp")):
+        case.claimed.add(rule)
+        yield _missing_method(rule, crash)
+
+
+def _missing_method(rule: RuleFacts, crash: Crash) -> Finding:
+    message, hint = f"{rule.name} has no backward", "add a static method backward(ctx, grad) to the class"
+    place = defined_at(rule)
+    unknown = [name for name in rule.methods if name not in _OTHER_METHODS]
+    if near := difflib.get_close_matches("backward", unknown, n=1, cutoff=0.5):
+        message, hint = f"{message}, only `{near[0]}`", f"rename `{near[0]}` to `backward`"
+        place = locate_definition(rule.methods[near[0]], "autograd never calls this")
+    return CAUSE.finding([rule.name], message, hint, place, defined_at(rule), backward_ran_at(crash))
 
 
 CAUSE = Cause(

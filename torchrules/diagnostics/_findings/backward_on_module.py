@@ -5,68 +5,69 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import ancestry
-from torchrules.diagnostics._findings._shared.source import (
-    ancestors,
+from torchrules.diagnostics._findings._analysis.ancestry import ancestry
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate, locate_class, locate_definition
+from torchrules.diagnostics._findings._source.syntax import (
+    attributes_in,
     definition_of,
-    locate,
-    locate_class,
-    locate_definition,
+    is_installed,
+    parent_of,
+    returns_in,
     tree_of,
 )
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.grouping import group_by
 from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import ModuleFacts
+
+#: Such as `ctx`, `grad_output`, `g`, `gy`, `dout` and `d_loss`.
+_NAMES_A_GRADIENT = re.compile(r"ctx$|.*grad|g(_?\w{0,3})$|d_?\w{1,6}$|delta|upstream|cot")
 
 
 def check(case: Case) -> Iterator[Finding]:
     if not case.run.backward_passes:
         return
-    seen = set()
-    for module in case.run.modules:
-        owners = [cls for cls in module.cls.__mro__ if "backward" in vars(cls)]
-        # A base class that has one, as Lightning's does, calls it itself.
-        if (
-            module.whose != "user"
-            or len(owners) != 1
-            or owners[0] in seen
-            or not (module.calls or module.ran_directly)
-        ):
+    used = [each for each in case.run.modules if each.whose == "user" and (each.calls or each.ran_directly)]
+    for owner, modules in group_by(used, _class_with_backward).items():
+        if owner is None or (code := _uncalled_derivative(owner)) is None:
             continue
-        method = vars(owners[0])["backward"]
-        code = getattr(getattr(method, "__func__", method), "__code__", None)
-        if code is None or "site-packages" in code.co_filename or not _is_uncalled_derivative(code):
-            continue
-        seen.add(owners[0])
-        inside = [v for each in case.passes for v in case.history(each).values if v.module is module]
-        behind = [value.leaf for value in ancestry(inside) if value.leaf]
-        case.claimed.update(leaf for leaf in behind if leaf.zero_streak or leaf in case.starved)
-        name = owners[0].__name__
+        inside = [value for value in case.loss_values() if value.module in modules]
+        case.claim_victims(value.leaf for value in ancestry(inside) if value.leaf)
+        name = owner.__name__
         yield CAUSE.finding(
             [name],
             f"{name}.backward is never called, because {name} is an nn.Module",
             f"make {name} a torchrules.Rule with a vjp, or an autograd.Function, and call its apply",
             locate_definition(code, "autograd ignores this"),
             locate_class(code, f"{name} is defined here"),
-            locate(module.call_site, "autograd differentiates this call's ops instead"),
+            locate(modules[0].call_site, "autograd differentiates this call's ops instead"),
         )
 
 
-def _is_uncalled_derivative(code: CodeType) -> bool:
+def _class_with_backward(module: ModuleFacts) -> type | None:
+    """Not one that overrides a base class's, as under Lightning, since that base class calls it."""
+    owners = [cls for cls in module.cls.__mro__ if "backward" in vars(cls)]
+    return owners[0] if len(owners) == 1 else None
+
+
+def _uncalled_derivative(owner: type) -> CodeType | None:
     """Not a training step, which calls `loss.backward()`, nor a flow's inverse, whose result someone uses."""
-    function, tree = definition_of(code), tree_of(code.co_filename)
-    if function is None or tree is None or "backward" in code.co_names or code.co_argcount < 2:
-        return False
-    if not any(isinstance(node, ast.Return) and node.value for node in ast.walk(function)):
-        return False
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute) and node.attr == "backward":
-            call, statement, *_ = ancestors(node)
-            if not (isinstance(call, ast.Call) and isinstance(statement, ast.Expr)):
-                return False
+    method = vars(owner)["backward"]
+    code: CodeType | None = getattr(getattr(method, "__func__", method), "__code__", None)
+    if code is None or is_installed(code) or "backward" in code.co_names or code.co_argcount < 2:
+        return None
+    if not any(node.value for node in returns_in(definition_of(code))):
+        return None
+    if not all(map(_is_called_for_effect, attributes_in(tree_of(code.co_filename), "backward"))):
+        return None
     # With no caller in sight, only its parameter tells a derivative from an inverse that is used elsewhere.
-    names = code.co_varnames[: code.co_argcount]
-    return any(re.match(r"ctx$|.*grad|g(_?\w{0,3})$|d_?\w{1,6}$|delta|upstream|cot", name) for name in names)
+    return code if any(map(_NAMES_A_GRADIENT.match, code.co_varnames[: code.co_argcount])) else None
+
+
+def _is_called_for_effect(method: ast.Attribute) -> bool:
+    call = parent_of(method)
+    return isinstance(call, ast.Call) and isinstance(parent_of(call), ast.Expr)
 
 
 CAUSE = Cause(

@@ -1,20 +1,19 @@
 """A backward gave `None` for an input that needs a gradient."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.cuts import applied_at
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.wording import backward_returns_at
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.rules import custom_call
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import argument_name
+from torchrules.diagnostics._findings._writing.places import applied_at, backward_returns_at
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = cut.value.call
-    if call is None or cut.source not in call.inputs or not cut.value.tracked or call.rule.whose == "torch":
+    call = custom_call(cut.value)
+    if call is None or cut.source not in call.inputs or not cut.value.tracked:
         return None
-    rule, position = call.rule, call.inputs.index(cut.source)
-    forward = rule.methods.get("forward")
-    names = forward.co_varnames[: forward.co_argcount] if forward else ()
-    names = names if rule.is_rule or "setup_context" in rule.methods else names[1:]
-    argument = f"`{names[position]}`" if position < len(names) else f"argument {position + 1}"
+    rule = call.rule
+    argument = argument_name(rule, call.inputs.index(cut.source))
     if rule.is_rule:
         hint = f"remove {argument} from {rule.name}.nondifferentiable and give its derivative"
         return Blame(applied_at(call), hint, message=f"{rule.name} treats {argument} as a constant")

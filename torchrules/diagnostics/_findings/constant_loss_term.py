@@ -2,69 +2,81 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import Cut, History, ancestry, leaves_behind
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.terms import constant_terms, spine
-from torchrules.diagnostics._findings._shared.wording import leaf_names, phrase
+from torchrules.diagnostics._findings._analysis.ancestry import STOPS, ancestry, leaves_behind
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.history import History
+from torchrules.diagnostics._findings._analysis.terms import constant_terms, spine
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.stacks import caller_of_torch
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import leaf_names, say
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, Value
-
-_STOPS = ("detach", "data")
 
 
 def check(case: Case) -> Iterator[Finding]:
     for during in case.passes:
         for term, total in constant_terms(during):
             cuts = _cuts_in(term, total, during, case)
-            if not cuts or not _is_a_mistake(cuts[0], term, total, case):
-                continue
-            cut = cuts[0]
-            behind = leaves_behind(*(each.source for each in cuts))
-            trained = [leaf for leaf in dict.fromkeys(behind) if case.is_trained(leaf)]
-            _, blame = case.blame(cut)
-            # A baseline is subtracted, and is meant to be a constant. Detached with a weight, it is a bonus.
-            stopped = cut.value.grad_off or (cut.value.op == "detach" and "mul" not in term.op)
-            is_baseline = stopped and "sub" in total.op
-            if is_baseline or during.received.isdisjoint(trained):
-                continue
-            yield CAUSE.finding(
-                leaf_names(trained),
-                "a term of the loss is a constant: "
-                + phrase(trained, "gets no gradient from it", "get no gradient from it"),
-                blame.hint.partition("; to freeze")[0],
-                blame.location,
-                locate(total.site, "it is added to the loss here"),
-                *blame.related,
-                severity="warning",
-            )
+            if cuts and _is_a_mistake(cuts[0], term, total):
+                yield from _report(case.blame(cuts[0]), [cut.source for cut in cuts], total, during, case)
+
+
+def _report(blame: Blame, sources: list[Value], total: Value, during: Pass, case: Case) -> Iterator[Finding]:
+    trained = list(filter(case.is_trained, leaves_behind(*sources)))
+    if not during.received.isdisjoint(trained):  # Otherwise this loss is for other parameters.
+        yield CAUSE.finding(
+            leaf_names(trained),
+            f"a term of the loss is a constant: {say(trained, 'gets no gradient from it')}",
+            blame.hint,
+            blame.location,
+            locate(total.site, "it goes into the loss here"),
+            *blame.related,
+            severity="warning",
+        )
 
 
 def _cuts_in(term: Value, total: Value, during: Pass, case: Case) -> list[Cut]:
     """The likeliest, and then those that the same expression made, as in a loop over parameters."""
-    if term is total:
-        escapes = [
-            each
-            for each in during.escapes
-            if each.epoch == total.epoch and _is_users(each) and _is_users(total)
-        ]
-        start = [escape for escape in escapes if case.links.connects(escape, total)]
-    else:
-        start = [term]
+    start = _numbers_going_into(total, during, case) if term is total else [term]
     return History(during, case.links, start).likeliest_cuts() if start else []
 
 
-def _is_a_mistake(cut: Cut, term: Value, total: Value, case: Case) -> bool:
-    during = cut.during
+def _numbers_going_into(total: Value, during: Pass, case: Case) -> list[Value]:
+    if not _is_users(total):
+        return []
+    recent = (escape for escape in during.escapes if escape.epoch == total.epoch and _is_users(escape))
+    return [escape for escape in recent if case.links.connects(escape, total)]
+
+
+def _is_users(value: Value) -> bool:
+    site = caller_of_torch(value.stack)
+    return site is not None and site.whose == "user"
+
+
+def _is_a_mistake(cut: Cut, term: Value, total: Value) -> bool:
+    # A gradient is for missing-create-graph, and a number from an earlier step is a running statistic.
     if cut.value.derivative or cut.value.epoch != total.epoch or (cut.guessed and not term.foreign):
         return False
     # Added element by element, a constant is usually a target or an offset, unless it went round by Python.
-    if not (term.scalar and total.scalar) and not any(value in during.escapes for value in cut.path):
+    if not (term.scalar and total.scalar) and not _escapes_of(cut):
         return False
-    if (cut.value.grad_off or cut.value.op in _STOPS) and (_is_a_target(cut) or _is_mirrored(cut)):
+    is_stopped = cut.value.grad_off or cut.value.op in STOPS
+    if is_stopped and (_is_a_target(cut) or _is_mirrored(cut)):
         return False
-    return not (_only_sets_the_value(cut, during) or _is_a_shift(cut, during, case))
+    return not (_is_a_baseline(cut, term, total) or _only_sets_the_value(cut) or _is_a_shift(cut))
+
+
+def _escapes_of(cut: Cut) -> list[Value]:
+    return [value for value in cut.path if value in cut.during.escapes]
+
+
+def _is_a_baseline(cut: Cut, term: Value, total: Value) -> bool:
+    """A baseline is subtracted, and is meant to be a constant. Detached with a weight, it is a bonus."""
+    is_plainly_detached = cut.value.op == "detach" and "mul" not in term.op
+    return "sub" in total.op and (is_plainly_detached or cut.value.grad_off is not None)
 
 
 def _is_a_target(cut: Cut) -> bool:
@@ -78,37 +90,36 @@ def _is_a_target(cut: Cut) -> bool:
 def _is_mirrored(cut: Cut) -> bool:
     """Of `f(a, b.detach()) + f(a.detach(), b)`, one half is a constant whenever its side is not trained."""
 
-    def shape(value: Value) -> tuple[str, frozenset[Value]]:
-        sides = (each.parents[0] if each.op in _STOPS and each.parents else each for each in value.parents)
+    def without_stops(value: Value) -> tuple[str, frozenset[Value]]:
+        sides = (each.parents[0] if each.op in STOPS and each.parents else each for each in value.parents)
         return value.op, frozenset(sides)
 
-    halves = {shape(value) for value in cut.path[1:] if not value.tracked and len(set(value.parents)) > 1}
-    return any(shape(value) in halves for value in cut.during.reached)
+    halves = {
+        without_stops(value) for value in cut.path[1:] if not value.tracked and len(set(value.parents)) > 1
+    }
+    return any(without_stops(value) in halves for value in cut.during.reached)
 
 
-def _only_sets_the_value(cut: Cut, during: Pass) -> bool:
+def _only_sets_the_value(cut: Cut) -> bool:
     """`hard + soft - soft.detach()` and running means change the number that is reported, on purpose."""
-    terms = {value for value in spine(during) if not value.leaf}
-    if any(not terms.isdisjoint(term.parents) for term, _ in constant_terms(during) if not term.tracked):
+    terms = {value for value in spine(cut.during) if not value.leaf}
+    constants = (term for term, _ in constant_terms(cut.during) if not term.tracked)
+    if any(not terms.isdisjoint(constant.parents) for constant in constants):
         return True
     scalars = ancestry([cut.source], lambda value, _: value.scalar)
     return any(value in terms and value.serial < cut.value.serial for value in scalars)
 
 
-def _is_a_shift(cut: Cut, during: Pass, case: Case) -> bool:
+def _is_a_shift(cut: Cut) -> bool:
     """A stable log-sum-exp takes the maximum out inside and adds it back outside, as a density does its scale."""
-    inside = during.reached - set(spine(during))
-    escapes = [value for value in cut.path if value in during.escapes]
-    return any(
-        cut.value in value.parents
-        or (value.foreign == "number" and any(case.links.connects(escape, value) for escape in escapes))
-        for value in inside
-        if "sub" in value.op or "div" in value.op
-    )
+    escapes = _escapes_of(cut)
 
+    def takes_it(value: Value) -> bool:
+        as_a_number = value.foreign == "number" and any(cut.links.connects(each, value) for each in escapes)
+        return as_a_number or cut.value in value.parents
 
-def _is_users(value: Value) -> bool:
-    return next((site.whose for site in value.stack if site.whose != "torch"), None) == "user"
+    inside = cut.during.reached - set(spine(cut.during))
+    return any(takes_it(value) for value in inside if "sub" in value.op or "div" in value.op)
 
 
 CAUSE = Cause(

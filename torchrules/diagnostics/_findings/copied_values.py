@@ -1,16 +1,16 @@
 """Values were copied into other tensors, which took the gradient."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
 
 
 def blame(cut: Cut) -> Blame | None:
-    stretch = cut.lost_stretch()
-    if cut.inside("deepcopy") or cut.value.op == "__deepcopy__":
+    if cut.is_inside("deepcopy") or cut.value.op == "__deepcopy__":
         hint = "run the original with torch.func.functional_call, or copy the gradients back to it"
         return Blame(locate(cut.site, "the gradients go to this copy"), hint)
-    written = next((value for value in stretch if value.op == "overwrite"), None)
+    written = cut.first_op({"overwrite"})
     if written is None:
         return None
     return Blame(

@@ -5,15 +5,11 @@ import re
 from collections.abc import Iterator
 from types import CodeType
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import (
-    definition_of,
-    locate,
-    locate_definition,
-    locate_node,
-)
-from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate_definition, locate_node
+from torchrules.diagnostics._findings._source.syntax import definition_of, last_name, nodes_in, parameters_of
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import defined_at, first_applied_at
 from torchrules.diagnostics._model import Finding, Location
 
 
@@ -21,26 +17,45 @@ def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
         code = rule.methods.get("backward") or rule.methods.get("vjp")
         if rule.mutated_cotangent and code is not None:
-            own = rule.whose == "user"
+            is_users = rule.whose == "user"
             yield CAUSE.finding(
                 [rule.name],
                 f"{rule.name}.backward changes its incoming gradient in place",
                 "compute a new tensor, with masked_fill or torch.where, or clone the gradient first",
-                _mutation(code) if own else next((locate(site) for site in rule.calls), None),
+                _mutation(code) if is_users else first_applied_at(rule),
                 defined_at(rule),
-                severity="error" if own else "note",
+                severity="error" if is_users else "note",
             )
 
 
 def _mutation(code: CodeType) -> Location:
+    """The first write in place to a gradient by its own name, or failing that to anything."""
     note = "other branches of the graph may hold this same tensor"
     function = definition_of(code)
-    for node in sorted(ast.walk(function), key=lambda node: getattr(node, "lineno", 0)) if function else ():
-        stores = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript)
-        in_place = isinstance(node, ast.Call) and re.search(r"[a-z]_$", getattr(node.func, "attr", ""))
-        if stores or in_place or isinstance(node, ast.AugAssign):
-            return locate_node(code.co_filename, node, note)
-    return locate_definition(code, note)
+    writes = [(node, target) for node in nodes_in(function) if (target := _written_by(node))]
+    if function is None or not writes:
+        return locate_definition(code, note)
+    gradients = set(parameters_of(function)[1:])
+    direct = [node for node, target in writes if _variable_under(target) in gradients]
+    first = min(direct or [node for node, _ in writes], key=lambda node: getattr(node, "lineno", 0))
+    return locate_node(code.co_filename, first, note)
+
+
+def _written_by(node: ast.AST) -> ast.AST | None:
+    """The `x` of `x[...] = y`, `x += y` or `x.add_(y)`."""
+    if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
+        return node.targets[0]
+    if isinstance(node, ast.AugAssign):
+        return node.target
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        return node.func.value if re.search(r"[a-z]_$", node.func.attr) else None
+    return None
+
+
+def _variable_under(target: ast.AST) -> str:
+    while isinstance(target, ast.Subscript | ast.Attribute):
+        target = target.value
+    return last_name(target)
 
 
 CAUSE = Cause(

@@ -1,19 +1,21 @@
 """The gradient was lost where the doctor does not trace."""
 
-import ast
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.attributes import cut_after, looks_like_a_cut
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.flow import Flow
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate, locate_node, tree_of
-from torchrules.diagnostics._findings._shared.wording import backward_ran_at, leaf_names, phrase
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.suspects import cut_after, cut_before
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cuts import how_long_starved
+from torchrules.diagnostics._findings._writing.grouping import group_by_blame
+from torchrules.diagnostics._findings._writing.names import leaf_names, say
+from torchrules.diagnostics._findings._writing.places import backward_ran_at
 from torchrules.diagnostics._model import Finding, Location
 from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
 
-_COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
+_IF_COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -21,29 +23,30 @@ def blame(cut: Cut) -> Blame | None:
     if cut.value.op != "unseen" and (call is None or call.rule.whose != "torch"):
         return None
     site = next((value.site for value in cut.path if value.site), None)
-    hint = _COMPILED if call else "run this part as plain Python, on the training thread, to see the line"
+    hint = _IF_COMPILED if call else "run this part as plain Python, on the training thread, to see the line"
     inside = locate(site, "the graph is cut somewhere inside this")
-    return Blame(next(filter(None, map(_suspect, cut.leaves)), inside), hint, [inside])
+    suspect = next(filter(None, map(_suspect, cut.leaves)), None)
+    return Blame(suspect or inside, hint, [inside])
 
 
 def check(case: Case) -> Iterator[Finding]:
-    yield from _cuts_in_compiled_code(case)
-    fatal = case.fatal
-    if fatal is None or not fatal.graphless or case.fatal_is_explained():
-        return
-    case.claimed.update(case.starved)
-    hint, suspect = (
-        "check that the loss is computed from the model's output, and from tensors that require grad",
-        None,
-    )
+    if case.run.compiled_calls and not case.fatal:
+        yield from _cuts_in_compiled_code(case)
+    fatal = case.unexplained_fatal()
+    if fatal is not None and fatal.graphless:
+        case.claimed.update(case.starved)
+        yield _loss_without_graph(fatal, case)
+
+
+def _loss_without_graph(fatal: Pass, case: Case) -> Finding:
+    hint = "check that the loss is computed from the model's output, and from tensors that require grad"
+    suspect = None
     if case.run.compiled_calls:
-        hint = _COMPILED
+        hint = _IF_COMPILED
     elif fatal.index > 1 and not fatal.traced:
-        hint, suspect = (
-            "run the doctor with --trace all to see where this step lost its graph",
-            _new_cut(fatal, case),
-        )
-    yield CAUSE.finding(
+        hint = "run the doctor with --trace all to see where this step lost its graph"
+        suspect = _new_cut(fatal, case)
+    return CAUSE.finding(
         [],
         "the loss has no graph",
         hint,
@@ -56,23 +59,34 @@ def check(case: Case) -> Iterator[Finding]:
 def _new_cut(fatal: Pass, case: Case) -> Location | None:
     """An expression that would cut a graph, feeds the loss, and was not seen to run while all was well."""
     sites = user_sites(fatal.stack)
-    traced = {
-        value.site
-        for each in case.passes
-        for value in (*case.history(each).values, *each.escapes)
-        if value.site
-    }
-    seen = {(site.code.co_filename, site.line) for site in traced}
+    escapes = (escape for during in case.passes for escape in during.escapes)
+    traced = {value.site for value in (*case.loss_values(), *escapes) if value.site}
     files = {site.code.co_filename for site in (*sites, *traced)}
-    for file in sorted(files) if sites else ():
-        tree = tree_of(file)
-        for node in ast.walk(tree) if tree else ():
-            if (
-                looks_like_a_cut(node)
-                and (file, node.lineno) not in seen
-                and Flow(node, [], files).reaches(sites[0])
-            ):
-                return locate_node(file, node, "the graph is probably cut here")
+    innocent = {(site.code.co_filename, site.line) for site in traced}
+    return cut_before(sites[0], files, innocent) if sites else None
+
+
+def _cuts_in_compiled_code(case: Case) -> Iterator[Finding]:
+    """A compiled graph leaves out what gets no gradient, so that it looks merely unused."""
+    for found, leaves in group_by_blame(case.unclaimed(case.starved), _blame_for_unseen):
+        case.claimed.update(leaves)
+        yield CAUSE.finding(
+            leaf_names(leaves),
+            say(leaves, "gets no gradient"),
+            found.hint,
+            found.location,
+            severity="warning",
+            evidence=[
+                how_long_starved(leaves),
+                "probable: compiled code is not traced, so its source was read",
+            ],
+        )
+
+
+def _blame_for_unseen(leaf: Leaf) -> Blame | None:
+    is_unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
+    if is_unseen and leaf.optimizers and not leaf.receipts and (place := _suspect(leaf)):
+        return Blame(place, _IF_COMPILED)
     return None
 
 
@@ -83,25 +97,6 @@ def _suspect(leaf: Leaf) -> Location | None:
     holders = [(leaf.owner, leaf.attribute), *((each.parent, each.attribute) for each in leaf.owner.lineage)]
     found = (cut_after(holder.cls, name) for holder, name in holders if holder and holder.whose == "user")
     return next(filter(None, found), None)
-
-
-def _cuts_in_compiled_code(case: Case) -> Iterator[Finding]:
-    """A compiled graph leaves out what gets no gradient, so that it looks merely unused."""
-    groups: dict[tuple[str, int], tuple[Location, list[Leaf]]] = {}
-    for leaf in case.unclaimed(case.starved) if case.run.compiled_calls and not case.fatal else ():
-        unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
-        if unseen and leaf.optimizers and not leaf.receipts and (place := _suspect(leaf)):
-            groups.setdefault((place.file, place.line), (place, []))[1].append(leaf)
-    for place, leaves in groups.values():
-        case.claimed.update(leaves)
-        yield CAUSE.finding(
-            leaf_names(leaves),
-            phrase(leaves, "gets no gradient", "get no gradient"),
-            _COMPILED,
-            place,
-            severity="warning",
-            evidence=[case.seen_in(leaves), "probable: compiled code is not traced, so its source was read"],
-        )
 
 
 CAUSE = Cause(

@@ -3,84 +3,113 @@
 import ast
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import ancestry, is_connected
-from torchrules.diagnostics._findings._shared.source import ancestors, definition_of, expression_at, locate
-from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, tracked_parents
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate, locate_stack
+from torchrules.diagnostics._findings._source.syntax import (
+    attributes_in,
+    definition_of,
+    expression_at,
+    parameters_of,
+    parent_of,
+    returns_in,
+)
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import defined_at
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Site, Value, user_site
 
+#: For each rule and line that calls its `forward`, the leaves behind those calls.
+_Calls = dict[tuple[RuleFacts, Site | None], set[Leaf]]
+
 
 def check(case: Case) -> Iterator[Finding]:
-    yield from _called_as_an_object(case)
-    found: dict[tuple[RuleFacts, Site | None], set[Leaf]] = {}
-    for during in case.passes:
-        inside: dict[tuple[RuleFacts, Site | None], list[Value]] = {}
-        for value in case.history(during).values:
-            if value.bypass and not value.grad_off and any(parent.tracked for parent in value.parents):
-                inside.setdefault((value.bypass.rule, user_site(value.bypass.stack)), []).append(value)
-        for key, values in inside.items():
-            behind = ancestry([parent for value in values for parent in value.parents], is_connected)
-            found.setdefault(key, set()).update(filter(None, (during.asked.get(v) or v.leaf for v in behind)))
-    for rule in case.rules if case.run.backward_passes else ():
-        for call in [rule.inlined] if rule.inlined else _silent_calls(rule, case):
-            found.setdefault((rule, call), set(case.run.leaves if rule.inlined else ()))
-    for (rule, site), leaves in found.items():
+    if case.run.crash and case.crashed_with("Legacy autograd function"):
+        yield CAUSE.finding(
+            [],
+            "a Function is called as an object",
+            "call the class's apply, and make no instance",
+            locate_stack(case.run.crash.stack, "this calls an instance"),
+        )
+    calls = _traced_calls(case)
+    for key, leaves in _untraced_calls(case).items():
+        calls.setdefault(key, leaves)
+    for (rule, site), leaves in calls.items():
         if rule.whose == "torch" or not rule.has_derivative:
             continue
-        case.claimed.update([rule, *(leaf for leaf in leaves if leaf.zero_streak or leaf in case.starved)])
-        is_reference = (
-            leaves
-            and not rule.never_fired
-            and not any(leaf.optimizers or leaf.last_change for leaf in leaves)
-        )
+        case.claimed.add(rule)
+        case.claim_victims(leaves)
         yield CAUSE.finding(
             [rule.name],
             f"{rule.name}.forward is called directly, so its own derivative is not used",
             f"call {rule.name}.apply(...), with no ctx argument",
             locate(site, "autograd differentiates the body of forward instead"),
             defined_at(rule),
-            severity="note" if is_reference and rule is not case.question.rule else "error",
-            evidence=[
-                "nothing is trained through this call, so it may be a reference" if is_reference else None
-            ],
+            excuse=None if rule is case.question.rule else _excuse(rule, leaves),
         )
 
 
-def _called_as_an_object(case: Case) -> Iterator[Finding]:
-    crash = case.run.crash
-    if crash is not None and "Legacy autograd function" in crash.message:
-        place = locate(user_site(crash.stack), "this calls an instance")
-        yield CAUSE.finding(
-            [], "a Function is called as an object", "call the class's apply, and make no instance", place
-        )
+def _excuse(rule: RuleFacts, leaves: set[Leaf]) -> str | None:
+    if not leaves or rule.never_fired or any(leaf.optimizers or leaf.last_change for leaf in leaves):
+        return None
+    return "nothing is trained through this call, so it may be a reference"
+
+
+def _traced_calls(case: Case) -> _Calls:
+    """Those whose ops went into a loss."""
+    found: _Calls = {}
+    for during in case.passes:
+        operands: dict[tuple[RuleFacts, Site | None], list[Value]] = {}
+        for value in case.history(during).values:
+            if value.bypass and not value.grad_off and tracked_parents(value):
+                operands.setdefault((value.bypass.rule, user_site(value.bypass.stack)), []).extend(
+                    value.parents
+                )
+        for key, values in operands.items():
+            leaves = (during.asked.get(value) or value.leaf for value in ancestry(values, is_connected))
+            found.setdefault(key, set()).update(filter(None, leaves))
+    return found
+
+
+def _untraced_calls(case: Case) -> _Calls:
+    found: _Calls = {}
+    if not case.run.backward_passes:
+        return found
+    for rule in case.rules:
+        if rule.inlined:
+            found[rule, rule.inlined] = set(
+                case.run.leaves
+            )  # In compiled code, any of them may be behind it.
+        else:
+            found.update({(rule, site): set() for site in _silent_calls(rule, case)})
+    return found
 
 
 def _silent_calls(rule: RuleFacts, case: Case) -> list[Site]:
     """A forward that hands back its argument runs no op, so only the reading of the attribute shows."""
+    if rule.counts.forward == 0:
+        sites = rule.fetched or _reads_on_an_instance(rule, case)
+    else:
+        sites = [site for site in rule.fetched if _is_called(expression_at(site))]
+    return sites if sites and _returns_its_argument(rule) else []
+
+
+def _reads_on_an_instance(rule: RuleFacts, case: Case) -> list[Site]:
     mentions = [module.mention for module in case.run.modules if module.calls and module.mention]
-    on_instance = [each.site for each in mentions if each.rule is rule and _reads_forward(each.site)]
-    sites = rule.fetched or (on_instance if rule.counts.forward == 0 else [])
-    function = definition_of(rule.methods["forward"]) if sites and "forward" in rule.methods else None
+    sites = [mention.site for mention in mentions if mention.rule is rule]
+    return [site for site in sites if attributes_in(expression_at(site), "forward")]
+
+
+def _returns_its_argument(rule: RuleFacts) -> bool:
+    function = definition_of(rule.methods["forward"]) if "forward" in rule.methods else None
     if function is None:
-        return []
-    arguments = {each.arg for each in function.args.args}
-    returned = [node.value for node in ast.walk(function) if isinstance(node, ast.Return)]
-    if not any(isinstance(each, ast.Name) and each.id in arguments for each in returned):
-        return []
-    return [site for site in sites if rule.counts.forward == 0 or _is_called(expression_at(site))]
-
-
-def _reads_forward(site: Site) -> bool:
-    statement = expression_at(site)
-    return statement is not None and any(
-        getattr(node, "attr", None) == "forward" for node in ast.walk(statement)
-    )
+        return False
+    returned = (node.value for node in returns_in(function))
+    return any(isinstance(each, ast.Name) and each.id in parameters_of(function) for each in returned)
 
 
 def _is_called(node: ast.AST | None) -> bool:
-    parent = next(ancestors(node), None) if node else None
+    parent = parent_of(node)
     return isinstance(parent, ast.Call) and parent.func is node
 
 

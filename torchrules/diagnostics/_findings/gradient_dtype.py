@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.wording import backward_returns_at, defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_returns_at, defined_at
 from torchrules.diagnostics._model import Finding
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import defined_at
 from torchrules.diagnostics._model import Finding
 
 

@@ -1,19 +1,18 @@
 """A value went to NumPy and came back."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.cuts import returns_at
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
 
 
 def blame(cut: Cut) -> Blame | None:
-    escape = next(
-        (value for value in cut.lost_stretch() if value.op in ("numpy", "__array__", "__dlpack__")), None
-    )
+    escape = cut.first_op({"numpy", "__array__", "__dlpack__"})
     if escape is None:
         return None
     return Blame(
-        locate(cut.site, "the graph is cut here"),
+        cut_at(cut),
         "use torch's own functions, or wrap the NumPy or SciPy code in a torchrules.Rule with an opaque forward",
         [returns_at(cut), locate(escape.site, "the value leaves for NumPy here")],
     )

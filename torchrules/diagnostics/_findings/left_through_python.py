@@ -1,9 +1,10 @@
 """A value became Python numbers and came back."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.cuts import returns_at
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
 
 _SPELLINGS = {
     "item": ".item()",
@@ -16,17 +17,13 @@ _SPELLINGS = {
 
 
 def blame(cut: Cut) -> Blame | None:
-    escape = next((value for value in cut.lost_stretch() if value.op in _SPELLINGS), None)
+    escape = cut.first_op(_SPELLINGS)
     if escape is None:
         return None
     hint = f"keep the tensor here, and use {_SPELLINGS[escape.op]} only for logging"
     if escape.op == "__float__":
         hint = "keep the tensor: use torch's functions in place of float() and math, and torch.stack to join scalars"
-    return Blame(
-        locate(cut.site, "the graph is cut here"),
-        hint,
-        [returns_at(cut), locate(escape.site, "the value leaves torch here")],
-    )
+    return Blame(cut_at(cut), hint, [returns_at(cut), locate(escape.site, "the value leaves torch here")])
 
 
 CAUSE = Cause(

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.history import Cut, ancestry
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.terms import constant_terms
-from torchrules.diagnostics._findings._shared.wording import backward_ran_at
+from torchrules.diagnostics._findings._analysis.ancestry import STOPS, ancestry, parameters_used_by
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.terms import constant_terms
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_ran_at
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Value
 
 _HINT = "pass create_graph=True, so that the gradient can be differentiated in its turn"
+#: They say that a gradient is meant as a constant.
+_DELIBERATE = STOPS | {"sign"}
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -23,33 +27,35 @@ def blame(cut: Cut) -> Blame | None:
 def check(case: Case) -> Iterator[Finding]:
     for during in case.passes:
         values = case.history(during).values
-        if not any(value.derivative or value.op == "grad" for value in values):
+        if not any(map(_is_a_gradient, values)):
             continue
-        constants = [
-            each for term, _ in constant_terms(during) if term.scalar for each in _gradients_in([term])
-        ]
-        for gradient in (*constants, *_mixed_in(values)):
-            hint = (
-                _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)"
-            )
+        terms = [term for term, _ in constant_terms(during) if term.scalar]
+        penalties = [gradient for term in terms for gradient in _constant_gradients_in([term])]
+        for gradient in (*penalties, *_in_a_residual(values)):
             yield CAUSE.finding(
                 [],
                 "a gradient is used in the loss as a constant, so nothing is trained through it",
-                hint,
+                _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)",
                 locate(gradient.site, "the result has no graph"),
                 backward_ran_at(during),
-                severity="error" if gradient in constants else "warning",
+                severity="error" if gradient in penalties else "warning",
             )
 
 
-def _gradients_in(values: list[Value]) -> list[Value]:
-    behind = ancestry(
-        values, lambda value, parent: not parent.tracked and value.floating and not _is_deliberate(value)
-    )
+def _is_a_gradient(value: Value) -> bool:
+    """A result of `autograd.grad`, or a `.grad`."""
+    return value.derivative is not None or value.op == "grad"
+
+
+def _constant_gradients_in(values: list[Value]) -> list[Value]:
+    def carries(value: Value, parent: Value) -> bool:
+        return not parent.tracked and value.floating and not _is_deliberate(value)
+
+    # The pass that makes a gradient ends an epoch. One from before that was stored, as a Fisher matrix is.
+    oldest = values[0].epoch - 1
+    behind = ancestry(values, carries)
     return [
-        v
-        for v in behind
-        if not v.tracked and (v.derivative or v.op == "grad") and v.epoch >= values[0].epoch - 1
+        value for value in behind if _is_a_gradient(value) and not value.tracked and value.epoch >= oldest
     ]
 
 
@@ -61,38 +67,34 @@ def _is_deliberate(value: Value) -> bool:
     return not any(each.derivative for each in same_call)
 
 
-def _mixed_in(values: list[Value]) -> list[Value]:
-    """Derivatives with respect to an input that go into a residual. An adversarial example goes into the model."""
-    loss_side = ancestry(
-        values[:1], lambda value, parent: parent.tracked and not _is_layer(value) and not value.call
-    )
-    into_model = ancestry(
-        parent for value in values if _is_layer(value) for parent in value.parents if not parent.tracked
-    )
-    constants = [
-        p
-        for value in loss_side
-        if not _is_layer(value) and "solve" not in value.op  # A Newton step holds its matrix constant.
-        for p in value.parents
-        if not p.tracked and not p.scalar
-    ]
-    found = _gradients_in(constants) if constants else []
+def _in_a_residual(values: list[Value]) -> list[Value]:
+    """Derivatives with respect to an input that go into the loss. An adversarial example goes into the model."""
+    constants = _constants_after_the_model(loss=values[0])
+    if not constants:
+        return []
+    layers = filter(parameters_used_by, values)
+    into_model = set(ancestry(parent for layer in layers for parent in layer.parents if not parent.tracked))
     return [
-        v
-        for v in found
-        if v.derivative and not v.derivative.of_parameters and v not in into_model and _at_input(v)
+        each for each in _constant_gradients_in(constants) if _is_of_an_input(each) and each not in into_model
     ]
 
 
-def _is_layer(value: Value) -> bool:
-    return any(parent.leaf and parent.leaf.is_parameter for parent in value.parents)
+def _constants_after_the_model(loss: Value) -> list[Value]:
+    def is_after_the_model(value: Value, parent: Value) -> bool:
+        return parent.tracked and not parameters_used_by(value) and not value.call
+
+    found = []
+    for value in ancestry([loss], is_after_the_model):
+        is_newton_step = "solve" in value.op  # That rightly holds its matrix constant.
+        if not is_newton_step and not parameters_used_by(value):
+            found += [parent for parent in value.parents if not parent.tracked and not parent.scalar]
+    return found
 
 
-def _at_input(gradient: Value) -> bool:
-    return gradient.derivative is not None and gradient.derivative.of_leaves
+def _is_of_an_input(gradient: Value) -> bool:
+    derivative = gradient.derivative
+    return derivative is not None and derivative.of_leaves and not derivative.of_parameters
 
-
-_DELIBERATE = frozenset({"detach", "data", "sign"})
 
 CAUSE = Cause(
     "missing-create-graph",

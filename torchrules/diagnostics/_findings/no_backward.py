@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate_stack
+from torchrules.diagnostics._findings._writing.cause import Cause
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import user_site
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -17,10 +16,7 @@ def check(case: Case) -> Iterator[Finding]:
             "the script ended without differentiating anything, so there was nothing to check",
             "run the doctor on code that calls backward(), torch.autograd.grad or a torch.func transform",
             None,
-            *(
-                locate(user_site(optimizer.born), "an optimizer is made here")
-                for optimizer in run.optimizers[:1]
-            ),
+            locate_stack(run.optimizers[0].born, "an optimizer is made here") if run.optimizers else None,
             severity="warning",
         )
 

@@ -2,35 +2,44 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import op_name
 from torchrules.diagnostics._model import Finding
+
+_COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "greater", "less"})
+_CHOICES = frozenset({"max", "min", "topk", "sort", "multinomial"})
+_CASTS = frozenset({"long", "int", "short", "char", "byte", "bool", "to", "type", "type_as"})
 
 
 def check(case: Case) -> Iterator[Finding]:
-    crash, value = case.run.crash, case.fatal.unimplemented if case.fatal else None
-    if crash is not None and value is not None and "not implemented" in crash.message:
+    value = case.fatal.unimplemented if case.fatal else None
+    if value is not None and case.crashed_with("not implemented"):
         yield CAUSE.finding(
             [],
-            f"torch has no derivative for {value.op.strip('_')}",
+            f"torch has no derivative for {op_name(value)}",
             "detach its input if no gradient is wanted there, or give it a derivative with a torchrules.Rule",
             locate(value.site, "backward stops at this op"),
         )
 
 
 def blame(cut: Cut) -> Blame:
-    op = cut.value.op.strip("_")
-    if op in ("gt", "ge", "lt", "le", "eq", "ne", "greater", "less"):
+    op = op_name(cut.value)
+    note = f"{op} has no derivative"
+    if op in _COMPARISONS:
+        note = "a comparison has no derivative"
         hint = "use a smooth step, such as torch.sigmoid(k * (a - b)), or a Rule with a surrogate derivative"
-    elif op.startswith("arg") or op in ("max", "min", "topk", "sort", "multinomial"):
+    elif op.startswith("arg") or op in _CHOICES:
         hint = "compute the loss from the scores or their softmax, or use F.gumbel_softmax(..., hard=True)"
-    elif not cut.value.floating:
-        hint = "stay in floating point; to round, use x + (x.round() - x).detach() or a surrogate Rule"
-    else:
+    elif cut.value.floating:
+        note += " for this argument"
         hint = f"{op} takes this argument as a plain number: write the formula with tensor arithmetic instead"
-    note = f"{op} has no derivative" + (" for this argument" if cut.value.floating else "")
+    else:
+        note = "a cast out of floating point has no derivative" if op in _CASTS else note
+        hint = "stay in floating point; to round, use x + (x.round() - x).detach() or a surrogate Rule"
     return Blame(locate(cut.site, note), hint)
 
 

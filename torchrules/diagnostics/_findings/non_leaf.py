@@ -2,26 +2,32 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import leaves_behind
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
 from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Value
 
 
 def check(case: Case) -> Iterator[Finding]:
     for read, (value, name) in case.run.non_leaf_reads.items():
         case.claimed.update(leaf for leaf in leaves_behind(value) if not leaf.optimizers)
-        is_update = any(parent.gradient_of for parent in value.parents)
         yield CAUSE.finding(
             [name] if name else [],
             f"{name or 'the tensor'} is not a leaf, so its .grad is None",
-            "update it in place, under torch.no_grad()"
-            if is_update
-            else "apply requires_grad_() last, after any cast or scaling; for an intermediate value call retain_grad()",
+            _hint(value),
             locate(value.site or read, "this makes a new tensor, which is not a leaf"),
             locate(read, "its .grad is read here"),
         )
+
+
+def _hint(value: Value) -> str:
+    if any(parent.gradient_of for parent in value.parents):
+        return "update it in place, under torch.no_grad()"
+    return (
+        "apply requires_grad_() last, after any cast or scaling; for an intermediate value call retain_grad()"
+    )
 
 
 CAUSE = Cause(

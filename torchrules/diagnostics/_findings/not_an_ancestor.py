@@ -2,44 +2,52 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import ancestry
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import leaf_names
+from torchrules.diagnostics._findings._analysis.ancestry import ancestry, leaves_used_by, parameters_used_by
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate, locate_stack
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import leaf_names
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Leaf, Pass, user_site
+from torchrules.diagnostics._record.facts import Leaf, Pass, Value, user_site
+
+#: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.
+_TRANSFORM_DEPTH = 4
+_ASKED = "its gradient is asked for here"
 
 
 def check(case: Case) -> Iterator[Finding]:
     for during in case.passes:
         unanswered = {
-            v: leaf for v, leaf in during.asked.items() if not leaf.receipts and v not in during.reached
+            value: leaf
+            for value, leaf in during.asked.items()
+            if not leaf.receipts and value not in during.reached
         }
         if not unanswered:
             continue
-        if any("_functorch" in site.code.co_filename for site in during.stack[:4]):
+        if any("_functorch" in site.code.co_filename for site in during.stack[:_TRANSFORM_DEPTH]):
             yield from _ignored_parameters(list(unanswered.values()), during, case)
+        else:
+            yield from _wrong_inputs(unanswered, during, case)
+
+
+def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, case: Case) -> Iterator[Finding]:
+    used = set(case.history(during).values)
+    gave_nothing = during.failed or not during.received
+    for value, leaf in unanswered.items():
+        if value in used or leaf in case.claimed or leaf.is_parameter:
             continue
-        used = set(case.history(during).values)
-        for value, leaf in unanswered.items():
-            if value in used or leaf in case.claimed or leaf.is_parameter:
-                continue
-            # A slice or copy of the real input, or one that began to require grad too late.
-            sibling = not used.isdisjoint(ancestry([value]))
-            too_late = value.serial > max(root.serial for root in during.roots) or not value.used
-            if sibling or (too_late and (during.failed or not during.received)):
-                case.claimed.add(leaf)
-                name = leaf.name or "this input"
-                yield CAUSE.finding(
-                    [leaf.name] if leaf.name else [],
-                    f"the output was not computed from {name}, so autograd.grad has no gradient for it",
-                    "compute the output from this very tensor, or ask for the original and index the result",
-                    locate(
-                        value.site or user_site(during.stack), "the output does not depend on this tensor"
-                    ),
-                    locate(user_site(during.stack), "its gradient is asked for here"),
-                )
+        is_slice_or_copy = not used.isdisjoint(ancestry([value]))
+        required_grad_too_late = not value.used or value.serial > max(root.serial for root in during.roots)
+        if is_slice_or_copy or (required_grad_too_late and gave_nothing):
+            case.claimed.add(leaf)
+            name = f"`{leaf.name}`" if leaf.name else "this input"
+            yield CAUSE.finding(
+                [leaf.name] if leaf.name else [],
+                f"the output was not computed from {name}, so autograd.grad has no gradient for it",
+                "compute the output from this very tensor, or ask for the original and index the result",
+                locate(value.site or user_site(during.stack), "the output does not depend on this tensor"),
+                locate_stack(during.stack, _ASKED),
+            )
 
 
 def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator[Finding]:
@@ -48,18 +56,15 @@ def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator
     if during.received or not case.claimed.isdisjoint(asked) or any(value.derivative for value in values):
         return
     shapes = {leaf.shape for leaf in asked}
-    users = [
-        v for v in values if any(p.leaf and p.leaf.is_parameter and p.leaf.shape in shapes for p in v.parents)
-    ]
-    own = {parent.leaf.shape for value in users for parent in value.parents if parent.leaf}
-    if users and own == shapes:
+    layers = [value for value in values if any(leaf.shape in shapes for leaf in parameters_used_by(value))]
+    if shapes == {leaf.shape for layer in layers for leaf in leaves_used_by(layer)}:
         case.claimed.update(asked)
         yield CAUSE.finding(
             leaf_names(asked),
             "the function uses the module's own parameters and not its argument, so every gradient is zero",
             "call the module as torch.func.functional_call(module, parameters, inputs)",
-            locate(users[0].site, "this does not use the argument"),
-            locate(user_site(during.stack), "its gradient is asked for here"),
+            locate(layers[0].site, "this does not use the argument"),
+            locate_stack(during.stack, _ASKED),
         )
 
 

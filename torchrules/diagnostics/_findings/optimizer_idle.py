@@ -3,121 +3,113 @@
 import ast
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import (
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate, locate_node, locate_stack
+from torchrules.diagnostics._findings._source.syntax import (
     Function,
-    ancestors,
+    attributes_in,
     definition_of,
-    locate,
-    locate_node,
+    function_around,
+    last_name,
     tree_of,
+    variables_in,
 )
-from torchrules.diagnostics._findings._shared.wording import leaf_names, optimizer_name, phrase
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import leaf_names, optimizer_name, say, step_name
+from torchrules.diagnostics._findings._writing.places import cleared_at, steps_at
 from torchrules.diagnostics._model import Finding, Location
-from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, user_site, user_sites
+from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, Run, user_sites
 
-_STEPS_WITHOUT_RATE = 8
+#: Passes or steps that may go by with no update, in a warm-up or while gradients accumulate.
+_PATIENCE = 8
+#: With several optimizers, one may sit out this many rounds, as a generator does while its critic trains.
+_TURNS_TO_WAIT = 12
+#: A pause counts once it is this many times the optimizer's longest.
+_PAUSE_FACTOR = 3
 
 
 def check(case: Case) -> Iterator[Finding]:
     yield from _without_rate(case)
-    run = case.run
-    for optimizer in run.optimizers:
-        if optimizer.scaler_steps:
-            continue
-        waiting = [
-            leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.last_receipt > optimizer.last_step_after
-        ]
-        leaves = (
-            _stopped(optimizer, waiting, case)
-            if optimizer.steps
-            else _never_started(optimizer, waiting, case)
-        )
-        if not leaves:
-            continue
-        case.claimed.update(leaves)
-        name = optimizer_name(optimizer)
-        made = locate(user_site(optimizer.born), "this optimizer does not step")
-        cleared = (
-            locate(optimizer.cleared.site, "its gradients are cleared here") if optimizer.cleared else None
-        )
-        state = (
-            f"has not stepped since backward pass {optimizer.last_step_after}"
-            if optimizer.steps
-            else "never steps"
-        )
-        yield CAUSE.finding(
-            leaf_names(leaves),
-            f"{phrase(leaves, 'is not updated', 'are not updated')}: {name} {state}",
-            f"call {optimizer.name or 'optimizer'}.step() after backward, in every process",
-            locate(optimizer.step_site, "this is no longer reached")
-            or _written_step(optimizer, case)
-            or made
-            or cleared,
-            made,
-            cleared,
-            evidence=[f"after {run.backward_passes} backward passes"],
-        )
+    for optimizer in case.run.optimizers:
+        if not optimizer.scaler_steps and (leaves := _left_waiting(optimizer, case)):
+            case.claimed.update(leaves)
+            yield _not_stepping(optimizer, leaves, case)
 
 
-def _never_started(optimizer: OptimizerFacts, waiting: list[Leaf], case: Case) -> list[Leaf]:
-    discards = len(optimizer.recent_discards)
-    if case.run.cut_short and (discards < 2 or (len(case.run.optimizers) > 1 and discards < 12)):
-        return []
-    enough = 2 if discards else 3
-    still = (
-        leaf
-        for leaf in waiting
-        if leaf.last_change is None and (leaf.comparisons or not case.run.compiled_calls)
+def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> Finding:
+    made, cleared = locate_stack(optimizer.born, "this optimizer does not step"), cleared_at(optimizer)
+    step = locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, case)
+    state = (
+        f"has not run since backward pass {optimizer.last_step_after}" if optimizer.steps else "never runs"
     )
+    return CAUSE.finding(
+        leaf_names(leaves),
+        f"{say(leaves, 'is not updated')}: {step_name(optimizer)} {state}",
+        f"call {optimizer.name or 'optimizer'}.step() after backward, in every process",
+        step or made or cleared,
+        made,
+        cleared,
+        evidence=[f"seen after {case.run.backward_passes} backward passes"],
+    )
+
+
+def _left_waiting(optimizer: OptimizerFacts, case: Case) -> list[Leaf]:
+    waiting = [
+        leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.last_receipt > optimizer.last_step_after
+    ]
+    if optimizer.steps:
+        return waiting if _has_stopped(optimizer, case.run) else []
+    # Gradients that were cleared show that a step was due. Without that, they may be accumulating.
+    discards = len(optimizer.recent_discards)
+    enough_discards = _TURNS_TO_WAIT if len(case.run.optimizers) > 1 else 2
+    if case.run.cut_short and discards < enough_discards:
+        return []
+    enough_gradients = 2 if discards else 3
     return [
-        leaf
-        for leaf in still
-        if leaf.receipts >= enough and not any(other.steps for other in leaf.optimizers)
+        leaf for leaf in waiting if leaf.receipts >= enough_gradients and _nothing_updates(leaf, case.run)
     ]
 
 
-def _stopped(optimizer: OptimizerFacts, waiting: list[Leaf], case: Case) -> list[Leaf]:
-    """Training goes on at the same line, and nothing is updated any more."""
-    pause = case.run.backward_passes - max(other.last_step_after for other in case.run.optimizers)
-    same_line = any(stack in optimizer.applied for stack in optimizer.recent_discards)
-    explains = any(leaf.grad_read and not leaf.optimizers for leaf in case.run.leaves)  # As saliency does.
+def _nothing_updates(leaf: Leaf, run: Run) -> bool:
+    change_would_show = leaf.comparisons > 0 or not run.compiled_calls
     return (
-        waiting
-        if same_line
-        and not explains
-        and pause > max(8, 3 * optimizer.longest_pause)
-        and not case.run.compiled_calls
-        else []
+        change_would_show and leaf.last_change is None and not any(other.steps for other in leaf.optimizers)
     )
+
+
+def _has_stopped(optimizer: OptimizerFacts, run: Run) -> bool:
+    """Training goes on at the same line, and nothing is updated any more."""
+    takes_saliency = any(leaf.grad_read and not leaf.optimizers for leaf in run.leaves)
+    if takes_saliency or run.compiled_calls:
+        return False
+    pause = run.backward_passes - max(other.last_step_after for other in run.optimizers)
+    same_line = any(stack in optimizer.applied for stack in optimizer.recent_discards)
+    return same_line and pause > max(_PATIENCE, _PAUSE_FACTOR * optimizer.longest_pause)
 
 
 def _written_step(optimizer: OptimizerFacts, case: Case) -> Location | None:
     """A `.step` in the source that never ran: under a condition, or without its parentheses."""
-    short = (optimizer.name or "").rpartition(".")[2]
-    ran = {other.step_site.line for other in case.run.optimizers if other.step_site}
+    if not optimizer.name:
+        return None
+    variable = optimizer.name.rpartition(".")[2]
+    stepped = (other.step_site for other in case.run.optimizers if other.step_site)
+    ran = {(site.code.co_filename, site.line) for site in stepped}
     training = {site.code for during in case.run.passes for site in user_sites(during.stack)}
-    running = {definition_of(code) for code in training}
-    for file in {code.co_filename for code in training}:
-        tree = tree_of(file)
-        for node in ast.walk(tree) if tree and short else ():
-            if isinstance(node, ast.Attribute) and node.attr == "step" and node.lineno not in ran:
-                owner = getattr(node.value, "id", None) or getattr(node.value, "attr", None)
-                if owner == short and not _is_anothers_local(node.value, running):
-                    return locate_node(file, node, "this is never called")
+    running = set(map(definition_of, training))
+    for file in sorted({code.co_filename for code in training}):
+        for node in attributes_in(tree_of(file), "step"):
+            is_ours = last_name(node.value) == variable and not _is_anothers_local(node.value, running)
+            if is_ours and (file, node.lineno) not in ran:
+                return locate_node(file, node, "this is never called")
     return None
 
 
 def _is_anothers_local(name: ast.AST, running: set[Function | None]) -> bool:
     """A function that takes no part in this training may have its own optimizer of the same name."""
-    function = next((node for node in ancestors(name) if isinstance(node, Function)), None)
+    function = function_around(name)
     if not isinstance(name, ast.Name) or function is None or function in running:
         return False
-    return any(
-        isinstance(node, ast.Name) and node.id == name.id and isinstance(node.ctx, ast.Store)
-        for node in ast.walk(function)
-    )
+    return name.id in variables_in(function, ast.Store)
 
 
 def _without_rate(case: Case) -> Iterator[Finding]:
@@ -127,16 +119,15 @@ def _without_rate(case: Case) -> Iterator[Finding]:
         return
     for optimizer in stepping:
         leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.applied]
-        if leaves and optimizer.steps >= _STEPS_WITHOUT_RATE:
+        if leaves and optimizer.steps >= _PATIENCE:
             yield CAUSE.finding(
                 leaf_names(leaves),
-                f"{phrase(leaves, 'is not updated', 'are not updated')}: "
-                f"{optimizer_name(optimizer)} has a learning rate of zero",
+                f"{say(leaves, 'is not updated')}: {optimizer_name(optimizer)} has a learning rate of zero",
                 "check lr, and that a scheduler which starts at zero is stepped",
-                locate(user_site(optimizer.born), "this optimizer changes nothing"),
-                locate(optimizer.step_site, "it steps here"),
+                locate_stack(optimizer.born, "this optimizer changes nothing"),
+                steps_at(optimizer),
                 severity="warning",
-                evidence=[f"in {optimizer.steps} of {optimizer.steps} optimizer steps"],
+                evidence=[f"seen in {optimizer.steps} of {optimizer.steps} optimizer steps"],
             )
 
 

@@ -1,8 +1,9 @@
 """A new tensor was constructed from the values of others."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
 
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
 

@@ -4,19 +4,28 @@ import ast
 import re
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import expression_at, locate
-from torchrules.diagnostics._findings._shared.wording import defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import expression_at, last_name, nodes_in
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import defined_at
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import RuleFacts
+from torchrules.diagnostics._record.facts import Site
+
+#: Once is normal: Dynamo compiles a second time to make a number dynamic.
+_ENOUGH_RECOMPILES = 2
+_GUARDS_ON_TENSORS = re.compile("size mismatch|stride mismatch|GLOBAL_STATE|requires_grad|dtype mismatch")
 
 
 def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
-        reasons = [reason for reason in rule.recompile_reasons if _concerns(rule, reason)]
-        if rule.retraced is not None and len(reasons) >= 2:
-            site, times, _ = rule.retraced
+        if rule.retraced is None:
+            continue
+        site, times, _ = rule.retraced
+        names = {rule.name, *_names_in_calls(site)}
+        guards = [reason.partition("#")[0] for reason in rule.recompile_reasons]
+        own = [guard for guard in guards if _is_about(names, guard)]
+        if len(own) >= _ENOUGH_RECOMPILES:
             yield CAUSE.finding(
                 [rule.name],
                 f"{rule.name} keeps recompiling the graph ({times} times)",
@@ -24,23 +33,19 @@ def check(case: Case) -> Iterator[Finding]:
                 locate(site, "compiled again for each new value"),
                 defined_at(rule),
                 severity="warning",
-                evidence=[f"Dynamo's guard: {reasons[-1].splitlines()[0].partition('#')[0].strip()}"],
+                evidence=[f"Dynamo's guard: {own[-1].splitlines()[0].strip()}"],
             )
 
 
-def _concerns(rule: RuleFacts, reason: str) -> bool:
+def _names_in_calls(site: Site | None) -> set[str]:
+    statement = expression_at(site) if site else None
+    calls = [node for node in nodes_in(statement) if isinstance(node, ast.Call)]
+    return {last_name(node) for call in calls for node in ast.walk(call)} - {"self"}
+
+
+def _is_about(names: set[str], guard: str) -> bool:
     """Whether the guard that failed is on the rule itself or on one of its arguments, and not on a shape."""
-    guard = reason.partition("#")[0]
-    if re.search(r"size mismatch|stride mismatch|GLOBAL_STATE|requires_grad|dtype mismatch", guard):
-        return False
-    call = expression_at(rule.retraced[0]) if rule.retraced and rule.retraced[0] else None
-    applies = [node for node in ast.walk(call) if isinstance(node, ast.Call)] if call else []
-    names = {
-        getattr(node, "id", None) or getattr(node, "attr", None)
-        for each in applies
-        for node in ast.walk(each)
-    }
-    return not (names - {"self", None} | {rule.name}).isdisjoint(re.findall(r"\w+", guard))
+    return not _GUARDS_ON_TENSORS.search(guard) and not names.isdisjoint(re.findall(r"\w+", guard))
 
 
 CAUSE = Cause(

@@ -1,8 +1,9 @@
 """A reentrant checkpoint was given nothing that requires grad."""
 
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.history import Cut
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -10,17 +11,15 @@ def blame(cut: Cut) -> Blame | None:
     if call is None or call.rule.name != "CheckpointFunction" or call.grad_off:
         return None
     if cut.value.tracked:
+        note = "the gradient is lost inside this checkpoint"
         hint = "pass use_reentrant=False, under which the doctor can also see inside the checkpoint"
-        return Blame(locate(cut.site, "the gradient is lost inside this checkpoint"), hint)
-    if any(value and value.tracked for value in call.inputs):
+    elif any(value and value.tracked for value in call.inputs):
+        note = "a reentrant checkpoint does not follow results inside a container"
         hint = "pass use_reentrant=False, or return the tensors in a flat tuple"
-        return Blame(
-            locate(cut.site, "a reentrant checkpoint does not follow results inside a container"), hint
-        )
-    return Blame(
-        locate(cut.site, "no input of the checkpoint requires grad, so it makes no graph"),
-        "pass use_reentrant=False, or make an input require grad",
-    )
+    else:
+        note = "no input of the checkpoint requires grad, so it makes no graph"
+        hint = "pass use_reentrant=False, or make an input require grad"
+    return Blame(locate(cut.site, note), hint)
 
 
 CAUSE = Cause(

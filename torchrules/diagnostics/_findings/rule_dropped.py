@@ -2,52 +2,55 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import backward_ran_at, defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.rules import rules_fired_in
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, RuleFacts
 
+_TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export", "fx": "torch.fx"}
 _HINTS = {
     "compile": "write {0} as a torchrules.Rule, or do not compile the torch.func call",
     "export": "train the eager module and export afterwards, or write {0} as a torchrules.Rule, which export keeps",
     "fx": "wrap the call in a function that is registered with torch.fx.wrap, or train the eager module",
 }
-_TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export", "fx": "torch.fx"}
 
 
 def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
-        during = _training_a_program(case, rule) if rule.dropped else None
+        if not rule.dropped or not rule.has_derivative:
+            continue
+        during = _pass_through_a_program(rule, case)
+        # An exported or traced program does no harm unless it is trained afterwards.
         harmful = [
             each for each in rule.dropped if each.tool == "compile" or (during and each.epoch < during.index)
         ]
-        if not harmful or not rule.has_derivative:
+        if not harmful:
             continue
-        tool, applied, traced = harmful[-1].tool, harmful[-1].applied, harmful[-1].traced
-        case.claimed.update(
-            [rule, *(leaf for leaf in case.run.leaves if leaf.zero_streak or leaf in case.starved)]
-        )
-        call = locate(applied, "only the forward of this call is in the graph")
-        tracing = locate(traced, "traced here")
+        case.claimed.add(rule)
+        case.claim_victims(case.run.leaves)
+        dropping = harmful[-1]
+        call = locate(dropping.applied, "only the forward of this call is in the graph")
+        tracing = locate(dropping.traced, "traced here")
+        preferred = call if dropping.tool == "compile" else tracing
         yield CAUSE.finding(
             [rule.name],
-            f"{_TOOLS[tool]} drops {rule.name}'s backward and differentiates its forward instead",
-            _HINTS[tool].format(rule.name),
-            (call or tracing) if tool == "compile" else (tracing or call),
+            f"{_TOOLS[dropping.tool]} drops {rule.name}'s backward and differentiates its forward instead",
+            _HINTS[dropping.tool].format(rule.name),
+            preferred or call or tracing,
             call,
             defined_at(rule),
             backward_ran_at(during) if during else tracing,
         )
 
 
-def _training_a_program(case: Case, rule: RuleFacts) -> Pass | None:
+def _pass_through_a_program(rule: RuleFacts, case: Case) -> Pass | None:
+    """One in which the rule's derivative did not run."""
     for during in case.passes:
-        through_program = any(
-            value.module and value.module.is_program for value in case.history(during).values if value.tracked
-        )
-        if through_program and not any(value.call and value.call.rule is rule for value in during.reached):
+        modules = (value.module for value in case.history(during).values if value.tracked and value.module)
+        if any(module.is_program for module in modules) and rule not in rules_fired_in(during):
             return during
     return None
 

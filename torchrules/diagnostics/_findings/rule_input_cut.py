@@ -2,30 +2,28 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.cuts import applied_at, cut_finding, idle_call, idle_rule_cuts
-from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.rules import idle_call_among, is_recorded
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cuts import cut_finding
+from torchrules.diagnostics._findings._writing.rule_cuts import blame_for_call, stopped_calls
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import RuleCall
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for cut in case.cuts:
-        call = idle_call(cut.lost_stretch()[1:], cut)
-        if call and not cut.value.call and case.unclaimed(cut.leaves) and not cut.value.grad_off:
-            yield _finding(case, call, cut)
-    for call, cut in idle_rule_cuts(case):
-        if not cut.value.call and not call.grad_off and not any(output.tracked for output in call.outputs):
-            yield _finding(case, call, cut)
+    for call, cut in stopped_calls(case, _call_after, _has_constant_inputs):
+        blame = blame_for_call(case, call, cut, "its input here has no graph")
+        yield cut_finding(case, CAUSE, blame, cut, call.rule)
 
 
-def _finding(case: Case, call: RuleCall, cut: Cut) -> Finding:
-    case.claimed.update(cut.leaves)
-    _, blame = case.blame(cut)
-    blame.message = f"{call.rule.name}'s derivative does not run for this call: its input has no graph"
-    blame.related.insert(0, applied_at(call))
-    return cut_finding(case, CAUSE, blame, cut, call.rule)
+def _call_after(cut: Cut) -> RuleCall | None:
+    return None if cut.value.call or cut.value.grad_off else idle_call_among(cut.lost_stretch()[1:], cut)
+
+
+def _has_constant_inputs(call: RuleCall, cut: Cut) -> bool:
+    return not (cut.value.call or call.grad_off or is_recorded(call))
 
 
 CAUSE = Cause(

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.cuts import cut_finding, idle_rule_cuts
-from torchrules.diagnostics._findings._shared.history import Cut, leaves_behind
-from torchrules.diagnostics._findings._shared.source import locate
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.rule_cuts import findings_without_starvation
 from torchrules.diagnostics._model import Finding
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for _, cut in idle_rule_cuts(case):
-        found = blame(cut)
-        if found and not any(leaf in case.starved for leaf in leaves_behind(cut.source)):
-            yield cut_finding(case, CAUSE, found, cut)
+    return findings_without_starvation(case, CAUSE)
 
 
 def blame(cut: Cut) -> Blame | None:

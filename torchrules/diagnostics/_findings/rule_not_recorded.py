@@ -2,32 +2,28 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.cuts import applied_at, cut_finding, idle_call, idle_rule_cuts
-from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.leaves import is_in_eval_mode
+from torchrules.diagnostics._findings._analysis.rules import idle_call_among
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cuts import cut_finding
+from torchrules.diagnostics._findings._writing.rule_cuts import blame_for_call, stopped_calls
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import RuleCall
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for cut in case.cuts:
-        call = idle_call(cut.lost_stretch(), cut) if cut.value.grad_off else None
-        if call and call.grad_off and case.unclaimed(cut.leaves):
-            yield _finding(case, call, cut)
-    for call, cut in idle_rule_cuts(case):
-        if call.grad_off:
-            yield _finding(case, call, cut)
+    for call, cut in stopped_calls(case, _call_in_the_block, lambda call, _: call.grad_off is not None):
+        blame = blame_for_call(case, call, cut, "it is applied with grad mode off")
+        if not all(map(is_in_eval_mode, cut.leaves)):
+            blame.excuse = None  # Nobody writes a derivative for a part that is meant to be frozen.
+        yield cut_finding(case, CAUSE, blame, cut, call.rule)
 
 
-def _finding(case: Case, call: RuleCall, cut: Cut) -> Finding:
-    case.claimed.update(cut.leaves)
-    _, blame = case.blame(cut)
-    blame.message = f"{call.rule.name}'s derivative does not run: it is applied with grad mode off"
-    blame.related.insert(0, applied_at(call))
-    if any(leaf.owner is None or leaf.owner.training for leaf in cut.leaves):
-        blame.excuse = None  # Nobody writes a derivative for a part that is meant to be frozen.
-    return cut_finding(case, CAUSE, blame, cut, call.rule)
+def _call_in_the_block(cut: Cut) -> RuleCall | None:
+    call = idle_call_among(cut.lost_stretch(), cut) if cut.value.grad_off else None
+    return call if call and call.grad_off else None
 
 
 CAUSE = Cause(

@@ -1,65 +1,48 @@
 """A rule's result cannot carry a gradient."""
 
-import ast
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.cuts import applied_at, cut_finding, idle_rule_cuts
-from torchrules.diagnostics._findings._shared.history import Cut, leaves_behind
-from torchrules.diagnostics._findings._shared.source import (
-    ancestors,
-    definition_of,
-    locate_node,
-    locate_return,
-)
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.rules import custom_call
+from torchrules.diagnostics._findings._source.locations import locate_node, locate_return
+from torchrules.diagnostics._findings._source.syntax import attributes_in, definition_of, parent_of
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import applied_at
+from torchrules.diagnostics._findings._writing.rule_cuts import findings_without_starvation
 from torchrules.diagnostics._model import Finding, Location
 from torchrules.diagnostics._record.facts import RuleFacts
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for _, cut in idle_rule_cuts(case):
-        found = blame(cut)
-        if found and not any(leaf in case.starved for leaf in leaves_behind(cut.source)):
-            yield cut_finding(case, CAUSE, found, cut)
+    return findings_without_starvation(case, CAUSE)
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = cut.value.call
-    if (
-        call is None
-        or cut.value.tracked
-        or call.grad_off
-        or cut.source not in call.inputs
-        or call.rule.whose == "torch"
-    ):
+    call = custom_call(cut.value)
+    if call is None or cut.value.tracked or call.grad_off or cut.source not in call.inputs:
         return None
-    rule = call.rule
-    if not cut.value.floating:
-        place = (
-            locate_return(rule.methods["forward"], "this is not a floating-point tensor")
-            if rule.whose == "user"
-            else None
-        )
+    rule, applied = call.rule, applied_at(call)
+    if cut.value.floating:
+        place, message = _marking(rule), f"{rule.name}'s output is marked non-differentiable"
+        hint = "mark only the outputs that have no derivative, such as indices and masks"
+    else:
+        place, message = _integer_result(rule), f"{rule.name} returns integers or booleans"
         hint = "return the same values in a floating-point dtype, and cast them later if need be"
-        return Blame(
-            place or applied_at(call),
-            hint,
-            [applied_at(call)],
-            message=f"{rule.name} returns integers or booleans",
-        )
-    hint = "mark only the outputs that have no derivative, such as indices and masks"
-    message = f"{rule.name}'s output is marked non-differentiable"
-    return Blame(_marking(rule) or applied_at(call), hint, [applied_at(call)], message=message)
+    return Blame(place if place and rule.whose == "user" else applied, hint, [applied], message)
 
 
 def _marking(rule: RuleFacts) -> Location | None:
-    for code in rule.methods.values() if rule.whose == "user" else ():
-        function = definition_of(code)
-        for node in ast.walk(function) if function else ():
-            if isinstance(node, ast.Attribute) and node.attr == "mark_non_differentiable":
-                return locate_node(code.co_filename, next(ancestors(node)), "marked here")
+    for code in rule.methods.values():
+        if marks := attributes_in(definition_of(code), "mark_non_differentiable"):
+            return locate_node(code.co_filename, parent_of(marks[0]), "marked here")
     return None
+
+
+def _integer_result(rule: RuleFacts) -> Location | None:
+    forward = rule.methods.get("forward")
+    return locate_return(forward, "this is not a floating-point tensor") if forward else None
 
 
 CAUSE = Cause(

@@ -2,30 +2,24 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.cuts import applied_at, cut_finding, idle_call, idle_rule_cuts
-from torchrules.diagnostics._findings._shared.history import Cut
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.rules import idle_call_among, is_recorded
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cuts import cut_finding
+from torchrules.diagnostics._findings._writing.rule_cuts import blame_for_call, stopped_calls
 from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import RuleCall
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for cut in case.cuts:
-        call = idle_call(cut.behind, cut)
-        if call and not cut.value.call and not cut.value.derivative and case.unclaimed(cut.leaves):
-            yield _finding(case, call, cut)
-    for call, cut in idle_rule_cuts(case):
-        if any(output.tracked for output in call.outputs):
-            yield _finding(case, call, cut)
+    for call, cut in stopped_calls(case, _call_before, lambda call, _: is_recorded(call)):
+        blame = blame_for_call(case, call, cut, "its output is cut from the loss")
+        yield cut_finding(case, CAUSE, blame, cut, call.rule)
 
 
-def _finding(case: Case, call: RuleCall, cut: Cut) -> Finding:
-    case.claimed.update(cut.leaves)
-    _, blame = case.blame(cut)
-    blame.message = f"{call.rule.name}'s derivative does not run: its output is cut from the loss"
-    blame.related.insert(0, applied_at(call))
-    return cut_finding(case, CAUSE, blame, cut, call.rule)
+def _call_before(cut: Cut) -> RuleCall | None:
+    return None if cut.value.call or cut.value.derivative else idle_call_among(cut.behind, cut)
 
 
 CAUSE = Cause(

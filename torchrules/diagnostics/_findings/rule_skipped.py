@@ -2,70 +2,68 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.attributes import attribute_uses
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Blame, Cause
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import defined_at, listing, module_name
+from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_used_by
+from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.attributes import locate_assignment, may_be_read
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.grouping import group_by, group_by_blame
+from torchrules.diagnostics._findings._writing.names import listing, module_name
+from torchrules.diagnostics._findings._writing.places import defined_at
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import ModuleFacts, RuleFacts, Value
+from torchrules.diagnostics._record.facts import Mention, ModuleFacts, Value
 
 
 def check(case: Case) -> Iterator[Finding]:
     if not case.passes or case.run.compiled_calls:
         return
-    groups: dict[tuple[RuleFacts, int | None], list[tuple[ModuleFacts, Blame]]] = {}
-    for module in case.run.modules:
-        blame = module.mention and _skipped(module, case)
-        if module.mention and blame:
-            groups.setdefault(
-                (module.mention.rule, blame.location.line if blame.location else None), []
-            ).append((module, blame))
-    for (rule, _), group in groups.items():
-        module, blame = group[0]
-        names = [module_name(each) for each, _ in group]
-        case.claimed.add(rule)
-        yield CAUSE.finding(
-            [rule.name, *names],
-            f"{rule.name} is not applied in {listing(names)}: {blame.message}",
-            blame.hint,
-            blame.location,
-            defined_at(rule),
-            locate(module.mention.site, "the rule would be applied here") if module.mention else None,
-            *blame.related,
-            severity="note" if blame.excuse and rule is not case.question.rule else "warning",
-            evidence=[blame.excuse],
-        )
+    mentions = {module: module.mention for module in case.run.modules if module.mention}
+    for rule, modules in group_by(mentions, lambda module: mentions[module].rule).items():
+        for blame, skipped in group_by_blame(modules, lambda module: _blame(module, mentions[module], case)):
+            names = list(map(module_name, skipped))
+            case.claimed.add(rule)
+            yield CAUSE.finding(
+                [rule.name, *names],
+                f"{rule.name} is not applied in {listing(names)}: {blame.message}",
+                blame.hint,
+                blame.location,
+                defined_at(rule),
+                locate(mentions[skipped[0]].site, "the rule would be applied here"),
+                *blame.related,
+                severity="note" if blame.excuse and rule is not case.question.rule else "warning",
+                evidence=[blame.excuse],
+            )
 
 
-def _skipped(module: ModuleFacts, case: Case) -> Blame | None:
-    mention = module.mention
-    if mention is None or module.calls is None:
-        return None
+def _blame(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
+    if module.calls is None:
+        return None  # Its calls cannot be seen.
     if mention.in_hook and module.direct_call and not module.calls:
         place = locate(module.direct_call, "calling forward skips the module's hooks")
         return Blame(place, "call the module itself, as in module(x)", message="its hooks do not run")
-    if module.fused_at is not None:
+    if module.fused_at and module.calls:
         hint = "call torch.backends.mha.set_fastpath_enabled(False), or apply the rule as a parametrization"
         place = locate(module.fused_at, "in evaluation this takes torch's fused path")
-        return (
-            Blame(place, hint, message="the fused path reads its weights without calling it")
-            if module.calls
-            else None
-        )
-    if module.calls or module.ran_directly or module.parent is None:
+        return Blame(place, hint, message="the fused path reads its weights without calling it")
+    if module.fused_at or module.calls or module.ran_directly or module.parent is None:
         return None
+    if module.leaves:
+        return _only_read(module, mention, case)
+    return _never_called(module, module.parent, case) if mention.rule.counts.forward == 0 else None
+
+
+def _only_read(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
     reader = _reader(module, case)
-    if reader is not None:
-        by_torch = reader.module is not None and reader.module.whose != "user"
-        read = locate(reader.site, "its parameters are used here without a call")
-        hint = "call the module, or apply the rule with torch.nn.utils.parametrize so that every read goes through it"
-        place = locate(mention.site, "this never runs") if by_torch and mention.site.whose == "user" else read
-        return Blame(place, hint, [read], message="its parameters are read, but it is never called")
-    return (
-        _never_called(module, module.parent, case)
-        if not module.leaves and mention.rule.counts.forward == 0
-        else None
+    if reader is None:
+        return None
+    read = locate(reader.site, "its parameters are used here without a call")
+    by_a_library = reader.module is not None and reader.module.whose != "user"
+    return Blame(
+        locate(mention.site, "this never runs") if by_a_library and mention.site.whose == "user" else read,
+        "call the module, or apply the rule with torch.nn.utils.parametrize so that every read goes through it",
+        [read],
+        message="its parameters are read, but it is never called",
     )
 
 
@@ -75,9 +73,10 @@ def _reader(module: ModuleFacts, case: Case) -> Value | None:
     if not any(leaf.receipts for leaf in own):
         return None
     for during in case.passes:
-        users = [v for v in during.reached if any(parent.leaf in own for parent in v.parents)]
-        if users and not any(v.call or (v.module and not own.isdisjoint(v.module.leaves)) for v in users):
-            return min(users, key=lambda value: value.serial)
+        users = [value for value in during.reached if not own.isdisjoint(leaves_used_by(value))]
+        is_shared = any(value.module and not own.isdisjoint(value.module.leaves) for value in users)
+        if users and not is_shared and not any(value.call for value in users):
+            return min(users, key=by_age)
     return None
 
 
@@ -86,12 +85,12 @@ def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame
     holder, attribute = (parent.parent, parent.attribute) if in_list else (parent, module.attribute)
     if holder is None or not holder.calls or holder.whose != "user" or case.run.cut_short:
         return None
-    made, used = attribute_uses(holder.cls, attribute)
+    made = locate_assignment(holder.cls, attribute, "it is made here and never used")
     if made is None:
         return None
-    optional = holder.branches if in_list else used
-    excuse = "the code that would call it may be switched off on purpose" if optional else None
-    return Blame(made, "call it in forward", excuse=excuse, message="it is never called")
+    is_optional = holder.branches if in_list else may_be_read(holder.cls, attribute)
+    excuse = "the code that would call it may be switched off on purpose" if is_optional else None
+    return Blame(made, "call it in forward", message="it is never called", excuse=excuse)
 
 
 CAUSE = Cause(

@@ -2,21 +2,19 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.history import ancestry
-from torchrules.diagnostics._findings._shared.wording import backward_ran_at, backward_returns_at, defined_at
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_ran_at, backward_returns_at, defined_at
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Pass, RuleFacts
 
 
 def check(case: Case) -> Iterator[Finding]:
     for rule in case.rules:
-        measured = next((each for each in rule.comparisons if each.order == 2), None)
-        if rule in case.claimed or not (measured or rule.backward_left_graph) or rule.once_differentiable:
+        compared = [each for each in rule.comparisons if each.order == 2]
+        if rule in case.claimed or rule.once_differentiable or not (compared or rule.backward_left_graph):
             continue
-        during = differentiated_twice(rule, case)
-        if during is not None:
+        if during := differentiated_twice(rule, case):
             yield CAUSE.finding(
                 [rule.name],
                 f"the second derivative through {rule.name} is wrong",
@@ -26,23 +24,10 @@ def check(case: Case) -> Iterator[Finding]:
                 defined_at(rule),
                 backward_ran_at(during),
                 evidence=[
-                    f"it is {measured.claimed:.3g} where finite differences give {measured.measured:.3g}"
-                    if measured
-                    else None
+                    f"it is {each.claimed:.3g} where finite differences give {each.measured:.3g}"
+                    for each in compared[:1]
                 ],
             )
-
-
-def differentiated_twice(rule: RuleFacts, case: Case) -> Pass | None:
-    """A pass whose loss was computed from the result of this rule's backward."""
-    for during in case.passes if rule.built_graph else ():
-        values = ancestry(during.roots, lambda value, _: value.op not in ("detach", "data"))
-        if any(
-            each.derivative and each.derivative.create_graph and rule in each.derivative.rules
-            for each in values
-        ):
-            return during
-    return None
 
 
 CAUSE = Cause(

@@ -2,54 +2,63 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.orphans import orphans
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import leaf_names, optimizer_name, phrase
-from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import user_site, user_sites
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.orphans import orphans
+from torchrules.diagnostics._findings._source.locations import locate, locate_stack
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import leaf_names, optimizer_name, say
+from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_sites
 
 
 def check(case: Case) -> Iterator[Finding]:
-    explained = {leaf for cut in case.cuts for leaf in cut.leaves}
-    idle = [leaf for leaf in case.unclaimed(case.starved) if leaf.optimizers and leaf not in explained]
-    replaced = [
-        leaf
-        for leaf in idle
-        if not leaf.owner or not leaf.owner.calls or leaf not in leaf.owner.leaves or leaf.applied
-    ]
-    if not replaced:
+    idle = [leaf for leaf in case.unclaimed(case.starved) if leaf.optimizers and leaf not in case.cut_off]
+    replaced = [leaf for leaf in idle if not _has_a_layer_that_runs(leaf)]
+    if all(map(_is_an_unused_part, replaced)):
         return
     optimizer = replaced[0].optimizers[0]
     shapes = {leaf.shape for leaf in replaced}
-    found = orphans(case, {leaf.shape for leaf in replaced if not leaf.is_parameter})
+    found = orphans(case, plain_shapes={leaf.shape for leaf in replaced if not leaf.is_parameter})
     successors = [leaf for leaf in found if leaf.born_at > optimizer.born_at or leaf.shape in shapes]
-    if not successors or all(
-        leaf.owner
-        and leaf.owner.parent
-        and leaf.owner.root.calls
-        and not leaf.applied
-        and leaf in leaf.owner.leaves
-        for leaf in replaced
-    ):
+    if not successors:
         return
     case.claimed.update([*replaced, *successors])
-    name, first = optimizer_name(optimizer), successors[0]
-    made = locate(user_site(optimizer.born), "the optimizer is given the old parameters here")
-    sites = [site for site in user_sites(first.born) if site.code.co_name != "__init__"]
-    shared = {site for leaf in replaced for site in user_sites(leaf.born)}
-    renewed = locate(
-        next((site for site in sites if site not in shared), None), "the parameters in use are made here"
-    )
+    made = locate_stack(optimizer.born, "the optimizer is given the old parameters here")
+    renewed = _renewed_at(successors[0], replaced)
+    renewed_later = successors[0].born_at > optimizer.born_at
     yield CAUSE.finding(
         leaf_names(successors),
-        f"{phrase(successors, 'is never updated', 'are never updated')}: {name} holds other tensors",
+        f"{say(successors, 'is never updated')}: {optimizer_name(optimizer)} holds other tensors",
         "make the optimizer after the model has its final parameters, or load new values into the old ones",
-        (renewed if first.born_at > optimizer.born_at else None) or made,
+        renewed if renewed and renewed_later else made,
         made,
         renewed,
     )
+
+
+def _untrained_owner(leaf: Leaf) -> ModuleFacts | None:
+    """The module that still has the leaf, if that never had a gradient applied."""
+    return leaf.owner if leaf.owner and leaf in leaf.owner.leaves and not leaf.applied else None
+
+
+def _has_a_layer_that_runs(leaf: Leaf) -> bool:
+    owner = _untrained_owner(leaf)
+    return owner is not None and bool(owner.calls)
+
+
+def _is_an_unused_part(leaf: Leaf) -> bool:
+    """Of a model that runs, which makes it a matter for unused-parameter."""
+    owner = _untrained_owner(leaf)
+    return owner is not None and owner.parent is not None and bool(owner.root.calls)
+
+
+def _renewed_at(successor: Leaf, replaced: list[Leaf]) -> Location | None:
+    """The innermost line that made the new tensor, outside constructors and whatever made the old ones too."""
+    shared = {site for leaf in replaced for site in user_sites(leaf.born)}
+    sites = (
+        site for site in user_sites(successor.born) if site.code.co_name != "__init__" and site not in shared
+    )
+    return locate(next(sites, None), "the parameters in use are made here")
 
 
 CAUSE = Cause(

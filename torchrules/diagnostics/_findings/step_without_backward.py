@@ -2,43 +2,58 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.starvation import LATE_STEPS
-from torchrules.diagnostics._findings._shared.wording import leaf_names, optimizer_name, phrase
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.names import leaf_names, say, step_name
+from torchrules.diagnostics._findings._writing.places import cleared_at
 from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
+
+#: The share of all steps that must be empty, since a few batches may be skipped on purpose.
+_MOST_STEPS = 0.75
 
 
 def check(case: Case) -> Iterator[Finding]:
-    for optimizer in case.run.optimizers if case.run.backward_passes else ():
-        empty, steps = optimizer.empty_steps, optimizer.steps
+    if not case.run.backward_passes:
+        return
+    for optimizer in filter(_steps_in_vain, case.run.optimizers):
         leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.trainable]
-        # A few batches may be skipped on purpose, and some optimizers need no gradient.
-        if empty < LATE_STEPS or 4 * empty < 3 * steps or optimizer.takes_closure or not leaves:
+        if not leaves or _has_another_explanation(leaves):
             continue
-        if any(leaf.wiped_steps or (leaf.last_change and not leaf.applied) for leaf in leaves):
-            continue
-        asked = any(leaf.asked for leaf in leaves)
-        if not asked and any(leaf.last_receipt > leaf.last_applied for leaf in leaves):
-            continue  # A backward pass did reach it, and was cleared.
         case.claimed.update(leaves)
         trained_before = any(leaf.applied for leaf in leaves)
         yield CAUSE.finding(
             leaf_names(leaves),
-            f"{phrase(leaves, 'is not updated', 'are not updated')}: "
-            f"no backward pass runs before {optimizer_name(optimizer)} steps",
-            "torch.autograd.grad leaves .grad alone: assign its results to it, or call backward()"
-            if asked
-            else "call backward() on this optimizer's loss, between zero_grad() and step()",
+            f"{say(leaves, 'is not updated')}: no backward pass runs before {step_name(optimizer)}",
+            _hint(leaves),
             locate(optimizer.step_site, "there are no gradients to apply"),
-            locate(optimizer.cleared.site, "they were cleared here") if optimizer.cleared else None,
-            severity="note" if trained_before else "error",
-            evidence=[
-                f"in the last {empty} of {steps} optimizer steps",
-                "it was trained before, so its phase may be over" if trained_before else None,
-            ],
+            cleared_at(optimizer),
+            evidence=[f"seen in the last {optimizer.empty_steps} of {optimizer.steps} optimizer steps"],
+            excuse="it was trained before, so its phase may be over" if trained_before else None,
         )
+
+
+def _steps_in_vain(optimizer: OptimizerFacts) -> bool:
+    return not optimizer.takes_closure and optimizer.empty_steps >= max(
+        LATE_STEPS, _MOST_STEPS * optimizer.steps
+    )
+
+
+def _has_another_explanation(leaves: list[Leaf]) -> bool:
+    needs_no_gradient = any(leaf.last_change and not leaf.applied for leaf in leaves)
+    if needs_no_gradient or any(leaf.wiped_steps for leaf in leaves):
+        return True
+    # Unless that was `autograd.grad`, a backward pass did reach them, and was cleared.
+    was_reached = any(leaf.last_receipt > leaf.last_applied for leaf in leaves)
+    return was_reached and not any(leaf.asked for leaf in leaves)
+
+
+def _hint(leaves: list[Leaf]) -> str:
+    if any(leaf.asked for leaf in leaves):
+        return "torch.autograd.grad leaves .grad alone: assign its results to it, or call backward()"
+    return "call backward() on this optimizer's loss, between zero_grad() and step()"
 
 
 CAUSE = Cause(

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import locate, locate_definition
-from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import user_site, user_sites
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._source.locations import locate, locate_definition, locate_stack
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._record.facts import Stack, user_sites
 
 
 def check(case: Case) -> Iterator[Finding]:
@@ -15,23 +15,27 @@ def check(case: Case) -> Iterator[Finding]:
             [name],
             f"{name} has no forward-mode rule, so its tangent is silently zero",
             "call the op from a torchrules.Rule, which derives forward mode from a vjp; or use reverse mode",
-            locate(user_site(stack), "a tangent goes in and none comes out"),
-            *(locate(site, "called from here") for site in user_sites(stack)[1:3]),
+            locate_stack(stack, "a tangent goes in and none comes out"),
+            *_callers(stack),
         )
     for rule in case.rules:
-        code = rule.methods.get("jvp")
-        if rule.is_rule or not rule.nested_jvp or code is None or "_set_fwd_grad_enabled" in code.co_names:
+        jvp = rule.methods.get("jvp")
+        if rule.is_rule or not rule.nested_jvp or jvp is None or "_set_fwd_grad_enabled" in jvp.co_names:
             continue
-        constant_slope = not code.co_names or set(code.co_names) <= {"clone", "torch"}
+        reads_nothing = set(jvp.co_names) <= {"clone", "torch"}
         yield CAUSE.finding(
             [rule.name],
             f"forward mode is off inside {rule.name}.jvp, so forward over forward is silently zero",
             f"use jacfwd(jacrev(f)) or torch.func.hessian, or write {rule.name} as a torchrules.Rule",
-            locate(user_site(rule.nested_jvp), "applied under two forward-mode transforms"),
-            locate_definition(code, "the outer transform does not differentiate this"),
-            *(locate(site, "called from here") for site in user_sites(rule.nested_jvp)[1:2]),
-            severity="note" if constant_slope else "error",
+            locate_stack(rule.nested_jvp, "applied under two forward-mode transforms"),
+            locate_definition(jvp, "the outer transform does not differentiate this"),
+            *_callers(rule.nested_jvp),
+            excuse="its slope looks constant, so zero may be right" if reads_nothing else None,
         )
+
+
+def _callers(stack: Stack) -> list[Location | None]:
+    return [locate(site, "called from here") for site in user_sites(stack)[1:]]
 
 
 CAUSE = Cause(

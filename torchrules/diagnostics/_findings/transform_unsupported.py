@@ -3,13 +3,14 @@
 import re
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._shared.case import Case
-from torchrules.diagnostics._findings._shared.cause import Cause
-from torchrules.diagnostics._findings._shared.source import definition_of, locate, locate_node
-from torchrules.diagnostics._findings._shared.wording import defined_at
-from torchrules.diagnostics._findings.second_order_wrong import differentiated_twice
-from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Crash, RuleFacts, user_site
+from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
+from torchrules.diagnostics._findings._source.locations import locate, locate_node, locate_stack
+from torchrules.diagnostics._findings._source.syntax import definition_of
+from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, first_applied_at
+from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._record.facts import Crash, RuleFacts
 
 _UNDER_VMAP = re.compile(r"vmap|[Bb]atching rule|BatchedTensor|functorch|doesn't have storage|data pointer")
 
@@ -18,29 +19,27 @@ def check(case: Case) -> Iterator[Finding]:
     crash = case.run.crash
     if crash is not None and crash.rule is not None and crash.rule not in case.claimed:
         yield from _refusal(crash, crash.rule)
-    refused_twice = crash is not None and "once_differentiable" in crash.message
     for rule in case.rules:
-        if (
-            rule.once_differentiable
-            and rule.built_graph
-            and (refused_twice or differentiated_twice(rule, case))
-        ):
+        if not rule.once_differentiable or not rule.built_graph:
+            continue
+        if case.crashed_with("once_differentiable") or differentiated_twice(rule, case):
             case.claimed.add(rule)
-            code = rule.methods["backward"]
-            function = definition_of(code) if rule.whose == "user" else None
-            marker = function and locate_node(
-                code.co_filename,
-                function.decorator_list[-1] if function.decorator_list else function,
-                "this forbids a second derivative",
-            )
             yield CAUSE.finding(
                 [rule.name],
                 f"{rule.name} is once_differentiable, but its gradient is differentiated again",
                 "remove the decorator if backward uses only torch ops on saved inputs, or write a torchrules.Rule",
-                marker or next((locate(site) for site in rule.calls), None),
+                _decorator(rule) or first_applied_at(rule),
                 defined_at(rule),
-                locate(user_site(crash.stack), "backward ran here") if crash else None,
+                backward_ran_at(crash),
             )
+
+
+def _decorator(rule: RuleFacts) -> Location | None:
+    code = rule.methods.get("backward") or rule.methods.get("vjp")
+    if rule.whose != "user" or code is None or (function := definition_of(code)) is None:
+        return None
+    node = function.decorator_list[-1] if function.decorator_list else function
+    return locate_node(code.co_filename, node, "this forbids a second derivative")
 
 
 def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Finding]:
@@ -53,7 +52,7 @@ def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Finding]:
         problem = "cannot run under this torch.func transform" if inside else "has no vmap rule"
     else:
         return
-    call = locate(user_site(crash.stack), "it fails here")
+    call = locate_stack(crash.stack, "it fails here")
     own = locate(inside, "this fails under the transform") or defined_at(rule)
     yield CAUSE.finding(
         [rule.name],

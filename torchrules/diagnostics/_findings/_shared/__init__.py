@@ -1,1 +1,1 @@
-"""Analyses and wording that several causes share."""
+"""The former paths, until `_overview` imports the new ones."""

@@ -10,11 +10,15 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from torchrules.diagnostics._findings._shared.source import (
+from torchrules.diagnostics._findings._source.locations import locate_node
+from torchrules.diagnostics._findings._source.syntax import (
     Function,
     ancestors,
     expression_at,
-    locate_node,
+    function_around,
+    last_name,
+    parameters_of,
+    parent_of,
     tree_of,
 )
 from torchrules.diagnostics._model import Location
@@ -32,6 +36,7 @@ class Flow:
 
     def __init__(self, expression: ast.AST | None, sites: list[Site], files: Iterable[str]) -> None:
         """`sites` is where the expression ran, then the calls that it ran inside."""
+        #: Expressions, and variables as (scope, name), ("attribute", name) or ("result", function name).
         self._holders: set[object] = {expression}
         self._callers = {
             inner.code.co_name: expression_at(outer) for inner, outer in itertools.pairwise(sites)
@@ -42,7 +47,7 @@ class Flow:
         for node in nodes:
             if isinstance(node, Function):
                 self._functions.setdefault(node.name, []).append(node)
-        size = 0
+        size = 0  # Each round may find holders that an earlier statement uses.
         while size != len(self._holders):
             size = len(self._holders)
             for node in nodes:
@@ -56,7 +61,7 @@ class Flow:
             for tree, file in self._files.items()
             for node in ast.walk(tree)
             if isinstance(node, ast.Call)
-            and _CONVERSIONS.fullmatch(_callee(node))
+            and _CONVERSIONS.fullmatch(last_name(node.func))
             and any(map(self._holds, node.args))
         ]
         return calls[0] if len(calls) == 1 else None
@@ -64,7 +69,7 @@ class Flow:
     def reaches(self, site: Site) -> bool:
         node = expression_at(site)
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
-            node = next(ancestors(node))
+            node = parent_of(node)  # What is stored is on the other side of the assignment.
         return node is not None and self._holds(node)
 
     def _holds(self, node: ast.AST) -> bool:
@@ -77,7 +82,7 @@ class Flow:
                 return False
             if ("attribute", node.attr) in self._holders:
                 return True
-        if isinstance(node, ast.Call) and ("result", _callee(node)) in self._holders:
+        if isinstance(node, ast.Call) and ("result", last_name(node.func)) in self._holders:
             return True
         return any(map(self._holds, ast.iter_child_nodes(node)))
 
@@ -90,19 +95,16 @@ class Flow:
         elif isinstance(node, ast.For | ast.comprehension):
             self._assign(node.target, node.iter)
         elif isinstance(node, ast.Return | ast.Yield) and node.value and self._holds(node.value):
-            function = next((each for each in ancestors(node) if isinstance(each, Function)), None)
+            function = function_around(node)
             if function is not None:
                 self._holders |= {("result", function.name), self._callers.get(function.name)}
         elif isinstance(node, ast.Call):
             self._call(node)
 
     def _assign(self, target: ast.AST, value: ast.AST) -> None:
-        if (
-            isinstance(target, ast.Tuple)
-            and isinstance(value, ast.Tuple)
-            and len(target.elts) == len(value.elts)
-        ):
-            for each_target, each_value in zip(target.elts, value.elts):
+        targets, values = _elements(target), _elements(value)
+        if targets and len(targets) == len(values):
+            for each_target, each_value in zip(targets, values):
                 self._assign(each_target, each_value)
         elif self._holds(value):
             self._store(target)
@@ -128,17 +130,18 @@ class Flow:
         for keyword in call.keywords:
             if positions and keyword.arg == "out":
                 self._store(keyword.value)
-        for function in self._functions.get(_callee(call), ()):
-            names = [each.arg for each in function.args.args if each.arg not in ("self", "cls")]
+        for function in self._functions.get(last_name(call.func), ()):
+            names = [name for name in parameters_of(function) if name not in ("self", "cls")]
             given = [*(names[position] for position in positions if position < len(names)), *keywords]
             self._holders.update((function, name) for name in given)
 
 
-def _callee(call: ast.Call) -> str:
-    return call.func.attr if isinstance(call.func, ast.Attribute) else getattr(call.func, "id", "")
+def _elements(node: ast.AST) -> list[ast.expr]:
+    return node.elts if isinstance(node, ast.Tuple) else []
 
 
 def _variable(node: ast.AST, name: str) -> tuple[ast.AST | None, str]:
+    """The function whose local it is, or `None` for a global, with its name."""
     scopes = (each for each in ancestors(node) if isinstance(each, Function))
     return next((scope for scope in scopes if name in _bound_in(scope)), None), name
 

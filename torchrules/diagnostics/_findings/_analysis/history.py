@@ -1,0 +1,160 @@
+"""How values came to be in the loss of one backward pass, and where they lost their graph on the way."""
+
+import functools
+import heapq
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, parameters_used_by
+from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.escapes import Links, Returns, find_returns
+from torchrules.diagnostics._record.facts import Leaf, Pass, Value
+
+# Of several cuts, the likeliest culprit is the one whose value goes most directly into the loss.
+# Each op on the way costs 1, and these are added.
+_COST_OF_PYTHON = 4
+_COST_OF_MASK = 8
+_COST_OF_AGE = 20
+_COST_OF_GUESS = 200
+_COST_OF_DERIVATIVE = 1000
+#: How many cuts at one place are looked at, as in a loop over parameters.
+_MOST_ALIKE = 500
+
+
+class _Search(NamedTuple):
+    #: Every (value, parent) where the graph ends, likeliest culprit first.
+    ends: list[tuple[Value, Value]]
+    #: Each value's next step on its cheapest way to the loss.
+    onward: dict[Value, Value | None]
+
+
+class History:
+    def __init__(self, during: Pass, links: Links, start: Iterable[Value] | None = None) -> None:
+        """`start` stands in for the loss, to look at one part of it."""
+        self._during = during
+        self._links = links
+        self._start = list(during.roots if start is None else start)
+
+    @functools.cached_property
+    def values(self) -> list[Value]:
+        """What went into the loss through torch's ops alone."""
+        return ancestry(self._start)
+
+    @property
+    def returns(self) -> dict[Value, list[Value]]:
+        """For each op, the values that had left for Python and are first used again there."""
+        return self._returns.by_entry
+
+    def all_cuts(self) -> Iterator[Cut]:
+        """Without what lies behind them."""
+        return itertools.starmap(self._cut, self._search.ends)
+
+    def likeliest_cuts(self) -> list[Cut]:
+        """The likeliest, and the others that were made at its place."""
+        ends = self._search.ends
+        alike = (self._cut(value, source) for value, source in ends if value.site is ends[0][0].site)
+        return list(itertools.islice(alike, _MOST_ALIKE))
+
+    def cuts_starving(self, wanted: set[Leaf]) -> list[Cut]:
+        """For each of these leaves, the cut most to blame for its having no gradient."""
+        cuts, taken = [], set(self._during.reached)
+        for value, source in self._search.ends:
+            if source in taken:
+                continue
+            behind = ancestry(
+                [source], lambda each, parent: parent not in taken and is_connected(each, parent)
+            )
+            taken.update(behind)
+            if leaves := [leaf for leaf in self._leaves_among(behind) if leaf in wanted]:
+                cuts.append(replace(self._cut(value, source), behind=behind, leaves=leaves))
+                wanted = wanted - set(leaves)
+        return cuts
+
+    def cut_around(self, output: Value) -> Cut | None:
+        """Why autograd does not get to this value, although it went into the loss."""
+        if output not in self._search.onward:
+            return None
+        if output.tracked:
+            for source, value in itertools.pairwise(self._path_from(output)):
+                if not is_connected(value, source) or value in self._during.reached:
+                    return self._cut(value, source)
+            return None
+        untracked = set(ancestry([output], lambda _, parent: not parent.tracked))
+        return next(
+            (self._cut(value, source) for value, source in self._search.ends if value in untracked), None
+        )
+
+    def _leaves_among(self, values: list[Value]) -> list[Leaf]:
+        own = (leaf for value in values if (leaf := self._during.asked.get(value) or value.leaf))
+        shards = (leaf for value in values for leaf in _shards_behind(value))
+        return list(dict.fromkeys([*own, *shards]))
+
+    def _cut(self, value: Value, source: Value) -> Cut:
+        path = self._path_from(value)
+        guessed = not self._returns.guessed.isdisjoint(path)
+        return Cut(self._during, source, value, path, self._links, guessed)
+
+    def _path_from(self, value: Value) -> list[Value]:
+        path = [value]
+        while (onward := self._search.onward[path[-1]]) is not None:
+            path.append(onward)
+        return path
+
+    @functools.cached_property
+    def _returns(self) -> Returns:
+        return find_returns(self._during.escapes, self.values, self._links)
+
+    @functools.cached_property
+    def _search(self) -> _Search:
+        """Dijkstra's, from the loss backwards. Of equal costs the newest value goes first."""
+        onward: dict[Value, Value | None] = {}
+        ends: dict[tuple[Value, Value], int] = {}
+        tie_breaker = itertools.count()
+        heap: list[tuple[int, int, int, Value, Value | None]] = []
+        for value in self._start:
+            heapq.heappush(heap, (0, -value.serial, next(tie_breaker), value, None))
+        while heap:
+            cost, _, _, value, later = heapq.heappop(heap)
+            if value in onward:
+                continue
+            onward[value] = later
+            for earlier, step in self._steps_back(value):
+                if self._graph_ends(value, earlier):
+                    ends[value, earlier] = cost + step
+                heapq.heappush(heap, (cost + step, -earlier.serial, next(tie_breaker), earlier, value))
+        return _Search(sorted(ends, key=ends.__getitem__), onward)
+
+    def _steps_back(self, value: Value) -> Iterator[tuple[Value, int]]:
+        """What the value was computed from, each with the cost of going there."""
+        cost = 1
+        if not value.floating:
+            cost += _COST_OF_MASK
+        if value.derivative and value.tracked:
+            cost += _COST_OF_DERIVATIVE
+        for parent in value.parents:
+            yield parent, cost + _cost_of_age(parent, value)
+        for escape in self.returns.get(value, ()):
+            doubt = _COST_OF_GUESS if escape in self._returns.guessed else 0
+            yield escape, cost + _COST_OF_PYTHON + doubt + _cost_of_age(escape, value)
+
+    def _graph_ends(self, value: Value, parent: Value) -> bool:
+        if not parent.tracked:
+            return False
+        if not value.tracked or value.leaf:
+            return True
+        # Both have a graph, and still no gradient may pass from one to the other.
+        reached = self._during.reached
+        return parent not in reached and (value in reached or not is_connected(value, parent))
+
+
+def _cost_of_age(earlier: Value, value: Value) -> int:
+    return _COST_OF_AGE if earlier.epoch < value.epoch and not earlier.leaf else 0
+
+
+def _shards_behind(value: Value) -> list[Leaf]:
+    """A sharded module computes with gathered parameters, and registers and trains their shards."""
+    own = value.module.leaves if value.module else []
+    gathered = {leaf.shape for leaf in parameters_used_by(value) if not leaf.optimizers and leaf not in own}
+    return [leaf for leaf in own if leaf.shape in gathered]
