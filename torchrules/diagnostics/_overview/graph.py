@@ -2,9 +2,11 @@
 
 from collections.abc import Iterable
 
-from torchrules.diagnostics._findings._shared.history import History, Links, ancestry
-from torchrules.diagnostics._findings._shared.source import locate
-from torchrules.diagnostics._findings._shared.wording import leaf_name, module_name
+from torchrules.diagnostics._findings._analysis.ancestry import ancestry
+from torchrules.diagnostics._findings._analysis.escapes import Links
+from torchrules.diagnostics._findings._analysis.history import History
+from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.names import leaf_name, module_name
 from torchrules.diagnostics._model import Graph, GraphEdge, GraphNode, NodeKind
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Run, Value
 

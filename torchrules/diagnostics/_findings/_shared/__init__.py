@@ -1,1 +1,0 @@
-"""The former paths, until `_overview` imports the new ones."""

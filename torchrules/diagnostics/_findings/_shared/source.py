@@ -1,3 +1,0 @@
-from torchrules.diagnostics._findings._source.locations import locate
-
-__all__ = ["locate"]
