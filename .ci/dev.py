@@ -19,6 +19,7 @@ MATRIX = {
     "3.12": ("conda", "pytorch-cpu=2.10"),
     "3.13": ("conda", "pytorch-cpu"),
 }
+SHOW_VERSIONS = "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)"
 
 
 def run(*command: object) -> None:
@@ -53,16 +54,15 @@ def development(extras: str) -> Path:
 
 def test(python: Path, arguments: list[str]) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
-    run(
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "--numprocesses=auto",
-        "--maxprocesses=4",
-        "--dist=worksteal",
-        *arguments,
-    )
+    in_parallel = ["--numprocesses=auto", "--maxprocesses=4", "--dist=worksteal"]
+    run(python, "-m", "pytest", "-q", *in_parallel, *arguments)
+
+
+def browser(arguments: list[str]) -> None:
+    # Without it the tests would be skipped, and this job would pass.
+    if shutil.which("chromium") is None:
+        sys.exit("The browser tests need `chromium` on the PATH. On Debian: apt install chromium")
+    test(development("test,lint,browser"), ["-m", "frameworks", "tests/reports", *arguments])
 
 
 def lint() -> None:
@@ -84,17 +84,13 @@ def matrix(arguments: list[str]) -> None:
             packages = [f"python={version}", "pip", *([torch] if source == "conda" else [])]
             run(conda, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge", *packages)
         python = install(folder, *([[torch]] if source == "pip" else []), ["--editable", ".[test]"])
-        run(
-            python,
-            "-c",
-            "import sys, torch; print('Python', sys.version.split()[0], 'torch', torch.__version__)",
-        )
+        run(python, "-c", SHOW_VERSIONS)
         test(python, [argument for argument in arguments if argument not in MATRIX])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("job", choices=["demo", "test", "lint", "bench", "matrix"])
+    parser.add_argument("job", choices=["demo", "test", "browser", "lint", "bench", "matrix"])
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed on to pytest or the benchmarks")
     options = parser.parse_args()
     if sys.version_info < (3, 10):  # noqa: UP036
@@ -103,6 +99,8 @@ def main() -> None:
         run(development("demo"), "examples/digits/demo.py")
     elif options.job == "test":
         test(development("test,lint"), options.arguments)
+    elif options.job == "browser":
+        browser(options.arguments)
     elif options.job == "bench":
         run(development("test,lint"), "-m", "benchmarks", *options.arguments)
     elif options.job == "lint":

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+PACKAGE_ONLY = ["--no-deps", "--no-build-isolation", "--no-compile"]
 
 TEST = """
 import pathlib, torch, torchrules
@@ -43,16 +44,7 @@ def source_of(kind, folder):
 @pytest.mark.parametrize("kind", ["wheel", "sdist", "git"])
 def test_install(kind, tmp_path):
     site = tmp_path / "site"
-    pip = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--no-deps",
-        "--no-build-isolation",
-        "--no-compile",
-    ]
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", *PACKAGE_ONLY]
     subprocess.run([*pip, "--target", site, source_of(kind, tmp_path / "dist")], check=True)
     assert (site / "torchrules/py.typed").exists()
 
