@@ -47,6 +47,14 @@ def test_only_the_lines_near_a_finding_are_included(tmp_path):
 def test_charts_share_a_logarithmic_scale_and_break_at_gaps():
     drawn = charts([GradientSizes("a", [1, 2, 3, 4, 5], [100.0, 1.0, None, 0.0, 0.01])])
     (chart,) = drawn.layers
-    assert (drawn.smallest, drawn.largest) == ("1e-2", "1e2")
+    assert (drawn.smallest, drawn.largest) == ("0.01", "100")
     assert chart.curve == "M2.0 3.0h0L26.0 17.0h0M98.0 31.0h0"
     assert (chart.gaps, chart.zeros) == ("M50.0 37h0", "M74.0 37h0")
+
+
+def test_a_layer_with_nothing_to_draw_is_only_named():
+    lost, zero = GradientSizes("lost.layer", [1, 2], [None, None]), GradientSizes("zero", [1, 2], [0.0, 0.0])
+    for gradients in ([lost], [lost, zero]):
+        page = Parsed(render(Report(gradients=gradients), "html"))
+        assert "lost.layer" in page.text
+        assert [tag for tag, _ in page.tags].count("figure") == len(gradients) - 1

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 from torchrules.diagnostics._model import GradientSizes
 
@@ -27,12 +28,15 @@ class Charts:
     largest: str = ""
     passes: tuple[int, int] = (0, 0)
     layers: list[Chart] = field(default_factory=list)
+    #: The layers that have nothing to draw.
+    lost: list[str] = field(default_factory=list)
 
 
 def charts(gradients: Sequence[GradientSizes]) -> Charts:
-    gradients = [layer for layer in gradients if layer.passes]
+    lost = [layer.layer for layer in gradients if set(layer.sizes) == {None}]
+    gradients = [layer for layer in gradients if set(layer.sizes) - {None}]
     if not gradients:
-        return Charts()
+        return Charts(lost=lost)
     exponents = [math.log10(size) for layer in gradients for size in layer.sizes if size] or [0.0]
     low = math.floor(min(exponents))
     high = max(math.ceil(max(exponents)), low + 1)
@@ -55,4 +59,8 @@ def charts(gradients: Sequence[GradientSizes]) -> Charts:
             previous = size
         return chart
 
-    return Charts(f"1e{low}", f"1e{high}", (first, last), [draw(layer) for layer in gradients])
+    return Charts(_power_of_ten(low), _power_of_ten(high), (first, last), list(map(draw, gradients)), lost)
+
+
+def _power_of_ten(exponent: int) -> str:
+    return f"{Decimal(10) ** exponent:g}"
