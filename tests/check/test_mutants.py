@@ -156,5 +156,6 @@ def test_mutant_is_caught(name):
     case, methods, message = MUTANTS[name]
     rule, inputs, keywords = CASES[case]
     mutant = type(rule)("Mutant", (rule,), {key: staticmethod(method) for key, method in methods.items()})
-    with pytest.raises(AssertionError, match=message):
+    with pytest.raises(AssertionError, match=message) as raised:
         check(mutant, *inputs(), **keywords)
+    assert 'File "' not in str(raised.value)

@@ -123,7 +123,9 @@ class Checking:
         return family == "second" and isinstance(error, RuleError)
 
     def fail(self, mode: str, error: Exception) -> None:
-        cause = str(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {_headline(error)}"
+        cause = (
+            _message(error) if isinstance(error, RuleError) else f"{type(error).__name__}: {_headline(error)}"
+        )
         if mode in MODES and MODES[mode].family == "traced":
             cause = f"it does not compile without a graph break. {cause}"
         self.failures.append(Failure(cause.replace("\n", " "), mode=mode))
@@ -157,6 +159,11 @@ class _DerivativeRuns(_events.Observer):
         self.count += rule is self.rule and mode in ("vjp", "jvp")
 
 
+def _message(error: Exception) -> str:
+    """Without the traceback that Dynamo appends, which is of our own frames."""
+    return str(error).partition("\nfrom user code:")[0].strip()
+
+
 def _headline(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    lines = _message(error).splitlines() or [type(error).__name__]
     return " ".join(line.strip() for line in lines[:2])[:_LONGEST_HEADLINE]
