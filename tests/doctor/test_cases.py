@@ -1,6 +1,7 @@
 """Faults in many shapes, and correct scripts that look like them. The fair lines are model-labelled."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -29,11 +30,14 @@ def test_a_fault_is_named_once_at_a_fair_line(name):
         ("checkpoint-returns-a-dict", "flat tuple"),
         ("generator-detached-in-own-loss", "remove .detach()"),
         ("gradients-never-assigned", "leaves .grad alone"),
+        ("log-softmax-of-a-masked-row", "masked entirely"),
         ("parameter-generator-used-up", "read only once"),
         ("penalty-over-state-dict", "named_parameters()"),
         ("perturbation-rebound", "in place"),
+        ("rounded-in-place", "x.round() - x"),
         ("softmax-over-one", "check its dim"),
         ("state-kept-on-the-class", "on ctx"),
+        ("style-image-rebound", "the optimizer holds the tensor that this replaces"),
     ],
 )
 def test_the_hint_fits_the_case(name, words):
@@ -47,6 +51,31 @@ def test_a_constant_term_names_every_parameter_behind_it():
     report, _ = examine(lambda: run_script(CASES / "broken" / "penalty-over-state-dict.py"))
     (finding,) = alarms(report)
     assert finding.subjects == ["model.0.weight", "model.0.bias", "model.2.weight", "model.2.bias"]
+
+
+def test_faults_at_the_same_line_of_two_files_are_two_findings(tmp_path):
+    source = (
+        "from torch import nn\n"
+        "class Net(nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.used, self.spare = nn.Linear(2, 2), nn.Linear(2, 2)\n"
+        "    def forward(self, x):\n"
+        "        return self.used(x)\n"
+    )
+    paths = [tmp_path / "encoder.py", tmp_path / "decoder.py"]
+    for path in paths:
+        path.write_text(source)
+
+    def train():
+        model = torch.nn.Sequential(*(runpy.run_path(str(path))["Net"]() for path in paths))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(4):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+
+    report, _ = examine(train)
+    assert [finding.location.file for finding in alarms(report)] == list(map(str, paths))
 
 
 @pytest.mark.parametrize("path", sorted(CASES.glob("healthy/*.py")), ids=lambda path: path.stem)

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 
@@ -5,7 +6,7 @@ import pytest
 import torch
 
 from tests.conftest import NEEDS_CUDA
-from tests.doctor.catalogue import CATALOGUE, PAGE, examine_example, page_text, report_text
+from tests.doctor.catalogue import CATALOGUE, PAGE, ROOT, examine_example, page_text, report_text
 from torchrules.diagnostics._findings import CODES
 
 REWRITE = "if the change is meant, run `python -m tests.doctor.catalogue`"
@@ -49,3 +50,13 @@ def test_the_page_is_current():
 def test_explanations_need_no_torch():
     check = "import sys, torchrules.diagnostics._findings; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_causes_import_only_their_helpers_and_helpers_only_those_before_them():
+    helpers = ["_source", "_analysis", "_writing"]
+    paths = list((ROOT / "torchrules/diagnostics/_findings").rglob("[a-z]*.py"))
+    assert len(paths) > len(CODES)
+    for path in paths:
+        folder = path.parent.name
+        allowed = helpers[: helpers.index(folder) + 1] if folder in helpers else helpers
+        assert set(re.findall(r"\._findings\.(\w+)", path.read_text())) <= set(allowed), path

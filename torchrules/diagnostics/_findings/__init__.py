@@ -24,6 +24,7 @@ from torchrules.diagnostics._findings import (
     grad_mode_off,
     gradient_dtype,
     graph_break,
+    left_frozen,
     left_through_numpy,
     left_through_python,
     missing_create_graph,
@@ -68,7 +69,7 @@ from torchrules.diagnostics._record.facts import Run
 __all__ = ["CODES", "Cause", "Question", "diagnose"]
 
 # In each group the more specific cause comes first, and claims what it explains.
-_OPTIMIZERS = (step_without_backward,)
+_OPTIMIZERS = (left_frozen, step_without_backward)
 _BYPASSES = (
     forward_called_directly,
     rule_dropped,

@@ -22,7 +22,8 @@ def _special_hint(cut: Cut) -> str | None:
     if not cut.is_stored:
         return None
     held = {leaf.shape for leaf in cut.leaves if leaf.optimizers}
-    if any(value.leaf and value.leaf.shape in held for value in cut.lost_stretch()):
+    has_a_successor = any(value.leaf and value.leaf.shape in held for value in cut.lost_stretch())
+    if has_a_successor or (_is_truncation(cut) and _starves_everything(cut)):
         return (
             "the optimizer holds the tensor that this replaces: change that in place, under torch.no_grad()"
         )
@@ -30,9 +31,14 @@ def _special_hint(cut: Cut) -> str | None:
 
 
 def _excuse(cut: Cut) -> str | None:
-    if _is_truncation(cut):
+    if _is_truncation(cut) and not _starves_everything(cut):
         return "it starts a recurrence that is cut after each step, so it may be meant for the first alone"
     return "it is in eval mode, so it may be frozen on purpose" if cut.is_behind_eval_mode else None
+
+
+def _starves_everything(cut: Cut) -> bool:
+    """No tensor that an optimizer holds gets a gradient."""
+    return not any(leaf.optimizers for leaf in cut.during.received)
 
 
 def _is_truncation(cut: Cut) -> bool:

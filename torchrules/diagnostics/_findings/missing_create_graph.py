@@ -2,7 +2,12 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.ancestry import STOPS, ancestry, parameters_used_by
+from torchrules.diagnostics._findings._analysis.ancestry import (
+    STOPS,
+    ancestry,
+    leaves_behind,
+    parameters_used_by,
+)
 from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Cut
@@ -11,7 +16,7 @@ from torchrules.diagnostics._findings._source.locations import locate
 from torchrules.diagnostics._findings._writing.cause import Cause
 from torchrules.diagnostics._findings._writing.places import backward_ran_at
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Value
+from torchrules.diagnostics._record.facts import Pass, Value
 
 _HINT = "pass create_graph=True, so that the gradient can be differentiated in its turn"
 #: They say that a gradient is meant as a constant.
@@ -31,7 +36,10 @@ def check(case: Case) -> Iterator[Finding]:
             continue
         terms = [term for term, _ in constant_terms(during) if term.scalar]
         penalties = [gradient for term in terms for gradient in _constant_gradients_in([term])]
-        for gradient in (*penalties, *_in_a_residual(values)):
+        residuals = [
+            gradient for gradient in _in_a_residual(values) if _is_of_a_trained_model(gradient, during)
+        ]
+        for gradient in (*penalties, *residuals):
             yield CAUSE.finding(
                 [],
                 "a gradient is used in the loss as a constant, so nothing is trained through it",
@@ -89,6 +97,12 @@ def _constants_after_the_model(loss: Value) -> list[Value]:
         if not is_newton_step and not parameters_used_by(value):
             found += [parent for parent in value.parents if not parent.tracked and not parent.scalar]
     return found
+
+
+def _is_of_a_trained_model(gradient: Value, during: Pass) -> bool:
+    """The slope of some other model is only a target, as in classifier guidance."""
+    behind = leaves_behind(*gradient.parents)
+    return any(leaf in during.received and (leaf.is_parameter or leaf.optimizers) for leaf in behind)
 
 
 def _is_of_an_input(gradient: Value) -> bool:

@@ -18,8 +18,9 @@ from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFac
 
 
 def check(case: Case) -> Iterator[Finding]:
-    found = orphans(case)
     trained = [leaf for leaf in case.run.leaves if leaf.applied]
+    vessels = _vessels(case)
+    found = [leaf for leaf in orphans(case) if leaf not in vessels]
     if not found or not models_of(trained):
         return  # Only an input is being optimised, as in an attack or a style transfer.
     for blame, leaves in group_by_blame(found, _Training(case, found, trained).blame):
@@ -33,6 +34,13 @@ def check(case: Case) -> Iterator[Finding]:
             severity="warning",
             excuse=blame.excuse,
         )
+
+
+def _vessels(case: Case) -> set[Leaf]:
+    """Layers that computed weights are copied into. That cut is the fault, and they are not meant to be trained."""
+    written = (cut.first_op({"overwrite"}) for cut in case.cuts)
+    filled = [value.leaf for value in written if value and value.leaf]
+    return {*filled, *(sibling for leaf in filled if leaf.owner for sibling in leaf.owner.leaves)}
 
 
 class _Training:

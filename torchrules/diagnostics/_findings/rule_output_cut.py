@@ -29,6 +29,9 @@ CAUSE = Cause(
     """
     The rule made its graph node, but the value then lost its history, so no gradient comes back to the
     node. The finding points at the line of that cut.
+
+    In `x + (MyRule.apply(x) - x).detach()` the gradient is meant to go round the rule. That gets a note, as
+    does an output that is detached to be the target for the rule's own input.
     """,
     check=check,
 )

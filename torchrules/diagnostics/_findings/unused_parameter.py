@@ -88,7 +88,7 @@ def _is_fed(module: ModuleFacts) -> bool:
 
 def _blame(leaf: Leaf, case: Case) -> Blame:
     part = _idle_part(leaf)
-    blame = _used_as_an_integer(leaf, case) or _result_dropped(leaf) or _never_used(leaf, part, case)
+    blame = _used_as_an_integer(leaf, case) or _result_dropped(leaf, case) or _never_used(leaf, part, case)
     builder, run = caller_of_torch(leaf.born), case.run
     if builder is not None and builder.whose == "library" and builder.code.co_name == "__init__":
         blame.excuse = "it is part of a library's model, which may have more outputs than this loss needs"
@@ -107,7 +107,7 @@ def _used_as_an_integer(leaf: Leaf, case: Case) -> Blame | None:
     return None
 
 
-def _result_dropped(leaf: Leaf) -> Blame | None:
+def _result_dropped(leaf: Leaf, case: Case) -> Blame | None:
     if leaf.owner is None or not leaf.owner.calls or _is_fed(leaf.owner):
         return None
     return Blame(
@@ -115,7 +115,19 @@ def _result_dropped(leaf: Leaf) -> Blame | None:
         "use the result in the loss, or freeze the layer",
         [made_at(leaf)],
         message="the output is not used in any loss",
+        excuse="its result helps to choose the loss, so it may just have lost"
+        if _competes(leaf, case)
+        else None,
     )
+
+
+def _competes(leaf: Leaf, case: Case) -> bool:
+    """Whether it is in a list whose members' results are read as numbers, to pick the one that is trained."""
+    if leaf.owner is None or not any(module.container for module in leaf.owner.lineage):
+        return False
+    during = case.passes[-1]
+    deciding = (escape for escape in during.escapes if case.links.flows_to(escape, during.stack, depth=1))
+    return any(value.leaf is leaf for value in ancestry(deciding))
 
 
 def _never_used(leaf: Leaf, part: ModuleFacts | None, case: Case) -> Blame:

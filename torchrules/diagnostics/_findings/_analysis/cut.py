@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from torchrules.diagnostics._findings._analysis.ancestry import STOPS
 from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._findings._analysis.leaves import is_in_eval_mode, is_in_training_mode
 from torchrules.diagnostics._record.facts import Leaf, Pass, Site, Value
@@ -33,6 +34,11 @@ class Cut:
     def is_stored(self) -> bool:
         """Whether it was made before this line's last backward pass, and has been kept since."""
         return self.value.epoch < min(self.during.previous, self.path[-1].epoch)
+
+    @property
+    def is_deliberate(self) -> bool:
+        """Whether it was made by something that has no other purpose."""
+        return self.value.op in STOPS or self.value.grad_off is not None
 
     @property
     def is_behind_eval_mode(self) -> bool:

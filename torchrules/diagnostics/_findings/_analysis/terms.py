@@ -1,6 +1,15 @@
-"""The terms that are added together to make a loss."""
+"""The terms of sums, above all of the sum that is a loss."""
 
-from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, tracked_parents
+import itertools
+
+from torchrules.diagnostics._findings._analysis.ancestry import (
+    STOPS,
+    ancestry,
+    by_age,
+    is_connected,
+    tracked_parents,
+)
+from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._record.facts import Pass, Value
 
 _JOINS = frozenset({"stack", "cat"})
@@ -8,6 +17,8 @@ _SUMS = _JOINS | {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub_
 _SCALINGS = frozenset(
     {"mul", "mul_", "div", "div_", "neg", "mean", "sum", "to", "float", "squeeze", "view", "reshape", "clone"}
 )
+_PRODUCTS = frozenset({"mul", "div", "__rdiv__", "__rtruediv__"})
+_FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
 #: How many scalings of a term are looked through, for the tensor that it starts from.
 _MOST_SCALINGS = 4
 
@@ -32,6 +43,55 @@ def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
                 found.append((total, total))
             found += [(term, total) for term in total.parents if _is_constant(term)]
     return found
+
+
+def weighted_numbers(during: Pass) -> list[Value]:
+    """Terms that are a Python number under a learned weight, beside others that weight a tensor in the same way."""
+    products = [value for value in spine(during) if value.op in _PRODUCTS and value.scalar]
+    of_tensors = [product for product in products if len(tracked_parents(product)) == 2]
+    weights = {_make_of(factor) for product in of_tensors for factor in product.parents}
+    of_numbers = [
+        product for product in products if product.foreign == "number" and len(product.parents) == 1
+    ]
+    return [product for product in of_numbers if _make_of(product.parents[0]) in weights]
+
+
+def _make_of(weight: Value) -> tuple[str, tuple[str, ...]]:
+    """What `exp(-s[0])` and `exp(-s[1])` have in common."""
+    return weight.op, tuple(parent.op for parent in weight.parents)
+
+
+def flat_terms(during: Pass) -> list[tuple[Value, Value]]:
+    """For each term whose every way back goes through an op like `round`, that op and the term's sum."""
+    if not any(value.op in _FLAT for value in during.reached):
+        return []
+    flattened_by: dict[Value, Value] = {}
+    for value in sorted(during.reached, key=by_age):
+        parents = tracked_parents(value)
+        if value.op in _FLAT:
+            flattened_by[value] = value
+        elif parents and not value.leaf and all(parent in flattened_by for parent in parents):
+            flattened_by[value] = flattened_by[parents[0]]
+    totals = [total for total in spine(during) if total.op in _SUMS and total not in flattened_by]
+    terms = [(term, total) for total in totals for term in total.parents if term.scalar]
+    return [(flattened_by[term], total) for term, total in terms if term in flattened_by]
+
+
+def is_straight_through(cut: Cut) -> bool:
+    """Whether the cut value goes into a sum where some `x` cancels a copy of itself that has no graph.
+
+    In `x + (f(x) - x).detach()`, and in its rearrangements, the gradient is meant to go round `f`.
+    """
+    onward = cut.path[len(cut.lost_stretch()) - 1 :]
+    total = list(itertools.takewhile(_only_adds, onward))[-1:]
+    steps = list(filter(_only_adds, ancestry(total, lambda value, _: _only_adds(value))))
+    kept = set(ancestry(total, lambda value, parent: _only_adds(value) and is_connected(value, parent)))
+    stopped = {parent for step in steps if step not in kept for parent in step.parents}
+    return any("sub" in step.op for step in steps) and not kept.isdisjoint(stopped)
+
+
+def _only_adds(value: Value) -> bool:
+    return value.op in _SUMS or value.op in STOPS
 
 
 def _is_scaling(value: Value) -> bool:

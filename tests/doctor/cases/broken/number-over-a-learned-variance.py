@@ -1,0 +1,33 @@
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(1)
+x = torch.randn(32, 4)
+y = x.sum(1, keepdim=True)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+def fit(params, loss_fn, n=10):
+    opt = torch.optim.Adam(params, lr=0.01)
+    for _ in range(n):
+        opt.zero_grad()
+        loss_fn().backward()
+        opt.step()
+
+
+model = mlp(4, 2)
+s1, s2 = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+
+
+def loss():
+    out = model(x)
+    a = F.mse_loss(out[:, :1], y)
+    b = F.mse_loss(out[:, 1:], -y).item()
+    return a / (2 * s1**2) + b / (2 * s2**2) + (s1 * s2).log()
+
+
+fit([s1, s2, *model.parameters()], loss)

@@ -1,0 +1,31 @@
+import numpy as np
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(1)
+x = torch.randn(32, 4)
+y = x.sum(1, keepdim=True)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+def fit(params, loss_fn, n=10):
+    opt = torch.optim.Adam(params, lr=0.01)
+    for _ in range(n):
+        opt.zero_grad()
+        loss_fn().backward()
+        opt.step()
+
+
+members = nn.ModuleList(mlp() for _ in range(3))
+
+
+def loss():
+    losses = [F.mse_loss(m(x), y) for m in members]
+    return losses[int(np.argmin([each.item() for each in losses]))]
+
+
+fit(members.parameters(), loss)

@@ -1,0 +1,32 @@
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(1)
+x = torch.randn(32, 4)
+y = x.sum(1, keepdim=True)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+def fit(params, loss_fn, n=10):
+    opt = torch.optim.Adam(params, lr=0.01)
+    for _ in range(n):
+        opt.zero_grad()
+        loss_fn().backward()
+        opt.step()
+
+
+model = mlp()
+lam = nn.Parameter(torch.zeros(2))
+
+
+def loss():
+    out = model(x)
+    c = out.abs().mean() - 0.1
+    return lam[0].exp() * F.mse_loss(out, y) - lam[0] + lam[1].exp().item() * c - lam[1].exp() * c.item()
+
+
+fit([lam, *model.parameters()], loss)

@@ -1,0 +1,40 @@
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+torch.manual_seed(1)
+x = torch.randn(32, 4)
+y = x.sum(1, keepdim=True)
+
+
+def mlp(i=4, o=1):
+    return nn.Sequential(nn.Linear(i, 8), nn.Tanh(), nn.Linear(8, o))
+
+
+def fit(params, loss_fn, n=10):
+    opt = torch.optim.Adam(params, lr=0.01)
+    for _ in range(n):
+        opt.zero_grad()
+        loss_fn().backward()
+        opt.step()
+
+
+class STE(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+model = mlp()
+
+
+def loss():
+    h = model[0](x)
+    return F.mse_loss(model[2](STE.apply(h.detach()) + h - h.detach()), y)
+
+
+fit(model.parameters(), loss)
