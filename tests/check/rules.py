@@ -10,6 +10,8 @@ from torch.autograd import Function
 import torchrules
 from torchrules import Rule
 
+EAGER = ["backward", "vmap", "jvp", "double backward", "hessian", "jacfwd(jacfwd)"]
+
 
 class Sin(Rule):
     def forward(x):
@@ -17,6 +19,14 @@ class Sin(Rule):
 
     def partials(x):
         return x.cos()
+
+
+class Log(Rule):
+    def forward(x):
+        return x.log()
+
+    def partials(x):
+        return 1 / x
 
 
 class Tiny(Rule):

@@ -1,5 +1,6 @@
 """The same straight-through rounding, written three ways."""
 
+import pytest
 import torch
 
 from torchrules import Rule
@@ -52,3 +53,6 @@ class WithJvp(Modern):
 def bypassing(rule):
     context = [None] if rule is Classic else []
     return lambda x: rule.forward(*context, x).sum()
+
+
+each_kind = pytest.mark.parametrize("rule", [RoundRule, Classic, Modern])

@@ -1,0 +1,203 @@
+"""An override holds wherever its code is run again, transformed or traced."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import torchrules
+from tests.interop.stand_ins import TwiceRound, marked, slope
+from torchrules import Rule, RuleError, override
+
+
+def block(x):
+    return x.round() ** 2
+
+
+EXPECTED = [12.0, 12.0]  # 2 * (2 * round(x)) * 3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("backward_inside", [False, True])
+@pytest.mark.parametrize("inner", ["plain", "nested", "compiled", "partly compiled"])
+def test_checkpoint_recomputes_with_the_rule(reentrant, backward_inside, inner):
+    torch.compiler.reset()
+    function = {
+        "plain": block,
+        "nested": lambda x: checkpoint(block, x, use_reentrant=reentrant),
+        "compiled": torch.compile(block, backend="aot_eager", fullgraph=True),
+        "partly compiled": lambda x: torch.compile(lambda y: y**2, backend="aot_eager")(x.round()),
+    }[inner]
+    for _ in range(2):
+        x = torch.tensor([0.7, 1.2], requires_grad=True)
+        with override(torch.round, TwiceRound):
+            loss = checkpoint(function, x, use_reentrant=reentrant).sum()
+            if backward_inside:
+                loss.backward()
+        if not backward_inside:
+            loss.backward()
+        assert x.grad.tolist() == EXPECTED
+        assert not torch.overrides.has_torch_function((x,))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_recomputes_without_the_rule_what_ran_without_it(reentrant):
+    def partly(x):
+        with override(torch.round, TwiceRound):
+            inside = block(x)
+        return inside + x.round() * x
+
+    x = torch.tensor([0.7, 1.2], requires_grad=True)
+    loss = checkpoint(partly, x, use_reentrant=reentrant).sum()
+    with override(torch.round, marked(5)):
+        torch.autograd.backward(loss)
+    assert x.grad.tolist() == [13, 13]
+
+
+def test_a_rule_that_reevaluates_a_function_keeps_the_override():
+    class Call(Rule):
+        def forward(f, x):
+            return f(x)
+
+        def vjp(grad, f, x):
+            return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+
+    class Block(Rule):
+        def forward(x):
+            return block(x)
+
+        def vjp(grad, x):
+            return torchrules.vjp(block, x)[1](grad)[0]
+
+    for apply in (lambda x: Call.apply(block, x), Block.apply, Block.apply, Block.apply):
+        overridden = override(torch.round, TwiceRound)(apply)
+        assert slope(overridden) == EXPECTED
+        assert torch.func.jacrev(overridden)(torch.tensor([0.7, 1.2])).diag().tolist() == EXPECTED
+
+
+def test_transforms():
+    x = torch.tensor([0.7, 1.2])
+    with override(torch.round, TwiceRound):
+        assert torch.vmap(torch.func.grad(block))(x).tolist() == EXPECTED
+        assert torch.func.jvp(block, (x,), (torch.ones(2),))[1].tolist() == EXPECTED
+
+
+@pytest.mark.parametrize("where", ["outside", "inside", "decorator"])
+def test_compile(where):
+    def inside(x):
+        with override(torch.round, TwiceRound, when=lambda x: x.dim() == 1):
+            return F.relu(x.clone().round_()) ** 2 + 0 * F.softsign(x)
+
+    torch.compiler.reset()
+    function = {"outside": block, "inside": inside, "decorator": override(torch.round, TwiceRound)(block)}[
+        where
+    ]
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    if where == "outside":
+        assert slope(compiled) == [0, 0]
+        compiled = override(torch.round, TwiceRound)(compiled)
+    assert slope(compiled) == EXPECTED
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert slope(compiled) == EXPECTED
+
+
+@pytest.mark.parametrize("around", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: checkpoint(lambda x: F.relu(block(x)), x, use_reentrant=False),
+        lambda x: torch.cond(x.sum() > 0, block, lambda x: -x, (x,)),
+    ],
+    ids=["checkpoint", "cond"],
+)
+def test_compiled_ops_that_take_functions(function, around):
+    torch.compiler.reset()
+    wrappers = [override(torch.round, TwiceRound), torch.compile(fullgraph=True, backend="aot_eager")]
+    inner, outer = wrappers[::-1] if around else wrappers
+    assert slope(outer(inner(function))) == EXPECTED
+
+
+def test_inside_a_rule_that_dynamo_inlines_the_op_is_built_in():
+    class Shifted(Rule):
+        derivative = "autograd"
+
+        def forward(x):
+            return x.round() + x
+
+    compiled = torch.compile(lambda x: (Shifted.apply(x), x.round()), fullgraph=True, backend="aot_eager")
+    with override(torch.round, Shifted):
+        assert compiled(torch.ones(())) == (2, 2)
+
+
+def test_export():
+    class Block(nn.Module):
+        def forward(self, x):
+            return block(x)
+
+    with override(torch.round, TwiceRound):
+        program = torch.export.export(Block(), (torch.ones(2),))
+    assert slope(program.module()) == EXPECTED
+
+
+class Rounding(Rule):
+    def forward(x):
+        return x.round() * x
+
+    def vjp(grad, x):
+        return torchrules.vjp(lambda x: x.round() * x, x)[1](grad)[0]
+
+
+class CallsRounding(nn.Module):
+    def forward(self, x):
+        return Rounding.apply(x)
+
+
+class OverridesRounding(nn.Module):
+    def forward(self, x):
+        with override(torch.round, TwiceRound, when=lambda x: x.dim() == 1):
+            return Rounding.apply(x)
+
+
+def value_and_slope(f):
+    x = torch.tensor([0.25, 1.75], requires_grad=True)
+    out = f(x)
+    return out.tolist(), torch.autograd.grad(out.sum(), x)[0].tolist()
+
+
+BUILT_IN = [0, 3.5], [0, 2]
+OVERRIDDEN = [0, 7], [0.75, 9.25]  # 2 * round(x) * x, and 3 * x + 2 * round(x)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_it_reaches_into_another_rule_in_compiled_code(backend):
+    torch.compiler.reset()
+    inside = torch.compile(OverridesRounding(), backend=backend, fullgraph=True)
+    assert value_and_slope(OverridesRounding()) == value_and_slope(inside) == OVERRIDDEN
+    around = torch.compile(CallsRounding(), backend=backend, fullgraph=True)
+    for _ in range(2):
+        assert value_and_slope(around) == BUILT_IN
+        assert value_and_slope(override(torch.round, TwiceRound)(around)) == OVERRIDDEN
+        assert value_and_slope(override(torch.floor, TwiceRound)(around)) == BUILT_IN
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_it_reaches_into_another_rule_in_an_exported_program(strict):
+    program = torch.export.export(OverridesRounding(), (torch.ones(2),), strict=strict)
+    assert value_and_slope(program.module()) == OVERRIDDEN
+
+
+def test_compiled_code_refuses_the_op_inside_an_opaque_forward():
+    class Hidden(Rule):
+        @torchrules.opaque
+        def forward(x):
+            return x.round()
+
+        def partials():
+            return 5
+
+    torch.compiler.reset()
+    compiled = torch.compile(Hidden.apply, backend="aot_eager", fullgraph=True)
+    assert value_and_slope(override(torch.floor, TwiceRound)(compiled)) == ([0, 2], [5, 5])
+    with pytest.raises(RuleError, match=r"TwiceRound overrides `round`.*opaque Hidden.forward"):
+        value_and_slope(override(torch.round, TwiceRound)(compiled))
