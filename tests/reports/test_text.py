@@ -47,6 +47,13 @@ def test_carets_stand_under_the_span(before, width, encoding):
     assert carets.count("^") == len("y.detach()")
 
 
+def test_lines_lose_their_indent_together():
+    long = samples.place(" " * 24 + "clipped = x.detach().numpy().clip(-3, 3)", "x.detach()")
+    short = samples.place(" " * 24 + "x = f(clipped)", "f(clipped)", line=11)
+    page = render(samples.report(samples.finding(location=long, related=[short])), Screen(60))
+    assert "10 | clipped = " in page and "11 | x = " in page
+
+
 @settings(max_examples=60, deadline=None, derandomize=True, database=None)
 @given(st.text(max_size=200), st.integers(1, 220), st.integers(0, 220), st.sampled_from([60, 200]))
 def test_any_text_fits_and_cannot_drive_the_terminal(text, column, length, width):

@@ -24,8 +24,6 @@ def split_line(place: Location) -> tuple[str, str, str]:
 def window(before: str, span: str, after: str, room: int) -> tuple[str, int, int]:
     """As much of the line as fits, around the span; and the span's offset and length, in cells."""
     if cell_len(before + span + after) > room:
-        before = before.lstrip()
-    if cell_len(before + span + after) > room:
         spare = max(room - cell_len(span) - min(cell_len(after), _LEAST_CONTEXT), _LEAST_CONTEXT)
         if cell_len(before) > spare:
             before = _ELLIPSIS + _fit(reversed(before), spare - len(_ELLIPSIS))[::-1]

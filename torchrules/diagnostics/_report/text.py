@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -106,8 +105,7 @@ class _Page:
             # Never wrapped, so that terminals and editors can follow it.
             self.line(" " * gutter, (arrow, _FRAME), f"{self.safe(file)}:{here[0].line}")
             self.line(" " * gutter, (_BAR, _FRAME))
-            for _, on_line in groupby(sorted(here, key=lambda place: place.line), lambda place: place.line):
-                self._excerpt(list(on_line), gutter, finding.location, style)
+            self._excerpt(sorted(here, key=lambda place: place.line), gutter, finding.location, style)
         bullet = Text.assemble(" " * gutter, (_BULLET, _FRAME))
         for remark in remarks(finding):
             self.paragraph(Text(self.safe(remark)), len(bullet), bullet)
@@ -117,13 +115,15 @@ class _Page:
     def _excerpt(self, places: list[Location], gutter: int, primary: Location | None, style: str) -> None:
         margin = Text(" " * gutter + _BAR, _FRAME)
         room = self._width - len(margin)
+        lines = [[self.safe(part) for part in split_line(place)] for place in places]
+        # If one line has to lose its indent they all do, or they would seem to nest as they do not.
+        crowded = any(cell_len("".join(line)) > room for line in lines)
         shown = None
-        for place in places:
-            before, span, after = map(self.safe, split_line(place))
-            source, start, length = window(before, span, after, room)
-            if source != shown:
+        for place, (before, span, after) in zip(places, lines):
+            source, start, length = window(before.lstrip() if crowded else before, span, after, room)
+            if (place.line, source) != shown:
                 self.line((f"{place.line:>{gutter}}{_BAR}", _FRAME), source)
-                shown = source
+                shown = place.line, source
             mark, colour = ("^", style) if place is primary else ("-", _FRAME)
             note = self.safe(place.note)
             underline = f"{' ' * start}{mark * length} "

@@ -4,7 +4,10 @@
   const MOST_BOXES = 20; // Modules open by themselves while no more than this many boxes show.
   const SMALLEST_SCALE = 0.8; // A wider drawing scrolls, so that its text stays legible.
   const CHARACTER_WIDTH = 7.3;
-  const TITLE_HEIGHT = 12;
+  const LONGEST_NAME = 44;
+  const FEWEST_BOXES = 3; // So few say nothing, so the next level opens however large it is.
+  const [TITLE_HEIGHT, BOX_HEIGHT, REMARK_HEIGHT, BOX_PADDING] = [12, 24, 13, 22];
+  const [CUT_HEIGHT, CUT_GAP] = [56, 11]; // The room for a broken edge, and half the gap in it.
 
   const data = JSON.parse(document.getElementById("graph-data").textContent);
   const svg = document.querySelector("#graph svg");
@@ -24,7 +27,8 @@
   const descendants = (node) => node.children.flatMap((child) => [child, ...descendants(child)]);
   const shownAs = (node) => ancestors(node).find((ancestor) => !open.has(ancestor)) ?? node;
   const boxes = (level) => level.flatMap((node) => (open.has(node) ? boxes(node.children) : [node]));
-  const shortened = (text) => (text.length > 44 ? `${text.slice(0, 18)}\u2026${text.slice(-25)}` : text);
+  const shortened = (text) =>
+    text.length > LONGEST_NAME ? `${text.slice(0, 0.4 * LONGEST_NAME)}\u2026${text.slice(-0.6 * LONGEST_NAME)}` : text;
   // Without the path that its group already shows; but `blocks.3`, not a bare `3`.
   const nameOf = ({ label, parent }) => {
     if (!parent || !label.startsWith(`${parent.label}.`)) return label;
@@ -49,7 +53,7 @@
       const folded = boxes(roots).filter((node) => node.children.length);
       const growth = folded.reduce((sum, node) => sum + node.children.length - 1, 0);
       const showing = boxes(roots).length;
-      if (!folded.length || (showing > 3 && showing + growth > MOST_BOXES)) return;
+      if (!folded.length || (showing > FEWEST_BOXES && showing + growth > MOST_BOXES)) return;
       for (const node of folded) open.add(node);
     }
   }
@@ -92,9 +96,8 @@
     }
   }
 
-  function layOut() {
-    const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
-    graph.setGraph({ ranksep: 14, nodesep: 28, edgesep: 14, marginx: 14, marginy: 14 });
+  // The links between the boxes that show, and the folded boxes that hide a cut.
+  function visibleLinks() {
     const links = new Map();
     const cutInside = new Set();
     for (const edge of edges) {
@@ -107,6 +110,13 @@
       if (cut && cutInside.has(to) && links.has(`${from.key} ${to.key} null`)) links.delete(name);
     }
     dropShortcuts(links);
+    return { links, cutInside };
+  }
+
+  function layOut() {
+    const graph = new dagre.graphlib.Graph({ compound: true, multigraph: true });
+    graph.setGraph({ ranksep: 14, nodesep: 28, edgesep: 14, marginx: 14, marginy: 14 });
+    const { links, cutInside } = visibleLinks();
     const linked = new Set([...links.values()].flatMap((link) => [link.from, link.to]));
 
     const place = (node) => {
@@ -122,14 +132,14 @@
       const label = shortened(nameOf(node)) + (folded ? " +" : "");
       const remarks = open.has(node) ? [] : remarksOn(node, cutInside.has(node));
       const longest = Math.max(label.length, ...remarks.map((remark) => remark.text.length));
-      const size = { width: longest * CHARACTER_WIDTH + 22, height: 24 + 13 * remarks.length };
+      const size = { width: longest * CHARACTER_WIDTH + BOX_PADDING, height: BOX_HEIGHT + REMARK_HEIGHT * remarks.length };
       graph.setNode(node.key, { node, folded, label, remarks, ...size });
       const container = open.has(node) ? node : node.parent;
       if (container) graph.setParent(node.key, `${container.key} group`);
     };
     roots.forEach(place);
     for (const [name, link] of links) {
-      const room = link.cut ? { width: cutLabel(link).length * CHARACTER_WIDTH, height: 56, labelpos: "c" } : {};
+      const room = link.cut && { width: cutLabel(link).length * CHARACTER_WIDTH, height: CUT_HEIGHT, labelpos: "c" };
       graph.setEdge(link.from.key, link.to.key, { link, ...room }, name);
     }
     dagre.layout(graph);
@@ -183,9 +193,10 @@
       add(element, "text", { x: left + 6, y: top + 9 }, `\u2212 ${title}`);
       return;
     }
-    add(element, "text", { x, y: top + 12 }, box.label);
+    add(element, "text", { x, y: top + BOX_HEIGHT / 2 }, box.label);
     box.remarks.forEach((remark, row) => {
-      add(element, "text", { x, y: top + 26 + 13 * row, class: `inside ${remark.kind}` }, remark.text);
+      const middle = top + BOX_HEIGHT / 2 + REMARK_HEIGHT * (row + 1);
+      add(element, "text", { x, y: middle, class: `inside ${remark.kind}` }, remark.text);
     });
   }
 
@@ -202,10 +213,10 @@
     if (link.cut) {
       // Two stubs, with the line of the cut in the gap between them.
       const side = Math.sign(points.at(-1).y - points[0].y) || 1;
-      const beyond = (direction) => points.filter((point) => direction * (point.y - y) > 12);
+      const beyond = (direction) => points.filter((point) => direction * (point.y - y) > CUT_GAP + 1);
       pieces = [
-        [...beyond(-side), { x, y: y - 11 * side }],
-        [{ x, y: y + 11 * side }, ...beyond(side)],
+        [...beyond(-side), { x, y: y - CUT_GAP * side }],
+        [{ x, y: y + CUT_GAP * side }, ...beyond(side)],
       ].filter((piece) => piece.length > 1);
       const anchor = add(element, "a", { href: `#${link.anchor}` });
       add(anchor, "title", {}, link.cut.source ?? "");
