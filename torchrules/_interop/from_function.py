@@ -114,6 +114,7 @@ def _make_rule(function: Any) -> type[Rule]:
 
 def _opaque_methods(function: Any) -> dict[str, Any]:
     def forward(*args: Any, application: Application | None = None, spread: Tensor | None = None) -> Any:
+        """`spread` is only there to be batched; see `Application.apply`."""
         if application is None:  # Not through `apply`: the arguments are still the Function's own.
             leaves, arguments = take_apart(function, args)
             args, application = tuple(leaves), Application(function, arguments)

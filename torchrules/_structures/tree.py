@@ -84,24 +84,32 @@ class _Flattening:
             return self.repeat(self.finished[identity][1])
         if identity in self.open:
             return self.cycle(obj, type_name, identity, path)
+        if kind in ("compiled", "sealed"):
+            return self.uncopyable(obj, kind, type_name, path)
+        if kind == "weak" and self.leads_out(obj, type_name, path):
+            return Constant(type_name, obj)
+        node = self.branch(obj, kind, type_name, identity, path, step)
+        if kind != "tuple" and (self.ties or not holds_tensors(node)):
+            self.finished[identity] = obj, node
+        return node
+
+    def uncopyable(self, obj: object, kind: str, type_name: str, path: str) -> Node:
         if kind == "compiled":
             raise RuleError(
                 f"`{self.name}{path}` is a compiled module ({type_name}), which cannot be rebuilt around "
                 "other tensors.\nPass the module that it was compiled from, and compile the caller instead."
             )
-        if kind == "sealed":
-            if evaluate(hides_tensors, obj):
-                raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
-            return Constant(type_name, obj)
-        if kind == "weak":
-            target = identify(referent(obj), classify)[2]
-            if target not in self.open and target not in self.finished:  # It leads out of the structure.
-                self.leading_out.append((target, path, type_name))
-                return Constant(type_name, obj)
-        node = self.branch(obj, kind, type_name, identity, path, step)
-        if kind != "tuple" and (self.ties or not holds_tensors(node)):
-            self.finished[identity] = obj, node
-        return node
+        if evaluate(hides_tensors, obj):
+            raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
+        return Constant(type_name, obj)
+
+    def leads_out(self, weak: object, type_name: str, path: str) -> bool:
+        """Whether it refers to no part seen so far. If that part comes later, `flatten` refuses."""
+        target = identify(referent(weak), classify)[2]
+        if target in self.open or target in self.finished:
+            return False
+        self.leading_out.append((target, path, type_name))
+        return True
 
     def leaf(self, tensor: Tensor, identity: int, path: str, step: str) -> Node:
         if identity in self.finished:
