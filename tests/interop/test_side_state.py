@@ -80,6 +80,13 @@ def test_what_the_last_example_left_is_there_afterwards(batch):
     assert_close(function.slope, 2 * batch[-1, -1].cos())
 
 
+def test_what_only_a_later_example_assigns_does_not_reach_an_earlier_one():
+    function = sine(
+        lambda cls, slope: slope < 0 and setattr(cls, "factor", 5), lambda cls: getattr(cls, "factor", 1)
+    )
+    assert gradients(function, torch.tensor([0.0, 3.0])).tolist() == [1, 5]
+
+
 def test_a_backward_may_take_away_what_it_was_left(batch):
     function = sine(lambda _, slope: TABLE.update(taken=slope), lambda _: TABLE.pop("taken"))
     assert_close(gradients(function, batch), 2 * batch.cos())

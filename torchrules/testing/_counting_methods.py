@@ -41,7 +41,7 @@ class CountingMethods:
         function = self._function()
         if self._holders > 1 or function is None:
             return
-        methods = {name: _as_written(getattr(function, name)) for name in _WRAPPERS}
+        methods = {name: _unwrapped(getattr(function, name)) for name in _WRAPPERS}
         if all(map(inspect.isfunction, methods.values())):
             self._own = {name: vars(function).get(name) for name in methods}
             for name, method in methods.items():
@@ -123,6 +123,6 @@ def _wrap(name: str, method: Method, key: int) -> Method:
     return wrapper
 
 
-def _as_written(method: Any) -> Any:
+def _unwrapped(method: Any) -> Any:
     """A subclass inherits our wrapper while its base is wrapped."""
     return getattr(method, "counts_runs_of", method)

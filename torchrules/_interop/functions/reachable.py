@@ -44,7 +44,7 @@ class Place(NamedTuple):
 
 
 def reachable(roots: list[object], names: set[str]) -> list[tuple[Place, Any]]:
-    """Each place with its value. `names` grows by the names and strings of the functions that are reached."""
+    """Each place with its value, or `ABSENT`. `names` grows by those that the functions on the way mention."""
     while True:  # A helper may name an attribute of an object that was passed before the helper was reached.
         known = len(names)
         found = list(_walk(list(roots), names))
@@ -61,8 +61,9 @@ def _walk(pending: list[Any], names: set[str]) -> Iterator[tuple[Place, Any]]:
         seen[id(obj)] = obj
         pending += _contents(obj)
         for place in _places_in(obj, names):
-            if (value := place.get()) is not ABSENT:
-                yield place, value
+            value = place.get()
+            yield place, value
+            if value is not ABSENT:
                 pending.append(value)
 
 
@@ -100,11 +101,11 @@ def _places_in(obj: Any, names: set[str]) -> Iterator[Place]:
         yield from (Place(obj.__globals__, name) for name in mentioned)
         yield from map(Place, obj.__closure__ or (), obj.__code__.co_freevars)
     if isinstance(obj, dict):
-        yield from (Place(obj, key) for key in (list(obj) if len(obj) <= _MOST_ITEMS else names))
+        yield from (Place(obj, key) for key in (names.union(obj) if len(obj) <= _MOST_ITEMS else names))
     elif isinstance(obj, type):
-        yield from (Place(obj, name) for name in names & vars(obj).keys())
+        yield from (Place(obj, name) for name in names)
     elif isinstance(namespace := _namespace_of(obj), dict):
-        yield from (Place(namespace, name) for name in names & namespace.keys())
+        yield from (Place(namespace, name) for name in names)
 
 
 def _namespace_of(obj: object) -> object:

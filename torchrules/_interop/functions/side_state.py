@@ -46,7 +46,7 @@ class SideState:
             self._places[address], left[address] = place, value
             if previous.get(address, value) is not value:
                 self._reassigned.add(address)
-            if place.key in self._names and self._has_changed(value):
+            if value is not ABSENT and place.key in self._names and self._has_changed(value):
                 self._changed[id(value)] = value, place.key
         self._left.append(left)
 
