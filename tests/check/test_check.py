@@ -211,3 +211,10 @@ def test_tolerances():
 def test_misuse(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_a_rule_may_have_a_member_called_original():
+    class Named(Sin):
+        original = torch.sin
+
+    assert check(Named, torch.randn(3), modes=["backward"]).passed == ["backward"]
