@@ -1,13 +1,14 @@
-"""python -m benchmarks [modes] [rules] [doctor]: print the tables of docs/figures.md."""
+"""python -m benchmarks [modes] [rules] [doctor] [scale]: print the tables of docs/figures.md."""
 
 import argparse
 import platform
 
 import torch
 
-from benchmarks import doctor, modes, rules
+from benchmarks import doctor, modes, rules, scale
 
-TABLES = ("modes", "rules", "doctor")
+TABLES = {"modes": modes, "rules": rules, "doctor": doctor, "scale": scale}
+ON_EACH_DEVICE = ("rules", "doctor")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("tables", nargs="*", help=f"any of {', '.join(TABLES)}; all by default")
@@ -16,13 +17,10 @@ if unknown := set(chosen) - set(TABLES):
     parser.error(f"no table is called {min(unknown)}; choose from {', '.join(TABLES)}")
 
 torch.set_num_threads(1)
-print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}, one thread\n")
-if "modes" in chosen:
-    modes.main()
-if "rules" in chosen:
-    for device in ("cpu", "cuda") if torch.cuda.is_available() else ("cpu",):
-        print(f"\nRules on {torch.cuda.get_device_name() if device == 'cuda' else 'the CPU'}\n")
-        rules.main(device)
-if "doctor" in chosen:
-    print("\nThe doctor\n")
-    doctor.main()
+print(f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}, one thread")
+for name in chosen:
+    print(f"\n{name}, on the CPU\n")
+    TABLES[name].main()
+    if name in ON_EACH_DEVICE and torch.cuda.is_available():
+        print(f"\n{name}, on {torch.cuda.get_device_name()}\n")
+        TABLES[name].main("cuda")

@@ -1,0 +1,42 @@
+"""The training runs on which the doctor is measured."""
+
+import contextlib
+
+import torch
+from torch import nn
+
+from torchrules.diagnostics._session import Session
+
+
+def trainer(model, x, y):
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def train(steps):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(x), y).backward()
+            optimizer.step()
+
+    return train
+
+
+def tiny_mlp(device):
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+    return trainer(model.to(device), torch.randn(32, 16, device=device), torch.randn(32, 4, device=device))
+
+
+def transformer(device):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(128, 4, 512, batch_first=True), 4)
+    x = torch.randn(8, 32, 128, device=device)
+    return trainer(model.to(device), x, x.flip(1))
+
+
+@contextlib.contextmanager
+def doctor(**options):
+    """Raises if the doctor failed or found something, since its time would then say nothing."""
+    session = Session(**options)
+    session.start()
+    yield
+    report = session.stop()
+    if report.failure or any(finding.severity != "note" for finding in report.findings):
+        raise RuntimeError(report.failure or report.findings)
