@@ -13,13 +13,11 @@ class Observer:
 
     #: Whether compiled graphs should be given ops that call `ran`. That recompiles them.
     counts_compiled = False
+    #: Whether `call` is wanted just now. That takes rules off their fastest route.
+    surrounds = False
 
     def call(self, rule: type, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Surround an uncompiled `rule.apply(*args, **kwargs)`, which `run()` carries out."""
-        return run()
-
-    def derive(self, rule: type, mode: Mode, run: Callable[[], Any]) -> Any:
-        """Surround an uncompiled run of the rule's derivative, with the library's checks on it."""
         return run()
 
     def ran(self, rule: type, mode: Mode) -> None:

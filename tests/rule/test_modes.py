@@ -73,9 +73,8 @@ def test_eager_modes(name, dtype, device):
     inputs = inputs_of(case, dtype=dtype, device=device_for(name, device))
     for mode, run in MODES.items():
         expected = run(scalar(case.reference), inputs)
-        for _ in range(
-            2
-        ):  # The first call of a rule takes the general path, and later ones specialised code.
+        # The first call of a rule takes the general path, and later ones generated code.
+        for _ in range(2):
             assert_close(
                 run(scalar(case.rule), inputs), expected, msg=lambda text, mode=mode: f"{mode}: {text}"
             )

@@ -64,12 +64,24 @@ def test_versions_storage_and_views():
 
 def test_the_conditions_in_generated_code():
     def conditions():
-        dual = eval(eager.DUAL_LEVEL_SOURCE)
+        dual = eval(eager.SOURCES["DUAL_LEVEL"])
         return dual, eager.autocast_active(), eager.function_mode_active(), eager.jit_tracing()
 
     assert not any(conditions())
     with forward_ad.dual_level(), torch.autocast("cpu"), torch.device("cpu"):
         assert conditions() == (True, True, True, False)
+
+
+def test_the_statements_in_generated_code():
+    by_source, by_methods = (torch.autograd.function.FunctionCtx() for _ in range(2))
+    x = torch.ones(2)
+    exec(
+        f"{eager.SOURCES['SAVE'].format('(x,)')}; {eager.SOURCES['KEEP_ABSENT_COTANGENTS']}",
+        {"ctx": by_source, "x": x},
+    )
+    by_methods.save_for_backward(x)
+    by_methods.set_materialize_grads(False)
+    assert vars(by_source) == vars(by_methods)
 
 
 def test_tracers_are_recognised():

@@ -8,6 +8,7 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._rule.deferred import when_known
 from torchrules._rule.primitive import Seeds
+from torchrules._rule.watching import here
 from torchrules._torch.compiler import tracing
 
 
@@ -22,9 +23,20 @@ def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds]) -> Seed
         )
     for observer in _events.observers:
         observer.ran(rule, mode)
-        if mode in ("vjp", "jvp"):
-            work = functools.partial(observer.derive, rule, mode, work)
     return work()
+
+
+def announced_in_passing(rule: type, mode: _events.Mode) -> bool:
+    """Announce a run of generated code, and return true; unless only the general path can serve the observers."""
+    observers = _events.observers
+    for observer in observers:
+        if observer.surrounds:
+            return False
+    if here.quiet or tracing():
+        return False
+    for observer in observers:
+        observer.ran(rule, mode)
+    return True
 
 
 def _count(rule: type, mode: _events.Mode, witness: Tensor) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import leftovers
+from torchrules._rule import autocast, leftovers
 from torchrules._rule.call import Call
 from torchrules._rule.captures import is_tracked
 from torchrules._rule.definition import Definition
@@ -46,12 +46,27 @@ def prepare(
 ) -> tuple[Call, list[Tensor]]:
     """The call, and its tensors with those that are never differentiated detached."""
     call = Call(definition, attach, slots)
-    call.note_autocast()
+    if eager.autocast_active():
+        call.autocast = autocast.state()
     tensors = list(tensors)
-    forbidden = []
-    for name, slot in (
-        zip(definition.arguments, slots) if definition.options or definition.nondifferentiable else ()
-    ):
+    if definition.options or definition.nondifferentiable:
+        call.forbidden = _detach_constants(call, tensors)
+    is_transformed = functorch.innermost() is not None or eager.in_dual_level()
+    if call.grad_enabled and not (call.traced or is_transformed or call.has_plain_arguments):
+        call.leftovers = leftovers.candidates(slots, tensors)
+    if watch:
+        call.watch = not call.is_closed(definition.forward)
+    # Otherwise a captured tensor shows in the results, at no cost for each op.
+    elif is_transformed or definition.forward.opaque or call.forbidden or call.leftovers:
+        call.watch = not call.finds_no_tensor(definition.forward)
+    call.watch |= definition.hands_on_plain_values
+    return call, tensors
+
+
+def _detach_constants(call: Call, tensors: list[Tensor]) -> list[int]:
+    """Returns the indices of those that are inside an option and need a gradient."""
+    definition, forbidden = call.definition, []
+    for name, slot in zip(definition.arguments, call.slots):
         is_option = name in definition.options
         for index in slot.indices if is_option or name in definition.nondifferentiable else ():
             if is_option and is_tracked(tensors[index], call.grad_enabled):
@@ -63,16 +78,7 @@ def prepare(
                     )
                 forbidden.append(index)
             tensors[index] = tensors[index].detach()
-    call.forbidden = forbidden
-    # Without transforms or tangents, a captured tensor shows in the results, at no cost for each op.
-    hidden = definition.forward.opaque or functorch.depth() > 0 or eager.in_dual_level()
-    if call.grad_enabled and not (call.traced or functorch.depth() or eager.in_dual_level()):
-        call.leftovers = leftovers.candidates(slots, tensors)
-    call.watch = (watch or hidden or bool(forbidden or call.leftovers)) and not call.is_closed(
-        definition.forward
-    )
-    call.watch |= definition.hands_on_plain_values
-    return call, tensors
+    return forbidden
 
 
 def evaluate(call: Call, tensors: list[Tensor]) -> list[Tensor]:

@@ -49,19 +49,21 @@ class Call(Record):
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         definition = self.definition
-        found = self._by_written_vmap(inputs) if functorch.innermost() is not None else None
-        if found is None:
-            run = functools.partial(forward.compute, self, self.watch, self.grad_enabled, self.forbidden)
-            if definition.forward.opaque:
-                elementwise = (
-                    self.differentiable() if definition.partials and not definition.residuals else ()
-                )
-                job = refusing_ambient(run, f"{self.name}.forward") if self.traced else run
-                task = Task(definition, definition.forward, job, elementwise, definition.random)
-                found = on_host(task, inputs, lambda: forward.predict(self, inputs))
-            else:
-                found = run(inputs)
+        is_mapped = "vmap" in definition.methods and functorch.innermost() is not None
+        found = self._by_written_vmap(inputs) if is_mapped else None
+        if found is None and definition.forward.opaque:
+            found = self._on_host(inputs)
+        elif found is None:
+            found = forward.compute(self, self.watch, self.grad_enabled, self.forbidden, inputs)
         return self.conclude(inputs, *found)
+
+    def _on_host(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+        definition = self.definition
+        run = functools.partial(forward.compute, self, self.watch, self.grad_enabled, self.forbidden)
+        job = refusing_ambient(run, f"{self.name}.forward") if self.traced else run
+        elementwise = self.differentiable() if definition.partials and not definition.residuals else ()
+        task = Task(definition, definition.forward, job, elementwise, definition.random)
+        return on_host(task, inputs, lambda: forward.predict(self, inputs))
 
     def batch_by_hand(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         method = self.definition.methods.get("vmap")
@@ -81,9 +83,7 @@ class Call(Record):
         return run_written_vmap(self, method, inputs)
 
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
-        self.describe(
-            [meta_of(tensor) for tensor in inputs], [meta_of(result) for result in results], outcome
-        )
+        self.describe(list(map(meta_of, inputs)), list(map(meta_of, results)), outcome)
         if self.definition.partials:
             forward.check_elementwise(self)
         return results
@@ -92,11 +92,10 @@ class Call(Record):
         definition, count = self.definition, len(input_metas)
         self.input_metas, self.result_metas, self.outcome = input_metas, result_metas, outcome
         self.output_count = outcome.out.stop
-        needs_all = self.recompute and outcome.residuals
-        pairs = zip(definition.arguments, self.slots)
-        kept = [
-            index for name, slot in pairs if needs_all or name in definition.asked for index in slot.indices
-        ]
+        kept: list[int] = []
+        for name, slot in zip(definition.arguments, self.slots):
+            if definition.saves(name, outcome.residuals):
+                kept += range(slot.start, slot.stop)
         first = 0 if "out" in definition.asked else self.output_count
         self.kept = [*kept, *range(count + first, count + len(result_metas))]
 

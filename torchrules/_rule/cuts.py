@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrules._rule.definition import Method
 from torchrules._rule.slots import is_inexact
 from torchrules._rule.watching import Watcher, operands_read, tensors_in
 from torchrules._torch.eager import tangents_enabled, view_base
@@ -29,10 +30,7 @@ _HOLD_BITS = frozenset({"int16", "int32", "int64", "uint16", "uint32", "uint64"}
 
 _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
-
-
-#: Code that mentions none of these, and reaches only torch, cuts nothing.
-MAY_CUT = (
+_MAY_CUT = (
     _DETACHES
     | LEAVES_TORCH
     | _COPIES_NUMBERS
@@ -40,6 +38,11 @@ MAY_CUT = (
     | DETACH_UNSEEN
     | {"no_grad", "inference_mode", "set_grad_enabled", "autograd", "grad"}
 )
+
+
+def mentions_no_cut(method: Method) -> bool:
+    """If it also reaches only torch, it cuts nothing."""
+    return _MAY_CUT.isdisjoint(method.reach.names)
 
 
 class Cut(NamedTuple):

@@ -27,11 +27,8 @@ class Method(NamedTuple):
     #: The same as (name, how it is passed, default), which is quicker to read.
     bindings: tuple[tuple[str, str, Any], ...]
     reach: Reach
-
-    @property
-    def may_write_unseen(self) -> bool:
-        """Whether it could change a tensor without torch counting the change: through NumPy or `.data`."""
-        return self.opaque or "numpy" in self.reach.names or "data" in self.reach.names
+    #: Whether it could change a tensor without torch counting the change: through NumPy or `.data`.
+    may_write_unseen: bool
 
     @property
     def applies_a_rule(self) -> bool:
@@ -79,6 +76,10 @@ class Definition:
     def public_rule(self) -> type:
         """The rule that observers know. `from_function` compiles a twin in its place."""
         return vars(self.rule).get("stands_for", self.rule)  # type: ignore[no-any-return]
+
+    def saves(self, argument: str, residuals: object) -> bool:
+        """Whether the derivatives need this argument, after a `forward` that kept these residuals."""
+        return argument in self.asked or bool(self.recompute and residuals)
 
     def error(self, method: Method, problem: str, fix: str) -> RuleError:
         """`problem` continues a sentence that starts with the method's full name."""
@@ -144,4 +145,6 @@ def _read_method(rule: type, name: str, written: Any) -> Method:
         _Kind.VAR_POSITIONAL: "positionals",
     }
     bindings = tuple((p.name, passed.get(p.kind, "positional"), p.default) for p in asks)
-    return Method(name, function, is_opaque(function), parameters, asks, bindings, Reach(function))
+    opaque, reach = is_opaque(function), Reach(function)
+    may_write_unseen = opaque or not reach.names.isdisjoint(("numpy", "data"))
+    return Method(name, function, opaque, parameters, asks, bindings, reach, may_write_unseen)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule import opaque_derivatives as opaque
-from torchrules._rule.cuts import MAY_CUT, Cut, CutWatcher
+from torchrules._rule.cuts import Cut, CutWatcher, mentions_no_cut
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.invoke import Untraceable
 from torchrules._rule.primitive import Seeds
@@ -60,9 +60,12 @@ class _Derivation:
 
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
-        self.given = [*saved, *(seed for seed in seeds if seed is not None)]
         #: For each of the written method's results, the cuts that it depends on.
         self.cuts: list[list[Cut]] = []
+
+    @property
+    def given(self) -> list[Tensor]:
+        return [*self.saved, *(seed for seed in self.seeds if seed is not None)]
 
     def partials(self, method: Method) -> list[Any]:
         self.method = method
@@ -140,11 +143,7 @@ class _Derivation:
     def _watcher(self, level: ReverseLevel | None) -> CutWatcher | None:
         if level is None:
             call, method = self.call, self.method
-            is_clean = (
-                not call.outcome.residuals
-                and call.is_closed(method)
-                and MAY_CUT.isdisjoint(method.reach.names)
-            )
+            is_clean = not call.outcome.residuals and call.is_closed(method) and mentions_no_cut(method)
             if is_clean or not _may_be_differentiated(self.given):
                 return None
         return CutWatcher(level)

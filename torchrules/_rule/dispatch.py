@@ -1,6 +1,8 @@
 """Apply a primitive: peel off one torch.func transform at a time, down to plain autograd."""
 
+import operator
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +14,12 @@ from torchrules._rule.primitive import Primitive, Seeds
 from torchrules._torch import eager, functorch
 from torchrules._torch.functorch import step_in, step_out, unwrap_if_dead
 
+_requires_grad = operator.attrgetter("requires_grad")
+
 
 def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
     """The primitive's results, differentiable by its own derivatives at every level."""
-    tensors = [unwrap_if_dead(tensor) for tensor in tensors]
+    tensors = list(map(unwrap_if_dead, tensors))
     transform = functorch.innermost()
     if transform is None:
         return _under_autograd(primitive, tensors)
@@ -33,12 +37,11 @@ def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def saved_of(primitive: Primitive, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
-    every = [*inputs, *results]
-    return [every[index] for index in primitive.kept]
+    return list(map([*inputs, *results].__getitem__, primitive.kept))
 
 
 def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
-    found = primitive.run("jvp", lambda: primitive.jvp(saved, tangents))
+    found = primitive.run("jvp", partial(primitive.jvp, saved, tangents))
     # A later change in place to an output changes its tangent too, which must then be no other's.
     others = [functorch.raw(tensor) for tensor in (*saved, *tangents) if tensor is not None]
     owned = []
@@ -55,12 +58,12 @@ def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seed
 def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
     if any(map(functorch.is_legacy_batched, tensors)):
         return _under_legacy_vmap(primitive, tensors)
-    tracked = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    tracked = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
     tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in tensors))
     if tracked:
         primitive.will_differentiate()
     results: Any = primitive.run(
-        "forward", lambda: primitive.forward([tensor.detach() for tensor in tensors])
+        "forward", partial(primitive.forward, [tensor.detach() for tensor in tensors])
     )
     for index in primitive.unlinked:
         tensors[index] = tensors[index].detach().requires_grad_()
@@ -71,18 +74,19 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
     """`results` with the primitive as their history. An output shares no memory, so it may be changed in place."""
     owned: list[Tensor] = []
     for at, result in enumerate(results):
-        is_output = at < primitive.output_count
-        is_shared = is_output and any(eager.shares_storage(result, other) for other in (*inputs, *owned))
-        owned.append((result.clone() if is_shared else result).detach())
+        for other in (*inputs, *owned) if at < primitive.output_count else ():
+            if eager.shares_storage(result, other):
+                result = result.clone()
+                break
+        owned.append(result.detach())
     return list(primitive.attach((primitive, owned), *inputs)) if tracked else owned
 
 
 def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     level = transform.level()
     enabled = torch.is_grad_enabled()
-    # Wrapped, a tensor of an outer level is a constant at this one.
-    inputs = [t if functorch.level_of(t) == level else functorch.track(t, level) for t in tensors]
-    tracked = enabled and True in [tensor.requires_grad for tensor in inputs]
+    inputs = [functorch.at_level(tensor, level) for tensor in tensors]
+    tracked = enabled and any(map(_requires_grad, inputs))
     if tracked:
         primitive.will_differentiate()
     below = [functorch.untrack(tensor, level) for tensor in tensors]
@@ -97,14 +101,11 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
             torch.set_grad_enabled(True)
         step_in(layer)
     results = [functorch.track(result, level) for result in results]
-    if not tracked:
-        return results
-    allowed = functorch.nodes_allowed()
-    functorch.allow_nodes(True)
-    try:
-        return list(primitive.attach((primitive, results), *inputs))
-    finally:
-        functorch.allow_nodes(allowed)
+    return (
+        list(functorch.attach_at_level(primitive.attach, (primitive, results), *inputs))
+        if tracked
+        else results
+    )
 
 
 def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:

@@ -11,7 +11,7 @@ from torchrules._errors import RuleError
 from torchrules._rule.captures import CaptureWatcher, captured
 from torchrules._rule.cuts import LEAVES_TORCH
 from torchrules._rule.definition import Method
-from torchrules._rule.invoke import changed_in_place, first_changed, invoke, shielded
+from torchrules._rule.invoke import changed_in_place, first_difference, invoke, shielded
 from torchrules._rule.markers import Kept
 from torchrules._rule.mistakes import check_residuals
 from torchrules._rule.plain_values import first_plain
@@ -38,12 +38,23 @@ def compute(
         banned = {id(inputs[index]): call.input_paths()[index] for index in forbidden}
         watcher = CaptureWatcher(definition, inputs, banned, grad_enabled)
     returned = invoke(call, definition.forward, args, kwargs, watcher)
-    if (changed := first_changed(inputs, before)) is not None:
-        raise _changed_input(call, changed)
-    results, outcome = split(call, returned, definition.forward)
-    if not watch and any(result.requires_grad for result in results):
-        find_capture(call, inputs)
-    if watcher:
+    if before != (after := versions(inputs)):
+        raise _changed_input(call, first_difference(before, after))
+    return examine(call, inputs, returned, watcher)
+
+
+def examine(
+    call: Record, inputs: Sequence[Tensor], returned: Any, watcher: CaptureWatcher | None
+) -> tuple[list[Tensor], Outcome]:
+    """The tensors in what `forward` returned, once they have passed its checks."""
+    method = call.definition.forward
+    results, outcome = split(call, returned, method)
+    if watcher is None:
+        for result in results:
+            if result.requires_grad:
+                _find_capture(call, inputs)
+                break
+    else:
         if call.leftovers:
             read = watcher.read | set(map(id, results))
             call.unlinked = [index for index in call.leftovers if id(inputs[index]) not in read]
@@ -54,12 +65,10 @@ def compute(
     if outcome is ONE_TENSOR:
         return results, outcome
     if watcher is None:
-        left = not (
-            call.is_closed(definition.forward) and LEAVES_TORCH.isdisjoint(definition.forward.reach.names)
-        )
+        left_torch = not (call.is_closed(method) and LEAVES_TORCH.isdisjoint(method.reach.names))
     else:
-        left = watcher.left_torch
-    return _with_stand_in(call, results, outcome, left or definition.forward.opaque)
+        left_torch = watcher.left_torch
+    return _with_stand_in(call, results, outcome, left_torch or method.opaque)
 
 
 def _with_stand_in(
@@ -88,7 +97,7 @@ def _changed_input(call: Record, index: int) -> RuleError:
     return changed_in_place(definition, definition.forward, path)
 
 
-def find_capture(call: Record, inputs: Sequence[Tensor]) -> None:
+def _find_capture(call: Record, inputs: Sequence[Tensor]) -> None:
     """A result requires grad though no input did. Raise, unless `forward` made that history itself."""
     if call.definition.random:
         raise captured(call.definition, "a captured tensor, which needs a gradient")

@@ -1,6 +1,5 @@
 """Call one of the user's methods, and turn what torch says of its misuse into what to do about it."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -8,12 +7,13 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._rule import autocast
 from torchrules._rule.blame import shown_as_rule_error
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.record import Record
 from torchrules._rule.watching import Watcher
 from torchrules._torch import functorch
-from torchrules._torch.eager import autocast_active, in_dual_level, versions
+from torchrules._torch.eager import autocast_active, in_dual_level
 
 T = TypeVar("T", bound=Tensor | None)
 
@@ -47,11 +47,14 @@ def invoke(
     call: Record, method: Method, args: Sequence[Any], kwargs: dict[str, Any], watcher: Watcher | None = None
 ) -> Any:
     """Run the method under the autocast state that `forward` was called in."""
+    function = method.function
+    if call.autocast or autocast_active():
+        function = autocast.under(call.autocast, function)
     try:
-        if watcher is None and not call.autocast and not autocast_active():
-            return method.function(*args, **kwargs)
-        with call.autocast_as_in_forward(), watcher or contextlib.nullcontext():
-            return method.function(*args, **kwargs)
+        if watcher is None:
+            return function(*args, **kwargs)
+        with watcher:
+            return function(*args, **kwargs)
     except RuntimeError as error:
         explain_failure(call.definition, method, error)
         raise
@@ -97,9 +100,8 @@ def independent(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [t.view_as(t) if t.requires_grad and t.layout == torch.strided else t for t in tensors]
 
 
-def first_changed(tensors: Sequence[Tensor | None], before: list[int]) -> int | None:
-    after = versions(tensors)
-    return None if after == before else next(at for at, old in enumerate(before) if after[at] != old)
+def first_difference(before: Sequence[int], after: Sequence[int]) -> int:
+    return next(at for at, old in enumerate(before) if after[at] != old)
 
 
 def changed_in_place(definition: Definition, method: Method, name: str) -> RuleError:

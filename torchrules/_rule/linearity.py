@@ -1,5 +1,6 @@
 """Read from an autograd graph whether it is linear in its leaves."""
 
+import functools
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -73,9 +74,15 @@ def read_graph(outputs: Iterable[Tensor]) -> Reading:
     return reading
 
 
+@functools.lru_cache(maxsize=1024)
+def _names_of(node_name: str) -> tuple[str, str]:
+    """`MulBackward0` and `Mul`."""
+    name = node_name.rpartition("::")[2]
+    return name, re.sub(r"Backward\d+(_copy)?$", "", name)
+
+
 def _judge(node: Any, live: list[int], edge_count: int, reading: Reading) -> None:
-    name = node.name().rpartition("::")[2]
-    op = re.sub(r"Backward\d+(_copy)?$", "", name)
+    name, op = _names_of(node.name())
     if isinstance(node, BackwardCFunction) or op in _UNREADABLE:
         reading.needs_probe = True
         return
@@ -90,9 +97,8 @@ def _judge(node: Any, live: list[int], edge_count: int, reading: Reading) -> Non
     elif op in _LINEAR_IN_TWO:
         linear = 2 not in live
     elif name in ("DivBackward0", "DivBackward1") or op.endswith(("Backward", "BackwardData")):
-        linear = live == [
-            0
-        ]  # The latter are torch's own backward kernels, linear in the gradient they are given.
+        # The latter are torch's own backward kernels, linear in the gradient they are given.
+        linear = live == [0]
     else:
         linear = op in _LINEAR or op.startswith(_LINEAR_FAMILIES)
     if not linear and reading.nonlinear_op is None:

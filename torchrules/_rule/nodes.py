@@ -1,6 +1,7 @@
 """The `autograd.Function` that puts a primitive into the graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,10 +45,10 @@ def pulled_back(
     """What a node's backward returns."""
     if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
         return (None,) * (len(needs) + 1)
-    saved = [unwrap_if_dead(tensor) for tensor in saved]
+    saved = list(map(unwrap_if_dead, saved))
     cotangents = [None if tensor is None else unwrap_if_dead(tensor) for tensor in cotangents]
     try:
-        return None, *primitive.run("vjp", lambda: primitive.vjp(saved, cotangents, needs))
+        return None, *primitive.run("vjp", partial(primitive.vjp, saved, cotangents, needs))
     except Exception as error:
         raise without_library_frames(error) from error.__cause__
 

@@ -1,18 +1,14 @@
 """What is known of one application of a rule, apart from its tensors."""
 
-import contextlib
 import copy
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-
+from torchrules._rule.autocast import State
 from torchrules._rule.definition import Definition, Method
 from torchrules._rule.primitive import Primitive
 from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
 from torchrules._torch.compiler import tracing
-from torchrules._torch.eager import autocast_active
 
 
 class Outcome(NamedTuple):
@@ -32,8 +28,8 @@ class Record(Primitive):
     outcome: Outcome
     input_metas: list[Meta]
     result_metas: list[Meta]
-    #: The device types on which `forward` ran under autocast, and to which dtype.
-    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    #: That of `forward`.
+    autocast: State = ()
     #: The inputs that are `unlinked` if `forward` does not read them.
     leftovers: Sequence[int] = ()
 
@@ -45,13 +41,18 @@ class Record(Primitive):
         #: One for each of `definition.arguments`.
         self.slots = slots
         self.traced = tracing()
+        self.has_plain_arguments = True
+        for slot in slots:
+            if slot.kind != "tensor" and not (slot.kind == "constant" and type(slot.rest) in CONSTANT_TYPES):
+                self.has_plain_arguments = False
 
     def is_closed(self, method: Method) -> bool:
         """Whether `method` can reach only torch, and the tensors and plain values that it is given."""
-        for slot in self.slots:
-            if slot.kind != "tensor" and not (slot.kind == "constant" and type(slot.rest) in CONSTANT_TYPES):
-                return False
-        return method.reach.is_closed()
+        return self.has_plain_arguments and method.reach.is_closed()
+
+    def finds_no_tensor(self, method: Method) -> bool:
+        """Whether `method` can reach no tensor but those that it is given."""
+        return self.has_plain_arguments and method.reach.finds_no_tensor()
 
     @property
     def input_slots(self) -> Sequence[Slot]:
@@ -77,22 +78,3 @@ class Record(Primitive):
         twin = copy.copy(self)
         twin.result_metas = [meta, *self.result_metas[1:]]
         return twin
-
-    def note_autocast(self) -> None:
-        if autocast_active():
-            kinds = filter(torch.is_autocast_enabled, _autocast_kinds())
-            self.autocast = tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds)
-
-    def autocast_as_in_forward(self) -> contextlib.ExitStack:
-        dtypes = dict(self.autocast)
-        stack = contextlib.ExitStack()
-        for kind in _autocast_kinds() if dtypes or autocast_active() else ():
-            if kind in dtypes or torch.is_autocast_enabled(kind):
-                stack.enter_context(torch.autocast(kind, dtypes.get(kind), enabled=kind in dtypes))
-        return stack
-
-
-@functools.cache
-def _autocast_kinds() -> list[str]:
-    accelerator = torch.accelerator.current_accelerator()
-    return ["cpu", *filter(torch.amp.is_autocast_available, [accelerator.type] if accelerator else [])]

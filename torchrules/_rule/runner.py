@@ -17,6 +17,8 @@ from torchrules._rule.definition import Definition
 from torchrules._rule.exported import apply_as_op
 from torchrules._rule.generated import execute
 from torchrules._rule.nodes import make_attach, make_facade
+from torchrules._rule.pattern import Pattern, gives_common_results, takes_common_arguments
+from torchrules._rule.record import Outcome
 from torchrules._rule.slots import Slot, take
 from torchrules._rule.specialised import specialise
 from torchrules._rule.staleness import Snapshot
@@ -81,7 +83,8 @@ class Runner:
                 return self._apply(values)
             run = functools.partial(self._apply, values)
             for observer in _events.observers:
-                run = functools.partial(observer.call, self.definition.rule, run, *self._as_given(values))
+                if observer.surrounds:
+                    run = functools.partial(observer.call, self.definition.rule, run, *self._as_given(values))
             return run()
         except Exception as error:
             raise without_library_frames(error) from error.__cause__
@@ -97,15 +100,13 @@ class Runner:
         for value in values[0] if definition.inputs[0] == definition.packed_input else values:
             if isinstance(value, torch.fx.Proxy):  # fx would trace through forward, and lose the derivative.
                 return value.tracer.create_proxy("call_function", self.apply, *self._as_given(values))
-        results, out = self.run(*take_arguments(definition, values))
-        if out.kind == "tensor":
-            kinds = tuple(map(type, values))
-            if kinds not in self.routes:
-                self.routes[kinds] = specialise(definition, kinds, self.attach, self.general, self.vetted)
+        results, out = self.run(*take_arguments(definition, values), tuple(map(type, values)))
         return out.build(results)
 
-    def run(self, slots: Sequence[Slot], tensors: list[Tensor]) -> tuple[list[Tensor], Slot]:
-        """The output's tensors, and how they fit together."""
+    def run(
+        self, slots: Sequence[Slot], tensors: list[Tensor], kinds: tuple[type, ...] | None = None
+    ) -> tuple[list[Tensor], Slot]:
+        """The output's tensors, and how they fit together. Given the arguments' types, it specialises for them."""
         traced = compiler.tracing()
         has_ambient = len(slots) > len(self.definition.arguments)
         if (traced and torch.compiler.is_exporting()) or eager.jit_tracing():
@@ -122,7 +123,17 @@ class Runner:
         if not self.vetted and call.grad_enabled and not traced and not self.definition.hides_captures:
             self.vetted = True
             self.routes.clear()
+        if kinds is not None and kinds not in self.routes:
+            self.routes[kinds] = self._route_for(kinds, call.outcome)
         return results, call.outcome.out
+
+    def _route_for(self, kinds: tuple[type, ...], outcome: Outcome) -> Callable[..., Any]:
+        definition = self.definition
+        if not takes_common_arguments(definition, kinds) or not gives_common_results(definition, outcome):
+            return self.general
+        return specialise(
+            definition, Pattern(definition, kinds, outcome), self.attach, self.general, self.vetted
+        )
 
     def _by_autograd(self, values: Sequence[Any]) -> Any:
         out = run_forward(self.definition, values)

@@ -34,6 +34,11 @@ def is_inexact(value: Tensor | Meta) -> bool:
     return value.dtype.is_floating_point or value.dtype.is_complex
 
 
+def or_zeros(seed: Tensor | None, meta: Meta) -> Tensor | None:
+    """A tangent or cotangent as a derivative gets it: zeros if it is absent, unless it is an integer's."""
+    return meta.zeros() if seed is None and is_inexact(meta) else seed
+
+
 class Slot(NamedTuple):
     """One value, whose tensors are `start:stop` in a flat list."""
 

@@ -1,6 +1,5 @@
 """Run a derivative that the user wrote: hand it what it asks for, and project what it returns."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from torchrules._rule import projection, redraws
 from torchrules._rule.blame import listing
 from torchrules._rule.cuts import DETACH_UNSEEN, Cut, CutWatcher
 from torchrules._rule.definition import Method
-from torchrules._rule.invoke import changed_in_place, first_changed, independent, invoke, shielded
+from torchrules._rule.invoke import changed_in_place, first_difference, independent, invoke, shielded
 from torchrules._rule.primitive import Seeds
 from torchrules._rule.record import Record
-from torchrules._rule.slots import is_inexact
+from torchrules._rule.slots import or_zeros
 from torchrules._structures.matching import reading_gradient
 from torchrules._torch.eager import dual_level_shared, versions
 
@@ -62,11 +61,12 @@ class Written:
         call = self.call
         metas = call.result_metas[: call.output_count]
         cotangents = shielded(self.method, cotangents)
-        filled = [meta.zeros() if c is None and is_inexact(meta) else c for c, meta in zip(cotangents, metas)]
-        has_structures = any(slot.kind in ("structure", "tuple") for slot in call.input_slots)
-        runs_autograd = self.method.reach.runs_autograd
-        with reading_gradient(runs_autograd) if has_structures else contextlib.nullcontext():
-            return self.gradients_from(self._invoke([call.outcome.out.build_seed(filled)], filled))
+        filled = list(map(or_zeros, cotangents, metas))
+        grad = call.outcome.out.build_seed(filled)
+        if call.has_plain_arguments:
+            return self.gradients_from(self._invoke([grad], filled))
+        with reading_gradient(self.method.reach.runs_autograd):
+            return self.gradients_from(self._invoke([grad], filled))
 
     def gradients_from(self, returned: Any) -> Seeds:
         call, method = self.call, self.method
@@ -79,8 +79,7 @@ class Written:
         call, method = self.call, self.method
         filled = list(shielded(method, tangents))
         for index in call.differentiable():
-            if filled[index] is None and is_inexact(call.input_metas[index]):
-                filled[index] = call.input_metas[index].zeros()
+            filled[index] = or_zeros(filled[index], call.input_metas[index])
         constant = call.definition.nondifferentiable
         pairs = zip(call.definition.inputs, call.slots)
         each = tuple([None if name in constant else slot.build_seed(filled) for name, slot in pairs])
@@ -108,27 +107,29 @@ class Written:
                 kwargs.update(value)
             else:
                 args += value if kind == "positionals" else [value]
-        if self.watcher and not call.recompute:
-            for name, slot in call.outcome.residuals:
-                for tensor in results[slot.start : slot.stop]:
-                    self.watcher.add_residual(tensor, name)
-        if self.watcher and call.outcome.plain:
-            self.watcher.add_plain(list(self.saved), call.outcome.plain)
         given = [*seeds, *self.saved]
-        for name in sorted(DETACH_UNSEEN & method.reach.names) if self.watcher else ():
-            assert self.watcher
-            self.watcher.add_unseen([tensor for tensor in given if tensor is not None], name)
+        if self.watcher:
+            self._tell_of_cuts(self.watcher, given, results)
         before = versions(given)
-        dropout = None if call.traced else redraws.active_dropout(call.slots)
+        dropout = None if call.traced or call.has_plain_arguments else redraws.active_dropout(call.slots)
         state = dropout and redraws.random_state()
         returned = invoke(call, method, args, kwargs, self.watcher)
         if dropout and state != redraws.random_state():
             raise redraws.redrawn(call, method, dropout)
-        if (changed := first_changed(given, before)) is not None:
-            paths = [*call.input_paths(), *call.result_paths()]
-            names = [method.parameters[0].name for _ in seeds] + [paths[index] for index in call.kept]
-            raise changed_in_place(call.definition, method, names[changed])
+        if before != (after := versions(given)):
+            raise changed_by_derivative(call, method, len(seeds), first_difference(before, after))
         return returned
+
+    def _tell_of_cuts(self, watcher: CutWatcher, given: Seeds, results: list[Any]) -> None:
+        """Those that no op of the method will show."""
+        outcome = self.call.outcome
+        for name, slot in () if self.call.recompute else outcome.residuals:
+            for tensor in results[slot.start : slot.stop]:
+                watcher.add_residual(tensor, name)
+        if outcome.plain:
+            watcher.add_plain(list(self.saved), outcome.plain)
+        for name in sorted(DETACH_UNSEEN & self.method.reach.names):
+            watcher.add_unseen([tensor for tensor in given if tensor is not None], name)
 
     def _value_of(self, name: str, inputs: list[Any], results: list[Any], default: Any) -> Any:
         call, definition = self.call, self.call.definition
@@ -140,6 +141,14 @@ class Written:
         if name in definition.arguments:
             return call.slots[definition.arguments.index(name)].build(inputs)
         return next((slot.build(results) for key, slot in call.outcome.residuals if key == name), default)
+
+
+def changed_by_derivative(call: Record, method: Method, seed_count: int, changed: int) -> RuleError:
+    """`changed` counts through the seeds, and then through the saved tensors."""
+    if changed < seed_count:
+        return changed_in_place(call.definition, method, method.parameters[0].name)
+    paths = [*call.input_paths(), *call.result_paths()]
+    return changed_in_place(call.definition, method, paths[call.kept[changed - seed_count]])
 
 
 def spread_saved(call: Record, saved: Sequence[Tensor]) -> tuple[list[Any], list[Any]]:

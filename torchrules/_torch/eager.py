@@ -22,10 +22,14 @@ jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled
 
-#: For generated code, where a call would cost too much. `{}` is a tensor; `forward_ad` must be in scope.
-VERSION_SOURCE = "{}._version"
-IS_VIEW_SOURCE = "{}._base is not None"
-DUAL_LEVEL_SOURCE = "forward_ad._current_level >= 0"
+#: For generated code, where a call would cost too much. `forward_ad` or `ctx` must be in scope.
+SOURCES = {
+    "VERSION": "{}._version",
+    "IS_VIEW": "{}._base is not None",
+    "DUAL_LEVEL": "forward_ad._current_level >= 0",
+    "SAVE": "ctx.to_save = {}",
+    "KEEP_ABSENT_COTANGENTS": "ctx.materialize_grads = False",
+}
 
 
 #: The base of `autograd.Function`, which acts at the innermost level only and knows nothing of torch.func.
@@ -117,6 +121,10 @@ def is_zero_placeholder(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """Detached, with real memory that means what it says, as NumPy and raw kernels expect."""
-    if tensor._is_zerotensor():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.detach().resolve_conj().resolve_neg()
+    return plain_copy(tensor) if tensor._is_zerotensor() else tensor.detach().resolve_conj().resolve_neg()
+
+
+def plain_copy(detached: Tensor) -> Tensor:
+    if detached._is_zerotensor():
+        return torch.zeros(detached.shape, dtype=detached.dtype, device=detached.device)
+    return detached.clone()

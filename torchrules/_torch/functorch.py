@@ -5,11 +5,13 @@ on every call. Going to the stack directly is what makes a rule cheap under torc
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C import _functorch as _c
+
+T = TypeVar("T")
 
 _C: Any = _c  # Its stubs lack half of these names.
 
@@ -41,8 +43,6 @@ exit_vmap = _C._vmap_decrement_nesting
 #: (tensor, level), for both directions of differentiation.
 track = _C._wrap_for_grad
 untrack = _C._unwrap_for_grad
-allow_nodes = _C.set_single_level_autograd_function_allowed
-nodes_allowed = _C.get_single_level_autograd_function_allowed
 
 _RANDOMNESS = {
     _C.RandomnessType.Error: "error",
@@ -60,6 +60,27 @@ def vmap_settings(transform: Any) -> tuple[int, str]:
 def grad_was_enabled(transform: Any) -> bool:
     """Whether grad mode was on outside a reverse-mode transform."""
     return bool(_C.CGradInterpreterPtr(transform).prevGradMode())
+
+
+def is_recording_grad(transform: Any) -> bool:
+    """Whether it is a reverse-mode transform, with grad mode on both inside and outside it."""
+    return transform.key() == GRAD and torch.is_grad_enabled() and grad_was_enabled(transform)
+
+
+def at_level(tensor: Tensor, level: int) -> Tensor:
+    """Wrapped for a reverse-mode level, a tensor of an outer one is a constant."""
+    tensor = unwrap_if_dead(tensor)
+    return tensor if level_of(tensor) == level else track(tensor, level)  # type: ignore[no-any-return]
+
+
+def attach_at_level(attach: Callable[..., T], *args: Any) -> T:
+    """Make a graph node at the innermost level alone, which torch otherwise forbids."""
+    allowed = _C.get_single_level_autograd_function_allowed()
+    _C.set_single_level_autograd_function_allowed(True)
+    try:
+        return attach(*args)
+    finally:
+        _C.set_single_level_autograd_function_allowed(allowed)
 
 
 def tangents_were_enabled(transform: Any) -> bool:

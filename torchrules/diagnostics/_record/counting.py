@@ -1,7 +1,6 @@
 """Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
 
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,8 +15,10 @@ from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record import switchboard
+from torchrules.diagnostics._record.facts import Tally
 from torchrules.diagnostics._record.function_taps import is_torchs_own
 from torchrules.diagnostics._record.listener import Listener, TracedStack
+from torchrules.diagnostics._record.weak_table import WeakTable
 
 
 class _Replaying(threading.local):
@@ -44,11 +45,13 @@ class RunCounter(Listener, _events.Observer):
         self.counts_compiled = counts_compiled
         #: Derivatives of every class together.
         self.derivatives = 0
+        #: How many backward passes have ended, if someone counts them.
+        self.passes = 0
         self.on_failure: Callable[[Exception], None] | None = None
         self._lock = threading.RLock()
-        self._by_class: weakref.WeakKeyDictionary[type, RuleCounts] = weakref.WeakKeyDictionary()
+        self._by_class: WeakTable[tuple[RuleCounts, Tally]] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
-        self._by_name: dict[tuple[str, str], RuleCounts] = {}
+        self._tallies: dict[tuple[str, str], Tally] = {}
 
     def start(self) -> None:
         _events.subscribe(self)
@@ -64,33 +67,44 @@ class RunCounter(Listener, _events.Observer):
         self.on_failure(error)
 
     def count(self, rule: type, mode: Mode) -> int | None:
-        counts = self._by_class.get(getattr(rule, "rule", None) or rule if _is_generated(rule) else rule)
-        runs: int | None = 0 if counts is None else counts[mode]
+        entry = self._by_class.get(getattr(rule, "rule", None) or rule if _is_generated(rule) else rule)
+        runs: int | None = 0 if entry is None else entry[0][mode]
         return runs
 
     def counts(self) -> dict[type, RuleCounts]:
         with self._lock:
-            return {rule: replace(counts) for rule, counts in self._by_class.items()}
+            return {rule: replace(counts) for rule, (counts, _) in self._by_class.items()}
 
     def totals(self) -> list[RuleCounts]:
-        with self._lock:
-            return [replace(counts) for counts in self._by_name.values()]
+        return list(self.totals_by_origin().values())
 
-    def total(self, rule: type) -> RuleCounts:
+    def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
+        """By module and qualified name."""
+        with self._lock:
+            return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
+
+    @property
+    def _by_name(self) -> dict[tuple[str, str], RuleCounts]:
+        return {origin: tally.counts for origin, tally in self._tallies.items()}
+
+    def tally(self, rule: type) -> Tally:
         """The live line of the report for this class, which lists it from now on."""
         if is_torchs_own(rule):
-            return RuleCounts(rule.__name__)
+            return Tally(RuleCounts(rule.__name__))
         with self._lock:
-            return self._entries(rule)[1]
+            return self._entry(rule)[1]
 
     def ran(self, rule: type, mode: Mode) -> None:
         if replaying.depth:
             return
         with self._lock:
-            self.derivatives += mode == "vjp"
-            for counts in self._entries(rule):
-                if counts[mode] is not None:
-                    setattr(counts, mode, counts[mode] + 1)
+            own, tally = self._by_class.get(rule) or self._entry(rule)
+            if mode == "vjp":
+                self.derivatives += 1
+                tally.last_fired = self.passes + 1
+            for counts in (own, tally.counts):
+                if (runs := getattr(counts, mode)) is not None:
+                    setattr(counts, mode, runs + 1)
 
     def traced(self, rule: type) -> None:
         if not self.counts_compiled:
@@ -120,13 +134,17 @@ class RunCounter(Listener, _events.Observer):
 
     def _lose_count(self, rule: type) -> None:
         with self._lock:
-            for counts in self._entries(rule):
+            own, tally = self._entry(rule)
+            for counts in (own, tally.counts):
                 counts.forward = counts.vjp = counts.jvp = counts.vmap = None
 
-    def _entries(self, rule: type) -> tuple[RuleCounts, RuleCounts]:
-        key = rule.__module__, rule.__qualname__
-        own = self._by_class.get(rule) or self._by_class.setdefault(rule, RuleCounts(rule.__name__))
-        return own, self._by_name.get(key) or self._by_name.setdefault(key, RuleCounts(rule.__name__))
+    def _entry(self, rule: type) -> tuple[RuleCounts, Tally]:
+        entry = self._by_class.get(rule)
+        if entry is None:
+            origin, name = (rule.__module__, rule.__qualname__), rule.__name__
+            entry = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
+            self._by_class.set(rule, entry)
+        return entry
 
 
 def _is_generated(rule: type) -> bool:

@@ -277,6 +277,15 @@ class ModuleFacts:
         return found
 
 
+@dataclass(eq=False, slots=True)
+class Tally:
+    """The runs of every class of one name."""
+
+    counts: RuleCounts
+    #: The last backward pass in which its derivative ran.
+    last_fired: int = 0
+
+
 @dataclass(eq=False)
 class RuleFacts:
     """A `Rule` or an `autograd.Function`."""
@@ -286,9 +295,7 @@ class RuleFacts:
     is_rule: bool
     #: The code of the methods that were written.
     methods: dict[str, CodeType]
-    counts: RuleCounts
-    #: The last backward pass in which its derivative ran.
-    last_fired: int = 0
+    tally: Tally
     once_differentiable: bool = False
     #: Its backward changed a cotangent in place.
     mutated_cotangent: bool = False
@@ -312,6 +319,14 @@ class RuleFacts:
     comparisons: list[Comparison] = field(default_factory=list)
     #: The last call at each site.
     calls: dict[Site | None, RuleCall] = field(default_factory=dict)
+
+    @property
+    def counts(self) -> RuleCounts:
+        return self.tally.counts
+
+    @property
+    def last_fired(self) -> int:
+        return self.tally.last_fired
 
     @property
     def has_derivative(self) -> bool:

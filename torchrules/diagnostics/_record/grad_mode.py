@@ -6,12 +6,7 @@ import torch
 
 from torchrules._torch.tap_points import GRAD_MODE_DECORATOR
 from torchrules.diagnostics._record.facts import GradSwitch
-from torchrules.diagnostics._record.sites import (
-    code_of,
-    nearest_user_site,
-    variables_of,
-    whose_file,
-)
+from torchrules.diagnostics._record.sites import code_of, nearest_user_site, variables_of, whose_file
 
 _GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
 

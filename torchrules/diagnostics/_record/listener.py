@@ -25,8 +25,6 @@ class Listener:
     follows_training = False
     #: Whether it wants every op and module call just now.
     tracing = False
-    #: Whether a pass is reported to `backward_finished`.
-    counts_passes = False
 
     def failed(self, error: Exception) -> None:
         """One of the methods below raised. The script never sees that."""
@@ -104,24 +102,21 @@ class Listener:
 
 #: Replaced, never mutated, so that other threads can iterate over it.
 listeners: tuple[Listener, ...] = ()
+after_backward: list[Callable[[], None]] = []
 #: For each event, the listeners that override it, with their methods.
 _handlers: dict[str, list[tuple[Listener, Callable[..., Any]]]] = {}
 
 
 def publish(current: tuple[Listener, ...]) -> None:
-    global listeners, _handlers
-    events = [name for name, member in vars(Listener).items() if callable(member)]
-    listeners, _handlers = (
-        current,
-        {
-            event: [
-                (each, getattr(each, event))
-                for each in current
-                if getattr(type(each), event) is not getattr(Listener, event)
-            ]
-            for event in events
-        },
-    )
+    global listeners, after_backward, _handlers
+    listeners = current
+    _handlers = {event: _handlers_of(event) for event, member in vars(Listener).items() if callable(member)}
+    after_backward = [handler for _, handler in _handlers["backward_finished"]]
+
+
+def _handlers_of(event: str) -> list[tuple[Listener, Callable[..., Any]]]:
+    default = getattr(Listener, event)
+    return [(each, getattr(each, event)) for each in listeners if getattr(type(each), event) is not default]
 
 
 def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:

@@ -17,7 +17,7 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 #: Scripts that make an optimizer for every task must not fill the memory.
 MOST_OPTIMIZERS = 256
 #: While all is well and passes are not checked, the gradients are looked at in one step of this many.
-INSPECT_EVERY = 3
+INSPECT_EVERY = 7
 _MOST_DISCARDS = 64
 
 

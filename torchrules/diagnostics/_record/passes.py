@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from torchrules._torch.autograd_graph import next_node_number
@@ -232,14 +231,3 @@ class PassCheck:
         if self._values is None:
             return Origin(type(node).__name__, None, guessed=(len(graph.nodes), number))
         return Origin(type(node).__name__, self._values.maker(node), before_node)
-
-
-def is_finite_on_cpu(tensor: Any) -> bool:
-    """A check cheap enough for every pass. Tensors on other devices pass, since asking would wait for them."""
-    if type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return True
-    # Asking Python is quicker than dispatching a reduction, for the handful of numbers in a bias.
-    size = tensor.numel()
-    few = size < 256 and tensor.dim() == 1
-    number = tensor.item() if size == 1 else sum(tensor.tolist()) if few else tensor.detach().sum().item()
-    return bool(number - number == 0)

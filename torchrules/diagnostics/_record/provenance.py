@@ -9,7 +9,7 @@ import torch
 from torchrules._torch.autograd_graph import leaf_of, node_number
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import unbatched
-from torchrules.diagnostics._record.facts import GradSwitch, ModuleFacts, RuleCall, Site, Stack, Value
+from torchrules.diagnostics._record.facts import GradSwitch, ModuleFacts, RuleCall, Run, Site, Stack, Value
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.weak_table import WeakTable
 
@@ -36,11 +36,11 @@ class ThreadContext(threading.local):
 
 
 class Provenance:
-    def __init__(self, leaves: Leaves) -> None:
+    def __init__(self, run: Run, leaves: Leaves) -> None:
         self.here = ThreadContext()
-        self.epoch = 0
         #: Values made since the last backward pass.
         self.made = 0
+        self._run = run
         self._leaves = leaves
         self._values: WeakTable[Value] = WeakTable()
         #: For `.data` and `.detach()`, the leaf that shares the memory.
@@ -54,7 +54,8 @@ class Provenance:
             parent.used = True
             live = live or parent.live
         self.made += 1
-        return Value(op, site, parents, tracked, live, next(self._leaves.clock), self.epoch, self.here.module)
+        serial, epoch = next(self._leaves.clock), self._run.backward_passes
+        return Value(op, site, parents, tracked, live, serial, epoch, self.here.module)
 
     def new_leaf(
         self, tensor: torch.Tensor, op: str, site: Site | None, parents: tuple[Value, ...], stack: Stack
@@ -151,9 +152,9 @@ class Provenance:
                         nodes.append(earlier)
         return self.new("unseen", None, tuple(parents), True)
 
-    def next_epoch(self, epoch: int) -> int:
+    def next_epoch(self) -> int:
         """Returns how many values the last one made."""
-        made, self.epoch = self.made, epoch
+        made = self.made
         self.made = self._unseen_nodes = 0
         return made
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchrules import _events
 from torchrules._events import Mode
 from torchrules._torch.autograd_graph import in_backward, next_node_number
+from torchrules._torch.dynamo_taps import never_compile
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._record import listener, switchboard
 from torchrules.diagnostics._record.backward import Backward
@@ -27,12 +28,13 @@ from torchrules.diagnostics._record.optimizers import Optimizers
 from torchrules.diagnostics._record.provenance import Provenance
 from torchrules.diagnostics._record.replay import Replay
 from torchrules.diagnostics._record.rule_book import RuleBook
-from torchrules.diagnostics._record.rule_calls import RuleCalls
+from torchrules.diagnostics._record.rule_calls import RuleCalls, is_fx_call
 from torchrules.diagnostics._record.rule_observer import RuleObserver
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
     forget_sites,
     frames_from,
+    is_inside_apply,
     nearest_user_site,
     site_of,
     user_frame,
@@ -45,7 +47,7 @@ MOST_OPS = 100_000
 
 
 class Recorder(Listener):
-    follows_training = counts_passes = True
+    follows_training = True
 
     def __init__(
         self,
@@ -60,11 +62,11 @@ class Recorder(Listener):
         self.tracing = True
         self.leaves = Leaves(run)
         self.rules = RuleBook(run, counter)
-        self.values = Provenance(self.leaves)
+        self.values = Provenance(run, self.leaves)
         self.replay = Replay(run) if verify else None
         self._on_pass = on_pass
         self._on_failure = on_failure
-        self._schedule = Schedule(trace_all=trace_all, changed=self._switch_tier)
+        self._schedule = Schedule(run, trace_all=trace_all, changed=self._switch_tier)
         self._meter = Meter()
         self._modules = Modules(run, self.leaves, self.rules)
         self._direct = DirectCalls(self.rules, self._modules)
@@ -114,7 +116,12 @@ class Recorder(Listener):
             self.values.clear()
             self._tracer.clear()
             self._meter.clear()
+        self._observer.surrounds = self._follows_calls()
         switchboard.refresh()
+
+    def _follows_calls(self) -> bool:
+        """If not, the runs of rules are only counted."""
+        return bool(self.tracing or self.replay or self.run.compiled_calls or self._calls.exporting)
 
     def settle(self, frames: list[FrameType]) -> None:
         """Bring the record up to date before it is read."""
@@ -189,7 +196,7 @@ class Recorder(Listener):
         leaves = [(tensor, self.leaves.forget(tensor)) for tensor in (first, second)]
         for tensor in (first, second):
             self.values.forget(tensor)
-            self._backward.forget(tensor)
+            self._backward.sentinel.forget(tensor)
 
         def finish(result: Any, error: BaseException | None) -> None:
             for tensor, leaf in leaves:
@@ -209,7 +216,7 @@ class Recorder(Listener):
 
     def forward_mode(self) -> None:
         self.run.differentiated_otherwise = True
-        if not self.tracing and not is_recording_program():
+        if not (self.tracing or is_recording_program() or is_inside_apply(sys._getframe())):
             self._schedule.symptom(("forward mode", nearest_user_site(sys._getframe())))
 
     def backward(
@@ -227,10 +234,14 @@ class Recorder(Listener):
             self._on_pass()
 
     def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
-        return self._calls.apply(function, args, {}, transformed=transformed)
+        if self._observer.surrounds or transformed or is_fx_call(args):
+            return self._calls.apply(function, args, {}, transformed=transformed)
+        return None
 
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
-        return self._calls.derivative(function, node, given) if mode == "vjp" else None
+        if mode == "vjp" and (self._backward.running or self.replay or torch.is_grad_enabled()):
+            return self._calls.derivative(function, node, given)
+        return None
 
     def function_traced(self, function: type, stack: TracedStack) -> Ending:
         return self._calls.function_traced(function, stack)
@@ -243,10 +254,12 @@ class Recorder(Listener):
 
     def compiled(self) -> None:
         self.run.compiled_calls += 1
+        self._observer.surrounds = True
         self._resume_after_step()
 
     def exported(self) -> Ending:
         self._calls.exporting.append(nearest_user_site(sys._getframe()))
+        self._observer.surrounds = True
 
         def finish(result: Any, error: BaseException | None) -> None:
             self._calls.exporting.pop()
@@ -289,3 +302,6 @@ class Recorder(Listener):
             self._backward.scaled = True
         else:
             self._optimizers.scaler_step(optimizer)
+
+
+never_compile(Recorder.backward_finished, nor_callees=True)

@@ -120,8 +120,8 @@ def _describe(cls: type, counter: RunCounter) -> RuleFacts:
         if base is cls or base.__module__.partition(".")[0] not in ("torch", "torchrules", "builtins"):
             members.update(vars(base))
     methods = {name: code for name, member in members.items() if (code := code_of(member))}
-    facts = RuleFacts(cls.__name__, whose_class(cls), cls in _events.defined, methods, counter.total(cls))
-    backward = members.get("backward")
+    facts = RuleFacts(cls.__name__, whose_class(cls), cls in _events.defined, methods, counter.tally(cls))
+    backward = members.get("backward") or members.get("vjp")
     backward = getattr(backward, "__func__", backward)
     marker = torch.autograd.function.once_differentiable(len).__code__
     while isinstance(backward, types.FunctionType):

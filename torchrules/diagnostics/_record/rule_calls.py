@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 
 from torchrules._torch import dynamo_taps
 from torchrules._torch.autograd_graph import in_backward, is_compiled_function, next_node_number
@@ -79,7 +80,7 @@ class RuleCalls:
     def _follow_apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
         if replaying.depth:
             return None
-        if self.exporting or any(isinstance(arg, torch.fx.Proxy) for arg in args):
+        if self.exporting or is_fx_call(args):
             self._note_dropped(self._rules.of(cls), nearest_user_site(sys._getframe(1)))
             return None
         if transformed:
@@ -143,11 +144,6 @@ class RuleCalls:
                     value.reading, value.operand_readings = readings[0], tuple(readings[1:])
             values.assign(output, value)
 
-    def fired(self, cls: type) -> RuleFacts:
-        rule = self._rules.of(cls)
-        rule.last_fired = self._run.backward_passes + 1
-        return rule
-
     def derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
         """A plain Function's backward."""
         sampled = self._replay.derivative(self._rules.of(cls), node, given) if self._replay else None
@@ -156,7 +152,7 @@ class RuleCalls:
     def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
         if replaying.depth or is_recording_program():
             return None
-        rule = self.fired(cls)
+        rule = self._rules.of(cls)
         cotangents = [each for each in given if isinstance(each, Tensor)]
         versions = [version(each) for each in cotangents]
         check = self._backward.running[-1] if self._backward.running else None
@@ -241,6 +237,13 @@ class RuleCalls:
             rule = self._rules.with_forward(code)
             if rule is not None:
                 rule.inlined = _traced_site(stack)
+
+
+def is_fx_call(args: tuple[Any, ...]) -> bool:
+    for arg in args:  # noqa: SIM110 (this runs on every call, and a generator would double its cost)
+        if isinstance(arg, Proxy):
+            return True
+    return False
 
 
 def _both(first: Ending | None, second: Ending | None) -> Ending | None:

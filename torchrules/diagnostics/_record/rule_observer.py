@@ -5,25 +5,21 @@ from collections.abc import Callable
 from typing import Any
 
 from torchrules import _events
-from torchrules._events import Mode
 from torchrules._torch import dynamo_taps
 from torchrules._torch.autograd_graph import in_backward
 from torchrules._torch.probes import is_recording_program, unobserved
 from torchrules.diagnostics._record import switchboard
-from torchrules.diagnostics._record.counting import replaying
 from torchrules.diagnostics._record.listener import Ending, Listener
 from torchrules.diagnostics._record.rule_book import RuleBook
 from torchrules.diagnostics._record.rule_calls import RuleCalls
-from torchrules.diagnostics._record.sites import (
-    nearest_user_site,
-    user_frame,
-)
+from torchrules.diagnostics._record.sites import nearest_user_site, user_frame
 
 
 class RuleObserver(_events.Observer):
     """A `Rule` is one op to the recorder: it guards its own inside."""
 
     def __init__(self, listener: Listener, rules: RuleBook, calls: RuleCalls) -> None:
+        self.surrounds = True
         self._listener = listener
         self._rules = rules
         self._calls = calls
@@ -49,10 +45,6 @@ class RuleObserver(_events.Observer):
                 facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
         return self._calls.apply(rule, args, kwargs, transformed=False)
 
-    def ran(self, rule: type, mode: Mode) -> None:
-        if mode == "vjp" and not replaying.depth:
-            self._contained(self._calls.fired, rule)
-
     def traced(self, rule: type) -> None:
         self._contained(self._note_traced, rule)
 
@@ -70,4 +62,3 @@ class RuleObserver(_events.Observer):
 
 dynamo_taps.never_compile(RuleObserver.call)
 dynamo_taps.never_compile(RuleObserver._contained, nor_callees=True)
-dynamo_taps.never_compile(RuleObserver.ran, nor_callees=True)

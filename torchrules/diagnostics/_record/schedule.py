@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable
 
+from torchrules.diagnostics._record.facts import Run
+
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
 CHEAP_PASSES = 56
@@ -9,80 +11,96 @@ CHEAP_OPS = 3000
 CHEAP_ELEMENTS = 100_000
 #: How many passes are traced after something changed.
 WINDOW = 4
+#: Windows are rationed, so that a script that is different on every step stays fast.
+FREE_WINDOWS = 6
+PASSES_FOR_A_WINDOW = 200
 #: Otherwise one pass in this many is checked. A prime does not fall in step with a script's own cycles.
 CHECK_EVERY = 97
+_MOST_SEEN = 100_000
 
 
 class Schedule:
-    def __init__(self, *, trace_all: bool, changed: Callable[[], None]) -> None:
+    def __init__(self, run: Run, *, trace_all: bool, changed: Callable[[], None]) -> None:
         self.tracing = True
         #: The most gradient elements that one pass had to be checked for.
         self.elements = 0
+        #: Until this many passes have run, one whose shape is in `seen` need not be reported here at all.
+        self.quiet_until = 0
+        self.seen: set[Hashable] = set()
+        self._run = run
         self._trace_all = trace_all
         self._changed = changed
-        self._passes = 0
         self._ops = 0
         self._trace_until = FIRST_PASSES
         self._thorough_until = 1
         self._check_until = 0
-        self._seen: set[Hashable] = set()
         self._windows = {"novelty": 0, "symptom": 0}
 
     @property
     def thorough(self) -> bool:
         """Whether the coming pass measures every op and every node."""
-        return self._passes < self._thorough_until
+        return self._run.backward_passes < self._thorough_until
 
     def checks(self, shape: Hashable) -> bool:
         """Whether to check the coming pass. A `shape` not seen before means that the program has changed."""
-        if shape not in self._seen and (self.tracing or self._open("novelty")):
-            self._remember(shape)
-            return True
-        number = self._passes + 1
-        sampled = number % CHECK_EVERY == 0 or number.bit_count() == 1
-        return sampled or self.tracing or number <= self._check_until
+        return self._is_news(shape) or self._run.backward_passes >= self._next_check()
 
     def novelty(self, shape: Hashable) -> None:
         """Trace the next passes if this was not seen before."""
-        if shape not in self._seen and (self.tracing or self._open("novelty")):
-            self._remember(shape)
+        if self._is_news(shape):
             self._switch()
 
     def symptom(self, which: Hashable) -> None:
         """Something looks wrong: trace the next passes, unless this very thing was traced before."""
-        if which not in self._seen and (self._passes + 2 <= self._thorough_until or self._open("symptom")):
+        will_measure = self._run.backward_passes + 2 <= self._thorough_until
+        if which not in self.seen and (will_measure or self._open("symptom")):
             self._remember(which)
             self._thorough_until = max(self._thorough_until, self._trace_until - 1)
             self._switch()
 
-    def _remember(self, what: Hashable) -> None:
-        if len(self._seen) < 100_000:
-            self._seen.add(what)
-
-    def _open(self, reason: str) -> bool:
-        """Windows are rationed, so that a script that is different on every step stays fast."""
-        if self._windows[reason] >= 6 + self._passes // 200:
-            return False
-        self._windows[reason] += 1
-        self._trace_until = self._passes + WINDOW + (reason == "novelty")
-        self._check_until = self._passes + 4 * WINDOW
-        return True
-
     def after_pass(self, ops: int) -> None:
-        self._passes += 1
         self._ops += ops
-        if self.tracing or self._passes < self._trace_until:
+        if self.tracing or self._run.backward_passes < self._trace_until:
             self._switch()
+        self.quiet_until = self._next_check()
 
     def give_up(self) -> None:
         """Too much happened without a backward pass. The next one starts a new window."""
-        self._trace_until = max(self._trace_until, self._passes + 2)
-        self.tracing = False
+        self._trace_until = max(self._trace_until, self._run.backward_passes + 2)
+        self.tracing, self.quiet_until = False, 0
         self._changed()
 
+    def _next_check(self) -> int:
+        """How many passes will have run before the next one that is checked, if nothing changes."""
+        passes = self._run.backward_passes
+        if self.tracing or passes < self._check_until:
+            return passes
+        return min((passes // CHECK_EVERY + 1) * CHECK_EVERY, 1 << passes.bit_length()) - 1
+
+    def _is_news(self, shape: Hashable) -> bool:
+        if shape in self.seen or not (self.tracing or self._open("novelty")):
+            return False
+        self._remember(shape)
+        return True
+
+    def _remember(self, what: Hashable) -> None:
+        if len(self.seen) < _MOST_SEEN:
+            self.seen.add(what)
+
+    def _open(self, reason: str) -> bool:
+        passes = self._run.backward_passes
+        if self._windows[reason] >= FREE_WINDOWS + passes // PASSES_FOR_A_WINDOW:
+            return False
+        self._windows[reason] += 1
+        self._trace_until = passes + WINDOW + (reason == "novelty")
+        self._check_until = passes + 4 * WINDOW
+        self.quiet_until = 0
+        return True
+
     def _switch(self) -> None:
-        cheap = self._passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self.elements < CHEAP_ELEMENTS
-        wanted = self._trace_all or cheap or self._passes < self._trace_until
+        passes = self._run.backward_passes
+        cheap = passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self.elements < CHEAP_ELEMENTS
+        wanted = self._trace_all or cheap or passes < self._trace_until
         if wanted != self.tracing:
-            self.tracing = wanted
+            self.tracing, self.quiet_until = wanted, 0
             self._changed()

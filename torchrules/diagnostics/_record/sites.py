@@ -108,6 +108,16 @@ def nearest_user_site(frame: FrameType | None) -> Site | None:
     return None if found is None else site_of(found)
 
 
+def is_inside_apply(frame: FrameType | None) -> bool:
+    """Whether the `apply` of a `Rule`, or the tapped one of a Function, is running."""
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name == "apply" and whose_file(code.co_filename) == "ours":
+            return True
+        frame = frame.f_back
+    return False
+
+
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     """Outwards, without the doctor's own."""
     while frame is not None:

@@ -14,9 +14,7 @@ from torchrules.diagnostics._record.modules import Modules
 from torchrules.diagnostics._record.naming import named_objects
 from torchrules.diagnostics._record.optimizers import Optimizers
 from torchrules.diagnostics._record.passes import PassCheck
-from torchrules.diagnostics._record.sites import (
-    frames_from,
-)
+from torchrules.diagnostics._record.sites import frames_from
 
 _MOST_SURVEYS = 12
 

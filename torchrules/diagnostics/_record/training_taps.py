@@ -25,15 +25,6 @@ FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.Transform
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
-def _finish_backward() -> None:
-    for each in listener.listeners:
-        if each.counts_passes:
-            each.backward_finished()
-
-
-never_compile(_finish_backward, nor_callees=True)
-
-
 def engine_patch() -> Patch:
     def wrap(original: Any) -> Any:
         @never_compile
@@ -42,7 +33,8 @@ def engine_patch() -> Patch:
             inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
             endings = begin("backward", roots, inputs, kwargs.get("accumulate_grad", False), create_graph)
             result = around(endings, original, roots, *args, **kwargs)
-            _finish_backward()
+            for finished in listener.after_backward:
+                finished()
             return result
 
         return run_backward
