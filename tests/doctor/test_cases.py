@@ -8,11 +8,20 @@ import pytest
 import torch
 
 from tests.doctor.running import alarms, examine, run_script
+from torchrules.diagnostics._record import schedule
 
 CASES = Path(__file__).parent / "cases"
 EXPECTED = json.loads((CASES / "expected.json").read_text())
 
 
+@pytest.fixture(params=["small", "large"])
+def model_size(request, monkeypatch):
+    """Small models are traced for many passes. These scripts must do as well when treated as large ones."""
+    if request.param == "large":
+        monkeypatch.setattr(schedule, "CHEAP_ELEMENTS", 0)
+
+
+@pytest.mark.usefixtures("model_size")
 @pytest.mark.parametrize("name", EXPECTED)
 def test_a_fault_is_named_once_at_a_fair_line(name):
     path, want = CASES / "broken" / f"{name}.py", EXPECTED[name]
@@ -78,6 +87,7 @@ def test_faults_at_the_same_line_of_two_files_are_two_findings(tmp_path):
     assert [finding.location.file for finding in alarms(report)] == list(map(str, paths))
 
 
+@pytest.mark.usefixtures("model_size")
 @pytest.mark.parametrize("path", sorted(CASES.glob("healthy/*.py")), ids=lambda path: path.stem)
 def test_a_correct_script_raises_no_alarm_and_is_not_disturbed(path):
     outcomes = []

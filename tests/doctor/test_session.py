@@ -2,6 +2,7 @@ import gc
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -14,6 +15,9 @@ from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
 from torchrules.diagnostics._record import graph_walk, measuring, recorder, survey, tracer
+from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.glance import Sentinel
+from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._session import Session
 
 
@@ -289,6 +293,15 @@ def test_threads_may_train_at_the_same_time():
 
     report, _ = examine(run)
     assert (alarms(report), report.backward_passes, report.rules[0].vjp) == ([], 180, 180)
+
+
+def test_one_thread_does_not_glance_at_the_gradients_of_another():
+    leaf, sentinel = nn.Parameter(torch.ones(2)), Sentinel()
+    leaf.grad = torch.full((2,), torch.nan)
+    sentinel.choose([leaf], Leaves(Run()))
+    assert not sentinel.looks_well()
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(sentinel.looks_well).result()
 
 
 @NEEDS_CUDA

@@ -76,9 +76,7 @@ class Session:
         with unobserved():
             if isinstance(error, Exception):
                 run.crash = describe_crash(error, recorder.rules)
-            recorder.settle(
-                [*reversed(list(frames_from(sys._getframe()))), *(frames_of(error) if error else ())]
-            )
+            recorder.settle([*reversed(frames_from(sys._getframe())), *(frames_of(error) if error else ())])
         if recorder.replay is not None:
             recorder.replay.compare_all()
         if run.compiled_calls:
@@ -116,7 +114,7 @@ class Session:
     def _ask(self, question: Question | None) -> list[Finding]:
         try:
             with unobserved():
-                self._recorder.settle(list(frames_from(sys._getframe()))[::-1])
+                self._recorder.settle(frames_from(sys._getframe())[::-1])
             return diagnose(self._run, question)
         except Exception as fault:
             self._fail(fault)

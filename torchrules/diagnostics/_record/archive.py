@@ -18,7 +18,9 @@ class Archive:
         run.traced_passes += 1
         record.previous = next((each.index for each in reversed(run.passes) if each.stack == record.stack), 0)
         size = 0 if graph is None else len(graph.nodes)
-        kind = record.stack, size, len(record.received), record.failed, self._values.made
+        # A history that goes back to the start must not give way to one that does not.
+        is_whole = self._values.generation == 0
+        kind = record.stack, size, len(record.received), record.failed, self._values.made, is_whole
         kept = self._kinds.pop(kind, [])
         if len(kept) == 2:
             record.alike += kept[1].alike

@@ -105,7 +105,7 @@ class Backward:
             return functools.partial(self._finish_check, check, create_graph)
 
         def finish(results: Any, error: BaseException | None) -> None:
-            if error is None and (not is_ordinary or self._known_spoiled or self.sentinel.is_finite()):
+            if error is None and (not is_ordinary or self._known_spoiled or self.sentinel.looks_well()):
                 self._count(None, accumulate)
                 self._advance(None)
             else:
@@ -118,9 +118,11 @@ class Backward:
         self.sentinel.forget()
 
     def _note_nested(self, roots: Sequence[Any], accumulate: bool) -> None:
-        inner = self._walker.walk(roots) if self.running and accumulate else None
-        if inner is not None:
-            self.running[-1].nested += inner.leaves.values()
+        # A thread that has run no pass of its own is a device's, and works for whichever is under way.
+        ours = [each for each in self.running if each.thread == threading.get_ident()]
+        outer = ours if ours or self.thread.last_node else self.running[:]
+        if outer and accumulate and (inner := self._walker.walk(roots)):
+            outer[-1].nested += inner.leaves.values()
 
     def _finish_routine(
         self,
@@ -131,7 +133,7 @@ class Backward:
         error: BaseException | None,
     ) -> None:
         """Most passes of a long run come here, so every call made from here shows in the doctor's cost."""
-        if error is None and (self._known_spoiled or self.sentinel.is_finite()):
+        if error is None and (self._known_spoiled or self.sentinel.looks_well()):
             self._count(None, True)
         else:
             self._finish_check(self._start_check(roots, inputs, True), create_graph, results, error)
@@ -191,7 +193,7 @@ class Backward:
             self._archive.add_failed(record)
         self._notice_symptoms(record)
         if check.graph is not None and record.accumulates and check.graph.leaves:
-            self.sentinel.choose(list(check.graph.leaves.values()))
+            self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
             self._known_spoiled = any(leaf.nonfinite_streak > 2 for leaf in record.received)
             if not self._run.optimizers:
                 self._notice_absences(record)

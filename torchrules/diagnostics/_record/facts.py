@@ -128,6 +128,8 @@ class Leaf:
     trainable: bool = True
     was_frozen: bool = False
     frozen_at: Site | None = None
+    #: Where a hook on its gradient was registered.
+    hook: Site | None = None
     #: The module that registered it, and its name there.
     owner: ModuleFacts | None = None
     attribute: str = ""

@@ -1,14 +1,17 @@
-"""The two looks for a NaN that are cheap enough for every backward pass: at the loss, and at one gradient.
+"""The two looks that are cheap enough for every backward pass: at the loss, and at one gradient.
 
 Tensors on other devices are not looked at, since that would wait for them.
 """
 
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from threading import get_ident
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from torchrules.diagnostics._record.leaves import Leaves
 
 #: Up to this many numbers, asking Python is quicker than dispatching a reduction.
 _FEW = 256
@@ -21,38 +24,44 @@ def loss_is_finite(loss: Any) -> bool:
     return number - number == 0
 
 
+class _Choice(NamedTuple):
+    leaf: weakref.ref[Tensor]
+    thread: int
+    is_short: bool
+    was_zero: bool
+
+
 class Sentinel:
-    """A leaf far from the loss, which a NaN born anywhere on the way would reach."""
+    """A leaf far from the loss, which a NaN or a zero born anywhere on the way would reach."""
 
     def __init__(self) -> None:
-        self._leaf: Callable[[], Tensor | None] = _nothing
-        self._is_short = False
+        self._choice: _Choice | None = None
 
-    def choose(self, leaves: Sequence[Tensor]) -> None:
-        """`leaves` go from the nearest to the loss to the farthest."""
-        leaf = min(leaves[-2:], key=Tensor.numel)
-        is_dense = leaf.grad is not None and leaf.grad.layout is torch.strided
-        self._leaf, self._is_short = weakref.ref(leaf), is_dense and leaf.dim() == 1 and len(leaf) < _FEW
+    def choose(self, tensors: Sequence[Tensor], leaves: Leaves) -> None:
+        """After a checked pass. `tensors` go from the nearest to the loss to the farthest."""
+        leaf = min(tensors[-2:], key=Tensor.numel)
+        is_short, was_zero = leaf.dim() == 1 and len(leaf) < _FEW, leaves.of(leaf).zero_streak > 0
+        self._choice = _Choice(weakref.ref(leaf), get_ident(), is_short, was_zero)
 
-    def forget(self, tensor: Tensor | None = None) -> None:
-        if tensor is None or self._leaf() is tensor:
-            self._leaf = _nothing
+    def forget(self) -> None:
+        self._choice = None
 
-    def is_finite(self) -> bool:
-        leaf = self._leaf()
+    def looks_well(self) -> bool:
+        choice = self._choice
+        # Reading `.grad` while its own thread clears it crashes torch.
+        leaf = choice.leaf() if choice and choice.thread == get_ident() else None
         gradient = None if leaf is None else leaf.grad
-        if type(gradient) is not Tensor or not gradient.is_cpu:
+        if choice is None or type(gradient) is not Tensor or not gradient.is_cpu:
             return True
         try:
-            number = sum(gradient.tolist()) if self._is_short else _total(gradient)
-        except (RuntimeError, TypeError):  # Its layout or shape has changed since it was chosen.
+            number = sum(gradient.tolist()) if choice.is_short else _total(gradient)
+        except (RuntimeError, TypeError):  # It is sparse, or its shape has changed.
             number = _total(gradient)
+        if number == 0 and not choice.was_zero:
+            return bool(gradient.any())
         return number - number == 0
 
 
 def _total(tensor: Tensor) -> complex:
-    return tensor.detach().sum().item() if tensor.layout is torch.strided else 0.0
-
-
-def _nothing() -> None:
-    return None
+    """A sparse tensor passes for a healthy one."""
+    return tensor.detach().sum().item() if tensor.layout is torch.strided else 1.0

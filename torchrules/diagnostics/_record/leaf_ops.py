@@ -89,6 +89,8 @@ class LeafOps:
         value = self._values.of(args[0])
         if value is not None:
             value.hook = nearest_user_site(caller)
+            if value.leaf is not None:
+                value.leaf.hook = value.hook
 
     def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
         tensor = args[0]

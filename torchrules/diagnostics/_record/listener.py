@@ -64,7 +64,9 @@ class Listener:
     def backward_finished(self) -> None:
         """The one method whose exceptions reach the script."""
 
-    def op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
+    def op(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> Any:
         """An op is about to run. Unlike an `Ending`, what this returns is called with the result alone."""
 
     def module(self, module: torch.nn.Module, args: tuple[Any, ...], fused: bool) -> Ending | None:

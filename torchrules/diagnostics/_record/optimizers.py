@@ -103,6 +103,8 @@ class Optimizers:
         for state in states:
             facts = state.facts
             facts.cleared = Clearing(nearest_user_site(sys._getframe(1)), passes)
+            if facts.steps and self._last_accumulating > facts.last_step_after:
+                self._schedule.symptom((facts, "cleared without a step"))
             for stack in state.pending:
                 facts.discarded[stack] = facts.discarded.get(stack, 0) + 1
                 if len(facts.recent_discards) < _MOST_DISCARDS:
@@ -159,11 +161,9 @@ class Optimizers:
             leaf.trainable = True
             received = leaf.last_receipt > previous
             missing = parameter.grad is None or leaf in zeroed
-            if (
-                missing
-                and (received or (not all_checked and leaf.receipts))
-                and self._cleared_late(leaf, facts)
-            ):
+            # What an unchecked pass did is not known, so the last checked one is taken to have been like it.
+            probably_received = received or (not all_checked and leaf.wiped_steps > 0)
+            if missing and probably_received and self._cleared_late(leaf, facts):
                 leaf.wiped_steps += 1
             elif missing or (all_checked and leaf.receipts and not received and not leaf.fed_by_hand):
                 leaf.dry_steps += 1

@@ -1,5 +1,6 @@
 """Checks one backward pass: who got a gradient, how large, and through which values."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,6 +63,7 @@ class PassCheck:
     ) -> None:
         self.record = record
         self.graph = graph
+        self.thread = threading.get_ident()
         record.traced = values is not None
         #: Each custom node that ran, with the dtype of each result, or `None` where it returned that.
         self.returned: list[tuple[Any, RuleFacts, list[object]]] = []

@@ -45,7 +45,8 @@ class Provenance:
         self._values: WeakTable[Value] = WeakTable()
         #: For `.data` and `.detach()`, the leaf that shares the memory.
         self._aliases: WeakTable[Value] = WeakTable()
-        self._generation = 0
+        #: How often all histories have been dropped.
+        self.generation = 0
         self._unseen_nodes = 0
 
     def new(self, op: str, site: Site | None, parents: tuple[Value, ...], tracked: bool) -> Value:
@@ -62,7 +63,7 @@ class Provenance:
     ) -> Value:
         value = self.new(op, site, parents, tensor.requires_grad)
         value.leaf = self._leaves.of(tensor, stack)
-        value.stack = stack
+        value.stack, value.hook = stack, value.leaf.hook
         value.scalar = value.leaf.shape in ((), (1,))
         self._values.set(tensor, value)
         return value
@@ -127,8 +128,8 @@ class Provenance:
 
     def _timeline(self) -> tuple[list[int], list[tuple[int, Value]]]:
         here = self.here
-        if here.generation != self._generation:
-            here.timeline, here.generation = ([], []), self._generation
+        if here.generation != self.generation:
+            here.timeline, here.generation = ([], []), self.generation
         return here.timeline
 
     def _behind(self, node: Any) -> Value:
@@ -165,5 +166,5 @@ class Provenance:
     def clear(self) -> None:
         self._values.clear()
         self._aliases.clear()
-        self._generation += 1
+        self.generation += 1
         self._timeline()

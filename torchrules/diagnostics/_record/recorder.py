@@ -32,8 +32,8 @@ from torchrules.diagnostics._record.rule_calls import RuleCalls, is_fx_call
 from torchrules.diagnostics._record.rule_observer import RuleObserver
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
+    first_frame_from,
     forget_sites,
-    frames_from,
     is_inside_apply,
     nearest_user_site,
     site_of,
@@ -131,7 +131,9 @@ class Recorder(Listener):
             self._meter.read()
             self.leaves.note_changes(watched, self.run.backward_passes + 1)
 
-    def op(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
+    def op(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> Any:
         if self.values.made > MOST_OPS:
             self.run.could_not_see(
                 f"the ops after the first {MOST_OPS:,} between two backward passes; "
@@ -140,7 +142,7 @@ class Recorder(Listener):
             self.values.made = 0
             self._schedule.give_up()
             return None
-        return self._tracer.op(func, args, kwargs, caller)
+        return self._tracer.op(name, func, args, kwargs, caller)
 
     def module(self, module: nn.Module, args: tuple[Any, ...], fused: bool) -> Ending | None:
         if replaying.depth or in_backward() or is_recording_program():
@@ -151,7 +153,7 @@ class Recorder(Listener):
             return None
         self._resume_after_step()
         switchboard.refresh_thread()
-        here, caller = self.values.here, next(frames_from(sys._getframe(2)), None)
+        here, caller = self.values.here, first_frame_from(sys._getframe(2))
         outer, frame = here.module, user_frame(caller)
         if not here.applying:
             self._direct.inspect(caller, frame)
@@ -196,7 +198,7 @@ class Recorder(Listener):
         leaves = [(tensor, self.leaves.forget(tensor)) for tensor in (first, second)]
         for tensor in (first, second):
             self.values.forget(tensor)
-            self._backward.sentinel.forget(tensor)
+        self._backward.sentinel.forget()
 
         def finish(result: Any, error: BaseException | None) -> None:
             for tensor, leaf in leaves:

@@ -95,9 +95,8 @@ def forget_sites() -> None:
 def user_frame(frame: FrameType | None) -> FrameType | None:
     while frame is not None:
         code = frame.f_code
-        if (
-            _files.get(code.co_filename) or whose_file(code.co_filename)
-        ) == "user" and code.co_name != STAND_IN:
+        whose = _files.get(code.co_filename) or whose_file(code.co_filename)
+        if whose == "user" and code.co_name != STAND_IN:
             break
         frame = frame.f_back
     return frame
@@ -118,15 +117,26 @@ def is_inside_apply(frame: FrameType | None) -> bool:
     return False
 
 
-def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+def frames_from(frame: FrameType | None) -> list[FrameType]:
     """Outwards, without the doctor's own."""
+    found = []
     while frame is not None:
         code = frame.f_code
-        if whose_file(code.co_filename) != "ours" and code.co_name != STAND_IN:
-            yield frame
-            if code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
-                return  # Whatever runs the script is not part of it.
+        name = code.co_name
+        if (_files.get(code.co_filename) or whose_file(code.co_filename)) != "ours" and name != STAND_IN:
+            found.append(frame)
+            if name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+                break  # Whatever runs the script is not part of it.
         frame = frame.f_back
+    return found
+
+
+def first_frame_from(frame: FrameType | None) -> FrameType | None:
+    while frame is not None and (
+        whose_file(frame.f_code.co_filename) == "ours" or frame.f_code.co_name == STAND_IN
+    ):
+        frame = frame.f_back
+    return frame
 
 
 def stack_from(frame: FrameType | None) -> Stack:

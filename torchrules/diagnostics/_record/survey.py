@@ -30,7 +30,7 @@ class Survey:
         unnamed = any(leaf.name is None and leaf.is_parameter for leaf in check.record.received)
         if self._taken < _MOST_SURVEYS and (self._taken < 2 or self._modules.grown or unnamed):
             self._taken += 1
-            self.take(reversed(list(frames_from(sys._getframe()))), check.inputs)
+            self.take(reversed(frames_from(sys._getframe())), check.inputs)
             self._modules.note_modes()
 
     def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Any]] = ()) -> None:

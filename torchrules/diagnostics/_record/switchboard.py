@@ -12,7 +12,7 @@ from torchrules._torch import dynamo_taps
 from torchrules._torch.autograd_graph import in_backward
 from torchrules._torch.op_mode import OpMode
 from torchrules._torch.probes import unobserved
-from torchrules.diagnostics._record import function_taps, listener, training_taps
+from torchrules.diagnostics._record import function_taps, listener, op_kinds, training_taps
 from torchrules.diagnostics._record.listener import Listener, begin, end
 from torchrules.diagnostics._record.patching import AroundImport, Patch
 
@@ -97,11 +97,14 @@ def _watch_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: 
     if not _tracers:
         _threads.state.mode.watcher = None
         return None
+    name = op_kinds.name_of(func)
+    if name in op_kinds.IGNORED:
+        return None
     waiting = []
     with unobserved():
         for tracer in _tracers:
             try:
-                finish = tracer.op(func, args, kwargs, caller)
+                finish = tracer.op(name, func, args, kwargs, caller)
             except Exception as error:
                 tracer.failed(error)
             else:

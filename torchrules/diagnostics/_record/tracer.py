@@ -54,10 +54,9 @@ class Tracer:
         self.leaf_ops = LeafOps(run, leaves, values)
 
     def op(
-        self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
     ) -> Finish | None:
-        name = kinds.name_of(func)
-        if name in kinds.IGNORED or caller.f_code.co_filename.startswith(_OPTIMIZERS):
+        if caller.f_code.co_filename.startswith(_OPTIMIZERS):
             return None
         if replaying.depth or in_backward() or is_recording_program():
             return None
