@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,19 @@ from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
 from torchrules.diagnostics._record.archive import Archive
 from torchrules.diagnostics._record.counting import RunCounter, replaying
+from torchrules.diagnostics._record.escapes import Escapes
 from torchrules.diagnostics._record.facts import Leaf, Pass, RuleCall, Run, Stack, user_sites
 from torchrules.diagnostics._record.glance import Sentinel, loss_is_finite
+from torchrules.diagnostics._record.graph_walk import GraphWalker
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.listener import Ending
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.optimizers import Optimizers
-from torchrules.diagnostics._record.passes import GraphWalker, PassCheck
+from torchrules.diagnostics._record.passes import PassCheck
 from torchrules.diagnostics._record.provenance import Provenance
 from torchrules.diagnostics._record.schedule import FIRST_PASSES, Schedule
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
-from torchrules.diagnostics._record.tracer import Tracer
+from torchrules.diagnostics._record.survey import Survey
 
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
@@ -49,9 +51,9 @@ class Backward:
         leaves: Leaves,
         optimizers: Optimizers,
         values: Provenance,
-        tracer: Tracer,
+        escapes: Escapes,
         meter: Meter,
-        on_traced: Callable[[PassCheck], None],
+        survey: Survey,
     ) -> None:
         self.thread = _Thread()
         #: Passes under way. Shared by threads, because a device's own threads run the nodes.
@@ -64,9 +66,9 @@ class Backward:
         self._leaves = leaves
         self._optimizers = optimizers
         self._values = values
-        self._tracer = tracer
+        self._escapes = escapes
         self._meter = meter
-        self._on_traced = on_traced
+        self._survey = survey
         self._lock = threading.RLock()
         self._walker = GraphWalker(run)
         self._archive = Archive(run, values)
@@ -100,8 +102,8 @@ class Backward:
         spoiled = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
         if (schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
             check = self._start_check(roots, inputs, accumulate)
-            if spoiled and check.graph and (number := check.graph.guess_forward_nonfinite()) is not None:
-                check.record.nonfinite_origin = check.origin(check.graph, number)
+            if spoiled:
+                check.guess_where_the_loss_spoiled()
             return functools.partial(self._finish_check, check, create_graph)
 
         def finish(results: Any, error: BaseException | None) -> None:
@@ -149,7 +151,7 @@ class Backward:
             if isinstance(tensor, Tensor):
                 check.ask(tensor, self._leaf_for(tensor, record.stack, position))
         if traced:
-            record.escapes = self._tracer.take_escapes()
+            record.escapes = self._escapes.take()
             record.calls, self.calls = self.calls, []
             if graph is not None:
                 # In a large graph, only a symptom is worth a hook on every node.
@@ -188,7 +190,7 @@ class Backward:
                 elements = sum(math.prod(leaf.shape) for leaf in record.received)
                 self._schedule.elements = max(self._schedule.elements, elements)
             self._archive.add_traced(record, check.graph)
-            self._on_traced(check)
+            self._survey.after_pass(record, check.inputs)
         elif record.failed:
             self._archive.add_failed(record)
         self._notice_symptoms(record)
@@ -227,5 +229,5 @@ class Backward:
         ops = self._values.next_epoch()
         if checked is not None and checked.roots and self._run.traced_passes % MOST_EPOCHS == 0:
             self._values.clear()
-            self._tracer.clear()
+            self._escapes.clear()
         self._schedule.after_pass(ops)

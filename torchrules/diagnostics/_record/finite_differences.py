@@ -1,40 +1,21 @@
 """Compares one recorded run of a backward with finite differences of its forward."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Comparison
-from torchrules.diagnostics._record.sites import code_of
+from torchrules.diagnostics._record.sample import TOLERANCE, Sample, is_float
+from torchrules.diagnostics._record.surrogates import why_surrogate
 
 #: Two step sizes must agree, or the point is at a kink or a jump. For double precision, then for single.
 _STEPS = {True: (1e-6, 1e-7), False: (1e-2, 3e-3)}
-#: Iterative and half-precision backwards are only this exact.
-_TOLERANCE = 0.03
 _DIRECTIONS = 3
 #: Cotangents this much smaller are not clipped. A power of two scales them exactly.
 _FAINT = 2.0**-20
-_ROUNDING = frozenset({"round", "round_", "floor", "floor_", "ceil", "ceil_", "trunc", "rint"})
-
-
-@dataclass
-class Sample:
-    cls: Any
-    args: list[Any]
-    options: dict[str, Any]
-    wanted: list[bool]
-    outputs: list[Any] = field(default_factory=list)
-    cotangents: list[Any] | None = None
-    gradients: list[Any] | None = None
-
-    def run(self, args: list[Any]) -> list[Any]:
-        result = self.cls.apply(
-            *[arg.clone() if isinstance(arg, Tensor) else arg for arg in args], **self.options
-        )
-        return list(result) if isinstance(result, tuple) else [result]
 
 
 def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
@@ -47,10 +28,10 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
                 first, again = sample.run(args), sample.run(args)
             if not _close(first, again, 1e-9) or not _close(first, sample.outputs, 2e-2):
                 continue
-            precise = double and all(_is_double(output) for output in first if _is_float(output))
+            precise = double and all(_is_double(output) for output in first if is_float(output))
             if sample.cotangents is None:
                 sample.cotangents = [
-                    _random_like(o, generator) if _is_float(o) else None for o in sample.outputs
+                    _random_like(o, generator) if is_float(o) else None for o in sample.outputs
                 ]
                 sample.gradients = _gradients(sample, sample.args, create_graph=False)[1]
             found = _first_order(sample, args, _STEPS[precise], generator)
@@ -76,17 +57,17 @@ def _first_order(
             pair = _disagreement(objective, args, position, gradient, steps, generator)
             if pair is None:
                 continue
-            comparison = Comparison(1, position, *pair, _surrogate(sample, position, gradient, pair[1]))
+            comparison = Comparison(1, position, *pair, why_surrogate(sample, position, gradient, pair[1]))
             found.append(comparison)
             if comparison.surrogate:
                 continue
             again, faint = (_gradient_at_scale(sample, position, scale) for scale in (1, _FAINT))
             if again is None or faint is None:
                 continue
-            comparison.stateful = not _close([again], [gradient], _TOLERANCE)
-            if not comparison.stateful and not _close([faint], [gradient], _TOLERANCE):
+            comparison.stateful = not _close([again], [gradient], TOLERANCE)
+            if not comparison.stateful and not _close([faint], [gradient], TOLERANCE):
                 pair = _disagreement(objective, args, position, faint, steps, generator)
-                if pair is None or _surrogate(sample, position, faint, pair[1]):
+                if pair is None or why_surrogate(sample, position, faint, pair[1]):
                     comparison.surrogate = "it clips large gradients"
     # A quantiser's scale is differentiated by the same convention as its input.
     reason = next((each.surrogate for each in found if each.surrogate), None)
@@ -97,14 +78,12 @@ def _first_order(
 
 def _gradient_at_scale(sample: Sample, position: int, scale: float) -> Tensor | None:
     """The backward run again on scaled cotangents, with its result scaled back."""
-    scaled = [each * scale if _is_float(each) else each for each in sample.cotangents or []]
+    scaled = [each * scale if is_float(each) else each for each in sample.cotangents or []]
     try:
-        gradient = _gradients(replace(sample, cotangents=scaled), sample.args, create_graph=False)[1][
-            position
-        ]
+        _, gradients = _gradients(replace(sample, cotangents=scaled), sample.args, create_graph=False)
     except Exception:  # The disagreement stands, whatever the user's code does the second time.
         return None
-    return None if gradient is None else gradient.to_dense() / scale
+    return None if gradients[position] is None else gradients[position].to_dense() / scale
 
 
 def _second_order(
@@ -141,7 +120,7 @@ def _gradients(sample: Sample, args: list[Any], *, create_graph: bool) -> tuple[
         live = [
             (out, g.to(out.dtype).clone())
             for out, g in pairs
-            if _is_float(out) and out.requires_grad and g is not None
+            if is_float(out) and out.requires_grad and g is not None
         ]
         asked = [each for each, wanted in zip(inputs, sample.wanted) if wanted]
         outputs, cotangents = zip(*live)
@@ -180,68 +159,18 @@ def _disagreement(
             slopes += [(ahead - centre) / (step * scale), (centre - behind) / (step * scale)]
         claimed, measured = _dot([gradient], [direction]), (slopes[2] + slopes[3]) / 2
         spread = max(slopes) - min(slopes)
-        if abs(claimed - measured) > _TOLERANCE * max(abs(measured), typical) + 3 * spread + noise + 1e-12:
+        if abs(claimed - measured) > TOLERANCE * max(abs(measured), typical) + 3 * spread + noise + 1e-12:
             wrong.append((claimed, measured))
     return wrong[0] if 2 * len(wrong) > _DIRECTIONS else None
 
 
-def _surrogate(sample: Sample, position: int, gradient: Tensor, measured: float) -> str | None:
-    point = sample.args[position]
-    if getattr(sample.cls, "surrogate", False) is True:
-        return "it is declared a surrogate"
-    if measured == 0:
-        return "its forward is flat"
-    code = code_of(sample.cls.forward)
-    if code is not None and not _ROUNDING.isdisjoint(code.co_names):
-        return "its forward rounds"
-    for output, cotangent in zip(sample.outputs, sample.cotangents or []):
-        if not _is_float(output) or output.shape != point.shape or cotangent is None:
-            continue
-        if torch.equal(output.to(point.dtype), point):
-            return "its forward is the identity"
-        # A mask that blocks just the elements which forward lets through is the wrong way round.
-        unchanged = (output == point) & (point != 0) & (cotangent != 0)
-        inverted = int(unchanged.sum()) > 2 and not bool(gradient[unchanged].any())
-        if bool(((gradient == cotangent) | (gradient == 0)).all()) and bool(gradient.any()) and not inverted:
-            return "its backward passes the gradient through"
-        levels = output[output != 0].abs()
-        if 2 * levels.unique().numel() <= min(
-            levels.numel(), point.abs().unique().numel()
-        ) and _steps_somewhere(output):
-            return "its forward quantises"
-        if _differs_only_where_flat(sample, position, gradient, cotangent):
-            return "it is right wherever its forward has a slope"
-    return None
-
-
-def _differs_only_where_flat(sample: Sample, position: int, gradient: Tensor, cotangent: Tensor) -> bool:
-    point, step = sample.args[position], 1e-3
-    with torch.no_grad():
-        ahead, behind = (
-            sample.run([*sample.args[:position], point + shift, *sample.args[position + 1 :]])[0]
-            for shift in (step, -step)
-        )
-    if ahead.shape != point.shape:
-        return False
-    slope = (ahead - behind) / (2 * step)
-    agrees = torch.isclose(gradient, slope * cotangent, rtol=_TOLERANCE, atol=0)
-    sloped = slope != 0
-    return bool((~sloped & (gradient != 0)).any()) and float(agrees[sloped].float().mean()) > 0.9
-
-
-def _steps_somewhere(output: Tensor) -> bool:
-    """Most values repeat, and not only at the two ends, as under a clamp."""
-    _, counts = output.real.unique(return_counts=True)
-    return counts.numel() <= 3 or float((counts > 1).float().mean()) > 0.4
-
-
 def _dot(left: list[Any], right: list[Any]) -> float:
-    pairs = [(a, b) for a, b in zip(left, right) if _is_float(a) and _is_float(b)]
+    pairs = [(a, b) for a, b in zip(left, right) if is_float(a) and is_float(b)]
     return sum(float((_widen(a.detach()) * _widen(b).conj()).real.sum()) for a, b in pairs)
 
 
 def _close(left: list[Any], right: list[Any], tolerance: float) -> bool:
-    pairs = [(_widen(a), _widen(b)) for a, b in zip(left, right) if _is_float(a)]
+    pairs = [(_widen(a), _widen(b)) for a, b in zip(left, right) if is_float(a)]
     return all(float((a - b).abs().sum()) <= tolerance * float(b.abs().sum()) for a, b in pairs)
 
 
@@ -249,13 +178,9 @@ def _random_like(tensor: Tensor, generator: Any) -> Tensor:
     return torch.randn(tensor.shape, dtype=tensor.dtype, generator=generator, device="cpu").to(tensor.device)
 
 
-def _is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-
-
 def _is_double(tensor: Tensor) -> bool:
     return tensor.dtype in (torch.float64, torch.complex128)
 
 
 def _widen(value: Any) -> Any:
-    return value.to(torch.complex128 if value.is_complex() else torch.float64) if _is_float(value) else value
+    return value.to(torch.complex128 if value.is_complex() else torch.float64) if is_float(value) else value

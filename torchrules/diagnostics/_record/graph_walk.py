@@ -1,22 +1,27 @@
-"""One backward graph, and where in it a gradient turned to zero or stopped being finite."""
+"""One backward graph: its nodes and edges, and the sizes of what flows along them."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from torchrules._torch.autograd_graph import is_polynomial, leaf_of, node_number, saved_tensors
+from torchrules._torch.autograd_graph import is_polynomial, leaf_of
 from torchrules._torch.dynamo_taps import never_compile
-from torchrules.diagnostics._record.facts import Health, Reading
+from torchrules.diagnostics._record.facts import Reading, Run
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
 
 #: Nodes that Python has touched are freed by recursion, which overflows the stack in a deep enough graph.
 MOST_NODES = 25_000
+_TOO_DEEP = (
+    f"the inside of a backward graph of more than {MOST_NODES:,} nodes; the gradients were still checked, "
+    "and a shorter sequence or smaller model would show the rest"
+)
 
 
-class TooDeep(Exception):
+class _TooDeep(Exception):
     pass
 
 
@@ -40,7 +45,7 @@ class Graph:
             if not targets and (leaf := leaf_of(node)) is not None:
                 self.leaves[number] = leaf
             if number - len(self.leaves) > MOST_NODES:
-                raise TooDeep
+                raise _TooDeep
         self.numbers = numbers
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
         self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
@@ -90,73 +95,26 @@ class Graph:
                     found.append(target)
         return found
 
-    def first_nonfinite(self) -> int | None:
-        for number, (given, results) in self.flows.items():
-            wanted = [result for result, target in zip(results, self.edges[number]) if target is not None]
-            if not any(reading.health for reading in given) and any(reading.health for reading in wanted):
-                return number
-        return None
 
-    def zero_origins(self) -> dict[int, tuple[int, bool]]:
-        """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
-        origins: dict[int, tuple[int, bool]] = {}
-        for number, (given, results) in self.flows.items():
-            origin = origins.setdefault(number, (number, True)) if _all_zero(given) else (number, False)
-            for result, target in zip(results, self.edges[number]):
-                if target is not None and result.size == 0:
-                    origins.setdefault(target, origin)
-        unwatched = [number for number in origins if number not in self.flows]
-        for number in unwatched:
-            for target in self.edges[number]:
-                if target is not None and target not in origins and target not in self.flows:
-                    origins[target] = origins[number]
-                    unwatched.append(target)
-        return origins
+class GraphWalker:
+    """Walks graphs until one is too deep, and then never again, since graphs may share nodes."""
 
-    def guess_forward_nonfinite(self) -> int | None:
-        """Before an untraced backward: go by the earliest non-finite tensor that a node saved."""
-        meter = Meter()
-        saved = [saved_tensors(node) for node in self.nodes]
-        readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
-        meter.read()
-        spoiled = [
-            n for n, each in enumerate(readings) if any(r.health is not Health.FINITE for r in each.values())
-        ]
-        witness = min(spoiled, key=lambda number: node_number(self.nodes[number]), default=0)
-        if spoiled and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
-            return witness
-        earlier = [witness]
-        for number in earlier:
-            if (number != witness or not spoiled) and not self.is_tame(number):
-                return number
-            earlier += [
-                target for target in self.edges[number] if target is not None and target not in earlier
-            ]
-        return witness
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._given_up = False
 
-    def guess_backward_nonfinite(self, healthy: set[int]) -> int | None:
-        """After an untraced backward: the first risky node beneath which no leaf stayed finite."""
-        clean = set(healthy)
-        order = sorted(range(len(self.nodes)), key=lambda number: node_number(self.nodes[number]))
-        for number in order:
-            if not clean.isdisjoint(self.edges[number]):
-                clean.add(number)
-        suspects = [number for number in reversed(order) if number not in clean and not self.is_tame(number)]
-        singular = [n for n in suspects if node_kind(type(self.nodes[n]).__name__) in _SINGULAR]
-        return next(iter(singular or suspects), None)
-
-
-#: Finite where their derivative is not.
-_SINGULAR = frozenset(
-    {"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"}
-)
+    def walk(self, roots: Sequence[Any]) -> Graph | None:
+        if self._given_up:
+            return None
+        nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        try:
+            return Graph([node for node in nodes if node is not None])
+        except _TooDeep:
+            self._given_up = True
+            self._run.could_not_see(_TOO_DEEP)
+            return None
 
 
 @functools.lru_cache(maxsize=512)
 def _is_tame_kind(kind: type) -> bool:
     return node_kind(kind.__name__) in TAME_NODES and not issubclass(kind, BackwardCFunction)
-
-
-def _all_zero(readings: list[Reading]) -> bool:
-    sizes = [reading.size for reading in readings if reading.size is not None]
-    return bool(sizes) and not any(sizes)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchrules._torch.autograd_graph import next_node_number
 from torchrules._torch.probes import unbatched
+from torchrules.diagnostics._record import origins
 from torchrules.diagnostics._record.facts import (
     Derivative,
     Leaf,
@@ -15,38 +16,13 @@ from torchrules.diagnostics._record.facts import (
     Pass,
     Reading,
     RuleFacts,
-    Run,
     Value,
     user_site,
 )
-from torchrules.diagnostics._record.graph_walk import MOST_NODES, Graph, TooDeep
+from torchrules.diagnostics._record.graph_walk import Graph
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.provenance import Provenance
-
-_TOO_DEEP = (
-    f"the inside of a backward graph of more than {MOST_NODES:,} nodes; the gradients were still checked, "
-    "and a shorter sequence or smaller model would show the rest"
-)
-
-
-class GraphWalker:
-    """Walks graphs until one is too deep, and then never again, since graphs may share nodes."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._given_up = False
-
-    def walk(self, roots: Sequence[Any]) -> Graph | None:
-        if self._given_up:
-            return None
-        nodes = [root.grad_fn if isinstance(root, Tensor) else root.node for root in roots]
-        try:
-            return Graph([node for node in nodes if node is not None])
-        except TooDeep:
-            self._given_up = True
-            self._run.could_not_see(_TOO_DEEP)
-            return None
 
 
 class PassCheck:
@@ -81,6 +57,11 @@ class PassCheck:
         record.graphless = len(tensors) == len(roots) and not any(root.requires_grad for root in tensors)
         if values is not None:
             record.roots = [value for root in tensors if (value := values.of(root))]
+
+    def guess_where_the_loss_spoiled(self) -> None:
+        """In a pass that was not traced, while the graph still holds what its nodes saved."""
+        if self.graph is not None and (number := origins.guess_forward_nonfinite(self.graph)) is not None:
+            self.record.nonfinite_origin = self._origin(self.graph, number)
 
     def ask(self, tensor: Tensor, leaf: Leaf) -> None:
         leaf.asked = True
@@ -186,9 +167,8 @@ class PassCheck:
         )
         made: dict[bool, Value] = {}
         outputs = [] if record.accumulates else [result for result in results or () if result is not None]
-        for tracked in {unbatched(output).requires_grad for output in outputs} | (
-            {True} if create_graph else set()
-        ):
+        kinds = {unbatched(output).requires_grad for output in outputs}
+        for tracked in kinds | {True} if create_graph else kinds:
             value = made[tracked] = values.new(
                 "autograd.grad", user_site(record.stack), tuple(record.roots), tracked
             )
@@ -204,31 +184,31 @@ class PassCheck:
     ) -> None:
         record = self.record
         if any(reading.health for reading in readings) and record.nonfinite_origin is None:
-            number = graph.first_nonfinite()
+            number = origins.first_nonfinite(graph)
             if self._values is None:
+                spoiled = [reading.health for reading in readings]
                 finite = {
-                    id(tensor) for (tensor, _, _), reading in zip(gradients, readings) if not reading.health
+                    id(tensor) for (tensor, _, _), is_spoiled in zip(gradients, spoiled) if not is_spoiled
                 }
-                number = graph.guess_backward_nonfinite(
-                    {n for n, leaf in graph.leaves.items() if id(leaf) in finite}
-                )
+                healthy = {number for number, leaf in graph.leaves.items() if id(leaf) in finite}
+                number = origins.guess_backward_nonfinite(graph, healthy)
             if number is not None:
-                record.nonfinite_origin = self.origin(graph, number)
+                record.nonfinite_origin = self._origin(graph, number)
         zeroed = [
             (tensor, leaf) for (tensor, leaf, _), reading in zip(gradients, readings) if reading.size == 0
         ]
         if zeroed and self._values is not None:
-            origins = graph.zero_origins()
+            found = origins.zero_origins(graph)
             numbers = {id(tensor): number for number, tensor in graph.leaves.items()}
             complete = graph.watched_all
             for tensor, leaf in zeroed:
                 own = numbers.get(id(tensor)) if tensor.is_leaf else graph.numbers.get(tensor.grad_fn)
-                if own in origins and (complete or not origins[own][1]):
-                    leaf.zero_origin = self.origin(graph, *origins[own])
+                if own in found and (complete or not found[own][1]):
+                    leaf.zero_origin = self._origin(graph, *found[own])
                 elif complete:
                     leaf.zero_origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
 
-    def origin(self, graph: Graph, number: int, before_node: bool = False) -> Origin:
+    def _origin(self, graph: Graph, number: int, before_node: bool = False) -> Origin:
         node = graph.nodes[number]
         if self._values is None:
             return Origin(type(node).__name__, None, guessed=(len(graph.nodes), number))

@@ -9,7 +9,16 @@ import torch
 from torchrules._torch.autograd_graph import leaf_of, node_number
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import unbatched
-from torchrules.diagnostics._record.facts import GradSwitch, ModuleFacts, RuleCall, Run, Site, Stack, Value
+from torchrules.diagnostics._record.facts import (
+    GradSwitch,
+    Leaf,
+    ModuleFacts,
+    RuleCall,
+    Run,
+    Site,
+    Stack,
+    Value,
+)
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.weak_table import WeakTable
 
@@ -108,9 +117,9 @@ class Provenance:
                     return value
         return None
 
-    def overwrite(self, leaf: Value, written: Value) -> None:
+    def overwrite(self, leaf: Leaf, written: Value) -> None:
         """From now on the leaf's tensor holds what was written."""
-        tensor = self._leaves.tensor_of(leaf.leaf) if leaf.leaf else None
+        tensor = self._leaves.tensor_of(leaf)
         if tensor is not None:
             self.new_leaf(tensor, "overwrite", written.site, (written,), written.stack)
 

@@ -23,6 +23,7 @@ from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.listener import Ending, Listener, TracedStack
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.modules import Modules
+from torchrules.diagnostics._record.op import Op
 from torchrules.diagnostics._record.operands import Operands
 from torchrules.diagnostics._record.optimizers import Optimizers
 from torchrules.diagnostics._record.provenance import Provenance
@@ -80,9 +81,9 @@ class Recorder(Listener):
             self.leaves,
             self._optimizers,
             self.values,
-            self._tracer,
+            self._tracer.escapes,
             self._meter,
-            self._survey.after_pass,
+            self._survey,
         )
         self._calls = RuleCalls(
             run, self.rules, self.values, self._meter, self._backward, self._schedule, self.replay
@@ -114,14 +115,13 @@ class Recorder(Listener):
         self.tracing = self._schedule.tracing
         if not self.tracing:
             self.values.clear()
-            self._tracer.clear()
+            self._tracer.escapes.clear()
             self._meter.clear()
-        self._observer.surrounds = self._follows_calls()
+        # Otherwise the runs of rules are only counted.
+        self._observer.surrounds = bool(
+            self.tracing or self.replay or self.run.compiled_calls or self._calls.exporting
+        )
         switchboard.refresh()
-
-    def _follows_calls(self) -> bool:
-        """If not, the runs of rules are only counted."""
-        return bool(self.tracing or self.replay or self.run.compiled_calls or self._calls.exporting)
 
     def settle(self, frames: list[FrameType]) -> None:
         """Bring the record up to date before it is read."""
@@ -173,7 +173,7 @@ class Recorder(Listener):
         runs = [each.mention.rule.counts.forward for each in holders if each.mention]
         traced = self.tracing and not self.values.here.applying
         operands = Operands((*args, *module.parameters()) if traced else ())
-        sources, first_node = [self.values.of(tensor) for tensor in operands.tensors], next_node_number()
+        sources, first_node = list(map(self.values.of, operands.tensors)), next_node_number()
 
         def finish(result: Any, error: BaseException | None) -> None:
             if error is not None:
@@ -182,9 +182,8 @@ class Recorder(Listener):
                 if holder.mention and holder.mention.rule.counts.forward == before:
                     holder.fused_at = nearest_user_site(sys._getframe())
             if traced:
-                self._tracer.record(
-                    type(module).__name__, operands, sources, result, sys._getframe(), first_node
-                )
+                name = type(module).__name__
+                self._tracer.results.record(Op(name, operands, sources, sys._getframe(), first_node), result)
 
         return finish
 

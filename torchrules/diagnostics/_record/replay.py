@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._torch.functorch import is_batched_anywhere, layers
+from torchrules._torch.functorch import is_batched_anywhere, raw
 from torchrules._torch.probes import Invisible, is_recording_program
 from torchrules.diagnostics._record.counting import replaying, uncounted
 from torchrules.diagnostics._record.facts import RuleFacts, Run
-from torchrules.diagnostics._record.finite_differences import Sample, compare
+from torchrules.diagnostics._record.finite_differences import compare
 from torchrules.diagnostics._record.listener import Ending
+from torchrules.diagnostics._record.sample import Sample
 
 #: The first runs of each backward are sampled, and after them ever fewer.
 FIRST_SAMPLES = 6
@@ -123,14 +124,13 @@ def _quietly() -> Any:
 
 def _snapshot(items: Any) -> list[Any]:
     with Invisible():
-        return [
-            layers(item)[-1].detach().clone()
-            if isinstance(item, Tensor)
-            else copy.copy(item)
-            if type(item) in (list, dict)
-            else item
-            for item in items
-        ]
+        return [_copy_of(item) for item in items]
+
+
+def _copy_of(item: Any) -> Any:
+    if isinstance(item, Tensor):
+        return raw(item).detach().clone()
+    return copy.copy(item) if type(item) in (list, dict) else item
 
 
 def _is_unchanged(now: Any, before: Any) -> bool:

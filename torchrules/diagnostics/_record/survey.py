@@ -3,17 +3,16 @@
 import sys
 from collections.abc import Iterable, Sequence
 from types import FrameType
-from typing import Any
 
 from torch import Tensor, nn
 
 from torchrules._torch import dynamo_taps
 from torchrules._torch.functorch import layers
+from torchrules.diagnostics._record.facts import Leaf, Pass
 from torchrules.diagnostics._record.leaves import Leaves
 from torchrules.diagnostics._record.modules import Modules
 from torchrules.diagnostics._record.naming import named_objects
 from torchrules.diagnostics._record.optimizers import Optimizers
-from torchrules.diagnostics._record.passes import PassCheck
 from torchrules.diagnostics._record.sites import frames_from
 
 _MOST_SURVEYS = 12
@@ -26,14 +25,14 @@ class Survey:
         self._optimizers = optimizers
         self._taken = 0
 
-    def after_pass(self, check: PassCheck) -> None:
-        unnamed = any(leaf.name is None and leaf.is_parameter for leaf in check.record.received)
+    def after_pass(self, record: Pass, inputs: Sequence[tuple[Tensor, Leaf]]) -> None:
+        unnamed = any(leaf.name is None and leaf.is_parameter for leaf in record.received)
         if self._taken < _MOST_SURVEYS and (self._taken < 2 or self._modules.grown or unnamed):
             self._taken += 1
-            self.take(reversed(frames_from(sys._getframe())), check.inputs)
+            self.take(reversed(frames_from(sys._getframe())), inputs)
             self._modules.note_modes()
 
-    def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Any]] = ()) -> None:
+    def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Leaf]] = ()) -> None:
         """Frames go from the outermost in."""
         asked = {id(layer): leaf for tensor, leaf in inputs for layer in layers(tensor)}
         for name, thing in named_objects(frames):

@@ -1,58 +1,16 @@
-"""The records that the recorder writes and the findings read. They hold no tensor, and need no torch."""
+"""Values, leaves, optimizers, modules, rules and passes. Each refers to the others, so they share a file."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from enum import IntEnum
 from types import CodeType
 from typing import Literal
 
 from torchrules.diagnostics._model import RuleCounts
-
-
-@dataclass(eq=False, slots=True)
-class Site:
-    """One instruction of Python code. Sites are interned, so the same place is the same object."""
-
-    code: CodeType
-    #: The instruction's offset, or -1 where only the line is known.
-    offset: int
-    line: int
-    whose: Literal["user", "library", "torch"]
-
-
-#: Innermost first.
-Stack = tuple[Site, ...]
-
-
-def user_sites(stack: Stack) -> list[Site]:
-    return [site for site in stack if site.whose == "user"]
-
-
-def user_site(stack: Stack) -> Site | None:
-    return next((site for site in stack if site.whose == "user"), None)
-
+from torchrules.diagnostics._record.facts.places import Clearing, Dropping, GradSwitch, Site, Stack
+from torchrules.diagnostics._record.facts.readings import Comparison, Health, Reading
 
 Foreign = Literal["number", "data"] | None
-
-
-class Health(IntEnum):
-    FINITE = 0
-    INFINITE = 1
-    NAN = 2
-
-
-@dataclass(eq=False, slots=True)
-class Reading:
-    """The largest absolute value in a tensor, filled in when the backward pass is over."""
-
-    size: float | None = None
-
-    @property
-    def health(self) -> Health:
-        if self.size is None or self.size < float("inf"):
-            return Health.FINITE
-        return Health.INFINITE if self.size == float("inf") else Health.NAN
 
 
 @dataclass(eq=False, slots=True)
@@ -92,16 +50,6 @@ class Value:
     used: bool = False
     reading: Reading | None = None
     operand_readings: tuple[Reading, ...] = ()
-
-
-@dataclass(eq=False, slots=True)
-class GradSwitch:
-    """Where `no_grad`, `inference_mode` or `set_grad_enabled` took effect."""
-
-    site: Site | None
-    kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
-    #: The function that it decorates.
-    decorated: CodeType | None = None
 
 
 @dataclass(eq=False)
@@ -179,14 +127,6 @@ class Leaf:
     update: Site | None = None
     #: Where the script updated it in place from a gradient that it had just cleared.
     empty_update: Site | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Clearing:
-    site: Site | None
-    after_pass: int
-    #: The script's own line set this one `.grad`, and did not call `zero_grad`.
-    by_hand: bool = False
 
 
 @dataclass(eq=False)
@@ -359,33 +299,9 @@ class RuleCall:
 
 
 @dataclass(eq=False)
-class Dropping:
-    """A tool traced through a Function's forward and left its backward behind."""
-
-    tool: Literal["compile", "export", "fx"]
-    applied: Site | None
-    traced: Site | None
-    epoch: int
-
-
-@dataclass(eq=False)
 class Bypass:
     rule: RuleFacts
     stack: Stack
-
-
-@dataclass(eq=False)
-class Comparison:
-    """One real run of a backward, against finite differences."""
-
-    order: int
-    argument: int
-    claimed: float
-    measured: float
-    #: Why the difference looks deliberate, if it does.
-    surrogate: str | None = None
-    #: Run alone on the same inputs, the backward gives another result than it did in the script.
-    stateful: bool = False
 
 
 @dataclass(eq=False)
@@ -432,46 +348,3 @@ class Pass:
     nonfinite_origin: Origin | None = None
     #: In a failed pass, an op whose derivative torch does not have.
     unimplemented: Value | None = None
-
-
-@dataclass(eq=False)
-class Crash:
-    """The exception that ended the script."""
-
-    kind: type
-    message: str
-    stack: Stack
-    #: The Function in whose `apply`, `backward` or `jvp` it was raised.
-    rule: RuleFacts | None = None
-    method: str = ""
-    under_transform: bool = False
-
-
-@dataclass(eq=False)
-class Run:
-    """Everything recorded."""
-
-    backward_passes: int = 0
-    traced_passes: int = 0
-    #: Something was differentiated in forward mode, or inside compiled code.
-    differentiated_otherwise: bool = False
-    compiled_calls: int = 0
-    passes: list[Pass] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
-    modules: list[ModuleFacts] = field(default_factory=list)
-    optimizers: list[OptimizerFacts] = field(default_factory=list)
-    rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
-    #: By the line that read it: a non-leaf whose `.grad` was `None`, and its name.
-    non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
-    #: Custom ops that took a tangent and gave none.
-    lost_tangents: dict[str, Stack] = field(default_factory=dict)
-    #: For each size of graph that was traced, the line of each node.
-    node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
-    unseen: list[str] = field(default_factory=list)
-    #: It has not run to its end: it crashed, was stopped, or is still going.
-    cut_short: bool = True
-    crash: Crash | None = None
-
-    def could_not_see(self, what: str) -> None:
-        if what not in self.unseen:
-            self.unseen.append(what)
