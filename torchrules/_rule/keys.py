@@ -21,7 +21,7 @@ from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule.definition import METHODS
 from torchrules._rule.slots import CONSTANT_TYPES, Slot
-from torchrules._torch.reflection import template_of
+from torchrules._torch.anatomy import template_of
 
 FORMAT = 1
 

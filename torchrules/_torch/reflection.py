@@ -5,19 +5,25 @@ do the same to the tracer's symbolic objects.
 """
 
 import collections
-import sys
 import types
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.compiler import is_dynamo_compiling
 
+from torchrules._torch.anatomy import (
+    default_names,
+    is_empty_table,
+    is_global,
+    slots_of,
+    stored_attributes,
+    template_of,
+)
+from torchrules._torch.anatomy import named as named
+
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
 
 
 def skip_frames(code: types.CodeType, *, and_callees: bool) -> None:
@@ -66,29 +72,11 @@ def evaluate(function: Callable[..., T], *args: Any) -> T:
     return function(*args)
 
 
-def slots_of(cls: type) -> dict[str, Any]:
-    return {
-        name: member
-        for base in reversed(cls.__mro__)
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    }
-
-
 def attributes(obj: object) -> dict[str, Any]:
     """What is stored on the instance, in its `__dict__` or slots. Runs no `__getattr__` or property."""
     if is_dynamo_compiling():
         return symbolically("attributes", obj)  # type: ignore[no-any-return]
-    cls = type(obj)
-    found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
-    if hasattr(cls, "__slots__"):
-        for name, slot in slots_of(cls).items():
-            try:
-                found[name] = slot.__get__(obj)
-            except AttributeError:
-                continue
-    return found
+    return stored_attributes(obj)
 
 
 def set_attributes(obj: object, values: dict[str, Any]) -> None:
@@ -114,10 +102,6 @@ def split_module(module: object) -> tuple[tuple[str, ...], dict[str, Any]]:
     return empty, {name: value for name, value in found.items() if name not in empty}
 
 
-def is_empty_table(name: str, value: object) -> bool:
-    return "_hooks" in name and type(value) is collections.OrderedDict and not value
-
-
 def add_empty_tables(module: object, names: tuple[str, ...]) -> None:
     if is_dynamo_compiling():
         symbolically("add_empty_tables", module, names)
@@ -129,28 +113,6 @@ def new_namespace(cls: Any) -> Any:
     if is_dynamo_compiling():
         return symbolically("new_namespace", cls)
     return types.SimpleNamespace.__new__(cls)
-
-
-def template_of(code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
-    """The one function with this code and these globals that has captured nothing."""
-    key = id(code), id(namespace)
-    template = _templates.get(key)
-    if template is None:
-        cells = tuple(types.CellType(None) for _ in code.co_freevars)
-        template = _templates[key] = types.FunctionType(code, namespace, closure=cells)
-    return template
-
-
-def is_global(function: types.FunctionType) -> bool:
-    """Whether its name leads to it, as for a decorated function. Its cells are then as good as globals."""
-    found: Any = sys.modules.get(function.__module__)
-    for name in function.__qualname__.split("."):
-        found = getattr(found, "__dict__", {}).get(name)
-    return found is function
-
-
-def default_names(code: types.CodeType, count: int) -> tuple[str, ...]:
-    return code.co_varnames[code.co_argcount - count : code.co_argcount]
 
 
 def split_function(function: Any) -> tuple[Any, dict[tuple[str, str], Any]]:
@@ -203,7 +165,3 @@ def bind(function: Any, owner: object) -> Any:
     if is_dynamo_compiling():
         return symbolically("bind", function, owner)
     return types.MethodType(function, owner)
-
-
-def named(parts: dict[tuple[str, Any], T], step: str) -> dict[Any, T]:
-    return {key[1]: value for key, value in parts.items() if key[0] == step}

@@ -15,7 +15,7 @@ from torch._dynamo.source import AttrSource, DictGetItemSource
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew, VariableTracker
 from torch._dynamo.variables.tensor import SymNodeVariable
 
-from torchrules._torch import reflection
+from torchrules._torch import anatomy
 from torchrules._torch.compiler import add_guard, break_graph
 
 
@@ -106,8 +106,8 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
         if isinstance(obj, variables.TupleVariable):
             return {}
         _give_up(f"the attributes of {obj}")
-    stored = reflection.attributes(obj.value)
-    slots = reflection.slots_of(type(obj.value))
+    stored = anatomy.stored_attributes(obj.value)
+    slots = anatomy.slots_of(type(obj.value))
     if obj.source and type(obj.value).__dictoffset__ and stored:
         add_guard(AttrSource(obj.source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
     found = {}
@@ -125,7 +125,7 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
 
 
 def _set_attributes(tx: Any, obj: Any, values: Any) -> None:
-    effects, slots = tx.output.side_effects, reflection.slots_of(type(obj.value))
+    effects, slots = tx.output.side_effects, anatomy.slots_of(type(obj.value))
     store_in_dict = getattr(effects, "store_instance_dict_attr", effects.store_attr)
     for name, value in values.keys_as_python_constant().items():
         (effects.store_attr if name in slots else store_in_dict)(obj, name, value)
@@ -139,7 +139,7 @@ def _split_module(tx: Any, module: Any) -> Any:
     empty = tuple(
         name
         for name, value in stored.items()
-        if reflection.is_empty_table(name, value)
+        if anatomy.is_empty_table(name, value)
         and name not in assigned
         and not (value in effects and effects.is_modified(effects[value]))
     )
@@ -176,7 +176,7 @@ def _split_function(tx: Any, function: Any) -> Any:
         keywords = list(nested.kwdefaults.keys_as_python_constant()) if nested.kwdefaults else []
     elif isinstance(function, variables.UserFunctionVariable):
         real = function.get_function()
-        if real.__closure__ and reflection.is_global(real):
+        if real.__closure__ and anatomy.is_global(real):
             return None, {}
         defaults, keywords = len(real.__defaults__ or ()), list(real.__kwdefaults__ or ())
     else:  # One of torch's own.
@@ -193,10 +193,10 @@ def _split_function(tx: Any, function: Any) -> Any:
 
     keys = [
         *(("cell", name) for name in code.co_freevars),
-        *(("default", name) for name in reflection.default_names(code, defaults)),
+        *(("default", name) for name in anatomy.default_names(code, defaults)),
         *(("keyword default", name) for name in keywords),
     ]
-    return reflection.template_of(code, function.get_globals()), {key: value_of(key[1]) for key in keys}
+    return anatomy.template_of(code, function.get_globals()), {key: value_of(key[1]) for key in keys}
 
 
 def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
@@ -205,8 +205,8 @@ def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
     for name in code.co_freevars:
         cells.append(tx.output.side_effects.track_cell_new())
         tx.output.side_effects.store_cell(cells[-1], parts["cell", name])
-    defaults = tuple(reflection.named(parts, "default").values())
-    keywords = reflection.named(parts, "keyword default")
+    defaults = tuple(anatomy.named(parts, "default").values())
+    keywords = anatomy.named(parts, "keyword default")
     make = variables.NestedUserFunctionVariable
     return make(
         fn_name=_symbolic(code.co_name),

@@ -1,0 +1,63 @@
+"""How Python lays out objects and functions: what `reflection` and its traced twins both go by."""
+
+import collections
+import sys
+import types
+import weakref
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
+
+
+def slots_of(cls: type) -> dict[str, Any]:
+    return {
+        name: member
+        for base in reversed(cls.__mro__)
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    }
+
+
+def stored_attributes(obj: object) -> dict[str, Any]:
+    cls = type(obj)
+    found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
+    if hasattr(cls, "__slots__"):
+        for name, slot in slots_of(cls).items():
+            try:
+                found[name] = slot.__get__(obj)
+            except AttributeError:
+                continue
+    return found
+
+
+def is_empty_table(name: str, value: object) -> bool:
+    return "_hooks" in name and type(value) is collections.OrderedDict and not value
+
+
+def template_of(code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:
+    """The one function with this code and these globals that has captured nothing."""
+    key = id(code), id(namespace)
+    template = _templates.get(key)
+    if template is None:
+        cells = tuple(types.CellType(None) for _ in code.co_freevars)
+        template = _templates[key] = types.FunctionType(code, namespace, closure=cells)
+    return template
+
+
+def is_global(function: types.FunctionType) -> bool:
+    """Whether its name leads to it, as for a decorated function. Its cells are then as good as globals."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is function
+
+
+def default_names(code: types.CodeType, count: int) -> tuple[str, ...]:
+    return code.co_varnames[code.co_argcount - count : code.co_argcount]
+
+
+def named(parts: dict[tuple[str, Any], T], step: str) -> dict[Any, T]:
+    return {key[1]: value for key, value in parts.items() if key[0] == step}
