@@ -3,12 +3,19 @@
 import ast
 import collections
 import functools
+import graphlib
 from pathlib import Path
 
+import pytest
 import torch
 
-PACKAGE = Path(__file__).parents[1] / "torchrules"
-MODULES = {path: ast.parse(path.read_text("utf-8")) for path in PACKAGE.rglob("*.py")}
+ROOT = Path(__file__).parents[1]
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_bytes()
+    )
+    for path in sorted((ROOT / "torchrules").rglob("*.py"))
+}
 #: A layer imports only from itself and from those before it.
 LAYERS = [
     "_errors",
@@ -24,12 +31,45 @@ LAYERS = [
 ]
 
 
-def imported_by(tree):
-    for node in ast.walk(tree):
+def imports(nodes):
+    """Each dotted name that is imported, with the local name for it."""
+    for node in nodes:
         if isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from ((f"{node.module}.{each.name}", each.asname or each.name) for each in node.names)
         elif isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            yield from ((each.name, each.asname or each.name) for each in node.names)
+
+
+def nodes_that_run(node):
+    yield node
+    only_for_types = isinstance(node, ast.If) and ast.unparse(node.test).endswith("TYPE_CHECKING")
+    for child in node.orelse if only_for_types else ast.iter_child_nodes(node):
+        yield from nodes_that_run(child)
+
+
+def own_modules_imported(nodes):
+    names = (name if name in MODULES else name.rpartition(".")[0] for name, _ in imports(nodes))
+    return {name for name in names if name in MODULES}
+
+
+def test_imports_point_one_way():
+    def height(module):
+        return LAYERS.index(module.split(".")[1]) if "." in module else None
+
+    upwards = [
+        (module, other)
+        for module, tree in MODULES.items()
+        for other in own_modules_imported(ast.walk(tree))
+        if None not in (height(module), height(other)) and height(other) > height(module)
+    ]
+    assert upwards == []
+
+
+def test_no_modules_import_each_other():
+    """Imports inside functions count too, since they only hide a cycle."""
+    needs = {module: own_modules_imported(nodes_that_run(tree)) for module, tree in MODULES.items()}
+    assert "torchrules._cli" in needs["torchrules.__main__"]
+    graphlib.TopologicalSorter(needs).prepare()
 
 
 def is_private(name):
@@ -48,48 +88,81 @@ def members_of_torch_classes():
     return {name for owner in owners for name in dir(owner) if is_private(name)} | {"_forward_cls"}
 
 
-def private_torch_names(tree):
-    """The last part of each private import or attribute of torch, and torch's private members on any object."""
-    for name in imported_by(tree):
-        if name.startswith("torch.") and any(map(is_private, name.split("."))):
-            yield name.rpartition(".")[2]
-    chained = {id(node.value) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+def member_read(node):
+    """The owner and the name in `a.b`, `getattr(a, "b")` and `vars(a)["b"]`."""
+    match node:
+        case (
+            ast.Attribute(owner, name)
+            | ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [owner, ast.Constant(str(name)), *_])
+            | ast.Subscript(ast.Call(ast.Name("vars"), [owner]), ast.Constant(str(name)))
+        ):
+            return owner, name
+    return None, None
+
+
+def dotted_name(node, aliases):
+    """What an expression stands for, if it is a chain of members that starts from an import."""
+    if isinstance(node, ast.Name):
+        return aliases.get(node.id)
+    owner, name = member_read(node)
+    start = owner and dotted_name(owner, aliases)
+    return start and f"{start}.{name}"
+
+
+def aliases_in(tree):
+    aliases = {"torch": "torch"} | {local: name for name, local in imports(ast.walk(tree))}
     for node in ast.walk(tree):
-        if isinstance(node, ast.Attribute):
-            root, *parts = ast.unparse(node).split(".")
-            is_from_torch = root in ("torch", "_C", "forward_ad") and (
-                root == "_C" or any(map(is_private, parts))
-            )
-            if (is_from_torch and id(node) not in chained) or (
-                root != "self" and node.attr in members_of_torch_classes()
-            ):
-                yield node.attr
+        match node:
+            case (
+                ast.Assign([ast.Name(local)], value)
+                | ast.AnnAssign(ast.Name(local), _, value)
+                | ast.NamedExpr(ast.Name(local), value)
+            ) if name := dotted_name(value, aliases):
+                aliases[local] = name
+    return aliases
 
 
-def test_imports_point_one_way():
-    backwards = []
-    for path, tree in MODULES.items():
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        for parts in (name.split(".") for name in imported_by(tree)):
-            if (
-                layer in LAYERS
-                and parts[0] == "torchrules"
-                and parts[1:2]
-                and parts[1] in LAYERS[LAYERS.index(layer) + 1 :]
-            ):
-                backwards.append((path.name, parts[1]))
-    assert backwards == []
+def private_torch_names(tree):
+    """The last part of each private path into torch, and torch's private members on any object."""
+    aliases = aliases_in(tree)
+    reads = [(node, *member_read(node)) for node in ast.walk(tree) if member_read(node)[0]]
+    owners = {owner for _, owner, _ in reads}
+    paths = [name for name, _ in imports(ast.walk(tree))]
+    paths += [dotted_name(node, aliases) or "" for node, _, _ in reads if node not in owners]
+    in_torch = [path.split(".") for path in paths if path.startswith("torch.")]
+    members = {name for _, owner, name in reads if ast.unparse(owner).partition(".")[0] != "self"}
+    return {parts[-1] for parts in in_torch if any(map(is_private, parts))} | (
+        members & members_of_torch_classes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("torch._C._foo()", "_foo"),
+        ("c = torch._C\nc._foo", "_foo"),
+        ("def f():\n    c: Any = torch._C\n    d = c.inner\n    return d.foo", "foo"),
+        ("from torch._x import y", "y"),
+        ("from torch._x import y as z\nz.foo", "foo"),
+        ("from torch.autograd import forward_ad as fwd\nfwd._level", "_level"),
+        ("import torch.autograd.graph as graph\ngraph._foo", "_foo"),
+        ("getattr(torch._C, '_foo', None)", "_foo"),
+        ("vars(torch.autograd)['_foo']", "_foo"),
+        ("tensor._version", "_version"),
+    ],
+)
+def test_a_private_name_is_seen_however_it_is_reached(source, name):
+    assert name in private_torch_names(ast.parse(source))
 
 
 def test_each_private_torch_name_has_one_home():
-    homes = collections.defaultdict(set)
-    for path, tree in MODULES.items():
+    homes = collections.defaultdict(list)
+    for module, tree in MODULES.items():
         for name in private_torch_names(tree):
-            homes[name].add(path.relative_to(PACKAGE).as_posix())
-    assert "_version" in homes
-    misplaced = {
-        name: paths
-        for name, paths in homes.items()
-        if name != "_C" and (len(paths) > 1 or not min(paths).startswith("_torch/"))
-    }
-    assert not misplaced, "\n".join(f"{name}: {sorted(paths)}" for name, paths in misplaced.items())
+            homes[name].append(module)
+    misplaced = [
+        f"{name}: {modules}"
+        for name, modules in homes.items()
+        if (len(modules) > 1 and name != "_C") or not all("._torch." in module for module in modules)
+    ]
+    assert not misplaced, "\n".join(misplaced)
