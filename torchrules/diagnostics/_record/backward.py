@@ -194,6 +194,8 @@ class Backward:
         elif record.failed:
             self._archive.add_failed(record)
         self._notice_symptoms(record)
+        if record.index == FIRST_PASSES - 1 and self._is_steady():
+            self._schedule.all_is_steady()
         if check.graph is not None and record.accumulates and check.graph.leaves:
             self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
             self._known_spoiled = any(leaf.nonfinite_streak > 2 for leaf in record.received)
@@ -202,6 +204,18 @@ class Backward:
         if error is None:
             self._count(record, record.accumulates)
             self._advance(record)
+
+    def _is_steady(self) -> bool:
+        """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
+        run = self._run
+        is_well = all(
+            leaf.receipts == len(run.passes)
+            and leaf.applied
+            and not (leaf.zero_streak or leaf.nonfinite_total)
+            for leaf in run.leaves
+            if leaf.trainable
+        )
+        return is_well and len({each.stack for each in run.passes}) == len(run.node_sites) == 1
 
     def _notice_symptoms(self, record: Pass) -> None:
         for leaf in record.received:

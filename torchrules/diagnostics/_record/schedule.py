@@ -6,7 +6,7 @@ from torchrules.diagnostics._record.facts import Run
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
-CHEAP_PASSES = 56
+CHEAP_PASSES = 24
 CHEAP_OPS = 3000
 CHEAP_ELEMENTS = 100_000
 #: How many passes are traced after something changed.
@@ -14,8 +14,9 @@ WINDOW = 4
 #: Windows are rationed, so that a script that is different on every step stays fast.
 FREE_WINDOWS = 6
 PASSES_FOR_A_WINDOW = 200
-#: Otherwise one pass in this many is checked. A prime does not fall in step with a script's own cycles.
-CHECK_EVERY = 97
+#: Otherwise these passes are checked, and then one in so many. Primes do not fall in step with a script's cycles.
+EARLY_CHECKS = (11, 31, 67, *range(97, 1000, 97))
+CHECK_EVERY = 389
 _MOST_SEEN = 100_000
 
 
@@ -33,7 +34,7 @@ class Schedule:
         self._ops = 0
         self._trace_until = FIRST_PASSES
         self._thorough_until = 1
-        self._check_until = 0
+        self._check_until = 2 * WINDOW
         self._windows = {"novelty": 0, "symptom": 0}
 
     @property
@@ -58,6 +59,11 @@ class Schedule:
             self._thorough_until = max(self._thorough_until, self._trace_until - 1)
             self._switch()
 
+    def all_is_steady(self) -> None:
+        """The second pass was healthy and just like the first, so a third would show nothing new."""
+        if self._trace_until == FIRST_PASSES:
+            self._trace_until, self._check_until = FIRST_PASSES - 1, 0
+
     def after_pass(self, ops: int) -> None:
         self._ops += ops
         if self.tracing or self._run.backward_passes < self._trace_until:
@@ -75,7 +81,8 @@ class Schedule:
         passes = self._run.backward_passes
         if self.tracing or passes < self._check_until:
             return passes
-        return min((passes // CHECK_EVERY + 1) * CHECK_EVERY, 1 << passes.bit_length()) - 1
+        later = (passes // CHECK_EVERY + 1) * CHECK_EVERY
+        return next((number for number in EARLY_CHECKS if number > passes), later) - 1
 
     def _is_news(self, shape: Hashable) -> bool:
         if shape in self.seen or not (self.tracing or self._open("novelty")):
