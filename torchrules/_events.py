@@ -37,6 +37,20 @@ defined: weakref.WeakSet[type] = weakref.WeakSet()
 _lock = threading.Lock()
 
 
+def generated_for(rule: type | None) -> dict[str, Any]:
+    """The members by which an `autograd.Function` of ours is told from the user's own."""
+    return {"rule": rule, "_generated_by_torchrules": True}
+
+
+def is_generated(function: type) -> bool:
+    return getattr(function, "_generated_by_torchrules", False) is True
+
+
+def rule_of(cls: type) -> type:
+    """The rule, for a Function that was generated for one. Any other class stands for itself."""
+    return (getattr(cls, "rule", None) if is_generated(cls) else None) or cls
+
+
 def subscribe(observer: Observer) -> None:
     with _lock:
         _publish((*observers, observer))

@@ -1,4 +1,4 @@
-"""Under vmap, a Function that leaves things for its backward outside `ctx` is right or refused."""
+"""Under vmap, a Function that leaves things for its backward outside `ctx` is right for each example."""
 
 import threading
 import types
@@ -10,7 +10,7 @@ from torch.autograd import Function
 from torch.testing import assert_close
 
 from tests.interop.agreement import assert_agrees
-from torchrules import RuleError, from_function
+from torchrules import from_function
 
 SLOPE = None
 TABLE, SPACE, LOCAL = {"inner": {}}, types.SimpleNamespace(), threading.local()
@@ -110,19 +110,42 @@ def test_state_in_an_argument(batch):
 
 
 @pytest.mark.parametrize(
-    ("name", "store", "load"),
+    ("store", "load", "left"),
     [
-        ("STACK", lambda _, slope: STACK.append(slope), lambda _: STACK.pop()),
-        ("STACK", lambda _, slope: STACK.append(slope), lambda _: STACK[-1]),
-        ("STACK", lambda _, slope: STACK.clear() or STACK.append(slope * 1), lambda _: STACK[0]),
-        ("BUFFER", lambda _, slope: BUFFER.copy_(slope), lambda _: BUFFER),
+        (lambda _, slope: STACK.append(slope), lambda _: STACK.pop(), 0),
+        (lambda _, slope: STACK.append(slope), lambda _: STACK.pop(0), 0),
+        (lambda _, slope: STACK.append(slope), lambda _: STACK[-1], 4),
+        (lambda _, slope: STACK.clear() or STACK.append(slope * 1), lambda _: STACK[0], 1),
+        (lambda _, slope: BUFFER.copy_(slope), lambda _: BUFFER, 0),
+        (lambda _, slope: BUFFER.copy_(slope / 2), lambda _: BUFFER.mul_(2), 0),
     ],
 )
-def test_a_change_in_place_is_refused_only_under_vmap(name, store, load, batch):
-    function = sine(store, load)
-    assert_close(func.grad(lambda x: from_function(function).apply(x).sum())(batch[0]), 2 * batch[0].cos())
-    with pytest.raises(RuleError, match=f"Sine.forward changes `{name}` in place"):
-        gradients(function, batch)
+def test_each_example_finds_what_its_own_forward_changed_in_place(store, load, left, batch):
+    STACK.clear()
+    assert_close(gradients(sine(store, load), batch), 2 * batch.cos())
+    assert len(STACK) == left
+
+
+def test_two_applications_may_share_a_stack(batch):
+    STACK.clear()
+    rule = from_function(sine(lambda _, slope: STACK.append(slope), lambda _: STACK.pop()))
+    found = func.vmap(func.grad(lambda x: rule.apply(rule.apply(x)).sum()))(batch)
+    assert_close(found, 4 * batch.cos() * batch.sin().cos())
+    assert STACK == []
+
+
+def test_a_backward_may_return_its_scratch_tensor(batch):
+    class Square(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return BUFFER.copy_(x) * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return torch.mul(2 * grad, *ctx.saved_tensors, out=BUFFER)
+
+    assert_close(gradients(Square, batch), 2 * batch)
 
 
 def test_logs_counters_and_settings_are_left_alone(batch):

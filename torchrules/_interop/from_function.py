@@ -89,7 +89,7 @@ def _make_rule(function: Any) -> type[Rule]:
     apply_to_leaves = rule.apply
     traceable = _named_like(function, traceable_methods(function))
     _events.defined.discard(traceable)
-    traceable.stands_for = rule
+    traceable._stands_for = rule
 
     @traced_whole_or_not_at_all
     def choose_route(*args: Any) -> Any:
@@ -134,7 +134,7 @@ def _named_like(function: Any, methods: dict[str, Any]) -> Any:
     names = {key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")}
     surrogate = getattr(function, "surrogate", False) is True
     return _Converted(
-        function.__name__, (Rule,), {**names, **methods, "original": function, "surrogate": surrogate}
+        function.__name__, (Rule,), {**names, **methods, "original": function, "_is_converted": True, "surrogate": surrogate}
     )
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -35,13 +36,15 @@ class Call(Record):
         #: The options' tensors that `forward` must not use, because they need a gradient.
         self.forbidden: Sequence[int] = ()
         self.differentiated = False
+        #: Makes a context for the runs that are still to come. An `override` sets it.
+        self.surround: Callable[[], AbstractContextManager[Any]] | None = None
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
         if _events.observers and not self.quiet:
             work = functools.partial(announced, self.definition.public_rule, mode, work)
-        if not self.traced:
+        if not self.traced and self.surround is None:
             return work()
-        with real_tensors_allowed():
+        with (self.surround or nullcontext)(), real_tensors_allowed() if self.traced else nullcontext():
             return work()
 
     def will_differentiate(self) -> None:

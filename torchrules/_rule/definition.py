@@ -75,7 +75,12 @@ class Definition:
     @property
     def public_rule(self) -> type:
         """The rule that observers know. `from_function` compiles a twin in its place."""
-        return vars(self.rule).get("stands_for", self.rule)  # type: ignore[no-any-return]
+        return vars(self.rule).get("_stands_for", self.rule)  # type: ignore[no-any-return]
+
+    @property
+    def is_converted(self) -> bool:
+        """Whether `from_function` made it."""
+        return "_is_converted" in vars(self.rule)
 
     def saves(self, argument: str, residuals: object) -> bool:
         """Whether the derivatives need this argument, after a `forward` that kept these residuals."""

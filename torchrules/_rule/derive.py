@@ -173,7 +173,7 @@ def _not_linear(definition: Definition, method: Method, why: str) -> RuleError:
 
 
 def _no_higher_derivative(definition: Definition, method: Method, through: str, fix: str) -> RuleError:
-    if hasattr(definition.rule, "original"):
+    if definition.is_converted:
         return RuleError(
             f"from_function({definition.name}) has no higher derivatives, since nothing says what the values "
             "on its ctx depend on.\nWrite the Function as a Rule."

@@ -106,7 +106,7 @@ def _batching(definition: Definition) -> str:
 
 
 def _compiling(definition: Definition) -> str:
-    if hasattr(definition.rule, "original"):
+    if definition.is_converted:
         return "derived from the Function, if that can be traced"
     if not definition.forward.opaque:
         return "derived: `forward` is traced and fuses with its neighbours"

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._events import generated_for
 from torchrules._rule.blame import without_library_frames
 from torchrules._rule.dispatch import pushed_forward, saved_of
 from torchrules._rule.primitive import Primitive, Seeds
@@ -23,20 +24,15 @@ def make_attach(name: str, rule: type | None, **methods: Any) -> Callable[..., A
     """Gives finished results a node called `<name>Backward`: `attach((primitive, results), *inputs)`."""
     methods = {"forward": _adopt, "backward": _backward, "jvp": _jvp, **methods}
     return eager.node_maker(
-        name, {**{key: staticmethod(method) for key, method in methods.items()}, **_marks(rule)}
+        name, {**{key: staticmethod(method) for key, method in methods.items()}, **generated_for(rule)}
     )
 
 
 def make_facade(rule: type, apply: Callable[..., Any]) -> type[torch.autograd.Function]:
     """`MyRule.function`."""
     names = {"__module__": rule.__module__, "__qualname__": f"{rule.__qualname__}.function"}
-    members = {"apply": staticmethod(apply), **names, **_marks(rule)}
+    members = {"apply": staticmethod(apply), **names, **generated_for(rule)}
     return _FacadeMeta(rule.__name__, (torch.autograd.Function,), members)
-
-
-def _marks(rule: type | None) -> dict[str, Any]:
-    """How the doctor tells these from the user's own Functions."""
-    return {"rule": rule, "_generated_by_torchrules": True}
 
 
 def pulled_back(

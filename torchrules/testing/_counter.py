@@ -30,11 +30,6 @@ class ExactCounter(RunCounter):
         #: A backward graph ran that was made before counting began, so it has no counting op.
         self.missed_compiled_backward = False
 
-    def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
-        """By module and qualified name."""
-        return dict(self._by_name)
-
-    # A `Function` and the rule that `from_function` made of it are one rule to their author.
     def ran(self, rule: type, mode: Mode) -> None:
         super().ran(as_written(rule), mode)
 

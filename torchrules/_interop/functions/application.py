@@ -81,11 +81,18 @@ class Application(ByReference):
 
     def vjp(self, ticket: Tensor, grad: Any) -> Any:
         with self._resumed(ticket) as run:
-            return run.vjp(grad)
+            return self._copied(run.vjp(grad))
 
     def jvp(self, ticket: Tensor, tangents: Seeds) -> Any:
         with self._resumed(ticket) as run:
-            return run.jvp(tangents)
+            return self._copied(run.jvp(tangents))
+
+    def _copied(self, results: Any) -> Any:
+        """A result may be a scratch tensor, which the next example's derivative would write over."""
+        if self._side_state is None:
+            return results
+        tensors, layout = flatten(results, "out", ties=False)
+        return rebuild(layout, [tensor.clone() for tensor in tensors])
 
     def _ticket_for(self, run: Run) -> Tensor:
         # Floating-point, so that a higher derivative has to pass through it, and is refused.

@@ -3,25 +3,20 @@
 Under vmap every example's forward runs before any backward, so each backward would find the last example's.
 """
 
-import collections
 import contextlib
-import operator
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Tensor
-
-from torchrules._errors import RuleError
+from torchrules._interop.functions.contents import BEFORE_ALL, Contents, contents_of
 from torchrules._interop.functions.reachable import ABSENT, Place, reachable
-from torchrules._torch import eager, function_context
+from torchrules._torch import function_context
 
 #: A place by the identity of its owner, which may be a dict.
 _Address = tuple[int, Any]
-_COLLECTIONS = (list, collections.deque, set)
 
 
 class SideState:
-    """A place that the runs assign to is put back for each of them. A change in place is an error."""
+    """Whatever the runs assign to or change in place is put back for the derivatives of each."""
 
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -30,24 +25,23 @@ class SideState:
         #: What each run left in the places that its derivatives can reach.
         self._left: list[dict[_Address, Any]] = []
         self._reassigned: set[_Address] = set()
-        #: By id, each tensor's version and each collection's items when it was first seen.
-        self._marks: dict[int, Any] = {}
-        #: By id, those that a later run changed, each with its name.
-        self._changed: dict[int, tuple[Any, str]] = {}
+        #: By the id of the tensor or collection.
+        self._contents: dict[int, Contents] = {}
+        for place, value in self._reachable(None):
+            if place.key in self._names:
+                self._note_contents(value, BEFORE_ALL)
 
     def note_run(self, ctx: object) -> None:
         """Call it after each forward."""
-        function = self._function
-        roots = [ctx, function, function_context.backward_of(function), function.jvp]
         previous = self._left[-1] if self._left else {}
         left = {}
-        for place, value in reachable(roots, self._names):
+        for place, value in self._reachable(ctx):
             address = id(place.owner), place.key
             self._places[address], left[address] = place, value
             if previous.get(address, value) is not value:
                 self._reassigned.add(address)
-            if value is not ABSENT and place.key in self._names and self._has_changed(value):
-                self._changed[id(value)] = value, place.key
+            if place.key in self._names:
+                self._note_contents(value, len(self._left))
         self._left.append(left)
 
     @contextlib.contextmanager
@@ -57,35 +51,25 @@ class SideState:
             (self._places[address], self._left[run].get(address, ABSENT)) for address in self._reassigned
         ]
         latest = [place.get() for place, _ in swaps]
-        lengths = {
-            key: len(value) for key, (value, _) in self._changed.items() if not isinstance(value, Tensor)
-        }
         for place, value in swaps:
             place.set(value)
         try:
-            yield
+            with contextlib.ExitStack() as restored:
+                for contents in self._contents.values():
+                    if contents.varies:
+                        restored.enter_context(contents.as_left_by(run))
+                yield
         finally:
             for (place, value), replaced in zip(swaps, latest):
                 if place.get() is value:  # Otherwise the derivative has assigned to it, and that stands.
                     place.set(replaced)
-        self._refuse_changes(lengths)
 
-    def _has_changed(self, value: object) -> bool:
-        if isinstance(value, Tensor):
-            return bool(self._marks.setdefault(id(value), eager.version(value)) != eager.version(value))
-        if isinstance(value, _COLLECTIONS):
-            items = self._marks.setdefault(id(value), list(value))
-            return len(items) != len(value) or not all(map(operator.is_, items, value))
-        return False
+    def _reachable(self, ctx: object) -> list[tuple[Place, Any]]:
+        function = self._function
+        return reachable([ctx, function, function_context.backward_of(function), function.jvp], self._names)
 
-    def _refuse_changes(self, lengths: dict[int, int]) -> None:
-        """`lengths` are those of the changed collections before the derivative ran."""
-        for key, length in lengths.items():
-            if len(self._changed[key][0]) > length:  # The derivative adds to it too, so it is a log.
-                del self._changed[key]
-        if self._changed:
-            _, name = next(iter(self._changed.values()))
-            raise RuleError(
-                f"{self._function.__name__}.forward changes `{name}` in place, and its derivative uses it, so "
-                "under vmap one example would get another's.\nKeep a copy on ctx, and use that instead."
-            )
+    def _note_contents(self, value: object, run: int) -> None:
+        if id(value) in self._contents:
+            self._contents[id(value)].note_run(run)
+        elif (contents := contents_of(value, run)) is not None:
+            self._contents[id(value)] = contents

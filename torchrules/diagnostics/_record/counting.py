@@ -67,7 +67,7 @@ class RunCounter(Listener, _events.Observer):
         self.on_failure(error)
 
     def count(self, rule: type, mode: Mode) -> int | None:
-        entry = self._by_class.get(getattr(rule, "rule", None) or rule if _is_generated(rule) else rule)
+        entry = self._by_class.get(_events.rule_of(rule))
         runs: int | None = 0 if entry is None else entry[0][mode]
         return runs
 
@@ -82,10 +82,6 @@ class RunCounter(Listener, _events.Observer):
         """By module and qualified name."""
         with self._lock:
             return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
-
-    @property
-    def _by_name(self) -> dict[tuple[str, str], RuleCounts]:
-        return {origin: tally.counts for origin, tally in self._tallies.items()}
 
     def tally(self, rule: type) -> Tally:
         """The live line of the report for this class, which lists it from now on."""
@@ -145,10 +141,6 @@ class RunCounter(Listener, _events.Observer):
             entry = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
             self._by_class.set(rule, entry)
         return entry
-
-
-def _is_generated(rule: type) -> bool:
-    return getattr(rule, "_generated_by_torchrules", False) is True
 
 
 never_compile(RunCounter.ran, nor_callees=True)

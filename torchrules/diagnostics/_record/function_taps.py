@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from torchrules._events import Mode
+from torchrules._events import Mode, is_generated
 from torchrules._torch import dynamo_taps, functorch, tap_points
 from torchrules._torch.autograd_graph import function_of
 from torchrules._torch.dynamo_taps import never_compile
@@ -28,9 +28,7 @@ _thread = _Thread()
 
 def is_written(function: type) -> bool:
     """Not a class that `torch.func` or a `Rule` generated."""
-    return function.__module__ != "torch._functorch.autograd_function" and not getattr(
-        function, "_generated_by_torchrules", False
-    )
+    return function.__module__ != "torch._functorch.autograd_function" and not is_generated(function)
 
 
 def _tap_apply(_: None) -> Any:

@@ -29,8 +29,8 @@ class RuleBook:
         key = cls.__module__, cls.__qualname__
         facts = self._run.rules.get(key)
         if facts is None:
-            if vars(cls).get("rule") is not None and getattr(cls, "_generated_by_torchrules", False):
-                return self.of(vars(cls)["rule"])
+            if (rule := _events.rule_of(cls)) is not cls:
+                return self.of(rule)
             facts = self._run.rules[key] = _describe(cls, self._counter)
         return facts
 
@@ -110,7 +110,7 @@ def _every_class() -> list[type]:
     classes: list[type] = [torch.autograd.Function]
     for cls in classes:
         classes += type.__subclasses__(cls)
-    written = [cls for cls in classes[1:] if not getattr(cls, "_generated_by_torchrules", False)]
+    written = [cls for cls in classes[1:] if not _events.is_generated(cls)]
     return [*written, *_events.defined]
 
 
