@@ -10,7 +10,7 @@ import torch
 from benchmarks.lockstep import Lockstep
 from benchmarks.scale import in_new_process
 from benchmarks.timing import Row, print_table
-from benchmarks.training import doctor, tiny_mlp, transformer
+from benchmarks.training import doctor, tiny_mlp, tiny_mlp_with_rules, transformer
 
 plain = contextlib.nullcontext
 traced = partial(doctor, trace_all=True)
@@ -47,9 +47,15 @@ def steady_steps(make, device, steps, per_turn, context):
             yield True
 
 
-def speed_rows(device, rounds=3):
+def speed_rows(device, rounds=5):
     comparisons = [
         ("5,000 steps of a tiny MLP", partial(whole_run, tiny_mlp, device, 5000, 25), doctor, 1.10),
+        (
+            "the same with two rules in it",
+            partial(whole_run, tiny_mlp_with_rules, device, 5000, 25),
+            doctor,
+            None,
+        ),
         ("60 steps of a 4-layer transformer", partial(whole_run, transformer, device, 60, 1), doctor, 1.03),
         ("a fully traced step, tiny MLP", partial(steady_steps, tiny_mlp, device, 300, 10), traced, 0.70),
         ("a fully traced step, transformer", partial(steady_steps, transformer, device, 8, 1), traced, 0.70),

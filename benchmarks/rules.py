@@ -5,79 +5,21 @@ import torch
 from torch import func
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.timing import Row, compare, interleaved, print_table
-from torchrules import Rule, opaque
-
-softplus = torch.nn.functional.softplus
-
-
-class Softplus(Rule):
-    def forward(x):
-        return softplus(x)
-
-    def partials(x):
-        return x.sigmoid()
-
-
-class SoftplusVjp(Softplus):
-    def vjp(grad, x):
-        return grad * x.sigmoid()
-
-
-class SoftplusJvp(Softplus):
-    def jvp(tangent, x):
-        return tangent * x.sigmoid()
-
-
-class OpaqueSin(Rule):
-    @opaque
-    def forward(x):
-        return torch.as_tensor(np.sin(x.numpy()))
-
-    def partials(x):
-        return x.cos()
-
-
-class Classic(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return softplus(x)
-
-    @staticmethod
-    def backward(ctx, grad):
-        (x,) = ctx.saved_tensors
-        return grad * x.sigmoid()
-
-
-class Complete(torch.autograd.Function):
-    """With all that torch.func needs."""
-
-    @staticmethod
-    def forward(x):
-        return softplus(x)
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    backward = Classic.backward
-    jvp = Classic.backward
-
-    @staticmethod
-    def vmap(info, in_dims, x):
-        return Complete.apply(x), in_dims[0]
-
-
-@torch.library.custom_op("benchmarks::softplus", mutates_args=())
-def custom_op(x: torch.Tensor) -> torch.Tensor:
-    return softplus(x)
-
-
-custom_op.register_autograd(
-    Classic.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+from benchmarks.contenders import (
+    Classic,
+    ClassicKept,
+    ClassicSin,
+    Complete,
+    InADict,
+    Kept,
+    OpaqueSin,
+    Softplus,
+    SoftplusJvp,
+    SoftplusVjp,
+    custom_op,
+    softplus,
 )
+from benchmarks.timing import Row, compare, interleaved, print_table
 
 
 def trained(function, x):
@@ -135,6 +77,24 @@ def eager_rows(device):
             x = small * 1
             rounds = interleaved({name: lambda f=peers[name], x=x: f(x) for name in names[:2]})
         yield compare(work, rounds, "classic Function", 1.0)
+
+
+def other_kinds_rows(device):
+    """Rules that do more for their author than the classic Function beside them does."""
+    x = torch.randn(16, device=device)
+    kinds = {
+        "with `vjp` in place of `partials`": (SoftplusVjp.apply, Classic.apply),
+        "with a residual": (Kept.apply, ClassicKept.apply),
+        **({"with an opaque `forward`": (OpaqueSin.apply, ClassicSin.apply)} if device.type == "cpu" else {}),
+        "with a structure as input": (lambda x: InADict.apply({"x": x}), Classic.apply),
+        "with only `jvp` written": (SoftplusJvp.apply, Classic.apply),
+    }
+    for kind, (ours, theirs) in kinds.items():
+        rounds = interleaved({"rule": trained(ours, x), "classic Function": trained(theirs, x)})
+        yield compare(f"forward + backward, 16 elements, {kind}", rounds, "classic Function", None)
+    peers = {"rule": SoftplusVjp.apply, "Function with all its rules": Complete.apply}
+    rounds = interleaved({name: lambda f=f: func.jvp(f, (x,), (x,)) for name, f in peers.items()})
+    yield compare("`jvp`, 16 elements, with only `vjp` written", rounds, "Function with all its rules", None)
 
 
 def transform_rows(device):
@@ -201,7 +161,7 @@ def compiled_rows(device):
 
 
 def main(device="cpu"):
-    groups = (eager_rows, transform_rows, transposition_rows, compiled_rows)
+    groups = (eager_rows, transform_rows, transposition_rows, compiled_rows, other_kinds_rows)
     print_table([row for group in groups for row in group(torch.device(device))])
 
 

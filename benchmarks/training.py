@@ -5,6 +5,7 @@ import contextlib
 import torch
 from torch import nn
 
+from benchmarks.contenders import Softplus
 from torchrules.diagnostics._session import Session
 
 
@@ -20,9 +21,13 @@ def trainer(model, x, y):
     return train
 
 
-def tiny_mlp(device):
-    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
+def tiny_mlp(device, activation=nn.ReLU):
+    model = nn.Sequential(nn.Linear(16, 32), activation(), nn.Linear(32, 32), activation(), nn.Linear(32, 4))
     return trainer(model.to(device), torch.randn(32, 16, device=device), torch.randn(32, 4, device=device))
+
+
+def tiny_mlp_with_rules(device):
+    return tiny_mlp(device, Softplus.module)
 
 
 def transformer(device):

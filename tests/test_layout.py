@@ -16,19 +16,14 @@ MODULES = {
     )
     for path in sorted((ROOT / "torchrules").rglob("*.py"))
 }
-#: A layer imports only from itself and from those before it.
-LAYERS = [
-    "_errors",
-    "_events",
-    "_torch",
-    "_structures",
-    "_rule",
-    "_interop",
-    "diagnostics",
-    "testing",
-    "_cli",
-    "__main__",
-]
+#: Within each package, a layer imports only from itself and from those before it.
+LAYERS = {
+    "torchrules": "_errors _words _events _torch _structures _rule _interop diagnostics testing _cli __main__",
+    "torchrules._rule": "markers module reading primitives record guards general generated keys compiled runner "
+    "self_test base explain",
+    "torchrules.diagnostics._record": "facts weak_table op_kinds sites measuring schedule taps inventory tracing "
+    "passes rules crash recorder",
+}
 
 
 def imports(nodes):
@@ -52,10 +47,18 @@ def own_modules_imported(nodes):
     return {name for name in names if name in MODULES}
 
 
-def test_imports_point_one_way():
-    def height(module):
-        return LAYERS.index(module.split(".")[1]) if "." in module else None
+@pytest.mark.parametrize("package", LAYERS)
+def test_imports_point_one_way(package):
+    layers = LAYERS[package].split()
 
+    def height(module):
+        """What is not listed comes last."""
+        if not module.startswith(f"{package}."):
+            return None
+        layer = module.removeprefix(f"{package}.").partition(".")[0]
+        return layers.index(layer) if layer in layers else len(layers)
+
+    assert all(f"{package}.{layer}" in MODULES for layer in layers)
     upwards = [
         (module, other)
         for module, tree in MODULES.items()

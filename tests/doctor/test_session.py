@@ -14,10 +14,13 @@ from tests.conftest import NEEDS_CUDA
 from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
-from torchrules.diagnostics._record import graph_walk, measuring, recorder, survey, tracer
+from torchrules.diagnostics._record import measuring, recorder
 from torchrules.diagnostics._record.facts import Run
-from torchrules.diagnostics._record.glance import Sentinel
-from torchrules.diagnostics._record.leaves import Leaves
+from torchrules.diagnostics._record.inventory import survey
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.passes import graph_walk
+from torchrules.diagnostics._record.passes.glance import Sentinel
+from torchrules.diagnostics._record.tracing import results, tracer
 from torchrules.diagnostics._session import Session
 
 
@@ -224,7 +227,7 @@ def test_questions_are_answered_with_a_line():
     ("owner", "name"),
     [
         (tracer.Tracer, "op"),
-        (tracer.Tracer, "record"),
+        (results.Results, "record"),
         (measuring.Meter, "sizes"),
         (graph_walk.Graph, "watch"),
         (recorder.Recorder, "step"),

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.rule.zoo import CASES, gradients, inputs_of, scalar
 from torchrules import Rule, RuleError, keep, opaque
-from torchrules._rule.call import Call
+from torchrules._rule.general.call import Call
 from torchrules.testing import assert_fires
 
 X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)

@@ -11,8 +11,9 @@ from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torchrules import Rule, RuleError
-from torchrules._rule import dispatch, self_test
-from torchrules._torch import compiler, eager, functorch
+from torchrules._rule import self_test
+from torchrules._rule.primitives import dispatch
+from torchrules._torch import compiler, dynamo, eager, functorch
 
 
 def test_the_stack_of_transforms():
@@ -91,7 +92,7 @@ def test_tracers_are_recognised():
     with FakeTensorMode(), compiler.real_tensors_allowed():
         seen.append(compiler.tracing())
         assert (real * 2).shape == (2,)
-        assert not compiler.dynamo_is_tracing()
+        assert not dynamo.dynamo_is_tracing()
     assert seen == [False, True, True]
 
 

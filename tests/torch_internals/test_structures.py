@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchrules._structures.layout import Constant
 from torchrules._torch import containers, function_context, op_schemas, reflection, replays, saved_hooks
+from torchrules._torch.frames import traced_whole_or_not_at_all
 
 
 def test_a_module_keeps_its_members_and_compiled_call_where_we_look():
@@ -57,7 +58,7 @@ def test_evaluate_runs_while_tracing_and_guards_on_numbers():
 
 
 def test_a_function_can_be_kept_from_being_compiled_alone():
-    @reflection.traced_whole_or_not_at_all
+    @traced_whole_or_not_at_all
     def broken(x):
         torch._dynamo.graph_break()
         return x.sin()

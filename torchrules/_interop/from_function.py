@@ -18,7 +18,8 @@ from torchrules._rule.markers import keep, opaque
 from torchrules._rule.module import RuleModule
 from torchrules._torch import function_context
 from torchrules._torch.compiler import tracing
-from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.reflection import evaluate
 
 _RULE = "_torchrules_rule"
 
@@ -134,7 +135,9 @@ def _named_like(function: Any, methods: dict[str, Any]) -> Any:
     names = {key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")}
     surrogate = getattr(function, "surrogate", False) is True
     return _Converted(
-        function.__name__, (Rule,), {**names, **methods, "original": function, "_is_converted": True, "surrogate": surrogate}
+        function.__name__,
+        (Rule,),
+        {**names, **methods, "original": function, "_is_converted": True, "surrogate": surrogate},
     )
 
 

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import itertools
-import weakref
 from collections.abc import Callable
 from types import FrameType, MethodType
 from typing import Any, NamedTuple, TypeVar
@@ -18,13 +17,14 @@ from torchrules._interop.from_function import as_rule, as_written
 from torchrules._interop.ops.call import OpCall
 from torchrules._interop.ops.composites import TRANSPARENT
 from torchrules._interop.ops.spellings import spellings_of
-from torchrules._rule import watching
-from torchrules._rule.ambient import Ambient
-from torchrules._rule.call import Call
-from torchrules._rule.definition import METHODS
+from torchrules._rule.general.call import Call
+from torchrules._rule.primitives import watching
+from torchrules._rule.primitives.ambient import Ambient
+from torchrules._rule.reading.definition import METHODS
 from torchrules._torch import replays
-from torchrules._torch.compiler import recompile_unless
-from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
+from torchrules._torch.dynamo import recompile_unless
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.reflection import evaluate
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -195,8 +195,11 @@ class _Overriding(Ambient):
             if outside and not hasattr(site, _CARRIED):
                 setattr(site, _CARRIED, True)
                 entries = tuple((entry.op, entry.rule, entry.when) for entry in outside)
-                carry = _derive_under if isinstance(site, Call) else replays.replay_under
-                carry(site, functools.partial(_replaying, entries))
+                make_mode = functools.partial(_replaying, entries)
+                if isinstance(site, Call):
+                    site.surround = make_mode
+                else:
+                    replays.replay_under(site, make_mode)
 
 
 def _callers() -> set[FrameType]:
@@ -210,16 +213,6 @@ def _open_sites() -> list[Any]:
     return replays.open_sites() + [
         frame.f_locals["self"] for frame in replays.frames() if frame.f_code is forward
     ]
-
-
-def _derive_under(call: Call, make_mode: Callable[[], TorchFunctionMode]) -> None:
-    same_call = weakref.proxy(call)
-
-    def run(mode: Any, work: Any) -> Any:
-        with make_mode():
-            return Call.run(same_call, mode, work)
-
-    call.run = run  # type: ignore[method-assign]
 
 
 def _replaying(entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None) -> _Overriding:

@@ -1,1 +1,4 @@
-"""What the user wrote -> one flat primitive -> autograd, torch.func and the compiler."""
+"""From a `Rule` subclass to a derivative in every mode.
+
+Stored files name `base`, `keys`, `markers` and `module`, so those cannot move.
+"""

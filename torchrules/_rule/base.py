@@ -1,7 +1,6 @@
 """The class that users subclass."""
 
 import contextlib
-import difflib
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NoReturn, ParamSpec, Protocol, TypeVar
@@ -10,10 +9,10 @@ import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule.blame import listing, without_library_frames
-from torchrules._rule.definition import DECLARATIONS, METHODS, Definition, owner_of
-from torchrules._rule.mistakes import check_definition, check_members
 from torchrules._rule.module import RuleModule
+from torchrules._rule.reading.blame import without_library_frames
+from torchrules._rule.reading.definition import DECLARATIONS, METHODS, Definition, owner_of
+from torchrules._rule.reading.mistakes import check_definition, check_members, check_options
 from torchrules._rule.runner import Runner
 from torchrules._rule.self_test import prove_routes
 from torchrules._torch import is_tested_version
@@ -109,17 +108,7 @@ class Rule(metaclass=_RuleMeta):
         if "_runner" not in vars(cls):
             raise _abstract(cls)
         definition = cls._runner.definition
-        for name in options if definition.packed_option is None else ():
-            if name not in definition.options:
-                nearest = difflib.get_close_matches(name, definition.options, n=1)
-                known = (
-                    f"Its options are {listing(definition.options)}."
-                    if definition.options
-                    else "It has none."
-                )
-                hint = "Pass an input when calling the module. " if name in definition.inputs else ""
-                guess = f"Did you mean `{nearest[0]}`? " if nearest else ""
-                raise RuleError(f"{cls.__name__} has no option `{name}`.\n{hint}{guess}{known}")
+        check_options(definition, options)
         parameters = definition.forward.parameters
         defaults = {
             p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY and p.default is not p.empty

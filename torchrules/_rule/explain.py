@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule.arguments import evaluate, prepare, take_arguments
 from torchrules._rule.base import Rule
-from torchrules._rule.blame import listing
-from torchrules._rule.definition import Definition
-from torchrules._rule.slots import is_inexact, take
-from torchrules._rule.watching import Quietly
+from torchrules._rule.general.arguments import evaluate, prepare, take_arguments
+from torchrules._rule.primitives.watching import Quietly
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.slots import take
+from torchrules._structures.dtypes import is_inexact
+from torchrules._words import listing
 
 _BACKWARD, _FORWARD, _HIGHER = "backward (vjp)", "forward mode (jvp)", "higher order"
 _VMAP, _COMPILE = "vmap", "compile and export"
@@ -118,12 +119,8 @@ def _compiling(definition: Definition) -> str:
 def _saved_names(definition: Definition) -> str:
     if definition.by_autograd:
         return "whatever forward's ops save"
-    all_inputs = definition.recompute and definition.residuals
-    names = [
-        name
-        for name in (*definition.inputs, "out")
-        if name in definition.asked or (all_inputs and name != "out")
-    ]
+    names = [name for name in definition.inputs if definition.saves(name, definition.residuals)]
+    names += ["out"] if "out" in definition.asked else []
     return listing([*names, *definition.residuals]) or "nothing"
 
 

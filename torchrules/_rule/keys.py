@@ -11,7 +11,6 @@ import inspect
 import io
 import json
 import pickle
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,14 +18,14 @@ import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule.definition import METHODS
-from torchrules._rule.slots import CONSTANT_TYPES, Slot
+from torchrules._rule.primitives.deferred import PROCESS
+from torchrules._rule.reading.definition import METHODS
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
 from torchrules._torch.anatomy import template_of
 
 FORMAT = 1
 
 # What this process put into keys. It may be impossible to pickle, or one of several rules of one name.
-_PROCESS = uuid.uuid4().hex[:12]
 _local: dict[str, Any] = {}
 
 
@@ -90,7 +89,7 @@ def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slo
 
 
 def _remember(value: Any) -> str:
-    name = next((name for name, other in _local.items() if other is value), f"{_PROCESS}-{len(_local)}")
+    name = next((name for name, other in _local.items() if other is value), f"{PROCESS}-{len(_local)}")
     _local[name] = value
     return name
 
@@ -105,6 +104,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _template(function: Any) -> Any:
+    """Exported programs name this function, so it cannot move."""
     return template_of(function.__code__, function.__globals__)
 
 

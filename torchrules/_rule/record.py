@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torchrules._rule.autocast import State
-from torchrules._rule.definition import Definition, Method
-from torchrules._rule.primitive import Primitive
-from torchrules._rule.slots import CONSTANT_TYPES, Meta, Slot
+from torchrules._rule.primitives.autocast import State
+from torchrules._rule.primitives.primitive import Primitive
+from torchrules._rule.reading.definition import Definition, Method
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot
 from torchrules._torch.compiler import tracing
 
 

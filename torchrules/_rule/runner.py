@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 
 from torchrules import _events
-from torchrules._rule.ambient import under_ambient, with_ambient
-from torchrules._rule.arguments import evaluate, prepare, take_arguments
-from torchrules._rule.blame import without_library_frames
-from torchrules._rule.by_autograd import run_forward, tallied
-from torchrules._rule.definition import Definition
-from torchrules._rule.exported import apply_as_op
-from torchrules._rule.generated import execute
-from torchrules._rule.nodes import make_attach, make_facade
-from torchrules._rule.pattern import Pattern, gives_common_results, takes_common_arguments
+from torchrules._rule.compiled.exported import apply_as_op
+from torchrules._rule.compiled.staleness import Snapshot
+from torchrules._rule.compiled.traced import apply_traced
+from torchrules._rule.general.arguments import evaluate, prepare, take_arguments
+from torchrules._rule.general.by_autograd import run_forward, tallied
+from torchrules._rule.generated.pattern import Pattern, gives_common_results, takes_common_arguments
+from torchrules._rule.generated.source import execute
+from torchrules._rule.generated.specialised import specialise
+from torchrules._rule.primitives.ambient import under_ambient, with_ambient
+from torchrules._rule.primitives.nodes import make_attach, make_facade
+from torchrules._rule.primitives.watching import here
+from torchrules._rule.reading.blame import without_library_frames
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.slots import Slot, take
 from torchrules._rule.record import Outcome
-from torchrules._rule.slots import Slot, take
-from torchrules._rule.specialised import specialise
-from torchrules._rule.staleness import Snapshot
-from torchrules._rule.traced import apply_traced
-from torchrules._rule.watching import here
-from torchrules._torch import compiler, eager, functorch
-from torchrules._torch.reflection import traced_whole_or_not_at_all
+from torchrules._torch import compiler, dynamo, eager, functorch
+from torchrules._torch.frames import traced_whole_or_not_at_all
 
 _APPLY = """\
 def apply{signature}:
@@ -154,6 +154,6 @@ class Runner:
             taken = Snapshot([rule, *(slot.rest for slot in slots)])
             return lambda: rule._runner is self and taken.unchanged()
 
-        compiler.recompile_unless(
+        dynamo.recompile_unless(
             snapshot, f"{rule.__name__}, or a helper, global or attribute that it uses, has changed"
         )

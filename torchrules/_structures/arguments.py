@@ -7,16 +7,13 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch.reflection import evaluate
 
 #: A user's tensor subclass and an instance's attributes, both of which torch.func's wrappers lose.
 Subclass = tuple[type[Tensor], dict[str, Any]]
-
-
-def is_inexact(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() or tensor.is_complex()
 
 
 class Argument:

@@ -12,7 +12,7 @@ import torch
 from torchrules._structures.classes import EXACT
 from torchrules._structures.layout import Key
 from torchrules._torch import containers, reflection
-from torchrules._torch.reflection import named
+from torchrules._torch.anatomy import named
 
 Parts = dict[Key, Any]
 

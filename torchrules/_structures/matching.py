@@ -13,7 +13,8 @@ from torchrules._errors import RuleError
 from torchrules._structures.classes import classify
 from torchrules._structures.kinds import KINDS
 from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tensors, step_text
-from torchrules._torch.reflection import identify, traced_whole_or_not_at_all
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.reflection import identify
 
 Value = Tensor | int | None
 #: What stands in one place of a leaf: the value, its path, and whether that is inside a module.

@@ -13,7 +13,8 @@ from torchrules._errors import RuleError
 from torchrules._structures.arguments import Argument
 from torchrules._structures.flat_call import FlatCall
 from torchrules._torch import saved_hooks
-from torchrules._torch.reflection import evaluate, traced_whole_or_not_at_all
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.reflection import evaluate
 
 Unused = Literal["zeros", "raise"]
 

@@ -20,12 +20,10 @@ from torchrules._structures.layout import (
     holds_tensors,
     step_text,
 )
-from torchrules._structures.matching import leaves_like
 from torchrules._structures.search import hides_tensors, reaches_tensors
 from torchrules._torch.containers import REGISTER
-from torchrules._torch.reflection import evaluate, identify, identify_each, traced_whole_or_not_at_all
-
-__all__ = ["Layout", "flatten", "leaf_paths", "leaves_like", "rebuild"]
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.reflection import evaluate, identify, identify_each
 
 
 @traced_whole_or_not_at_all

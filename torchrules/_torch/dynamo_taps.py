@@ -6,15 +6,9 @@ from typing import Any
 
 import torch
 
-from torchrules._torch.reflection import skip_frames
-
 PACKAGE = "torch._dynamo"
-
-
-def never_compile(function: Any, *, nor_callees: bool = False) -> Any:
-    """Keep Dynamo off a function that runs between the graphs of a compiled one."""
-    skip_frames(function.__code__, and_callees=nor_callees)
-    return function
+#: The name of the function that a call of compiled code begins in.
+COMPILED_ENTRY = "compile_wrapper"
 
 
 def switch_point() -> tuple[Any, str]:
@@ -25,10 +19,6 @@ def switch_point() -> tuple[Any, str]:
 def lookup_point() -> tuple[Any, str]:
     """Finds one of torch's functions by name, for a table that Dynamo builds on demand and then keeps."""
     return sys.modules["torch._dynamo.trace_rules"], "load_object"
-
-
-def is_compiled_entry(code: CodeType) -> bool:
-    return code.co_name == "compile_wrapper"
 
 
 def inline_point() -> tuple[Any, str]:
@@ -99,7 +89,7 @@ def plain_path(path: str) -> str:
 
 def is_disabled(frame: FrameType | None) -> bool:
     """Whether this frame of a compiled call runs under `torch.compiler.disable`."""
-    while frame is not None and not is_compiled_entry(frame.f_code):
+    while frame is not None and frame.f_code.co_name != COMPILED_ENTRY:
         if frame.f_code.co_name == "_fn" and frame.f_globals.get("__name__") == "torch._dynamo.eval_frame":
             return True
         frame = frame.f_back

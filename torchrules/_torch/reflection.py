@@ -9,36 +9,19 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 from torch.compiler import is_dynamo_compiling
 
 from torchrules._torch.anatomy import (
     default_names,
     is_empty_table,
     is_global,
+    named,
     slots_of,
     stored_attributes,
     template_of,
 )
-from torchrules._torch.anatomy import named as named
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
-
-
-def skip_frames(code: types.CodeType, *, and_callees: bool) -> None:
-    """Dynamo compiles no frame of `code` on its own."""
-    callees = _FrameAction.SKIP if and_callees else _FrameAction.DEFAULT
-    set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, callees))
-
-
-def traced_whole_or_not_at_all(function: F) -> F:
-    """Dynamo may inline `function`, but after a graph break compiles neither it nor its callees.
-
-    Identities made up while tracing mean nothing once they leave the trace.
-    """
-    skip_frames(function.__code__, and_callees=True)
-    return function
 
 
 def symbolically(twin: str, *args: Any) -> Any:

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
-from torchrules._torch.compiler import graph_being_built
+from torchrules._torch.dynamo import graph_being_built
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.

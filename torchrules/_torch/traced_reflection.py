@@ -16,7 +16,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew,
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchrules._torch import anatomy
-from torchrules._torch.compiler import add_guard, break_graph
+from torchrules._torch.dynamo import add_guard, break_graph
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:

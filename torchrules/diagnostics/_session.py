@@ -13,10 +13,10 @@ from torchrules.diagnostics import _questions
 from torchrules.diagnostics._findings import Question, diagnose
 from torchrules.diagnostics._model import Finding, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph
-from torchrules.diagnostics._record.counting import RunCounter
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import frames_from
+from torchrules.diagnostics._record.taps.counting import RunCounter
 
 #: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
 FIRST_ANNOUNCEMENT = 8

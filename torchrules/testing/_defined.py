@@ -2,18 +2,11 @@
 
 import inspect
 from collections.abc import Iterator
-from typing import TypeGuard
 
 import torch
 
 from torchrules import _events
-from torchrules.diagnostics._record.function_taps import is_torchs_own, is_written
-
-
-def is_rule(value: object) -> TypeGuard[type]:
-    return isinstance(value, type) and (
-        value in _events.defined or issubclass(value, torch.autograd.Function)
-    )
+from torchrules.diagnostics._record.taps.function_taps import is_torchs_own, is_written
 
 
 def known_rules() -> list[type]:

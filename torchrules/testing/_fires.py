@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from torchrules._events import Mode
 from torchrules.diagnostics._model import MODES
+from torchrules.diagnostics._record.inventory.rule_book import is_rule
 from torchrules.diagnostics._report.wording import counted, name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
 from torchrules.testing._counter import ExactCounter
-from torchrules.testing._defined import is_rule
 
 __tracebackhide__ = __unittest = True
 

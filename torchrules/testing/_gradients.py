@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
-from torchrules._structures.arguments import is_inexact
-from torchrules._torch.dynamo_taps import never_compile
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import active_transforms, unobserved
 from torchrules.diagnostics._report.wording import name_some
 from torchrules.diagnostics._session import Session

@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from torchrules._interop.functions.arguments import Arguments
-from torchrules._interop.functions.by_hand import (
-    as_tuple,
-)
+from torchrules._interop.functions.by_hand import as_tuple
 from torchrules._interop.functions.run import Run
 from torchrules._interop.functions.side_state import SideState
 from torchrules._interop.random_state import RandomState
-from torchrules._rule.primitive import Seeds
+from torchrules._rule.primitives.primitive import Seeds
 from torchrules._structures.layout import ByReference
 from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch import functorch, saved_hooks

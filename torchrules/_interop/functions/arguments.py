@@ -7,8 +7,8 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._interop.functions.by_hand import with_defaults
-from torchrules._rule.captures import is_tracked
-from torchrules._rule.slots import is_inexact
+from torchrules._rule.guards.captures import is_tracked
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import ByReference, Layout
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch import functorch

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule.slots import Meta, is_inexact
+from torchrules._rule.reading.slots import Meta
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import function_context
 from torchrules._torch.function_context import Context
 

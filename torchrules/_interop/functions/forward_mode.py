@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import transpose
-from torchrules._rule.primitive import Seeds
-from torchrules._rule.slots import Meta
+from torchrules._rule.primitives import transpose
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.reading.slots import Meta
 
 #: The most entries of a Jacobian that is built row by row.
 _MATRIX_LIMIT = 2**26

@@ -11,8 +11,8 @@ from torchrules._interop.functions.arguments import Arguments
 from torchrules._interop.functions.by_hand import among, as_tuple, is_differentiable, run_backward, seed_for
 from torchrules._interop.functions.forward_mode import transposed_backward
 from torchrules._interop.functions.reusable_context import ReusableContext
-from torchrules._rule.primitive import Seeds
-from torchrules._rule.slots import Meta, meta_of
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch import eager, function_context
 from torchrules._torch.function_context import Context

@@ -15,9 +15,9 @@ from torchrules._interop.functions.by_hand import (
     seed_for,
     with_defaults,
 )
-from torchrules._rule.closed_code import Reach
 from torchrules._rule.markers import keep
-from torchrules._rule.slots import meta_of
+from torchrules._rule.reading.closed_code import Reach
+from torchrules._rule.reading.slots import meta_of
 from torchrules._structures.tree import flatten
 from torchrules._torch import eager, function_context, functorch
 from torchrules._torch.function_context import Context

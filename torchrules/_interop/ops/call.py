@@ -11,7 +11,8 @@ from torchrules._errors import RuleError
 from torchrules._interop.ops import binding
 from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._torch import op_schemas
-from torchrules._torch.reflection import evaluate, named, split_function
+from torchrules._torch.anatomy import named
+from torchrules._torch.reflection import evaluate, split_function
 
 
 class OpCall:

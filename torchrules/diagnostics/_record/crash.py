@@ -8,10 +8,10 @@ import torch
 from torchrules._torch.autograd_graph import function_of, written_function
 from torchrules._torch.op_mode import STAND_IN
 from torchrules._torch.tap_points import TRANSFORM_FILES
-from torchrules.diagnostics._record import function_taps
 from torchrules.diagnostics._record.facts import Crash
-from torchrules.diagnostics._record.rule_book import RuleBook
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import site_at, whose_file
+from torchrules.diagnostics._record.taps import function_taps
 
 _APPLY_FILES = (torch.autograd.function.__file__, function_taps.__file__)
 

@@ -2,13 +2,10 @@
 
 from typing import Any
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
+from torchrules._words import word_set
 
 #: They tell nothing of a tensor's values, or are followed elsewhere.
-IGNORED = _names("""
+IGNORED = word_set("""
     shape dtype device ndim layout is_leaf is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mps
     is_xpu is_mkldnn grad_fn requires_grad retains_grad output_nr names _version _base _backward_hooks size dim
     numel nelement ndimension stride element_size storage_offset data_ptr is_contiguous is_floating_point
@@ -17,39 +14,39 @@ IGNORED = _names("""
     _has_compatible_shallow_copy_type _make_dual _unpack_dual
 """)
 #: Only the shape or type of the first operand matters.
-SHAPED_LIKE_FIRST = _names("""
+SHAPED_LIKE_FIRST = word_set("""
     zeros_like ones_like empty_like full_like rand_like randn_like randint_like
     new new_zeros new_ones new_empty new_full new_tensor
 """)
 #: Only the shape or type of the later operands matters.
-SHAPED_LIKE_OTHERS = _names("to type_as view_as expand_as reshape_as")
+SHAPED_LIKE_OTHERS = word_set("to type_as view_as expand_as reshape_as")
 #: The result is the tensor's values, outside torch.
-ESCAPES = _names("item tolist numpy __array__ __float__ __int__ __complex__ __dlpack__ __reduce_ex__")
+ESCAPES = word_set("item tolist numpy __array__ __float__ __int__ __complex__ __dlpack__ __reduce_ex__")
 #: The script steers by the tensor's value.
-DECISIONS = _names("__bool__ __index__ __int__ item tolist nonzero unique")
+DECISIONS = word_set("__bool__ __index__ __int__ item tolist nonzero unique")
 #: The result shares its operand's memory, without being a view of it.
-ALIASES = _names("data detach")
+ALIASES = word_set("data detach")
 #: In place, and the old values do not matter.
-OVERWRITES = _names("copy_ data= set_ zero_ fill_ normal_ uniform_")
-IN_PLACE_OPERATORS = _names(
+OVERWRITES = word_set("copy_ data= set_ zero_ fill_ normal_ uniform_")
+IN_PLACE_OPERATORS = word_set(
     "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ior__ __iand__"
 )
-SUMS = _names("add sub rsub subtract __add__ __radd__ __sub__ __rsub__")
+SUMS = word_set("add sub rsub subtract __add__ __radd__ __sub__ __rsub__")
 #: They turn finite numbers into others only by overflow, so they are measured only in thorough passes.
-TAME = _names("""
+TAME = word_set("""
     linear conv1d conv2d conv3d matmul mm bmm einsum embedding add add_ sub rsub __rsub__ mul mul_ neg sum
     relu relu_ gelu silu tanh sigmoid leaky_relu dropout layer_norm max_pool2d avg_pool2d abs
     view reshape flatten transpose permute t T mT contiguous squeeze unsqueeze expand cat stack chunk split
     unbind clone square mean mse_loss l1_loss __getitem__ to float
 """)
 #: The graph nodes of such ops.
-TAME_NODES = _names("""
+TAME_NODES = word_set("""
     AccumulateGrad Addmm Mm Bmm Convolution Embedding Add Sub Rsub Mul Neg Sum Mean Relu Gelu Silu Tanh Sigmoid
     LeakyRelu NativeLayerNorm View UnsafeView ReshapeAlias Transpose Permute T Clone Squeeze Unsqueeze Expand
     Cat Stack Split Unbind Select Slice ToCopy MaxPool2DWithIndices AvgPool2D Abs NllLoss MseLoss LogSoftmax
 """)
 #: They are followed on plain data too, in case a NaN is born there.
-RISKY = _names(
+RISKY = word_set(
     "div div_ true_divide __rdiv__ __rtruediv__ log log2 log10 log1p sqrt rsqrt pow exp std acos asin"
 )
 

@@ -11,26 +11,19 @@ from torch import Tensor, nn
 from torchrules import _events
 from torchrules._events import Mode
 from torchrules._torch.autograd_graph import in_backward, next_node_number
-from torchrules._torch.dynamo_taps import never_compile
+from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_recording_program
-from torchrules.diagnostics._record import listener, switchboard
-from torchrules.diagnostics._record.backward import Backward
-from torchrules.diagnostics._record.counting import RunCounter, replaying
-from torchrules.diagnostics._record.direct_calls import DirectCalls
 from torchrules.diagnostics._record.facts import Run
-from torchrules.diagnostics._record.grad_mode import describe_switch
-from torchrules.diagnostics._record.leaves import Leaves
-from torchrules.diagnostics._record.listener import Ending, Listener, TracedStack
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory.modules import Modules
+from torchrules.diagnostics._record.inventory.optimizers import Optimizers
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.inventory.survey import Survey
 from torchrules.diagnostics._record.measuring import Meter
-from torchrules.diagnostics._record.modules import Modules
-from torchrules.diagnostics._record.op import Op
-from torchrules.diagnostics._record.operands import Operands
-from torchrules.diagnostics._record.optimizers import Optimizers
-from torchrules.diagnostics._record.provenance import Provenance
-from torchrules.diagnostics._record.replay import Replay
-from torchrules.diagnostics._record.rule_book import RuleBook
-from torchrules.diagnostics._record.rule_calls import RuleCalls, is_fx_call
-from torchrules.diagnostics._record.rule_observer import RuleObserver
+from torchrules.diagnostics._record.passes.backward import Backward
+from torchrules.diagnostics._record.rules.calls import RuleCalls, is_fx_call
+from torchrules.diagnostics._record.rules.observer import RuleObserver
+from torchrules.diagnostics._record.rules.replay import Replay
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import (
     first_frame_from,
@@ -40,8 +33,15 @@ from torchrules.diagnostics._record.sites import (
     site_of,
     user_frame,
 )
-from torchrules.diagnostics._record.survey import Survey
-from torchrules.diagnostics._record.tracer import Tracer
+from torchrules.diagnostics._record.taps import listener, switchboard
+from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
+from torchrules.diagnostics._record.taps.listener import Ending, Listener, TracedStack
+from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
+from torchrules.diagnostics._record.tracing.grad_mode import describe_switch
+from torchrules.diagnostics._record.tracing.op import Op
+from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.tracing.tracer import Tracer
 
 #: Past this many ops without a backward pass, tracing stops until the next one.
 MOST_OPS = 100_000

@@ -3,7 +3,7 @@
 import weakref
 from typing import Any, Generic, TypeVar
 
-from torchrules._torch.dynamo_taps import never_compile
+from torchrules._torch.frames import never_compile
 
 V = TypeVar("V")
 

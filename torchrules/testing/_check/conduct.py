@@ -11,10 +11,7 @@ from torchrules._interop.functions.by_hand import as_tuple
 from torchrules._structures.arguments import Result
 from torchrules._structures.tree import flatten, leaf_paths
 from torchrules.testing._check.differences import DOUBLE, SINGLE, exact, precision
-from torchrules.testing._check.flat import (
-    as_leaves,
-    pull,
-)
+from torchrules.testing._check.flat import as_leaves, pull
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.subject import Subject
 from torchrules.testing._check.verdict import Failure

@@ -5,10 +5,7 @@ from torch import Tensor
 
 from torchrules.testing._check.compare import CONJUGATE, FLAT, KINK, alike, index_text
 from torchrules.testing._check.differences import Estimate, differentiate, exact, finite_size, weighed
-from torchrules.testing._check.flat import (
-    dot,
-    pull,
-)
+from torchrules.testing._check.flat import dot, pull
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import ALONG_DIRECTION, Failure
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchrules._interop.from_function import as_written
 from torchrules._interop.random_state import RandomState
 from torchrules._rule.base import Rule
-from torchrules._structures.arguments import Argument, Result, is_inexact
+from torchrules._structures.arguments import Argument, Result
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch.function_context import overrides
 from torchrules.testing._check.flat import Flat, Tensors

@@ -1,0 +1,115 @@
+"""The same small functions as rules, and written by hand."""
+
+import numpy as np
+import torch
+
+from torchrules import Rule, keep, opaque
+
+softplus = torch.nn.functional.softplus
+
+
+class Softplus(Rule):
+    def forward(x):
+        return softplus(x)
+
+    def partials(x):
+        return x.sigmoid()
+
+
+class SoftplusVjp(Softplus):
+    def vjp(grad, x):
+        return grad * x.sigmoid()
+
+
+class SoftplusJvp(Softplus):
+    def jvp(tangent, x):
+        return tangent * x.sigmoid()
+
+
+class OpaqueSin(Rule):
+    @opaque
+    def forward(x):
+        return torch.as_tensor(np.sin(x.numpy()))
+
+    def partials(x):
+        return x.cos()
+
+
+class Classic(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return softplus(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * x.sigmoid()
+
+
+class Complete(torch.autograd.Function):
+    """With all that torch.func needs."""
+
+    @staticmethod
+    def forward(x):
+        return softplus(x)
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+        ctx.save_for_forward(*inputs)
+
+    backward = Classic.backward
+    jvp = Classic.backward
+
+    @staticmethod
+    def vmap(info, in_dims, x):
+        return Complete.apply(x), in_dims[0]
+
+
+@torch.library.custom_op("benchmarks::softplus", mutates_args=())
+def custom_op(x: torch.Tensor) -> torch.Tensor:
+    return softplus(x)
+
+
+custom_op.register_autograd(
+    Classic.backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)
+)
+
+
+class Kept(Rule):
+    def forward(x):
+        return keep(softplus(x), slope=x.sigmoid())
+
+    def partials(slope):
+        return slope
+
+
+class ClassicKept(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.sigmoid())
+        return softplus(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0]
+
+
+class ClassicSin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return torch.as_tensor(np.sin(x.detach().numpy()))
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.saved_tensors[0].cos()
+
+
+class InADict(Rule):
+    def forward(inputs):
+        return softplus(inputs["x"])
+
+    def vjp(grad, inputs):
+        return {"x": grad * inputs["x"].sigmoid()}

@@ -1,0 +1,1 @@
+"""A rule under torch.compile and torch.export."""

@@ -1,0 +1,112 @@
+"""The op that stands for a rule in an exported program, and keeps its derivative there."""
+
+import functools
+import json
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import keys
+from torchrules._rule.general.arguments import evaluate, prepare
+from torchrules._rule.guards.captures import is_tracked
+from torchrules._rule.primitives.ambient import under_ambient
+from torchrules._rule.primitives.deferred import library
+from torchrules._rule.primitives.tripwire import tripwire
+from torchrules._rule.reading.slots import Slot
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch import compiler, dynamo, functorch
+from torchrules._torch.frames import traced_whole_or_not_at_all
+
+#: The op returns only tensors. Its kernel leaves here how they fit together.
+_latest = threading.local()
+
+
+def apply_as_op(
+    rule: type, slots: Sequence[Slot], tensors: list[Tensor], stays: bool = False
+) -> tuple[list[Tensor], Slot]:
+    """With `stays`, even a compiler leaves the op in its graph, unless it must differentiate it."""
+    key, sizes = keys.encode(rule, slots, stays)
+    return torch.ops.torchrules.apply(key, tensors, sizes), _latest.out
+
+
+@functools.lru_cache(maxsize=1024)
+def _fields(key: str) -> dict[str, Any]:
+    return json.loads(key)  # type: ignore[no-any-return]
+
+
+@traced_whole_or_not_at_all
+def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    rule, slots = keys.decode(_fields(key), sizes)
+    runner = rule._runner  # type: ignore[attr-defined]
+    if dynamo.dynamo_is_tracing():
+        dynamo.keep_out_of_disk_cache()
+        runner.recompile_on_edit(slots)
+    if compiler.tracing() and not torch.compiler.is_exporting():
+        runner.announce_traced()
+    if len(slots) > len(runner.definition.arguments):
+        return under_ambient(functools.partial(_apply, rule), slots, tensors)
+    return _apply(rule, slots, tensors)
+
+
+def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:
+    runner = rule._runner
+    call, inputs = prepare(runner.definition, runner.attach, slots, tensors, watch=True)
+    # One layout on every path, since the graph around the op was traced for it.
+    results = [result.contiguous() for result in evaluate(call, inputs)]
+    _latest.out = call.outcome.out
+    sources = [functorch.raw(tensor) for tensor in inputs if is_inexact(tensor)]
+    if _is_lowering() and functorch.depth() and sources:
+        # Under a transform the op cannot stay whole. What replaces it must refuse to be trained.
+        with functorch.Outside():
+            zero = torch.ops.torchrules.lowered(rule.__name__, sources)
+        results = [result + zero.to(result.device, result.dtype) for result in results]
+    return results
+
+
+def _is_lowering() -> bool:
+    return torch.compiler.is_exporting() and compiler.tracing()
+
+
+def _autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    # Lowering an exported program must not replace the rule by its forward: it may yet be trained.
+    stays = _is_lowering() or (_fields(key)["stays"] and compiler.tracing())
+    if stays and not any(is_tracked(tensor, torch.is_grad_enabled()) for tensor in tensors):
+        with compiler.below_autograd():
+            return torch.ops.torchrules.apply(key, tensors, sizes)  # type: ignore[no-any-return]
+    return _open(key, tensors, sizes)
+
+
+def _without_autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    with torch.no_grad(), compiler.autograd_restored():
+        return _open(key, tensors, sizes)
+
+
+def _lowered(rule: str, sources: list[Tensor]) -> Tensor:
+    if _is_lowering() and not functorch.depth():
+        with compiler.below_autograd():
+            return torch.ops.torchrules.lowered(rule, sources)  # type: ignore[no-any-return]
+    message = (
+        f"{rule} ran under a torch.func transform in a program that was then decomposed, which lost its derivative.\n"
+        "Train the exported program as it was before run_decompositions()."
+    )
+    return tripwire(rule, sources, lambda: RuleError(message))
+
+
+def _zero(rule: str, sources: list[Tensor]) -> Tensor:
+    return sources[0].new_zeros((), dtype=torch.float32)
+
+
+library.define("lowered(str rule, Tensor[] sources) -> Tensor")
+library.impl("lowered", _lowered, compiler.BEFORE_TRANSFORMS)
+library.impl("lowered", _lowered, "Autograd")
+library.impl("lowered", _zero, "CompositeExplicitAutograd")
+
+library.define("apply(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
+library.impl("apply", _open, compiler.BEFORE_TRANSFORMS)
+library.impl("apply", _autograd, "Autograd")
+library.impl("apply", _without_autograd, "CompositeExplicitAutograd")
+torch.library.register_fake("torchrules::apply", _without_autograd, lib=library)

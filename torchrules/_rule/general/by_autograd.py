@@ -1,0 +1,59 @@
+"""A rule with `derivative = "autograd"`: plain torch code, whose runs can still be counted."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules import _events
+from torchrules._rule.markers import Kept
+from torchrules._rule.primitives.announce import announced
+from torchrules._rule.primitives.dispatch import bind
+from torchrules._rule.primitives.primitive import Primitive, Seeds
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.slots import take
+
+
+def run_forward(definition: Definition, values: Sequence[Any]) -> Any:
+    """Dynamo traces this."""
+    given = []
+    for name, value in zip(definition.arguments, values):
+        if name in definition.nondifferentiable:
+            tensors: list[Tensor] = []
+            slot = take(value, name, tensors)
+            value = slot.build([tensor.detach() for tensor in tensors])
+        given.append(value)
+    args, kwargs = definition.spread(given)
+    returned = definition.forward.function(*args, **kwargs)
+    return returned.out if isinstance(returned, Kept) else returned
+
+
+class Tally(Primitive):
+    """The identity, announced as the rule."""
+
+    def __init__(self, rule: type, attach: Callable[..., Any], count: int) -> None:
+        self.rule, self.name, self.attach, self.output_count = rule, rule.__name__, attach, count
+
+    def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
+        return announced(self.rule, mode, work)
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return list(inputs)
+
+    def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+        return cotangents
+
+    def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+        return tangents
+
+
+def tallied(rule: type, attach: Callable[..., Any], outputs: list[Tensor]) -> list[Tensor]:
+    # An output that needs no gradient must not be given one.
+    kinds = {output.requires_grad for output in outputs}
+    chosen = [at for at, output in enumerate(outputs) if output.requires_grad or len(kinds) == 1]
+    found = (
+        dict(zip(chosen, bind(Tally(rule, attach, len(chosen)), [outputs[at] for at in chosen])))
+        if chosen
+        else {}
+    )
+    return [found.get(at, output) for at, output in enumerate(outputs)]

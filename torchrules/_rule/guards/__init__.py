@@ -1,0 +1,1 @@
+"""What would be a silently wrong gradient, turned into an error."""

@@ -1,0 +1,54 @@
+"""Tensors that an earlier step left on a module: a cached activation, or what `weight_norm` last computed.
+
+Their graphs may have been freed. Autograd would enter those even to deliver a zero, so one that `forward`
+does not read gets no edge.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from torchrules._rule.primitives.deferred import when_known
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.reading.slots import Slot
+from torchrules._rule.record import Record
+from torchrules._structures.layout import Branch, Leaf, Node
+
+
+def candidates(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> list[int]:
+    """The indices of the tensors with a history that are plain attributes of a module."""
+    found: list[int] = []
+    for slot in slots:
+        if slot.kind == "tuple":
+            found += candidates(slot.rest, tensors)
+        elif slot.kind == "structure" and not all(tensors[index].is_leaf for index in slot.indices):
+            indices = {slot.start + number for number in _attributes(slot.rest.root, False)}
+            found += [index for index in indices if not tensors[index].is_leaf]
+    return found
+
+
+def refuse_gradients(call: Record, indices: Sequence[int], gradients: Seeds) -> Seeds:
+    """`gradients`, if those that have nowhere to go are zero."""
+    for index in indices:
+        if (gradient := gradients[index]) is not None:
+            gradients = when_known("leftover", functools.partial(_refuse, call, index), gradient, gradients)
+    return gradients
+
+
+def _refuse(call: Record, index: int, gradient: Tensor) -> None:
+    if (gradient.abs() > 0).any():
+        raise call.definition.error(
+            call.definition.derivatives[0],
+            f"gives a gradient to `{call.input_paths()[index]}`, which forward never read, and which was "
+            "therefore taken to be left over from an earlier step.",
+            "Pass that tensor as an input of its own.",
+        )
+
+
+def _attributes(node: Node, is_attribute: bool) -> Iterator[int]:
+    if isinstance(node, Leaf) and is_attribute:
+        yield node.number
+    elif isinstance(node, Branch) and node.holds_tensors:
+        for (step, _), child in zip(node.keys, node.children):
+            yield from _attributes(child, step == "attribute" if node.kind == "module" else is_attribute)

@@ -1,0 +1,62 @@
+"""Carry an `override` block into a rule that a graph holds as one call, out of that block's sight.
+
+It travels as one more slot, after those of the arguments.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from torchrules._rule.reading.slots import Slot, take
+from torchrules._torch.replays import active_modes
+
+T = TypeVar("T")
+
+
+class Ambient(TorchFunctionMode):
+    """A mode that must also act inside the rules that are applied under it."""
+
+    def maker(self) -> Callable[..., TorchFunctionMode] | None:
+        """A structure that makes a mode like this one when it is called; or None if this one is idle.
+
+        Given the name of a method that it cannot serve, the new mode raises where this one would act.
+        """
+        raise NotImplementedError
+
+
+def with_ambient(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
+    """Dynamo traces this."""
+    maker = _maker()
+    return slots if maker is None else [*slots, take(maker, "override", tensors)]
+
+
+def under_ambient(
+    run: Callable[[Sequence[Slot], list[Tensor]], T], slots: Sequence[Slot], tensors: list[Tensor]
+) -> T:
+    """`run` on the arguments, under the mode in the last slot."""
+    with slots[-1].build(tensors)():
+        return run(slots[:-1], tensors[: slots[-1].start])
+
+
+def refusing_ambient(run: Callable[[list[Tensor]], T], method: str) -> Callable[[list[Tensor]], T]:
+    """For an opaque method, which runs only after the derivative has been traced without the mode."""
+    maker = _maker()
+    return run if maker is None else functools.partial(_refusing, maker, method, run)
+
+
+def _refusing(
+    maker: Callable[..., TorchFunctionMode],
+    method: str,
+    run: Callable[[list[Tensor]], T],
+    tensors: list[Tensor],
+) -> T:
+    with maker(method):
+        return run(tensors)
+
+
+def _maker() -> Callable[..., TorchFunctionMode] | None:
+    modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
+    return modes[-1].maker() if modes else None

@@ -1,0 +1,44 @@
+"""Tell the observers that a rule ran."""
+
+import functools
+from collections.abc import Callable
+
+from torch import Tensor
+
+from torchrules import _events
+from torchrules._rule.primitives.deferred import when_known
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.primitives.watching import here
+from torchrules._torch.compiler import tracing
+
+
+def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
+    if tracing():
+        results = work()
+        witness = next((result for result in results if result is not None), None)
+        if witness is None or not _events.counting_compiled:
+            return results
+        return when_known(
+            f"count of {rule.__name__}", functools.partial(_count, rule, mode), witness, results
+        )
+    for observer in _events.observers:
+        observer.ran(rule, mode)
+    return work()
+
+
+def announced_in_passing(rule: type, mode: _events.Mode) -> bool:
+    """Announce a run of generated code, and return true; unless only the general path can serve the observers."""
+    observers = _events.observers
+    for observer in observers:
+        if observer.surrounds:
+            return False
+    if here.quiet or tracing():
+        return False
+    for observer in observers:
+        observer.ran(rule, mode)
+    return True
+
+
+def _count(rule: type, mode: _events.Mode, witness: Tensor) -> None:
+    for observer in _events.observers:
+        observer.ran(rule, mode)

@@ -1,0 +1,143 @@
+"""Python that a traced graph must run later, on real values: one op serves for all of it."""
+
+import copy
+import functools
+import itertools
+import uuid
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.primitives.primitive import Primitive, Seeds
+from torchrules._rule.reading.slots import Meta
+from torchrules._torch import functorch
+from torchrules._torch.compiler import autograd_restored, tracing
+from torchrules._torch.frames import traced_whole_or_not_at_all
+
+Job = Callable[[list[Tensor]], list[Tensor]]
+
+# A key means something in this process alone. Each is used once, so no two runs are ever merged.
+PROCESS = uuid.uuid4().hex[:12]
+_serials = itertools.count()
+_jobs: dict[str, tuple[Job, list[Meta], int]] = {}
+
+
+class _Hole:
+    """Where a symbolic number stood."""
+
+    def __init__(self, kind: type, number: int) -> None:
+        self.kind, self.number = kind, number
+
+
+def defer(
+    name: str, job: Job, tensors: list[Tensor], metas: list[Meta], random: bool = False
+) -> list[Tensor]:
+    """Put `job(tensors)` into the graph being traced. It must return fresh, contiguous tensors like `metas`.
+
+    Symbolic numbers in `job`, a partial, are replaced by their values when it runs.
+    """
+    sizes: list[Any] = []
+    floats: list[Tensor] = []
+
+    def punch(value: Any) -> Any:
+        if isinstance(value, torch.SymFloat):
+            # As a tensor, since an op's float argument would be a constant of the graph.
+            floats.append(torch.ones((), dtype=torch.float64, device="cpu") * cast(float, value))
+            return _Hole(float, len(floats) - 1)
+        if isinstance(value, torch.SymInt):
+            sizes.append(value)
+            return _Hole(int, len(sizes) - 1)
+        return bool(value) if isinstance(value, torch.SymBool) else value
+
+    key = f"{name}#{next(_serials)}@{PROCESS}"
+    _jobs[key] = _mapped(job, punch), _mapped(metas, punch), len(tensors)
+    op = torch.ops.torchrules.run_random if random else torch.ops.torchrules.run
+    return op(key, (tensors or [metas[0].zeros()])[0], [*tensors, *floats], sizes)  # type: ignore[no-any-return]
+
+
+def when_known(name: str, action: Callable[[Tensor], None], witness: Tensor, results: Seeds) -> Seeds:
+    """Call `action` on the plain values of `witness`: now, or in a graph before any of `results` is used."""
+    with functorch.Outside():
+        values = functorch.raw(witness).detach()
+        if not tracing():
+            if not values.is_meta:
+                action(values)
+            return results
+        meta = Meta((), torch.uint8, values.device)
+        (zero,) = defer(name, functools.partial(_act, action, meta), [values], [meta])
+    return [None if result is None else result + zero.to(result.device, result.dtype) for result in results]
+
+
+def fail_when_run(error: RuleError, witness: Tensor, results: Seeds) -> Seeds:
+    """A tracer differentiates all that it might be asked to. The error is due only if it is asked."""
+    message = str(error)
+
+    def fail(values: Tensor) -> None:
+        raise RuleError(message)
+
+    return when_known("error", fail, witness, results)
+
+
+def _act(action: Callable[[Tensor], None], meta: Meta, tensors: list[Tensor]) -> list[Tensor]:
+    action(tensors[0])
+    return [meta.zeros()]
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, functools.partial):
+        return functools.partial(value.func, *_mapped(value.args, change))
+    if isinstance(value, Primitive):
+        twin = copy.copy(value)
+        vars(twin).update({name: _mapped(field, change) for name, field in vars(value).items()})
+        return twin
+    if not isinstance(value, (tuple, list)):
+        return change(value)
+    items = [_mapped(item, change) for item in value]
+    if all(new is old for new, old in zip(items, value)):
+        return value
+    if isinstance(value, torch.Size):
+        return tuple(items)
+    return type(value)._make(items) if hasattr(value, "_make") else type(value)(items)
+
+
+def _job_for(key: str) -> tuple[Job, list[Meta], int]:
+    if key not in _jobs:
+        raise RuleError(
+            f"This graph runs {key.partition('#')[0]}, which was traced in another process.\n"
+            "Save the exported program before it is differentiated or lowered, and do that after loading it."
+        )
+    return _jobs[key]
+
+
+@traced_whole_or_not_at_all
+def _run(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    job, _, count = _job_for(key)
+
+    def fill(value: Any) -> Any:
+        if not isinstance(value, _Hole):
+            return value
+        return sizes[value.number] if value.kind is int else tensors[count + value.number].item()
+
+    with autograd_restored():
+        return (_mapped(job, fill) if sizes or len(tensors) > count else job)(tensors[:count])
+
+
+def _fake(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    metas = _mapped(
+        _job_for(key)[1], lambda value: sizes[value.number] if isinstance(value, _Hole) else value
+    )
+    return [torch.empty(meta.shape, dtype=meta.dtype, device=meta.device) for meta in metas]
+
+
+library = torch.library.Library("torchrules", "FRAGMENT")
+for _name, _tags in (("run", ()), ("run_random", (torch.Tag.nondeterministic_seeded,))):
+    # The anchor tells a checkpoint whose random state to replay. Python cannot run from a CUDA graph.
+    library.define(
+        f"{_name}(str key, Tensor anchor, Tensor[] tensors, SymInt[] sizes) -> Tensor[]",
+        tags=(*_tags, torch.Tag.cudagraph_unsafe),
+    )
+    library.impl(_name, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"torchrules::{_name}", _fake, lib=library)

@@ -1,0 +1,165 @@
+"""Apply a primitive: peel off one torch.func transform at a time, down to plain autograd."""
+
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.primitives.batching import Batched
+from torchrules._rule.primitives.primitive import Primitive, Seeds
+from torchrules._torch import eager, functorch
+from torchrules._torch.functorch import step_in, step_out, unwrap_if_dead
+
+_requires_grad = operator.attrgetter("requires_grad")
+
+
+def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The primitive's results, differentiable by its own derivatives at every level."""
+    tensors = list(map(unwrap_if_dead, tensors))
+    transform = functorch.innermost()
+    if transform is None:
+        return _under_autograd(primitive, tensors)
+    kind = transform.key()
+    if kind == functorch.GRAD:
+        return _under_grad(primitive, tensors, transform)
+    if kind == functorch.VMAP:
+        return _under_vmap(primitive, tensors, transform)
+    if kind == functorch.JVP:
+        return _under_jvp(primitive, tensors, transform)
+    raise RuleError(
+        f"{primitive.name} cannot run under torch.func.functionalize, which drops custom derivatives.\n"
+        "Use torch.compile or torch.export, which functionalize and keep the rule."
+    )
+
+
+def saved_of(primitive: Primitive, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    return list(map([*inputs, *results].__getitem__, primitive.kept))
+
+
+def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+    found = primitive.run("jvp", partial(primitive.jvp, saved, tangents))
+    # A later change in place to an output changes its tangent too, which must then be no other's.
+    others = [functorch.raw(tensor) for tensor in (*saved, *tangents) if tensor is not None]
+    owned = []
+    for tangent in found:
+        if tangent is not None:
+            bare = functorch.raw(tangent)
+            if any(eager.shares_storage(bare, other) for other in others):
+                tangent = tangent.clone()
+            others.append(bare)
+        owned.append(tangent)
+    return owned
+
+
+def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
+    if any(map(functorch.is_legacy_batched, tensors)):
+        return _under_legacy_vmap(primitive, tensors)
+    tracked = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
+    tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in tensors))
+    if tracked:
+        primitive.will_differentiate()
+    results: Any = primitive.run(
+        "forward", partial(primitive.forward, [tensor.detach() for tensor in tensors])
+    )
+    for index in primitive.unlinked:
+        tensors[index] = tensors[index].detach().requires_grad_()
+    return adopt(primitive, tensors, results, tracked)
+
+
+def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tracked: bool) -> list[Tensor]:
+    """`results` with the primitive as their history. An output shares no memory, so it may be changed in place."""
+    owned: list[Tensor] = []
+    for at, result in enumerate(results):
+        for other in (*inputs, *owned) if at < primitive.output_count else ():
+            if eager.shares_storage(result, other):
+                result = result.clone()
+                break
+        owned.append(result.detach())
+    return list(primitive.attach((primitive, owned), *inputs)) if tracked else owned
+
+
+def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    level = transform.level()
+    enabled = torch.is_grad_enabled()
+    inputs = [functorch.at_level(tensor, level) for tensor in tensors]
+    tracked = enabled and any(map(_requires_grad, inputs))
+    if tracked:
+        primitive.will_differentiate()
+    below = [functorch.untrack(tensor, level) for tensor in tensors]
+    disable = enabled and not functorch.grad_was_enabled(transform)
+    layer = step_out()
+    try:
+        if disable:
+            torch.set_grad_enabled(False)
+        results = bind(primitive, below)
+    finally:
+        if disable:
+            torch.set_grad_enabled(True)
+        step_in(layer)
+    results = [functorch.track(result, level) for result in results]
+    return (
+        list(functorch.attach_at_level(primitive.attach, (primitive, results), *inputs))
+        if tracked
+        else results
+    )
+
+
+def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    """The tangent is computed one level down, so outer transforms differentiate it like any other code."""
+    level = transform.level()
+    pairs = [eager.split_dual(t) if functorch.level_of(t) == level else (t, None) for t in tensors]
+    primals = [functorch.untrack(primal, level) for primal, _ in pairs]
+    tangents = [None if t is None else unwrap_if_dead(functorch.untrack(t, level)) for _, t in pairs]
+    tracked = any(tangent is not None for tangent in tangents)
+    if tracked:
+        primitive.will_differentiate()
+    enabled = eager.tangents_enabled()
+    layer = step_out()
+    try:
+        eager.set_tangents_enabled(enabled and functorch.tangents_were_enabled(transform))
+        results = bind(primitive, primals)
+        found = pushed_forward(primitive, saved_of(primitive, primals, results), tangents) if tracked else ()
+    finally:
+        eager.set_tangents_enabled(enabled)
+        step_in(layer)
+    results = [functorch.track(result, level) for result in results]
+    for at, tangent in enumerate(found):
+        if tangent is not None:
+            results[at] = eager.make_dual(results[at], functorch.track(tangent, level))
+    return results
+
+
+def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
+    level = transform.level()
+    pairs = [functorch.unbatch(tensor, level) for tensor in tensors]
+    dims = [dim for _, dim in pairs]
+    if not primitive.random and dims.count(None) == len(dims):
+        layer = step_out()
+        try:
+            return bind(primitive, tensors)
+        finally:
+            step_in(layer)
+
+    def generated() -> list[Tensor]:
+        batched = Batched(primitive, dims, *functorch.vmap_settings(transform))
+        layer = step_out()
+        try:
+            results = bind(batched, [tensor for tensor, _ in pairs])
+        finally:
+            step_in(layer)
+        return [
+            r if dim is None else functorch.batch(r, dim, level) for r, dim in zip(results, batched.out_dims)
+        ]
+
+    return primitive.run("vmap", lambda: primitive.batch_by_hand(tensors) or generated())  # type: ignore[return-value]
+
+
+def _under_legacy_vmap(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
+    bare, dims, rebatch = functorch.unbatch_legacy(tensors)
+    batched = Batched(primitive, dims, len(bare[dims.index(0)]), "error")
+    results = bind(batched, bare)
+    return [result if dim is None else rebatch(result) for result, dim in zip(results, batched.out_dims)]

@@ -1,0 +1,74 @@
+"""The `autograd.Function` that puts a primitive into the graph."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._events import generated_for
+from torchrules._rule.primitives.dispatch import pushed_forward, saved_of
+from torchrules._rule.primitives.primitive import Primitive, Seeds
+from torchrules._rule.reading.blame import without_library_frames
+from torchrules._torch import eager
+from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.functorch import unwrap_if_dead
+
+
+class _FacadeMeta(type(torch.autograd.Function)):  # type: ignore[misc]
+    """Dynamo bypasses the `apply` of any class whose metaclass is exactly autograd's."""
+
+
+def make_attach(name: str, rule: type | None, **methods: Any) -> Callable[..., Any]:
+    """Gives finished results a node called `<name>Backward`: `attach((primitive, results), *inputs)`."""
+    methods = {"forward": _adopt, "backward": _backward, "jvp": _jvp, **methods}
+    return eager.node_maker(
+        name, {**{key: staticmethod(method) for key, method in methods.items()}, **generated_for(rule)}
+    )
+
+
+def make_facade(rule: type, apply: Callable[..., Any]) -> type[torch.autograd.Function]:
+    """`MyRule.function`."""
+    names = {"__module__": rule.__module__, "__qualname__": f"{rule.__qualname__}.function"}
+    members = {"apply": staticmethod(apply), **names, **generated_for(rule)}
+    return _FacadeMeta(rule.__name__, (torch.autograd.Function,), members)
+
+
+def pulled_back(
+    primitive: Primitive, saved: Any, cotangents: Seeds, needs: tuple[bool, ...]
+) -> tuple[Any, ...]:
+    """What a node's backward returns."""
+    if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
+        return (None,) * (len(needs) + 1)
+    saved = list(map(unwrap_if_dead, saved))
+    cotangents = [None if tensor is None else unwrap_if_dead(tensor) for tensor in cotangents]
+    try:
+        return None, *primitive.run("vjp", partial(primitive.vjp, saved, cotangents, needs))
+    except Exception as error:
+        raise without_library_frames(error) from error.__cause__
+
+
+def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:
+    ctx.primitive, results = done
+    saved = saved_of(ctx.primitive, inputs, results)
+    ctx.set_materialize_grads(False)  # A zero cotangent times a NaN partial would be NaN.
+    ctx.save_for_backward(*saved)
+    if eager.in_dual_level():
+        ctx.save_for_forward(*saved)
+    return tuple(results)
+
+
+@traced_whole_or_not_at_all
+def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+    return pulled_back(ctx.primitive, ctx.saved_tensors, cotangents, ctx.needs_input_grad[1:])
+
+
+def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    # Autograd switches tangents off here. With them on, a derivative's own Functions can be told from `no_grad`.
+    eager.set_tangents_enabled(True)
+    try:
+        saved = [eager.split_dual(tensor)[0] for tensor in ctx.saved_tensors]
+        return tuple(pushed_forward(ctx.primitive, saved, tangents))
+    finally:
+        eager.set_tangents_enabled(False)

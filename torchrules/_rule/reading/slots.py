@@ -1,0 +1,127 @@
+"""Values with their tensors taken out: the arguments, the output and the residuals of one call."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.matching import leaves_like
+from torchrules._structures.tree import flatten, leaf_paths, rebuild
+
+CONSTANT_TYPES = frozenset({int, float, bool, complex, str, type(None), torch.dtype, torch.device})
+SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Meta(NamedTuple):
+    shape: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
+
+    def broadcast_zeros(self) -> Tensor:
+        """Zeros that take no memory, and so cannot be written to."""
+        return torch.zeros((), dtype=self.dtype, device=self.device).expand(self.shape)
+
+
+def meta_of(tensor: Tensor) -> Meta:
+    return Meta(tensor.shape, tensor.dtype, tensor.device)
+
+
+def or_zeros(seed: Tensor | None, meta: Meta) -> Tensor | None:
+    """A tangent or cotangent as a derivative gets it: zeros if it is absent, unless it is an integer's."""
+    return meta.zeros() if seed is None and is_inexact(meta) else seed
+
+
+class Slot(NamedTuple):
+    """One value, whose tensors are `start:stop` in a flat list."""
+
+    #: "tensor"; "constant"; "tuple", of slots that are independent of each other; or "structure".
+    kind: str
+    start: int
+    stop: int
+    #: The constant, the tuple's slots or the structure's layout.
+    rest: Any = None
+
+    @property
+    def indices(self) -> range:
+        return range(self.start, self.stop)
+
+    def build(self, tensors: Sequence[Any]) -> Any:
+        kind = self.kind
+        if kind == "tensor":
+            return tensors[self.start]
+        if kind == "constant":
+            return self.rest
+        if kind == "tuple":
+            return tuple([slot.build(tensors) for slot in self.rest])
+        return rebuild(self.rest, tensors[self.start : self.stop])
+
+    def build_seed(self, seeds: Sequence[Tensor | None]) -> Any:
+        """The value's tangent or cotangent, in which a constant's is `None`."""
+        if self.kind == "tuple":
+            return tuple([slot.build_seed(seeds) for slot in self.rest])
+        return self.build(seeds) if self.stop > self.start else None
+
+    def paths(self, name: str) -> list[str]:
+        if self.kind == "tuple":
+            return [path for at, slot in enumerate(self.rest) for path in slot.paths(f"{name}[{at}]")]
+        if self.kind == "structure":
+            return leaf_paths(self.rest._replace(name=name))
+        return [name] * len(self.indices)
+
+    def read(self, derivative: Any, name: str) -> list[Any]:
+        """What a derivative of this value holds for each of its tensors."""
+        if self.kind == "tensor":
+            return [derivative]
+        if self.start == self.stop:
+            return []
+        if self.kind == "structure":
+            return list(leaves_like(self.rest, derivative, name))
+        if derivative is None or isinstance(derivative, (int, float)):
+            return [derivative] * len(self.indices)
+        if not isinstance(derivative, (tuple, list)) or len(derivative) != len(self.rest):
+            raise RuleError(
+                f"`{name}` should be a tuple of {len(self.rest)}, but is {describe(derivative)}.\n"
+                "Give one value for each of its items."
+            )
+        pairs = enumerate(zip(self.rest, derivative))
+        return [leaf for at, (slot, part) in pairs for leaf in slot.read(part, f"{name}[{at}]")]
+
+
+def take(value: Any, name: str, tensors: list[Tensor], ties: bool = True) -> Slot:
+    """Append the tensors of `value` to `tensors`."""
+    start = len(tensors)
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return Slot("tensor", start, start + 1)
+    if type(value) in CONSTANT_TYPES or isinstance(value, SYMBOLS):
+        return Slot("constant", start, start, value)
+    if type(value) in (tuple, torch.Size) and all([_is_number(item) for item in value]):  # noqa: C419 (for Dynamo)
+        return Slot("constant", start, start, value)
+    leaves, layout = flatten(value, name, ties=ties)
+    tensors.extend(leaves)
+    return Slot("structure", start, len(tensors), layout)
+
+
+def take_each(values: Sequence[Any], name: str, tensors: list[Tensor], ties: bool = True) -> Slot:
+    """`take` for `*xs` and for a tuple of outputs, where a tensor that is repeated counts each time."""
+    start = len(tensors)
+    slots = tuple([take(value, f"{name}[{at}]", tensors, ties) for at, value in enumerate(values)])
+    return Slot("tuple", start, len(tensors), slots)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, (int, float, torch.SymInt, torch.SymFloat))
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, (tuple, list)):
+        return f"a {type(value).__name__} of {len(value)}"
+    return repr(value) if value is None or _is_number(value) else f"of type {type(value).__name__}"

@@ -1,0 +1,127 @@
+"""The modules: how they nest, what they hold, and when they were called."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchrules._torch.tap_points import forward_hooks, has_own_call, is_program
+from torchrules.diagnostics._record.facts import ModuleFacts, Run, Site
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.sites import whose_class
+from torchrules.diagnostics._record.taps.training_taps import FUSED_MODULES
+from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: Scripts that build modules on every step must not fill the memory.
+MOST_MODULES = 50_000
+_MOST_EPOCHS = 16
+_BUILT_IN = frozenset(vars(nn.Module()))
+
+
+class Modules:
+    def __init__(self, run: Run, leaves: Leaves, rules: RuleBook) -> None:
+        self.table: WeakTable[ModuleFacts] = WeakTable()
+        #: Whether a module was met since the last survey.
+        self.grown = False
+        self._run = run
+        self._leaves = leaves
+        self._rules = rules
+        self._owners: dict[type, str] = {}
+
+    def of(self, module: nn.Module) -> ModuleFacts:
+        facts = self.table.get(module)
+        if facts is None:
+            cls = type(module)
+            facts = ModuleFacts(cls, self._owners.get(cls) or self._owners.setdefault(cls, whose_class(cls)))
+            facts.training = module.training
+            facts.is_program = is_program(module)
+            if isinstance(module, nn.ModuleDict | nn.ParameterDict):
+                facts.container = "dict"
+            elif isinstance(module, nn.ModuleList | nn.ParameterList | nn.Sequential):
+                facts.container = "list"
+            if has_own_call(module) and not isinstance(module, FUSED_MODULES):
+                facts.calls = None
+            self.table.set(module, facts)
+            self.grown = True
+            if len(self._run.modules) < MOST_MODULES:
+                self._run.modules.append(facts)
+        return facts
+
+    def called(self, module: nn.Module, site: Site | None) -> ModuleFacts:
+        facts = self.of(module)
+        facts.call_site, facts.called_in_training = site, module.training
+        if facts.calls is not None and len(facts.calls) < _MOST_EPOCHS:
+            facts.calls.add(self._run.backward_passes)
+        return facts
+
+    def note_modes(self) -> None:
+        """Call at a backward pass. What counts is the mode in training, not at the script's end."""
+        for module, facts in self.table.items():
+            if not facts.mode_is_known or module.training:
+                facts.training, facts.mode_is_known = module.training, True
+
+    def ran_directly(self, module: nn.Module) -> None:
+        self.of(module).ran_directly = True
+
+    def survey(self) -> None:
+        """Bring every record up to date, while the modules are still alive."""
+        seen: set[int] = set()
+        waiting = [module for module, _ in self.table.items()]
+        for module in waiting:
+            if id(module) not in seen:
+                seen.add(id(module))
+                waiting += self._survey(module)
+        self.grown = False
+
+    def _survey(self, module: nn.Module) -> list[nn.Module]:
+        facts = self.of(module)
+        facts.children, facts.leaves = [], []
+        related = []
+        for name, child in module.named_children():
+            record = self.of(child)
+            # A list made only to hand parameters to an optimizer is a poorer parent than a real one.
+            if record.parent in (None, facts) or (
+                record.parent and record.parent.container and not facts.container
+            ):
+                record.parent, record.attribute = facts, name
+                facts.children.append(record)
+            related.append(child)
+        for name, parameter in module.named_parameters(recurse=False):
+            leaf = self._leaves.of(parameter)
+            leaf.trainable = parameter.requires_grad
+            leaf.was_frozen |= not leaf.trainable
+            if leaf.owner is None or not leaf.owner.calls:
+                leaf.owner, leaf.attribute = facts, name
+            facts.leaves.append(self._leaves.enlist(leaf))
+        if facts.whose != "torch":
+            related += self._survey_attributes(module, facts)
+            facts.mention = self._rules.mention(type(module).forward, module, in_hook=False)
+        for hook in forward_hooks(module):
+            facts.mention = self._rules.mention(hook, None, in_hook=True) or facts.mention
+        return related
+
+    def _survey_attributes(self, module: nn.Module, facts: ModuleFacts) -> list[nn.Module]:
+        """Find what the module keeps without registering it."""
+        kept = []
+        for name, attribute in vars(module).items():
+            if name in _BUILT_IN:
+                continue
+            for item in _contents(attribute, 2):
+                if isinstance(item, nn.Module):
+                    kept.append(item)
+                tensors = item.parameters() if isinstance(item, nn.Module) else [item]
+                for tensor in tensors:
+                    if tensor.requires_grad and tensor.is_leaf:
+                        leaf = self._leaves.of(tensor)
+                        leaf.keeper, leaf.kept_as = facts, name
+        return kept
+
+
+def _contents(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, nn.Module | torch.Tensor):
+        yield value
+    elif depth and isinstance(value, list | tuple | set | dict):
+        for item in list(value.values() if isinstance(value, dict) else value)[:1000]:
+            yield from _contents(item, depth - 1)

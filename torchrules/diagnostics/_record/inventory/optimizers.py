@@ -1,0 +1,206 @@
+"""What each optimizer holds, and what it found there each time it stepped."""
+
+import sys
+from dataclasses import dataclass, field
+
+import torch
+from torch.optim import Optimizer
+
+from torchrules._torch.eager import version
+from torchrules.diagnostics._record.facts import Clearing, Leaf, OptimizerFacts, Pass, Run, Stack
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.sites import current_stack, nearest_user_site
+from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: Scripts that make an optimizer for every task must not fill the memory.
+MOST_OPTIMIZERS = 256
+#: While all is well and passes are not checked, the gradients are looked at in one step of this many.
+INSPECT_EVERY = 7
+_MOST_DISCARDS = 64
+
+
+@dataclass
+class _State:
+    facts: OptimizerFacts
+    #: The checked passes that gave its leaves gradients which are neither applied nor cleared yet.
+    pending: list[Stack] = field(default_factory=list)
+    all_had_gradients: bool = False
+    writes: int = 0
+
+
+class Optimizers:
+    def __init__(self, run: Run, leaves: Leaves, schedule: Schedule) -> None:
+        self.table: WeakTable[_State] = WeakTable()
+        self._run = run
+        self._leaves = leaves
+        self._schedule = schedule
+        self._last_checked = 0
+        self._last_unchecked = 0
+        self._last_accumulating = 0
+        self._last_stack: Stack = ()
+
+    def of(self, optimizer: Optimizer, born: Stack = ()) -> _State:
+        state = self.table.get(optimizer)
+        if state is None:
+            state = _State(
+                OptimizerFacts(type(optimizer).__name__, born, next(self._leaves.clock) if born else 0)
+            )
+            self.table.set(optimizer, state)
+            if len(self._run.optimizers) >= MOST_OPTIMIZERS:
+                retired = self._run.optimizers.pop(MOST_OPTIMIZERS // 2)
+                for leaf in retired.leaves:
+                    leaf.optimizers = [other for other in leaf.optimizers if other is not retired]
+            self._run.optimizers.append(state.facts)
+            self._read_groups(optimizer, state.facts)
+        return state
+
+    def extended(self, optimizer: Optimizer) -> None:
+        known = self.table.get(optimizer)
+        if known is None:
+            self.of(optimizer, current_stack())
+        else:
+            self._read_groups(optimizer, known.facts, len(known.facts.groups))
+
+    def _read_groups(self, optimizer: Optimizer, facts: OptimizerFacts, start: int = 0) -> None:
+        del facts.groups[start:]
+        for group in getattr(optimizer, "param_groups", [])[start:]:
+            facts.groups.append([self._hold(parameter, facts) for parameter in group["params"]])
+
+    def _hold(self, parameter: torch.Tensor, facts: OptimizerFacts) -> Leaf:
+        leaf = self._leaves.enlist(self._leaves.of(parameter))
+        leaf.trainable = parameter.requires_grad
+        if facts not in leaf.optimizers:
+            leaf.optimizers.append(facts)
+        return leaf
+
+    def after_pass(self, checked: Pass | None, accumulates: bool) -> None:
+        index = self._run.backward_passes
+        if accumulates:
+            self._last_accumulating = index
+        if checked is None:
+            self._last_unchecked = index
+            return
+        self._last_checked, self._last_stack = index, checked.stack
+        if accumulates:
+            fed = {facts for leaf in checked.received for facts in leaf.optimizers}
+            for _, state in self.table.items():
+                if state.facts in fed and len(state.pending) < _MOST_DISCARDS:
+                    state.pending.append(checked.stack)
+
+    def zero_grad(self, owner: Optimizer | torch.nn.Module) -> None:
+        passes = self._run.backward_passes
+        known = self.table.get(owner)
+        if known is not None and known.facts.last_step_after == passes and known.facts.cleared is not None:
+            return  # The usual case: right after a step, there is nothing to lose.
+        if isinstance(owner, Optimizer):
+            states = [self.of(owner)]
+        else:
+            first = next((p for p in owner.parameters() if p.requires_grad), None)
+            leaf = None if first is None else self._leaves.table.get(first)
+            states = [state for _, state in self.table.items() if leaf and state.facts in leaf.optimizers]
+        for state in states:
+            facts = state.facts
+            facts.cleared = Clearing(nearest_user_site(sys._getframe(1)), passes)
+            if facts.steps and self._last_accumulating > facts.last_step_after:
+                self._schedule.symptom((facts, "cleared without a step"))
+            for stack in state.pending:
+                facts.discarded[stack] = facts.discarded.get(stack, 0) + 1
+                if len(facts.recent_discards) < _MOST_DISCARDS:
+                    facts.recent_discards.append(stack)
+            state.pending.clear()
+
+    def scaler_step(self, optimizer: Optimizer) -> None:
+        state = self.of(optimizer)
+        state.facts.scaler_steps += 1
+        state.pending.clear()
+
+    def step(self, optimizer: Optimizer) -> None:
+        state = self.table.get(optimizer) or self.of(optimizer)
+        facts, passes = state.facts, self._run.backward_passes
+        previous, facts.last_step_after = facts.last_step_after, passes
+        facts.steps += 1
+        if not facts.had_rate:
+            rates = [group.get("lr") for group in optimizer.param_groups]
+            facts.had_rate = not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+        if passes - previous > facts.longest_pause:
+            facts.longest_pause = passes - previous
+        if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
+            return
+        parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        complete = len(gradients) == len(parameters)
+        no_pass = facts.cleared is not None and facts.cleared.after_pass >= self._last_accumulating
+        facts.empty_steps = facts.empty_steps + 1 if no_pass and not gradients else 0
+        # Gradients that are zeroed in place never go missing, but they stop being written to.
+        if gradients and version(gradients[0]):
+            writes = sum(map(version, gradients))
+            self._schedule.novelty((facts, writes - state.writes))
+            state.writes = writes
+        if complete and state.all_had_gradients and self._last_checked <= previous:
+            return
+        state.all_had_gradients = complete
+        facts.step_site = nearest_user_site(sys._getframe(1))
+        if self._last_checked == passes:
+            facts.follows.add(self._last_stack)
+        for stack in state.pending:
+            facts.applied[stack] = facts.applied.get(stack, 0) + 1
+        state.pending.clear()
+        facts.recent_discards.clear()
+        held = [(p, self._leaves.table.get(p)) for p in parameters]
+        if any(leaf is None or facts not in leaf.optimizers for _, leaf in held):
+            self._read_groups(optimizer, facts)
+        if passes > previous or facts.steps == 1 or complete:
+            self._inspect([(p, leaf or self._leaves.of(p)) for p, leaf in held], facts, previous)
+
+    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int) -> None:
+        all_checked = self._last_unchecked <= previous
+        zeroed = self._zeroed(held, facts, previous)
+        for parameter, leaf in held:
+            leaf.trainable = True
+            received = leaf.last_receipt > previous
+            missing = parameter.grad is None or leaf in zeroed
+            # What an unchecked pass did is not known, so the last checked one is taken to have been like it.
+            probably_received = received or (not all_checked and leaf.wiped_steps > 0)
+            if missing and probably_received and self._cleared_late(leaf, facts):
+                leaf.wiped_steps += 1
+            elif missing or (all_checked and leaf.receipts and not received and not leaf.fed_by_hand):
+                leaf.dry_steps += 1
+                if leaf.applied and leaf.dry_steps in (1, 8, 64):
+                    self._schedule.symptom((leaf, leaf.dry_steps))
+            # A gradient that is cleared in place is always there, so only its return from `None` is news.
+            elif received or all_checked or leaf.was_missing or not leaf.applied:
+                leaf.fed_by_hand |= all_checked and not leaf.receipts
+                leaf.applied += 1
+                leaf.last_applied = self._run.backward_passes
+                leaf.nonfinite_applied = leaf.nonfinite_streak > 0
+                leaf.longest_dry = max(leaf.longest_dry, leaf.dry_steps)
+                leaf.dry_steps = leaf.wiped_steps = 0
+            leaf.was_missing = missing
+
+    def _cleared_late(self, leaf: Leaf, facts: OptimizerFacts) -> bool:
+        """Whether its gradient was cleared with no backward pass afterwards."""
+        if facts.cleared and (leaf.cleared is None or leaf.cleared.after_pass < facts.cleared.after_pass):
+            leaf.cleared = facts.cleared
+        return leaf.cleared is not None and leaf.cleared.after_pass >= self._last_accumulating > 0
+
+    def _zeroed(
+        self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int
+    ) -> set[Leaf]:
+        """Gradients that were cleared in place after their backward pass, and not filled in again."""
+        suspects = [
+            (parameter.grad, leaf)
+            for parameter, leaf in held
+            if leaf.last_receipt > previous and self._cleared_late(leaf, facts) and parameter.grad is not None
+        ]
+        if not suspects:
+            return set()
+        meter = Meter()
+        readings = meter.sizes(gradient for gradient, _ in suspects)
+        meter.read()
+        return {
+            leaf
+            for (_, leaf), reading in zip(suspects, readings)
+            if reading.size == 0 and not leaf.zero_streak
+        }

@@ -1,0 +1,1 @@
+"""Backward passes: counting each, and checking some."""

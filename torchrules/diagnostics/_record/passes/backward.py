@@ -1,0 +1,247 @@
+"""Follows every backward pass, and checks those that the schedule picks."""
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._torch import functorch
+from torchrules._torch.autograd_graph import in_backward, next_node_number
+from torchrules._torch.probes import is_capturing_stream, is_recording_program
+from torchrules.diagnostics._record.facts import Leaf, Pass, RuleCall, Run, Stack, user_sites
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory.optimizers import Optimizers
+from torchrules.diagnostics._record.inventory.survey import Survey
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.passes.archive import Archive
+from torchrules.diagnostics._record.passes.check import PassCheck
+from torchrules.diagnostics._record.passes.glance import Sentinel, loss_is_finite
+from torchrules.diagnostics._record.passes.graph_walk import GraphWalker
+from torchrules.diagnostics._record.schedule import FIRST_PASSES, Schedule
+from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
+from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
+from torchrules.diagnostics._record.taps.listener import Ending
+from torchrules.diagnostics._record.tracing.escapes import Escapes
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+#: Histories are dropped after this many passes in a row, or a running average would hold them all.
+MOST_EPOCHS = 64
+_MOST_WATCHED_AT_FIRST = 200
+_MOST_SLOTS = 50_000
+_GRADCHECK_FILE = torch.autograd.gradcheck.__code__.co_filename
+
+
+class _Thread(threading.local):
+    last_node = 0
+    #: A pass has ended here and has not been announced.
+    finished = False
+
+
+class Backward:
+    def __init__(
+        self,
+        run: Run,
+        schedule: Schedule,
+        counter: RunCounter,
+        leaves: Leaves,
+        optimizers: Optimizers,
+        values: Provenance,
+        escapes: Escapes,
+        meter: Meter,
+        survey: Survey,
+    ) -> None:
+        self.thread = _Thread()
+        #: Passes under way. Shared by threads, because a device's own threads run the nodes.
+        self.running: list[PassCheck] = []
+        self.calls: list[RuleCall] = []
+        self.scaled = False
+        self._run = run
+        self._schedule = schedule
+        self._counter = counter
+        self._leaves = leaves
+        self._optimizers = optimizers
+        self._values = values
+        self._escapes = escapes
+        self._meter = meter
+        self._survey = survey
+        self._lock = threading.RLock()
+        self._walker = GraphWalker(run)
+        self._archive = Archive(run, values)
+        self._slots: dict[tuple[Stack, int], Leaf] = {}
+        self.sentinel = Sentinel()
+        self._known_spoiled = False
+        #: How many custom derivatives the last pass ran.
+        self._derivatives: int | None = None
+        self._derivatives_before = 0
+
+    def begin(
+        self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool
+    ) -> Ending | None:
+        if replaying.depth or is_recording_program():
+            return None
+        if in_backward():
+            self._note_nested(roots, accumulate)
+            return None
+        schedule = self._schedule
+        shape = next_node_number() - self.thread.last_node, self._derivatives
+        is_ordinary = accumulate and len(roots) == 1
+        is_routine = self._run.backward_passes < schedule.quiet_until and shape in schedule.seen
+        if is_ordinary and is_routine and (self._known_spoiled or loss_is_finite(roots[0])):
+            self._derivatives_before = self._counter.derivatives
+            return functools.partial(self._finish_routine, roots, inputs, create_graph)
+
+        if is_inside_apply(sys._getframe()):
+            return None
+        self._derivatives_before = self._counter.derivatives
+        is_ordinary = is_ordinary and not functorch.depth()
+        spoiled = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
+        if (schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
+            check = self._start_check(roots, inputs, accumulate)
+            if spoiled:
+                check.guess_where_the_loss_spoiled()
+            return functools.partial(self._finish_check, check, create_graph)
+
+        def finish(results: Any, error: BaseException | None) -> None:
+            if error is None and (not is_ordinary or self._known_spoiled or self.sentinel.looks_well()):
+                self._count(None, accumulate)
+                self._advance(None)
+            else:
+                self._finish_check(self._start_check(roots, inputs, accumulate), create_graph, results, error)
+
+        return finish
+
+    def release(self) -> None:
+        self.running.clear()
+        self.sentinel.forget()
+
+    def _note_nested(self, roots: Sequence[Any], accumulate: bool) -> None:
+        # A thread that has run no pass of its own is a device's, and works for whichever is under way.
+        ours = [each for each in self.running if each.thread == threading.get_ident()]
+        outer = ours if ours or self.thread.last_node else self.running[:]
+        if outer and accumulate and (inner := self._walker.walk(roots)):
+            outer[-1].nested += inner.leaves.values()
+
+    def _finish_routine(
+        self,
+        roots: Sequence[Any],
+        inputs: Sequence[Any],
+        create_graph: bool,
+        results: Any,
+        error: BaseException | None,
+    ) -> None:
+        """Most passes of a long run come here, so every call made from here shows in the doctor's cost."""
+        if error is None and (self._known_spoiled or self.sentinel.looks_well()):
+            self._count(None, True)
+        else:
+            self._finish_check(self._start_check(roots, inputs, True), create_graph, results, error)
+
+    def _start_check(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool) -> PassCheck:
+        traced = self._schedule.tracing
+        record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self.scaled)
+        graph = self._walker.walk(roots)
+        check = PassCheck(record, roots, graph, self._leaves, self._meter, self._values if traced else None)
+        # `gradcheck` feeds zeros and one-hot cotangents on purpose, which say nothing about training.
+        probing = any(site.code.co_filename == _GRADCHECK_FILE for site in record.stack)
+        for position, tensor in enumerate(() if probing else inputs):
+            if isinstance(tensor, Tensor):
+                check.ask(tensor, self._leaf_for(tensor, record.stack, position))
+        if traced:
+            record.escapes = self._escapes.take()
+            record.calls, self.calls = self.calls, []
+            if graph is not None:
+                # In a large graph, only a symptom is worth a hook on every node.
+                worthwhile = record.index > 1 or len(graph.nodes) < _MOST_WATCHED_AT_FIRST
+                graph.watch(self._meter, thoroughly=self._schedule.thorough and worthwhile)
+        self.running.append(check)
+        return check
+
+    def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> Leaf:
+        """An input that is made anew on every step is followed by where it is asked for."""
+        leaf = self._leaves.of(tensor) if tensor.is_leaf else Leaf((), 0, False, ())
+        if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
+            return leaf
+        leaf.asked = True
+        return self._slots.setdefault((tuple(user_sites(stack)), position), leaf)
+
+    def _finish_check(
+        self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
+    ) -> None:
+        with self._lock:
+            self._conclude(check, create_graph, results, error)
+
+    def _conclude(
+        self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
+    ) -> None:
+        record = check.record
+        self.running.remove(check)
+        record.failed = error is not None
+        if record.graphless:
+            record.grad_off = self._values.here.grad_off if not torch.is_grad_enabled() else None
+        # An optimizer's first step usually shows that most leaves need no comparing.
+        compare = record.index > 1 or not self._run.optimizers
+        check.finish(results, create_graph=create_graph, compare_values=compare)
+        if record.traced:
+            if record.index < FIRST_PASSES:
+                elements = sum(math.prod(leaf.shape) for leaf in record.received)
+                self._schedule.elements = max(self._schedule.elements, elements)
+            self._archive.add_traced(record, check.graph)
+            self._survey.after_pass(record, check.inputs)
+        elif record.failed:
+            self._archive.add_failed(record)
+        self._notice_symptoms(record)
+        if record.index == FIRST_PASSES - 1 and self._is_steady():
+            self._schedule.all_is_steady()
+        if check.graph is not None and record.accumulates and check.graph.leaves:
+            self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
+            self._known_spoiled = any(leaf.nonfinite_streak > 2 for leaf in record.received)
+            if not self._run.optimizers:
+                self._notice_absences(record)
+        if error is None:
+            self._count(record, record.accumulates)
+            self._advance(record)
+
+    def _is_steady(self) -> bool:
+        """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
+        run = self._run
+        is_well = all(
+            leaf.receipts == len(run.passes)
+            and leaf.applied
+            and not (leaf.zero_streak or leaf.nonfinite_total)
+            for leaf in run.leaves
+            if leaf.trainable
+        )
+        return is_well and len({each.stack for each in run.passes}) == len(run.node_sites) == 1
+
+    def _notice_symptoms(self, record: Pass) -> None:
+        for leaf in record.received:
+            unexplained_zero = leaf.zero_streak and leaf.zero_origin is None
+            if unexplained_zero or (leaf.nonfinite_streak == 1 and not record.traced):
+                self._schedule.symptom((leaf, "zero" if leaf.zero_streak else "nonfinite"))
+            elif leaf.zero_streak in (4, 16):
+                self._schedule.symptom((leaf, "zero", leaf.zero_streak))
+
+    def _notice_absences(self, record: Pass) -> None:
+        """With no optimizer to notice it, look here for a leaf that has stopped getting gradients."""
+        for _, leaf in self._leaves.table.items():
+            if leaf.receipts > 1 and leaf not in record.received:
+                self._schedule.symptom((leaf, "absent"))
+
+    def _count(self, checked: Pass | None, accumulate: bool) -> None:
+        run, thread, counter = self._run, self.thread, self._counter
+        counter.passes = run.backward_passes = run.backward_passes + 1
+        thread.last_node, thread.finished = next_node_number(), True
+        self._derivatives = counter.derivatives - self._derivatives_before
+        self.scaled = False
+        self._optimizers.after_pass(checked, accumulate)
+
+    def _advance(self, checked: Pass | None) -> None:
+        ops = self._values.next_epoch()
+        if checked is not None and checked.roots and self._run.traced_passes % MOST_EPOCHS == 0:
+            self._values.clear()
+            self._escapes.clear()
+        self._schedule.after_pass(ops)

@@ -1,0 +1,215 @@
+"""Checks one backward pass: who got a gradient, how large, and through which values."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules._torch.autograd_graph import next_node_number
+from torchrules._torch.probes import unbatched
+from torchrules.diagnostics._record.facts import (
+    Derivative,
+    Leaf,
+    Origin,
+    Pass,
+    Reading,
+    RuleFacts,
+    Value,
+    user_site,
+)
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.passes import origins
+from torchrules.diagnostics._record.passes.graph_walk import Graph
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+
+class PassCheck:
+    """Made just before the engine runs, and finished just after."""
+
+    def __init__(
+        self,
+        record: Pass,
+        roots: Sequence[Any],
+        graph: Graph | None,
+        leaves: Leaves,
+        meter: Meter,
+        values: Provenance | None,
+    ) -> None:
+        self.record = record
+        self.graph = graph
+        self.thread = threading.get_ident()
+        record.traced = values is not None
+        #: Each custom node that ran, with the dtype of each result, or `None` where it returned that.
+        self.returned: list[tuple[Any, RuleFacts, list[object]]] = []
+        #: The leaves of passes that ran inside this one, as reentrant checkpoints do.
+        self.nested: list[Tensor] = []
+        self.rules: set[RuleFacts] = set()
+        self.inputs: list[tuple[Tensor, Leaf]] = []
+        self._leaves = leaves
+        self._meter = meter
+        self._values = values
+        self._first_node = next_node_number()
+        tensors = [root for root in roots if isinstance(root, Tensor)]
+        self._leaf_roots = [root for root in tensors if root.requires_grad and root.is_leaf]
+        self._losses = meter.sizes(tensors)
+        record.graphless = len(tensors) == len(roots) and not any(root.requires_grad for root in tensors)
+        if values is not None:
+            record.roots = [value for root in tensors if (value := values.of(root))]
+
+    def guess_where_the_loss_spoiled(self) -> None:
+        """In a pass that was not traced, while the graph still holds what its nodes saved."""
+        if self.graph is not None and (number := origins.guess_forward_nonfinite(self.graph)) is not None:
+            self.record.nonfinite_origin = self._origin(self.graph, number)
+
+    def ask(self, tensor: Tensor, leaf: Leaf) -> None:
+        leaf.asked = True
+        self.inputs.append((tensor, self._leaves.enlist(leaf)))
+        value = self._values and self._values.of(tensor)
+        if value:
+            self.record.asked[value] = leaf
+
+    def finish(self, results: Any, *, create_graph: bool, compare_values: bool) -> None:
+        record, graph = self.record, self.graph
+        if graph is not None:
+            graph.unwatch()
+        reachable = [] if graph is None else graph.reachable(self._refusals())
+        gradients = [] if record.failed else self._gradients(reachable, results)
+        readings = self._meter.sizes(gradient for _, _, gradient in gradients)
+        watched = self._leaves.watch_values(self._meter, thoroughly=compare_values)
+        self._meter.read()
+        self._leaves.note_changes(watched, record.index)
+        record.loss = max((reading.health for reading in self._losses), default=record.loss)
+        for (_, leaf, _), reading in zip(gradients, readings):
+            record.received.add(leaf)
+            self._leaves.received(leaf, reading, record)
+        if self._values is not None:
+            self._mark_reached(self._values, reachable)
+            if not record.failed:
+                self._describe_results(self._values, results, create_graph)
+            elif graph is not None:
+                missing = (node for node in graph.nodes if node.name().endswith("NotImplemented"))
+                record.unimplemented = next(map(self._values.maker, missing), None)
+        if graph is not None:
+            self._find_origins(graph, gradients, readings)
+
+    def _refusals(self) -> dict[Any, set[int]]:
+        """The edges along which a custom node sent `None`. Also notes gradients of another dtype."""
+        refusals: dict[Any, set[int]] = {}
+        for node, rule, results in self.returned:
+            maker = self._values.maker(node) if self._values else None
+            call = maker.call if maker and maker.call and maker.call.rule is rule else None
+            for source, dtype, result in zip(call.inputs, call.dtypes, results) if call else ():
+                if call and source and source.tracked:
+                    if result is None:
+                        call.refused.add(source)
+                    elif result != dtype:
+                        rule.other_dtype = str(dtype), str(result)
+            # Only tensors have edges, and the arguments that need a gradient are those with a live one.
+            edges = [
+                position for position, (target, _) in enumerate(node.next_functions) if target is not None
+            ]
+            needed = [result for result, needs in zip(results, node.needs_input_grad) if needs]
+            if len(edges) == len(needed) and None in needed:
+                refusals[node] = {edge for edge, result in zip(edges, needed) if result is None}
+        return refusals
+
+    def _gradients(self, reachable: list[int], results: Any) -> list[tuple[Tensor, Leaf, Tensor]]:
+        if not self.record.accumulates:
+            answers = zip(self.inputs, results or ())
+            return [(tensor, leaf, gradient) for (tensor, leaf), gradient in answers if gradient is not None]
+        if self.graph is None:
+            tensors = [tensor for tensor, _ in self._leaves.table.items() if tensor.is_leaf]
+        else:
+            tensors = [self.graph.leaves[number] for number in reachable if number in self.graph.leaves]
+        unique = {id(tensor): tensor for tensor in (*tensors, *self.nested, *self._leaf_roots)}
+        if self.record.selective:
+            unique = {id(tensor): tensor for tensor, _ in self.inputs if id(tensor) in unique}
+        found = []
+        for tensor in unique.values():
+            leaf = self._leaves.of(tensor)
+            gradient = tensor.grad
+            if gradient is not None:
+                found.append((tensor, leaf, gradient))
+            elif self.graph is not None and leaf.last_applied >= self.record.index - 1 > 0:
+                self.record.received.add(leaf)  # A hook has stepped and cleared it already.
+        return found
+
+    def _mark_reached(self, values: Provenance, reachable: list[int]) -> None:
+        record, graph = self.record, self.graph
+        if graph is not None:
+            for number in reachable:
+                tensor = graph.leaves.get(number)
+                value = values.maker(graph.nodes[number]) if tensor is None else values.of(tensor)
+                if value is not None:
+                    record.reached.add(value)
+        # Values that own no node, or whose graph was not walked, are reached if what they fed is.
+        waiting = [root for root in record.roots if root.tracked]
+        record.reached.update(waiting)
+        seen = set(waiting)
+        for value in waiting:
+            for parent in () if value.leaf else value.parents:
+                if parent.tracked and parent not in seen:
+                    if graph is None or parent.op == "unseen" or parent.leaf in record.received:
+                        record.reached.add(parent)
+                    if parent in record.reached:
+                        seen.add(parent)
+                        waiting.append(parent)
+
+    def _describe_results(self, values: Provenance, results: Any, create_graph: bool) -> None:
+        record = self.record
+        derivative = Derivative(
+            create_graph,
+            any(leaf.is_parameter or leaf.optimizers for _, leaf in self.inputs),
+            all(tensor.is_leaf for tensor, _ in self.inputs),
+            self.rules,
+        )
+        made: dict[bool, Value] = {}
+        outputs = [] if record.accumulates else [result for result in results or () if result is not None]
+        kinds = {unbatched(output).requires_grad for output in outputs}
+        for tracked in kinds | {True} if create_graph else kinds:
+            value = made[tracked] = values.new(
+                "autograd.grad", user_site(record.stack), tuple(record.roots), tracked
+            )
+            value.derivative, value.stack = derivative, record.stack
+            if tracked:
+                values.made_nodes(value, self._first_node, next_node_number())
+        for output in outputs:
+            if not (output.requires_grad and output.is_leaf):
+                values.assign(output, made[unbatched(output).requires_grad])
+
+    def _find_origins(
+        self, graph: Graph, gradients: list[tuple[Tensor, Leaf, Tensor]], readings: list[Reading]
+    ) -> None:
+        record = self.record
+        if any(reading.health for reading in readings) and record.nonfinite_origin is None:
+            number = origins.first_nonfinite(graph)
+            if self._values is None:
+                spoiled = [reading.health for reading in readings]
+                finite = {
+                    id(tensor) for (tensor, _, _), is_spoiled in zip(gradients, spoiled) if not is_spoiled
+                }
+                healthy = {number for number, leaf in graph.leaves.items() if id(leaf) in finite}
+                number = origins.guess_backward_nonfinite(graph, healthy)
+            if number is not None:
+                record.nonfinite_origin = self._origin(graph, number)
+        zeroed = [
+            (tensor, leaf) for (tensor, leaf, _), reading in zip(gradients, readings) if reading.size == 0
+        ]
+        if zeroed and self._values is not None:
+            found = origins.zero_origins(graph)
+            numbers = {id(tensor): number for number, tensor in graph.leaves.items()}
+            complete = graph.watched_all
+            for tensor, leaf in zeroed:
+                own = numbers.get(id(tensor)) if tensor.is_leaf else graph.numbers.get(tensor.grad_fn)
+                if own in found and (complete or not found[own][1]):
+                    leaf.zero_origin = self._origin(graph, *found[own])
+                elif complete:
+                    leaf.zero_origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
+
+    def _origin(self, graph: Graph, number: int, before_node: bool = False) -> Origin:
+        node = graph.nodes[number]
+        if self._values is None:
+            return Origin(type(node).__name__, None, guessed=(len(graph.nodes), number))
+        return Origin(type(node).__name__, self._values.maker(node), before_node)

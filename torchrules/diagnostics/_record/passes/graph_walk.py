@@ -1,0 +1,120 @@
+"""One backward graph: its nodes and edges, and the sizes of what flows along them."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from torchrules._torch.autograd_graph import is_polynomial, leaf_of
+from torchrules._torch.frames import never_compile
+from torchrules.diagnostics._record.facts import Reading, Run
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
+
+#: Nodes that Python has touched are freed by recursion, which overflows the stack in a deep enough graph.
+MOST_NODES = 25_000
+_TOO_DEEP = (
+    f"the inside of a backward graph of more than {MOST_NODES:,} nodes; the gradients were still checked, "
+    "and a shorter sequence or smaller model would show the rest"
+)
+
+
+class _TooDeep(Exception):
+    pass
+
+
+class Graph:
+    """Nodes are numbered from the roots, and `edges[n]` lists where node n sends each of its results."""
+
+    def __init__(self, roots: list[Any]) -> None:
+        numbers = {root: number for number, root in enumerate(dict.fromkeys(roots))}
+        self.root_count = len(numbers)
+        self.nodes = list(numbers)
+        self.edges: list[list[int | None]] = []
+        self.leaves: dict[int, torch.Tensor] = {}
+        for number, node in enumerate(self.nodes):
+            targets: list[int | None] = []
+            for target, _ in node.next_functions:
+                if target is not None and target not in numbers:
+                    numbers[target] = len(self.nodes)
+                    self.nodes.append(target)
+                targets.append(numbers.get(target))
+            self.edges.append(targets)
+            if not targets and (leaf := leaf_of(node)) is not None:
+                self.leaves[number] = leaf
+            if number - len(self.leaves) > MOST_NODES:
+                raise _TooDeep
+        self.numbers = numbers
+        #: For each watched node, in the order they ran: the sizes of what came in and what went out.
+        self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
+        self.watched_all = False
+        self._hooks: list[Any] = []
+        self._fault: Exception | None = None
+
+    def is_tame(self, number: int) -> bool:
+        node = self.nodes[number]
+        kind: type = type(node)
+        return _is_tame_kind(kind) or is_polynomial(node)
+
+    def watch(self, meter: Meter, *, thoroughly: bool) -> None:
+        self.watched_all = thoroughly
+
+        def hook_for(number: int) -> Any:
+            def hook(results: Any, given: Any) -> None:
+                try:
+                    readings = meter.sizes((*given, *results))
+                    self.flows[number] = readings[: len(given)], readings[len(given) :]
+                except Exception as fault:  # Raised again by `unwatch`, where the script cannot see it.
+                    self._fault = fault
+
+            return never_compile(hook, nor_callees=True)
+
+        for number, node in enumerate(self.nodes):
+            if number not in self.leaves and (thoroughly or not self.is_tame(number)):
+                self._hooks.append(node.register_hook(hook_for(number)))
+
+    def unwatch(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+        if self._fault is not None:
+            raise self._fault
+
+    def reachable(self, refusals: dict[Any, set[int]]) -> list[int]:
+        """The nodes that got a gradient, when some returned `None` at these positions."""
+        if not refusals:
+            return list(range(len(self.nodes)))
+        found = list(range(self.root_count))
+        seen = set(found)
+        for number in found:
+            refused = refusals.get(self.nodes[number], ())
+            for position, target in enumerate(self.edges[number]):
+                if target is not None and target not in seen and position not in refused:
+                    seen.add(target)
+                    found.append(target)
+        return found
+
+
+class GraphWalker:
+    """Walks graphs until one is too deep, and then never again, since graphs may share nodes."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._given_up = False
+
+    def walk(self, roots: Sequence[Any]) -> Graph | None:
+        if self._given_up:
+            return None
+        nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
+        try:
+            return Graph([node for node in nodes if node is not None])
+        except _TooDeep:
+            self._given_up = True
+            self._run.could_not_see(_TOO_DEEP)
+            return None
+
+
+@functools.lru_cache(maxsize=512)
+def _is_tame_kind(kind: type) -> bool:
+    return node_kind(kind.__name__) in TAME_NODES and not issubclass(kind, BackwardCFunction)

@@ -1,0 +1,74 @@
+"""Where in a backward graph a gradient turned to zero or stopped being finite. Nodes go by number."""
+
+from torchrules._torch.autograd_graph import node_number, saved_tensors
+from torchrules.diagnostics._record.facts import Health, Reading
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.op_kinds import node_kind
+from torchrules.diagnostics._record.passes.graph_walk import Graph
+
+#: Finite where their derivative is not.
+_SINGULAR = frozenset(
+    {"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"}
+)
+
+
+def first_nonfinite(graph: Graph) -> int | None:
+    for number, (given, results) in graph.flows.items():
+        wanted = [result for result, target in zip(results, graph.edges[number]) if target is not None]
+        if not any(reading.health for reading in given) and any(reading.health for reading in wanted):
+            return number
+    return None
+
+
+def zero_origins(graph: Graph) -> dict[int, tuple[int, bool]]:
+    """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
+    origins: dict[int, tuple[int, bool]] = {}
+    for number, (given, results) in graph.flows.items():
+        origin = origins.setdefault(number, (number, True)) if _all_zero(given) else (number, False)
+        for result, target in zip(results, graph.edges[number]):
+            if target is not None and result.size == 0:
+                origins.setdefault(target, origin)
+    unwatched = [number for number in origins if number not in graph.flows]
+    for number in unwatched:
+        for target in graph.edges[number]:
+            if target is not None and target not in origins and target not in graph.flows:
+                origins[target] = origins[number]
+                unwatched.append(target)
+    return origins
+
+
+def guess_forward_nonfinite(graph: Graph) -> int | None:
+    """Before an untraced backward: go by the earliest non-finite tensor that a node saved."""
+    meter = Meter()
+    saved = [saved_tensors(node) for node in graph.nodes]
+    readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
+    meter.read()
+    spoiled = [
+        n for n, each in enumerate(readings) if any(r.health is not Health.FINITE for r in each.values())
+    ]
+    witness = min(spoiled, key=lambda number: node_number(graph.nodes[number]), default=0)
+    if spoiled and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
+        return witness
+    earlier = [witness]
+    for number in earlier:
+        if (number != witness or not spoiled) and not graph.is_tame(number):
+            return number
+        earlier += [target for target in graph.edges[number] if target is not None and target not in earlier]
+    return witness
+
+
+def guess_backward_nonfinite(graph: Graph, healthy: set[int]) -> int | None:
+    """After an untraced backward: the first risky node beneath which no leaf stayed finite."""
+    clean = set(healthy)
+    order = sorted(range(len(graph.nodes)), key=lambda number: node_number(graph.nodes[number]))
+    for number in order:
+        if not clean.isdisjoint(graph.edges[number]):
+            clean.add(number)
+    suspects = [number for number in reversed(order) if number not in clean and not graph.is_tame(number)]
+    singular = [n for n in suspects if node_kind(type(graph.nodes[n]).__name__) in _SINGULAR]
+    return next(iter(singular or suspects), None)
+
+
+def _all_zero(readings: list[Reading]) -> bool:
+    sizes = [reading.size for reading in readings if reading.size is not None]
+    return bool(sizes) and not any(sizes)

@@ -1,0 +1,1 @@
+"""The calls of rules and Functions, and `--verify`."""

@@ -1,0 +1,282 @@
+"""Follows values into and out of rules, and watches what their derivatives do."""
+
+import dataclasses
+import sys
+from types import CodeType, FrameType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Proxy
+
+from torchrules._torch import dynamo_taps
+from torchrules._torch.autograd_graph import in_backward, is_compiled_function, next_node_number
+from torchrules._torch.eager import version
+from torchrules._torch.probes import active_transforms, is_recording_program, transform_levels, unbatched
+from torchrules.diagnostics._record.facts import (
+    Dropping,
+    GradSwitch,
+    RuleCall,
+    RuleFacts,
+    Run,
+    Site,
+    Value,
+    user_site,
+)
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.passes.backward import Backward
+from torchrules.diagnostics._record.rules.replay import Replay
+from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.sites import (
+    current_stack,
+    nearest_user_site,
+    site_at,
+    site_of,
+    whose_file,
+)
+from torchrules.diagnostics._record.taps.counting import replaying
+from torchrules.diagnostics._record.taps.listener import Ending, TracedStack
+from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+_MOST_CALLS = 10_000
+#: Dynamo compiles a frame twice or three times as a matter of course: for new shapes, and for evaluation.
+_MANY_COMPILATIONS = 4
+
+
+class RuleCalls:
+    def __init__(
+        self,
+        run: Run,
+        rules: RuleBook,
+        values: Provenance,
+        meter: Meter,
+        backward: Backward,
+        schedule: Schedule,
+        replay: Replay | None,
+    ) -> None:
+        #: The line that called `torch.export.export`, while it runs.
+        self.exporting: list[Site | None] = []
+        self._run = run
+        self._rules = rules
+        self._values = values
+        self._meter = meter
+        self._backward = backward
+        self._schedule = schedule
+        self._replay = replay
+
+    def apply(
+        self, cls: type, args: tuple[Any, ...], options: dict[str, Any], *, transformed: bool
+    ) -> Ending | None:
+        sampled = self._replay.apply(self._rules.of(cls), cls, args, options) if self._replay else None
+        return _both(sampled, self._follow_apply(cls, (*args, *options.values()), transformed))
+
+    def _follow_apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
+        if replaying.depth:
+            return None
+        if self.exporting or is_fx_call(args):
+            self._note_dropped(self._rules.of(cls), nearest_user_site(sys._getframe(1)))
+            return None
+        if transformed:
+            self._note_nested_jvp(cls, args)
+        here = self._values.here
+        traced = (
+            self._schedule.tracing and not here.applying and not in_backward() and not is_recording_program()
+        )
+        call = self._describe_call(cls, args) if traced else None
+        outer, first_node = here.call, next_node_number()
+        # The doctor says what was captured for the outermost Function only.
+        here.call = call if call and not call.rule.is_rule else None
+        here.applying += 1
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            here.applying -= 1
+            here.call = outer
+            if call is not None and error is None:
+                self._describe_outputs(call, args, result, first_node)
+
+        return finish
+
+    def _describe_call(self, cls: type, args: tuple[Any, ...]) -> RuleCall:
+        values = self._values
+        grad_off = None if torch.is_grad_enabled() else values.here.grad_off or GradSwitch(None, "no_grad")
+        inputs = [values.of(arg) if isinstance(arg, Tensor) else None for arg in args]
+        call = RuleCall(self._rules.of(cls), current_stack(), inputs, grad_off)
+        call.in_training = values.here.module is not None and values.here.module.called_in_training
+        call.dtypes = [arg.dtype if isinstance(arg, Tensor) else None for arg in args]
+        nested = Operands([_fields(arg) for arg in args if not isinstance(arg, Tensor)]).tensors
+        call.hidden = [value for tensor in nested if (value := values.of(tensor))]
+        if len(self._backward.calls) < _MOST_CALLS:
+            self._backward.calls.append(call)
+        call.rule.calls[user_site(call.stack)] = call
+        return call
+
+    def _describe_outputs(self, call: RuleCall, args: tuple[Any, ...], result: Any, first_node: int) -> None:
+        values, site = self._values, user_site(call.stack)
+        parents = [*filter(None, call.inputs), *call.hidden, *call.captured]
+        outputs = [unbatched(output) for output in Operands((result,)).tensors]
+        if call.rule.is_rule and not all(isinstance(arg, Tensor | float | int | None) for arg in args):
+            # A structure's tensors are found through the graph.
+            parents += [
+                parent for output in outputs if (value := values.of(output)) for parent in value.parents
+            ]
+        unknown = any(isinstance(arg, Tensor) and not value for arg, value in zip(args, call.inputs))
+        made: dict[tuple[bool, bool], Value] = {}
+        for output in outputs:
+            tracked = output.requires_grad and output.grad_fn is not None
+            floating = output.is_floating_point() or output.is_complex()
+            value = made.get((tracked, floating))
+            if value is None:
+                value = made[tracked, floating] = values.new(call.rule.name, site, tuple(parents), tracked)
+                value.call, value.stack, value.grad_off = call, call.stack, call.grad_off
+                value.floating, value.scalar = floating, not output.is_nested and output.numel() == 1
+                value.foreign = "data" if unknown else Operands(args).foreign
+                call.outputs.append(value)
+                if tracked and len([each for each in made.values() if each.tracked]) == 1:
+                    values.made_nodes(value, first_node, next_node_number())
+                    readings = self._meter.sizes([output, *(arg for arg in args if isinstance(arg, Tensor))])
+                    value.reading, value.operand_readings = readings[0], tuple(readings[1:])
+            values.assign(output, value)
+
+    def derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        """A plain Function's backward."""
+        sampled = self._replay.derivative(self._rules.of(cls), node, given) if self._replay else None
+        return _both(sampled, self._watch_derivative(cls, node, given))
+
+    def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        if replaying.depth or is_recording_program():
+            return None
+        rule = self._rules.of(cls)
+        cotangents = [each for each in given if isinstance(each, Tensor)]
+        versions = [version(each) for each in cotangents]
+        check = self._backward.running[-1] if self._backward.running else None
+        builds_graph = torch.is_grad_enabled()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            changed = versions != [version(each) for each in cotangents]
+            if error is not None or not (changed or check or builds_graph):
+                return
+            rule.mutated_cotangent |= changed and not is_compiled_function(cls)
+            results = result if isinstance(result, tuple) else (result,)
+            if builds_graph:
+                rule.built_graph = True
+                returned = [each for each in results if isinstance(each, Tensor)]
+                if returned and any(each.requires_grad for each in cotangents):
+                    rule.backward_left_graph |= not any(each.requires_grad for each in returned)
+            if check is not None:
+                check.rules.add(rule)
+            # The nodes of a pass inside this one are gone by the time this one ends.
+            if check is not None and check.graph is not None and node in check.graph.numbers:
+                check.returned.append((node, rule, [_summary(each) for each in results]))
+
+        return finish
+
+    def _note_nested_jvp(self, cls: type, args: tuple[Any, ...]) -> None:
+        forward = {level for level, kind in active_transforms().items() if kind == "Jvp"}
+        if len(forward) > 1:
+            levels = {level for arg in args if isinstance(arg, Tensor) for level in transform_levels(arg)}
+            rule = self._rules.of(cls)
+            if len(levels & forward) > 1 and not rule.nested_jvp:
+                rule.nested_jvp = current_stack()
+
+    def _note_dropped(self, rule: RuleFacts, site: Site | None) -> None:
+        epoch = self._run.backward_passes
+        if not rule.is_rule and len(rule.dropped) < _MOST_CALLS:
+            exported = Dropping("export", site, self.exporting[-1], epoch) if self.exporting else None
+            rule.dropped.append(exported or Dropping("fx", site, _outermost_caller(), epoch))
+
+    def fetched(self, cls: type, caller: FrameType) -> None:
+        """`cls.forward` was read."""
+        if (
+            whose_file(caller.f_code.co_filename) == "user"
+            and not self._values.here.applying
+            and not in_backward()
+        ):
+            rule, site = self._rules.of(cls), site_of(caller)
+            if site not in rule.fetched and torch.is_grad_enabled() and not replaying.depth:
+                rule.fetched.append(site)
+
+    def function_traced(self, cls: type, stack: TracedStack) -> Ending:
+        rule, site = self._rules.of(cls), _traced_site(stack)
+        under_grad = "Grad" in active_transforms().values()
+
+        def finish(kept_backward: Any, error: BaseException | None) -> None:
+            if error is not None:
+                if dynamo_taps.is_graph_break(error):
+                    rule.graph_break = rule.graph_break or (site, str(error).strip().partition("\n")[0])
+            elif self.exporting:
+                self._note_dropped(rule, site)
+            elif under_grad and not kept_backward:
+                caller = nearest_user_site(sys._getframe(1))
+                rule.dropped.append(Dropping("compile", site, caller, self._run.backward_passes))
+            else:
+                self.traced(rule, stack)
+
+        return finish
+
+    def traced(self, rule: RuleFacts, stack: TracedStack) -> None:
+        compilations = dynamo_taps.compilation_number() + 1
+        if compilations >= _MANY_COMPILATIONS and stack:
+            rule.retraced = _traced_site(stack), compilations, stack[-1][0]
+            rule.recompile_reasons = dynamo_taps.recompile_reasons(stack[-1][0])
+
+    def code_traced(self, code: CodeType, stack: TracedStack) -> None:
+        if active_transforms():
+            self._run.differentiated_otherwise = True
+        if (
+            code.co_name == "forward"
+            and torch.is_grad_enabled()
+            and whose_file(stack[0][0].co_filename) == "user"
+        ):
+            rule = self._rules.with_forward(code)
+            if rule is not None:
+                rule.inlined = _traced_site(stack)
+
+
+def is_fx_call(args: tuple[Any, ...]) -> bool:
+    for arg in args:  # noqa: SIM110 (this runs on every call, and a generator would double its cost)
+        if isinstance(arg, Proxy):
+            return True
+    return False
+
+
+def _both(first: Ending | None, second: Ending | None) -> Ending | None:
+    if first is None or second is None:
+        return first or second
+
+    def finish(result: Any, error: BaseException | None) -> None:
+        second(result, error)
+        first(result, error)
+
+    return finish
+
+
+def _fields(arg: Any) -> Any:
+    """A dataclass or namespace hides its tensors as a dict does."""
+    if dataclasses.is_dataclass(type(arg)):
+        return [getattr(arg, field.name, None) for field in dataclasses.fields(arg)]
+    return vars(arg) if isinstance(arg, SimpleNamespace) else arg
+
+
+def _summary(result: Any) -> object:
+    """The dtype of a returned gradient, or `None`."""
+    return result.dtype if isinstance(result, Tensor) else None if result is None else "other"
+
+
+def _traced_site(stack: TracedStack) -> Site | None:
+    return next((site_at(code, line) for code, line in stack if whose_file(code.co_filename) == "user"), None)
+
+
+def _outermost_caller() -> Site | None:
+    """The user's line that started the tracing, outside the code being traced."""
+    stack = current_stack()
+    start = max(
+        (
+            index
+            for index, site in enumerate(stack)
+            if "fx" in site.code.co_filename and site.whose == "torch"
+        ),
+        default=0,
+    )
+    return user_site(stack[start:])

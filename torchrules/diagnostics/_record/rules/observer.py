@@ -1,0 +1,65 @@
+"""Hears from `Rule`s what the taps hear from plain Functions."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torchrules import _events
+from torchrules._torch import dynamo_taps
+from torchrules._torch.autograd_graph import in_backward
+from torchrules._torch.frames import never_compile
+from torchrules._torch.probes import is_recording_program, unobserved
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.rules.calls import RuleCalls
+from torchrules.diagnostics._record.sites import nearest_user_site, user_frame
+from torchrules.diagnostics._record.taps import switchboard
+from torchrules.diagnostics._record.taps.listener import Ending, Listener
+
+
+class RuleObserver(_events.Observer):
+    """A `Rule` is one op to the recorder: it guards its own inside."""
+
+    def __init__(self, listener: Listener, rules: RuleBook, calls: RuleCalls) -> None:
+        self.surrounds = True
+        self._listener = listener
+        self._rules = rules
+        self._calls = calls
+
+    def call(self, rule: type, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ending = self._contained(self._begin, rule, args, kwargs)
+        if ending is None:
+            return run()
+        try:
+            result = run()
+        except BaseException as error:
+            self._contained(ending, None, error)
+            raise
+        self._contained(ending, result, None)
+        return result
+
+    def _begin(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
+        if switchboard.in_compiled_call() and not is_recording_program() and not in_backward():
+            facts = self._rules.of(rule)
+            if not (
+                facts.graph_break or facts.retraced or dynamo_taps.is_disabled(user_frame(sys._getframe()))
+            ):
+                facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
+        return self._calls.apply(rule, args, kwargs, transformed=False)
+
+    def traced(self, rule: type) -> None:
+        self._contained(self._note_traced, rule)
+
+    def _note_traced(self, rule: type) -> None:
+        self._calls.traced(self._rules.of(rule), dynamo_taps.traced_stack(dynamo_taps.current_translator()))
+
+    def _contained(self, action: Callable[..., Any], *args: Any) -> Any:
+        try:
+            with unobserved():
+                return action(*args)
+        except Exception as error:
+            self._listener.failed(error)
+            return None
+
+
+never_compile(RuleObserver.call)
+never_compile(RuleObserver._contained, nor_callees=True)

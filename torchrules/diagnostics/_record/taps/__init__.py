@@ -1,0 +1,1 @@
+"""The patches on torch, and the listeners that they tell."""

@@ -1,0 +1,165 @@
+"""What torch is heard doing, and who hears it."""
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from torchrules._events import Mode
+from torchrules._torch.frames import never_compile
+from torchrules._torch.probes import unobserved
+
+#: Called when the thing that began is over, with its result or else its exception.
+Ending = Callable[[Any, BaseException | None], None]
+#: The code and line that Dynamo is tracing, innermost first.
+TracedStack = list[tuple[CodeType, int]]
+
+
+class Listener:
+    """Override what you need. Any thread may call these, and each may return an `Ending`."""
+
+    #: Whether it wants more than the runs of `autograd.Function`s.
+    follows_training = False
+    #: Whether it wants every op and module call just now.
+    tracing = False
+
+    def failed(self, error: Exception) -> None:
+        """One of the methods below raised. The script never sees that."""
+        raise error
+
+    def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
+        """`function.apply(*args)`, directly or under `torch.func`."""
+        return None
+
+    def function_unseen(self, function: type) -> None:
+        """`function` was applied through an alias that no tap can reach, so its arguments are not known."""
+
+    def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        """A Function's `backward` or `jvp`, given cotangents or tangents."""
+        return None
+
+    def function_traced(self, function: type, stack: TracedStack) -> Ending | None:
+        """Dynamo traces `function.apply`. The result says whether the backward was kept."""
+        return None
+
+    def code_traced(self, code: CodeType, stack: TracedStack) -> None:
+        """Dynamo traces a call, outside any `Function.apply`."""
+
+    def compiled(self) -> Ending | None:
+        """A compiled function is called."""
+        return None
+
+    def exported(self) -> Ending | None:
+        return None
+
+    def backward(
+        self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool
+    ) -> Ending | None:
+        """`backward`, which accumulates, or `autograd.grad`, which returns gradients."""
+        return None
+
+    def backward_finished(self) -> None:
+        """The one method whose exceptions reach the script."""
+
+    def op(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> Any:
+        """An op is about to run. Unlike an `Ending`, what this returns is called with the result alone."""
+
+    def module(self, module: torch.nn.Module, args: tuple[Any, ...], fused: bool) -> Ending | None:
+        """A module is called; if `fused`, it may take a fast path, and its ops are not reported."""
+        return None
+
+    def wrapped(self, source: Any, tensor: torch.Tensor) -> None:
+        """`nn.Parameter(source)` or `Variable(source)` made `tensor`."""
+
+    def swapping(self, first: torch.Tensor, second: torch.Tensor) -> Ending | None:
+        """`swap_tensors`, which refuses tensors that have weak references."""
+        return None
+
+    def forward_fetched(self, owner: type, caller: FrameType) -> None:
+        """Code read `owner.forward`."""
+
+    def grad_mode_off(self, caller: FrameType) -> None: ...
+
+    def inference_mode_on(self, caller: FrameType) -> None: ...
+
+    def forward_mode(self) -> None: ...
+
+    def optimizer_extended(self, optimizer: torch.optim.Optimizer) -> None: ...
+
+    def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> Ending | None:
+        """The ending is given the optimizer, and is not called if the step raises."""
+        return None
+
+    def zero_grad(self, owner: torch.optim.Optimizer | torch.nn.Module) -> Ending | None:
+        return None
+
+    def scaler_step(self, optimizer: torch.optim.Optimizer | None) -> None:
+        """A `GradScaler` scales a loss, or is asked to step an optimizer."""
+
+
+#: Replaced, never mutated, so that other threads can iterate over it.
+listeners: tuple[Listener, ...] = ()
+after_backward: list[Callable[[], None]] = []
+#: For each event, the listeners that override it, with their methods.
+_handlers: dict[str, list[tuple[Listener, Callable[..., Any]]]] = {}
+
+
+def publish(current: tuple[Listener, ...]) -> None:
+    global listeners, after_backward, _handlers
+    listeners = current
+    _handlers = {event: _handlers_of(event) for event, member in vars(Listener).items() if callable(member)}
+    after_backward = [handler for _, handler in _handlers["backward_finished"]]
+
+
+def _handlers_of(event: str) -> list[tuple[Listener, Callable[..., Any]]]:
+    default = getattr(Listener, event)
+    return [(each, getattr(each, event)) for each in listeners if getattr(type(each), event) is not default]
+
+
+def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:
+    endings = []
+    with unobserved():
+        for listener, handler in _handlers.get(event, ()):
+            try:
+                ending = handler(*details)
+            except Exception as error:
+                listener.failed(error)
+            else:
+                if ending is not None:
+                    endings.append((listener, ending))
+    return endings
+
+
+def end(endings: list[tuple[Listener, Ending]], result: Any, error: BaseException | None) -> None:
+    with unobserved():
+        for listener, ending in reversed(endings):
+            try:
+                ending(result, error)
+            except Exception as fault:
+                listener.failed(fault)
+
+
+def around(
+    endings: list[tuple[Listener, Ending]], run: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    try:
+        result = run(*args, **kwargs)
+    except BaseException as error:
+        end(endings, None, error)
+        raise
+    if endings:
+        end(endings, result, None)
+    return result
+
+
+never_compile(begin, nor_callees=True)
+never_compile(end, nor_callees=True)
+never_compile(around)
+if sys.platform != "win32":
+    # A forked child, such as a data loader's worker, is not the run that they were recording.
+    os.register_at_fork(after_in_child=lambda: publish(()))

@@ -1,0 +1,234 @@
+"""Taps on the rest of training: backward passes, optimizers, grad modes, parameters and modules."""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from torchrules._rule.base import Rule
+from torchrules._torch import tap_points
+from torchrules._torch.frames import never_compile
+from torchrules.diagnostics._record.taps import listener
+from torchrules.diagnostics._record.taps.listener import around, begin, end
+from torchrules.diagnostics._record.taps.patching import Patch
+
+Pause = Callable[[], AbstractContextManager[None]]
+
+#: In evaluation these take a fast path with other numerics, unless a function mode is active.
+FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
+
+
+def engine_patch() -> Patch:
+    def wrap(original: Any) -> Any:
+        @never_compile
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
+            inputs = args[3] if len(args) > 3 else kwargs.get("inputs", ())
+            endings = begin("backward", roots, inputs, kwargs.get("accumulate_grad", False), create_graph)
+            result = around(endings, original, roots, *args, **kwargs)
+            for finished in listener.after_backward:
+                finished()
+            return result
+
+        return run_backward
+
+    return Patch(tap_points.ENGINE, wrap)
+
+
+def _before(point: tuple[Any, str], announce: Callable[..., Any]) -> Patch:
+    """Call `announce` with the same arguments first; it may return what `begin` did."""
+
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            endings = announce(*args, **kwargs)
+            return around(endings, original, *args, **kwargs) if endings else original(*args, **kwargs)
+
+        return never_compile(tapped)
+
+    never_compile(announce, nor_callees=True)
+    return Patch(point, wrap)
+
+
+def _tap_grad_mode(original: Any) -> Any:
+    @never_compile
+    def set_mode(self: Any, mode: bool) -> None:
+        # Optimizers turn it off for every step, and always restore it.
+        if not mode and (caller := sys._getframe(1)).f_code.co_filename != _OPTIMIZER_FILE:
+            begin("grad_mode_off", caller)
+        original(self, mode)
+
+    return set_mode
+
+
+def _tap_zero_grad(original: Any) -> Any:
+    @functools.wraps(original)
+    def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
+        endings = begin("zero_grad", self)
+        return (
+            around(endings, original, self, *args, **kwargs) if endings else original(self, *args, **kwargs)
+        )
+
+    return never_compile(zero_grad)
+
+
+def _inference_mode_entered(context: Any) -> None:
+    if context.mode:
+        begin("inference_mode_on", sys._getframe(2))
+
+
+def _func_grad(outputs: Any, inputs: Any, *_: Any, **__: Any) -> None:
+    if not any(output.requires_grad for output in outputs):
+        end(begin("backward", outputs, inputs, False, False), [None] * len(inputs), None)
+
+
+def _scaler_used(scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+    if scaler.is_enabled():
+        begin("scaler_step", optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
+
+
+def _tap_add_param_group(original: Any) -> Any:
+    @functools.wraps(original)
+    def add_param_group(self: Any, param_group: Any) -> None:
+        original(self, param_group)
+        begin("optimizer_extended", self)
+
+    return add_param_group
+
+
+def _tap_parameter(original: Any) -> Any:
+    def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
+        parameter = original.__func__(cls, data, requires_grad)
+        begin("wrapped", data, parameter)
+        return parameter
+
+    return staticmethod(new)
+
+
+def _tap_variable(_: None) -> Any:
+    def call(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        variable = type.__call__(cls, *args, **kwargs)
+        begin("wrapped", args[0] if args else None, variable)
+        return variable
+
+    return call
+
+
+class StepHooks:
+    """Torch's global optimizer hooks, with the interface of a `Patch`."""
+
+    def __init__(self) -> None:
+        self._handles: list[Any] = []
+
+    def apply(self) -> None:
+        if not self._handles:
+            self._handles = [
+                register_optimizer_step_pre_hook(_before_step),
+                register_optimizer_step_post_hook(_after_step),
+            ]
+
+    def undo(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+
+class _Steps(threading.local):
+    def __init__(self) -> None:
+        #: By optimizer, since one may step another inside its own step.
+        self.endings: dict[int, Any] = {}
+
+
+_steps = _Steps()
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    endings = begin("step", optimizer, callable(args[1] if len(args) > 1 else kwargs.get("closure")))
+    if endings:
+        _steps.endings[id(optimizer)] = endings
+
+
+def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _steps.endings:
+        end(_steps.endings.pop(id(optimizer), []), optimizer, None)
+
+
+def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        run = super(cls, self).__call__  # type: ignore[arg-type]
+        if self.training or (torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())):
+            return run(*args, **kwargs)
+        endings = begin("module", self, (*args, *kwargs.values()), True)
+        with pause_ops():
+            return around(endings, run, *args, **kwargs)
+
+    return Patch((cls, "__call__"), lambda _: call)
+
+
+def _tap_export(hide: Pause) -> Callable[[Any], Any]:
+    def wrap(original: Any) -> Any:
+        @functools.wraps(original)
+        def export(*args: Any, **kwargs: Any) -> Any:
+            endings = begin("exported")
+            with hide():
+                return around(endings, original, *args, **kwargs)
+
+        return export
+
+    return wrap
+
+
+def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | StepHooks]:
+    """Cheap enough to stay for the whole run, but Dynamo would trace them."""
+    optimizer = torch.optim.Optimizer
+    return [
+        StepHooks(),
+        Patch((optimizer, "add_param_group"), _tap_add_param_group),
+        Patch((optimizer, "zero_grad"), _tap_zero_grad),
+        Patch((nn.Module, "zero_grad"), _tap_zero_grad),
+        _before((torch.amp.GradScaler, "scale"), _scaler_used),
+        _before((torch.amp.GradScaler, "step"), _scaler_used),
+        Patch((torch.set_grad_enabled, "__init__"), _tap_grad_mode),
+        _before((torch.inference_mode, "__enter__"), _inference_mode_entered),
+        _before((torch.autograd.forward_ad, "enter_dual_level"), lambda: begin("forward_mode")),
+        _before((torch.utils, "swap_tensors"), lambda t1, t2: begin("swapping", t1, t2)),
+        _before(tap_points.FUNC_GRAD, _func_grad),
+        Patch((nn.Parameter, "__new__"), _tap_parameter),
+        Patch((type(torch.autograd.Variable), "__call__"), _tap_variable),
+        Patch((torch.export, "export"), _tap_export(hide)),
+        *(_fused_patch(cls, pause_ops) for cls in FUSED_MODULES),
+    ]
+
+
+def _tap_module(original: Any) -> Any:
+    @functools.wraps(original)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(begin("module", self, args, False), original, self, *args, **kwargs)
+
+    return never_compile(call)
+
+
+def _tap_class_attributes(_: None) -> Any:
+    def getattribute(cls: type, name: str) -> Any:
+        if name == "forward":
+            begin("forward_fetched", cls, sys._getframe(1))
+        return type.__getattribute__(cls, name)
+
+    return never_compile(getattribute)
+
+
+def tracing_patches() -> list[Patch]:
+    """Too dear to stay while only watching."""
+    return [
+        Patch((nn.Module, "__call__"), _tap_module),
+        *(
+            Patch((type(base), "__getattribute__"), _tap_class_attributes)
+            for base in (torch.autograd.Function, Rule)
+        ),
+    ]

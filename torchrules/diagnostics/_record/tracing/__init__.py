@@ -1,0 +1,1 @@
+"""While every op is heard: the value that each makes, and what that came from."""

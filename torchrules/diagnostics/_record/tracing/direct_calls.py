@@ -1,0 +1,50 @@
+"""Notices a `forward` that was called as a plain function, by whatever alias, from the frames of its ops."""
+
+from types import FrameType
+
+import torch
+
+from torchrules._torch.tap_points import MODULE_CALLERS, forward_hooks
+from torchrules.diagnostics._record.facts import Bypass
+from torchrules.diagnostics._record.inventory.modules import Modules
+from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.sites import nearest_user_site, stack_from, variables_of, whose_file
+
+
+class DirectCalls:
+    def __init__(self, rules: RuleBook, modules: Modules) -> None:
+        self._rules = rules
+        self._modules = modules
+
+    def inspect(self, frame: FrameType | None, first_user_frame: FrameType | None) -> Bypass | None:
+        """Look outwards as far as the user's code goes on without a break."""
+        in_user_code = False
+        while frame is not None and first_user_frame is not None:
+            code, caller = frame.f_code, frame.f_back
+            in_user_code = in_user_code or frame is first_user_frame
+            if (
+                code.co_name == "forward"
+                and caller is not None
+                and caller.f_code.co_name not in MODULE_CALLERS
+            ):
+                if whose_file(caller.f_code.co_filename) == "ours" and caller.f_code.co_name != "around":
+                    return None
+                rule = self._rules.with_forward(code)
+                if rule is not None:
+                    return Bypass(rule, stack_from(caller))
+                self._note_module(frame, caller)
+            elif in_user_code and whose_file(code.co_filename) != "user":
+                break
+            frame = caller
+        return None
+
+    def _note_module(self, frame: FrameType, caller: FrameType) -> None:
+        if not frame.f_code.co_argcount or "super" in caller.f_code.co_names:
+            return
+        with variables_of(frame) as variables:
+            module = variables.get(frame.f_code.co_varnames[0])
+        if isinstance(module, torch.nn.Module):
+            facts = self._modules.of(module)
+            if forward_hooks(module):
+                facts.direct_call = nearest_user_site(caller)
+            self._modules.ran_directly(module)

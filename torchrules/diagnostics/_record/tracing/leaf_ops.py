@@ -1,0 +1,111 @@
+"""The ops that make a leaf, or touch its gradient instead of its values."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules.diagnostics._record.facts import Clearing, Run
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory.naming import name_in_frame
+from torchrules.diagnostics._record.sites import (
+    current_stack,
+    nearest_user_site,
+    site_of,
+    stack_from,
+    whose_file,
+)
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+Finish = Callable[[Any], None]
+
+
+class LeafOps:
+    def __init__(self, run: Run, leaves: Leaves, values: Provenance) -> None:
+        self._run = run
+        self._leaves = leaves
+        self._values = values
+        self.handlers: dict[str, Callable[..., Finish | None]] = {
+            "grad": self._read_grad,
+            "grad=": self._set_grad,
+            "register_hook": self._register_hook,
+            "requires_grad_": self._set_requires_grad,
+            "requires_grad=": self._set_requires_grad,
+        }
+
+    def wrapped(self, source: Any, tensor: Tensor, *, traced: bool) -> None:
+        """`nn.Parameter(source)` or `Variable(source)` made `tensor`."""
+        values, is_parameter = self._values, isinstance(tensor, torch.nn.Parameter)
+        parent = values.of(source) if traced and isinstance(source, Tensor) else None
+        parents, site = () if parent is None else (parent,), nearest_user_site(sys._getframe())
+        op, stack = "Parameter" if is_parameter else "Variable", current_stack()
+        if is_parameter or tensor.requires_grad:
+            leaf = self._leaves.of(tensor, stack)
+            leaf.born_in = values.here.module
+            leaf.loaded = any(
+                each.code.co_name in ("deepcopy", "load") and each.whose != "user" for each in stack
+            )
+            if traced:
+                values.new_leaf(tensor, op, site, parents, stack).foreign = None if parents else "data"
+        elif parents:
+            value = values.new(op, site, parents, False)
+            value.stack = stack
+            values.assign(tensor, value)
+
+    def _read_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        tensor = args[0]
+        if whose_file(caller.f_code.co_filename) != "user" or not tensor.requires_grad:
+            return None
+        source = self._values.of(tensor)
+        if source is None:
+            return None
+
+        def finish(gradient: Tensor | None) -> None:
+            leaf, site = source.leaf, site_of(caller)
+            if not tensor.is_leaf:
+                if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
+                    self._run.non_leaf_reads.setdefault(site, (source, name_in_frame(tensor, caller)))
+            elif leaf is not None and gradient is None:
+                self._leaves.enlist(leaf).grad_was_missing |= self._run.backward_passes > 0
+            elif leaf is not None and gradient is not None:
+                leaf.grad_read = True
+                if not gradient.requires_grad:
+                    value = self._values.new("grad", site, (), False)
+                    value.gradient_of, value.live, value.stack = leaf, True, stack_from(caller)
+                    self._values.assign(gradient, value)
+
+        return finish
+
+    def _set_grad(self, args: tuple[Any, ...], caller: FrameType) -> None:
+        leaf = self._leaves.table.get(args[0])
+        if leaf is not None and (len(args) < 2 or args[1] is None):
+            by_hand = whose_file(caller.f_code.co_filename) == "user"
+            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes, by_hand)
+
+    def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
+        value = self._values.of(args[0])
+        if value is not None:
+            value.hook = nearest_user_site(caller)
+            if value.leaf is not None:
+                value.leaf.hook = value.hook
+
+    def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        tensor = args[0]
+        if tensor.requires_grad:
+            if len(args) > 1 and not args[1] and (leaf := self._leaves.table.get(tensor)):
+                leaf.frozen_at = nearest_user_site(caller)
+            return None
+        before = self._values.known(tensor)
+
+        def finish(_: Any) -> None:
+            if tensor.requires_grad:
+                parents = () if before is None else before.parents if before.leaf else (before,)
+                value = self._values.new_leaf(
+                    tensor, "requires_grad_", nearest_user_site(caller), parents, stack_from(caller)
+                )
+                value.foreign = "data" if before is None else None
+
+        return finish

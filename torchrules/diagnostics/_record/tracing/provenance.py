@@ -1,0 +1,179 @@
+"""The value that each live tensor holds, and the value that made each graph node."""
+
+import bisect
+import threading
+from typing import Any
+
+import torch
+
+from torchrules._torch.autograd_graph import leaf_of, node_number
+from torchrules._torch.eager import view_base
+from torchrules._torch.probes import unbatched
+from torchrules.diagnostics._record.facts import (
+    GradSwitch,
+    Leaf,
+    ModuleFacts,
+    RuleCall,
+    Run,
+    Site,
+    Stack,
+    Value,
+)
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: Nodes that Python has touched are freed by recursion, which overflows the stack in a deep enough graph.
+MOST_UNSEEN_NODES = 5_000
+
+
+class ThreadContext(threading.local):
+    """Where this thread is."""
+
+    module: ModuleFacts | None = None
+    #: The Function whose `forward` is running.
+    call: RuleCall | None = None
+    #: How many `apply`s are running, traced or not.
+    applying = 0
+    #: An optimizer is stepping, and its ops are not traced.
+    stepping = False
+    grad_off: GradSwitch | None = None
+
+    def __init__(self) -> None:
+        #: Nodes are numbered by thread, so each op made one range of this thread's numbers.
+        self.timeline: tuple[list[int], list[tuple[int, Value]]] = ([], [])
+        self.generation = 0
+
+
+class Provenance:
+    def __init__(self, run: Run, leaves: Leaves) -> None:
+        self.here = ThreadContext()
+        #: Values made since the last backward pass.
+        self.made = 0
+        self._run = run
+        self._leaves = leaves
+        self._values: WeakTable[Value] = WeakTable()
+        #: For `.data` and `.detach()`, the leaf that shares the memory.
+        self._aliases: WeakTable[Value] = WeakTable()
+        #: How often all histories have been dropped.
+        self.generation = 0
+        self._unseen_nodes = 0
+
+    def new(self, op: str, site: Site | None, parents: tuple[Value, ...], tracked: bool) -> Value:
+        live = tracked
+        for parent in parents:
+            parent.used = True
+            live = live or parent.live
+        self.made += 1
+        serial, epoch = next(self._leaves.clock), self._run.backward_passes
+        return Value(op, site, parents, tracked, live, serial, epoch, self.here.module)
+
+    def new_leaf(
+        self, tensor: torch.Tensor, op: str, site: Site | None, parents: tuple[Value, ...], stack: Stack
+    ) -> Value:
+        value = self.new(op, site, parents, tensor.requires_grad)
+        value.leaf = self._leaves.of(tensor, stack)
+        value.stack, value.hook = stack, value.leaf.hook
+        value.scalar = value.leaf.shape in ((), (1,))
+        self._values.set(tensor, value)
+        return value
+
+    def known(self, tensor: torch.Tensor) -> Value | None:
+        return self._values.get(unbatched(tensor))
+
+    def of(self, tensor: torch.Tensor) -> Value | None:
+        """`None` for plain data. What was made unseen is described from its autograd graph."""
+        value = self._values.get(tensor)
+        if value is None:
+            tensor = unbatched(tensor)
+            value = self._values.get(tensor)
+        if not tensor.requires_grad:
+            return None if value is not None and value.tracked and not value.parents else value
+        if value is not None and (value.tracked or value.grad_off or value.call):
+            return value
+        if tensor.is_leaf:
+            parents = () if value is None else value.parents if value.leaf else (value,)
+            return self.new_leaf(
+                tensor, "requires_grad_" if parents else "leaf", value.site if value else None, parents, ()
+            )
+        value = self._behind(tensor.grad_fn)
+        self._values.set(tensor, value)
+        return value
+
+    def assign(self, tensor: torch.Tensor, value: Value) -> None:
+        self._values.set(unbatched(tensor), value)
+
+    def share(self, alias: torch.Tensor, source: torch.Tensor) -> None:
+        """Writing to `alias` will write to `source`."""
+        leaf = self.storage_leaf(source)
+        if leaf is not None:
+            self._aliases.set(alias, leaf)
+
+    def storage_leaf(self, tensor: torch.Tensor) -> Value | None:
+        """The leaf that owns this tensor's memory."""
+        for each in (tensor, view_base(tensor)):
+            if each is not None:
+                value = self._aliases.get(each) or self._values.get(each)
+                if value is not None and value.leaf is not None:
+                    return value
+        return None
+
+    def overwrite(self, leaf: Leaf, written: Value) -> None:
+        """From now on the leaf's tensor holds what was written."""
+        tensor = self._leaves.tensor_of(leaf)
+        if tensor is not None:
+            self.new_leaf(tensor, "overwrite", written.site, (written,), written.stack)
+
+    def made_nodes(self, value: Value, first: int, end: int) -> None:
+        if end > first:
+            starts, spans = self._timeline()
+            starts.append(first)
+            spans.append((end, value))
+
+    def maker(self, node: Any) -> Value | None:
+        starts, spans = self._timeline()
+        number = node_number(node)
+        position = bisect.bisect_right(starts, number) - 1
+        return spans[position][1] if position >= 0 and number < spans[position][0] else None
+
+    def _timeline(self) -> tuple[list[int], list[tuple[int, Value]]]:
+        here = self.here
+        if here.generation != self.generation:
+            here.timeline, here.generation = ([], []), self.generation
+        return here.timeline
+
+    def _behind(self, node: Any) -> Value:
+        maker = self.maker(node)
+        if maker is not None:
+            return maker
+        parents: dict[Value, None] = {}
+        nodes, seen = [node], {node}
+        for each in nodes:
+            self._unseen_nodes += 1
+            if self._unseen_nodes > MOST_UNSEEN_NODES:
+                break
+            for earlier, _ in each.next_functions:
+                if earlier is not None and earlier not in seen:
+                    seen.add(earlier)
+                    leaf = leaf_of(earlier)
+                    source = self.maker(earlier) if leaf is None else self.of(leaf)
+                    if source is not None:
+                        parents[source] = None
+                    elif leaf is None:
+                        nodes.append(earlier)
+        return self.new("unseen", None, tuple(parents), True)
+
+    def next_epoch(self) -> int:
+        """Returns how many values the last one made."""
+        made = self.made
+        self.made = self._unseen_nodes = 0
+        return made
+
+    def forget(self, tensor: torch.Tensor) -> None:
+        self._values.pop(tensor)
+        self._aliases.pop(tensor)
+
+    def clear(self) -> None:
+        self._values.clear()
+        self._aliases.clear()
+        self.generation += 1
+        self._timeline()

@@ -1,0 +1,118 @@
+"""Makes a `Value` for what an op returned."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._torch.autograd_graph import next_node_number
+from torchrules._torch.eager import view_base
+from torchrules._torch.probes import unbatched
+from torchrules.diagnostics._record import op_kinds as kinds
+from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Reading, Value
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.sites import nearest_user_site, site_of, stack_from, user_frame
+from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
+from torchrules.diagnostics._record.tracing.escapes import Escapes
+from torchrules.diagnostics._record.tracing.op import Op
+from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+_UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
+_MOST_THOROUGH_OPS = 50
+
+
+class Results:
+    def __init__(
+        self, values: Provenance, escapes: Escapes, meter: Meter, direct: DirectCalls, schedule: Schedule
+    ) -> None:
+        self._values = values
+        self._escapes = escapes
+        self._meter = meter
+        self._direct = direct
+        self._schedule = schedule
+
+    def measure_operands(self, op: Op) -> tuple[Reading, ...] | None:
+        """Call this first, since the op may overwrite them."""
+        tracked = torch.is_grad_enabled() and any(parent.tracked for parent in op.parents)
+        if not tracked and op.name not in kinds.RISKY:
+            return None
+        only_data = not self._measures(op)
+        readings, unmeasured = [], {}
+        for tensor, source in zip(op.operands.tensors, op.sources):
+            if source is not None and source.reading is not None:
+                readings.append(source.reading)
+            elif not (only_data and source is not None and source.tracked):
+                unmeasured[id(tensor)] = tensor
+        return (*readings, *self._meter.sizes(unmeasured.values())) if unmeasured else tuple(readings)
+
+    def record(self, op: Op, result: Any) -> None:
+        outputs = [result] if isinstance(result, Tensor) else Operands((result,)).tensors
+        made: dict[bool, Value | None] = {}
+        for output in outputs:
+            if id(output) in map(id, op.operands.tensors):
+                continue
+            inner = unbatched(output)
+            if inner.requires_grad and inner.is_leaf and view_base(inner) is None:
+                self._record_leaf(op, inner)
+                continue
+            tracked = inner.requires_grad and torch.is_grad_enabled()
+            value = made[tracked] = made.get(tracked) or self.describe(op, inner, tracked)
+            if value is not None:
+                self._values.assign(inner, value)
+                if op.name in kinds.ALIASES:
+                    self._values.share(inner, op.operands.tensors[0])
+
+    def describe(self, op: Op, output: Tensor, tracked: bool) -> Value | None:
+        """`None` for plain data."""
+        parents = op.parents
+        foreign: Foreign = None
+        if self._escapes.any():
+            foreign = "data" if len(parents) < len(op.sources) else op.operands.foreign
+        if not (parents or tracked or foreign or op.name in kinds.RISKY):
+            return None
+        frame = user_frame(op.caller)
+        value = self._values.new(op.name, site_of(frame) if frame else None, parents, tracked)
+        value.foreign = foreign
+        value.scalar = not output.is_nested and output.numel() == 1
+        value.floating = output.is_floating_point() or output.is_complex()
+        loses_history = not tracked and any(parent.tracked for parent in parents)
+        if loses_history or foreign:
+            value.stack = stack_from(op.caller)
+        if loses_history and not torch.is_grad_enabled():
+            value.grad_off = self._values.here.grad_off or _UNKNOWN_SWITCH
+        if value.live:
+            value.bypass = self._direct.inspect(op.caller, frame)
+        if tracked:
+            self._values.made_nodes(value, op.first_node, next_node_number())
+        _follow_gradient(value)
+        if op.readings is not None:
+            value.operand_readings = op.readings
+            if self._measures(op):
+                (value.reading,) = self._meter.sizes((output,))
+        return value
+
+    def _record_leaf(self, op: Op, tensor: Tensor) -> None:
+        site, stack = nearest_user_site(op.caller), stack_from(op.caller)
+        value = self._values.new_leaf(tensor, op.name, site, op.parents, stack)
+        value.foreign = "data" if op.operands.foreign else None
+
+    def _measures(self, op: Op) -> bool:
+        """Ops that cannot make a NaN from ordinary numbers are measured only early in a thorough pass."""
+        return op.name not in kinds.TAME or (
+            self._schedule.thorough and self._values.made < _MOST_THOROUGH_OPS
+        )
+
+
+def _follow_gradient(value: Value) -> None:
+    """Notice `leaf - step * leaf.grad`."""
+    for parent in value.parents:
+        if parent.gradient_of is not None:
+            value.gradient_of = parent.gradient_of
+            break
+    leaf = value.gradient_of
+    if leaf is not None and value.op in kinds.SUMS:
+        others = [other for other in value.parents if not other.gradient_of]
+        if any(each.leaf is leaf for other in others for each in (other, *other.parents)):
+            leaf.update, value.gradient_of = value.site, None

@@ -1,0 +1,107 @@
+"""Hears every op, and hands it to the part that follows its kind."""
+
+import os
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._torch.autograd_graph import custom_op_name, in_backward, next_node_number
+from torchrules._torch.eager import in_dual_level, view_base
+from torchrules._torch.probes import is_recording_program, unbatched
+from torchrules.diagnostics._record import op_kinds as kinds
+from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.sites import nearest_user_site, stack_from
+from torchrules.diagnostics._record.taps.counting import replaying
+from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
+from torchrules.diagnostics._record.tracing.escapes import Escapes
+from torchrules.diagnostics._record.tracing.leaf_ops import Finish, LeafOps
+from torchrules.diagnostics._record.tracing.op import Op
+from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.tracing.results import Results
+from torchrules.diagnostics._record.tracing.writes import Writes, target_of
+
+_OPTIMIZERS = os.path.dirname(torch.optim.__file__)
+
+
+class Tracer:
+    def __init__(
+        self,
+        run: Run,
+        leaves: Leaves,
+        values: Provenance,
+        meter: Meter,
+        direct: DirectCalls,
+        schedule: Schedule,
+    ) -> None:
+        self.escapes = Escapes(values)
+        self.leaf_ops = LeafOps(run, leaves, values)
+        self.results = Results(values, self.escapes, meter, direct, schedule)
+        self._writes = Writes(run, values, self.results)
+        self._run = run
+        self._values = values
+
+    def op(
+        self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
+    ) -> Finish | None:
+        is_optimizers = caller.f_code.co_filename.startswith(_OPTIMIZERS)
+        if is_optimizers or replaying.depth or in_backward() or is_recording_program():
+            return None
+        here = self._values.here
+        if name in self.leaf_ops.handlers:
+            return None if here.applying else self.leaf_ops.handlers[name](args, caller)
+        operands = Operands((*_whose_values_matter(name, args), *kwargs.values()))
+        if here.applying:
+            self._note_captured(operands.tensors, caller)
+            return None
+        if here.module is not None and name in kinds.DECISIONS:
+            here.module.branches = True
+        op = Op(name, operands, list(map(self._values.of, operands.tensors)), caller, next_node_number())
+        if name in kinds.ESCAPES:
+            self.escapes.add(name, op.sources[0] if op.sources else None, caller)
+            return None
+        op.readings, target = self.results.measure_operands(op), target_of(name, args, kwargs)
+
+        def finish(result: Any) -> None:
+            if in_dual_level():
+                self._check_tangent(func, op, result)
+            if target is None:
+                self.results.record(op, result)
+            else:
+                self._writes.record(op, target)
+
+        return finish
+
+    def _note_captured(self, tensors: list[Tensor], caller: FrameType) -> None:
+        call = self._values.here.call
+        if call is None:
+            return
+        for tensor in tensors:
+            # A view made in `forward` also says that it requires grad.
+            if tensor.requires_grad and (tensor.grad_fn is not None or view_base(tensor) is None):
+                value = self._values.known(tensor) or (self._values.of(tensor) if tensor.is_leaf else None)
+                if value and value not in (*call.captured, *call.inputs, *call.hidden):
+                    call.captured[value] = nearest_user_site(caller)
+
+    def _check_tangent(self, func: Any, op: Op, result: Any) -> None:
+        name = custom_op_name(func)
+        if name is None or name in self._run.lost_tangents:
+            return
+        outputs = [output for output in Operands((result,)).tensors if output.is_floating_point()]
+        if outputs and any(map(_has_tangent, op.operands.tensors)) and not any(map(_has_tangent, outputs)):
+            self._run.lost_tangents[name] = stack_from(op.caller)
+
+
+def _whose_values_matter(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if name in kinds.SHAPED_LIKE_FIRST:
+        return args[1:]
+    return args[:1] if name in kinds.SHAPED_LIKE_OTHERS else args
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(unbatched(tensor)).tangent is not None
