@@ -156,7 +156,7 @@ def compiled_rows(device):
 
         return trained(torch.compile(model, fullgraph=True), x)
 
-    rounds = interleaved({"rule": step_with(Softplus.apply), "plain torch ops": step_with(softplus)}, 5)
+    rounds = interleaved({"rule": step_with(Softplus.apply), "plain torch ops": step_with(softplus)}, 10)
     yield compare("training step of a compiled 4-layer MLP", rounds, "plain torch ops", 1.03)
 
 

@@ -22,7 +22,7 @@ from torchrules._rule.primitives.nodes import make_attach, make_facade
 from torchrules._rule.primitives.watching import here
 from torchrules._rule.reading.blame import without_library_frames
 from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.slots import Slot, take
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, take
 from torchrules._rule.record import Outcome
 from torchrules._torch import compiler, dynamo, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -149,9 +149,12 @@ class Runner:
     def recompile_on_edit(self, slots: Sequence[Slot]) -> None:
         """Guard the frame that Dynamo is tracing on this rule, and on all that it and its constants refer to."""
         rule: Any = self.definition.rule
+        roots = [rule, *(slot.rest for slot in slots if type(slot.rest) not in CONSTANT_TYPES)]
+        if not dynamo.is_first_in_graph(self) and len(roots) == 1:
+            return  # A model may apply one rule in every layer, and each guard costs time on every call.
 
         def snapshot() -> Callable[[], bool]:
-            taken = Snapshot([rule, *(slot.rest for slot in slots)])
+            taken = Snapshot(roots)
             return lambda: rule._runner is self and taken.unchanged()
 
         dynamo.recompile_unless(

@@ -45,6 +45,14 @@ def graph_being_built() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def is_first_in_graph(what: object) -> bool:
+    """Whether this was not asked before about `what`, for the graph that is being built."""
+    asked = vars(graph_being_built()).setdefault("torchrules_asked", set())
+    is_first = what not in asked
+    asked.add(what)
+    return is_first
+
+
 def graph_may_break() -> bool:
     return not graph_being_built().root_tx.one_graph
 
