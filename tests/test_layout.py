@@ -21,6 +21,8 @@ LAYERS = {
     "torchrules": "_errors _words _events _torch _structures _rule _interop diagnostics testing _cli __main__",
     "torchrules._rule": "markers module reading primitives record guards general generated keys compiled runner "
     "self_test base explain",
+    "torchrules.diagnostics": "_model _statuses _notebook _record _findings _settings _triage _plain_answers "
+    "_overview _session _report _block _magic _run",
     "torchrules.diagnostics._record": "facts weak_table op_kinds sites measuring schedule taps inventory tracing "
     "passes rules crash recorder",
 }

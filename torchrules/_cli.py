@@ -1,6 +1,7 @@
 """The `torchrules` command. Importing this module imports neither torch nor rich."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -80,10 +81,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
 def _explain(code: str | None) -> int:
     from torchrules.diagnostics._report.explanation import print_codes, print_explanation
 
-    if code is None:
-        print_codes()
-    else:
-        print_explanation(known_code(code, "explain"))
+    try:
+        if code is None:
+            print_codes()
+        else:
+            print_explanation(known_code(code, "explain"))
+        sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return ExitStatus.CLEAN
 
 

@@ -1,9 +1,12 @@
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
-from tests.cli.runner import BROKEN, CUT_CODE, CUT_LINE, HEALTHY, doctor, python, torchrules, write
+from tests.cli.runner import BROKEN, CUT_CODE, CUT_LINE, HEALTHY, ROOT, doctor, python, torchrules, write
 from torchrules._cli import main
 from torchrules.diagnostics._findings import CODES
 
@@ -43,6 +46,15 @@ def test_help_does_not_import_torch(arguments):
     result = python("-X", "importtime", "-m", "torchrules", *arguments)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.status == 0 and "torchrules._cli" in imported and "torch" not in imported
+
+
+def test_explain_into_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "torchrules", "explain", CUT_CODE]
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE, cwd=ROOT)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (0, b"")
 
 
 def test_explain_covers_every_code(capsys):

@@ -365,17 +365,6 @@ def test_memory_is_flat_over_a_long_run(trace_all, steps):
     assert sizes[1] - sizes[0] < 30_000
 
 
-def test_the_overview_draws_the_cut_and_what_it_strands():
-    report, _ = examine(lambda: train(between=lambda hidden: torch.from_numpy(hidden.detach().numpy())))
-    labels = {node.id: node.label for node in report.graph.nodes}
-    edges = {(labels[edge.source], labels[edge.target], edge.cut is not None) for edge in report.graph.edges}
-    assert edges == {("encoder", "head", True), ("head", "loss", False)}
-    assert [node.label for node in report.graph.nodes if node.stranded] == ["encoder"]
-    sizes = {each.layer: each.sizes for each in report.gradients}
-    assert sizes["encoder"] == [None] * 4
-    assert all(size > 0 for size in sizes["head"])
-
-
 def test_gradcheck_is_not_taken_for_training():
     x = torch.tensor([-1.0, 2.0], dtype=torch.float64, requires_grad=True)
     report, _ = examine(lambda: torch.autograd.gradcheck(lambda y: Double.apply(y).relu().floor(), x + 0.3))

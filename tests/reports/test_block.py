@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 import torchrules
 from tests.cli.runner import CUT_CODE
@@ -48,3 +49,17 @@ def test_script_exit_is_the_status_python_would_give(ending, status):
     with pytest.raises(type(ending)), torchrules.doctor() as report:
         raise ending
     assert report.script_exit == status
+
+
+@pytest.mark.parametrize(
+    ("clears", "severity"), [("nothing", "note"), ("model", "note"), ("optimizer", "error")]
+)
+def test_an_optimizer_may_step_after_the_block_unless_its_gradients_are_thrown_away(clears, severity):
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with torchrules.doctor() as report:
+        for _ in range(4):
+            if clears != "nothing":
+                (model if clears == "model" else optimizer).zero_grad()
+            model(torch.randn(4)).square().sum().backward()
+    assert [(each.code, each.severity) for each in report.findings] == [("optimizer-idle", severity)]

@@ -6,6 +6,8 @@ import torch
 
 from torchrules._torch.replays import backward_pass
 
+#: The module of the Functions that `torch.func` wraps a written one in.
+FUNC_WRAPPERS = "torch._functorch.autograd_function"
 #: The number that this thread's next graph node will get.
 next_node_number = torch._C._autograd._get_sequence_nr
 
@@ -32,7 +34,7 @@ def function_of(node: Any) -> type | None:
 
 
 def written_function(function: Any) -> type:
-    while function.__module__ == "torch._functorch.autograd_function":
+    while function.__module__ == FUNC_WRAPPERS:
         captured = function.backward.__code__.co_freevars
         if "autograd_function" not in captured:
             break

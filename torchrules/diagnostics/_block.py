@@ -53,7 +53,7 @@ def doctor(
         verify=saved.verify if verify is None else verify,
         trace=trace or saved.trace,
     )
-    session = Session(verify=settings.verify, trace_all=settings.traces_all)
+    session = Session(verify=settings.verify, trace_all=settings.traces_all, is_excerpt=True)
     report = Report()
 
     def fill(error: BaseException | None) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import inspect
 import shlex
 import sys
 import traceback
@@ -16,11 +17,12 @@ from torchrules.diagnostics._settings import TRACES, UsageError, codes_in_option
 def load_ipython_extension(shell: Any) -> None:
     def magic(line: str, cell: str) -> Any:
         """Run the cell under the doctor: %%doctor [--verify] [--trace all] [--ignore CODE]"""
+        __tracebackhide__ = True
         try:
             options = _parse(line)
+            statements, last_expression = _compile_cell(shell, cell)
         except (UsageError, argparse.ArgumentError) as error:
             raise sys.modules["IPython.core.error"].UsageError(str(error)) from None
-        statements, last_expression = _compile_cell(shell, cell)
         with doctor(**options):
             exec(statements, shell.user_global_ns, shell.user_ns)
             return last_expression and eval(last_expression, shell.user_global_ns, shell.user_ns)
@@ -45,10 +47,19 @@ def _compile_cell(shell: Any, cell: str) -> tuple[CodeType, CodeType | None]:
     source = "\n" * (1 + _leading_blanks(cell)) + shell.transform_cell(cell)
     file = shell.compile.cache(source, _cell_number())
     body = ast.parse(source, file).body
+    if compile(source, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT).co_flags & inspect.CO_COROUTINE:
+        raise UsageError(
+            "%%doctor cannot await. Put the cell's code under `with torchrules.doctor():` instead."
+        )
     expression = None
-    if body and isinstance(last := body[-1], ast.Expr):
+    if body and isinstance(last := body[-1], ast.Expr) and not _is_silenced(last, source):
         body, expression = body[:-1], shell.compile(ast.Expression(last.value), file, "eval")
     return shell.compile(ast.Module(body, []), file, "exec"), expression
+
+
+def _is_silenced(statement: ast.stmt, source: str) -> bool:
+    line = source.encode().splitlines()[(statement.end_lineno or statement.lineno) - 1]
+    return line[statement.end_col_offset :].lstrip().startswith(b";")
 
 
 def _leading_blanks(cell: str) -> int:

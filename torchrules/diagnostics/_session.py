@@ -9,7 +9,7 @@ import torch
 
 from torchrules._events import Mode
 from torchrules._torch.probes import unobserved
-from torchrules.diagnostics import _questions
+from torchrules.diagnostics import _plain_answers
 from torchrules.diagnostics._findings import Question, diagnose
 from torchrules.diagnostics._model import Finding, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph
@@ -33,6 +33,7 @@ class Session:
         *,
         verify: bool = False,
         trace_all: bool = False,
+        is_excerpt: bool = False,
         on_backward: Callable[[int], None] | None = None,
         on_finding: Callable[[Finding], None] | None = None,
     ) -> None:
@@ -44,6 +45,7 @@ class Session:
             self._counter, verify=verify, trace_all=trace_all, on_pass=self._after_pass, on_failure=self._fail
         )
         self._run = self._recorder.run
+        self._run.is_excerpt = is_excerpt
         self._started = time.monotonic()
         self._failure: str | None = None
         self._announced: set[object] = set()
@@ -100,7 +102,7 @@ class Session:
             for each in self._ask(Question(rule=facts))
             if facts.name in each.subjects or facts.name in each.message
         ]
-        return found or [_questions.plain_reason_for_rule(facts)]
+        return found or [_plain_answers.plain_reason_for_rule(facts)]
 
     def why_no_gradient(self, tensors: Iterable[torch.Tensor]) -> list[Finding]:
         """Why these tensors have had no gradient so far, or one that is not finite."""
@@ -109,7 +111,7 @@ class Session:
         with unobserved():
             others = [recorder.values.known(tensor) for tensor in tensors if not tensor.is_leaf]
         found = self._ask(Question(leaves=frozenset(leaves)))
-        return _questions.about_leaves(found, leaves, others, self._run)
+        return _plain_answers.about_leaves(found, leaves, others, self._run)
 
     def _ask(self, question: Question | None) -> list[Finding]:
         try:

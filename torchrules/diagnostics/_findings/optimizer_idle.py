@@ -42,6 +42,9 @@ def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> 
     state = (
         f"has not run since backward pass {optimizer.last_step_after}" if optimizer.steps else "never runs"
     )
+    excuse = None
+    if _may_step_elsewhere(optimizer, case.run):
+        step, state, excuse = None, "does not run in the code that was watched", "it may step afterwards"
     return CAUSE.finding(
         leaf_names(leaves),
         f"{say(leaves, 'is not updated')}: {step_name(optimizer)} {state}",
@@ -50,7 +53,14 @@ def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> 
         made,
         cleared,
         evidence=[f"seen after {case.run.backward_passes} backward passes"],
+        excuse=excuse,
     )
+
+
+def _may_step_elsewhere(optimizer: OptimizerFacts, run: Run) -> bool:
+    """Unless the watched code itself throws away the gradients meant for it."""
+    is_in_use = bool(optimizer.born or optimizer.steps or optimizer.clears_itself)
+    return run.is_excerpt and not (is_in_use and len(optimizer.recent_discards) > 1)
 
 
 def _left_waiting(optimizer: OptimizerFacts, case: Case) -> list[Leaf]:

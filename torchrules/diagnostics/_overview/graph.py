@@ -8,9 +8,12 @@ from torchrules.diagnostics._findings._analysis.history import History
 from torchrules.diagnostics._findings._source.locations import locate
 from torchrules.diagnostics._findings._writing.names import leaf_name, module_name
 from torchrules.diagnostics._model import Graph, GraphEdge, GraphNode, NodeKind
+from torchrules.diagnostics._overview.merging import with_runs_merged
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Run, Value
 
 _MOST_NODES = 150
+#: The modules around this many cuts stay open, however much else is folded.
+_MOST_OPEN_CUTS = 4
 
 #: The nearest nodes that a value came from, by id; each with the value at which that path was cut, if it was.
 _Origins = dict[str, Value | None]
@@ -25,26 +28,32 @@ def overview_graph(run: Run) -> Graph | None:
     escapes = [escape for each in returns.values() for escape in each]
     values = sorted(ancestry([*during.roots, *escapes]), key=lambda value: value.serial)
     deepest = max((len(value.module.lineage) for value in values if value.module), default=1)
-    for depth in range(deepest, 0, -1):  # Fold the innermost modules until it fits.
-        drawing = _Drawing(during, depth)
+    cuts = [value for value in values if value.module and any(_is_cut(each, value) for each in value.parents)]
+    opened = {module for cut in cuts[-_MOST_OPEN_CUTS:] if cut.module for module in cut.module.lineage}
+    # Fold the innermost modules until it fits, but not a whole model into one box.
+    for depth in range(max(deepest, 2), 1, -1):
+        drawing = _Drawing(during, depth, opened)
         drawing.add_values(values, returns)
         drawing.add_stranded(run.leaves)
-        if len(drawing.nodes) <= _MOST_NODES:
-            break
-    nodes = list(drawing.nodes.values())[:_MOST_NODES]
-    shown = {node.id for node in nodes}
-    edges = [edge for edge in drawing.edges.values() if edge.source in shown and edge.target in shown]
-    return Graph(nodes, edges)
+        graph = Graph(list(drawing.nodes.values()), list(drawing.edges.values()))
+        if len(graph.nodes) <= _MOST_NODES:
+            return graph
+    graph = with_runs_merged(graph)
+    shown = {node.id for node in graph.nodes[:_MOST_NODES]}
+    return Graph(
+        graph.nodes[:_MOST_NODES], [edge for edge in graph.edges if {edge.source, edge.target} <= shown]
+    )
 
 
 class _Drawing:
     """Layers, rules and loose parameters are nodes. The ops between them are only edges."""
 
-    def __init__(self, during: Pass, depth: int) -> None:
+    def __init__(self, during: Pass, depth: int, opened: set[ModuleFacts]) -> None:
         self.nodes: dict[object, GraphNode] = {"loss": GraphNode("loss", "loss", "loss")}
         self.edges: dict[tuple[str, str], GraphEdge] = {}
         self._during = during
         self._depth = depth
+        self._opened = opened
 
     def add_values(self, values: list[Value], returns: dict[Value, list[Value]]) -> None:
         """`values` come in the order they were made. `returns` joins those that left torch and came back."""
@@ -80,30 +89,50 @@ class _Drawing:
             return self._leaf_node(leaf)
         # A layer takes its place in the flow where it uses one of its own parameters.
         owners = (parent.leaf.owner for parent in value.parents if parent.leaf)
-        return self._module_node(module) if module and not module.children and module in owners else None
+        return self._module_node(module) if module and _is_layer(module) and module in owners else None
 
     def _leaf_node(self, leaf: Leaf) -> GraphNode:
-        if leaf.owner is not None and (not leaf.owner.children or len(leaf.owner.lineage) >= self._depth):
+        if leaf.owner is not None and self._is_closed(self._path_to(leaf.owner)[-1]):
             return self._module_node(leaf.owner)
         parent = self._module_node(leaf.owner).id if leaf.owner else None
         return self._node(leaf, leaf_name(leaf), "parameter", parent)
 
     def _module_node(self, module: ModuleFacts) -> GraphNode:
-        outermost, *inner = module.lineage[::-1][: self._depth]
+        outermost, *inner = self._path_to(module)
         node = self._node(outermost, module_name(outermost), "module", None)
         for each in inner:
             node = self._node(each, module_name(each), "module", node.id)
         return node
 
+    def _path_to(self, module: ModuleFacts) -> list[ModuleFacts]:
+        """From the outermost module in, as far as one that is drawn closed."""
+        path = module.lineage[::-1]
+        return next((path[: at + 1] for at, each in enumerate(path) if self._is_closed(each)), path)
+
+    def _is_closed(self, module: ModuleFacts) -> bool:
+        return _is_layer(module) or (len(module.lineage) >= self._depth and module not in self._opened)
+
     def _node(self, key: object, label: str, kind: NodeKind, parent: str | None) -> GraphNode:
         return self.nodes.setdefault(key, GraphNode(f"n{len(self.nodes)}", label, kind, parent))
+
+
+def _is_layer(module: ModuleFacts) -> bool:
+    """It has no children, or only ones that hold its parameters, as in `nn.MultiheadAttention`."""
+    calls_none = (
+        module.whose == "torch" and bool(module.calls) and not any(each.calls for each in module.children)
+    )
+    return not module.children or (calls_none and bool(module.leaves))
+
+
+def _is_cut(parent: Value, value: Value) -> bool:
+    return parent.tracked and (not value.tracked or value.leaf is not None)
 
 
 def _inherited(value: Value, parents: list[Value], origins: dict[Value, _Origins]) -> _Origins:
     """The origins of its parents together. One whole path from a node outweighs any that are cut."""
     sources: _Origins = {}
     for parent in parents:
-        is_cut_here = parent.tracked and (not value.tracked or value.leaf)
+        is_cut_here = _is_cut(parent, value)
         for source, cut in origins.get(parent, {}).items():
             has_whole_path = source in sources and sources[source] is None
             if not has_whole_path and len(sources) < _MOST_NODES:

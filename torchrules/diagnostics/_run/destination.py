@@ -17,7 +17,7 @@ _STDOUT, _STDERR = 1, 2
 
 def format_of(output: str | None) -> str | None:
     suffix = Path(output or "").suffix.lower().removeprefix(".")
-    return suffix if suffix in FORMATS else None
+    return suffix if suffix in FORMATS else {"htm": "html"}.get(suffix)
 
 
 @dataclass

@@ -21,7 +21,7 @@ class DoctorPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         from torchrules.diagnostics._session import Session
 
-        session = Session(verify=self._settings.verify, trace_all=self._settings.traces_all)
+        session = Session(verify=self._settings.verify, trace_all=self._settings.traces_all, is_excerpt=True)
         session.start()
         try:
             yield

@@ -140,6 +140,8 @@ class OptimizerFacts:
     #: Calls of `GradScaler.step`, which may rightly skip the step.
     scaler_steps: int = 0
     takes_closure: bool = False
+    #: Its own `zero_grad` was called, and not only a module's.
+    clears_itself: bool = False
     #: At some step, a group's learning rate was not the number zero.
     had_rate: bool = False
     #: Steps in a row that found no gradient at all, with no backward pass since they were cleared.

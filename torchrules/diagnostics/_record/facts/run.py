@@ -49,6 +49,8 @@ class Run:
     unseen: list[str] = field(default_factory=list)
     #: It has not run to its end: it crashed, was stopped, or is still going.
     cut_short: bool = True
+    #: It is a block or a test, and the program goes on before and after it.
+    is_excerpt: bool = False
     crash: Crash | None = None
 
     def could_not_see(self, what: str) -> None:

@@ -96,6 +96,7 @@ class Optimizers:
             return  # The usual case: right after a step, there is nothing to lose.
         if isinstance(owner, Optimizer):
             states = [self.of(owner)]
+            states[0].facts.clears_itself = True
         else:
             first = next((p for p in owner.parameters() if p.requires_grad), None)
             leaf = None if first is None else self._leaves.table.get(first)

@@ -8,7 +8,7 @@ from torch.autograd.function import BackwardCFunction
 
 from torchrules._events import Mode, is_generated
 from torchrules._torch import dynamo_taps, functorch, tap_points
-from torchrules._torch.autograd_graph import function_of
+from torchrules._torch.autograd_graph import FUNC_WRAPPERS, function_of
 from torchrules._torch.frames import never_compile
 from torchrules.diagnostics._record.taps.listener import around, begin, end
 from torchrules.diagnostics._record.taps.patching import Patch
@@ -28,7 +28,7 @@ _thread = _Thread()
 
 def is_written(function: type) -> bool:
     """Not a class that `torch.func` or a `Rule` generated."""
-    return function.__module__ != "torch._functorch.autograd_function" and not is_generated(function)
+    return function.__module__ != FUNC_WRAPPERS and not is_generated(function)
 
 
 def _tap_apply(_: None) -> Any:
