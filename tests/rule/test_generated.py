@@ -236,3 +236,93 @@ def test_a_constant_input_stays_constant_at_every_level():
     for _ in range(3):
         assert func.grad(lambda x: rule.apply(x, x))(X[0]) == X[0]
         assert func.grad(func.grad(lambda x: rule.apply(x, x)))(X[0]) == 0
+
+
+GRID = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
+
+
+@pytest.mark.parametrize("forward", [lambda x: GRID, lambda x: (GRID, x * 2)])
+def test_a_constant_that_is_returned_is_given_no_history(forward):
+    rule = type("Borrow", (Rule,), {"forward": forward, "vjp": lambda grad, x: x * 0 + 1})
+    for _ in range(4):
+        assert backward(lambda x: rule.apply(x)[0]).tolist() == [1, 1, 1]
+        assert not GRID.requires_grad
+
+
+def test_forward_cannot_make_its_callers_tensor_require_grad():
+    rule = type(
+        "Flip", (Rule,), {"forward": lambda x: x.requires_grad_().detach() * 2, "partials": lambda: 2}
+    )
+    for _ in range(3):
+        x = X.clone()
+        rule.apply(x)
+        assert not x.requires_grad
+
+
+@pytest.mark.parametrize(
+    ("wrap", "use"),
+    [
+        (lambda w: (w,), lambda option, z: z * option[0]),
+        (lambda w: ((1, w),), lambda option, z: z * option[0][1]),
+        (lambda w: lambda z, w=w: z * w, lambda option, z: option(z)),
+        (lambda w: w.mul, lambda option, z: option(z)),
+    ],
+)
+def test_a_tensor_inside_an_option_that_is_changed_later_is_noticed(wrap, use):
+    members = {"forward": lambda x, *, k: use(k, x), "vjp": lambda grad, k: use(k, grad)}
+    rule = type("Scale", (Rule,), members)
+    for _ in range(3):
+        weight = torch.tensor(3.0)
+        out = rule.apply(X.clone().requires_grad_(), k=wrap(weight))
+        weight.mul_(2)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+def read_weight():
+    return WEIGHT[0].item()
+
+
+@pytest.mark.parametrize(
+    ("forward", "option"),
+    [(lambda x, *, k: x * k[0][0].item(), lambda: (WEIGHT,)), (lambda x, *, k: x * k(), lambda: read_weight)],
+)
+def test_an_opaque_forward_is_watched_when_an_option_may_lead_to_a_tensor(forward, option, monkeypatch):
+    rule = type("Scale", (Rule,), {"forward": opaque(forward), "partials": lambda: 1})
+    for _ in range(3):
+        backward(lambda x: rule.apply(x, k=option()))
+    monkeypatch.setitem(globals(), "WEIGHT", WEIGHT.clone().requires_grad_())
+    with pytest.raises(RuleError, match="does not take it as an input"):
+        backward(lambda x: rule.apply(x, k=option()))
+
+
+@pytest.mark.filterwarnings("ignore:Converting a tensor")
+@pytest.mark.parametrize(
+    "copy",
+    [
+        lambda x: x.view(torch.int).view(torch.float),
+        lambda x: x.view(torch.uint8).view(torch.float),
+        lambda x: x.view(x.dtype),
+        lambda x: torch.Tensor([x[0]]),
+        lambda x: x.new([x[0]]),
+        lambda x: torch.full_like(x, x[0]),
+    ],
+)
+def test_ways_to_copy_a_value_without_its_history(copy):
+    rule = type("Cube", (Rule,), {"forward": lambda x: x**3, "partials": copy})
+    x = torch.tensor([2.0])
+    for _ in range(3):
+        assert func.jvp(rule.apply, (x,), (x,))[1].tolist() == [4]
+        with pytest.raises(RuleError, match="cannot be differentiated"):
+            func.jacfwd(func.jacfwd(rule.apply))(x)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [lambda x: torch.linspace(x[0], x[0], 1), lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))],
+)
+def test_ways_to_copy_a_value_that_only_plain_autograd_allows(copy):
+    rule = type("Cube", (Rule,), {"forward": lambda x: x**3, "partials": copy})
+    for _ in range(3):
+        with pytest.raises(RuleError, match="cannot be differentiated"):
+            double_backward(lambda x: rule.apply(x).sum(), [torch.tensor([2.0])])

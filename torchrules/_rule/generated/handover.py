@@ -104,8 +104,10 @@ class Handover:
         call = self._call(constants)
         call.autocast = autocast_state or ()
         residuals = saved[len(saved) - len(self.pattern.residuals) :]
+        inputs = zip(of_inputs[0::3], of_inputs[1::3], of_inputs[2::3])
+        devices = (tensor.device for tensor in saved)
         call.describe(
-            [Meta(*of_inputs[at : at + 3]) for at in range(0, len(of_inputs), 3)],
+            [Meta(shape, dtype, device or next(devices)) for shape, dtype, device in inputs],
             [meta_of(grad)] if self.pattern.is_single else [*of_outputs, *map(meta_of, residuals)],
             self.pattern.outcome,
         )

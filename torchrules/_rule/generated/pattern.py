@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,23 @@ from torchrules._rule.reading.slots import CONSTANT_TYPES
 from torchrules._rule.record import Outcome
 
 _PLAIN = (Tensor, torch.nn.Parameter)
-#: An option of these types is taken as it is. A tensor inside it is caught as a captured one.
-_AS_IS = CONSTANT_TYPES | {tuple, torch.Size, types.FunctionType, types.BuiltinFunctionType}
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType)
+#: An option of these types is taken as it is, in a call where it `holds_only_constants`.
+_HOLDERS = (tuple, torch.Size, *_FUNCTIONS)
+
+
+def holds_only_constants(option: Any) -> bool:
+    """Otherwise it must be taken apart, since what it holds may change before backward."""
+    kind = type(option)
+    if kind is tuple or kind is torch.Size:
+        return all(
+            type(item) in CONSTANT_TYPES or (type(item) is tuple and holds_only_constants(item))
+            for item in option
+        )
+    if kind is types.FunctionType:
+        defaults = (*(option.__defaults__ or ()), *(option.__kwdefaults__ or {}).values())
+        return not option.__closure__ and holds_only_constants(defaults)
+    return option.__self__ is None or isinstance(option.__self__, (type, types.ModuleType))
 
 
 def takes_common_arguments(definition: Definition, kinds: Sequence[type]) -> bool:
@@ -26,7 +42,9 @@ def takes_common_arguments(definition: Definition, kinds: Sequence[type]) -> boo
         and (definition.forward.opaque or not definition.forward.may_write_unseen)
         and any(kind in _PLAIN for kind in varied)
         and all(kind in _PLAIN or kind in CONSTANT_TYPES for kind in inputs)
-        and all(kind in _AS_IS for kind in options)
+        and all(kind in CONSTANT_TYPES or kind in _HOLDERS for kind in options)
+        # A function can reach a captured tensor, which in an opaque forward only watching would show.
+        and not (definition.forward.opaque and any(kind in _FUNCTIONS for kind in options))
     )
 
 
@@ -53,12 +71,16 @@ class Pattern:
         #: Whether the derivative can run unwatched where it may be differentiated in turn.
         self.cuts_nothing = bool(is_simple and self.derivative and mentions_no_cut(self.derivative))
         self.serves_func_grad = self.cuts_nothing and not (definition.random or self.opaque)
+        #: Whether `forward` may return a tensor that it did not make, which must not be given a history.
+        self.may_borrow = not definition.forward.reach.finds_no_tensor() or any(
+            kind in _FUNCTIONS for kind in kinds
+        )
 
         # The user's names.
         pairs = list(zip(definition.arguments, kinds))
         self.tensors = [name for name, kind in pairs if kind in _PLAIN]
         self.constants = [name for name, kind in pairs if kind not in _PLAIN]
-        self.functions = [name for name, kind in pairs if kind is types.FunctionType]
+        self.holders = [name for name, kind in pairs if kind in _HOLDERS]
         self.varied = [name for name in self.tensors if name not in definition.nondifferentiable]
         self.residuals = definition.residuals
 

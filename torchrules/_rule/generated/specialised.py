@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torchrules import _events
 from torchrules._rule.general import forward
 from torchrules._rule.generated.handover import Handover
-from torchrules._rule.generated.pattern import Pattern
+from torchrules._rule.generated.pattern import Pattern, holds_only_constants
 from torchrules._rule.generated.source import execute
 from torchrules._rule.markers import Kept
 from torchrules._rule.primitives import autocast, watching
@@ -39,6 +39,7 @@ _SHARED_NAMES = {
     "forward_ad": forward_ad,
     "function_mode_active": eager.function_mode_active,
     "grad_enabled": torch.is_grad_enabled,
+    "holds_only_constants": holds_only_constants,
     "inference_enabled": torch.is_inference_mode_enabled,
     "innermost": functorch.innermost,
     "is_broadcast": functools.lru_cache(maxsize=256)(forward.is_broadcast),

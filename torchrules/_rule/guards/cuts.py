@@ -14,19 +14,23 @@ from torchrules._rule.reading.definition import Method
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch.eager import tangents_enabled, view_base
 from torchrules._torch.functorch import ReverseLevel
+from torchrules._words import word_set
 
 _DETACHES = frozenset({"detach", "detach_", "data", "data=", "tensor", "new_tensor", "__deepcopy__"})
 LEAVES_TORCH = frozenset(
     {"item", "tolist", "numpy", "__array__", "__float__", "__complex__", "__dlpack__", "data_ptr"}
 )
 #: These copy the values out of tensors that come in a list or stand for a number.
-_COPIES_NUMBERS = frozenset({"as_tensor", "asarray", "full", "new_full", "scalar_tensor"})
+_COPIES_NUMBERS = word_set(
+    "as_tensor asarray full full_like new new_full scalar_tensor arange linspace logspace"
+)
 _PIECEWISE_CONSTANT = frozenset({"sign", "round", "floor", "ceil", "trunc", "fix", "heaviside"})
 #: The same for every finite cotangent, so they do not make a derivative nonlinear.
 _TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
 #: These detach without calling an op, so only their names in the code betray them.
-DETACH_UNSEEN = frozenset({"Parameter", "Variable"})
-_HOLD_BITS = frozenset({"int16", "int32", "int64", "uint16", "uint32", "uint64"})
+DETACH_UNSEEN = frozenset({"Parameter", "Variable", "to_dlpack"})
+#: These read a list of tensors through `__float__`.
+_LEGACY_CONSTRUCTORS = frozenset(name for name in dir(torch) if name.endswith("Tensor"))
 
 _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
@@ -34,9 +38,9 @@ _MAY_CUT = (
     _DETACHES
     | LEAVES_TORCH
     | _COPIES_NUMBERS
-    | _HOLD_BITS
+    | _LEGACY_CONSTRUCTORS
     | DETACH_UNSEEN
-    | {"no_grad", "inference_mode", "set_grad_enabled", "autograd", "grad"}
+    | {"no_grad", "inference_mode", "set_grad_enabled", "autograd", "grad", "view", "from_dlpack"}
 )
 
 
@@ -105,8 +109,8 @@ class CutWatcher(Watcher):
         how = self._how_it_cuts(name, args, kwargs)
         if how:
             taint |= self._cut(sources, f"a value detached by {how}", _WORK_IN_TORCH)
-        if name == "view" and results[0].dtype != operands[0].dtype:
-            self.bits |= taint | self._cut(operands, "a value viewed as another dtype", _WORK_IN_TORCH)
+        if name == "view" and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+            self.bits |= taint | self._cut(operands, "a value viewed as a dtype", _WORK_IN_TORCH)
             taint |= self.bits
         if taint and name not in _PIECEWISE_CONSTANT:
             for tensor in filter(is_inexact, results):

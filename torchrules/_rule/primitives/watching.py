@@ -17,11 +17,11 @@ READS_NO_VALUE = word_set("""
     itemsize nbytes requires_grad grad_fn is_leaf names get_device result_type is_same_size is_contiguous
     is_complex is_floating_point is_conj is_neg is_signed is_inference is_cuda is_cpu is_meta is_sparse is_nested
     is_quantized is_mps is_xpu _version _base _is_zerotensor __repr__ __format__ __hash__
-    empty_like zeros_like ones_like full_like rand_like randn_like randint_like new_empty new_zeros new_ones
+    empty_like zeros_like ones_like rand_like randn_like randint_like new_empty new_zeros new_ones
 """)
 #: Ops that read the values of their first operand alone, or of all but the first.
 _READS_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
-_READS_REST = frozenset({"new_tensor", "new_full", "new"})
+_READS_REST = frozenset({"new_tensor", "new_full", "new", "full_like"})
 
 #: Not empty while any thread has a mode open that must see each call take the general path.
 anywhere: list[None] = []
