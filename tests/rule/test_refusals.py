@@ -358,7 +358,7 @@ def test_tracebacks_end_at_the_method_to_blame(mode):
 def test_a_value_that_went_through_its_bits():
     rule = rule_with(partials=lambda x: (x.view(torch.int64) | 0).view(torch.float64).cos())
     assert_close(backward(rule.apply), X.cos())
-    with pytest.raises(RuleError, match="viewed as another dtype"):
+    with pytest.raises(RuleError, match="viewed as a dtype"):
         double_backward(rule.apply)
 
 
