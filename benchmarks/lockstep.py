@@ -5,15 +5,19 @@ Two processes take turns, a few milliseconds each, so that a change in the machi
 
 import gc
 import multiprocessing
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from unittest import mock
 
 import torch
 
 #: Does a little work between one `yield` and the next, and yields whether that work is to be timed.
 Run = Callable[[], Iterator[bool]]
+#: Whether glibc hands memory back between steps is luck, and moves a transformer's time by 2% either way.
+_STEADY_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**30), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 
 class Lockstep:
@@ -24,7 +28,8 @@ class Lockstep:
             ours, theirs = context.Pipe()
             self._pipes.append(ours)
             self._processes.append(context.Process(target=_serve, args=(theirs,), daemon=True))
-            self._processes[-1].start()
+            with mock.patch.dict(os.environ, _STEADY_HEAP):
+                self._processes[-1].start()
             theirs.close()
         return self
 

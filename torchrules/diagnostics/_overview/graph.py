@@ -54,6 +54,7 @@ class _Drawing:
         self._during = during
         self._depth = depth
         self._opened = opened
+        self._paths: dict[ModuleFacts, list[ModuleFacts]] = {}
 
     def add_values(self, values: list[Value], returns: dict[Value, list[Value]]) -> None:
         """`values` come in the order they were made. `returns` joins those that left torch and came back."""
@@ -106,8 +107,11 @@ class _Drawing:
 
     def _path_to(self, module: ModuleFacts) -> list[ModuleFacts]:
         """From the outermost module in, as far as one that is drawn closed."""
-        path = module.lineage[::-1]
-        return next((path[: at + 1] for at, each in enumerate(path) if self._is_closed(each)), path)
+        if module not in self._paths:
+            path = module.lineage[::-1]
+            end = next((at for at, each in enumerate(path) if self._is_closed(each)), len(path))
+            self._paths[module] = path[: end + 1]
+        return self._paths[module]
 
     def _is_closed(self, module: ModuleFacts) -> bool:
         return _is_layer(module) or (len(module.lineage) >= self._depth and module not in self._opened)

@@ -15,7 +15,7 @@ WINDOW = 4
 FREE_WINDOWS = 6
 PASSES_FOR_A_WINDOW = 200
 #: Otherwise these passes are checked, and then one in so many. Primes do not fall in step with a script's cycles.
-EARLY_CHECKS = (11, 31, 67, *range(97, 1000, 97))
+EARLY_CHECKS = (17, 61, *range(97, 1000, 97))
 CHECK_EVERY = 389
 _MOST_SEEN = 100_000
 
