@@ -25,7 +25,7 @@ def _tensors_within(obj: object) -> list[Tensor]:
     while pending:
         current = pending.pop()
         if type(current) is types.FunctionType:
-            seen |= {id(current.__globals__), id(current.__builtins__)}  # type: ignore[attr-defined]
+            seen |= {id(current.__globals__), id(current.__builtins__)}
         kind = classify(type(current))
         if kind == "tensor":
             tensors.append(current)
