@@ -25,7 +25,7 @@ def _tensors_within(obj: object) -> list[Tensor]:
     while pending:
         current = pending.pop()
         if type(current) is types.FunctionType:
-            seen |= {id(current.__globals__), id(current.__builtins__)}
+            seen |= {id(getattr(current, name)) for name in ("__globals__", "__builtins__")}
         kind = classify(type(current))
         if kind == "tensor":
             tensors.append(current)
