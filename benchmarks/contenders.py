@@ -26,8 +26,38 @@ class SoftplusJvp(Softplus):
         return tangent * x.sigmoid()
 
 
+class Helper:
+    """An object of the user's, which could do anything. A method that calls one is watched."""
+
+    def __call__(self, function, x):
+        return function(x)
+
+
+HELPER = Helper()
+
+
+class Watched(Rule):
+    def forward(x):
+        return HELPER(softplus, x)
+
+    def partials(x):
+        return HELPER(torch.sigmoid, x)
+
+
+class ClassicWithHelper(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return HELPER(softplus, x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * HELPER(torch.sigmoid, x)
+
+
 class OpaqueSin(Rule):
-    @opaque
+    @opaque(elementwise=True)
     def forward(x):
         return torch.as_tensor(np.sin(x.numpy()))
 

@@ -9,6 +9,7 @@ from benchmarks.contenders import (
     Classic,
     ClassicKept,
     ClassicSin,
+    ClassicWithHelper,
     Complete,
     InADict,
     Kept,
@@ -16,6 +17,7 @@ from benchmarks.contenders import (
     Softplus,
     SoftplusJvp,
     SoftplusVjp,
+    Watched,
     custom_op,
     softplus,
 )
@@ -56,6 +58,11 @@ def eager_rows(device):
     for peer, target in zip(list(peers)[1:], (1.15, 0.8, 0.8, None)):
         yield compare("forward + backward, 16 elements", rounds, peer, target)
 
+    rounds = interleaved(
+        {"rule": trained(Watched.apply, small), "classic Function": trained(ClassicWithHelper.apply, small)}, 4
+    )
+    yield compare("forward + backward, 16 elements, both methods watched", rounds, "classic Function", 1.5)
+
     names = ("rule", "classic Function", "native op")
     rounds = interleaved({name: trained(peers[name], large) for name in names}, 4)
     peaks = {name: peak_bytes(trained(peers[name], large), device) for name in names}
@@ -92,6 +99,9 @@ def other_kinds_rows(device):
     for kind, (ours, theirs) in kinds.items():
         rounds = interleaved({"rule": trained(ours, x), "classic Function": trained(theirs, x)})
         yield compare(f"forward + backward, 16 elements, {kind}", rounds, "classic Function", None)
+    with torch.autocast(device.type):
+        rounds = interleaved({"rule": trained(Softplus.apply, x), "classic Function": trained(Classic.apply, x)})
+    yield compare("forward + backward, 16 elements, under autocast", rounds, "classic Function", None)
     peers = {"rule": SoftplusVjp.apply, "Function with all its rules": Complete.apply}
     rounds = interleaved({name: lambda f=f: func.jvp(f, (x,), (x,)) for name, f in peers.items()})
     yield compare("`jvp`, 16 elements, with only `vjp` written", rounds, "Function with all its rules", None)

@@ -34,3 +34,29 @@ class Line:
 
     def at(self, x):
         return self.slope * x
+
+
+class Evaluate(Rule):
+    surrogate = True
+
+    def forward(line, x, *, f):
+        return f(line.at(x))
+
+    def vjp(grad, line, x):
+        return Line(2 * grad * x, line.label), 2 * grad * line.slope
+
+
+def halve(x, by=2):
+    return x / by
+
+
+class Several(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor, index = factor, x.argmax()
+        ctx.mark_non_differentiable(index)
+        return x.round(), index
+
+    @staticmethod
+    def backward(ctx, grad, _):
+        return ctx.factor * grad, None

@@ -5,6 +5,7 @@ import pickle
 from pathlib import Path
 
 import jsonschema
+import pytest
 import torch
 
 import torchrules
@@ -40,3 +41,14 @@ def test_the_layout_in_an_exported_program_rebuilds_its_structure():
     built = rebuild(layout, [torch.tensor(2.0), torch.tensor([[5.0]])])
     assert type(built["line"]) is Line and built["line"].label == "a"
     assert built["line"].own(3) == 6 and built["pair"] == (2, 2) and built["layer"](torch.ones(1)) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "slope"),
+    [("structure", [1.5, 6], [12, 24]), ("function", [1, 2], [5, 5]), ("override", [1, 2], [-3, -3])],
+)
+def test_an_exported_program_keeps_its_rules(name, value, slope):
+    model = torch.export.load(Path(__file__).with_name(f"{name}.pt2")).module()
+    x = torch.tensor([1.0, 2.0], requires_grad=True)
+    out = model(x)
+    assert (out.tolist(), torch.autograd.grad(out.sum(), x)[0].tolist()) == (value, slope)

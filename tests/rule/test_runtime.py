@@ -290,7 +290,7 @@ def test_an_opaque_elementwise_rule_serves_a_batch_in_one_call():
     shapes = []
 
     class Spied(NumpySin):
-        @opaque
+        @opaque(elementwise=True)
         def forward(x, scale):
             shapes.append((tuple(x.shape), tuple(scale.shape)))
             return NumpySin.forward(x, scale)

@@ -44,7 +44,7 @@ class ScaledSin(Rule):
 
 
 class NumpySin(Rule):
-    @opaque
+    @opaque(elementwise=True)
     def forward(x, scale):
         return torch.as_tensor(np.sin(x.numpy()) * scale.numpy())
 

@@ -263,7 +263,7 @@ def test_a_module_that_would_change_itself(module, fix):
 
 def test_a_derivative_that_would_draw_another_dropout_mask():
     module, x = nn.Sequential(nn.Linear(3, 3), nn.Dropout()), torch.randn(4, 3)
-    with pytest.raises(RuleError, match=r"Call.vjp draws new random numbers while `f.1` has dropout on"):
+    with pytest.raises(RuleError, match=r"Call.vjp draws new random numbers.*has dropout on"):
         Call.apply(module, x).sum().backward()
     with pytest.raises(RuleError, match=r"has dropout on"):
         func.grad(lambda x: Call.apply(module, x).sum())(x)

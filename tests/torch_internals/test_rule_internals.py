@@ -26,8 +26,8 @@ def test_the_stack_of_transforms():
         assert functorch.grad_was_enabled(functorch.innermost())
         assert functorch.raw(x).shape == (2,)
         assert functorch.requires_grad_anywhere(x)
-        assert eager.has_tangent_anywhere(x)
-        assert not eager.has_tangent_anywhere(x.detach())
+        assert eager.tangent_levels(x) == [2]
+        assert not eager.tangent_levels(x.detach())
         with functorch.Outside():
             assert functorch.innermost() is None
         leaked.append(x)
@@ -63,9 +63,9 @@ def test_versions_storage_and_views():
     assert eager.plain(torch._efficientzerotensor(2)).numpy().tolist() == [0, 0]
 
 
-def test_the_conditions_in_generated_code():
+def test_the_conditions_of_the_fast_path():
     def conditions():
-        dual = eval(eager.SOURCES["DUAL_LEVEL"])
+        dual = eager.dual_level() >= 0
         return dual, eager.autocast_active(), eager.function_mode_active(), eager.jit_tracing()
 
     assert not any(conditions())
@@ -73,13 +73,10 @@ def test_the_conditions_in_generated_code():
         assert conditions() == (True, True, True, False)
 
 
-def test_the_statements_in_generated_code():
+def test_a_context_can_be_filled_in_without_its_methods():
     by_source, by_methods = (torch.autograd.function.FunctionCtx() for _ in range(2))
     x = torch.ones(2)
-    exec(
-        f"{eager.SOURCES['SAVE'].format('(x,)')}; {eager.SOURCES['KEEP_ABSENT_COTANGENTS']}",
-        {"ctx": by_source, "x": x},
-    )
+    by_source.to_save, by_source.materialize_grads = (x,), False
     by_methods.save_for_backward(x)
     by_methods.set_materialize_grads(False)
     assert vars(by_source) == vars(by_methods)

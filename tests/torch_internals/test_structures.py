@@ -121,5 +121,3 @@ def test_a_context_records_what_a_function_tells_it():
     assert ctx.saved_tensors == (x, None)
     assert ctx.saved_for_forward == ctx.dirty_tensors == ctx.non_differentiable == (x,)
     assert not ctx.materialize_grads
-    with function_context.faking(), pytest.raises(RuntimeError):
-        bool(torch.ones(1) > 0)

@@ -1,20 +1,16 @@
 """Make a rule of an existing `autograd.Function`, without editing it."""
 
 import copyreg
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.autograd import Function
 
-from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._interop.functions.application import Application, active_vmaps
-from torchrules._interop.functions.arguments import take_apart
-from torchrules._interop.functions.traced import can_trace, traceable_methods
+from torchrules._interop.functions.by_hand import with_defaults
+from torchrules._interop.functions.run import Application, Run
 from torchrules._rule.base import Rule
-from torchrules._rule.markers import keep, opaque
+from torchrules._rule.markers import opaque
 from torchrules._rule.module import RuleModule
 from torchrules._torch import function_context
 from torchrules._torch.compiler import tracing
@@ -85,62 +81,39 @@ copyreg.pickle(_Converted, lambda rule: (from_function, (rule.original,)))  # ty
 
 
 def _make_rule(function: Any) -> type[Rule]:
-    """The rule runs the Function on values. Where there are none, its `apply` hands over to a hidden twin."""
-    rule = _named_like(function, _opaque_methods(function))
-    apply_to_leaves = rule.apply
-    traceable = _named_like(function, traceable_methods(function))
-    _events.defined.discard(traceable)
-    traceable._stands_for = rule
+    """An opaque rule whose residual is the Function's `ctx`."""
+
+    def forward(*args: Any) -> Any:
+        return Run(function).forward(args)
+
+    def vjp(grad: Any, run: Run) -> Any:
+        return run.vjp(grad)
+
+    def jvp(tangent: Any, run: Run) -> Any:
+        return run.jvp(tangent)
+
+    members = {
+        **{key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")},
+        **{method.__name__: opaque(method) for method in (forward, vjp, jvp)},
+        "original": function,
+        "_is_converted": True,
+        "surrogate": getattr(function, "surrogate", False) is True,
+    }
+    rule: Any = _Converted(function.__name__, (Rule,), members)
+    apply_rule = rule.apply
 
     @traced_whole_or_not_at_all
-    def choose_route(*args: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() and not evaluate(can_trace, function, args):
-            # Dynamo takes this for a graph break, and the call then runs uncompiled.
-            raise RuleError(
-                f"{function.__name__} depends on values or works in place, so it cannot be compiled."
-            )
-        if torch.compiler.is_dynamo_compiling() or _has_no_values(args):
-            return traceable.apply(*args)
-        leaves, arguments = take_apart(function, args)
-        return Application(function, arguments).apply(apply_to_leaves, leaves, args)
+    def apply_function(*args: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or tracing():
+            return apply_rule(*args)
+        given = with_defaults(function, args)
+        return Application(given).apply(apply_rule, given)
 
     def apply(*args: Any) -> Any:  # A frame that torch.compile can start from.
-        return choose_route(*args)
+        return apply_function(*args)
 
     apply.__code__ = apply.__code__.replace()  # Dynamo counts recompilations for each code object.
+    vars(apply).update(vars(apply_rule))
     rule.module = staticmethod(lambda: RuleModule(rule, {}))
     rule.apply = rule.function.apply = staticmethod(apply)
     return rule  # type: ignore[no-any-return]
-
-
-def _opaque_methods(function: Any) -> dict[str, Any]:
-    def forward(*args: Any, application: Application | None = None, spread: Tensor | None = None) -> Any:
-        """`spread` is only there to be batched; see `Application.apply`."""
-        if application is None:  # Not through `apply`: the arguments are still the Function's own.
-            leaves, arguments = take_apart(function, args)
-            args, application = tuple(leaves), Application(function, arguments)
-        out, ticket = application.forward(args)
-        return keep(out, ticket=ticket)
-
-    def vjp(grad: Any, ticket: Tensor, application: Application) -> Any:
-        return application.vjp(ticket, grad)
-
-    def jvp(tangent: Any, ticket: Tensor, application: Application) -> Any:
-        return application.jvp(ticket, tangent)
-
-    return {method.__name__: opaque(method) for method in (forward, vjp, jvp)}
-
-
-def _named_like(function: Any, methods: dict[str, Any]) -> Any:
-    names = {key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")}
-    surrogate = getattr(function, "surrogate", False) is True
-    return _Converted(
-        function.__name__,
-        (Rule,),
-        {**names, **methods, "original": function, "_is_converted": True, "surrogate": surrogate},
-    )
-
-
-def _has_no_values(args: Sequence[Any]) -> bool:
-    is_empty_batch = any(size == 0 for size, _ in active_vmaps())
-    return tracing() or is_empty_batch or any(isinstance(arg, Tensor) and arg.is_meta for arg in args)

@@ -1,5 +1,6 @@
 """Use a rule in place of one of torch's ops."""
 
+import contextlib
 import functools
 import inspect
 import itertools
@@ -15,13 +16,14 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._interop.from_function import as_rule, as_written
 from torchrules._interop.ops.call import OpCall
-from torchrules._interop.ops.composites import TRANSPARENT
-from torchrules._interop.ops.spellings import spellings_of
-from torchrules._rule.general.call import Call
-from torchrules._rule.primitives import watching
+from torchrules._interop.ops.composites import TRANSPARENT, expand, is_composite
+from torchrules._interop.ops.spellings import name_of, spellings_of
+from torchrules._rule.call import Call
 from torchrules._rule.primitives.ambient import Ambient
 from torchrules._rule.reading.definition import METHODS
+from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import replays
+from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import evaluate
@@ -56,8 +58,6 @@ class override:
         entries = enclosing.entries if enclosing is not None and enclosing.is_live() else ()
         sites = () if is_dynamo_compiling() else tuple(_open_sites())
         _Overriding((_Entry(self._op, self._rule, self._when, sites), *entries)).__enter__()
-        if not is_dynamo_compiling():
-            watching.anywhere.append(None)  # A rule's fastest route has no `Call` to carry the override.
 
     @traced_whole_or_not_at_all
     def __exit__(self, *error: Any) -> None:
@@ -65,8 +65,6 @@ class override:
         mode = _innermost_mode()
         if mode is not None:
             mode.__exit__(None, None, None)
-        if not is_dynamo_compiling():
-            watching.anywhere.pop()
 
     def __call__(self, function: F) -> F:
         lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
@@ -150,12 +148,40 @@ class _Overriding(Ambient):
         """It is not overridden, but an op inside it may be."""
         if evaluate(_is_transparent, func, tuple(types)):
             return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
+        if evaluate(_is_composite, func, tuple(types)):
+            return self.run_composite(func, args, kwargs)
         if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
             args = [
                 self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
                 for arg in args
             ]
         return func(*args, **kwargs)
+
+    def run_composite(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """An op that is written in C++, in terms of others."""
+        ops = tuple([entry.op for entry in self.entries])
+        if is_dynamo_compiling():
+            tensors: list[Tensor] = []
+            call = take((self.maker(), args, kwargs), "override", tensors)
+            number = evaluate(_plan_composite, ops, func, call, tensors)
+            return func(*args, **kwargs) if number is None else _run_composite(number, tensors)
+        try:
+            expansion = expand(ops, func, args, kwargs)
+        except NotImplementedError:
+            with Dispatched(functools.partial(self.refuse_inside, func)):
+                return func(*args, **kwargs)
+        if expansion is None or self.is_exempt([entry.rule for entry in self.entries]):
+            return func(*args, **kwargs)
+        return replays.call_under(self, expansion, *args, **kwargs)
+
+    def refuse_inside(self, composite: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for entry in self.entries:
+            if entry.when is None and op in spellings_of(entry.op) and not self.is_exempt([entry.rule]):
+                raise RuleError(
+                    f"{entry.rule.__name__} overrides `{name_of(entry.op)}`, but cannot reach it inside "
+                    f"`{name_of(composite)}`, whose steps depend on values.\nCall that outside the block."
+                )
+        return op(*args, **kwargs)
 
     def run_rule(self, rule: Any, call: OpCall) -> Any:
         if self.out_of_reach:
@@ -234,7 +260,7 @@ def _carry_at_each_compiled_call() -> None:
             mode.carry_into_replays()
         return True
 
-    recompile_unless(lambda: carry, "torchrules.override")
+    recompile_unless(carry, "torchrules.override")
 
 
 def _is_op(op: Any) -> bool:
@@ -248,6 +274,30 @@ def _spells(op: Any, func: Any) -> bool:
 def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:
     # A tensor subclass must still be offered the composite as a whole.
     return func in TRANSPARENT and all(cls is Tensor for cls in types)
+
+
+def _is_composite(func: Any, types: tuple[type, ...]) -> bool:
+    return is_composite(func) and all(cls is Tensor for cls in types)
+
+
+#: The calls of composites in compiled graphs. Dynamo sees each as one call, which the backend then traces through.
+_composites: list[tuple[Any, Slot]] = []
+
+
+def _plan_composite(ops: tuple[Any, ...], func: Any, call: Slot, tensors: list[Tensor]) -> int | None:
+    with contextlib.suppress(NotImplementedError):
+        if expand(ops, func, *call.build(tensors)[1:]) is not None:
+            torch.compiler.allow_in_graph(_run_composite)
+            _composites.append((func, call))
+            return len(_composites) - 1
+    return None
+
+
+def _run_composite(number: int, tensors: list[Tensor]) -> Any:
+    func, call = _composites[number]
+    make_mode, args, kwargs = call.build(tensors)
+    with make_mode():
+        return func(*args, **kwargs)
 
 
 def _own_code(rule: Any) -> set[int]:

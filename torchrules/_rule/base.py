@@ -83,6 +83,8 @@ class Rule(metaclass=_RuleMeta):
     recompute: ClassVar[bool] = False
     #: `forward` draws random numbers.
     random: ClassVar[bool] = False
+    #: False to be given `None` for an absent cotangent or tangent, in place of zeros.
+    materialize_grads: ClassVar[bool] = True
 
     apply = _Generated()
 

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.base import Rule
-from torchrules._rule.general.arguments import evaluate, prepare, take_arguments
-from torchrules._rule.primitives.watching import Quietly
+from torchrules._rule.call import Call, take_arguments
+from torchrules._rule.primitives.announce import Quietly
 from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import take
 from torchrules._structures.dtypes import is_inexact
 from torchrules._words import listing
@@ -101,7 +102,7 @@ def _batching(definition: Definition) -> str:
         return "written: `vmap`"
     if not definition.forward.opaque:
         return "derived by batching `forward` and the derivative"
-    if definition.partials and not definition.residuals and not definition.random:
+    if definition.forward.elementwise and not definition.random:
         return "derived: the opaque `forward` is elementwise, so one call serves the batch"
     return "derived: the opaque `forward` runs once for each example"
 
@@ -110,6 +111,11 @@ def _compiling(definition: Definition) -> str:
     if definition.is_converted:
         return "derived from the Function, if that can be traced"
     if not definition.forward.opaque:
+        unproved = [
+            method.name for method in definition.methods.values() if method.proof().does is Does.ANYTHING
+        ]
+        if unproved:
+            return f"derived: {listing(unproved)} may read state that changes, so the graph runs it as Python"
         return "derived: `forward` is traced and fuses with its neighbours"
     if "output_like" in definition.methods or (definition.partials and not definition.residuals):
         return "derived: the opaque `forward` is one op in the graph"
@@ -150,8 +156,9 @@ class _Trial:
         if definition.by_autograd:
             return None
         values = definition.gather(self._inputs_at(self.point), self.options)
-        call, tensors = prepare(definition, runner.attach, *take_arguments(definition, values), watch=False)
-        evaluate(call, tensors)
+        slots, tensors = take_arguments(definition, values)
+        call = Call(definition, runner.attach, slots)
+        call.evaluate(tensors, values)
         paths, metas = [*call.input_paths(), *call.result_paths()], [*call.input_metas, *call.result_metas]
         size = sum(math.prod(metas[at].shape) * metas[at].dtype.itemsize for at in call.kept)
         each = [f"`{paths[at]}` {tuple(metas[at].shape)}" for at in call.kept]

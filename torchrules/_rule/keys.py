@@ -146,6 +146,8 @@ def _find(fields: dict[str, Any]) -> type:
                 found = getattr(found, part)
             if found in _events.defined:
                 return found  # type: ignore[no-any-return]
+            if isinstance(found, type) and issubclass(found, torch.autograd.Function):
+                return importlib.import_module("torchrules").from_function(found)  # type: ignore[no-any-return]
         except (ImportError, AttributeError):
             pass
     # The exporting script's `__main__` may have been imported here under its own name.

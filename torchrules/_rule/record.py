@@ -1,37 +1,103 @@
 """What is known of one application of a rule, apart from its tensors."""
 
 import copy
-from collections.abc import Sequence
-from typing import NamedTuple
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
-from torchrules._rule.primitives.autocast import State
+from torch import Tensor
+
+from torchrules._rule.autocast import Precision, State
 from torchrules._rule.primitives.primitive import Primitive
 from torchrules._rule.reading.definition import Definition, Method
-from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot
-from torchrules._torch.compiler import tracing
+from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.slots import Meta, Slot
+
+R = TypeVar("R", bound="Record")
+
+#: A tensor's class and its Python attributes.
+Look = tuple[type[Tensor], dict[str, Any]]
+
+
+@dataclasses.dataclass(eq=False)
+class Effects:
+    """What a run of `forward` did besides returning, as far as it bears on the derivative."""
+
+    #: The states in which its draws left each random generator.
+    draws: Mapping[Any, set[bytes]] = dataclasses.field(default_factory=dict)
+    #: Tensors that it computed from its inputs and left in a global or an argument. They have no history.
+    side_doors: Sequence[Tensor] = ()
+    #: Tensors that the derivative must not read, each with the reason.
+    unreadable: Sequence[tuple[Tensor, str]] = ()
+    #: The arguments that it changed, as it left them, by position.
+    edited: Mapping[int, Slot] = dataclasses.field(default_factory=dict)
+
+
+NO_EFFECTS = Effects()
 
 
 class Outcome(NamedTuple):
-    """How `forward`'s results fit together."""
+    """How the results of a run of `forward` fit together, and what was seen of that run."""
 
     out: Slot
     residuals: tuple[tuple[str, Slot], ...] = ()
-    #: What holds values that left torch. The last residual is then a zero that stands for them.
+    #: Whether one more result follows them: the ticket, a number whose history is the call's.
+    has_ticket: bool = False
+    #: What reaches the derivative from the inputs as Python values. The ticket then stands for those.
     plain: str | None = None
+    #: The positions of the outputs that have no gradient.
+    constants: tuple[int, ...] = ()
+    precision: Precision = Precision()
+    communicates: bool = False
+    effects: Effects = NO_EFFECTS
+    #: Whether each example, or each run of a graph, has an outcome of its own, which its ticket leads to.
+    by_ticket: bool = False
 
 
 ONE_TENSOR = Outcome(Slot("tensor", 0, 1))
 
 
 class Record(Primitive):
-    #: Set by `forward`.
-    outcome: Outcome
+    # Set by `forward`.
+    outcome: Outcome = ONE_TENSOR
     input_metas: list[Meta]
     result_metas: list[Meta]
-    #: That of `forward`.
+
+    #: Whether it was made under a tracer.
+    traced = False
+    #: Whether the caller had grad mode on.
+    grad_enabled = True
+    #: The caller's autocast state.
     autocast: State = ()
+    #: Whether it was made under a transform or in a dual level.
+    is_transformed = False
+    #: Whether every argument is an immutable constant, or a tensor of no subclass.
+    has_plain_arguments = True
+    #: The names of the Python attributes of the tensors.
+    attributes: frozenset[str] = frozenset()
+    #: Whether a compiled graph runs `forward`, and the derivative, as Python.
+    defers_forward = False
+    defers_derivative = False
+    #: Whether any level is going to use a derivative.
+    differentiated = False
+    #: Whether a derivative is being run a second time, to be differentiated.
+    repeats = False
     #: The inputs that are `unlinked` if `forward` does not read them.
     leftovers: Sequence[int] = ()
+    #: The inputs that `forward` must not use, because they are part of an option and need a gradient.
+    forbidden: Sequence[int] = ()
+    #: The inputs that are being differentiated, at any level.
+    tracked: Sequence[int] = ()
+    #: What each input looked like to the caller, by index.
+    looks: Mapping[int, Look] = {}
+    #: In compiled code, the structure that holds `looks`. Its tensors follow the arguments'.
+    carried: Slot | None = None
+    #: The caller's own structures, by name, to which a method's writes go.
+    originals: Mapping[str, Callable[[], Any]] = {}
+    #: The caller's own tensors, until `forward` has run.
+    leaves: Sequence[Tensor] = ()
+    #: What its tickets lead to, where their memory cannot be trusted to hold that.
+    stubs: Sequence[Any] = ()
 
     def __init__(self, definition: Definition, slots: Sequence[Slot]) -> None:
         self.definition = definition
@@ -40,23 +106,30 @@ class Record(Primitive):
         self.random = definition.random
         #: One for each of `definition.arguments`.
         self.slots = slots
-        self.traced = tracing()
-        self.has_plain_arguments = True
-        for slot in slots:
-            if slot.kind != "tensor" and not (slot.kind == "constant" and type(slot.rest) in CONSTANT_TYPES):
-                self.has_plain_arguments = False
 
-    def is_closed(self, method: Method) -> bool:
-        """Whether `method` can reach only torch, and the tensors and plain values that it is given."""
-        return self.has_plain_arguments and method.reach.is_closed()
+    def is_closed(self, method: Method, most: Does = Does.NUMBERS) -> bool:
+        """Whether it is proved that a watcher would see nothing in this call of `method`."""
+        if method.opaque or not self.has_plain_arguments:
+            return False
+        proof = method.proof()
+        return proof.does <= most and self.attributes.isdisjoint(proof.attributes)
 
-    def finds_no_tensor(self, method: Method) -> bool:
-        """Whether `method` can reach no tensor but those that it is given."""
-        return self.has_plain_arguments and method.reach.finds_no_tensor()
+    def is_pure(self, *methods: Method) -> bool:
+        """Whether these methods can neither read nor leave state that changes."""
+        proofs = [method.proof() for method in methods] if self.has_plain_arguments else None
+        return proofs is not None and all(
+            proof.does <= Does.PURE and self.attributes.isdisjoint(proof.attributes) for proof in proofs
+        )
 
     @property
     def input_slots(self) -> Sequence[Slot]:
         return self.slots[: len(self.definition.inputs)]
+
+    @property
+    def seen_slots(self) -> Sequence[Slot]:
+        """The arguments as a derivative sees them: as `forward` left them."""
+        edited = self.outcome.effects.edited
+        return [edited.get(at, slot) for at, slot in enumerate(self.slots)] if edited else self.slots
 
     def differentiable(self) -> list[int]:
         """The indices of the tensors of the inputs that are not declared constant."""
@@ -66,15 +139,19 @@ class Record(Primitive):
         ]
 
     def input_paths(self) -> list[str]:
-        return [
+        paths = [
             path for name, slot in zip(self.definition.arguments, self.slots) for path in slot.paths(name)
         ]
+        return paths + ["an attribute of a tensor"] * len(self.carried.indices if self.carried else ())
 
     def result_paths(self) -> list[str]:
         named = (("out", self.outcome.out), *self.outcome.residuals)
-        return [path for name, slot in named for path in slot.paths(name)]
+        return [path for name, slot in named for path in slot.paths(name)] + [
+            "ticket"
+        ] * self.outcome.has_ticket
 
-    def with_output(self, meta: Meta) -> "Record":
+    def but(self: R, **changes: Any) -> R:
+        """A copy with these fields changed."""
         twin = copy.copy(self)
-        twin.result_metas = [meta, *self.result_metas[1:]]
+        vars(twin).update(changes)
         return twin

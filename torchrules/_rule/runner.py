@@ -2,6 +2,9 @@
 
 import functools
 import inspect
+import itertools
+import linecache
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,39 +12,52 @@ import torch
 from torch import Tensor
 
 from torchrules import _events
+from torchrules._rule import inlining
+from torchrules._rule.by_autograd import run_forward, tallied
+from torchrules._rule.call import Call, take_arguments
 from torchrules._rule.compiled.exported import apply_as_op
-from torchrules._rule.compiled.staleness import Snapshot
 from torchrules._rule.compiled.traced import apply_traced
-from torchrules._rule.general.arguments import evaluate, prepare, take_arguments
-from torchrules._rule.general.by_autograd import run_forward, tallied
-from torchrules._rule.generated.pattern import Pattern, gives_common_results, takes_common_arguments
-from torchrules._rule.generated.source import execute
-from torchrules._rule.generated.specialised import specialise
+from torchrules._rule.fast import fast_path
 from torchrules._rule.primitives.ambient import under_ambient, with_ambient
+from torchrules._rule.primitives.announce import here
 from torchrules._rule.primitives.nodes import make_attach, make_facade
-from torchrules._rule.primitives.watching import here
-from torchrules._rule.reading.blame import without_library_frames
+from torchrules._rule.reading.blame import GENERATED, without_library_frames
 from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, take
-from torchrules._rule.record import Outcome
-from torchrules._torch import compiler, dynamo, eager, functorch
+from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.slots import Slot, take
+from torchrules._rule.watching import watcher
+from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all
 
+#: Generated, so that it has `forward`'s own signature.
 _APPLY = """\
 def apply{signature}:
     if _is_dynamo_compiling():
         return _apply_traced(_rule, ({arguments},))
-    return _routes.get(({types},), _general)({arguments})
+    return _routes[{types},]({arguments})
 """
+_serials = itertools.count()
+
+
+class _Routes(dict[tuple[type, ...], Callable[..., Any]]):
+    """By the types of the arguments, the fast path if it serves them, or else the general one."""
+
+    def __init__(self, runner: "Runner") -> None:
+        self.runner = runner
+
+    @traced_whole_or_not_at_all
+    def __missing__(self, kinds: tuple[type, ...]) -> Callable[..., Any]:
+        runner = self.runner
+        route = self[kinds] = (
+            fast_path(runner.definition, runner.attach, runner.general, kinds) or runner.general
+        )
+        return route
 
 
 class Runner:
     def __init__(self, definition: Definition, replaces: "Runner | None") -> None:
         self.definition = definition
-        #: Specialised code, by the types of the arguments.
-        self.routes: dict[tuple[type, ...], Callable[..., Any]] = {}
-        #: Whether `forward` has passed a run with every op watched, and can do without that.
-        self.vetted = False
         # Shared with the runner that this replaces, so that an earlier alias of `apply` follows the change.
         self.namespace: dict[str, Any] = replaces.namespace if replaces else {}
         self.apply = self._generate_apply()
@@ -59,20 +75,24 @@ class Runner:
             _is_dynamo_compiling=torch.compiler.is_dynamo_compiling,
             _apply_traced=apply_traced,
             _rule=rule,
-            _routes=self.routes,
-            _general=self.general,
+            _routes=_Routes(self),
             _type=type,
         )
         types = ", ".join(f"_type({name})" for name in definition.arguments)
         source = _APPLY.format(signature=bare, arguments=", ".join(definition.arguments), types=types)
-        execute(f"{definition.name}.apply", source, self.namespace)
+        filename = f"{GENERATED}{definition.name}.apply #{next(_serials)}>"
+        exec(compile(source, filename, "exec"), self.namespace)
         apply = self.namespace.pop("apply")
+        # Tracebacks and `inspect` show the source for as long as the function lives.
+        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
+        weakref.finalize(apply, linecache.cache.pop, filename, None)
         defaults = [p for p in parameters if p.default is not p.empty]
         apply.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY) or None
         apply.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY} or None
         apply.__annotations__ = dict(getattr(definition.forward.function, "__annotations__", {}))
         apply.__module__, apply.__qualname__ = rule.__module__, f"{rule.__qualname__}.apply"
         apply.__doc__ = definition.forward.function.__doc__ or rule.__doc__
+        apply._applies = rule
         return apply  # type: ignore[no-any-return]
 
     @traced_whole_or_not_at_all
@@ -100,63 +120,52 @@ class Runner:
         for value in values[0] if definition.inputs[0] == definition.packed_input else values:
             if isinstance(value, torch.fx.Proxy):  # fx would trace through forward, and lose the derivative.
                 return value.tracer.create_proxy("call_function", self.apply, *self._as_given(values))
-        results, out = self.run(*take_arguments(definition, values), tuple(map(type, values)))
+        results, out = self.run(*take_arguments(definition, values), values)
         return out.build(results)
 
     def run(
-        self, slots: Sequence[Slot], tensors: list[Tensor], kinds: tuple[type, ...] | None = None
+        self,
+        slots: Sequence[Slot],
+        tensors: list[Tensor],
+        values: Sequence[Any] = (),
+        carried: Slot | None = None,
     ) -> tuple[list[Tensor], Slot]:
-        """The output's tensors, and how they fit together. Given the arguments' types, it specialises for them."""
+        """The output's tensors, and how they fit together."""
         traced = compiler.tracing()
         has_ambient = len(slots) > len(self.definition.arguments)
-        if (traced and torch.compiler.is_exporting()) or eager.jit_tracing():
+        outer = watcher.current()
+        is_recorded = traced and (
+            torch.compiler.is_exporting() or (compiler.recording_for_others() and not outer)
+        )
+        if is_recorded or eager.jit_tracing():
             self.announce_traced()
             slots = slots if has_ambient else with_ambient(slots, tensors)
             return apply_as_op(self.definition.rule, slots, tensors)
-        if traced and eager.in_dual_level() and not functorch.depth() and here.watcher is None:
+        if traced and eager.in_dual_level() and not (functorch.depth() or outer or carried):
             # A tracer does not see the tangents that its graph's inputs will carry.
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
         if has_ambient:
-            return under_ambient(self.run, slots, tensors)
-        call, tensors = prepare(self.definition, self.attach, slots, tensors, watch=traced or not self.vetted)
-        results = evaluate(call, tensors)
-        if not self.vetted and call.grad_enabled and not traced and not self.definition.hides_captures:
-            self.vetted = True
-            self.routes.clear()
-        if kinds is not None and kinds not in self.routes:
-            self.routes[kinds] = self._route_for(kinds, call.outcome)
-        return results, call.outcome.out
-
-    def _route_for(self, kinds: tuple[type, ...], outcome: Outcome) -> Callable[..., Any]:
-        definition = self.definition
-        if not takes_common_arguments(definition, kinds) or not gives_common_results(definition, outcome):
-            return self.general
-        return specialise(
-            definition, Pattern(definition, kinds, outcome), self.attach, self.general, self.vetted
-        )
+            return under_ambient(functools.partial(self.run, carried=carried), slots, tensors)
+        call = Call(self.definition, self.attach, slots)
+        call.carried = carried
+        if outer is None:
+            return call.evaluate(tensors, values), call.outcome.out
+        return outer.apply(lambda *given: call.evaluate(given, values), tensors), call.outcome.out
 
     def _by_autograd(self, values: Sequence[Any]) -> Any:
-        out = run_forward(self.definition, values)
-        if not _events.observers or here.quiet or here.watcher or torch.compiler.is_exporting():
+        definition = self.definition
+        if compiler.compiling():  # Inside a method that is being inlined, where Dynamo does not see it.
+            if definition.forward.proof().does is Does.ANYTHING:
+                raise Untraceable(
+                    f"{definition.name}.forward may read state that changes.\nApply it outside."
+                )
+            inlining.guard(definition, [definition.forward.proof()])
+        out = run_forward(definition, values)
+        if not _events.observers or here.quiet or watcher.current() or torch.compiler.is_exporting():
             return out
         outputs: list[Tensor] = []
-        return take(out, "out", outputs).build(tallied(self.definition.rule, self.attach, outputs))
+        return take(out, "out", outputs).build(tallied(definition.rule, self.attach, outputs))
 
     def announce_traced(self) -> None:
         for observer in _events.observers:
-            observer.traced(self.definition.public_rule)
-
-    def recompile_on_edit(self, slots: Sequence[Slot]) -> None:
-        """Guard the frame that Dynamo is tracing on this rule, and on all that it and its constants refer to."""
-        rule: Any = self.definition.rule
-        roots = [rule, *(slot.rest for slot in slots if type(slot.rest) not in CONSTANT_TYPES)]
-        if not dynamo.is_first_in_graph(self) and len(roots) == 1:
-            return  # A model may apply one rule in every layer, and each guard costs time on every call.
-
-        def snapshot() -> Callable[[], bool]:
-            taken = Snapshot(roots)
-            return lambda: rule._runner is self and taken.unchanged()
-
-        dynamo.recompile_unless(
-            snapshot, f"{rule.__name__}, or a helper, global or attribute that it uses, has changed"
-        )
+            observer.traced(self.definition.rule)

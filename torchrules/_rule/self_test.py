@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, func
 
 from torchrules._errors import RuleError
-from torchrules._rule.primitives.watching import Quietly
+from torchrules._rule.primitives.announce import Quietly
 from torchrules._torch import unsupported
 
 

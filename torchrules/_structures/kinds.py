@@ -20,8 +20,6 @@ Parts = dict[Key, Any]
 class Kind:
     #: Whether `allocate` gives the object before its parts exist, so that they may refer back to it.
     allocates = False
-    #: Whether, when it holds no tensor, the object itself is used for as long as it is unchanged.
-    keeps_identity = False
 
     def split(self, obj: Any) -> tuple[Any, Parts] | None:
         """A constant context and the parts; or None if this object is a constant."""
@@ -124,8 +122,6 @@ class _Set(Kind):
 
 
 class _Array(Kind):
-    keeps_identity = True
-
     def split(self, obj: Any) -> tuple[Any, Parts] | None:
         if torch.compiler.is_dynamo_compiling() or obj.dtype.hasobject:
             return None
@@ -138,7 +134,6 @@ class _Array(Kind):
 
 class _Object(Kind):
     allocates = True
-    keeps_identity = True
 
     def split(self, obj: Any) -> tuple[Any, Parts]:
         return None, _attributes(obj)
@@ -153,8 +148,6 @@ class _Object(Kind):
 
 
 class _Module(_Object):
-    keeps_identity = False
-
     def split(self, obj: Any) -> tuple[Any, Parts]:
         empty, attributes = reflection.split_module(obj)
         parts = {}
@@ -177,8 +170,6 @@ class _Module(_Object):
 
 
 class _Function(Kind):
-    keeps_identity = True
-
     def split(self, obj: Any) -> tuple[Any, Parts] | None:
         template, parts = reflection.split_function(obj)
         return (template, parts) if parts else None
@@ -188,8 +179,6 @@ class _Function(Kind):
 
 
 class _Method(Kind):
-    keeps_identity = True
-
     def split(self, obj: Any) -> tuple[Any, Parts] | None:
         function, owner = reflection.split_method(obj)
         if owner is None or isinstance(owner, type):
@@ -212,8 +201,6 @@ class _Builtin(Kind):
 
 
 class _Partial(Kind):
-    keeps_identity = True
-
     def split(self, obj: Any) -> tuple[Any, Parts]:
         arguments = {("argument", index): value for index, value in enumerate(obj.args)}
         keywords = {("keyword", name): value for name, value in obj.keywords.items()}

@@ -12,6 +12,10 @@ Key = tuple[str, Any]
 class ByReference:
     """Its instances are constants: never looked into, never copied."""
 
+    def shared(self) -> list[Any]:
+        """The user's own objects that it passes along."""
+        return []
+
 
 class Leaf(NamedTuple):
     number: int

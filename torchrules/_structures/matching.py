@@ -16,7 +16,7 @@ from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tens
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import identify
 
-Value = Tensor | int | None
+Value = Tensor | complex | None
 #: What stands in one place of a leaf: the value, its path, and whether that is inside a module.
 Place = tuple[Value, str, bool]
 
@@ -32,14 +32,19 @@ _totals = WeakIdKeyDictionary()
 
 
 @contextlib.contextmanager
-def reading_gradient(runs_autograd: bool) -> Iterator[None]:
+def reading_gradient() -> Iterator[None]:
     """Surround a derivative and the reading of its result, to catch totals that it copied."""
     outer = _derivative.made_totals, _derivative.runs_autograd
-    _derivative.made_totals, _derivative.runs_autograd = False, runs_autograd
+    _derivative.made_totals, _derivative.runs_autograd = False, False
     try:
         yield
     finally:
         _derivative.made_totals, _derivative.runs_autograd = outer
+
+
+def note_autograd() -> None:
+    """Record that the running derivative has asked autograd for the gradient of one of its arguments."""
+    _derivative.runs_autograd = _derivative.made_totals is not None
 
 
 def mark_as_total(gradient: Tensor) -> None:
@@ -51,15 +56,22 @@ def mark_as_total(gradient: Tensor) -> None:
 
 
 @traced_whole_or_not_at_all
-def leaves_like(layout: Layout, obj: object, name: str, *, tangent: bool = False) -> list[Value]:
+def leaves_like(
+    layout: Layout, obj: object, name: str, *, tangent: bool = False, numbers: bool = False
+) -> list[Any]:
     """What `obj` holds in the place of each leaf: a tensor, or the `0` or `None` at or above that place.
 
     A tied leaf has several places. In a gradient each holds its own share, and the shares are added;
     but a total that `torchrules.vjp` made, or that a module repeats, counts once. In a `tangent` the
-    places must agree.
+    places must agree. With `numbers` a leaf may be any number, as a partial derivative may.
     """
     found: list[list[Place]] = [[] for _ in layout.paths]
     _collect(layout.root, obj, name, False, found)
+    allowed = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat) if numbers else Tensor
+    for places in found:
+        for value, path, _ in places:
+            if not (isinstance(value, allowed) or value is None or (type(value) is int and value == 0)):
+                raise _mismatch(path, "a tensor", value)
     combine = _common_tangent if tangent else _whole_gradient
     return [places[0][0] if len(places) == 1 else combine(places) for places in found]
 
@@ -67,8 +79,6 @@ def leaves_like(layout: Layout, obj: object, name: str, *, tangent: bool = False
 def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Place]]) -> None:
     absent = obj is None or (identify(obj, classify)[1] in ("int", "float") and obj == 0)
     if isinstance(node, Leaf):
-        if not absent and not isinstance(obj, Tensor):
-            raise _mismatch(path, "a tensor", obj)
         found[node.number].append((0 if absent and obj is not None else obj, path, in_module))
     elif isinstance(node, Branch) and node.holds_tensors:
         parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, path)  # noqa: C420 (for Dynamo)
@@ -116,12 +126,11 @@ def _whole_gradient(places: list[Place]) -> Value:
                 shares.append(value)
     if any(value is None for value, _, _ in places):
         return None
-    if not shares:
-        return 0
-    if len(shares) == 1:
-        return shares[0]
-    _refuse_ambiguous(shares, places)
-    return sum(shares[1:], shares[0])
+    if len(shares) > 1:
+        _refuse_ambiguous(shares, places)
+    numbers = [value for value, _, _ in places if not isinstance(value, Tensor) and value != 0]
+    terms: list[Any] = [*shares, *numbers]
+    return sum(terms[1:], terms[0]) if terms else 0  # type: ignore[no-any-return]
 
 
 def _refuse_ambiguous(shares: list[Tensor], places: list[Place]) -> None:

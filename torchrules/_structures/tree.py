@@ -45,9 +45,20 @@ def flatten(obj: object, name: str, *, ties: bool = True) -> tuple[list[Tensor],
 
 
 @traced_whole_or_not_at_all
-def rebuild(layout: Layout, leaves: Sequence[Any]) -> Any:
-    """A new object like the flattened one, with these leaves."""
-    return _build(layout.root, leaves, {})
+def rebuild(layout: Layout, leaves: Sequence[Any], built: dict[str, Any] | None = None) -> Any:
+    """A new object like the flattened one, with these leaves. `built` is filled with its parts, by their paths."""
+    return _build(layout.root, leaves, {} if built is None else built)
+
+
+def parts_by_path(node: Node, obj: Any) -> dict[str, Any]:
+    """The parts of `obj` that stand where the branches of `node` do."""
+    if not isinstance(node, Branch):
+        return {}
+    found = {node.path: obj if node.original is None else node.original.value}
+    split = KINDS[node.kind].split(obj) if classify(type(obj)) == node.kind else None
+    for key, child in zip(node.keys, node.children):
+        found = {**parts_by_path(child, split[1].get(key) if split else None), **found}
+    return found
 
 
 def leaf_paths(layout: Layout) -> list[str]:
@@ -86,7 +97,7 @@ class _Flattening:
             return self.uncopyable(obj, kind, type_name, path)
         if kind == "weak" and self.leads_out(obj, type_name, path):
             return Constant(type_name, obj)
-        node = self.branch(obj, kind, type_name, identity, path, step)
+        node = self.branch(obj, kind, type_name, identity, path)
         if kind != "tuple" and (self.ties or not holds_tensors(node)):
             self.finished[identity] = obj, node
         return node
@@ -137,7 +148,7 @@ class _Flattening:
                 self.repeat(child)
         return node
 
-    def branch(self, obj: Any, kind: str, type_name: str, identity: int, path: str, step: str) -> Node:
+    def branch(self, obj: Any, kind: str, type_name: str, identity: int, path: str) -> Node:
         split = KINDS[kind].split(obj)
         if split is None:
             return Constant(type_name, obj)
@@ -158,8 +169,7 @@ class _Flattening:
 
         if holds and kind == "set":
             raise self.cannot_rebuild(path, type_name, "the tensors in a set have no order")
-        # What a closure does to a captured list, such as counting its calls, should be seen outside.
-        keeps = not holds and (KINDS[kind].keeps_identity or step == "cell")
+        keeps = not holds and kind not in ("tuple", "module", "weak")
         original = Original(obj) if keeps and not torch.compiler.is_dynamo_compiling() else None
         cls = None if refers else type(obj)
         return Branch(kind, cls, context, path, tuple(parts), tuple(children), holds, original)

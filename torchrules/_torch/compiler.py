@@ -1,15 +1,22 @@
 """Tracers: whether one is running, and how an op of ours behaves under one."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import fake_tensor_tls
+from torch._guards import CompileContext
+from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls
 
 _C: Any = torch._C
 _FAKE = _C._TorchDispatchModeKey.FAKE
 _PROXY = _C._TorchDispatchModeKey.PROXY
+_AUTOCAST = functools.reduce(
+    operator.or_,
+    [_C.DispatchKeySet(key) for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast")],
+)
 
 #: Where an op is seen before any torch.func transform has taken it apart.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -18,6 +25,54 @@ BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 def tracing() -> bool:
     """Whether ops are being recorded or faked, so that only an op of ours can run Python later."""
     return _C._get_dispatch_mode(_FAKE) is not None or _C._get_dispatch_mode(_PROXY) is not None
+
+
+#: Zero unless a tracer, or some other dispatch mode, is running.
+dispatch_modes = _C._len_torch_dispatch_stack
+
+
+def compiling() -> bool:
+    """Whether the tracer that is running is torch.compile's, as opposed to `make_fx` or a bare fake mode."""
+    return tracing() and CompileContext.try_get() is not None and not torch.compiler.is_exporting()
+
+
+def notes_on_compilation() -> dict[Any, Any]:
+    """A dict that lasts for the compilation of one frame, through Dynamo and its backend."""
+    return vars(CompileContext.get()).setdefault("torchrules", {})  # type: ignore[no-any-return]
+
+
+def recording_for_others() -> bool:
+    """Whether `make_fx` is building a graph that nobody will differentiate for us."""
+    return _C._get_dispatch_mode(_PROXY) is not None and not (compiling() or torch.compiler.is_exporting())
+
+
+@contextlib.contextmanager
+def off_the_record() -> Iterator[None]:
+    """Ops run on fake tensors, and leave no trace in the graph that is being built."""
+    from torch._subclasses.functional_tensor import disable_functional_mode
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    mode = _C._get_dispatch_mode(_FAKE)
+    faking = contextlib.nullcontext() if mode else FakeTensorMode(allow_non_fake_inputs=True)
+    with disable_proxy_modes_tracing(), disable_functional_mode(), faking:
+        with unread_values_ignored(), real_tensors_allowed():
+            yield
+
+
+def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
+    """Whether it is made of other tensors, as a DTensor is, and so cannot be given to an op of ours."""
+    return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def example_size(size: Any) -> int:
+    """The value that a symbolic size has in this trace, without guarding on it."""
+    return size if isinstance(size, int) else size.node.hint or 2
+
+
+def depends_on_values(size: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    return isinstance(size, torch.SymInt) and bool(free_unbacked_symbols(size))
 
 
 def below_autograd() -> contextlib.AbstractContextManager[Any]:
@@ -38,6 +93,13 @@ def autograd_restored() -> Iterator[None]:
         excluded = excluded.remove(key)
     with _C._ForceDispatchKeyGuard(_C._dispatch_tls_local_include_set(), excluded):
         yield
+
+
+def dispatch_restored() -> contextlib.AbstractContextManager[Any]:
+    """Inside an op's kernel, any of autograd, torch.func and lazy conjugation may be off. Only autocast stays so."""
+    excluded = _AUTOCAST & _C._dispatch_tls_local_exclude_set()
+    included = _C._dispatch_tls_local_include_set().add(_C.DispatchKey.ADInplaceOrView)
+    return _C._ForceDispatchKeyGuard(included, excluded)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

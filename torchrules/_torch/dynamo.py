@@ -1,11 +1,13 @@
 """Telling Dynamo things about the frame that it is tracing. Importing this does not import Dynamo."""
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Container
 from typing import Any, NoReturn
 
 import torch
 
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import notes_on_compilation, tracing
+from torchrules._torch.eager import version
 
 
 def dynamo_is_tracing() -> bool:
@@ -18,19 +20,21 @@ def dynamo_is_tracing() -> bool:
     return translator is not None and not translator.output.should_exit
 
 
-def recompile_unless(snapshot: Callable[[], Callable[[], bool]], reason: str) -> None:
-    """Guard the frame that Dynamo is tracing on the test that `snapshot` returns once it is compiled."""
+def recompile_unless(unchanged: Callable[[], bool], reason: str) -> None:
+    """Guard the frame that Dynamo is tracing on this test."""
     from torch._dynamo.source import GlobalStateSource
 
     def RULE_UNCHANGED(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
-        unchanged = snapshot()
-        arguments = (lambda frame: unchanged(), [reason])
-        try:
-            builder.guard_manager.root.add_lambda_guard(*arguments, None)
-        except TypeError:  # Older versions take no stack.
-            builder.guard_manager.root.add_lambda_guard(*arguments)
+        add_lambda(builder.guard_manager.root, lambda frame: unchanged(), reason)
 
     add_guard(GlobalStateSource(), RULE_UNCHANGED)
+
+
+def add_lambda(manager: Any, test: Callable[[Any], bool], reason: str) -> None:
+    try:
+        manager.add_lambda_guard(test, [reason], None)
+    except TypeError:  # Older versions take no stack.
+        manager.add_lambda_guard(test, [reason])
 
 
 def add_guard(source: Any, test: Any) -> None:
@@ -45,12 +49,44 @@ def graph_being_built() -> Any:
     return InstructionTranslator.current_tx().output
 
 
-def is_first_in_graph(what: object) -> bool:
-    """Whether this was not asked before about `what`, for the graph that is being built."""
-    asked = vars(graph_being_built()).setdefault("torchrules_asked", set())
-    is_first = what not in asked
-    asked.add(what)
-    return is_first
+def guard_graph(key: Any, holds: Callable[[], bool]) -> None:
+    """Guard the frame that is being compiled on `holds`, once for each key. Its backend may call this too."""
+    checks = notes_on_compilation()
+    if dynamo_is_tracing() and checks is not vars(graph_being_built()).get("torchrules"):
+        vars(graph_being_built())["torchrules"] = checks  # Dynamo may start a frame's graph afresh.
+
+        def all_hold() -> bool:
+            for check in checks.values():  # noqa: SIM110 (a generator would double the cost)
+                if not check():
+                    return False
+            return True
+
+        recompile_unless(all_hold, "a rule, or a helper, global or attribute that it uses, has changed")
+    checks[key] = holds
+
+
+def pending_writes() -> dict[int, Container[str] | None]:
+    """What the frame has changed so far, which happens for real only after its graph has run.
+
+    By the id of each object, the names that were assigned, or `None` for its contents.
+    """
+    graph = graph_being_built()
+    effects = graph.side_effects
+    written: dict[int, Any] = {id(graph.global_scope): set()}
+    for obj in effects.keepalive:
+        var = effects.id_to_variable.get(id(obj))
+        if var is None or isinstance(obj, torch.Tensor) or not effects.is_modified(var):
+            continue
+        names = effects.store_attr_mutations.get(var)
+        if type(obj) is object:  # It stands for one of the frame's own globals.
+            written[id(graph.global_scope)].update(names or ())
+        else:
+            written[id(vars(obj) if isinstance(obj, types.ModuleType) else obj)] = names
+    for node in graph.root_tracer.graph.find_nodes(op="placeholder"):
+        real, fake = getattr(node.meta.get("grapharg"), "example", None), node.meta.get("example_value")
+        if isinstance(real, torch.Tensor) and isinstance(fake, torch.Tensor) and version(fake) != version(real):
+            written[id(real)] = None
+    return written
 
 
 def graph_may_break() -> bool:

@@ -1,6 +1,8 @@
 """What a rule needs of eager autograd and cannot get from its public interface."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -9,7 +11,20 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
-from torchrules._torch.functorch import Outside, StandIns, is_batched, layers, level_of, unwrap
+from torchrules._torch.functorch import (
+    GRAD,
+    JVP,
+    AtLevelOf,
+    grad_was_enabled,
+    is_batched,
+    is_legacy_batched,
+    layers,
+    level_of,
+    requires_grad_anywhere,
+    stack,
+    tangents_were_enabled,
+    unwrap,
+)
 
 _C: Any = torch._C
 
@@ -22,15 +37,13 @@ jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled
 
-#: For generated code, where a call would cost too much. `forward_ad` or `ctx` must be in scope.
-SOURCES = {
-    "VERSION": "{}._version",
-    "IS_VIEW": "{}._base is not None",
-    "DUAL_LEVEL": "forward_ad._current_level >= 0",
-    "SAVE": "ctx.to_save = {}",
-    "KEEP_ABSENT_COTANGENTS": "ctx.materialize_grads = False",
-}
-
+#: For a tensor outside any transform. It raises for an inference tensor.
+plain_version = operator.attrgetter("_version")
+view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+#: -1 outside `forward_ad.dual_level`.
+dual_level = functools.partial(getattr, forward_ad, "_current_level")
+#: Unlike the public class of this name, it costs no Python.
+set_grad_enabled = _C._set_grad_enabled
 
 #: The base of `autograd.Function`, which acts at the innermost level only and knows nothing of torch.func.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
@@ -57,8 +70,8 @@ def version(tensor: Tensor) -> int:
     return versions([tensor])[0]
 
 
-def view_base(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 def in_dual_level() -> bool:
@@ -99,19 +112,34 @@ def make_dual(primal: Tensor, tangent: Tensor) -> Tensor:
     return torch._make_dual(primal, tangent, 0)
 
 
-def has_tangent_anywhere(tensor: Tensor) -> bool:
-    """Whether forward mode tracks the tensor at any level, even one that has been stepped out of."""
+def tangent_levels(tensor: Tensor) -> list[int]:
+    """The levels at which forward mode tracks the tensor, even those that have been stepped out of."""
     if not in_dual_level():
-        return False
-    with Outside(), forward_ad._set_fwd_grad_enabled(True):
-        for layer in reversed(layers(tensor)):
-            if is_batched(layer) or level_of(layer) == -2:
+        return []
+    found = []
+    with forward_ad._set_fwd_grad_enabled(True):
+        for layer in layers(tensor):
+            if is_batched(layer) or level_of(layer) == -2 or is_legacy_batched(layer):
                 continue
             # A wrapper can be asked only under a stack that reaches its level.
-            with StandIns(layer):
+            with AtLevelOf(layer):
                 if split_dual(layer)[1] is not None:
-                    return True
-    return False
+                    found.append(max(level_of(layer), 0))
+    return found
+
+
+def is_recording(level: int, is_forward: bool) -> bool:
+    """Whether an op that runs now is recorded at this level, 0 being plain autograd, in this direction."""
+    if is_forward:
+        inner = [each for each in stack() if each.level() > level and each.key() == JVP]
+        return bool(tangents_enabled()) and all(map(tangents_were_enabled, inner))
+    inner = [each for each in stack() if each.level() > level and each.key() == GRAD]
+    return torch.is_grad_enabled() and all(map(grad_was_enabled, inner))
+
+
+def is_tracked(tensor: Tensor, grad_enabled: bool = True) -> bool:
+    """Whether the tensor is being differentiated, in either direction and at any level."""
+    return (grad_enabled and requires_grad_anywhere(tensor)) or bool(tangent_levels(tensor))
 
 
 def is_zero_placeholder(tensor: Tensor) -> bool:
@@ -121,10 +149,6 @@ def is_zero_placeholder(tensor: Tensor) -> bool:
 
 def plain(tensor: Tensor) -> Tensor:
     """Detached, with real memory that means what it says, as NumPy and raw kernels expect."""
-    return plain_copy(tensor) if tensor._is_zerotensor() else tensor.detach().resolve_conj().resolve_neg()
-
-
-def plain_copy(detached: Tensor) -> Tensor:
-    if detached._is_zerotensor():
-        return torch.zeros(detached.shape, dtype=detached.dtype, device=detached.device)
-    return detached.clone()
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.detach().resolve_conj().resolve_neg()

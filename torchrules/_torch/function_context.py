@@ -1,12 +1,11 @@
 """A `ctx` for running an `autograd.Function`'s methods by hand, outside autograd."""
 
-import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.autograd import Function
 from torch.autograd.function import FunctionCtx
 
@@ -52,11 +51,13 @@ def backward_of(function: Any) -> Callable[..., Any]:
     return backward  # type: ignore[no-any-return]
 
 
-def faking() -> contextlib.AbstractContextManager[Any]:
-    """New tensors have no values, in a mode that leaves no mark on the compiler's."""
-    return FakeTensorMode(allow_non_fake_inputs=True)
-
-
-def example_size(size: Any) -> int:
-    """The value that a symbolic size has in this trace, without guarding on it."""
-    return size if isinstance(size, int) else size.node.hint or 2
+def without_amp_context(method: Any) -> Any:
+    """A method under `custom_fwd` or `custom_bwd`, which take the first argument for a `ctx`, as one with none."""
+    if getattr(method, "__globals__", None) is not vars(torch.amp.autocast_mode):
+        return method
+    captured = inspect.getclosurevars(method).nonlocals
+    if "fwd" not in captured or captured["cast_inputs"] is None:
+        return captured.get("fwd") or captured.get("bwd") or method
+    written, settings = captured["fwd"], {name: captured[name] for name in ("device_type", "cast_inputs")}
+    casting = torch.amp.custom_fwd(lambda ctx, *args, **kwargs: written(*args, **kwargs), **settings)
+    return functools.wraps(method)(lambda *args, **kwargs: casting(Context(()), *args, **kwargs))

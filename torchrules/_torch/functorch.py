@@ -62,11 +62,6 @@ def grad_was_enabled(transform: Any) -> bool:
     return bool(_C.CGradInterpreterPtr(transform).prevGradMode())
 
 
-def is_recording_grad(transform: Any) -> bool:
-    """Whether it is a reverse-mode transform, with grad mode on both inside and outside it."""
-    return transform.key() == GRAD and torch.is_grad_enabled() and grad_was_enabled(transform)
-
-
 def at_level(tensor: Tensor, level: int) -> Tensor:
     """Wrapped for a reverse-mode level, a tensor of an outer one is a constant."""
     tensor = unwrap_if_dead(tensor)
@@ -91,6 +86,11 @@ def tangents_were_enabled(transform: Any) -> bool:
 def stack() -> list[Any]:
     """The open transforms, outermost first."""
     return _C.get_interpreter_stack() or []
+
+
+def open_vmaps() -> list[tuple[int, str]]:
+    """The level and the `randomness=` of each."""
+    return [(each.level(), vmap_settings(each)[1]) for each in stack() if each.key() == VMAP]
 
 
 def inside_jvp() -> bool:
@@ -152,27 +152,32 @@ class Outside:
             step_in(layer)
 
 
-class StandIns:
-    """On an empty stack, transforms at the levels of a tensor's wrappers, so that ops accept it."""
+class AtLevelOf:
+    """A stack whose innermost transform is at the level of a tensor's wrapper, so that ops accept it.
+
+    Transforms that have been stepped out of are stood in for.
+    """
 
     def __init__(self, tensor: Tensor) -> None:
-        self._batch_sizes: dict[int, int] = {}
+        self._wrappers = {level_of(layer): layer for layer in layers(tensor)}
         self._top = max(level_of(tensor), 0)
-        while level_of(tensor) != -1:
-            if is_batched(tensor):
-                self._batch_sizes[level_of(tensor)] = unwrap(tensor).shape[_C.maybe_get_bdim(tensor)]
-            tensor = unwrap(tensor)
 
     def __enter__(self) -> None:
-        for level in range(1, self._top + 1):
-            if level in self._batch_sizes:
-                enter_vmap(self._batch_sizes[level], "error")
-            else:
+        self._inner = [step_out() for _ in range(depth() - self._top)]
+        self._is_vmap = []
+        for level in range(depth() + 1, self._top + 1):
+            wrapper = self._wrappers.get(level)
+            self._is_vmap.append(wrapper is None or is_batched(wrapper))
+            if not self._is_vmap[-1]:
                 _C._jvp_increment_nesting()
+            else:
+                enter_vmap(1 if wrapper is None else unwrap(wrapper).shape[_C.maybe_get_bdim(wrapper)], "error")
 
     def __exit__(self, *error: object) -> None:
-        for level in range(self._top, 0, -1):
-            exit_vmap() if level in self._batch_sizes else _C._jvp_decrement_nesting()
+        for is_vmap in reversed(self._is_vmap):
+            exit_vmap() if is_vmap else _C._jvp_decrement_nesting()
+        for layer in reversed(self._inner):
+            step_in(layer)
 
 
 class ReverseLevel:

@@ -16,6 +16,9 @@ STAND_IN = "<torchrules>"
 #: Told of an op before it runs; what it returns, if anything, is called with the result.
 OpWatcher = Callable[[Any, tuple[Any, ...], dict[str, Any], types.FrameType], Callable[[Any], None] | None]
 
+push_mode: Any = torch._C._push_on_torch_function_stack
+pop_mode: Any = torch._C._pop_torch_function_stack
+
 _PUSH: Any = torch.overrides._push_mode
 _PYTHON_DISPATCH = torch.overrides.handle_torch_function.__code__
 _RELAY = (lambda func, args, kwargs: func(*args, **kwargs)).__code__
@@ -96,10 +99,9 @@ class OpMode(TorchFunctionMode):
 
 
 def _pop_all() -> list[Any]:
-    pop: Any = torch._C._pop_torch_function_stack
-    return [pop() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    return [pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
 
 
 def _push_all(stack: list[Any]) -> None:
     for mode in stack:
-        torch._C._push_on_torch_function_stack(mode)
+        push_mode(mode)

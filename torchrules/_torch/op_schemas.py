@@ -34,6 +34,19 @@ def aten_packet(name: str) -> Any:
     return packet if is_operator(packet) else None
 
 
+def is_aten(op: Any) -> bool:
+    return packet_of(op)._qualified_op_name.startswith("aten::")  # type: ignore[no-any-return]
+
+
+def has_tensors(packet: Any) -> bool:
+    """Whether it takes or returns any. TorchScript's registry also holds `manual_seed` and the like."""
+    return any("Tensor" in str(overload._schema) for overload in overloads(packet))
+
+
+def may_draw(packet: Any) -> bool:
+    return any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads(packet))
+
+
 @functools.cache
 def changes_view_in_place(packet: Any) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads(packet))

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from torchrules._torch import functorch
-from torchrules._torch.compiler import tracing
-from torchrules._torch.eager import is_zero_placeholder, jit_tracing
+from torchrules._torch.compiler import dispatch_modes, tracing
+from torchrules._torch.eager import is_zero_placeholder, jit_tracing, set_grad_enabled
 
 #: Inside it, no `__torch_function__` runs, of a mode or of a subclass.
 unobserved = torch._C.DisableTorchFunction
@@ -17,17 +17,17 @@ class Invisible:
 
     def __enter__(self) -> None:
         self._guards: list[Any] = [unobserved()]
-        if torch._C._len_torch_dispatch_stack():
+        if dispatch_modes():
             self._guards.append(torch._C._DisableTorchDispatch())
         if functorch.depth():
             self._guards.append(torch._C._DisableFuncTorch())
         for guard in self._guards:
             guard.__enter__()
         self._grad_enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
+        set_grad_enabled(False)
 
     def __exit__(self, *_: object) -> None:
-        torch._C._set_grad_enabled(self._grad_enabled)
+        set_grad_enabled(self._grad_enabled)
         while self._guards:
             self._guards.pop().__exit__(None, None, None)
 
@@ -70,7 +70,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
 
 def is_recording_program() -> bool:
     """Whether ops are going into a TorchScript, export or compile graph instead of simply running."""
-    return bool(jit_tracing() or (torch._C._len_torch_dispatch_stack() and tracing()))
+    return bool(jit_tracing() or (dispatch_modes() and tracing()))
 
 
 def is_capturing_stream() -> bool:

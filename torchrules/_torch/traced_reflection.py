@@ -1,12 +1,14 @@
 """The twins of `reflection`'s functions, which act on Dynamo's symbolic objects while it traces."""
 
 import collections
+import contextlib
 import functools
 import inspect
 import types
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
@@ -16,7 +18,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew,
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchrules._torch import anatomy
-from torchrules._torch.dynamo import add_guard, break_graph
+from torchrules._torch.dynamo import add_guard, add_lambda, break_graph
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
@@ -124,6 +126,39 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
     return {name: found[name] for name in names if not isinstance(found[name], variables.DeletedVariable)}
 
 
+def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
+    """A tensor's Python attributes, if it is of a subclass or has one of the `wanted` names, which may be any."""
+    names, source, real = wanted.as_python_constant(), tensor.source, None
+    if source and source.subguards_allowed():
+        name = source.name() if callable(source.name) else source.name
+        with contextlib.suppress(Exception):  # Dynamo looks attributes up in the same way.
+            real = eval(name, {"L": tx.output.local_scope, "G": tx.output.global_scope})
+    if not isinstance(real, Tensor) or type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        real = None
+
+    def stored(value: Any) -> set[str]:
+        return {
+            key for key in vars(value) if not key.startswith("_dynamo") and (names is None or key in names)
+        }
+
+    present = set() if real is None else stored(real)
+    if real is not None and names != ():
+
+        def SAME_ATTRIBUTES(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
+            add_lambda(builder.get_guard_manager(guard), lambda value: stored(value) == present, "attributes")
+
+        add_guard(source, SAME_ATTRIBUTES)
+    found = {
+        key: VariableTracker.build(tx, vars(real)[key], AttrSource(source, key)) for key in sorted(present)
+    }
+    assigned = tx.output.side_effects.store_attr_mutations.get(tensor, {})
+    found.update({key: value for key, value in assigned.items() if not hasattr(Tensor, key)})
+    cls = _type_of(tensor)
+    is_thin = cls not in (Tensor, torch.nn.Parameter) and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_seen = names is None or any(hasattr(cls, key) and not hasattr(Tensor, key) for key in names)
+    return found if found or (is_thin and is_seen) else None
+
+
 def _set_attributes(tx: Any, obj: Any, values: Any) -> None:
     effects, slots = tx.output.side_effects, anatomy.slots_of(type(obj.value))
     store_in_dict = getattr(effects, "store_instance_dict_attr", effects.store_attr)
@@ -196,7 +231,16 @@ def _split_function(tx: Any, function: Any) -> Any:
         *(("default", name) for name in anatomy.default_names(code, defaults)),
         *(("keyword default", name) for name in keywords),
     ]
-    return anatomy.template_of(code, function.get_globals()), {key: value_of(key[1]) for key in keys}
+    parts = {key: value_of(key[1]) for key in keys}
+    if parts and not isinstance(function, variables.NestedUserFunctionVariable):
+        if function.source:
+            add_guard(AttrSource(function.source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
+        for name, value in vars(real).items():
+            source = function.source and AttrSource(function.source, name)
+            parts["attribute", name] = VariableTracker.build(tx, value, source)
+    for name, value in tx.output.side_effects.store_attr_mutations.get(function, {}).items() if parts else ():
+        parts["attribute", name] = value
+    return anatomy.template_of(code, function.get_globals()), parts
 
 
 def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
@@ -208,7 +252,7 @@ def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
     defaults = tuple(anatomy.named(parts, "default").values())
     keywords = anatomy.named(parts, "keyword default")
     make = variables.NestedUserFunctionVariable
-    return make(
+    function = make(
         fn_name=_symbolic(code.co_name),
         code=variables.ConstantVariable(code),
         f_globals=template.get_globals(),
@@ -217,6 +261,9 @@ def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
         closure=_symbolic(tuple(cells)) if cells else None,
         **({"annotations": None} if "annotations" in inspect.signature(make.__init__).parameters else {}),
     )
+    if anatomy.named(parts, "attribute"):
+        _give_up("a function that has attributes")
+    return function
 
 
 def _split_method(tx: Any, method: Any) -> Any:
@@ -258,6 +305,7 @@ _TWINS: dict[str, Any] = {
     "add_empty_tables": _add_empty_tables,
     "evaluate": _evaluate,
     "attributes": _attributes,
+    "tensor_attributes": _tensor_attributes,
     "set_attributes": _set_attributes,
     "new_namespace": _new_namespace,
     "split_function": _split_function,

@@ -10,9 +10,6 @@ from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.slots import Meta
 
-#: The most entries of a Jacobian that is built row by row.
-_MATRIX_LIMIT = 2**26
-
 
 def transposed_backward(
     name: str,
@@ -39,10 +36,8 @@ def transposed_backward(
         found = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
         return transpose.probed(pull, outputs, tangents, found, refusal)
     except (RuleError, RuntimeError, TypeError) as error:  # Autograd cannot follow it, as through NumPy.
-        if transpose.real_size(outputs) * transpose.real_size(inputs) > _MATRIX_LIMIT:
+        if transpose.real_size(outputs) * transpose.real_size(inputs) > transpose.MATRIX_LIMIT:
             raise refusal(f"that cannot be shown for inputs this large ({error})") from error
-    dtype = next(meta.dtype.to_real() for meta in outputs if meta)
     with torch.no_grad():
-        matrix = transpose.matrix_of(pull, outputs, dtype)
-    found = transpose.from_vector(matrix @ transpose.to_vector(dense(tangents), dtype), outputs)
-    return transpose.probed(pull, outputs, tangents, found, refusal)
+        matrix = transpose.matrix_of(pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal)
+    return transpose.times(matrix, tangents, inputs, outputs)

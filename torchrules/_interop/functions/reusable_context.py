@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchrules._rule.primitives.watching import tensors_in
+from torchrules._rule.reading.ops import tensors_in
 from torchrules._structures.classes import classify
 from torchrules._torch.function_context import Context
 

@@ -1,124 +1,244 @@
 """One run of a Function's forward on plain tensors, and the derivatives at that point."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._interop.functions.arguments import Arguments
-from torchrules._interop.functions.by_hand import among, as_tuple, is_differentiable, run_backward, seed_for
+from torchrules._interop.functions.by_hand import (
+    among,
+    as_tuple,
+    is_differentiable,
+    run_backward,
+    seed_for,
+    with_defaults,
+)
 from torchrules._interop.functions.forward_mode import transposed_backward
 from torchrules._interop.functions.reusable_context import ReusableContext
+from torchrules._rule.markers import Kept
 from torchrules._rule.primitives.primitive import Seeds
-from torchrules._rule.reading.slots import Meta, meta_of
-from torchrules._structures.tree import flatten, rebuild
-from torchrules._torch import eager, function_context
+from torchrules._rule.projection import cast_like
+from torchrules._rule.reading.slots import Slot, meta_of, take
+from torchrules._rule.watching import watcher
+from torchrules._rule.watching.history import not_transposed
+from torchrules._rule.watching.stand_ins import dressed, look_of
+from torchrules._rule.watching.writes import Loan
+from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.layout import Branch, ByReference
+from torchrules._structures.tree import flatten, leaf_paths, rebuild
+from torchrules._torch import eager, function_context, functorch
 from torchrules._torch.function_context import Context
 
 
-class Run:
-    def __init__(self, function: Any, arguments: Arguments) -> None:
-        self._function = function
-        self._arguments = arguments
-        self.ctx = Context(arguments.needs_input_grad())
-        #: The positions of the outputs that have no gradient.
-        self.constant_outputs: list[int] = []
+class Application(ByReference):
+    """One uncompiled call. The rule is applied to this and to the tensors that need following."""
+
+    def __init__(self, args: Sequence[Any]) -> None:
         #: For each output that is an argument changed in place, that argument's position.
         self.dirty_outputs: dict[int, int] = {}
-        #: The outputs that hold no tensor, by position. They go round the rule, whose vmap cannot stack them.
-        self.python_outputs: dict[int, Any] = {}
+        #: Each run's outputs that hold no tensor, by position. They go round the rule, whose vmap cannot stack them.
+        self.python_outputs: dict[int, list[Any]] = {}
+        #: The arguments that the Function gets as they are, since nothing in them is differentiated or batched.
+        self.given = {at: arg for at, arg in enumerate(args) if not _takes_part(arg)}
+        #: The others that hold tensors, of which it gets copies.
+        self.holders = {
+            at: arg for at, arg in enumerate(args) if at not in self.given and not isinstance(arg, Tensor)
+        }
 
-    def forward(self, given: Sequence[Tensor]) -> Any:
-        tracked = self._arguments.tracked
+    def shared(self) -> list[Any]:
+        return [*self.given.values(), *self.holders.values()]
+
+    def apply(self, apply_rule: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """What the Function would have returned."""
+        # One structure, so that a module argument shares its parameters with those passed beside it.
+        leaves: list[Tensor] = []
+        self.slot = take([None if at in self.given else arg for at, arg in enumerate(args)], "args", leaves)
+        out = apply_rule(self, *leaves)
+        outputs = list(as_tuple(out))
+        for at, values in self.python_outputs.items():
+            first, *others = (flatten(value, "out")[1] for value in values)
+            outputs[at] = values[0] if all(other == first for other in others) else values
+        self.python_outputs = {}
+        for at, position in self.dirty_outputs.items():
+            outputs[at] = args[position].copy_(outputs[at])
+        return tuple(outputs) if isinstance(out, tuple) else outputs[0]
+
+
+def _takes_part(argument: object) -> bool:
+    try:
+        leaves = flatten(argument, "argument")[0]
+    except RuleError:
+        return False
+    return isinstance(argument, Tensor) or any(
+        functorch.level_of(t) != -1 or eager.is_tracked(t) for t in leaves
+    )
+
+
+class Run(ByReference):
+    def __init__(self, function: Any) -> None:
+        self._function = function
+
+    def forward(self, arguments: Sequence[Any]) -> Kept:
+        """`arguments` are an application and its leaves; or in a graph, the Function's own."""
+        application = arguments[0] if arguments and isinstance(arguments[0], Application) else None
+        if application:
+            slot, given = application.slot, list(arguments[1:])
+        else:
+            given = []
+            slot = take(list(with_defaults(self._function, arguments)), "args", given)
+        #: How many arguments the rule has in a graph.
+        self._count = None if application else len(arguments)
+        tracked = [is_inexact(tensor) and tensor.requires_grad for tensor in given]
         # Changes to a constant, such as running statistics, reach the caller through `.data`.
-        leaves = [t.clone().requires_grad_() if need else t.data for t, need in zip(given, tracked)]
-        args = self._arguments.around(leaves)
-        out = function_context.run_forward(self._function, self.ctx, args)
+        leaves = [
+            dressed(t.clone(), look_of(t)).requires_grad_() if need else dressed(t.data, look_of(t))
+            for t, need in zip(given, tracked)
+        ]
+        args = self._lend(slot, leaves, application)
+        numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
+        #: For each argument, the number of the leaf that it is.
+        self._numbers = [numbers.get(id(arg)) for arg in args]
+        self._tracked = tracked
+        paths = enumerate(leaf_paths(slot.rest))
+        self._nested = [path for number, path in paths if tracked[number] and number not in self._numbers]
+        ctx = Context([number is not None and tracked[number] for number in self._numbers])
+        out = self._settled(lambda: function_context.run_forward(self._function, ctx, args))
 
+        outputs = as_tuple(out)
         self._returns_tuple = isinstance(out, tuple)
         self._inputs = [meta_of(leaf) for leaf in given]
-        self._outputs = [meta_of(value) if isinstance(value, Tensor) else None for value in as_tuple(out)]
-        self._context = ReusableContext(self.ctx)
-        saved = [tensor for tensor in self.ctx.to_save if tensor is not None]
+        self._outputs = [meta_of(value) if isinstance(value, Tensor) else None for value in outputs]
+        self._constant_outputs = [at for at, value in enumerate(outputs) if not is_differentiable(value, ctx)]
+        self._context = ReusableContext(ctx)
+        saved = [tensor for tensor in ctx.to_save if tensor is not None]
         # `.data` has a count of changes of its own, so the caller's tensor is watched too.
         aliased = [t for t, leaf, need in zip(given, leaves, tracked) if not need and among(leaf, saved)]
         self._versions = [(tensor, eager.version(tensor)) for tensor in (*saved, *aliased)]
-        return self._like_out([self._take_output(at, value, args) for at, value in enumerate(as_tuple(out))])
+        dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}
+        if application:
+            application.dirty_outputs = {
+                at: [a is value for a in args].index(True) for at, value in dirty.items()
+            }
+        elif dirty or any(map(eager.version, leaves)):
+            raise RuleError(
+                f"{self._function.__name__} works in place, so it cannot be compiled or exported."
+            )
+        return self._kept(outputs, args, application)
+
+    def _lend(self, slot: Slot, leaves: list[Tensor], application: Application | None) -> list[Any]:
+        """The Function's arguments. Its `ctx` may hold those that are copies, and write to them in backward."""
+        holders = application.holders if application else {}
+        whole = [holders.get(at) for at in range(len(slot.rest.root.keys))]
+        self._loan = Loan({"args": lambda: whole} if application else {})
+        args = list(self._loan.lend(slot, leaves))
+        given = application.given if application else {}
+        self._has_copies = any(isinstance(part, Branch) for part in slot.rest.root.children)
+        if not self._has_copies:
+            self._loan = Loan({})
+        return [given.get(at, arg) for at, arg in enumerate(args)]
+
+    def _settled(self, work: Callable[[], Any]) -> Any:
+        if not self._has_copies:
+            return work()
+        self._loan.start(frozenset())
+        self._loan.catch_up()
+        self._loan.start(frozenset())
+        result = work()
+        self._loan.settle(self._lost_write, lambda old, now: False)
+        return result
+
+    def _lost_write(self, path: str, why: str) -> RuleError:
+        return RuleError(
+            f"{self._function.__name__} assigns to `{path}`, but {why}, so the write would be lost.\n"
+            "Leave the call uncompiled."
+        )
+
+    def _kept(self, outputs: Sequence[Any], args: Sequence[Any], application: Application | None) -> Kept:
+        values, constants, count = [], [], 0
+        for at, value in enumerate(outputs):
+            tensors, layout = flatten(value, "out", ties=False)
+            constants += range(count, count + len(tensors)) if at in self._constant_outputs else ()
+            count += len(tensors)
+            # An input is copied, so that changing the output in place does not change what was saved.
+            own = [t.detach().clone() if among(t, args) else t.detach() for t in tensors]
+            if application and not tensors:
+                application.python_outputs.setdefault(at, []).append(value)
+            values.append(rebuild(layout, own) if tensors else None if application else value)
+        kept = Kept(self._like_out(values), {"run": self})
+        kept.constants = tuple(constants)
+        return kept
 
     def vjp(self, grad: Any) -> tuple[Any, ...]:
         with torch.no_grad():
             found = self._pull(list(grad) if self._returns_tuple else [grad])
-        return tuple(0 if gradient is None else gradient for gradient in found)
+        gradients = [0 if gradient is None else gradient for gradient in found]
+        if self._count is None:
+            return 0, *gradients
+        # A tensor that is passed twice has its whole gradient in the first place.
+        numbers = self._numbers[: self._count]
+        return tuple(0 if n is None or n in numbers[:at] else gradients[n] for at, n in enumerate(numbers))
 
-    def jvp(self, tangents: Seeds) -> Any:
+    def jvp(self, tangents: Sequence[Any]) -> Any:
+        by_leaf: list[Any] = list(tangents[1:])
+        if self._count is not None:
+            by_leaf = [None] * len(self._inputs)
+            for number, tangent in zip(self._numbers, tangents):
+                if number is not None:
+                    by_leaf[number] = tangent
         push = self._written_jvp if function_context.overrides(self._function, "jvp") else self._derived_jvp
-        return self._like_out([0 if tangent is None else tangent for tangent in push(tangents)])
+        return self._like_out([0 if tangent is None else tangent for tangent in push(by_leaf)])
 
     def _like_out(self, values: list[Any]) -> Any:
         return tuple(values) if self._returns_tuple else values[0]
 
-    def _take_output(self, at: int, value: Any, args: Sequence[Any]) -> Any:
-        """Note what kind of output it is, and give what the rule returns in its place."""
-        if not is_differentiable(value, self.ctx):
-            self.constant_outputs.append(at)
-        if among(value, self.ctx.dirty_tensors):
-            self.dirty_outputs[at] = next(position for position, arg in enumerate(args) if arg is value)
-        tensors, layout = flatten(value, "out")
-        if not tensors:
-            self.python_outputs[at] = value
-            return None
-        # An input is copied, so that changing the output in place does not change what was saved.
-        return rebuild(layout, [t.detach().clone() if among(t, args) else t.detach() for t in tensors])
-
     def _written_jvp(self, tangents: Seeds) -> Seeds:
+        self._refuse_what_a_derivative_would_miss()
         ctx = self._context.fresh()
         ctx.to_save = ctx.saved_for_forward
-        by_argument = [
-            None if number is None else tangents[number] for number in self._arguments.leaf_numbers
-        ]
+        by_argument = [None if number is None else tangents[number] for number in self._numbers]
         copies = [None if tangent is None else tangent.clone() for tangent in by_argument]
         with torch.no_grad():
-            return as_tuple(self._function.jvp(ctx, *copies))
+            return as_tuple(self._settled(lambda: self._function.jvp(ctx, *copies)))
 
     def _derived_jvp(self, tangents: Seeds) -> Seeds:
-        varying = [None if at in self.constant_outputs else meta for at, meta in enumerate(self._outputs)]
-        wanted = [tangent if need else None for tangent, need in zip(tangents, self._arguments.tracked)]
-        return transposed_backward(self._function.__name__, self._pull, self._inputs, varying, wanted)
+        varying = [None if at in self._constant_outputs else meta for at, meta in enumerate(self._outputs)]
+        wanted = [tangent if need else None for tangent, need in zip(tangents, self._tracked)]
+        found = transposed_backward(self._function.__name__, self._pull, self._inputs, varying, wanted)
+        if (run := watcher.current()) and (run.communicates or run.call.outcome.communicates):
+            raise not_transposed(run.call, run.call.definition.derivatives[0])
+        return found
 
     def _pull(self, cotangents: Sequence[Any]) -> Seeds:
         """The gradient of each leaf."""
-        self._refuse_what_backward_would_miss()
+        self._refuse_what_a_derivative_would_miss()
         ctx = self._context.fresh()
         seeds = [
-            seed_for(ctx, None if at in self.constant_outputs else cotangent, meta)
+            seed_for(ctx, None if at in self._constant_outputs else cotangent, meta)
             for at, (cotangent, meta) in enumerate(zip(cotangents, self._outputs))
         ]
         with self._context.keeping_graphs():
-            gradients = run_backward(self._function, ctx, seeds)
+            gradients = self._settled(lambda: run_backward(self._function, ctx, seeds))
         totals: dict[int, Tensor] = {}
-        for number, gradient in zip(self._arguments.leaf_numbers, gradients):
-            if number is not None and gradient is not None and self._arguments.tracked[number]:
-                share = _projected(gradient, self._inputs[number])
+        for number, gradient in zip(self._numbers, gradients):
+            if number is not None and gradient is not None and self._tracked[number]:
+                like = self._inputs[number]
+                share = cast_like(
+                    gradient if gradient.shape == like.shape else gradient.sum_to_size(like.shape), like
+                )
                 totals[number] = totals[number] + share if number in totals else share
         return [totals.get(number) for number in range(len(self._inputs))]
 
-    def _refuse_what_backward_would_miss(self) -> None:
+    def _refuse_what_a_derivative_would_miss(self) -> None:
         name = self._function.__name__
         if any(eager.version(tensor) != version for tensor, version in self._versions):
             raise RuleError(
                 f"A tensor that {name}.forward saved for backward was changed in place.\n"
                 "Change a clone of it instead."
             )
-        if nested := self._arguments.nested_and_tracked():
+        if self._nested:
             raise RuleError(
-                f"`{nested[0]}` needs a gradient, but {name} gives none to a tensor inside an argument.\n"
+                f"`{self._nested[0]}` needs a gradient, but {name} gives none to a tensor inside an argument.\n"
                 "Pass it as an argument of its own, or freeze it."
             )
-
-
-def _projected(gradient: Tensor, like: Meta) -> Tensor:
-    if gradient.shape != like.shape:
-        gradient = gradient.sum_to_size(like.shape)
-    return (gradient if like.dtype.is_complex else gradient.real).to(like.device, like.dtype)

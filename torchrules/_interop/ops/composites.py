@@ -1,12 +1,18 @@
-"""Seeing the ops inside torch's Python composites."""
+"""Seeing the ops inside torch's composites, whether those are written in Python or in C++."""
 
+import functools
 import types
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
-from torchrules._interop.ops.spellings import dispatches
+from torchrules._interop.ops.spellings import dispatches, name_of, spellings_of
+from torchrules._rule.reading.ops import tensors_in
+from torchrules._torch import dispatcher, functorch, op_schemas
+from torchrules._torch.compiler import example_size
 
 
 def _see_through(module: types.ModuleType) -> dict[Any, Any]:
@@ -28,3 +34,137 @@ def _never(*args: object) -> bool:
 
 #: Torch hides a Python composite, such as attention or `normalize`, from the mode that handles it.
 TRANSPARENT = {**_see_through(functional), **_see_through(torch.functional)}
+
+
+class _Value(NamedTuple):
+    """A tensor in an expansion: the call's own are numbered first, and then each step's results."""
+
+    number: int
+
+
+class _Blank(NamedTuple):
+    """All that a composite can learn of a tensor without reading it."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool
+
+
+class Expansion(NamedTuple):
+    """One call of a C++ composite, as the ops that it is made of. Only what leads to an overridden op is opened."""
+
+    #: Each op with its arguments, and the numbers of its results.
+    steps: list[tuple[Any, Any, Any, list[int]]]
+    result: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        given = tensors_in([*args, *kwargs.values()])
+        values = dict(enumerate(given))
+        for size in (size for tensor in given for size in tensor.shape):
+            int(size)  # The steps hold these sizes, so a tracer must hold them too.
+
+        def real(value: Any) -> Any:
+            is_meta = isinstance(value, torch.device) and value.type == "meta"
+            return values[value.number] if type(value) is _Value else given[0].device if is_meta else value
+
+        for op, own_args, own_kwargs, numbers in self.steps:
+            values.update(zip(numbers, tensors_in([op(*_mapped(own_args, real), **_mapped(own_kwargs, real))])))
+        return _mapped(self.result, real)
+
+
+@functools.lru_cache(maxsize=4096)
+def is_composite(func: Any) -> bool:
+    """Whether some call of it may compute by other ops. A view computes nothing."""
+    packet = op_schemas.packet_of(func) if op_schemas.is_operator(func) else op_schemas.aten_packet(name_of(func))
+    overloads = op_schemas.overloads(packet) if packet is not None else []
+    return not any(op.is_view for op in overloads) and any(map(dispatcher.is_composite, overloads))
+
+
+def expand(ops: tuple[Any, ...], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Expansion | None:
+    """The call's expansion, if one of `ops` is inside it. Raises `NotImplementedError` if that cannot be told."""
+    tensors = tensors_in([*args, *kwargs.values()])
+    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+        return None
+    try:
+        return _expand_blanks(ops, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_List))
+    except Exception:  # It may read a tensor of sizes, as a recurrent layer does of a packed sequence.
+        try:
+            kept = _mapped((args, tuple(kwargs.items())), lambda v: v if _holds_sizes(v) else _blank(v), lists=_List)
+            return _expand_blanks.__wrapped__(ops, func, *kept)
+        except Exception as error:
+            raise NotImplementedError from error
+
+
+class _List(tuple[Any, ...]):
+    """A list, as part of a key."""
+
+
+def _holds_sizes(value: Any) -> bool:
+    return type(value) is Tensor and value.dtype is torch.int64 and value.is_cpu and value.dim() == 1
+
+
+def _blank(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return example_size(value) if isinstance(value, torch.SymInt) else value
+    shape, strides = (tuple(map(example_size, sizes)) for sizes in (value.shape, value.stride()))
+    return _Blank(shape, strides, value.dtype, functorch.requires_grad_anywhere(value))
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _expand_blanks(ops: tuple[Any, ...], func: Any, args: Any, kwargs: Any) -> Expansion | None:
+    """Run the call on meta tensors, for which torch picks no fused kernel."""
+    steps: list[tuple[Any, Any, Any, list[int]]] = []
+    held: list[Tensor] = []
+    numbers: dict[int, int] = {}
+
+    def numbered(tensor: Tensor) -> int:
+        numbers[id(tensor)] = len(held)
+        held.append(tensor)
+        return len(held) - 1
+
+    def made(value: Any) -> Any:
+        if type(value) is _Blank:
+            blank = torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device="meta")
+            value = blank.requires_grad_(value.requires_grad)
+        if isinstance(value, Tensor):
+            numbered(value)
+        return value
+
+    def named(value: Any) -> Any:
+        return _Value(numbers[id(value)]) if isinstance(value, Tensor) and (value.is_meta or id(value) in numbers) else value
+
+    def is_wanted(op: Any) -> bool:
+        return any(op in spellings_of(each) for each in ops)
+
+    def record(op: Any, own_args: Sequence[Any], own_kwargs: dict[str, Any]) -> Any:
+        start, arguments = len(steps), _mapped((own_args, own_kwargs), named)
+        inside = None if is_wanted(op) or op.is_view else dispatcher.inside_of(op)
+        if inside is None:
+            result = op(*own_args, **own_kwargs)
+        else:
+            with dispatcher.Dispatched(record):
+                result = inside(*own_args, **own_kwargs)
+            if any(is_wanted(step[0]) for step in steps[start:]):
+                return result
+            del steps[start:]
+        steps.append((op, *arguments, [numbered(tensor) for tensor in tensors_in([result])]))
+        return result
+
+    with functorch.Outside(), dispatcher.composites_whole():
+        args, kwargs = _mapped((args, kwargs), made, lists=list)
+        with dispatcher.Dispatched(record):
+            result = func(*args, **dict(kwargs))
+    # An op that is nothing but another, as `square` is `pow`, counts as an op of its own.
+    is_inside = len(steps) > 1 and any(is_wanted(step[0]) for step in steps)
+    return Expansion(steps, _mapped(result, named)) if is_inside else None
+
+
+def _mapped(value: Any, change: Callable[[Any], Any], lists: Any = list) -> Any:
+    if type(value) is dict:
+        return {key: _mapped(item, change, lists) for key, item in value.items()}
+    if type(value) in (list, _List):
+        return lists(_mapped(item, change, lists) for item in value)
+    if isinstance(value, tuple) and type(value) not in (_Value, _Blank, torch.Size):
+        return type(value)([_mapped(item, change, lists) for item in value])
+    return change(value)

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule import keys
-from torchrules._rule.general.arguments import evaluate, prepare
-from torchrules._rule.guards.captures import is_tracked
+from torchrules._rule.call import Call
 from torchrules._rule.primitives.ambient import under_ambient
 from torchrules._rule.primitives.deferred import library
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.slots import Slot
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, dynamo, functorch
+from torchrules._torch.eager import is_tracked
 from torchrules._torch.frames import traced_whole_or_not_at_all
 
 #: The op returns only tensors. Its kernel leaves here how they fit together.
@@ -44,7 +44,6 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     runner = rule._runner  # type: ignore[attr-defined]
     if dynamo.dynamo_is_tracing():
         dynamo.keep_out_of_disk_cache()
-        runner.recompile_on_edit(slots)
     if compiler.tracing() and not torch.compiler.is_exporting():
         runner.announce_traced()
     if len(slots) > len(runner.definition.arguments):
@@ -54,13 +53,13 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:
     runner = rule._runner
-    call, inputs = prepare(runner.definition, runner.attach, slots, tensors, watch=True)
+    call = Call(runner.definition, runner.attach, slots)
     # One layout on every path, since the graph around the op was traced for it.
-    results = [result.contiguous() for result in evaluate(call, inputs)]
+    results = [result.contiguous() for result in call.evaluate(tensors)]
     _latest.out = call.outcome.out
-    sources = [functorch.raw(tensor) for tensor in inputs if is_inexact(tensor)]
-    if _is_lowering() and functorch.depth() and sources:
-        # Under a transform the op cannot stay whole. What replaces it must refuse to be trained.
+    sources = [functorch.raw(tensor) for tensor in tensors if is_inexact(tensor)]
+    if sources and ((_is_lowering() and functorch.depth()) or compiler.recording_for_others()):
+        # Here the op could not stay whole. What replaces it must refuse to be trained.
         with functorch.Outside():
             zero = torch.ops.torchrules.lowered(rule.__name__, sources)
         results = [result + zero.to(result.device, result.dtype) for result in results]
@@ -73,7 +72,9 @@ def _is_lowering() -> bool:
 
 def _autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     # Lowering an exported program must not replace the rule by its forward: it may yet be trained.
-    stays = _is_lowering() or (_fields(key)["stays"] and compiler.tracing())
+    stays = (
+        _is_lowering() or compiler.recording_for_others() or (_fields(key)["stays"] and compiler.tracing())
+    )
     if stays and not any(is_tracked(tensor, torch.is_grad_enabled()) for tensor in tensors):
         with compiler.below_autograd():
             return torch.ops.torchrules.apply(key, tensors, sizes)  # type: ignore[no-any-return]
@@ -86,12 +87,13 @@ def _without_autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list
 
 
 def _lowered(rule: str, sources: list[Tensor]) -> Tensor:
-    if _is_lowering() and not functorch.depth():
+    if (_is_lowering() or compiler.recording_for_others()) and not functorch.depth():
         with compiler.below_autograd():
             return torch.ops.torchrules.lowered(rule, sources)  # type: ignore[no-any-return]
     message = (
-        f"{rule} ran under a torch.func transform in a program that was then decomposed, which lost its derivative.\n"
-        "Train the exported program as it was before run_decompositions()."
+        f"{rule} was being transformed or differentiated when this graph was made, which lost its derivative.\n"
+        "Train an exported program as it was before run_decompositions(), and give make_fx tensors that need no "
+        "gradient, or a function that takes the gradient itself."
     )
     return tripwire(rule, sources, lambda: RuleError(message))
 

@@ -1,7 +1,7 @@
 """`apply` under Dynamo.
 
 Dynamo would drop a Function's derivative under torch.func, so it sees only one opaque call. AOTAutograd
-then traces through that call, and the rule's forward and derivative become ordinary ops that fuse.
+then traces through that call, and a pure rule's forward and derivative become ordinary ops that fuse.
 It does not cache a graph with such a call, so an edited derivative is never served from its disk cache.
 """
 
@@ -15,21 +15,28 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule.general.arguments import take_arguments
-from torchrules._rule.general.by_autograd import run_forward, tallied
+from torchrules._rule import inlining
+from torchrules._rule.by_autograd import run_forward, tallied
+from torchrules._rule.call import take_arguments, take_option
 from torchrules._rule.primitives.ambient import with_ambient
 from torchrules._rule.reading.blame import shown_as_rule_error
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import compiler, dynamo, eager
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.reflection import evaluate, symbolically
 
 
 class _Plan:
     """What one call site passes apart from tensors and numbers, and what came of tracing it."""
 
-    def __init__(self, rule: Any, slots: list[Slot], in_dual_level: bool) -> None:
-        self.runner, self.slots, self.in_dual_level = rule._runner, slots, in_dual_level
+    def __init__(self, rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: bool) -> None:
+        self.runner, self.slots, self.carried, self.in_dual_level = (
+            rule._runner,
+            slots,
+            carried,
+            in_dual_level,
+        )
         self.out: Slot | None = None
         self.error: RuleError | None = None
 
@@ -53,7 +60,7 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
     in_dual_level = eager.in_dual_level()
     if definition.by_autograd:
         out = run_forward(definition, values)
-        number = evaluate(_plan, rule, [], in_dual_level, counting)
+        number = evaluate(_plan, rule, [], None, in_dual_level, counting)
         if not counting:
             return out
         outputs: list[Tensor] = []
@@ -61,13 +68,30 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 
     slots, tensors = take_arguments(definition, values)
     numbers: list[Any] = []
-    planned = [_without_numbers(slot, numbers) for slot in with_ambient(slots, tensors)]
-    number = evaluate(_plan, rule, planned, in_dual_level, counting)
+    planned = [_without_numbers(slot, numbers) for slot in slots]
+    carried = _carry_looks(rule, planned, tensors)
+    number = evaluate(_plan, rule, list(with_ambient(planned, tensors)), carried, in_dual_level, counting)
     results = _run(number, tensors, numbers)
     form = evaluate(_form_of_output, number)
     if form == "tensor":
         return results[0]
     return tuple(results) if form == "tensors" else getattr(_layouts, form).build(results)
+
+
+def _carry_looks(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:
+    """The tensors' classes and attributes, which the compiler's stand-ins lack, where a method may look at them."""
+    names = evaluate(_attributes_read, rule, slots)
+    looks = {}
+    for index, tensor in enumerate(list(tensors)):
+        attributes = symbolically("tensor_attributes", tensor, names)
+        if attributes is not None:
+            looks[index] = type(tensor), attributes
+    return take_option(looks, "attributes", tensors) if looks else None
+
+
+def _attributes_read(rule: Any, slots: list[Slot]) -> tuple[str, ...] | None:
+    names = inlining.reads_attributes(rule._runner.definition, slots)
+    return None if names is None else tuple(sorted(names))
 
 
 def _without_numbers(slot: Slot, numbers: list[Any]) -> Slot:
@@ -88,7 +112,7 @@ def _with_numbers(slot: Slot, numbers: Sequence[Any]) -> Slot:
     return slot._replace(kind="constant", rest=numbers[slot.rest]) if slot.kind == "number" else slot
 
 
-def _plan(rule: Any, slots: list[Slot], in_dual_level: bool, counting: bool) -> int:
+def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: bool, counting: bool) -> int:
     """Dynamo guards the graph on each argument, which is all that `counting` is here for."""
     # Not at import, which would then take a second longer for those who never compile.
     torch.compiler.allow_in_graph([_run, _tally])
@@ -98,19 +122,33 @@ def _plan(rule: Any, slots: list[Slot], in_dual_level: bool, counting: bool) -> 
             "Open the dual level, or call torch.func.jvp, inside the compiled function."
         )
     rule._runner.announce_traced()
-    if slots:
-        rule._runner.recompile_on_edit(slots)
-    _plans.append(_Plan(rule, slots, in_dual_level))
+    definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
+    if slots and (pending := dynamo.pending_writes()) and _reach_of(definition, slots).is_touched_by(pending):
+        plan.error = RuleError(
+            f"{rule.__name__} may read something that this compiled function has changed, which takes effect only "
+            "after its graph has run.\nPass that value as an option, or change it outside the compiled function."
+        )
+    elif carried and carried.indices and dynamo.graph_may_break():
+        plan.error = RuleError(f"{rule.__name__} may write to a tensor that is an attribute of another.")
+    _plans.append(plan)
     return len(_plans) - 1
+
+
+def _reach_of(definition: Any, slots: list[Slot]) -> Reach:
+    """All that the methods can reach, and the code in the arguments. Their data is passed as it is now."""
+    code = [value for slot in slots for value in slot.code()]
+    return Reach([*(method.function for method in definition.methods.values()), *code], None)
 
 
 def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
     plan = _plans[number]
+    if plan.error is not None:
+        return []
     slots = [_with_numbers(slot, numbers) for slot in plan.slots]
     dual_level = eager.dual_level_restored() if plan.in_dual_level else contextlib.nullcontext()
     try:
         with dual_level, compiler.unread_values_ignored():
-            results, plan.out = plan.runner.run(slots, list(tensors))
+            results, plan.out = plan.runner.run(slots, list(tensors), carried=plan.carried)
     except RuleError as error:
         if plan.out is not None:
             raise

@@ -3,7 +3,6 @@
 It travels as one more slot, after those of the arguments.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -29,7 +28,7 @@ class Ambient(TorchFunctionMode):
 
 def with_ambient(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
     """Dynamo traces this."""
-    maker = _maker()
+    maker = ambient_maker()
     return slots if maker is None else [*slots, take(maker, "override", tensors)]
 
 
@@ -41,22 +40,7 @@ def under_ambient(
         return run(slots[:-1], tensors[: slots[-1].start])
 
 
-def refusing_ambient(run: Callable[[list[Tensor]], T], method: str) -> Callable[[list[Tensor]], T]:
-    """For an opaque method, which runs only after the derivative has been traced without the mode."""
-    maker = _maker()
-    return run if maker is None else functools.partial(_refusing, maker, method, run)
-
-
-def _refusing(
-    maker: Callable[..., TorchFunctionMode],
-    method: str,
-    run: Callable[[list[Tensor]], T],
-    tensors: list[Tensor],
-) -> T:
-    with maker(method):
-        return run(tensors)
-
-
-def _maker() -> Callable[..., TorchFunctionMode] | None:
+def ambient_maker() -> Callable[..., TorchFunctionMode] | None:
+    """What makes the innermost such mode again, if one is open."""
     modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
     return modes[-1].maker() if modes else None

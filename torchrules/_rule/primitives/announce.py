@@ -1,6 +1,7 @@
 """Tell the observers that a rule ran."""
 
 import functools
+import threading
 from collections.abc import Callable
 
 from torch import Tensor
@@ -8,8 +9,23 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.primitives.primitive import Seeds
-from torchrules._rule.primitives.watching import here
 from torchrules._torch.compiler import tracing
+
+
+class _Here(threading.local):
+    #: True while the library runs the user's code for its own ends, which no observer should count.
+    quiet = False
+
+
+here = _Here()
+
+
+class Quietly:
+    def __enter__(self) -> None:
+        self._before, here.quiet = here.quiet, True
+
+    def __exit__(self, *error: object) -> None:
+        here.quiet = self._before
 
 
 def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
@@ -27,7 +43,7 @@ def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds]) -> Seed
 
 
 def announced_in_passing(rule: type, mode: _events.Mode) -> bool:
-    """Announce a run of generated code, and return true; unless only the general path can serve the observers."""
+    """Announce a run of the fast path, and return true; unless only the general path can serve the observers."""
     observers = _events.observers
     for observer in observers:
         if observer.surrounds:

@@ -9,6 +9,22 @@ from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._torch import functorch
 
 Dims = Sequence[int | None]
+#: Batches tensors along these dimensions.
+Wrap = Callable[[Seeds, Dims], list[Tensor]]
+
+
+def under_vmap(size: int, randomness: str, work: Callable[[Wrap], Seeds]) -> list[tuple[Tensor, int | None]]:
+    """The results of `work` inside a new vmap, each with its batch dimension."""
+    level = functorch.enter_vmap(size, randomness)
+
+    def wrap(tensors: Seeds, dims: Dims) -> list[Tensor]:
+        pairs = zip(tensors, dims)
+        return [t if t is None or dim is None else functorch.batch(t, dim, level) for t, dim in pairs]  # type: ignore[misc]
+
+    try:
+        return [(t, None) if t is None else functorch.unbatch(t, level) for t in work(wrap)]  # type: ignore[misc]
+    finally:
+        functorch.exit_vmap()
 
 
 class Batched(Primitive):
@@ -66,19 +82,8 @@ class Batched(Primitive):
         dims = [*self.in_dims, *self.out_dims]
         return [dims[index] for index in self.kept]
 
-    def _mapped(
-        self, work: Callable[[Callable[[Seeds, Dims], list[Tensor]]], Seeds]
-    ) -> list[tuple[Tensor, int | None]]:
-        level = functorch.enter_vmap(self.size, self.randomness)
-
-        def wrap(tensors: Seeds, dims: Dims) -> list[Tensor]:
-            pairs = zip(tensors, dims)
-            return [t if t is None or dim is None else functorch.batch(t, dim, level) for t, dim in pairs]  # type: ignore[misc]
-
-        try:
-            return [(t, None) if t is None else functorch.unbatch(t, level) for t in work(wrap)]  # type: ignore[misc]
-        finally:
-            functorch.exit_vmap()
+    def _mapped(self, work: Callable[[Wrap], Seeds]) -> list[tuple[Tensor, int | None]]:
+        return under_vmap(self.size, self.randomness, work)
 
     def _laid_out(self, tensor: Tensor, dim: int | None, to: int | None) -> Tensor:
         if to is None or dim == to:

@@ -14,7 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.slots import Meta
 from torchrules._torch import functorch
-from torchrules._torch.compiler import autograd_restored, tracing
+from torchrules._torch.compiler import dispatch_restored, tracing
 from torchrules._torch.frames import traced_whole_or_not_at_all
 
 Job = Callable[[list[Tensor]], list[Tensor]]
@@ -121,7 +121,7 @@ def _run(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> l
             return value
         return sizes[value.number] if value.kind is int else tensors[count + value.number].item()
 
-    with autograd_restored():
+    with dispatch_restored():
         return (_mapped(job, fill) if sizes or len(tensors) > count else job)(tensors[:count])
 
 

@@ -58,13 +58,18 @@ def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seed
 def _under_autograd(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:
     if any(map(functorch.is_legacy_batched, tensors)):
         return _under_legacy_vmap(primitive, tensors)
-    tracked = torch.is_grad_enabled() and any(map(_requires_grad, tensors))
-    tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in tensors))
+    enabled, primals = torch.is_grad_enabled(), tensors
+    tracked = enabled and any(map(_requires_grad, tensors))
+    if eager.in_dual_level():
+        primals = [eager.split_dual(tensor)[0] for tensor in tensors]
+        tracked = tracked or any(map(operator.is_not, primals, tensors))
     if tracked:
         primitive.will_differentiate()
-    results: Any = primitive.run(
-        "forward", partial(primitive.forward, [tensor.detach() for tensor in tensors])
-    )
+    eager.set_grad_enabled(False)
+    try:
+        results: Any = primitive.run("forward", partial(primitive.forward, primals))
+    finally:
+        eager.set_grad_enabled(enabled)
     for index in primitive.unlinked:
         tensors[index] = tensors[index].detach().requires_grad_()
     return adopt(primitive, tensors, results, tracked)
@@ -74,11 +79,17 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
     """`results` with the primitive as their history. An output shares no memory, so it may be changed in place."""
     owned: list[Tensor] = []
     for at, result in enumerate(results):
+        new = result.detach()
+        if eager.in_dual_level() and new.layout is torch.strided and 0 in new.stride():
+            new = new.contiguous()  # Torch would give its tangent the same strides.
         for other in (*inputs, *owned) if at < primitive.output_count else ():
             if eager.shares_storage(result, other):
-                result = result.clone()
+                new = new.clone()
                 break
-        owned.append(result.detach())
+        else:
+            if type(result) is Tensor and result.__dict__:
+                vars(new).update(vars(result))
+        owned.append(new)
     return list(primitive.attach((primitive, owned), *inputs)) if tracked else owned
 
 
@@ -87,6 +98,8 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
     enabled = torch.is_grad_enabled()
     inputs = [functorch.at_level(tensor, level) for tensor in tensors]
     tracked = enabled and any(map(_requires_grad, inputs))
+    # `forward_ad` inside the transform puts its tangents at this level.
+    tracked = tracked or (eager.in_dual_level() and any(eager.split_dual(t)[1] is not None for t in inputs))
     if tracked:
         primitive.will_differentiate()
     below = [functorch.untrack(tensor, level) for tensor in tensors]
@@ -111,7 +124,8 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
 def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     """The tangent is computed one level down, so outer transforms differentiate it like any other code."""
     level = transform.level()
-    pairs = [eager.split_dual(t) if functorch.level_of(t) == level else (t, None) for t in tensors]
+    is_live = not torch.is_inference_mode_enabled()
+    pairs = [eager.split_dual(t) if is_live and functorch.level_of(t) == level else (t, None) for t in tensors]
     primals = [functorch.untrack(primal, level) for primal, _ in pairs]
     tangents = [None if t is None else unwrap_if_dead(functorch.untrack(t, level)) for _, t in pairs]
     tracked = any(tangent is not None for tangent in tangents)
@@ -155,7 +169,7 @@ def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
             r if dim is None else functorch.batch(r, dim, level) for r, dim in zip(results, batched.out_dims)
         ]
 
-    return primitive.run("vmap", lambda: primitive.batch_by_hand(tensors) or generated())  # type: ignore[return-value]
+    return primitive.run("vmap", generated)  # type: ignore[return-value]
 
 
 def _under_legacy_vmap(primitive: Primitive, tensors: list[Tensor]) -> list[Tensor]:

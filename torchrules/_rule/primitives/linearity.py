@@ -15,7 +15,7 @@ from torchrules._words import word_set
 _LINEAR = word_set("""
     AccumulateGrad Add Alias AsStrided AsStridedScatter BlockDiag Cat ChannelShuffle Chunk Clone Coalesce Col2Im
     Complex Conj ConjPhysical ConstantPadNd CopyBackwards Cumsum Deg2Rad DiagEmbed Diagonal DiagonalScatter
-    Embedding Expand FftC2C FftC2R FftR2C Fill Flip Gather Im2Col Index IndexAdd IndexCopy IndexFill IndexPut
+    Expand FftC2C FftC2R FftR2C Fill Flip Gather Im2Col Index IndexAdd IndexCopy IndexFill IndexPut
     IndexPutImpl IndexSelect MaskedFill MaskedScatter MaskedSelect MaxUnpool2D MaxUnpool3D Mean NarrowCopy Neg
     NegView Permute PixelShuffle PixelUnshuffle Put Rad2Deg Repeat ReshapeAlias ReshapeCopy Roll Rot90 Rsub
     Scatter ScatterAdd Select SelectScatter Slice SliceScatter SparseSum Split SplitWithSizes Squeeze Stack Sub
@@ -42,8 +42,8 @@ _LINEAR_IN = {
 }
 #: Linear in the first two arguments, and not in the third.
 _LINEAR_IN_TWO = word_set("Addcdiv Lerp")
-#: Linear or not by settings that the graph does not show.
-_UNREADABLE = word_set("CopySlices EmbeddingBag IndexReduce ScatterReduce SegmentReduce")
+#: Linear, and transposed by autograd, or not, by settings that the graph does not show.
+_UNREADABLE = word_set("CopySlices Embedding EmbeddingBag IndexReduce ScatterReduce SegmentReduce")
 
 
 @dataclass

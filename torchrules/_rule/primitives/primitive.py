@@ -12,6 +12,12 @@ from torchrules._events import Mode
 Seeds = Sequence[Tensor | None]
 
 
+def spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> Seeds:
+    """The tensors in order, with `None` wherever one is not present."""
+    remaining = iter(tensors)
+    return [next(remaining) if is_present else None for is_present in present]
+
+
 class Primitive(abc.ABC):
     """One application. It holds no tensor, so the graph node that holds it makes no cycle."""
 
@@ -44,8 +50,4 @@ class Primitive(abc.ABC):
 
     def will_differentiate(self) -> None:
         """Called before `forward` by each level that is going to use a derivative."""
-        return None
-
-    def batch_by_hand(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """The results by a batching rule that keeps the derivative by itself, if there is one."""
         return None

@@ -1,28 +1,63 @@
 """Derive one direction from the other: a derivative is a linear map, and the other is its transpose."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
+from torchrules._rule.primitives.announce import Quietly
 from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.primitives.linearity import read_graph
 from torchrules._rule.primitives.primitive import Seeds
-from torchrules._rule.primitives.watching import Quietly
 from torchrules._rule.reading.slots import Meta
 from torchrules._torch import functorch
+from torchrules._torch.eager import autocast_active
 from torchrules._torch.functorch import ReverseLevel
 
 #: The shapes of a map's variables; `None` for those that are held at zero.
 Variables = Sequence[Meta | None]
 #: Makes the error that says why a map is not linear.
 Refusal = Callable[[str], RuleError]
+#: The most entries in the matrix that transposes an opaque map: half a gigabyte in float64.
+MATRIX_LIMIT = 2**26
+
+_BY_VALUES = "its values show that it is not"
 
 
 def pull_back(
+    function: Callable[[Sequence[Tensor]], Seeds],
+    point: Sequence[Tensor],
+    needs: Sequence[bool],
+    cotangents: Seeds,
+) -> Seeds:
+    """Autograd's gradients of `function` for those of its arguments that need one."""
+
+    def of_variables(variables: Seeds, level: ReverseLevel) -> Seeds:
+        return function([constant if v is None else v for constant, v in zip(point, variables)])
+
+    return _gradients(
+        of_variables, [tensor if need else None for tensor, need in zip(point, needs)], cotangents
+    )[0]
+
+
+def push_forward(
+    function: Callable[[Sequence[Tensor]], Seeds],
+    point: Sequence[Tensor],
+    results: Variables,
+    tangents: Seeds,
+) -> Seeds:
+    """The tangents of its results, as the transpose of `pull_back`."""
+    needs = [tangent is not None for tangent in tangents]
+    zeros = [meta and meta.zeros() for meta in results]
+    return _gradients(lambda seeds, level: pull_back(function, point, needs, seeds), zeros, tangents)[0]
+
+
+def _gradients(
     function: Callable[[Seeds, ReverseLevel], Seeds], at: Seeds, seeds: Seeds
 ) -> tuple[list[Tensor | None], list[Tensor | None]]:
     """Autograd's gradients of `function` at a point, and its values there. `None` is a constant or zero."""
@@ -73,7 +108,7 @@ def transpose(
         readings.append(reading)
         return values
 
-    found, at_zero = pull_back(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
+    found, at_zero = _gradients(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
     results: Seeds = [
         meta.zeros() if meta and result is None else result for meta, result in zip(variables, found)
     ]
@@ -89,27 +124,33 @@ def transpose(
 def probed(
     linear: Callable[[Seeds], Seeds], variables: Variables, seeds: Seeds, results: Seeds, refusal: Refusal
 ) -> Seeds:
-    """`results`, if <linear(u), seeds> = <u, results> for small, middling and large `u`.
+    """`results`, if on some values `linear` is linear and they are its transpose applied to `seeds`.
 
     This is evidence, not proof, so it serves only where the ops cannot be read.
     """
-    dtypes = [tensor.dtype for tensor in (*seeds, *results) if tensor is not None]
-    coarsest = max(map(torch.finfo, dtypes), key=lambda info: info.eps)
-    scales = (1e-3, 1.0, 1e6) if coarsest.max > 1e30 else (0.05, 1.0, 50.0)
-    tolerance = max(1e-4, 8 * coarsest.eps)
-    checked = results
-    for number, scale in enumerate(scales):
-        probe = [meta and _scattered(meta, scale, 3 * at + number) for at, meta in enumerate(variables)]
-        with torch.no_grad(), Quietly():
-            left, left_size = _inner_product(linear(probe), seeds)
-            right, right_size = _inner_product(probe, results)
-            differs = (left - right).abs() > tolerance * (left_size + right_size)
-        checked = _unless(differs, refusal, "its values show that it is not", checked)
-    return checked
+    tolerance, small, large = _scales([t for t in (*seeds, *results, *variables) if t is not None])
+    u, v = (_scattered(variables, salt) for salt in (0, 1))
+    with torch.no_grad(), Quietly():
+        at_u = linear(u)
+        at_v = _scaled(linear(_scaled(v, small)), 1 / small)
+        at_both = _scaled(linear(_scaled(_sum(u, v), large)), 1 / large)
+        (left, left_size), (right, right_size) = _inner_product(at_u, seeds), _inner_product(u, results)
+        differs = (left - right).abs() > tolerance * (left_size + right_size)
+        for a, b in zip(at_both, _sum(at_u, at_v)):
+            differs = differs if a is None or b is None else differs | _differ(a, b, tolerance)
+    return _unless(differs, refusal, _BY_VALUES, results)
 
 
-def matrix_of(linear: Callable[[Seeds], Seeds], variables: Variables, dtype: torch.dtype) -> Tensor:
-    """An opaque map as a real matrix, from one call for each row."""
+def matrix_meta(variables: Variables, images: Variables) -> Meta:
+    metas = [meta for meta in (*variables, *images) if meta]
+    dtype = functools.reduce(torch.promote_types, [meta.dtype.to_real() for meta in metas], torch.float32)
+    return Meta((real_size(variables), real_size(images)), dtype, metas[0].device)
+
+
+def matrix_of(
+    linear: Callable[[Seeds], Seeds], variables: Variables, dtype: torch.dtype, refusal: Refusal
+) -> Tensor:
+    """An opaque map as a real matrix, from one call for each row, if on other values it acts as that matrix."""
     count = real_size(variables)
     device = next(meta.device for meta in variables if meta)
     rows = []
@@ -117,20 +158,35 @@ def matrix_of(linear: Callable[[Seeds], Seeds], variables: Variables, dtype: tor
         for row in range(count):
             basis = torch.zeros(count, dtype=dtype, device=device)
             basis[row] = 1
-            rows.append(to_vector(linear(from_vector(basis, variables)), dtype))
-    return torch.stack(rows)
+            rows.append(_to_vector(images := linear(_from_vector(basis, variables)), dtype))
+        matrix = torch.stack(rows)
+        tolerance, *scales = _scales([each for each in (*variables, *images) if each is not None])
+        for salt, scale in enumerate((1, *scales)):
+            probe = _scattered(variables, salt)
+            found, vector = _to_vector(linear(_scaled(probe, scale)), dtype) / scale, _to_vector(probe, dtype)
+            if (found - vector @ matrix).abs().sum() > tolerance * (vector.abs() @ matrix.abs()).sum():
+                raise refusal(_BY_VALUES)
+    return matrix
+
+
+def times(matrix: Tensor, seeds: Seeds, images: Variables, variables: Variables) -> Seeds:
+    """The transpose of the map that `matrix_of` gave this for, applied to `seeds`."""
+    dense = [meta and (meta.zeros() if seed is None else seed) for meta, seed in zip(images, seeds)]
+    with torch.autocast(matrix.device.type, enabled=False) if autocast_active() else contextlib.nullcontext():
+        found = _from_vector(torch.mv(matrix, _to_vector(dense, matrix.dtype)), variables)
+    return [None if part is None else part.clone() for part in found]  # A view could not be changed in place.
 
 
 def real_size(metas: Variables) -> int:
     return sum(math.prod(meta.shape) * (1 + meta.dtype.is_complex) for meta in metas if meta)
 
 
-def to_vector(tensors: Seeds, dtype: torch.dtype) -> Tensor:
+def _to_vector(tensors: Seeds, dtype: torch.dtype) -> Tensor:
     reals = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors if t is not None]
     return torch.cat([real.reshape(-1).to(reals[0].device, dtype) for real in reals])
 
 
-def from_vector(vector: Tensor, metas: Variables) -> Seeds:
+def _from_vector(vector: Tensor, metas: Variables) -> Seeds:
     parts = iter(vector.split([real_size([meta]) for meta in metas if meta]))
 
     def shaped(part: Tensor, meta: Meta) -> Tensor:
@@ -149,12 +205,41 @@ def _refuse_if_any(refusal: Refusal, why: str, fault: Tensor) -> None:
         raise refusal(why)
 
 
-def _scattered(meta: Meta, scale: float, salt: int) -> Tensor:
+def _scales(typed: Sequence[Any]) -> tuple[float, float, float]:
+    """A tolerance for these dtypes, and a small and a large factor. Powers of two add no rounding."""
+    infos = [torch.finfo(each.dtype) for each in typed]
+    tolerance = max(1e-4, 4 * max(info.eps for info in infos))
+    return (
+        (tolerance, 2.0**-10, -(2.0**40))
+        if min(info.max for info in infos) > 1e30
+        else (tolerance, 2.0**-4, -32.0)
+    )
+
+
+def _scattered(variables: Variables, salt: int) -> Seeds:
     """Values of both signs that follow no pattern a rule could share, and use up no random numbers."""
-    steps = torch.arange(real_size([meta]), device=meta.device) % 4093 + (17 * salt + 1)
-    wide = torch.float64 if meta.dtype in (torch.float64, torch.complex128) else torch.float32
-    values = (steps * steps).to(wide).mul(0.7391).sin() * scale
-    return from_vector(values, [meta])[0]  # type: ignore[return-value]
+    found: list[Tensor | None] = []
+    for at, meta in enumerate(variables):
+        if meta is None:
+            found.append(None)
+            continue
+        steps = torch.arange(real_size([meta]), device=meta.device) % 4093 + (17 * (3 * at + salt) + 1)
+        wide = torch.float64 if meta.dtype in (torch.float64, torch.complex128) else torch.float32
+        found += _from_vector((steps * steps).to(wide).mul(0.7391).sin(), [meta])
+    return found
+
+
+def _scaled(tensors: Seeds, factor: float) -> Seeds:
+    return [None if tensor is None else tensor * factor for tensor in tensors]
+
+
+def _sum(left: Seeds, right: Seeds) -> Seeds:
+    return [None if a is None or b is None else a + b for a, b in zip(left, right)]
+
+
+def _differ(a: Tensor, b: Tensor, tolerance: float) -> Tensor:
+    wide = torch.promote_types(a.dtype, torch.float32)
+    return (a - b).to(wide).abs().sum() > tolerance * (a.to(wide).abs().sum() + b.to(wide).abs().sum())
 
 
 def _inner_product(left: Seeds, right: Seeds) -> tuple[Tensor, Tensor]:

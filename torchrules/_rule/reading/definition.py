@@ -1,39 +1,51 @@
 """Read what the user wrote in a rule's class."""
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torchrules._errors import RuleError
-from torchrules._rule.markers import is_opaque
+from torchrules._rule.markers import is_elementwise, is_opaque
 from torchrules._rule.reading.blame import blamed
-from torchrules._rule.reading.closed_code import Reach
+from torchrules._rule.reading.proof import Proof
+from torchrules._rule.reading.reach import Reach
+from torchrules._torch.function_context import without_amp_context
 
 DERIVATIVES = ("partials", "vjp", "jvp")
 METHODS = ("forward", *DERIVATIVES, "output_like", "vmap")
-DECLARATIONS = ("nondifferentiable", "surrogate", "derivative", "recompute", "random")
+DECLARATIONS = ("nondifferentiable", "surrogate", "derivative", "recompute", "random", "materialize_grads")
 RESERVED = ("out", "needs", "grad", "tangent", "in_dims", "self", "cls", "ctx")
 
 _Kind = inspect.Parameter
 
 
-class Method(NamedTuple):
-    name: str
-    function: Callable[..., Any]
-    opaque: bool
-    parameters: tuple[inspect.Parameter, ...]
-    #: For a derivative, the parameters that are bound by name.
-    asks: tuple[inspect.Parameter, ...]
-    #: The same as (name, how it is passed, default), which is quicker to read.
-    bindings: tuple[tuple[str, str, Any], ...]
-    reach: Reach
-    #: Whether it could change a tensor without torch counting the change: through NumPy or `.data`.
-    may_write_unseen: bool
+class Method:
+    """One of a rule's methods."""
 
-    @property
-    def applies_a_rule(self) -> bool:
-        """Whether a `vmap` keeps the derivative by itself. If not, it serves as a batched forward."""
-        return not self.opaque and "apply" in self.reach.names
+    def __init__(self, rule: type, name: str, written: Any) -> None:
+        function = (
+            written.__get__(None, rule) if isinstance(written, (staticmethod, classmethod)) else written
+        )
+        try:
+            self.parameters = tuple(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):
+            raise RuleError(
+                f"{rule.__name__}.{name} is {function!r}, whose parameters cannot be read.\n"
+                f"Write it as a function: `def {name}(...)`."
+            ) from None
+        self.name = name
+        self.function: Callable[..., Any] = without_amp_context(function)
+        self.opaque, self.elementwise = is_opaque(function), is_elementwise(function)
+        #: For a derivative, the parameters that are bound by name.
+        self.asks = self.parameters[name != "partials" :] if name in DERIVATIVES else ()
+        self._proof: Proof | None = None
+
+    def proof(self) -> Proof:
+        """What it may do as things stand now. It is first read when it is first needed, once helpers exist."""
+        if self._proof is None or not self._proof.holds():
+            self._proof = Proof(self.function)
+        return self._proof
 
 
 class Definition:
@@ -60,6 +72,7 @@ class Definition:
         self.nondifferentiable = (listed,) if isinstance(listed, str) else listed
         self.recompute = declared.recompute
         self.random = declared.random
+        self.materializes = declared.materialize_grads
         self.by_autograd = declared.derivative == "autograd" and not self.derivatives
 
         asked = [parameter for method in self.derivatives for parameter in method.asks]
@@ -67,20 +80,29 @@ class Definition:
         #: What the derivatives expect `forward` to keep.
         self.residuals = tuple(sorted(self.asked - {*self.arguments, "out", "needs"}))
         self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
-        #: Whether `forward` has been seen to hand a derivative Python or NumPy values.
-        self.hands_on_plain_values = False
-        #: Whether it has been seen to use a captured constant in a way that would not show once that is unfrozen.
-        self.hides_captures = False
+        #: Whether `from_function` made it.
+        self.is_converted = "_is_converted" in vars(rule)
+        self._reaches: dict[bool, Reach] = {}
+        #: The settings that its methods have been compiled with.
+        self.compiled_with: set[str] = set()
 
-    @property
-    def public_rule(self) -> type:
-        """The rule that observers know. `from_function` compiles a twin in its place."""
-        return vars(self.rule).get("_stands_for", self.rule)  # type: ignore[no-any-return]
+    @functools.cached_property
+    def homes(self) -> frozenset[str]:
+        """The packages that its methods are written in."""
+        owners = [*self.rule.__mro__, getattr(self.rule, "original", None)]
+        return frozenset(str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners)
 
-    @property
-    def is_converted(self) -> bool:
-        """Whether `from_function` made it."""
-        return "_is_converted" in vars(self.rule)
+    def reach(self, everywhere: bool = False) -> Reach:
+        """What its methods can get hold of, as it is now. `everywhere` also reads other installed packages."""
+        reach = self._reaches.get(everywhere)
+        if reach is None or not reach.holds():
+            functions = [method.function for method in self.methods.values()]
+            reach = self._reaches[everywhere] = Reach(functions, None if everywhere else self.homes)
+        return reach
+
+    def is_current(self) -> bool:
+        """Whether no method or declaration has been assigned to the rule since this was read."""
+        return self.rule._runner.definition is self  # type: ignore[attr-defined, no-any-return]
 
     def saves(self, argument: str, residuals: object) -> bool:
         """Whether the derivatives need this argument, after a `forward` that kept these residuals."""
@@ -126,30 +148,8 @@ def _methods_of(rule: type) -> dict[str, Method]:
         written = vars(owner)[name]
         if written is None:
             continue
-        method = _read_method(rule, name, written)
         is_inherited = owner is not rule and "_runner" in vars(owner) and not isinstance(written, classmethod)
-        if name == "vmap" and is_inherited and (method.applies_a_rule or not issubclass(owner, computes)):
-            continue  # It batches the base class's rule, not this one.
-        methods[name] = method
+        if name == "vmap" and is_inherited and not issubclass(owner, computes):
+            continue  # It batches the base class's forward, not this one.
+        methods[name] = Method(rule, name, written)
     return methods
-
-
-def _read_method(rule: type, name: str, written: Any) -> Method:
-    function = written.__get__(None, rule) if isinstance(written, (staticmethod, classmethod)) else written
-    try:
-        parameters = tuple(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        raise RuleError(
-            f"{rule.__name__}.{name} is {function!r}, whose parameters cannot be read.\n"
-            f"Write it as a function: `def {name}(...)`."
-        ) from None
-    asks = parameters if name == "partials" else parameters[1:] if name in DERIVATIVES else ()
-    passed: dict[Any, str] = {
-        _Kind.KEYWORD_ONLY: "keyword",
-        _Kind.VAR_KEYWORD: "keywords",
-        _Kind.VAR_POSITIONAL: "positionals",
-    }
-    bindings = tuple((p.name, passed.get(p.kind, "positional"), p.default) for p in asks)
-    opaque, reach = is_opaque(function), Reach(function)
-    may_write_unseen = opaque or not reach.names.isdisjoint(("numpy", "data"))
-    return Method(name, function, opaque, parameters, asks, bindings, reach, may_write_unseen)

@@ -15,6 +15,7 @@ from torchrules._rule.reading.definition import (
     Definition,
     Method,
 )
+from torchrules._rule.reading.proof import Does, Proof
 from torchrules._words import did_you_mean, listing
 
 _HABITS = {
@@ -49,7 +50,8 @@ def check_definition(definition: Definition) -> None:
     for method in definition.methods.values():
         if method.name != "forward":
             _check_parameters(definition, method)
-    if definition.forward.reach.is_closed():  # So it cannot call `keep`. Otherwise the first `apply` tells.
+    proof = Proof(definition.forward.function)
+    if proof.does < Does.PURE and not proof.keeps:  # Otherwise the first `apply` tells.
         check_residuals(definition, ())
 
 
@@ -116,7 +118,7 @@ def _check_declarations(definition: Definition) -> None:
         value = getattr(definition.rule, name)
         return blamed(value, f"{definition.name}.{name} is {value!r}.", fix)
 
-    for name in ("surrogate", "recompute", "random"):
+    for name in ("surrogate", "recompute", "random", "materialize_grads"):
         if not isinstance(getattr(definition.rule, name), bool):
             raise wrong(name, "It must be True or False.")
     if definition.rule.derivative not in (None, "autograd"):  # type: ignore[attr-defined]

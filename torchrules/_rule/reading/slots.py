@@ -1,5 +1,9 @@
 """Values with their tensors taken out: the arguments, the output and the residuals of one call."""
 
+import enum
+import inspect
+import numbers
+import types
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,10 +12,15 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.layout import Branch, Constant, Node
 from torchrules._structures.matching import leaves_like
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 
 CONSTANT_TYPES = frozenset({int, float, bool, complex, str, type(None), torch.dtype, torch.device})
+_DISCRETE = (
+    *(numbers.Integral, str, bytes, type(None), slice, range, type, types.ModuleType, enum.Enum),
+    *(torch.dtype, torch.device, torch.layout, torch.Size, torch.SymInt, torch.SymBool),
+)
 SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -40,18 +49,21 @@ def or_zeros(seed: Tensor | None, meta: Meta) -> Tensor | None:
 class Slot(NamedTuple):
     """One value, whose tensors are `start:stop` in a flat list."""
 
-    #: "tensor"; "constant"; "tuple", of slots that are independent of each other; or "structure".
+    #: "tensor"; "constant"; "tuple", of slots that are independent of each other; "structure"; "edited", for a
+    #: structure as `forward` left it; or "ticketed", for a residual that only its ticket leads to.
     kind: str
     start: int
     stop: int
-    #: The constant, the tuple's slots or the structure's layout.
+    #: The constant; the tuple's slots; the structure's layout; or the edited one's layout, with for each leaf its
+    #: index or the new tensor itself.
     rest: Any = None
 
     @property
     def indices(self) -> range:
         return range(self.start, self.stop)
 
-    def build(self, tensors: Sequence[Any]) -> Any:
+    def build(self, tensors: Sequence[Any], built: dict[str, Any] | None = None) -> Any:
+        """The value around these tensors. `built` is filled with each part of a structure, by its path."""
         kind = self.kind
         if kind == "tensor":
             return tensors[self.start]
@@ -59,13 +71,32 @@ class Slot(NamedTuple):
             return self.rest
         if kind == "tuple":
             return tuple([slot.build(tensors) for slot in self.rest])
-        return rebuild(self.rest, tensors[self.start : self.stop])
+        if kind == "edited":
+            layout, sources = self.rest
+            return rebuild(layout, [tensors[s] if type(s) is int else s for s in sources], built)
+        return rebuild(self.rest, tensors[self.start : self.stop], built)
 
     def build_seed(self, seeds: Sequence[Tensor | None]) -> Any:
         """The value's tangent or cotangent, in which a constant's is `None`."""
         if self.kind == "tuple":
             return tuple([slot.build_seed(seeds) for slot in self.rest])
+        if self.kind == "edited":
+            layout, sources = self.rest
+            return rebuild(layout, [seeds[s] if type(s) is int else torch.zeros_like(s) for s in sources])
         return self.build(seeds) if self.stop > self.start else None
+
+    def code(self) -> list[Any]:
+        """The classes, functions and other constants in the value."""
+        if self.kind == "tuple":
+            return [each for slot in self.rest for each in slot.code()]
+        nodes, found = [self.rest.root] if self.kind == "structure" else [Constant("", self.rest)], []
+        for node in nodes:
+            if isinstance(node, Branch):
+                found += [node.cls, node.context]
+                nodes += node.children
+            elif isinstance(node, Constant):
+                found.append(node.value)
+        return found
 
     def paths(self, name: str) -> list[str]:
         if self.kind == "tuple":
@@ -74,14 +105,18 @@ class Slot(NamedTuple):
             return leaf_paths(self.rest._replace(name=name))
         return [name] * len(self.indices)
 
-    def read(self, derivative: Any, name: str) -> list[Any]:
-        """What a derivative of this value holds for each of its tensors."""
+    def read(self, derivative: Any, name: str, partial: bool = False) -> list[Any]:
+        """What a derivative of this value holds for each of its tensors. A `partial` one may hold numbers."""
         if self.kind == "tensor":
             return [derivative]
         if self.start == self.stop:
             return []
         if self.kind == "structure":
-            return list(leaves_like(self.rest, derivative, name))
+            return leaves_like(self.rest, derivative, name, numbers=partial)
+        if self.kind == "edited":
+            pairs = zip(self.rest[1], leaves_like(self.rest[0], derivative, name, numbers=partial))
+            found = {source: leaf for source, leaf in pairs if type(source) is int}
+            return [found.get(index, 0) for index in self.indices]
         if derivative is None or isinstance(derivative, (int, float)):
             return [derivative] * len(self.indices)
         if not isinstance(derivative, (tuple, list)) or len(derivative) != len(self.rest):
@@ -89,8 +124,8 @@ class Slot(NamedTuple):
                 f"`{name}` should be a tuple of {len(self.rest)}, but is {describe(derivative)}.\n"
                 "Give one value for each of its items."
             )
-        pairs = enumerate(zip(self.rest, derivative))
-        return [leaf for at, (slot, part) in pairs for leaf in slot.read(part, f"{name}[{at}]")]
+        parts = enumerate(zip(self.rest, derivative))
+        return [leaf for at, (slot, part) in parts for leaf in slot.read(part, f"{name}[{at}]", partial)]
 
 
 def take(value: Any, name: str, tensors: list[Tensor], ties: bool = True) -> Slot:
@@ -99,9 +134,7 @@ def take(value: Any, name: str, tensors: list[Tensor], ties: bool = True) -> Slo
     if isinstance(value, Tensor):
         tensors.append(value)
         return Slot("tensor", start, start + 1)
-    if type(value) in CONSTANT_TYPES or isinstance(value, SYMBOLS):
-        return Slot("constant", start, start, value)
-    if type(value) in (tuple, torch.Size) and all([_is_number(item) for item in value]):  # noqa: C419 (for Dynamo)
+    if type(value) in CONSTANT_TYPES or is_size(value):
         return Slot("constant", start, start, value)
     leaves, layout = flatten(value, name, ties=ties)
     tensors.extend(leaves)
@@ -115,8 +148,35 @@ def take_each(values: Sequence[Any], name: str, tensors: list[Tensor], ties: boo
     return Slot("tuple", start, len(tensors), slots)
 
 
+def is_size(value: Any) -> bool:
+    """Whether it is a symbolic number, or a tuple of numbers."""
+    if type(value) in (tuple, torch.Size):
+        return all([_is_number(item) for item in value])  # noqa: C419 (for Dynamo)
+    return isinstance(value, SYMBOLS)
+
+
 def _is_number(value: object) -> bool:
     return isinstance(value, (int, float, torch.SymInt, torch.SymFloat))
+
+
+def holds_real_numbers(value: object) -> bool:
+    """Whether a value may hold floating-point numbers outside any tensor, which then have no history."""
+    try:
+        return layout_holds_real_numbers(flatten(value, "value")[1].root)
+    except RuleError:
+        return True
+
+
+def layout_holds_real_numbers(node: Node) -> bool:
+    if isinstance(node, Branch):
+        return (
+            node.context[0].kind in "fc"
+            if node.kind == "array"
+            else any(map(layout_holds_real_numbers, node.children))
+        )
+    return isinstance(node, Constant) and not (
+        isinstance(node.value, _DISCRETE) or inspect.isroutine(node.value)
+    )
 
 
 def describe(value: object) -> str:

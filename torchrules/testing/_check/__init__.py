@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from torchrules._interop.from_function import rule_behind
-from torchrules._interop.random_state import RandomState
 from torchrules._rule.base import Rule
+from torchrules._rule.watching.draws import RandomState
 from torchrules.testing._check.checking import Checking
 from torchrules.testing._check.modes import MODES
 from torchrules.testing._check.point import Standard

@@ -5,8 +5,8 @@ from typing import Any
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._interop.random_state import RandomState
 from torchrules._rule.markers import is_opaque
+from torchrules._rule.watching.draws import RandomState
 from torchrules.testing._check import conduct
 from torchrules.testing._check.gradient import check_gradient, looks_like_a_surrogate
 from torchrules.testing._check.modes import MODES

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from torchrules._interop.from_function import as_written
-from torchrules._interop.random_state import RandomState
 from torchrules._rule.base import Rule
+from torchrules._rule.watching.draws import RandomState
 from torchrules._structures.arguments import Argument, Result
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten, rebuild

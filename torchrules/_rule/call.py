@@ -1,0 +1,202 @@
+"""One application of a rule: from the arguments of `apply` to a primitive, and on to its results."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules import _events
+from torchrules._errors import RuleError
+from torchrules._rule import autocast, derivative, forward, hosted_forward, inlining, leftovers, projection
+from torchrules._rule.primitives.announce import announced, here
+from torchrules._rule.primitives.dispatch import bind
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
+from torchrules._rule.record import Outcome, Record
+from torchrules._rule.watching.stand_ins import look_of
+from torchrules._rule.written_vmap import run_written_vmap
+from torchrules._torch import compiler, eager, functorch
+
+
+def take_arguments(definition: Definition, values: Sequence[Any]) -> tuple[list[Slot], list[Tensor]]:
+    """`values` has one item for each of `definition.arguments`. Dynamo traces this."""
+    tensors: list[Tensor] = []
+    slots = []
+    for name, value in zip(definition.arguments, values):
+        if name == definition.packed_input:
+            slots.append(take_each(value, name, tensors))
+        elif name in definition.inputs:
+            slots.append(take(value, name, tensors))
+        else:
+            slots.append(take_option(value, name, tensors))
+    return slots, tensors
+
+
+def take_option(value: Any, name: str, tensors: list[Tensor]) -> Slot:
+    try:
+        return take(value, name, tensors)
+    except RuleError:  # An option need not be rebuilt. Any tensor that it hides counts as captured.
+        return Slot("constant", len(tensors), len(tensors), value)
+
+
+class Call(Record):
+    quiet = False
+    #: Makes a context for the runs that are still to come. An `override` sets it.
+    surround: Callable[[], AbstractContextManager[Any]] | None = None
+
+    def __init__(self, definition: Definition, attach: Callable[..., Any], slots: Sequence[Slot]) -> None:
+        super().__init__(definition, slots)
+        self.attach = attach
+
+    def evaluate(self, tensors: Sequence[Tensor], values: Sequence[Any] = ()) -> list[Tensor]:
+        """The tensors of the output. `values` are the caller's own arguments, where those are at hand."""
+        inputs = self._prepare(tensors, values)
+        try:
+            outputs = bind(self, inputs)[: self.output_count]
+        finally:
+            if self.originals:
+                self._let_go()
+        if self.outcome.effects.draws and self.is_transformed and not self.random:
+            self._refuse_undeclared_draws(tensors)
+        for at in self.outcome.constants:
+            outputs[at] = outputs[at].detach()
+        return outputs
+
+    def _prepare(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
+        """Note the circumstances of the call. Returns its tensors, with those that are constants detached."""
+        definition = self.definition
+        self.quiet, self.traced, self.grad_enabled = here.quiet, compiler.tracing(), torch.is_grad_enabled()
+        self.autocast = autocast.state()
+        self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
+        self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
+        if self.traced:
+            self.defers_forward, self.defers_derivative = inlining.choose(self)
+        else:
+            self._note_looks(tensors)
+        if values and not self.has_plain_arguments:
+            self.leaves, self.originals = tensors, {}
+            for slot, value in zip(self.slots, values):
+                _note_originals(slot, value, self.originals)
+            if self.grad_enabled and not (self.traced or self.is_transformed):
+                self.leftovers = leftovers.candidates(self.slots, tensors)
+        if definition.is_converted:
+            self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
+        inputs = list(tensors)
+        if definition.options or definition.nondifferentiable or self.carried:
+            self._detach_constants(inputs)
+        if not self.is_closed(definition.forward):
+            self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
+        return inputs
+
+    def _note_looks(self, tensors: Sequence[Tensor]) -> None:
+        self.looks = dict(enumerate(map(look_of, tensors)))
+        for cls, attributes in self.looks.values():
+            if attributes:
+                self.attributes = self.attributes.union(attributes)
+            if cls is not Tensor and cls is not torch.nn.Parameter:
+                self.has_plain_arguments = False
+
+    def _detach_constants(self, tensors: list[Tensor]) -> None:
+        definition, forbidden = self.definition, []
+        named = [*zip(definition.arguments, self.slots), *([("", self.carried)] if self.carried else [])]
+        for name, slot in named:
+            is_option = name not in definition.inputs
+            for index in slot.indices if is_option or name in definition.nondifferentiable else ():
+                if is_option and eager.is_tracked(tensors[index], self.grad_enabled):
+                    if slot.kind == "tensor":
+                        raise definition.error(
+                            definition.forward,
+                            f"got a tensor that needs a gradient as the option `{name}`. Options get none.",
+                            f"Make `{name}` a positional parameter and return its gradient, or pass {name}.detach().",
+                        )
+                    forbidden.append(index)
+                if self.is_transformed or tensors[index].requires_grad:
+                    tensors[index] = tensors[index].detach()
+        self.forbidden = forbidden
+
+    def _let_go(self) -> None:
+        """The graph must not keep the caller's inputs alive, only know them while they are."""
+        self.leaves, kept = (), {}
+        for name, original in self.originals.items():
+            if name in self.definition.options:
+                kept[name] = original
+            elif type(value := original()).__weakrefoffset__:
+                kept[name] = weakref.ref(value)
+        self.originals = kept
+
+    def _refuse_undeclared_draws(self, tensors: Sequence[Tensor]) -> None:
+        batched = {functorch.level_of(layer) for tensor in tensors for layer in functorch.layers(tensor)}
+        for level, randomness in functorch.open_vmaps():
+            is_looped = level in batched and self.definition.forward.opaque
+            if (randomness == "different" and level not in batched) or (randomness == "same" and is_looped):
+                raise self.definition.error(
+                    self.definition.forward,
+                    f"draws random numbers without saying so, and so cannot follow randomness={randomness!r}.",
+                    "Declare `random = True`.",
+                )
+
+    def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
+        if _events.observers and not self.quiet:
+            work = functools.partial(announced, self.definition.rule, mode, work)
+        if not self.traced and self.surround is None:
+            return work()
+        with (
+            (self.surround or nullcontext)(),
+            compiler.real_tensors_allowed() if self.traced else nullcontext(),
+        ):
+            return work()
+
+    def will_differentiate(self) -> None:
+        self.differentiated = True
+
+    def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
+        if found is None:
+            is_hosted = self.definition.forward.opaque or self.defers_forward
+            found = (hosted_forward if is_hosted else forward).compute(self, inputs)
+        return self.conclude(inputs, *found)
+
+    def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
+        self.describe(list(map(meta_of, inputs)), list(map(meta_of, results)), outcome)
+        if self.definition.partials:
+            projection.check_elementwise(self)
+        return results
+
+    def describe(self, input_metas: list[Meta], result_metas: list[Meta], outcome: Outcome) -> None:
+        definition, count = self.definition, len(input_metas)
+        self.input_metas, self.result_metas, self.outcome = input_metas, result_metas, outcome
+        self.output_count = outcome.out.stop
+        kept: list[int] = []
+        for name, slot in zip(definition.arguments, self.slots):
+            if definition.saves(name, outcome.residuals):
+                kept += range(slot.start, slot.stop)
+        kept += self.carried.indices if self.carried else ()
+        first = 0 if "out" in definition.asked else self.output_count
+        self.kept = [*kept, *range(count + first, count + len(result_metas))]
+
+    def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+        return derivative.vjp(self, saved, cotangents, needs)
+
+    def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+        return derivative.jvp(self, saved, tangents)
+
+
+def _is_plain(slot: Slot) -> bool:
+    if slot.kind == "tuple":
+        return all(map(_is_plain, slot.rest))
+    is_constant = slot.kind == "constant"
+    return slot.kind == "tensor" or (
+        is_constant and (type(slot.rest) in CONSTANT_TYPES or is_size(slot.rest))
+    )
+
+
+def _note_originals(slot: Slot, value: Any, originals: dict[str, Callable[[], Any]]) -> None:
+    if slot.kind == "structure":
+        originals[slot.rest.name] = lambda: value
+    for part, item in zip(slot.rest, value) if slot.kind == "tuple" else ():
+        _note_originals(part, item, originals)

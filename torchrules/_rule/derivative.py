@@ -1,0 +1,257 @@
+"""Both directions of a rule's derivative, from whichever one was written."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import forward, leftovers, opaque_derivatives, tickets
+from torchrules._rule.hosted_derivative import Direction, hosted
+from torchrules._rule.primitives import transpose
+from torchrules._rule.primitives.deferred import fail_when_run
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.primitives.tripwire import tripwire
+from torchrules._rule.reading.definition import Definition, Method
+from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.slots import Meta
+from torchrules._rule.record import Record
+from torchrules._rule.watching.history import OPAQUE_FIX, Cut, HistoryWatcher, not_transposed
+from torchrules._rule.watching.watcher import by_place
+from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch import eager, functorch
+from torchrules._torch.compiler import tracing
+from torchrules._torch.functorch import ReverseLevel
+
+
+def vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+    """The inputs' gradients, given the results' cotangents."""
+    gradients = _derive(call, _vjp, saved, cotangents, needs)
+    return leftovers.refuse_gradients(call, call.unlinked, gradients) if call.unlinked else gradients
+
+
+def jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+    """The results' tangents, given the inputs'."""
+    return _derive(call, _jvp, saved, tangents, [tangent is not None for tangent in tangents])
+
+
+def _derive(
+    call: Record, direction: Direction, saved: Sequence[Tensor], seeds: Seeds, needs: Sequence[bool]
+) -> Seeds:
+    """Run one direction here, or on the host where a tracer or a vmap cannot follow it."""
+    traced = call.traced and tracing()
+    if call.outcome.by_ticket:
+        has_values = not traced and not any(
+            tensor.is_meta for tensor in (*saved, *seeds) if tensor is not None
+        )
+        if has_values and not functorch.is_batched_anywhere(saved[-1]):
+            with tickets.redeemed(call, saved[-1]) as own:
+                return direction(own, saved, seeds, needs)
+    elif not (traced and call.defers_derivative):
+        try:
+            return direction(call, saved, seeds, needs)
+        except Untraceable:
+            if not traced and not ("vmap" in call.definition.methods and functorch.open_vmaps()):
+                raise
+        except RuleError as error:
+            if not traced:
+                raise
+            # A tracer differentiates all that it might be asked to. The error is due only if it is asked.
+            witness = next(seed for seed in seeds if seed is not None)
+            return fail_when_run(error, witness, [m and m.zeros() for m in _metas(call, direction, needs)])
+    return hosted(call, direction, saved, seeds, needs, _metas(call, direction, needs))
+
+
+def _metas(call: Record, direction: Direction, needs: Sequence[bool]) -> list[Meta | None]:
+    if direction is _vjp:
+        return [meta if need else None for meta, need in zip(call.input_metas, needs)]
+    return [meta if is_inexact(meta) else None for meta in call.result_metas]
+
+
+def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
+    definition, count = call.definition, call.output_count
+    of_outputs, of_residuals = cotangents[:count], cotangents[count:]
+    derivation = _Derivation(call, saved, needs, of_outputs)
+    gradients: Seeds
+    if of_residuals and all(cotangent is None for cotangent in of_outputs):
+        gradients = [None] * len(needs)
+    elif definition.partials:
+        gradients = derivation.guarded(vjp_from_partials(call, derivation.partials(), of_outputs[0]), True)
+    elif definition.vjp:
+        gradients = derivation.guarded(derivation.as_written(definition.vjp), True)
+    else:
+        gradients = derivation.guarded(derivation.transposed(_metas(call, _vjp, needs)), False)
+    if not of_residuals or all(cotangent is None for cotangent in of_residuals):
+        return gradients
+    if call.recompute:
+        again = functools.partial(_residuals, call, of_residuals)
+        others = transpose.pull_back(again, _inputs_of(call, saved), needs, of_residuals)
+    else:  # These are the zeros of a traced tripwire. If nothing used them, its error would be dropped.
+        zero = sum(cotangent.real.sum() for cotangent in of_residuals if cotangent is not None)
+        others = [meta and meta.zeros() + zero for meta in _metas(call, _vjp, needs)]
+    return [a if b is None else b if a is None else a + b for a, b in zip(gradients, others)]
+
+
+def _jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds, needs: Sequence[bool]) -> Seeds:
+    definition, count = call.definition, call.output_count
+    metas = _metas(call, _jvp, needs)
+    derivation = _Derivation(call, saved, needs, tangents)
+    found: Seeds
+    if not any(metas[:count]):
+        found = [None] * count
+    elif definition.partials:
+        partials = derivation.partials()
+        derivation.refuse_if_communicating()
+        found = derivation.guarded(jvp_from_partials(call, partials, tangents), False)
+    elif definition.jvp:
+        found = derivation.guarded(derivation.as_written(definition.jvp), True)
+    else:
+        found = derivation.guarded(derivation.transposed(metas[:count]), False)
+    # These zeros are never used as values. They let a tripwire tell that a residual is being differentiated.
+    others: Seeds = [meta and meta.zeros() for meta in metas[count:]]
+    if call.recompute and call.outcome.residuals:
+        again = functools.partial(_residuals, call, None)
+        pushed = transpose.push_forward(again, _inputs_of(call, saved), metas[count:], tangents)
+        others = [zero if tangent is None else tangent for zero, tangent in zip(others, pushed)]
+    return [*found, *others]
+
+
+def _inputs_of(call: Record, saved: Sequence[Tensor]) -> list[Tensor]:
+    return by_place(call.kept, saved)[: len(call.input_metas)]
+
+
+def _residuals(call: Record, cotangents: Seeds | None, inputs: Sequence[Tensor]) -> Seeds:
+    """With `recompute = True`, the residuals from running `forward` again under autograd."""
+    method = call.definition.forward
+    run = HistoryWatcher(call, method, inputs, range(len(inputs)), (), None)
+    args, kwargs = call.definition.spread([run.argument(slot, run.given) for slot in call.slots])
+    residuals = forward.split(call, run.run(call.autocast, args, kwargs), method)[0][call.output_count :]
+    run.check_draws()
+    for at, residual in enumerate(residuals):
+        for cut in run.cuts_behind(residual):
+            if cotangents is not None and cotangents[at] is not None:
+                raise _no_higher_derivative(call.definition, method, cut.through, cut.fix)
+            if cotangents is None:  # The tangent may never be used. If it is, the residual's tripwire tells.
+                call.recompute = False
+    return residuals
+
+
+class _Derivation:
+    """One run of the written derivative, and the cuts that it made."""
+
+    def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
+        self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
+        self.method = call.definition.derivatives[0]
+        self.given = [*saved, *(seed for seed in seeds if seed is not None)]
+        self.is_higher = _may_be_differentiated(self.given)
+        #: For each of the written method's results, the cuts that it depends on.
+        self.cuts: list[list[Cut]] = []
+        self.communicates = call.outcome.communicates
+
+    def partials(self) -> list[Any]:
+        if self.method.opaque:
+            self._cut_everything(self.saved, len(self.needs))
+            return opaque_derivatives.partials(self.call, self.method, self.saved, self.needs)
+        written = Written(self.call, self.method, self.saved, self.needs, self.is_higher)
+        partials = written.partials()
+        self.cuts = written.cuts
+        self.communicates |= written.communicates
+        return partials
+
+    def as_written(self, method: Method) -> Seeds:
+        self.method = method
+        results = self._linear(self.seeds, None)
+        if method.opaque:
+            self._cut_everything(self.given, len(results))
+        return results
+
+    def transposed(self, variables: transpose.Variables) -> Seeds:
+        self.refuse_if_communicating()
+        refusal = functools.partial(_not_linear, self.call.definition, self.method)
+        if self.method.opaque:
+            self._cut_everything(self.saved, 1)
+            return opaque_derivatives.transposed(
+                self.call, self.method, self.saved, self.needs, variables, self.seeds, refusal
+            )
+        results = transpose.transpose(self._linear, variables, self.seeds, refusal)
+        self.refuse_if_communicating()
+        return results
+
+    def refuse_if_communicating(self) -> None:
+        if self.communicates:
+            raise not_transposed(self.call, self.method)
+
+    def guarded(self, results: Seeds, separately: bool) -> Seeds:
+        """`results`, made to raise if they are differentiated through a cut.
+
+        `separately` says that each depends only on the written method's result in the same place.
+        """
+        if not self.is_higher or not any(self.cuts):
+            return results
+        every = [cut for cuts in self.cuts for cut in cuts]
+        wires: dict[tuple[int, ...], Tensor] = {}
+        guarded = []
+        for at, result in enumerate(results):
+            reasons: dict[tuple[str, str], dict[int, Tensor]] = {}
+            for cut in () if result is None else self.cuts[at] if separately else every:
+                reasons.setdefault((cut.through, cut.fix), {})[id(cut.source)] = cut.source
+            for reason, sources in reasons.items():
+                key = tuple(sources)
+                if key not in wires:
+                    error = functools.partial(
+                        _no_higher_derivative, self.call.definition, self.method, *reason
+                    )
+                    wires[key] = tripwire(self.call.name, list(sources.values()), error)
+                assert result is not None
+                result = result + wires[key].to(result.device, result.dtype)
+            guarded.append(result)
+        return guarded
+
+    def _linear(self, seeds: Seeds, level: ReverseLevel | None) -> Seeds:
+        call, method = self.call, self.method
+        if method.opaque:
+            return opaque_derivatives.as_written(call, method, self.saved, self.needs, seeds)
+        written = Written(call, method, self.saved, self.needs, self.is_higher, level)
+        results = written.linear(seeds)
+        if written.blind_op:
+            raise _not_linear(call.definition, method, f"it takes `{written.blind_op.strip('_=')}` of it")
+        self.cuts = self.cuts or written.cuts  # A probe's cuts are no part of the result.
+        self.communicates |= written.communicates
+        return results
+
+    def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
+        self.cuts = [
+            [Cut(source, "an opaque method", OPAQUE_FIX) for source in sources if is_inexact(source)]
+        ] * count
+
+
+def _may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
+    if torch.is_grad_enabled() and any(map(functorch.requires_grad_anywhere, tensors)):
+        return True
+    return functorch.inside_jvp() or (
+        eager.in_dual_level() and any(eager.tangent_levels(functorch.raw(tensor)) for tensor in tensors)
+    )
+
+
+def _not_linear(definition: Definition, method: Method, why: str) -> RuleError:
+    mode, other = ("forward mode", "jvp") if method.name == "vjp" else ("reverse mode", "vjp")
+    first = method.parameters[0].name
+    return definition.error(
+        method,
+        f"must be linear in `{first}` for {mode} to be derived from it, but {why}.",
+        f"Write `{other}` as well, or keep this rule out of {mode}.",
+    )
+
+
+def _no_higher_derivative(definition: Definition, method: Method, through: str, fix: str) -> RuleError:
+    if definition.is_converted:
+        return RuleError(
+            f"from_function({definition.name}) has no higher derivatives, since nothing says what the values "
+            "on its ctx depend on.\nWrite the Function as a Rule."
+        )
+    return definition.error(
+        method, f"cannot be differentiated: a higher derivative would pass through {through}.", fix
+    )

@@ -1,1 +1,0 @@
-"""Code written out for one rule and its common calls, which hands the rest to `general`."""

@@ -1,1 +1,0 @@
-"""What would be a silently wrong gradient, turned into an error."""

@@ -1,0 +1,200 @@
+"""A `forward` that runs as Python on plain tensors: an opaque one, or under a compiler one that is not pure."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import autocast, forward, host, tickets
+from torchrules._rule.primitives.ambient import ambient_maker
+from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.places import changes
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.slots import Meta, Slot, meta_of
+from torchrules._rule.record import NO_EFFECTS, Outcome, Record
+from torchrules._rule.watching.watcher import Run
+from torchrules._torch import compiler, dynamo, functorch, saved_hooks
+
+
+def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+    definition, method = call.definition, call.definition.forward
+    elementwise = call.differentiable() if method.elementwise else ()
+    expands = not definition.partials or bool(definition.residuals)
+    task = host.Task(definition, method, method.opaque, elementwise, expands, call.random)
+    job = functools.partial(_job, call, task, ambient_maker() if compiler.tracing() else None)
+    return host.on_host(task, job, inputs, functools.partial(_predict, call, inputs))
+
+
+def _job(
+    call: Record,
+    task: host.Task,
+    ambient: Callable[..., Any] | None,
+    batches: list[host.Batch],
+    predicted: Outcome | None,
+    tensors: list[Tensor],
+) -> tuple[list[Tensor], Outcome]:
+    definition = call.definition
+    is_open = not (call.is_pure(definition.forward) or call.is_pure(*definition.derivatives))
+    side_state = None
+    if batches and task.loops and call.differentiated and is_open:
+        functions = [*(m.function for m in definition.derivatives), getattr(definition.rule, "original", None)]
+        data = [
+            *(original() for original in call.originals.values()),
+            *(look[1] for look in call.looks.values()),
+        ]
+        side_state = tickets.SideState(
+            [*functions, *(slot.rest for slot in call.slots if slot.kind == "constant")], data
+        )
+    stubs: list[tickets.Stub] = []
+
+    def example(inputs: list[Tensor]) -> tuple[list[Tensor], Outcome]:
+        results, outcome = forward.compute(call, inputs)
+        stubs.append(tickets.Stub(outcome, side_state))
+        return [*results[: len(results) - outcome.has_ticket], forward.new_ticket(stubs[-1].number)], outcome
+
+    # A derivative that was traced without an override cannot follow it into an opaque method.
+    with ambient(f"{call.name}.forward" if task.loops else None) if ambient else contextlib.nullcontext():
+        (*results, ticket), (outcome, *others) = host.for_each_example(task, example, batches, tensors)
+    if not all(_alike(other.out, outcome.out) for other in others):
+        raise host.unlike_examples(task)
+    reads_effects = not call.is_pure(*definition.derivatives)
+    expected = predicted or outcome
+    is_uniform = not (definition.is_converted or (side_state and side_state.varies)) and all(
+        _alike(_as_read(each, reads_effects), _as_read(expected, reads_effects))
+        for each in (outcome, *others)
+    )
+    if predicted is None:
+        by_ticket = call.differentiated and not is_uniform
+        outcome = outcome._replace(by_ticket=by_ticket, has_ticket=outcome.has_ticket or by_ticket)
+    elif not _alike(outcome.out, predicted.out) or (
+        call.differentiated and not (is_uniform or predicted.by_ticket)
+    ):
+        raise host.unpredicted(task, "returned another structure than the compiler was told to expect.")
+    else:
+        outcome = predicted
+    if not outcome.has_ticket:
+        return results, outcome
+    if not outcome.by_ticket or is_uniform:
+        return [*results, torch.zeros_like(ticket)], outcome
+    tickets.hold(ticket, stubs)
+    with saved_hooks.set_aside() as hooks:
+        if predicted is None and (batches or hooks or call.is_transformed):  # The ticket may be copied.
+            call.stubs = stubs
+    return [*results, ticket], outcome._replace(
+        residuals=_tensors_only(outcome), effects=_draws_only(outcome)
+    )
+
+
+def _as_read(outcome: Outcome, reads_effects: bool) -> Outcome:
+    """The outcome, as far as a derivative can tell it from another."""
+    return outcome._replace(
+        has_ticket=False, by_ticket=False, effects=outcome.effects if reads_effects else NO_EFFECTS
+    )
+
+
+def _tensors_only(outcome: Outcome) -> tuple[tuple[str, Slot], ...]:
+    """The residuals without their Python values, which then live only as long as the ticket."""
+    return tuple(
+        (name, slot if slot.kind == "tensor" else slot._replace(kind="ticketed", rest=None))
+        for name, slot in outcome.residuals
+    )
+
+
+def _draws_only(outcome: Outcome) -> Any:
+    return type(NO_EFFECTS)(outcome.effects.draws)
+
+
+def _alike(a: object, b: object) -> bool:
+    try:
+        return bool(a == b)
+    except (ValueError, RuntimeError):  # Arrays have no single truth.
+        return False
+
+
+def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcome]:
+    """What `forward` would return, where there are no values."""
+    definition = call.definition
+    is_told = definition.forward.opaque and not definition.is_converted
+    with functorch.Outside(), compiler.off_the_record():
+        blanks = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in inputs]
+        results, outcome = _as_told(call, blanks) if is_told else _by_trial(call, inputs, blanks)
+    metas = [meta_of(result) for result in results[: len(results) - outcome.has_ticket]]
+    if any(compiler.depends_on_values(size) for meta in metas for size in meta.shape):
+        raise _untraceable(call, "the shape of its result depends on values")
+    plain = outcome.plain or (forward.plain_residual(call, outcome) if is_told else None)
+    if not call.differentiated:
+        return metas, Outcome(outcome.out, constants=outcome.constants)
+    if not (call.defers_derivative or plain or definition.is_converted or (is_told and call.autocast)):
+        return metas, outcome
+    outcome = outcome._replace(residuals=_tensors_only(outcome), plain=plain, effects=NO_EFFECTS)
+    return [*metas, Meta((), torch.float64, torch.device("cpu"))], outcome._replace(
+        has_ticket=True, by_ticket=True
+    )
+
+
+def _as_told(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+    definition = call.definition
+    method = definition.methods.get("output_like")
+    if method is None and definition.partials and not definition.residuals:
+        tensors = [inputs[index] for index in call.differentiable()] or list(inputs)
+        return forward.split(call, functools.reduce(torch.add, tensors) * 1.0, definition.forward)
+    if method is None:
+        raise definition.error(
+            definition.forward,
+            "is opaque, so it cannot be compiled, exported or run without values until its output's shape is known.",
+            "Write `output_like`, which takes forward's arguments and returns empty tensors like its output.",
+        )
+    args, kwargs = definition.spread([slot.build(inputs) for slot in call.slots])
+    returned = Run(call, method, inputs, range(len(inputs))).run(call.autocast, args, kwargs)
+    results, outcome = forward.split(call, returned, method)
+    for name in definition.residuals:
+        if name in definition.required and name not in dict(outcome.residuals):
+            raise definition.error(
+                method,
+                f"says nothing of the residual `{name}`.",
+                f"Return torchrules.keep(out, {name}=...) from it, as forward does, with empty tensors.",
+            )
+    return results, outcome._replace(precision=autocast.Usage(call.autocast).precision([*inputs, *results]))
+
+
+def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
+    """Run `forward` on fake tensors, and undo whatever it leaves behind."""
+    if any(compiler.is_wrapper_subclass(functorch.raw(tensor)) for tensor in inputs):
+        raise _untraceable(call, "it takes a tensor subclass and is not pure")
+    arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
+    try:
+        with _undone([call.definition.reach(everywhere=True), arguments]) as written:
+            found = forward.compute(call.but(leaves=(), originals={}), blanks)
+    except RuleError:
+        raise
+    except Exception as error:
+        raise _untraceable(call, f"it fails without values ({type(error).__name__}: {error})") from error
+    # The rest of the compiled function would not see the writes.
+    if written and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
+        raise _untraceable(call, "it writes to something outside its results")
+    return found
+
+
+@contextlib.contextmanager
+def _undone(reaches: list[Reach]) -> Iterator[list[Any]]:
+    """Afterwards the list holds the changes that were undone, apart from draws and memos."""
+    written: list[Any] = []
+    held = [pair for reach in reaches for pair in (*reach.contents, *reach.values())]
+    harmless = [(place, place.read()) for reach in reaches for place in (*reach.generators, *reach.memos)]
+    try:
+        yield written
+    finally:
+        written += changes(held)
+        for place, before, _ in (*written, *changes(harmless)):
+            place.write(before)
+
+
+def _untraceable(call: Record, why: str) -> RuleError:
+    name = call.name if call.definition.is_converted else f"{call.name}.forward"
+    return Untraceable(
+        f"{name} cannot be traced: {why}.\nLeave the call uncompiled, or mark forward @torchrules.opaque."
+    )

@@ -1,0 +1,119 @@
+"""What a function's bytecode names, and facts about those names that are cheap to check again."""
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+#: A step from one object to the next: ("attribute", name) or ("item", key).
+Step = tuple[str, Any]
+
+_LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_BY_VALUE = (int, float, complex, str, bytes, tuple, types.MethodType)
+
+
+class Code(NamedTuple):
+    """A code object together with those nested in it."""
+
+    #: Each global or outer variable that is loaded: whether it is global, its name, and the steps taken from it.
+    chains: tuple[tuple[bool, str, tuple[Step, ...]], ...]
+    #: The attributes that are read from anything else.
+    attributes: frozenset[str]
+    #: Whether it uses a name in any other way: to import, or to assign to an attribute or an outer variable.
+    has_effects: bool
+    #: Every name in it, and every string.
+    names: frozenset[str]
+
+
+@functools.lru_cache(maxsize=8192)
+def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code:
+    """`outer` names the variables whose values come from outside a call."""
+    chains, attributes, has_effects = [], set(), False
+    names = {*code.co_names, *_strings_in(code.co_consts)}
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    at = 0
+    while at < len(steps):
+        step, at = steps[at], at + 1
+        is_variable = step.opcode in dis.haslocal or step.opcode in dis.hasfree
+        # Newer Pythons do two things to variables in one instruction.
+        variables = (step.argval if type(step.argval) is tuple else (step.argval,)) if is_variable else ()
+        used = [name for name in variables if name in outer]
+        if step.opname == "LOAD_GLOBAL" or (used and step.opname.startswith("LOAD_")):
+            path, at = _follow(steps, at) if not is_variable or variables[-1] in outer else ((), at)
+            chains += [(False, name, ()) for name in variables[:-1] if name in outer]
+            if step.opname != "LOAD_CLOSURE" and (not is_variable or variables[-1] in outer):
+                chains.append((not is_variable, variables[-1] if is_variable else step.argval, path))
+        elif step.opname in _LOADS_ATTRIBUTE:
+            attributes.add(step.argval)
+        elif step.opcode in dis.hasname or (used and step.opname != "MAKE_CELL"):
+            has_effects = True
+    for nested in code.co_consts:
+        if isinstance(nested, types.CodeType):
+            inner = read_code(nested, outer & frozenset(nested.co_freevars))
+            chains += inner.chains
+            attributes |= inner.attributes
+            has_effects |= inner.has_effects
+            names |= inner.names
+    return Code(tuple(dict.fromkeys(chains)), frozenset(attributes), has_effects, frozenset(names))
+
+
+def _follow(steps: list[dis.Instruction], at: int) -> tuple[tuple[Step, ...], int]:
+    """The attributes and literal keys that are looked up from `at` on, and where that ends."""
+    path: list[Step] = []
+    while not steps[at].is_jump_target:
+        step, following = steps[at], steps[min(at + 1, len(steps) - 1)]
+        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
+        if step.opname in _LOADS_ATTRIBUTE:
+            path.append(("attribute", step.argval))
+            at += 1
+        elif (
+            step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and is_subscript and not following.is_jump_target
+        ):
+            if type(step.argval) not in (int, str):
+                break
+            path.append(("item", step.argval))
+            at += 2
+        else:
+            break
+    return tuple(path), at
+
+
+def _strings_in(constants: Any) -> Iterator[str]:
+    for constant in constants:
+        if isinstance(constant, (tuple, frozenset)):
+            yield from _strings_in(constant)
+        elif isinstance(constant, str):
+            yield constant
+
+
+class Facts:
+    """Lookups, each with the value that it gave."""
+
+    def __init__(self) -> None:
+        self.facts: list[tuple[Callable[[Any], Any], Any, Any]] = []
+
+    def note(self, look_up: Callable[[Any], Any], key: Any) -> Any:
+        value = look_up(key)
+        self.facts.append((look_up, key, value))
+        return value
+
+    def holds(self) -> bool:
+        """Whether every lookup still gives its value."""
+        try:
+            for look_up, key, value in self.facts:
+                now = look_up(key)
+                if now is not value and not is_same(now, value):
+                    return False
+        except (AttributeError, LookupError, ValueError):
+            return False
+        return True
+
+
+def is_same(a: Any, b: Any) -> bool:
+    """Whether they are one object, or immutable and equal."""
+    if a is b:
+        return True
+    if type(a) is not type(b) or type(a) not in _BY_VALUE:
+        return False
+    return len(a) == len(b) and all(map(is_same, a, b)) if type(a) is tuple else bool(a == b)

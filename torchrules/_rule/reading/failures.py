@@ -1,0 +1,71 @@
+"""Turn what torch says of a method's misuse into what to do about it."""
+
+from torchrules._errors import RuleError
+from torchrules._rule.reading.blame import shown_as_rule_error
+from torchrules._rule.reading.definition import Definition, Method
+
+_UNTRACEABLE = (
+    "Cannot access data pointer",
+    "doesn't have storage",
+    "Cannot access storage",
+    "Can't call numpy() on Tensor that requires grad",
+    ".numpy() is not supported for tensor subclasses",
+    "data-dependent",
+    "DataDependent",
+    "DynamicOutputShape",
+    "calling .item() on a Tensor",
+    "can output dynamic shape",
+    "Tensor.requires_grad_()",
+)
+_IN_PLACE = (
+    "more than one element of the written-to tensor",
+    "a leaf Variable that requires grad",
+    "that would mutate a captured Tensor",
+)
+_OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
+
+
+@shown_as_rule_error
+class Untraceable(RuleError):
+    """A method does what only an opaque one may."""
+
+
+def explain_failure(definition: Definition, method: Method, error: RuntimeError) -> None:
+    """Raise a `RuleError` in place of `error`, if it is one with a known remedy."""
+    said = f"{type(error).__name__}: {error}"
+    if isinstance(error, RuleError):
+        return
+    kind = RuleError
+    if any(sign in said for sign in _IN_PLACE):
+        problem, fix = "changes a tensor in place that it must not change.", _OUT_OF_PLACE
+    elif "vmap: inplace arithmetic" in said:
+        problem = "writes batched values in place into a tensor that is the same for the whole batch."
+        fix = "Use the out-of-place op, or make that tensor from a batched one, as in `grad.new_zeros(x.shape)`."
+    elif "appears to not have been used in the graph" in said and method.name != "forward":
+        problem = "asks autograd for a gradient that it has no graph for. Residuals lose their history."
+        fix = "Build that graph in the derivative, with torchrules.vjp."
+    elif "does not require grad and does not have a grad_fn" in said:
+        problem = (
+            "asks autograd for a gradient, but has recorded no graph: grad mode is off in a rule's methods."
+        )
+        fix = "Put that code under `with torch.enable_grad():`, or use torchrules.vjp."
+    elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
+        kind = Untraceable
+        problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."
+        fix = f"Decorate `{method.name}` with @torchrules.opaque, or write it in torch ops alone."
+    else:
+        return
+    explained = kind(f"{definition.name}.{method.name} {problem}\n{fix}")
+    raise explained.with_traceback(error.__traceback__) from error
+
+
+def changed_in_place(definition: Definition, method: Method, path: str, is_buffer: bool = False) -> RuleError:
+    if is_buffer:
+        return definition.error(
+            method,
+            f"changed the buffer `{path}` in place, so its derivative would see another module.",
+            "Put that module in eval mode, or for a batch norm set track_running_stats=False.",
+        )
+    return definition.error(
+        method, f"changed `{path}` in place, which other code still needs.", _OUT_OF_PLACE
+    )

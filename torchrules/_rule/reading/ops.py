@@ -1,0 +1,124 @@
+"""The one table of torch's ops, for the proof that a method is closed and for the watcher of one that is not."""
+
+import enum
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchrules._torch import op_schemas
+from torchrules._words import word_set
+
+
+class Kind(enum.Enum):
+    #: Computes tensors from its operands, and does nothing else.
+    PLAIN = enum.auto()
+    #: Reads no value of any operand.
+    METADATA = enum.auto()
+    #: Copies values out into Python numbers.
+    NUMBERS = enum.auto()
+    #: Hands out the operand's memory, where torch does not count changes.
+    MEMORY = enum.auto()
+    #: Hands out the address of that memory.
+    ADDRESS = enum.auto()
+    #: Reads or drives autograd.
+    AUTOGRAD = enum.auto()
+    RANDOM = enum.auto()
+    #: May do any of those things inside.
+    UNKNOWN = enum.auto()
+
+
+ESCAPES = (Kind.NUMBERS, Kind.MEMORY, Kind.ADDRESS)
+
+#: What torch's registry does not tell.
+_LISTED = {
+    Kind.METADATA: """
+        shape size dim ndim ndimension numel nelement __len__ dtype device layout stride storage_offset itemsize
+        element_size nbytes names get_device result_type is_same_size is_contiguous is_complex is_floating_point
+        is_conj is_neg is_signed is_inference is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mps is_xpu
+        _version _base _is_zerotensor _set_grad_enabled __repr__ __format__ __hash__
+    """,
+    Kind.PLAIN: """
+        T H float double half bfloat16 bool int long short char byte cfloat cdouble cpu cuda type new_tensor
+        tensor as_tensor broadcast_shapes normalize interpolate cross_entropy softmin softsign tanhshrink
+    """,
+    Kind.NUMBERS: "item tolist __float__ __complex__ _local_scalar_dense",
+    Kind.MEMORY: "numpy __array__ __dlpack__ data",
+    Kind.ADDRESS: "data_ptr const_data_ptr untyped_storage storage __cuda_array_interface__ __reduce_ex__",
+    Kind.AUTOGRAD: "requires_grad requires_grad= requires_grad_ grad grad= grad_fn is_leaf backward detach_ data=",
+    Kind.RANDOM: """
+        fractional_max_pool2d fractional_max_pool3d dropout1d dropout2d dropout3d gumbel_softmax
+    """,
+}
+_KINDS = {name: kind for kind, names in _LISTED.items() for name in word_set(names)}
+
+#: These keep the history of every tensor that they are given, since none has a parameter that takes a number.
+SMOOTH = word_set("""
+    abs acos asin atan atan2 cos cosh sin sinh tan tanh exp expm1 log log1p sqrt rsqrt square reciprocal neg sign
+    sigmoid erf erfc relu mul div pow where maximum minimum sum mean prod cumsum amax amin logsumexp softmax
+    log_softmax matmul mm bmm mv dot outer einsum conj real imag T mT mH t transpose permute flip roll reshape
+    flatten squeeze unsqueeze expand expand_as view_as sum_to_size cat stack split unbind gather diag diag_embed
+    diagonal tril triu clone contiguous to type_as float double zeros_like ones_like new_zeros new_ones eye
+""")
+PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
+CASTS = word_set("to type type_as float double half bfloat16")
+
+_READS_FIRST = word_set("to type_as expand_as view_as reshape_as")
+_READS_REST = word_set("""
+    new new_tensor new_full new_empty new_empty_strided new_zeros new_ones
+    full_like empty_like zeros_like ones_like rand_like randn_like randint_like
+""")
+
+
+class Op(NamedTuple):
+    #: An attribute's own name when it is read, and with `=` after it when it is assigned.
+    name: str
+    kind: Kind
+
+    def operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        """The tensors on whose values the result depends."""
+        if self.kind is Kind.METADATA or self.name in ("requires_grad", "grad_fn", "is_leaf"):
+            return []
+        if self.name in _READS_FIRST:
+            return tensors_in(args[:1])
+        if self.name in _READS_REST:
+            return tensors_in([*args[1:], *(value for key, value in kwargs.items() if key != "input")])
+        return tensors_in([*args, *kwargs.values()])
+
+
+@functools.lru_cache(maxsize=4096)
+def kind_of(name: str) -> Kind:
+    """The kind of torch's function, or the tensor's method or attribute, of this name."""
+    if name in _KINDS:
+        return _KINDS[name]
+    if name.startswith("__") and hasattr(Tensor, name):
+        return Kind.PLAIN
+    packet = op_schemas.aten_packet(name)
+    if packet is None or not op_schemas.has_tensors(packet):
+        return Kind.UNKNOWN
+    return Kind.RANDOM if op_schemas.may_draw(packet) else Kind.PLAIN
+
+
+@functools.lru_cache(maxsize=4096)
+def op_of(func: Any) -> Op:
+    """The op that a torch function mode is given as `func`."""
+    name = getattr(op_schemas.packet_of(func), "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(func.__self__, "fget", func.__self__)
+        name = getattr(attribute, "__name__", "") + "=" * (name == "__set__")
+    home = getattr(func, "__module__", None) or "torch"
+    is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch.distributed")
+    if not is_torchs or (op_schemas.is_operator(func) and not op_schemas.is_aten(func)):
+        return Op(name, Kind.UNKNOWN)
+    return Op(name, kind_of(name))
+
+
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            found += tensors_in(value)
+    return found

@@ -1,0 +1,265 @@
+"""Places whose contents code can change: namespaces, collections, arrays and generators."""
+
+import collections
+import contextlib
+import functools
+import operator
+import pickle
+import random
+import sys
+import types
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.reading.code import is_same
+from torchrules._torch.anatomy import slots_of
+from torchrules._torch.containers import MEMBER_TABLES
+
+ABSENT = object()
+
+
+class Place:
+    """Part of `owner`, with a way to copy what it holds and to put that back."""
+
+    #: Its position among the places of its owner.
+    index = 0
+
+    def __init__(self, owner: Any, holder: Any) -> None:
+        self.owner, self.holder = owner, holder
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, contents: Any) -> None:
+        raise NotImplementedError
+
+    def same(self, a: Any, b: Any) -> bool:
+        raise NotImplementedError
+
+    def merged(self, base: Any, changed: Any, current: Any) -> Any:
+        """`current`, with the changes that made `changed` of `base`."""
+        return changed
+
+    def new_values(self, before: Any, after: Any) -> list[Any]:
+        return [after]
+
+    def patch(self, base: Any, changed: Any) -> None:
+        if not self.same(base, changed):
+            self.write(self.merged(base, changed, self.read()))
+
+
+class Change(NamedTuple):
+    place: Place
+    before: Any
+    after: Any
+
+
+class Entries(Place):
+    """Those items of a dict, attributes of a class or slots of an object whose keys are in `keys`, or all."""
+
+    def __init__(self, owner: Any, holder: Any, keys: Container[Any] | None = None) -> None:
+        self.owner, self.holder, self.keys = owner, holder, keys
+
+    def read(self) -> dict[Any, Any]:
+        holder, keys = self.holder, self.keys
+        items = dict.items(holder) if isinstance(holder, dict) else holder.items()
+        return dict(items) if keys is None else {key: value for key, value in list(items) if key in keys}
+
+    def write(self, contents: dict[Any, Any]) -> None:
+        for key in changed_keys(self.read(), contents):
+            if isinstance(self.owner, type):
+                setattr(self.owner, key, contents[key]) if key in contents else delattr(self.owner, key)
+            elif key in contents:
+                self.holder[key] = contents[key]
+            else:
+                del self.holder[key]
+
+    def same(self, a: dict[Any, Any], b: dict[Any, Any]) -> bool:
+        return not changed_keys(a, b)
+
+    def merged(
+        self, base: dict[Any, Any], changed: dict[Any, Any], current: dict[Any, Any]
+    ) -> dict[Any, Any]:
+        merged = {**current, **{key: changed.get(key, ABSENT) for key in changed_keys(base, changed)}}
+        return {key: value for key, value in merged.items() if value is not ABSENT}
+
+    def new_values(self, before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
+        return [after[key] for key in changed_keys(before, after) if key in after]
+
+
+def changed_keys(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
+    return [key for key in {**a, **b} if not is_same(a.get(key, ABSENT), b.get(key, ABSENT))]
+
+
+class _Descriptors(collections.UserDict[str, Any]):
+    """An object's slots, or a cell's contents, as a mapping."""
+
+    def __init__(self, obj: Any, descriptors: dict[str, Any]) -> None:
+        self.obj, self.descriptors = obj, descriptors
+
+    @property
+    def data(self) -> dict[str, Any]:  # type: ignore[override]
+        found = {}
+        for name, descriptor in self.descriptors.items():
+            with contextlib.suppress(AttributeError, ValueError):  # It is empty.
+                found[name] = descriptor.__get__(self.obj)
+        return found
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self.descriptors[name].__set__(self.obj, value)
+
+    def __delitem__(self, name: str) -> None:
+        self.descriptors[name].__delete__(self.obj)
+
+
+class Items(Place):
+    """A list, deque or set."""
+
+    def read(self) -> list[Any]:
+        return list(self.holder)
+
+    def write(self, contents: list[Any]) -> None:
+        self.holder.clear()
+        (self.holder.update if isinstance(self.holder, set) else self.holder.extend)(contents)
+
+    def same(self, a: list[Any], b: Any) -> bool:
+        return len(a) == len(b) and starts_with(a, b)
+
+    def merged(self, base: list[Any], changed: list[Any], current: list[Any]) -> list[Any]:
+        if self.same(base, current):
+            return changed
+        if len(base) == len(changed) == len(current):
+            return [now if old is new else new for old, new, now in zip(base, changed, current)]
+        return _without(current, _without(base, changed)) + _without(changed, base)
+
+    def new_values(self, before: list[Any], after: list[Any]) -> list[Any]:
+        return after[len(before) :] if starts_with(after, before) else _without(after, before)
+
+
+def starts_with(items: list[Any], start: Any) -> bool:
+    return len(items) >= len(start) and all(map(operator.is_, items, start))
+
+
+def _without(items: list[Any], others: list[Any]) -> list[Any]:
+    """`items` less `others`, by identity, and once for each of them."""
+    counts, kept = collections.Counter(map(id, others)), []
+    for item in items:
+        counts[id(item)] -= 1
+        if counts[id(item)] < 0:
+            kept.append(item)
+    return kept
+
+
+class Elements(Place):
+    """The values in a tensor or a NumPy array."""
+
+    def read(self) -> Any:
+        return self.holder.detach().clone() if isinstance(self.holder, Tensor) else self.holder.copy()
+
+    def write(self, contents: Any) -> None:
+        if not isinstance(self.holder, Tensor):
+            self.holder[...] = contents
+        elif contents.shape == self.holder.shape:
+            self.holder.data.copy_(contents)  # No change that autograd should object to.
+        else:
+            self.holder.data = contents.clone()
+
+    def same(self, a: Any, b: Any) -> bool:
+        return (
+            same_values(a, b) if isinstance(a, Tensor) else a.shape == b.shape and a.tobytes() == b.tobytes()
+        )
+
+    def merged(self, base: Any, changed: Any, current: Any) -> Any:
+        if not base.shape == changed.shape == current.shape:
+            return changed
+        where = torch.where if isinstance(base, Tensor) else sys.modules["numpy"].where
+        return where(base == changed, current, changed)
+
+
+def same_values(a: Tensor, b: Tensor) -> bool:
+    if a.shape != b.shape or a.dtype != b.dtype or a.layout is not torch.strided or a.is_meta:
+        return a.shape == b.shape and a.dtype == b.dtype
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+class Generator(Place):
+    """The state of one of Python's or NumPy's random generators."""
+
+    def read(self) -> Any:
+        holder = self.holder
+        if isinstance(holder, random.Random):
+            return holder.getstate()
+        return holder.get_state() if hasattr(holder, "get_state") else holder.bit_generator.state
+
+    def write(self, contents: Any) -> None:
+        if not hasattr(self.holder, "setstate") and not hasattr(self.holder, "set_state"):
+            self.holder.bit_generator.state = contents
+        else:
+            (getattr(self.holder, "setstate", None) or self.holder.set_state)(contents)
+
+    def same(self, a: Any, b: Any) -> bool:
+        return pickle.dumps(a) == pickle.dumps(b)
+
+
+class Memo(Place):
+    """A function under `functools.lru_cache`. It cannot be put back, only emptied."""
+
+    def read(self) -> int:
+        return self.holder.cache_info().misses  # type: ignore[no-any-return]
+
+    def write(self, contents: int) -> None:
+        self.holder.cache_clear()
+
+    def same(self, a: int, b: int) -> bool:
+        return a == b
+
+
+_MEMO = type(functools.lru_cache(len))
+_CELL = {"cell_contents": vars(types.CellType)["cell_contents"]}
+
+
+def places_of(obj: Any, keys: Container[Any] | None = None) -> list[Place]:
+    """The places that are part of the object itself. Of its attributes, only those in `keys` count."""
+    places = _places_of(obj, keys)
+    for index, place in enumerate(places):
+        place.index = index
+    return places
+
+
+def _places_of(obj: Any, keys: Container[Any] | None) -> list[Place]:
+    cls = type(obj)
+    if cls is types.FunctionType:
+        cells = [Entries(obj, _Descriptors(cell, _CELL)) for cell in obj.__closure__ or ()]
+        return [*cells, Entries(obj, vars(obj), keys)]
+    if issubclass(cls, type):
+        return [Entries(obj, vars(obj), keys)]
+    if cls is _MEMO:
+        return [Memo(obj, obj)]
+    if cls.__module__.startswith("numpy"):
+        kind = {"ndarray": Elements, "RandomState": Generator, "Generator": Generator}.get(cls.__name__)
+        return [kind(obj, obj)] if kind else []
+    if issubclass(cls, random.Random):
+        return [] if issubclass(cls, random.SystemRandom) else [Generator(obj, obj)]
+    places: list[Place] = []
+    if issubclass(cls, dict):
+        places.append(Entries(obj, obj))
+    elif issubclass(cls, (list, collections.deque, set)):
+        places.append(Items(obj, obj))
+    if cls.__module__ not in ("builtins", "collections") or cls is types.ModuleType:
+        with contextlib.suppress(AttributeError, ReferenceError):  # Without running a `__getattr__`.
+            namespace = cls.__getattribute__(obj, "__dict__")
+            places.append(Entries(obj, namespace, keys))
+            if issubclass(cls, torch.nn.Module):
+                places += [Entries(obj, namespace.get(table, {})) for table in MEMBER_TABLES]
+        if hasattr(cls, "__slots__") and (slots := slots_of(cls)):
+            places.append(Entries(obj, _Descriptors(obj, slots), keys))
+    return places
+
+
+def changes(contents: Iterable[tuple[Place, Any]]) -> list[Change]:
+    """The places that no longer hold what they are listed with."""
+    now = [Change(place, before, place.read()) for place, before in contents]
+    return [change for change in now if not change.place.same(change.before, change.after)]

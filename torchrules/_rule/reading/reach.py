@@ -1,0 +1,235 @@
+"""Everything that some code can get hold of from outside its own frames, with what each place held.
+
+No result rests on the code doing any of it. The places are compared before and after a run, to see what it did.
+"""
+
+import collections
+import functools
+import gc
+import sys
+import sysconfig
+import types
+from collections.abc import Container, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.reading.code import Facts, read_code
+from torchrules._rule.reading.places import (
+    Change,
+    Elements,
+    Entries,
+    Generator,
+    Items,
+    Memo,
+    Place,
+    changed_keys,
+    changes,
+    places_of,
+)
+from torchrules._structures.classes import classify
+from torchrules._structures.layout import ByReference
+from torchrules._torch import op_schemas
+from torchrules._torch.anatomy import is_empty_table
+from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module
+from torchrules._words import word_set
+
+#: Their code keeps no state of the user's.
+LIBRARIES = sys.stdlib_module_names | {"torch", "torchrules", "numpy", "scipy"}
+
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+#: What Python and torch call on an object without the caller's code naming it.
+_IMPLIED = word_set("""
+    forward backward setup_context jvp vjp partials vmap __wrapped__ __call__ __init__ __getattr__ __setattr__
+    __getattribute__ __getitem__ __setitem__ __enter__ __exit__ __iter__ __next__
+""")
+#: With these, code can reach attributes that it does not name.
+_COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+
+
+class Reach(Facts):
+    """Follows the names in the code that `roots` lead to, and every attribute of `data`.
+
+    It reads the code of installed packages only if they are among `homes`, or if that is `None`.
+    """
+
+    def __init__(self, roots: Iterable[Any], homes: frozenset[str] | None, data: Iterable[Any] = ()) -> None:
+        super().__init__()
+        #: Namespaces and collections, each with what it holds.
+        self.contents: list[tuple[Place, Any]] = []
+        #: These are dear to copy, so they are read only when it matters.
+        self.arrays: list[Place] = []
+        self.generators: list[Place] = []
+        self.memos: list[Place] = []
+        self.tensors: list[Tensor] = []
+        #: Whether it reaches `torch.distributed`.
+        self.is_distributed = False
+        #: Whether it reaches compiled code, whose ops no watcher sees.
+        self.is_blind = False
+
+        self._homes = homes
+        self._names = set(_IMPLIED)
+        self._seen: dict[int, Any] = {}
+        self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
+        self._by_name: list[tuple[Entries, bool]] = []
+        self._globals: dict[int, Entries] = {}
+        while self._pending:  # A helper may name an attribute of an object that was met before it.
+            while self._pending:
+                self._visit(*self._pending.pop())
+            for place, is_users in self._by_name:
+                if is_users and not self._names.isdisjoint(_COMPUTES_NAMES):
+                    place.keys = None
+                self._follow(place.read().values(), False)
+        for place, _ in self._by_name:
+            self._hold(place)
+        self._seen.clear()
+        #: Whether a run of this code takes more than its ops to watch.
+        self.is_notable = bool(self.generators) or self.is_distributed or self.is_blind
+
+    def changes(self) -> list[Change]:
+        return [] if self.holds() else changes(self.contents)
+
+    def covers(self, change: Change) -> bool:
+        """Whether the code can see this change."""
+        places = [*(place for place, _ in self.contents), *self.arrays]
+        is_named = isinstance(change.place, Entries)
+        keys = changed_keys(change.before, change.after) if is_named else ()
+        for place in places:
+            if place.holder is change.place.holder or (place.owner is change.place.owner and is_named):
+                seen = getattr(place, "keys", None)
+                if seen is None or any(key in seen for key in keys):
+                    return True
+        return False
+
+    def is_touched_by(self, writes: Mapping[int, Container[str] | None]) -> bool:
+        """Whether the code can see one of these: by an object's id, the names assigned, or `None` for all."""
+        for place, _ in self.contents:
+            for names in [writes[id(each)] for each in (place.owner, place.holder) if id(each) in writes]:
+                keys = getattr(place, "keys", None)
+                if names is None or (names and (keys is None or any(key in names for key in keys))):  # type: ignore[attr-defined]
+                    return True
+        return any(id(tensor) in writes for tensor in self.tensors)
+
+    def values(self, tensors: Iterable[Tensor] = ()) -> list[tuple[Place, Any]]:
+        """The arrays and these tensors, each with a copy of what it holds."""
+        dense = [t for t in tensors if t.layout is torch.strided and not torch.nn.parameter.is_lazy(t)]
+        return [(place, place.read()) for place in (*self.arrays, *(Elements(t, t) for t in dense))]
+
+    def _follow(self, values: Iterable[Any], whole: bool) -> None:
+        values = list(values)
+        kinds = set(map(type, values)) - _ATOMS
+        if kinds == {Tensor} and len(values) > 1:  # A log of tensors grows with every step.
+            self.tensors += [value for value in values if type(value) is Tensor]
+        elif kinds:
+            self._pending += [(v, whole) for v in values if type(v) in kinds and id(v) not in self._seen]
+
+    def _visit(self, obj: Any, whole: bool) -> None:
+        if id(obj) in self._seen:
+            return
+        self._seen[id(obj)] = obj
+        cls = type(obj)
+        if issubclass(cls, Tensor):
+            self.tensors.append(obj)
+        elif issubclass(cls, (tuple, frozenset)):
+            self._follow(obj, whole)
+        elif cls is types.FunctionType:
+            self._visit_function(obj, whole)
+        elif issubclass(cls, types.ModuleType):
+            self.is_distributed |= obj.__name__.startswith("torch.distributed")
+            self._by_name.append((Entries(obj, vars(obj), self._names), self._is_read(obj.__name__)))
+        elif issubclass(cls, type):
+            self.is_distributed |= str(obj.__module__).startswith("torch._C._distributed")
+            if self._is_read(obj.__module__):
+                self._by_name.append((Entries(obj, vars(obj), self._names), True))
+                self._follow(obj.__bases__, False)
+        elif cls is types.BuiltinFunctionType:
+            self.is_blind |= is_extension(obj)
+            self._follow([] if isinstance(obj.__self__, types.ModuleType) else [obj.__self__], whole)
+        elif issubclass(cls, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
+            self._follow([part for part in gc.get_referents(obj) if type(part) is not str], whole)
+        elif issubclass(cls, ByReference):
+            self._follow(obj.shared(), True)
+        elif classify(cls) != "atom" and not op_schemas.is_operator(obj):
+            self._visit_object(obj, whole or issubclass(cls, torch.nn.Module))
+
+    def _visit_function(self, function: types.FunctionType, whole: bool) -> None:
+        namespace = function.__globals__
+        home = namespace.get("__name__", "")
+        if "_applies" in vars(function):  # Another rule's `apply`.
+            self._follow([vars(function)["_applies"]], False)
+            return
+        self.is_distributed |= home.startswith("torch.distributed")
+        self.is_blind |= home.startswith("torch._dynamo")
+        if self._is_read(home):
+            names = read_code(self.note(functools.partial(getattr, function), "__code__")).names
+            self._names |= names
+            if id(namespace) not in self._globals:
+                self._globals[id(namespace)] = Entries(namespace, namespace, set())
+                self._by_name.append((self._globals[id(namespace)], False))
+            own = self._globals[id(namespace)]
+            own.keys = None if "globals" in names or own.keys is None else {*own.keys, *names}  # type: ignore[misc]
+            self._follow([function.__defaults__, function.__kwdefaults__], whole)
+            if imported := [
+                sys.modules[name] for name in names if name in sys.modules and name not in namespace
+            ]:
+                self._follow(imported if read_code(function.__code__).has_effects else (), False)
+        elif not function.__closure__ or home.startswith("torch._dynamo"):
+            self._follow([getattr(function, "__wrapped__", None)], whole)
+            return
+        for place in places_of(function):
+            self._take(place, whole)
+
+    def _visit_object(self, obj: Any, whole: bool) -> None:
+        cls = type(obj)
+        self.is_blind |= is_compiled_module(cls) or issubclass(cls, torch.jit.ScriptFunction)
+        self._follow([cls], False)
+        if issubclass(cls, torch.jit.ScriptModule):
+            self.tensors += obj.parameters()
+            return
+        for place in places_of(obj, None if whole else self._names):
+            if isinstance(place, Entries) and place.keys is not None:
+                self._by_name.append((place, self._is_read(cls.__module__) or cls is types.SimpleNamespace))
+                # As SciPy's distributions do, an object may draw from a generator that its caller does not name.
+                self._follow([v for v in place.holder.values() if "random" in type(v).__module__], False)
+            else:
+                self._take(place, whole)
+
+    def _take(self, place: Place, whole: bool) -> None:
+        if isinstance(place, (Elements, Generator, Memo)):
+            {Elements: self.arrays, Generator: self.generators, Memo: self.memos}[type(place)].append(place)
+            self._follow([place.holder.__wrapped__] if isinstance(place, Memo) else (), False)
+            return
+        held = self._hold(place)
+        if isinstance(place, Entries) and isinstance(place.owner, torch.nn.Module):
+            held = {k: v for k, v in held.items() if k not in MEMBER_TABLES and not is_empty_table(k, v)}
+        self._follow(held.values() if isinstance(place, Entries) else held, whole)
+
+    def _hold(self, place: Place) -> Any:
+        held, holder = place.read(), place.holder
+        self.contents.append((place, held))
+        if isinstance(place, Items):
+            self.facts.append((functools.partial(place.same, held), holder, True))
+            return held
+        # A script's globals come and go, so there the absent names are watched in place of the count.
+        assert isinstance(place, Entries)
+        if place.owner is holder and place.keys is not None:
+            self.facts += [(holder.get, key, held.get(key)) for key in place.keys]  # type: ignore[attr-defined]
+        else:
+            is_exact = type(holder) in (dict, collections.OrderedDict) or not isinstance(holder, dict)
+            look_up = holder.get if is_exact else functools.partial(dict.get, holder)
+            self.facts += [(len, holder, len(holder)), *((look_up, *item) for item in held.items())]
+        return held
+
+    def _is_read(self, module: Any) -> bool:
+        package = str(module).partition(".")[0]
+        if package in LIBRARIES:
+            return False
+        file = getattr(sys.modules.get(module), "__file__", None) or ""
+        return self._homes is None or package in self._homes or not file.startswith(_INSTALLED)
+
+
+def is_extension(function: Any) -> bool:
+    """Whether a built-in function is somebody's compiled code, which can use a tensor's memory unseen."""
+    return function.__module__ is not None and function.__module__.partition(".")[0] not in LIBRARIES

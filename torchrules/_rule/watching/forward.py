@@ -1,0 +1,333 @@
+"""Watch `forward`: for tensors that reach it other than as inputs, and for what it leaves behind."""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from torchrules._errors import RuleError
+from torchrules._rule import autocast
+from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
+from torchrules._rule.record import NO_EFFECTS, Effects, Record
+from torchrules._rule.watching.watcher import Watcher, aliases, enclosing
+from torchrules._structures.tree import flatten
+from torchrules._torch import functorch
+from torchrules._torch.compiler import tracing
+from torchrules._torch.eager import autocast_active, is_tracked
+from torchrules._torch.frames import never_compile
+
+_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+class ForwardWatcher(Watcher):
+    #: The tensors from outside that ops have used, by id.
+    _outsiders: dict[int, Tensor] = {}
+    #: The ids of what it has computed from no input.
+    _constants: set[int] = set()
+    #: Outsiders that it has written to.
+    _written: Sequence[Tensor] = ()
+    #: Arrays and outsiders, with what they held before any value left torch.
+    _values: Sequence[tuple[Place, Any]] = ()
+    _usage: autocast.Usage | None = None
+    #: Whether it has opened a transform, whose wrappers and views no op shows being made.
+    _has_transformed = False
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        tensors: Sequence[Any],
+        places: Sequence[int],
+        wanted: Sequence[int] = (),
+    ) -> None:
+        Watcher.__init__(self, call, method, tensors, places, wanted)
+        #: The ids of the inputs and of what is computed from them. A captured tensor is older, so it has none.
+        self.derived = set(map(id, self.given))
+        self._depth = functorch.depth()
+        if call.autocast:
+            self._usage = autocast.Usage(call.autocast)
+            self.is_careful = True
+        if call.forbidden:
+            self.is_careful = True
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or self.inside_op:
+            return func(*args, **(kwargs or {}))
+        op, derived = op_of(func), self.derived
+        if op.kind is Kind.METADATA:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        if (
+            op.kind is Kind.PLAIN
+            and args
+            and id(args[0]) in derived
+            and not (self.is_careful or autocast_active())
+        ):
+            # The common case: arithmetic on what is its own.
+            for arg in (*args, *kwargs.values()) if kwargs else args:
+                if type(arg) not in CONSTANT_TYPES and not (type(arg) in _TENSORS and id(arg) in derived):
+                    break
+            else:
+                result = func(*args, **kwargs) if kwargs else func(*args)
+                if type(result) is Tensor:
+                    derived.add(id(result))
+                else:
+                    derived.update(map(id, tensors_in((result,))))
+                return result
+        return self.as_one_op(op, func, args, kwargs or {})
+
+    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.method.opaque:
+            self._note_values()
+            self.left_torch = True
+        return Watcher.call_method(self, function, args, kwargs)
+
+    def see(
+        self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        self._has_transformed |= functorch.depth() != self._depth
+        # In code that autograd could follow, `detach` says that a constant is meant.
+        on_purpose = op.name in ("detach", "data") and not self.method.opaque
+        for tensor in operands:
+            if (bare := self._admit(tensor, on_purpose)) is not tensor:
+                args = _replaced(args, tensor, bare)
+                kwargs = dict(zip(kwargs, _replaced(tuple(kwargs.values()), tensor, bare)))
+        is_derived = any(map(self._is_derived, operands)) or (self.left_torch and op.kind is not Kind.RANDOM)
+        if op.kind in ESCAPES and operands:
+            self._note_escape(op, operands[0])
+        result = Watcher.see(self, op, operands, func, args, kwargs)
+        results = tensors_in((args[0] if op.name in ("__setitem__", "requires_grad=", "data=") else result,))
+        if op.name == "data" and operands and id(operands[0]) in self._outsiders:
+            self._outsiders = {**self._outsiders, id(result): result}
+        for tensor in results:
+            is_in_place = any(tensor is operand for operand in operands)
+            if is_derived and is_in_place and any(aliases(tensor, other) for other in self.outsiders()):
+                self._written = [*self._written, tensor]
+            if is_derived:
+                self.derived.add(id(tensor))
+            elif not is_in_place or op.kind is Kind.AUTOGRAD:
+                self.derived.discard(id(tensor))
+                self._constants = self._constants or set()
+                self._constants.add(id(tensor))
+        if (self._usage or autocast_active()) and op.name not in CASTS and is_derived:
+            self._note_precision(results)
+        return result
+
+    def outsiders(self) -> Sequence[Tensor]:
+        return list(self._outsiders.values())
+
+    def _is_derived(self, tensor: Tensor) -> bool:
+        return id(tensor) in self.derived or (self._has_transformed and id(tensor) not in self._constants)
+
+    def _admit(self, tensor: Tensor, on_purpose: bool) -> Tensor:
+        """The tensor as `forward` can use it, if it is its own or a constant."""
+        call, bare = self.call, functorch.raw(tensor)
+        for index in () if on_purpose else call.forbidden:
+            if bare is functorch.raw(self.given[index]):
+                raise self._captured(f"`{call.input_paths()[index]}`, which is part of an option")
+        if id(tensor) in self.derived or id(tensor) in self._constants:
+            return tensor
+        is_foreign_wrapper = bare is not tensor and not self._has_transformed
+        if is_foreign_wrapper and functorch.is_batched_anywhere(tensor):
+            raise self._captured(f"{_name_of(tensor)}, which vmap has batched")
+        if not is_foreign_wrapper and (id(bare) in self._constants or self._owns(bare)):
+            self.derived.add(id(tensor))
+            return tensor
+        if not on_purpose and is_tracked(tensor if is_foreign_wrapper else bare, self._is_recording()):
+            raise self._captured(f"{_name_of(tensor)}, which needs a gradient")
+        self._outsiders = {**self._outsiders, id(bare): bare}
+        self.is_careful = True  # A write to one of its views must be seen.
+        return bare if is_foreign_wrapper else tensor
+
+    def _owns(self, bare: Tensor) -> bool:
+        outer = enclosing()
+        is_view = bare.requires_grad and self._has_transformed and self.position_of(bare) is not None
+        return (
+            id(bare) in self.derived or is_view or (isinstance(outer, ForwardWatcher) and outer._owns(bare))
+        )
+
+    def _is_recording(self) -> bool:
+        """Whether autograd follows the call. Inside another rule's `forward`, that rule's call counts."""
+        outer = enclosing()
+        return self.call.grad_enabled or (isinstance(outer, ForwardWatcher) and outer.call.grad_enabled)
+
+    def _captured(self, what: str) -> RuleError:
+        return self.call.definition.error(
+            self.method,
+            f"uses {what}, but does not take it as an input.",
+            "Make it (or the module or closure that holds it) a positional parameter of forward and return its "
+            "gradient, or detach it beforehand if it is a constant.",
+        )
+
+    def _note_escape(self, op: Op, tensor: Tensor) -> None:
+        if not self.left_torch:
+            self._note_values()
+        is_outsider = any(aliases(tensor, other) for other in self.outsiders())
+        if op.kind is not Kind.NUMBERS and op.name != "data" and is_outsider and self._may_leave_doors():
+            self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
+
+    def _note_values(self) -> None:
+        if self._may_leave_doors() and not self._values:
+            self._values = [pair for reach in self._known_reaches() for pair in reach.values()]
+
+    def _known_reaches(self) -> list[Reach]:
+        return self.reaches() if self.loan and hasattr(self.loan, "reach") else [self.reach]
+
+    def _may_leave_doors(self) -> bool:
+        """Whether a derivative that can be differentiated might find what `forward` leaves somewhere."""
+        derivatives = self.call.definition.derivatives
+        return self.call.differentiated and not tracing() and not all(method.opaque for method in derivatives)
+
+    def _note_precision(self, results: list[Tensor]) -> None:
+        if self._usage is None:  # It has switched autocast on by itself.
+            self._usage, self.is_careful = autocast.Usage(autocast.state()), True
+            self._usage.has_island = len(self.derived) > len(self.given) + len(results)
+        self._usage.note(results)
+
+    def absorb(self, inner: Watcher) -> None:
+        Watcher.absorb(self, inner)
+        if self._usage and isinstance(inner, ForwardWatcher) and inner._usage:
+            self._usage.has_island |= inner._usage.has_island
+
+    def is_routine(self, results: Sequence[Any]) -> bool:
+        if self.is_eventful or not self.reach.holds():
+            return False
+        for tensor in results:
+            if id(tensor) not in self.derived or tensor.__dict__:
+                return False
+        for tensor in self.given:  # noqa: SIM110 (a generator would double the cost)
+            if tensor.__dict__:
+                return False
+        return True
+
+    def finish(self, results: list[Any]) -> list[Any]:
+        # A captured tensor that is returned as it is meets no op.
+        results = [self._admit(result, False) for result in results]
+        if self.loan:
+            self.read.update(id(functorch.raw(result)) for result in results)
+        if self.is_eventful and any(reach.is_blind for reach in self.reaches()):
+            for tensor in self.reach.tensors:
+                if id(tensor) not in self._outsiders and self.position_of(tensor) is None:
+                    self._admit(tensor, False)
+        return Watcher.finish(self, results)
+
+    def precision(self, results: Sequence[Tensor]) -> autocast.Precision:
+        return self._usage.precision([*self.given, *results]) if self._usage else autocast.Precision()
+
+    def has_read(self, index: int) -> bool:
+        return id(functorch.raw(self.given[index])) in self.read
+
+    def effects(self) -> tuple[Effects, bool]:
+        """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
+        call = self.call
+        found = [*self.reach.changes(), *self.writes, *changes(self._values)]
+        if not self.loan:  # Then the inputs had no attributes.
+            found += [
+                Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
+            ]
+        if not call.differentiated or not (found or self._written):
+            return Effects(self.draws) if self.draws else NO_EFFECTS, False
+        left = [value for change in found for value in change.place.new_values(change.before, change.after)]
+        fresh = Reach((), frozenset(), left)
+        tensors = [
+            *self._written,
+            *fresh.tensors,
+            *(c.place.holder for c in found if type(c.place) is Elements),
+        ]
+        doors = [t for t in tensors if isinstance(t, Tensor) and self._is_door(t)]
+        why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
+        effects = Effects(self.draws, doors, [(t, why) for t in doors if functorch.is_batched_anywhere(t)])
+        if self.loan and self.writes:
+            self._note_edits(effects)
+        if not (effects.draws or effects.side_doors or effects.edited):
+            effects = NO_EFFECTS
+        return effects, self.left_torch and self._leaves_numbers(found)
+
+    def _is_door(self, tensor: Tensor) -> bool:
+        is_unseen = id(tensor) not in self._constants and (self.left_torch or self._has_transformed)
+        return (
+            id(tensor) in self.derived
+            or is_unseen
+            or (self.reach.is_blind and id(tensor) not in self._constants)
+        )
+
+    def _leaves_numbers(self, found: list[Change]) -> bool:
+        """Whether real numbers that are no tensor were put where a derivative can look."""
+        definition = self.call.definition
+        written = [c for c in found if any(map(holds_real_numbers, c.place.new_values(c.before, c.after)))]
+        if not written:
+            return False
+        asked = [value for slot, value in self.loan.lent if self._is_asked(slot)] if self.loan else []
+        asked += [vars(tensor) for tensor in self.given]
+        seen = Reach([method.function for method in definition.derivatives], definition.homes, asked)
+        return any(seen.covers(change) for change in written)
+
+    def _is_asked(self, slot: Slot) -> bool:
+        pairs = zip(self.call.definition.arguments, self.call.slots)
+        return any(name in self.call.definition.asked and slot in _parts_of(own) for name, own in pairs)
+
+    def _note_edits(self, effects: Effects) -> None:
+        """The derivative sees the structures as `forward` left them, as it would through a `ctx`."""
+        assert self.loan
+        values = {id(slot): value for slot, value in self.loan.lent}
+        indices = {id(tensor): index for index, tensor in enumerate(self.given)}
+
+        def edited(slot: Slot) -> Slot:
+            if slot.kind == "tuple":
+                return slot._replace(rest=tuple(map(edited, slot.rest)))
+            if slot.kind != "structure":
+                return slot
+            leaves, layout = flatten(values[id(slot)], slot.rest.name)
+            sources: list[Any] = []
+            for leaf, path in zip(leaves, layout.paths):
+                old = slot.start + slot.rest.paths.index(path) if path in slot.rest.paths else None
+                is_batched = functorch.is_batched_anywhere(leaf)
+                if indices.get(id(leaf), -1) in slot.indices:
+                    sources.append(indices[id(leaf)])
+                elif is_batched or (old is not None and self.has_read(old)):
+                    with functorch.Outside():
+                        sources.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))
+                    how = "assigned under vmap" if is_batched else "both used and replaced"
+                    why = f"`{layout.name}{path}`, which forward {how}, so it is unclear which value is meant"
+                    effects.unreadable = [*effects.unreadable, (sources[-1], why)]
+                else:
+                    sources.append(leaf)
+            return slot._replace(kind="edited", rest=(layout, sources))
+
+        named = enumerate(zip(self.call.definition.arguments, self.call.slots))
+        effects.edited = {
+            at: edited(slot) for at, (name, slot) in named if name in self.call.definition.asked
+        }
+
+
+never_compile(ForwardWatcher.__torch_function__)
+
+
+def _parts_of(slot: Slot) -> Iterator[Slot]:
+    yield slot
+    for part in slot.rest if slot.kind == "tuple" else ():
+        yield from _parts_of(part)
+
+
+def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_replaced(item, old, new) for item in value)
+    return new if value is old else value
+
+
+def _name_of(tensor: Tensor) -> str:
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals.get("__name__", "").split(".")[0] not in ("torch", "torchrules"):
+            for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+                if value is tensor:
+                    return f"the captured tensor `{name}`"
+            break
+        frame = frame.f_back
+    return "a captured tensor"

@@ -1,0 +1,305 @@
+"""Watch a derivative that may be differentiated or transposed, for values that lose their history.
+
+A first derivative does not mind them. A higher one, or the transpose of this one, would be silently wrong.
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from torchrules._errors import RuleError
+from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.ops import ESCAPES, PIECEWISE_CONSTANT, SMOOTH, Kind, Op, tensors_in
+from torchrules._rule.reading.reach import is_extension
+from torchrules._rule.record import Record
+from torchrules._rule.watching.watcher import Watcher, aliases, by_place
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch import dispatcher, eager, functorch
+from torchrules._torch.compiler import tracing
+from torchrules._torch.functorch import ReverseLevel
+
+#: The same for every finite cotangent, so they do not make a derivative nonlinear.
+_TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
+
+_WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
+_KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
+_FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
+OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
+_COMMUNICATES = "Communicate in the derivative by applying a rule, whose own derivative is then used."
+
+#: The numbers of the cuts that a value depends on.
+Taint = frozenset[int]
+#: A level of differentiation, and whether it is in forward mode.
+Level = tuple[int, bool]
+
+
+class Cut(NamedTuple):
+    """Differentiating `source` further means differentiating through the cut."""
+
+    source: Tensor
+    through: str
+    fix: str
+
+
+class HistoryWatcher(Watcher):
+    is_careful = True
+    #: Whether the op that is running has turned a tensor into a number.
+    _read_a_number = False
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        tensors: Sequence[Any],
+        places: Sequence[int],
+        wanted: Sequence[int],
+        transposing: ReverseLevel | None,
+    ) -> None:
+        super().__init__(call, method, tensors, places, wanted)
+        self.transposing = transposing
+        self.grad_enabled = torch.is_grad_enabled()
+        self.cuts: list[Cut] = []
+        #: Cuts into Python, NumPy or compiled code, from where a value may come back as anything.
+        self.escaped: Taint = frozenset()
+        #: The first op that used the transposed variables in a way that autograd does not see.
+        self.blind_op: str | None = None
+        # Each tensor is held, so that its id stays its own.
+        self._known: dict[int, tuple[Tensor, Taint]] = {}
+        #: Cuts into raw bits, which come back when they are viewed as floating-point again.
+        self._bits: Taint = frozenset()
+        self._depth = functorch.depth()
+        self._present = [tensor for tensor in self.given if tensor is not None]
+        reached = {level for tensor in self._present for level in self._levels_of(tensor)}
+        #: The levels that differentiate the method's results, apart from the one that is transposing it.
+        self._levels = {(level, is_forward) for level, is_forward in reached if eager.is_recording(level, is_forward)}
+        self._levels.discard((transposing.level if transposing else -2, False))
+        for tensor in (*self._present, *(tensor for tensor in tensors if tensor is not None)):
+            self._learn(tensor, frozenset())
+        self._note_residuals()
+
+    def _note_residuals(self) -> None:
+        """The cuts that were made in `forward`."""
+        call, outcome = self.call, self.call.outcome
+        results = by_place(self.places, self.given)[len(call.input_metas) :]
+        for name, slot in () if call.recompute else outcome.residuals:
+            for tensor in results[slot.start : slot.stop]:
+                self._learn(tensor, self._cut([tensor], f"the residual `{name}`", _KEPT))
+        self._ticket = results[-1:] if outcome.has_ticket else []
+        if outcome.plain:
+            self.escaped |= self._cut(self._ticket, outcome.plain, _FROM_INPUTS)
+
+    def cuts_behind(self, value: object) -> list[Cut]:
+        found = self.escaped
+        if isinstance(value, Tensor):
+            # One that no op of the method made may be the sum of a tied tensor's shares.
+            is_known = id(value) in self._known or any(aliases(value, t) for t, _ in self._known.values())
+            found |= self._taint_of(value) | frozenset(() if is_known else range(len(self.cuts)))
+        return [self.cuts[number] for number in sorted(found)]
+
+    def _call_watched(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Compiled code can use a plain tensor's memory with no op to show it, so here its calls are seen too."""
+        is_wrapped = any(transform.key() != functorch.VMAP for transform in functorch.stack())
+        if is_wrapped or tracing() or self.call.is_pure(self.method):
+            return super()._call_watched(function, args, kwargs)
+        profiler = sys.getprofile()
+        if profiler is not None and not _can_be_restored(profiler):
+            self._escape_all(
+                "code that cannot be watched while a profiler runs", "Run it without the profiler."
+            )
+            return super()._call_watched(function, args, kwargs)
+        sys.setprofile(self._see_call)
+        try:
+            return super()._call_watched(function, args, kwargs)
+        finally:
+            sys.setprofile(None)
+            if profiler is not None:
+                sys.setprofile(profiler) if callable(profiler) else profiler.enable()
+
+    def _see_call(self, frame: FrameType, event: str, function: Any) -> None:
+        is_foreign = (
+            event == "c_call" and not self.inside_op and (is_extension(function) or function is to_dlpack)
+        )
+        if is_foreign and not _inside_function():
+            self._escape_all(f"`{function.__name__}`, which is compiled code and so is opaque", OPAQUE_FIX)
+
+    def see(
+        self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        if not operands:
+            return self._learnt(super().see(op, operands, func, args, kwargs), frozenset())
+        taint = frozenset().union(*map(self._taint_of, operands))
+        moving = self.transposing is not None and any(map(self.transposing.tracks, operands))
+        # A tensor that is changed in place may be about to lose the history that its cut must lead to.
+        sources = (
+            [args[0].clone()] if op.name in ("detach_", "requires_grad_", "requires_grad=") else operands
+        )
+        takes_numbers = op.name not in SMOOTH and op.kind not in ESCAPES and not op.name.startswith("__")
+        numbers = [t for t in operands if takes_numbers and t.dim() == 0 and is_inexact(t)]
+        self._read_a_number = False
+        if numbers and op.name != "apply" and op.kind is not Kind.AUTOGRAD:
+            with dispatcher.Dispatched(self.dispatched):
+                result = super().see(op, operands, func, args, kwargs)
+        else:
+            result = super().see(op, operands, func, args, kwargs)
+        results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
+
+        if op.kind in ESCAPES and op.name != "data":
+            self.escaped |= taint
+        if not _inside_function():  # A Function makes its own history.
+            if moving and self.blind_op is None and self._is_blind(op.name, operands, results, numbers):
+                self.blind_op = op.name
+            taint |= self._cuts_by(op, sources, results, args, kwargs)
+            if self._read_a_number:
+                taint |= self._cut(numbers, f"a tensor that `{op.name}` takes as a number", _WORK_IN_TORCH)
+        if op.name in PIECEWISE_CONSTANT:
+            taint = frozenset()
+        for tensor in results:
+            self._learn(tensor, taint if is_inexact(tensor) else frozenset())
+            if taint and any(tensor is operand for operand in operands):
+                self._spread(tensor, taint)
+        return result
+
+    def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._read_a_number |= dispatcher.reads_a_number(op) and is_inexact(args[0])
+        return super().dispatched(op, args, kwargs)
+
+    def note_collective(self, operands: list[Tensor]) -> None:
+        super().note_collective(operands)
+        if self.transposing is not None:
+            raise not_transposed(self.call, self.method)
+        if not _inside_function():
+            self._escape_all("a collective", _COMMUNICATES)
+
+    def finish(self, results: list[Any]) -> list[Any]:
+        if self.call.outcome.communicates and not self.applies_rules:
+            self._escape_all("a rule whose forward communicates", _COMMUNICATES)
+        owned = super().finish(results)
+        for old, new in zip(results, owned):
+            if new is not old:
+                self._learn(new, self._taint_of(old))
+        return owned
+
+    def _cuts_by(
+        self, op: Op, operands: list[Tensor], results: list[Tensor], args: Sequence[Any], kwargs: Any
+    ) -> Taint:
+        if op.kind in ESCAPES and op.name != "data":
+            self.escaped |= self._cut(
+                operands, f"a value that left torch by `{op.name.strip('_')}`", _WORK_IN_TORCH
+            )
+            return frozenset()
+        if op.name == "view" and any(isinstance(arg, torch.dtype) for arg in (*args, *kwargs.values())):
+            self._bits |= self._taint_of(operands[0]) | self._cut(
+                operands, "a value viewed as a dtype", _WORK_IN_TORCH
+            )
+            return self._bits
+        if torch.is_inference_mode_enabled() or (self.grad_enabled and not torch.is_grad_enabled()):
+            return self._cut(operands, "a value detached by `no_grad` or `inference_mode`", _WORK_IN_TORCH)
+        if op.name == "backward" and not kwargs.get("create_graph") and self.grad_enabled:
+            self.escaped |= self._cut(operands, "`backward` without create_graph", _WORK_IN_TORCH)
+        inexact = list(filter(is_inexact, results))
+        if not inexact or (op.name == "grad" and kwargs.get("create_graph")) or op.name == "apply":
+            return frozenset()
+        lost = self._levels.difference(
+            *(self._levels_of(result, not any(result is t for t in operands)) for result in inexact)
+        )
+        detached = [tensor for tensor in operands if lost and not lost.isdisjoint(self._levels_of(tensor))]
+        how = "`autograd.grad` without create_graph" if op.name == "grad" else f"`{op.name.rstrip('=')}`"
+        if op.kind is Kind.UNKNOWN and not detached and dispatcher.lacks_derivative(inexact):
+            detached = operands
+        return self._cut(detached, f"a value detached by {how}", _WORK_IN_TORCH)
+
+    def _is_blind(
+        self, name: str, operands: list[Tensor], results: list[Tensor], numbers: list[Tensor]
+    ) -> bool:
+        assert self.transposing is not None
+        if name in _TESTS_FINITENESS:
+            return False
+        if name.endswith("make_dual"):  # Forward mode is linear in the tangent, and keeps its history.
+            return self.transposing.tracks(operands[0])
+        is_number = self._read_a_number and any(map(self.transposing.tracks, numbers))
+        return name == "data=" or is_number or not any(map(self.transposing.tracks, results))
+
+    def _levels_of(self, tensor: Tensor, inherited: bool = False) -> list[Level]:
+        """The levels that differentiate the tensor. A history that starts at the tensor is not `inherited`."""
+        levels = [(level, True) for level in eager.tangent_levels(tensor)]
+        for layer in functorch.layers(tensor):
+            level = functorch.level_of(layer)
+            if level != -2 and layer.requires_grad and not (inherited and layer.is_leaf):
+                levels.append((max(level, 0), False))
+        return levels
+
+    def _taint_of(self, tensor: Tensor) -> Taint:
+        if id(tensor) not in self._known:
+            self._learn(tensor, self._taint_of_stranger(tensor))
+        return self._known[id(tensor)][1]
+
+    def _taint_of_stranger(self, tensor: Tensor) -> Taint:
+        """For a tensor that no op was seen to make: a constant, a wrapper, an alias, or what `forward` left."""
+        if not is_inexact(tensor):
+            return frozenset()
+        if any(aliases(door, tensor) for door in self.call.outcome.effects.side_doors):
+            return self._cut(self._ticket, "a tensor that forward left outside its results", _FROM_INPUTS)
+        for layer in functorch.layers(tensor)[1:]:
+            if id(layer) in self._known and functorch.level_of(tensor) > self._depth:
+                return self._known[id(layer)][1]
+        twins = [(other, taint) for other, taint in self._known.values() if aliases(other, tensor)]
+        if not twins:  # Code that was not seen may have made it, from anything.
+            is_unseen = tensor.grad_fn is not None or any(reach.is_blind for reach in self.reaches())
+            return frozenset(range(len(self.cuts) * is_unseen))
+        own = set(self._levels_of(tensor, inherited=True))
+        detached = [other for other, _ in twins if self._levels.intersection(self._levels_of(other)) - own]
+        cut = self._cut(detached, "an alias with no history, such as `Variable` makes", _WORK_IN_TORCH)
+        return cut.union(*(taint for _, taint in twins))
+
+    def _learn(self, tensor: Tensor, taint: Taint) -> None:
+        self._known[id(tensor)] = tensor, taint
+        for layer in functorch.layers(tensor)[
+            1:
+        ]:  # A transform that the method has opened will take these out.
+            if id(layer) not in self._known:
+                self._known[id(layer)] = layer, taint
+
+    def _learnt(self, result: Any, taint: Taint) -> Any:
+        for tensor in tensors_in((result,)):
+            self._learn(tensor, taint)
+        return result
+
+    def _spread(self, tensor: Tensor, taint: Taint) -> None:
+        """After a change in place, every view of the same memory holds the new values."""
+        for key, (other, own) in self._known.items():
+            if aliases(other, tensor):
+                self._known[key] = other, own | taint
+
+    def _escape_all(self, through: str, fix: str) -> None:
+        self.escaped |= self._cut(self._present, through, fix)
+
+    def _cut(self, sources: Sequence[Tensor], through: str, fix: str) -> Taint:
+        first = len(self.cuts)
+        self.cuts += [Cut(source, through, fix) for source in sources if is_inexact(source)]
+        return frozenset(range(first, len(self.cuts)))
+
+
+def not_transposed(call: Record, method: Method) -> RuleError:
+    mode = "reverse mode" if method.name == "jvp" else "forward mode"
+    return call.definition.error(
+        method,
+        f"belongs to a rule that communicates, so {mode} cannot be derived from it on one rank.",
+        f"Write `vjp` and `jvp`, or keep this rule out of {mode}.",
+    )
+
+
+def _inside_function() -> bool:
+    """Both kinds of differentiation are off only inside an `autograd.Function`."""
+    return not (torch.is_grad_enabled() or eager.tangents_enabled() or torch.is_inference_mode_enabled())
+
+
+def _can_be_restored(profiler: Any) -> bool:
+    """Python hands back a profiler that is written in C as an object that it cannot install again."""
+    return isinstance(getattr(profiler, "__func__", profiler), type(_can_be_restored)) or hasattr(
+        profiler, "enable"
+    )

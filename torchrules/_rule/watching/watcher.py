@@ -1,0 +1,457 @@
+"""One run of one of the user's methods: as it is if it is closed, and otherwise with every op watched."""
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from torchrules._errors import RuleError
+from torchrules._rule import autocast
+from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.failures import changed_in_place, explain_failure
+from torchrules._rule.reading.ops import ESCAPES, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.places import Change, same_values
+from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.slots import Slot
+from torchrules._rule.record import Record
+from torchrules._rule.watching import draws
+from torchrules._rule.watching.stand_ins import SEED, stand_ins
+from torchrules._rule.watching.writes import Loan
+from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.matching import note_autograd
+from torchrules._torch import dispatcher, eager, functorch
+from torchrules._torch.compiler import tracing
+from torchrules._torch.frames import never_compile
+from torchrules._torch.op_mode import pop_mode, push_mode
+from torchrules._torch.replays import active_modes
+
+_APPLY = Op("apply", Kind.PLAIN)
+#: The ops that are worth no look unless something is afoot.
+ROUTINE = (Kind.PLAIN, Kind.METADATA)
+
+
+class Run:
+    """A run of a closed method. It can do no harm but change an argument in place, which torch counts."""
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        tensors: Sequence[Any],
+        places: Sequence[int],
+        wanted: Sequence[int] = (),
+    ) -> None:
+        """Each tensor's place is its index among the inputs and results, or `SEED`. `wanted` ones need gradients."""
+        self.call, self.method, self.places = call, method, places
+        #: What the method gets for each tensor.
+        self.given = tensors
+
+    def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
+        return slot.build(inputs)
+
+    def run(self, state: autocast.State, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        function = self.method.function
+        if state or eager.autocast_active():
+            function = autocast.under(state, function)
+        before = eager.versions(self.given)
+        try:
+            returned = self.call_method(function, args, kwargs)
+        except RuntimeError as error:
+            explain_failure(self.call.definition, self.method, error)
+            raise
+        after = eager.versions(self.given)
+        if before != after and not self.call.definition.is_converted:
+            raise self.first_changed(before, after)
+        return returned
+
+    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def first_changed(self, before: Sequence[int], after: Sequence[int]) -> RuleError:
+        return self.changed(next(at for at, version in enumerate(before) if after[at] != version))
+
+    def changed(self, at: int) -> RuleError:
+        call, place = self.call, self.places[at]
+        if place == SEED:
+            return changed_in_place(call.definition, self.method, self.method.parameters[0].name)
+        path = [*call.input_paths(), *call.result_paths()][place]
+        slot = next((slot for slot in call.slots if place in slot.indices), None)
+        is_buffer = slot is not None and slot.kind == "structure" and slot.rest.frozen[place - slot.start]
+        return changed_in_place(call.definition, self.method, path, is_buffer)
+
+
+class _Lent(NamedTuple):
+    """Memory that the method can change without torch counting it."""
+
+    at: int
+    exposed: Tensor
+    #: What it held. Unless the method has an address, this is the caller's tensor and `exposed` a copy.
+    before: Tensor
+    is_copy: bool
+
+
+class Watcher(Run, TorchFunctionMode):
+    """Sees each op once, from outside. A rule that the method applies counts as one op."""
+
+    #: Whether anything has happened that `finish` must look into.
+    is_eventful = False
+    #: Whether even routine ops must be looked at.
+    is_careful = False
+    inside_op = False
+    #: The states in which the method's draws left each generator.
+    draws: Mapping[Any, set[bytes]] = {}
+    communicates = False
+    applies_rules = False
+    #: Whether floating-point values have been turned into Python's or NumPy's.
+    left_torch = False
+    #: What the method has assigned to in its arguments.
+    writes: Sequence[Change] = ()
+    loan: Loan | None = None
+    _lent: Sequence[_Lent] = ()
+    #: The positions in `_lent` of the copies whose originals were used afterwards.
+    _diverged: frozenset[int] = frozenset()
+    _undo: Sequence[Callable[[], Any]] = ()
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        tensors: Sequence[Any],
+        places: Sequence[int],
+        wanted: Sequence[int] = (),
+    ) -> None:
+        self.call, self.method, self.places, self.tensors, self.wanted = call, method, places, tensors, wanted
+        self.reach = call.definition.reach()
+        #: A converted Function has the run of its arguments, as it does under autograd.
+        self.protects = not call.definition.is_converted
+        if call.has_plain_arguments and not call.attributes:
+            self.looks = call.looks
+            self.given = stand_ins(method, tensors, places, self.looks, self.protects)
+        else:
+            self._take_structures()
+        if method.opaque and self.protects:
+            pairs = enumerate(zip(self.given, tensors))
+            self._lent = [
+                _Lent(at, new, old, True) for at, (new, old) in pairs if new is not None and new.is_cpu
+            ]
+            self.is_eventful = True
+
+    def _take_structures(self) -> None:
+        call = self.call
+        self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
+        self.looks = call.looks
+        if call.carried:
+            self.looks = self.loan.lend(call.carried, by_place(self.places, self.tensors))
+        self.given = stand_ins(self.method, self.tensors, self.places, self.looks, self.protects)
+        #: The ids of the plain tensors under those that ops have read.
+        self.read: set[int] = set()
+        self.is_eventful = self.is_careful = True
+
+    def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
+        return self.loan.lend(slot, inputs) if self.loan else slot.build(inputs)
+
+    def reaches(self) -> list[Reach]:
+        return [self.reach, self.loan.reach] if self.loan else [self.reach]
+
+    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.loan or self.reach.is_notable:
+            return self._call_surrounded(function, args, kwargs)
+        return self._call_watched(function, args, kwargs)
+
+    def _call_watched(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        push_mode(self)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            pop_mode()
+            for undo in self._undo:
+                undo()
+
+    def _call_surrounded(
+        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        """Also see what no op shows: writes to arguments, other generators, and collectives called in C++."""
+        self.is_eventful = True
+        if self.loan:
+            self.loan.start(self.call.definition.homes, [attributes for _, attributes in self.looks.values()])
+        reaches = self.reaches()
+        sources = [place.holder for reach in reaches for place in reach.generators]
+        if any(reach.is_blind for reach in reaches):
+            sources += draws.sources_for(self.given, {})
+        before = draws.states(sources) if sources and not tracing() else []
+        if any(reach.is_distributed for reach in reaches) and _is_distributed():
+            with dispatcher.Dispatched(self.dispatched):
+                returned = self._call_watched(function, args, kwargs)
+        else:
+            returned = self._call_watched(function, args, kwargs)
+        if before:
+            self._note_draws(sources, before)
+        return returned
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_dynamo_compiling() or self.inside_op or (not self.is_careful and op_of(func).kind in ROUTINE):
+            return func(*args, **kwargs) if kwargs else func(*args)
+        return self.as_one_op(op_of(func), func, args, kwargs or {})
+
+    def as_one_op(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.inside_op = self.is_eventful = True
+        try:
+            return self.see(op, op.operands(args, kwargs), func, args, kwargs)
+        finally:
+            self.inside_op = False
+
+    def apply(self, run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Another rule, which the method applies to these tensors."""
+        self.applies_rules = True
+        outer, _here.outer = _here.outer, self
+        try:
+            return self.as_one_op(_APPLY, run, tensors, {})  # type: ignore[no-any-return]
+        finally:
+            _here.outer = outer
+
+    def see(
+        self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
+    ) -> Any:
+        """Carry out one op, which reads the values of `operands`."""
+        if self.is_careful:
+            self._note_reads(operands)
+        if op.kind in ESCAPES and operands:
+            self.left_torch |= is_inexact(operands[0]) and op.name != "data"
+            args = args if op.kind is Kind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
+        elif op.kind is Kind.AUTOGRAD:
+            return self._use_autograd(op, func, args, kwargs)
+        elif op.kind in (Kind.RANDOM, Kind.UNKNOWN):
+            return self._run_unknown(op, func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Carry out one op as it reaches torch's dispatcher."""
+        if dispatcher.communicates(op) and _here.outer is not self:
+            self.note_collective(tensors_in(args))
+            for tensor in tensors_in(args[:1]) if op.overloadpacket.__name__.endswith("_") else ():
+                if self.protects and (at := self.position_of(tensor)) is not None and not self._has_copy(at):
+                    raise self.changed(at)
+        return op(*args, **kwargs)
+
+    def note_collective(self, operands: list[Tensor]) -> None:
+        self.communicates = True
+
+    def is_routine(self, results: Sequence[Any]) -> bool:
+        """Whether `finish` would find nothing to do."""
+        if self.is_eventful:
+            return False
+        held = self.call.definition.reach().tensors if results else ()
+        for result in results:  # noqa: SIM110 (a generator would double the cost)
+            if result is not None and _is_borrowed(result, held):
+                return False
+        return True
+
+    def finish(self, results: list[Any]) -> list[Any]:
+        """The method's results, none of which lives in memory that a later run may write over."""
+        if self.is_eventful:
+            self._check_lent(results)
+            self.check_draws()
+            if self.loan:
+                self.writes = self.loan.settle(self._lost_write, self._is_stale)
+            if (outer := _here.outer) is not None:
+                outer.absorb(self)
+        if self.method.proof().does is not Does.ANYTHING and self.loan is None:
+            return results
+        held = [*self.call.definition.reach().tensors, *self.outsiders()]
+        return [result.clone() if _is_borrowed(result, held) else result for result in results]
+
+    def absorb(self, inner: "Watcher") -> None:
+        """What a rule did that this method applied."""
+        self.communicates |= inner.communicates
+        for source, states in inner.draws.items():
+            self.draws = {**self.draws, source: self.draws.get(source, set()) | states}
+
+    def outsiders(self) -> Sequence[Tensor]:
+        """The tensors from outside that ops were seen to use."""
+        return ()
+
+    def position_of(self, tensor: Tensor) -> int | None:
+        """The position in `given` of a tensor whose memory this one shares."""
+        return next(
+            (at for at, own in enumerate(self.given) if own is not None and aliases(own, tensor)), None
+        )
+
+    def _note_reads(self, operands: list[Tensor]) -> None:
+        for tensor in operands:
+            if self.loan:
+                self.read.add(id(functorch.raw(tensor)))
+            for hidden, why in self.call.outcome.effects.unreadable:
+                if aliases(hidden, tensor):
+                    fix = "Have forward return what the derivative needs with torchrules.keep."
+                    raise self.call.definition.error(self.method, f"reads {why}.", fix)
+            for number, lent in enumerate(self._lent):
+                if lent.is_copy and aliases(lent.before, tensor):
+                    self._diverged |= {number}
+
+    def _lend(self, op: Op, tensor: Tensor) -> Tensor:
+        """The tensor whose memory the method gets in place of this one's."""
+        at = self.position_of(tensor) if self.protects else None
+        has_memory = functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
+        if at is None or self._has_copy(at) or not (op.name == "data" or (has_memory and tensor.is_cpu)):
+            return tensor
+        self.is_careful = True
+        copy = eager.plain(tensor).clone() if has_memory else tensor.detach().clone()
+        if (
+            op.kind is Kind.ADDRESS
+        ):  # Code may tell tensors apart by their addresses, so it gets the true one.
+            self._lent = [*self._lent, _Lent(at, tensor, copy, False)]
+            return tensor
+        self._lent = [*self._lent, _Lent(at, copy, tensor, True)]
+        return copy
+
+    def _has_copy(self, at: int) -> bool:
+        return self.method.opaque and self.given[at].is_cpu
+
+    def _check_lent(self, results: list[Any]) -> None:
+        """A copy may serve as scratch space. Any other write would damage the caller's tensor, or be lost."""
+        tensors = tensors_in(results)
+        for number, lent in enumerate(self._lent):
+            at, exposed, before, is_copy = lent
+            if is_copy and self.method.opaque and eager.version(exposed):
+                raise self.changed(at)
+            has_diverged = number in self._diverged or any(aliases(before, result) for result in tensors)
+            is_scratch = self._is_differentiated(at) or any(aliases(exposed, result) for result in tensors)
+            if is_copy and is_scratch and not has_diverged:
+                continue
+            has_values = functorch.raw(exposed) is exposed and not tracing()
+            if not has_values or same_values(eager.plain(before), exposed):
+                continue
+            if not is_copy:
+                exposed.data.copy_(before)
+            raise self.changed(at)
+
+    def _is_differentiated(self, at: int) -> bool:
+        place = self.places[at]
+        is_input = 0 <= place < self.call.slots[-1].stop
+        return not is_input or place in self.wanted or self.tensors[at].requires_grad
+
+    def _use_autograd(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        at = next((at for at, own in enumerate(self.given) if args and own is args[0]), None)
+        if op.name == "requires_grad" and at is not None:
+            return func(*args) or self.tensors[at].requires_grad or self.places[at] in self.wanted
+        if op.name == "data=" and at is not None and self.protects:
+            raise self.changed(at)
+        if op.name in ("requires_grad_", "requires_grad=") and at is not None and args[0] is self.tensors[at]:
+            self._restore_later(args[0], "requires_grad")
+        if (
+            op.name == "backward"
+        ):  # What it accumulates is the method's own business, and none of the caller's.
+            for own, callers in zip(self.given, self.tensors):
+                if own is callers and own is not None and own.is_leaf and self._restore_later(own, "grad"):
+                    own.grad = None
+        asked = tensors_in(args[1:]) if op.name == "grad" else ()
+        if op.name == "backward" or any(tensor is own for tensor in asked for own in self.given):
+            note_autograd()
+        return func(*args, **kwargs)
+
+    def _restore_later(self, tensor: Tensor, name: str) -> bool:
+        """Whether this is the first time."""
+        if any(undo.args[0] is tensor and undo.args[1] == name for undo in self._undo):  # type: ignore[attr-defined]
+            return False
+        self._undo = [*self._undo, functools.partial(setattr, tensor, name, getattr(tensor, name))]
+        return True
+
+    def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
+        sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
+        before = draws.states(sources)
+        if op.kind is Kind.UNKNOWN and _is_distributed():
+            with dispatcher.Dispatched(self.dispatched):
+                result = func(*args, **kwargs)
+        else:
+            result = func(*args, **kwargs)
+        self._note_draws(sources, before)
+        return result
+
+    def _note_draws(self, sources: list[Any], before: list[bytes]) -> None:
+        for source, old, new in zip(sources, before, draws.states(sources)):
+            if old != new:
+                self.draws = {**self.draws, source: self.draws.get(source, set()) | {new}}
+
+    def check_draws(self) -> None:
+        """A draw that ends where none of `forward`'s did is another draw."""
+        earlier = self.call.outcome.effects.draws
+        for source, states in self.draws.items():
+            if (source in earlier or self.call.repeats) and not states <= earlier.get(source, set()):
+                raise self.call.definition.error(
+                    self.method,
+                    "draws new random numbers, as forward did, so it would differentiate another draw. "
+                    "A module that has dropout on does that.",
+                    "Keep the draw with torchrules.keep, or repeat it inside torch.random.fork_rng(), or put the "
+                    "module in eval mode. For noise of its own, use a torch.Generator that forward does not.",
+                )
+
+    def _lost_write(self, path: str, why: str) -> RuleError:
+        return self.call.definition.error(
+            self.method,
+            f"assigns to `{path}`, but {why}, so the write would be lost.",
+            "Return the new value and assign it outside the rule, or keep such state in a global.",
+        )
+
+    def _is_stale(self, old: Tensor, now: Any) -> bool:
+        source = next((tensor for own, tensor in zip(self.given, self.tensors) if own is old), old)
+        return id(functorch.raw(old)) in self.read and not (isinstance(now, Tensor) and aliases(source, now))
+
+
+never_compile(Watcher.__torch_function__)
+
+
+class _Here(threading.local):
+    #: The watcher of the method that is applying a rule just now.
+    outer: Watcher | None = None
+
+
+_here = _Here()
+
+
+def enclosing() -> Watcher | None:
+    """The watcher of the method that applied the rule which is running."""
+    return _here.outer
+
+
+def current() -> Watcher | None:
+    """The watcher of the method whose own code is running."""
+    for mode in reversed(active_modes()) if eager.function_mode_active() else ():
+        if isinstance(mode, Watcher):
+            return None if mode.inside_op else mode
+    return None
+
+
+def aliases(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors share memory, under any transform's wrappers."""
+    a, b = functorch.raw(a), functorch.raw(b)
+    return a is b or eager.shares_storage(a, b)
+
+
+def by_place(places: Sequence[int], tensors: Sequence[Any], size: int = 0) -> list[Any]:
+    """The tensors at their indices among the inputs and results, with `None` for the others."""
+    found: list[Any] = [None] * (size or max(places, default=0) + 1)
+    for place, tensor in zip(places, tensors):
+        if place != SEED:
+            found[place] = tensor
+    return found
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def _is_borrowed(result: Any, held: Sequence[Tensor]) -> bool:
+    if type(result) is not Tensor or functorch.level_of(result) != -1 or result.layout is not torch.strided:
+        return False
+    if functorch.is_legacy_batched(result) or eager.is_zero_placeholder(result):
+        return False
+    for tensor in held:
+        if eager.shares_storage(tensor, result):
+            return True
+    return not result.untyped_storage().resizable()  # The memory is NumPy's, or another library's.

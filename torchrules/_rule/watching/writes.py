@@ -1,0 +1,121 @@
+"""What a method assigns to its arguments. It often works on a copy, and then the write is carried to the caller's."""
+
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.reading.code import is_same
+from torchrules._rule.reading.places import (
+    ABSENT,
+    Change,
+    Entries,
+    Items,
+    Place,
+    changed_keys,
+    changes,
+    places_of,
+    starts_with,
+)
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.slots import Slot
+from torchrules._structures.layout import Layout
+from torchrules._structures.tree import parts_by_path
+
+#: Makes the error for a write to a path that cannot be carried over, given the path and the reason.
+Refusal = Callable[[str, str], RuleError]
+#: Whether the method read its tensor, and the caller's place has since been given another.
+IsStale = Callable[[Tensor, Any], bool]
+
+
+class Loan:
+    """The structures that one run of a method is given."""
+
+    def __init__(self, originals: Mapping[str, Callable[[], Any]], leaves: Sequence[Tensor] = ()) -> None:
+        """Where the tensors are still the caller's own `leaves`, the method gets the originals."""
+        self._originals, self._leaves = originals, leaves
+        self._copies: list[tuple[Layout, dict[str, Any]]] = []
+        #: Each structure's slot, with the value that was lent for it.
+        self.lent: list[tuple[Slot, Any]] = []
+
+    def lend(self, slot: Slot, tensors: Sequence[Any]) -> Any:
+        if slot.kind == "tuple":
+            return tuple([self.lend(part, tensors) for part in slot.rest])
+        if slot.kind == "tensor":
+            return slot.build(tensors)
+        if slot.kind == "constant":
+            value = slot.rest
+        elif self._leaves and all(tensors[at] is self._leaves[at] for at in slot.indices):
+            value = self._originals[slot.rest.name]()
+        else:
+            built: dict[str, Any] = {}
+            value = slot.build(tensors, built)
+            self._copies.append((slot.rest[0] if slot.kind == "edited" else slot.rest, built))
+        self.lent.append((slot, value))
+        return value
+
+    def start(self, homes: frozenset[str] | None, also: Sequence[Any] = ()) -> Reach:
+        """Note what the structures hold, and `also`, before the method runs."""
+        constants = [value for slot, value in self.lent if slot.kind == "constant"]
+        data = [value for slot, value in self.lent if slot.kind != "constant"]
+        self.reach = Reach(constants, homes, [*data, *also])
+        self._arrays = [(place, place.read()) for place in self.reach.arrays if self._home_of(place)]
+        return self.reach
+
+    def settle(self, refusal: Refusal, is_stale: IsStale) -> list[Change]:
+        """Carry the method's writes over to the caller's objects. Returns them all."""
+        found = [*self.reach.changes(), *changes(self._arrays)]
+        for change in found:
+            if home := self._home_of(change.place):
+                _carry(change, *home, refusal, is_stale)
+        return found
+
+    def catch_up(self) -> None:
+        """Give the copies the numbers and strings that have since been assigned to the originals."""
+        for place, held in self.reach.contents:
+            home = self._home_of(place) if isinstance(place, Entries) else None
+            if home and type(home[1]) is type(place.owner):
+                current = places_of(home[1])[place.index].read()
+                place.write({**place.read(), **{k: v for k, v in current.items() if _is_scalar(v)}})
+
+    def _home_of(self, place: Place) -> tuple[str, Any] | None:
+        """For a place in a copy, its path and the caller's object there, which is `ABSENT` if out of reach."""
+        for layout, built in self._copies:
+            for path, part in built.items():
+                if part is place.owner:
+                    root = self._originals.get(layout.name, lambda: ABSENT)()
+                    if root is None:  # Nobody holds the original any more.
+                        return None
+                    original = parts_by_path(layout.root, root).get(path, ABSENT)
+                    return None if original is part else (layout.name + path, original)
+        return None
+
+
+def _carry(change: Change, path: str, original: Any, refusal: Refusal, is_stale: IsStale) -> None:
+    place, before, after = change
+    if type(original) is not type(place.owner):
+        raise refusal(path, "it has only a copy of that here")
+    target = places_of(original)[place.index]
+    current = target.read()
+    overtaken = refusal(path, "other code has changed that since the copy was made")
+    if isinstance(place, Items) and len(before) == len(current) and not starts_with(after, before):
+        own = dict(zip(map(id, before), current))
+        target.write([own.get(id(item), item) for item in after])
+        return
+    if isinstance(place, Items) and not starts_with(after, before):
+        raise overtaken
+    for key in changed_keys(before, after) if isinstance(place, Entries) else ():
+        old, now = before.get(key), current.get(key)
+        # The new value may have been computed from the old one, as a count or a running maximum is.
+        if is_stale(old, now) if isinstance(old, Tensor) else _is_scalar(old) and not is_same(old, now):
+            raise overtaken
+    if isinstance(place, Items):
+        target.write([*current, *after[len(before) :]])
+    else:
+        target.patch(before, after)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, (numbers.Number, str))

@@ -1,0 +1,177 @@
+"""Run a derivative that the user wrote: hand it what it asks for, and project what it returns."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import autocast, projection
+from torchrules._rule.primitives.primitive import Seeds
+from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.slots import or_zeros
+from torchrules._rule.record import Record
+from torchrules._rule.watching.history import Cut, HistoryWatcher
+from torchrules._rule.watching.stand_ins import SEED
+from torchrules._rule.watching.watcher import Run, Watcher, by_place
+from torchrules._structures.matching import reading_gradient
+from torchrules._torch.eager import dual_level_shared
+from torchrules._torch.functorch import ReverseLevel
+from torchrules._words import listing
+
+
+class Needs:
+    """`needs.x` is true when the gradient of the input `x` is wanted."""
+
+    def __init__(self, rule: str, wanted: dict[str, bool]) -> None:
+        vars(self).update(wanted, _Needs__rule=rule)
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        known = listing(key for key in vars(self) if key != "_Needs__rule")
+        raise RuleError(
+            f"{self.__rule} reads `needs.{name}`, but has no such input.\nThe inputs are {known}."
+        )
+
+
+class Written:
+    """One run of a written derivative, which `is_higher` if its result may be differentiated in turn."""
+
+    #: For each result, the cuts that it depends on.
+    cuts: list[list[Cut]] = []
+    #: The first op that used the transposed variables in a way that autograd does not see.
+    blind_op: str | None = None
+    communicates = False
+
+    def __init__(
+        self,
+        call: Record,
+        method: Method,
+        saved: Sequence[Tensor],
+        needs: Sequence[bool],
+        is_higher: bool = False,
+        transposing: ReverseLevel | None = None,
+    ) -> None:
+        self.call, self.method, self.saved, self.needs = call, method, saved, needs
+        self.is_higher, self.transposing = is_higher, transposing
+
+    def partials(self) -> list[Any]:
+        """A tensor or a number for each input that needs one."""
+        return self.read(*self._invoke(()))
+
+    def linear(self, seeds: Seeds) -> Seeds:
+        """What a `vjp` makes of cotangents, or a `jvp` of tangents."""
+        call, filled, is_vjp = self.call, list(seeds), self.method.name == "vjp"
+        metas = call.result_metas if is_vjp else call.input_metas
+        if call.definition.materializes:
+            for index in range(len(seeds)) if is_vjp else call.differentiable():
+                filled[index] = or_zeros(filled[index], metas[index])
+        if is_vjp and call.has_plain_arguments:
+            return self.read(*self._invoke(filled))
+        with reading_gradient() if is_vjp else dual_level_shared():
+            return self.read(*self._invoke(filled))
+
+    def read(self, run: Run, returned: Any) -> list[Any]:
+        """What the method returned, checked and fitted to the inputs or outputs that it belongs to."""
+        call, method = self.call, self.method
+        if method.name == "jvp":
+            values, fit = projection.for_each_output(call, method, returned), projection.tangent_for
+        else:
+            values = projection.for_each_input(call, method, returned, self.needs)
+            fit = projection.gradient_for if method.name == "vjp" else projection.partial_for
+        if isinstance(run, Watcher):
+            values = run.finish(values)
+            self.communicates = run.communicates
+        if isinstance(run, HistoryWatcher):
+            self.cuts, self.blind_op = [run.cuts_behind(value) for value in values], run.blind_op
+        return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
+
+    def _invoke(self, seeds: Seeds) -> tuple[Run, Any]:
+        call, method, count = self.call, self.method, len(seeds)
+        run = self._start([*seeds, *self.saved], [*[SEED] * count, *call.kept])
+        every = by_place(call.kept, run.given[count:], len(call.input_metas) + len(call.result_metas))
+        args = [] if method.name == "partials" else [self._seed_from(run.given[:count])]
+        kwargs = {}
+        for parameter in method.asks:
+            value = self._value_of(run, parameter.name, every, parameter.default)
+            if parameter.kind < parameter.VAR_POSITIONAL:
+                args.append(value)
+            elif parameter.kind is parameter.VAR_POSITIONAL:
+                args += value
+            else:
+                kwargs.update(value if parameter.kind is parameter.VAR_KEYWORD else {parameter.name: value})
+        return run, run.run(call.outcome.precision.autocast, args, kwargs)
+
+    def _start(self, tensors: Seeds, places: Sequence[int]) -> Run:
+        call, method, outcome = self.call, self.method, self.call.outcome
+        tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
+        if self.transposing or self.is_higher:
+            has_history = not (outcome.residuals or outcome.has_ticket or outcome.communicates)
+            if self.transposing or not (has_history and call.is_closed(method, Does.SMOOTH)):
+                return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
+        elif not call.is_closed(method):
+            return Watcher(call, method, tensors, places, self._wanted())
+        return Run(call, method, tensors, places)
+
+    def _wanted(self) -> list[int]:
+        return [*self.call.tracked, *(index for index, need in enumerate(self.needs) if need)]
+
+    def _seed_from(self, seeds: Seeds) -> Any:
+        call = self.call
+        if self.method.name == "vjp":
+            return call.outcome.out.build_seed(seeds)
+        constant = call.definition.nondifferentiable
+        pairs = zip(call.definition.inputs, call.seen_slots)
+        each = tuple([None if name in constant else slot.build_seed(seeds) for name, slot in pairs])
+        return each[0] if len(each) == 1 else each
+
+    def _value_of(self, run: Run, name: str, every: list[Any], default: Any) -> Any:
+        call, definition = self.call, self.call.definition
+        if name in definition.arguments:
+            return run.argument(call.seen_slots[definition.arguments.index(name)], every)
+        if name == "needs":
+            pairs = zip(definition.inputs, call.slots)
+            return Needs(call.name, {key: any(self.needs[slot.start : slot.stop]) for key, slot in pairs})
+        slot = call.outcome.out if name == "out" else dict(call.outcome.residuals).get(name)
+        return default if slot is None else slot.build(every[len(call.input_metas) :])
+
+
+def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:
+    gradients: list[Tensor | None] = []
+    for partial, meta in zip(partials, call.input_metas):
+        if partial is None or _is(partial, 0):
+            gradients.append(None if partial is None else meta.zeros())
+            continue
+        if isinstance(partial, complex):
+            partial = partial.conjugate()
+        elif isinstance(partial, Tensor) and partial.is_complex():
+            partial = partial.conj()
+        term = cotangent if _is(partial, 1) else cotangent * partial
+        gradients.append(
+            projection.cast_like(term if term.shape == meta.shape else term.sum_to_size(meta.shape), meta)
+        )
+    return gradients
+
+
+def jvp_from_partials(call: Record, partials: list[Any], tangents: Seeds) -> Seeds:
+    meta = call.result_metas[0]
+    total = None
+    for partial, tangent in zip(partials, tangents):
+        if tangent is not None and not _is(partial, 0):
+            tangent = (
+                tangent.to(torch.promote_types(tangent.dtype, meta.dtype))
+                if tangent.dtype != meta.dtype
+                else tangent
+            )
+            term = tangent if _is(partial, 1) else tangent * partial
+            total = term if total is None else total + term
+    return [meta.zeros() if total is None else projection.spread_like(total, meta)]
+
+
+def _is(partial: Any, number: int) -> bool:
+    # Asking a symbolic float would pin the compiled graph to its value.
+    return type(partial) in (int, float, bool) and partial == number
