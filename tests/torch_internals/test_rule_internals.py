@@ -65,7 +65,7 @@ def test_versions_storage_and_views():
 
 def test_the_conditions_of_the_fast_path():
     def conditions():
-        dual = eager.dual_level() >= 0
+        dual = eval(eager.IN_DUAL_LEVEL)
         return dual, eager.autocast_active(), eager.function_mode_active(), eager.jit_tracing()
 
     assert not any(conditions())

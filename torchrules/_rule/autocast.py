@@ -45,8 +45,12 @@ class Usage:
         """For the derivative, given the inputs and results. Where `forward` mixed two, it is the higher."""
         if self.has_island:
             return Precision(widens=True)
-        has_halves = any(tensor.dtype in HALVES for tensor in tensors)
-        return Precision(self.lowered or (self.entry if has_halves else ()))
+        return Precision(self.lowered or state_for(self.entry, tensors))
+
+
+def state_for(entry: State, tensors: Sequence[Tensor]) -> State:
+    """The derivative's state, where only the inputs and results tell of the precision."""
+    return entry if any(tensor.dtype in HALVES for tensor in tensors) else ()
 
 
 def widened(tensors: Sequence[Any]) -> list[Any]:

@@ -35,7 +35,7 @@ class Tally(Primitive):
         self.rule, self.name, self.attach, self.output_count = rule, rule.__name__, attach, count
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
-        return announced(self.rule, mode, work)
+        return announced(self.rule, mode, work, lambda: self.output_count)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list(inputs)

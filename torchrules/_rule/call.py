@@ -16,6 +16,7 @@ from torchrules._rule.primitives.announce import announced, here
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.proof import is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.watching.stand_ins import look_of
@@ -74,6 +75,9 @@ class Call(Record):
         self.autocast = autocast.state()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
+        self.has_plain_data = self.has_plain_arguments or (
+            self.carried is None and all(map(_holds_plain_data, self.slots))
+        )
         if self.traced:
             self.defers_forward, self.defers_derivative = inlining.choose(self)
         else:
@@ -82,7 +86,7 @@ class Call(Record):
             self.leaves, self.originals = tensors, {}
             for slot, value in zip(self.slots, values):
                 _note_originals(slot, value, self.originals)
-            if self.grad_enabled and not (self.traced or self.is_transformed):
+            if self.grad_enabled and not (self.traced or self.is_transformed or self.has_plain_data):
                 self.leftovers = leftovers.candidates(self.slots, tensors)
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
@@ -99,7 +103,7 @@ class Call(Record):
             if attributes:
                 self.attributes = self.attributes.union(attributes)
             if cls is not Tensor and cls is not torch.nn.Parameter:
-                self.has_plain_arguments = False
+                self.has_plain_arguments = self.has_plain_data = False
 
     def _detach_constants(self, tensors: list[Tensor]) -> None:
         definition, forbidden = self.definition, []
@@ -142,7 +146,7 @@ class Call(Record):
 
     def run(self, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
         if _events.observers and not self.quiet:
-            work = functools.partial(announced, self.definition.rule, mode, work)
+            work = functools.partial(announced, self.definition.rule, mode, work, lambda: self.output_count)
         if not self.traced and self.surround is None:
             return work()
         with (
@@ -193,6 +197,12 @@ def _is_plain(slot: Slot) -> bool:
     return slot.kind == "tensor" or (
         is_constant and (type(slot.rest) in CONSTANT_TYPES or is_size(slot.rest))
     )
+
+
+def _holds_plain_data(slot: Slot) -> bool:
+    if slot.kind == "tuple":
+        return all(map(_holds_plain_data, slot.rest))
+    return is_plain_data(slot.rest.root) if slot.kind == "structure" else _is_plain(slot)
 
 
 def _note_originals(slot: Slot, value: Any, originals: dict[str, Callable[[], Any]]) -> None:

@@ -1,19 +1,20 @@
-"""The commonest call, without the general path's bookkeeping: plain tensors in, one out, in reverse mode.
+"""The commonest call, written out for one rule: plain tensors in, one out, in reverse mode.
 
 It decides nothing by itself. It runs a method as the general path would, closed or watched, tests that the result
-is the usual one, and leaves anything else to that path.
+is the usual one, and leaves anything else to that path. Loops over the arguments would double its cost.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, is_inference_mode_enabled
+from torch import Tensor
 
 from torchrules import _events
-from torchrules._rule import forward as general_forward
+from torchrules._rule import autocast, forward, generated
 from torchrules._rule.call import Call
 from torchrules._rule.markers import Kept
 from torchrules._rule.primitives.ambient import Ambient
@@ -21,317 +22,498 @@ from torchrules._rule.primitives.announce import announced_in_passing
 from torchrules._rule.primitives.dispatch import adopt
 from torchrules._rule.primitives.nodes import make_attach, pulled_back
 from torchrules._rule.projection import is_broadcast
-from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, meta_of
 from torchrules._rule.record import ONE_TENSOR, Outcome
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Run, Watcher
 from torchrules._rule.written import Needs, Written, vjp_from_partials
-from torchrules._torch.compiler import dispatch_modes
-from torchrules._torch.eager import (
-    autocast_active,
-    dual_level,
-    function_mode_active,
-    jit_tracing,
-    plain_version,
-    set_grad_enabled,
-    shares_storage,
-    view_base,
-)
+from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.functorch import innermost, is_legacy_batched, level_of
+from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
 
 _TENSORS = (Tensor, torch.nn.Parameter)
-_REAL = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
-_CLOSED = Does.NUMBERS
-_meta = operator.attrgetter("shape", "dtype", "device")
-_is_broadcast = functools.lru_cache(maxsize=256)(is_broadcast)
+
+_APPLY = """\
+def apply({arguments}):
+    if (
+        innermost() is not None or {in_dual_level} or dispatch_modes() or jit_tracing()
+        or (function_mode_active() and is_surrounded())
+        or {has_unusual_tensor}
+    ):
+        return general({arguments})
+    {prove_forward}
+    if state := autocast_active():
+        if not (is_closed and form.call.has_known_precision([{tensors}])):
+            return general({arguments})
+        state = autocast.state()
+    recording = grad_enabled()
+    try:
+        before = (recording or not inference_enabled()) and ({versions})
+    except RuntimeError:  # An inference tensor, outside its mode.
+        return general({arguments})
+    if events.observers and not announced("forward"):
+        return general({arguments})
+    {detach_constants}
+    if tracked := recording and ({any_requires_grad}):
+        done = attach((is_closed, recording, before, state, {constants}), {tensors})
+    else:
+        set_grad_enabled(False)
+        try:
+            done = run_forward(None, (is_closed, recording, before, state, {constants}), {tensors})
+        finally:
+            set_grad_enabled(recording)
+    if type(done) is Unusual:
+        return form.finish_forward(done, [{tensors}], ({constants}), recording, tracked, state)
+    return done{first}
+
+
+def run_forward(ctx, call, {tensors}):
+    is_closed, recording, before, state, {constants} = call
+    try:
+        if is_closed:
+            run, returned = None, forward({forward_arguments})
+        elif {are_own_stand_ins} and (reach := definition.last_reach) and not reach.is_notable and reach.holds():
+            run = forward_watchers[recording + (ctx is not None)]()
+            run.reach, run.derived = reach, {{{ids}}}
+            run.tensors = run.given = {tensors}
+            push_mode(run)
+            try:
+                returned = forward({forward_arguments})
+            finally:
+                pop_mode()
+                run.undo and run.leave()
+        else:
+            run = ForwardWatcher(calls[recording + (ctx is not None)], forward_method, ({tensors}), places)
+            {given} = run.given
+            returned = run.call_method(forward, ({given_inputs}), {options})
+    except RuntimeError as error:
+        explain_failure(forward_method, error)
+        raise
+    if before and before != (after := ({versions})):
+        raise Run(form.call, forward_method, ({tensors}), places).first_changed(before, after)
+    {results} = {unpack_results}
+    {read_metas}
+    if {is_unusual} or (run and ({has_done_more})):
+        return Unusual(run, returned)
+    {detach_residuals}
+    if ctx is not None:
+        ctx.facts = {metas}, ({constants}), state and autocast.state_for(state, [{tensors}{results}]), {result_metas}
+        ctx.materialize_grads = False  # A zero cotangent times a NaN partial would be NaN.
+        ctx.to_save = ({saved})
+    return {results}
+
+
+def record(ctx, done, {tensors}):
+    ({results}), ctx.facts = done
+    ctx.materialize_grads = False
+    ctx.to_save = ({saved})
+    return {results}
+
+
+def backward(ctx, grad, {of_residuals}):
+    saved = ctx.saved_tensors
+    if (
+        {is_unserved} or grad is None or grad_enabled()
+        or innermost() is not None or {in_dual_level} or (events.observers and not announced("vjp"))
+    ):
+        return form.fall_back(ctx, saved, (grad, {of_residuals}))
+    {meta_names}({constants}), state, _ = ctx.facts
+    ({saved}) = saved
+    {needs}
+    function = autocast.under(state or (), derivative) if state or autocast_active() else derivative
+    before = {saved_versions}
+    {prove_derivative}
+    try:
+        if is_closed:
+            run, found = None, function({asked})
+        elif {saved_are_own_stand_ins} and not (reach := definition.last_reach or current_reach()).is_notable:
+            run = derivative_watcher()
+            run.reach = reach
+            run.tensors = run.given = grad, {saved}
+            push_mode(run)
+            try:
+                found = function({asked})
+            finally:
+                pop_mode()
+                run.undo and run.leave()
+        else:
+            run = Watcher(form.call, derivative_method, (grad, *saved), saved_places)
+            {given_saved} = run.given
+            found = run.call_method(function, ({given_asked}), NO_OPTIONS)
+    except RuntimeError as error:
+        explain_failure(derivative_method, error)
+        raise
+    if before != (after := ({saved_versions})):
+        raise Run(form.call, derivative_method, (), saved_places[-len(after) :]).first_changed(before, after)
+    if {has_one_for_each}:
+        {each_found} = found
+        {wanted}
+        if {all_fit} and not (run and {is_eventful}):
+            return None, {gradients}
+    return form.finish_backward(ctx, saved, grad, run, found)
+"""
+#: `Method.proof`, without the cost of two calls while its facts are the very same.
+_PROVE = """try:
+        is_closed, facts = {0}.verdict
+        for look_up, key, value in facts:
+            if look_up(key) is not value:
+                raise LookupError
+    except (AttributeError, LookupError, ValueError):
+        is_closed = {0}.proof().is_closed"""
+#: For one input: whether what the derivative returned fits it as it is, and then its gradient.
+_VJP = "type({0}_found) is Tensor and meta({0}_found) == ({0}_shape, {0}_dtype, {0}_device)", "{0}_found"
+# Autograd sums the product over broadcast dimensions, and casts it.
+_PARTIAL = (
+    "({0}_found.shape == {shape} and not {0}_found.is_complex() if type({0}_found) is Tensor"
+    " else type({0}_found) in (int, float) and {0}_found != 0)",
+    "(grad * {0}_found if type({0}_found) is Tensor or {0}_found != 1 else grad)",
+)
+
+
+class _Unusual:
+    """What `forward` returned, where the general path must look at it."""
+
+    def __init__(self, run: Run | None, returned: Any) -> None:
+        self.run, self.returned = run, returned
+
+
+_NAMES = {
+    "Unusual": _Unusual,
+    **{name: getattr(eager, name) for name in ("autocast_active", "function_mode_active")},
+    **{
+        name: getattr(eager, name)
+        for name in ("has_storage", "jit_tracing", "set_grad_enabled", "shares_storage")
+    },
+    "ForwardWatcher": ForwardWatcher,
+    "NO_OPTIONS": {},
+    "REAL": frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}),
+    "Run": Run,
+    "Tensor": Tensor,
+    "Watcher": Watcher,
+    "autocast": autocast,
+    "dispatch_modes": compiler.dispatch_modes,
+    "events": _events,
+    "forward_ad": torch.autograd.forward_ad,
+    "grad_enabled": torch.is_grad_enabled,
+    "inference_enabled": torch.is_inference_mode_enabled,
+    "innermost": functorch.innermost,
+    "is_broadcast": functools.lru_cache(maxsize=256)(is_broadcast),
+    "is_surrounded": lambda: any(isinstance(mode, (Watcher, Ambient)) for mode in active_modes()),
+    "meta": operator.attrgetter("shape", "dtype", "device"),
+    "meta_of": meta_of,
+    "pop_mode": pop_mode,
+    "push_mode": push_mode,
+}
 
 
 def fast_path(
     definition: Definition, attach: Callable[..., Any], general: Callable[..., Any], kinds: Sequence[type]
 ) -> Callable[..., Any] | None:
     """`apply` for arguments of these types, if it serves them."""
-    count = len(definition.inputs)
+    inputs, options = kinds[: len(definition.inputs)], kinds[len(definition.inputs) :]
+    varied = [
+        kind for name, kind in zip(definition.inputs, inputs) if name not in definition.nondifferentiable
+    ]
     is_served = (
-        not (definition.by_autograd or definition.packed_input or definition.packed_option)
-        and any(kind in _TENSORS for kind in kinds)
-        and all(kind in _TENSORS or kind in CONSTANT_TYPES for kind in kinds[:count])
-        and all(kind in CONSTANT_TYPES for kind in kinds[count:])
+        not (
+            definition.by_autograd
+            or definition.is_converted
+            or definition.packed_input
+            or definition.packed_option
+        )
+        and any(kind in _TENSORS for kind in varied)
+        and all(kind in _TENSORS or kind in CONSTANT_TYPES for kind in inputs)
+        and all(kind in CONSTANT_TYPES for kind in options)
     )
     return _Form(definition, attach, kinds).make_apply(general) if is_served else None
 
 
-def _is_surrounded() -> bool:
-    """Whether a watcher or an override must see the call."""
-    return any(isinstance(mode, (Watcher, Ambient)) for mode in active_modes())
+def _each(names: Iterable[str], form: str = "{0}_arg", between: str = ", ", **fields: str) -> str:
+    """The argument or residual `x` is `x_arg` in the source, which cannot clash with that code's own names."""
+    parts = [form.format(name, **fields) for name in names]
+    return "".join(part + between for part in parts) if between == ", " else between.join(parts)
 
 
-def _picker(indices: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
-    first = indices[0] if indices else 0
-    is_run = list(indices) == list(range(first, first + len(indices)))
-    return (
-        operator.itemgetter(slice(first, first + len(indices))) if is_run else operator.itemgetter(*indices)
-    )
+def _are_own_stand_ins(variables: Sequence[str]) -> str:
+    """Whether `stand_ins` would give a method these very tensors."""
+    tests = [f"({name}.is_leaf or not {name}.requires_grad)" for name in variables]
+    tests += [f"{a} is not {b}" for a, b in itertools.combinations(variables, 2)]
+    return " and ".join(tests) or "True"
 
 
 class _Form:
-    """All that follows from the types of a call's arguments."""
+    """All that follows from the types of a call's arguments, and the ways from its source into the general path."""
 
     def __init__(self, definition: Definition, attach: Callable[..., Any], kinds: Sequence[type]) -> None:
         self.definition = definition
-        self.positions = [at for at, kind in enumerate(kinds) if kind in _TENSORS]
-        self.others = [at for at, kind in enumerate(kinds) if kind not in _TENSORS]
-        before = [sum(kind in _TENSORS for kind in kinds[:at]) for at in range(len(kinds))]
-        slots = [
-            Slot("tensor", start, start + 1) if kind in _TENSORS else Slot("constant", start, start)
-            for start, kind in zip(before, kinds)
-        ]
+        self.tensors = [name for name, kind in zip(definition.arguments, kinds) if kind in _TENSORS]
+        self.constants = [name for name in definition.arguments if name not in self.tensors]
+        self.varied = [name for name in self.tensors if name not in definition.nondifferentiable]
+        method = definition.partials or definition.vjp
+        is_served = (
+            method and not method.opaque and all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in method.asks)
+        )
+        self.derivative: Method | None = method if is_served else None
         residuals = tuple(
             (name, Slot("tensor", at, at + 1)) for at, name in enumerate(definition.residuals, 1)
         )
-        self.outcome = Outcome(ONE_TENSOR.out, residuals) if residuals else ONE_TENSOR
         #: The call, apart from its constants and shapes.
-        self.call = Call(definition, attach, slots)
+        self.call = Call(definition, attach, self._slots([None] * len(self.constants)))
         blank: Any = [None]
-        self.call.describe(blank * len(self.positions), blank * (1 + len(residuals)), self.outcome)
-
-    def call_with(self, constants: Sequence[Any], **changes: Any) -> Call:
-        slots = list(self.call.slots)
-        for at, constant in zip(self.others, constants):
-            slots[at] = slots[at]._replace(rest=constant)
-        return self.call.but(slots=slots, **changes)
+        outcome = Outcome(ONE_TENSOR.out, residuals) if residuals else ONE_TENSOR
+        self.call.describe(blank * len(self.tensors), blank * (1 + len(residuals)), outcome)
 
     def make_apply(self, general: Callable[..., Any]) -> Callable[..., Any]:
-        definition, positions, places = self.definition, self.positions, range(len(self.positions))
-        rule, method, function = definition.rule, definition.forward, definition.forward.function
-        count, options, residuals = len(definition.inputs), definition.options, definition.residuals
-        pick_tensors, pick_constants = _picker(positions), _picker(self.others)
-        varied = self.call.differentiable()
-        constant = [at for at in places if at not in varied]
-        is_opaque, is_elementwise, is_single = method.opaque, bool(definition.partials), len(positions) == 1
-        calls = {
-            (enabled, tracked): self.call.but(grad_enabled=enabled, differentiated=tracked)
-            for enabled, tracked in ((True, True), (True, False), (False, False))
+        definition, derivative = self.definition, self.derivative
+        states = ((False, False), (True, False), (True, True))
+        calls = [self.call.but(grad_enabled=enabled, differentiated=tracked) for enabled, tracked in states]
+        places, saved_places = range(len(self.tensors)), [SEED, *self.call.kept]
+        namespace = {
+            **_NAMES,
+            "announced": functools.partial(announced_in_passing, definition.rule),
+            "calls": calls,
+            "current_reach": definition.reach,
+            "definition": definition,
+            "derivative_watcher": Watcher.preset(self.call, derivative, saved_places),
+            "forward_watchers": [ForwardWatcher.preset(call, definition.forward, places) for call in calls],
+            "derivative": derivative and derivative.function,
+            "derivative_method": derivative,
+            "explain_failure": functools.partial(explain_failure, definition),
+            "form": self,
+            "forward": definition.forward.function,
+            "forward_method": definition.forward,
+            "general": general,
+            "needs_of": functools.cache(self._needs),
+            "places": places,
+            "saved_places": saved_places,
         }
-        attach = make_attach(
-            definition.name, rule, forward=self._make_record(), backward=self._make_backward()
+        source = _APPLY.format(**self._forward_source(), **self._backward_source())
+        apply = generated.execute(f"{definition.name}.apply", source, namespace)
+        backward = traced_whole_or_not_at_all(namespace["backward"])  # type: ignore[type-var]
+        namespace["attach"], self.attach = (
+            make_attach(
+                definition.name,
+                definition.rule,
+                forward=traced_whole_or_not_at_all(namespace[name]),
+                backward=backward,
+            )
+            for name in ("run_forward", "record")
         )
+        return traced_whole_or_not_at_all(apply)  # type: ignore[no-any-return]
 
-        @traced_whole_or_not_at_all
-        def apply(*values: Any) -> Any:
-            if (
-                innermost() is not None
-                or dual_level() >= 0
-                or autocast_active()
-                or dispatch_modes()
-                or jit_tracing()
-                or (function_mode_active() and _is_surrounded())
-            ):
-                return general(*values)
-            tensors = pick_tensors(values)
-            proof, recording, tracked = method.proof(), is_grad_enabled(), False
-            is_closed = proof.does <= _CLOSED and not is_opaque
-            for tensor in tensors:
-                if level_of(tensor) != -1 or is_legacy_batched(tensor) or (is_opaque and tensor.is_meta):
-                    return general(*values)
-                if tensor.__dict__ and not self._ignores(tensor):
-                    return general(*values)
-                tracked = tracked or tensor.requires_grad
-            if constant:
-                tensors = [
-                    t.detach() if at in constant and t.requires_grad else t for at, t in enumerate(tensors)
+    def _forward_source(self) -> dict[str, str]:
+        definition, tensors, varied, residuals = (
+            self.definition,
+            self.tensors,
+            self.varied,
+            self.definition.residuals,
+        )
+        results = ["out", *(f"{name}_arg" for name in residuals)]
+        unusual = ["type(out) is not Tensor", eager.IS_VIEW.format("out")]
+        unusual += [_each(tensors, "shares_storage(out, {0}_arg)", " or ")]
+        unusual += [f"type({name}_arg) is not Tensor" for name in residuals]
+        if definition.partials:
+            shapes = _each(varied, "{0}_shape")
+            unusual += [_each(varied, "{0}_dtype not in REAL", " or "), "out.dtype not in REAL"]
+            unusual += [
+                f"not is_broadcast(out.shape, ({shapes}))" if varied[1:] else f"out.shape != {shapes[:-2]}"
+            ]
+        meta = " or {0}_arg.is_meta" * definition.forward.opaque
+        constant = [name for name in tensors if name not in varied]
+        # A tensor that is saved can be asked for its device later, and only the general path will.
+        devices_later = [
+            name for at, name in enumerate(tensors) if definition.partials and at in self.call.kept
+        ]
+        return {
+            "arguments": _each(definition.arguments),
+            "in_dual_level": eager.IN_DUAL_LEVEL,
+            "tensors": _each(tensors),
+            "ids": _each(tensors, "id({0}_arg)"),
+            "are_own_stand_ins": _are_own_stand_ins([f"{n}_arg" for n in tensors])
+            + " and False" * definition.forward.opaque,
+            "constants": _each(self.constants),
+            "has_unusual_tensor": _each(
+                tensors,
+                "not has_storage({0}_arg) or ({0}_arg.__dict__ and form.may_read({0}_arg))" + meta,
+                " or ",
+            ),
+            "prove_forward": "is_closed = False"
+            if definition.forward.opaque
+            else _PROVE.format("forward_method"),
+            "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
+            "detach_constants": _each(
+                constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "
+            ),
+            "any_requires_grad": _each(varied, "{0}_arg.requires_grad", " or "),
+            "forward_arguments": _each(definition.inputs) + _each(definition.options, "{0}={0}_arg"),
+            "given": _each(tensors, "{0}_given"),
+            "given_inputs": "".join(
+                f"{n}_given, " if n in tensors else f"{n}_arg, " for n in definition.inputs
+            ),
+            "options": "{" + _each(definition.options, "{0!r}: {0}_arg") + "}",
+            "results": ", ".join(results),
+            "unpack_results": "form.unpacked(returned)" if residuals else "returned",
+            "read_metas": _each(tensors, "{0}_shape, {0}_dtype = {0}_arg.shape, {0}_arg.dtype", "; "),
+            "metas": ", ".join(
+                f"{n}_shape, {n}_dtype, {'None' if n in devices_later else f'{n}_arg.device'}"
+                for n in tensors
+            ),
+            "is_unusual": " or ".join(unusual),
+            "result_metas": f"[meta_of(out), {_each(residuals, 'meta_of({0}_arg)')}]"
+            if residuals
+            else "None",
+            "detach_residuals": _each(residuals, "{0}_arg = {0}_arg.detach()", "; "),
+            "has_done_more": " or ".join(
+                [
+                    "run.is_eventful or not run.reach.holds() or out.requires_grad",
+                    *(f"id({name}) not in run.derived or {name}.__dict__" for name in results),
+                    _each(tensors, "{0}_arg.__dict__", " or "),
                 ]
-                tracked = any(tensor.requires_grad for tensor in tensors)
-            tracked = tracked and recording
-            try:
-                before = (recording or not is_inference_mode_enabled()) and list(map(plain_version, tensors))
-            except RuntimeError:  # An inference tensor, outside its mode.
-                return general(*values)
-            if _events.observers and not announced_in_passing(rule, "forward"):
-                return general(*values)
+            ),
+            "first": "[0]" * bool(residuals),
+        }
 
-            args, run = values, None
-            set_grad_enabled(False)
-            try:
-                if not is_closed:
-                    run = ForwardWatcher(calls[recording, tracked], method, tensors, places)
-                    args = run.given if not self.others else _placed(values, positions, run.given)
-                kwargs = dict(zip(options, args[count:])) if options else {}
-                if run is None:
-                    returned = function(*args[:count], **kwargs) if options else function(*args)
-                else:
-                    returned = run.call_method(function, args[:count] if options else args, kwargs)
-            except RuntimeError as error:
-                explain_failure(definition, method, error)
-                raise
-            finally:
-                set_grad_enabled(recording)
-            if before and before != (after := list(map(plain_version, tensors))):
-                raise Run(self.call, method, tensors, places).first_changed(before, after)
+    def _backward_source(self) -> dict[str, str]:
+        definition, method, inputs = self.definition, self.derivative, self.definition.inputs
+        saved = [[*self.tensors, "out", *definition.residuals][at] for at in self.call.kept]
+        is_vjp = method is not None and method.name == "vjp"
+        asked = ["grad"] * is_vjp + [parameter.name for parameter in (method.asks if method else ())]
+        fits, gradient = _VJP if is_vjp else _PARTIAL
+        shape = "grad.shape" if self.varied[1:] else f"{self.varied[0]}_shape"
+        is_alone = len(inputs) == 1
 
-            out, kept = returned, ()
-            if residuals:
-                is_whole = type(returned) is Kept and tuple(sorted(returned.residuals)) == residuals
-                out, kept = (
-                    (returned.out, [returned.residuals[n] for n in residuals]) if is_whole else (None, ())
-                )
-            metas = list(map(_meta, tensors))
-            is_usual = type(out) is Tensor and view_base(out) is None and not out.requires_grad
-            if is_usual and is_elementwise:
-                if is_single and varied:
-                    is_usual = out.shape == metas[0][0] and metas[0][1] in _REAL
-                else:
-                    shapes = tuple([metas[at][0] for at in varied if metas[at][1] in _REAL])
-                    is_usual = 0 < len(shapes) == len(varied) and _is_broadcast(out.shape, shapes)
-            for tensor in tensors:
-                is_usual = is_usual and not shares_storage(out, tensor)
-            for residual in kept:
-                is_usual = is_usual and type(residual) is Tensor
-            if not is_usual or (run is not None and not run.is_routine((out, *kept))):
-                call = self.call_with(pick_constants(values), grad_enabled=recording, differentiated=tracked)
-                return self._finish_forward(call, run, list(tensors), returned)
-            if not tracked:
-                return out
-            if kept:
-                results = (out, *[residual.detach() for residual in kept])
-                return attach((results, pick_constants(values), metas), *tensors)[0]
-            return attach((out, pick_constants(values), metas), *tensors)
+        def variables(names: Iterable[str], given: Sequence[str] = ()) -> str:
+            plain = {"grad": "grad", "out": "out"}
+            return "".join(f"{n}_given, " if n in given else f"{plain.get(n, n + '_arg')}, " for n in names)
 
-        return apply
+        return {
+            "saved": variables(saved),
+            "prove_derivative": _PROVE.format("derivative_method"),
+            "meta_names": _each(self.tensors, "{0}_shape, {0}_dtype, {0}_device"),
+            "of_residuals": _each(definition.residuals, "{0}_cotangent"),
+            "is_unserved": _each(definition.residuals, "{0}_cotangent is not None", " or ") or "False"
+            if method
+            else "True",
+            "needs": "needs_arg = needs_of(ctx.needs_input_grad)" * ("needs" in asked),
+            "saved_versions": _each(variables(["grad"] * is_vjp + saved).split(", ")[:-1], eager.VERSION)
+            or "()",
+            "asked": variables(asked),
+            "given_saved": _each(["grad", *saved], "{0}_given"),
+            "given_asked": variables(asked, ["grad", *saved]),
+            "has_one_for_each": "True"
+            if is_alone
+            else f"type(found) is tuple and len(found) == {len(inputs)}",
+            "each_found": _each(inputs, "{0}_found")[: -2 if is_alone else None],
+            "wanted": "" if is_alone else f"_, {_each(self.tensors, '{0}_wanted')} = ctx.needs_input_grad",
+            "all_fit": _each(
+                self.varied, fits if is_alone else f"(not {{0}}_wanted or {fits})", " and ", shape=shape
+            ),
+            "is_eventful": f"not run.is_routine(({_each(self.varied, '{0}_found')}))"
+            if is_vjp
+            else "run.is_eventful",
+            "saved_are_own_stand_ins": _are_own_stand_ins(variables(saved).split(", ")[:-1]),
+            "gradients": "".join(
+                "None, "
+                if name not in self.varied
+                else _each([name], gradient + " if {0}_wanted else None" * (not is_alone))
+                for name in self.tensors
+            ),
+        }
 
-    def _ignores(self, tensor: Tensor) -> bool:
-        """Whether every method is closed, and reads none of the tensor's Python attributes."""
+    def may_read(self, tensor: Tensor) -> bool:
+        """Whether a method may read one of the tensor's Python attributes."""
         call = self.call.but(attributes=frozenset(vars(tensor)))
-        return all(map(call.is_closed, self.definition.methods.values()))
+        return not all(map(call.is_closed, self.definition.methods.values()))
 
-    def _finish_forward(self, call: Call, run: Run | None, tensors: list[Tensor], returned: Any) -> Any:
+    def unpacked(self, returned: Any) -> list[Any]:
+        """The output and the residuals, if `forward` kept just those that are asked for; or else `None` for each."""
+        names = self.definition.residuals
+        if type(returned) is Kept and len(returned.residuals) == len(names):
+            return [returned.out, *map(returned.residuals.get, names)]
+        return [None] * (1 + len(names))
+
+    def finish_forward(
+        self,
+        done: _Unusual,
+        tensors: list[Tensor],
+        constants: Sequence[Any],
+        recording: bool,
+        tracked: bool,
+        state: Any,
+    ) -> Any:
+        run, returned = done.run, done.returned
+        changes = {"grad_enabled": recording, "differentiated": tracked, "autocast": state or ()}
+        call = self.call.but(slots=self._slots(constants), **changes)
         run = run or Run(call, self.definition.forward, tensors, range(len(tensors)))
         run.call = call
-        with torch.no_grad():
-            results, outcome = general_forward.examine(run, returned)
+        eager.set_grad_enabled(False)
+        try:
+            results, outcome = forward.examine(run, returned)
+        finally:
+            eager.set_grad_enabled(recording)
         results = call.conclude(tensors, results, outcome)
-        return outcome.out.build(adopt(call, tensors, results, call.differentiated))
-
-    def _make_record(self) -> Callable[..., Any]:
-        pick_saved, has_residuals = _picker(self.call.kept), bool(self.definition.residuals)
-
-        def record(ctx: Any, done: tuple[Any, ...], *tensors: Tensor) -> Any:
-            results, ctx.constants, ctx.metas = done
-            ctx.materialize_grads = False  # A zero cotangent times a NaN partial would be NaN.
-            ctx.to_save = tuple(pick_saved((*tensors, *results) if has_residuals else (*tensors, results)))
-            if has_residuals:
-                ctx.result_metas = list(map(meta_of, results))
-            return results
-
-        return record
-
-    def _call_at(self, ctx: Any, grad: Tensor) -> Call:
-        result_metas = ctx.result_metas if self.definition.residuals else [meta_of(grad)]
-        metas = [Meta(*meta) for meta in ctx.metas]
-        return self.call_with(
-            ctx.constants, input_metas=metas, result_metas=result_metas, differentiated=True
+        if (
+            not tracked
+            or outcome._replace(precision=autocast.Precision()) != self.call.outcome
+            or outcome.precision.widens
+        ):
+            return outcome.out.build(adopt(call, tensors, results, tracked))
+        out, *residuals = adopt(call, tensors, results, False)
+        metas = [part for meta in call.input_metas for part in meta]
+        facts = *metas, constants, outcome.precision.autocast, call.result_metas
+        return (
+            self.attach(((out, *residuals), facts), *tensors)[0]
+            if residuals
+            else self.attach((out, facts), *tensors)
         )
 
-    def _fall_back(self, ctx: Any, saved: Sequence[Tensor], cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
+    def fall_back(self, ctx: Any, saved: Sequence[Tensor], cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * len(ctx.needs_input_grad)
-        return pulled_back(self._call_at(ctx, cotangents[0]), saved, cotangents, ctx.needs_input_grad[1:])
-
-    def _make_backward(self) -> Callable[..., Any]:
-        definition, call, positions = self.definition, self.call, self.positions
-        method = definition.partials or definition.vjp
-        if method is None or method.opaque or any(p.kind > p.POSITIONAL_OR_KEYWORD for p in method.asks):
-            return traced_whole_or_not_at_all(
-                lambda ctx, *seeds: self._fall_back(ctx, ctx.saved_tensors, seeds)
-            )
-        rule, function, is_vjp, count = (
-            definition.rule,
-            method.function,
-            method.name == "vjp",
-            len(definition.inputs),
+        return pulled_back(
+            self._call_at(ctx, saved, cotangents[0]), saved, cotangents, ctx.needs_input_grad[1:]
         )
-        # The derivative's arguments are picked from the cotangent, the saved tensors, the constants and `needs`.
-        names = [*(definition.arguments[at] for at in positions), "out", *definition.residuals]
-        pool = [
-            "grad",
-            *(names[at] for at in call.kept),
-            *(definition.arguments[at] for at in self.others),
-            "needs",
-        ]
-        pick_args = _picker([0] * is_vjp + [pool.index(parameter.name) for parameter in method.asks])
-        places, asks_needs = [SEED, *call.kept], "needs" in definition.asked
 
-        @functools.cache
-        def needs_of(wanted: tuple[bool, ...]) -> Needs:
-            by_name = dict(zip(names, wanted[1:]))
-            return Needs(definition.name, {name: by_name.get(name, False) for name in definition.inputs})
+    def finish_backward(
+        self, ctx: Any, saved: Sequence[Tensor], grad: Tensor, run: Run | None, found: Any
+    ) -> Any:
+        call, method = self._call_at(ctx, saved, grad), self.derivative
+        assert method
+        run = run or Run(call, method, (), ())
+        run.call = call
+        values = Written(call, method, saved, ctx.needs_input_grad[1:]).read(run, found)
+        return None, *(values if method.name == "vjp" else vjp_from_partials(call, values, grad))
 
-        @traced_whole_or_not_at_all
-        def backward(ctx: Any, grad: Any, *others: Any) -> tuple[Any, ...]:
-            saved = ctx.saved_tensors
-            if (
-                grad is None
-                or (others and any(other is not None for other in others))
-                or is_grad_enabled()
-                or innermost() is not None
-                or dual_level() >= 0
-                or autocast_active()
-                or dispatch_modes()
-                or (function_mode_active() and _is_surrounded())
-                or (_events.observers and not announced_in_passing(rule, "vjp"))
-            ):
-                return self._fall_back(ctx, saved, (grad, *others))
-            given = tensors = (grad, *saved)
-            run, wanted = None, ctx.needs_input_grad
-            before = list(map(plain_version, tensors))
-            if method.proof().does > _CLOSED:
-                run = Watcher(call, method, tensors, places)
-                given = run.given
-            args = pick_args((*given, *ctx.constants, asks_needs and needs_of(wanted)))
-            try:
-                returned = function(*args) if run is None else run.call_method(function, args, {})
-            except RuntimeError as error:
-                explain_failure(definition, method, error)
-                raise
-            if before != (after := list(map(plain_version, tensors))):
-                raise Run(call, method, tensors, places).first_changed(before, after)
+    def _call_at(self, ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Call:
+        *facts, constants, state, result_metas = ctx.facts
+        devices = [device or saved[self.call.kept.index(at)].device for at, device in enumerate(facts[2::3])]
+        return self.call.but(
+            slots=self._slots(constants),
+            input_metas=list(map(Meta, facts[0::3], facts[1::3], devices)),
+            result_metas=result_metas or [meta_of(grad)],
+            outcome=self.call.outcome._replace(precision=autocast.Precision(state or ())),
+            autocast=state or (),
+            differentiated=True,
+        )
 
-            values = (returned,) if count == 1 else returned
-            if type(values) is tuple and len(values) == count:
-                gradients: list[Any] = [None]
-                for at, meta, is_wanted in zip(positions, ctx.metas, wanted[1:]):
-                    value = values[at]
-                    if not is_wanted:
-                        value = None
-                    elif type(value) is Tensor and is_vjp:
-                        if _meta(value) != meta:
-                            break
-                    elif type(value) is Tensor and value.shape == grad.shape and value.dtype in _REAL:
-                        value = grad * value  # Autograd sums it over broadcast dimensions, and casts it.
-                    elif type(value) in (int, float) and value and not is_vjp:
-                        value = grad if value == 1 else grad * value
-                    else:
-                        break
-                    gradients.append(value)
-                else:
-                    if run is None or run.is_routine(gradients if is_vjp else ()):
-                        return tuple(gradients)
-            own = self._call_at(ctx, grad)
-            run = run or Run(own, method, tensors, places)
-            run.call = own
-            found = Written(own, method, saved, wanted[1:]).read(run, returned)
-            return None, *(found if is_vjp else vjp_from_partials(own, found, grad))
+    def _slots(self, constants: Sequence[Any]) -> list[Slot]:
+        values, slots, count = iter(constants), [], 0
+        for name in self.definition.arguments:
+            is_tensor = name in self.tensors
+            slots.append(
+                Slot("tensor", count, count + 1)
+                if is_tensor
+                else Slot("constant", count, count, next(values))
+            )
+            count += is_tensor
+        return slots
 
-        return backward
-
-
-def _placed(values: Sequence[Any], positions: Sequence[int], tensors: Sequence[Tensor]) -> list[Any]:
-    placed = list(values)
-    for at, tensor in zip(positions, tensors):
-        placed[at] = tensor
-    return placed
+    def _needs(self, wanted: tuple[bool, ...]) -> Needs:
+        by_name = dict(zip(self.tensors, wanted[1:]))
+        return Needs(
+            self.definition.name, {name: by_name.get(name, False) for name in self.definition.inputs}
+        )

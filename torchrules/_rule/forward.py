@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._rule.autocast import Precision, state_for
 from torchrules._rule.markers import Kept
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.mistakes import check_residuals
@@ -25,8 +26,8 @@ def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outco
 
 def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[Run, Any]:
     """Run a method that takes `forward`'s arguments after `leading`."""
-    # Only a watcher can tell what autocast did to the ops.
-    kind = Run if call.is_closed(method) and not call.autocast else ForwardWatcher
+    is_closed = call.is_closed(method) and (not call.autocast or call.has_known_precision(inputs))
+    kind = Run if is_closed else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
     args, kwargs = call.definition.spread([run.argument(slot, run.given) for slot in call.slots])
     return run, run.run(call.autocast, [*leading, *args], kwargs)
@@ -37,6 +38,8 @@ def examine(run: Run, returned: Any) -> tuple[list[Tensor], Outcome]:
     call = run.call
     results, outcome = split(call, returned, run.method)
     if not isinstance(run, ForwardWatcher):
+        if call.autocast:
+            outcome = outcome._replace(precision=Precision(state_for(call.autocast, [*run.given, *results])))
         if outcome is ONE_TENSOR:
             return results, outcome
         left_torch, plain = run.method.proof().does is Does.NUMBERS, None

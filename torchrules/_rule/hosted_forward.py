@@ -41,7 +41,10 @@ def _job(
     is_open = not (call.is_pure(definition.forward) or call.is_pure(*definition.derivatives))
     side_state = None
     if batches and task.loops and call.differentiated and is_open:
-        functions = [*(m.function for m in definition.derivatives), getattr(definition.rule, "original", None)]
+        functions = [
+            *(m.function for m in definition.derivatives),
+            getattr(definition.rule, "original", None),
+        ]
         data = [
             *(original() for original in call.originals.values()),
             *(look[1] for look in call.looks.values()),
@@ -158,7 +161,9 @@ def _as_told(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outc
                 f"says nothing of the residual `{name}`.",
                 f"Return torchrules.keep(out, {name}=...) from it, as forward does, with empty tensors.",
             )
-    return results, outcome._replace(precision=autocast.Usage(call.autocast).precision([*inputs, *results]))
+    return results, outcome._replace(
+        precision=autocast.Precision(autocast.state_for(call.autocast, [*inputs, *results]))
+    )
 
 
 def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
@@ -167,7 +172,7 @@ def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
         raise _untraceable(call, "it takes a tensor subclass and is not pure")
     arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
     try:
-        with _undone([call.definition.reach(everywhere=True), arguments]) as written:
+        with _undone([call.definition.whole_reach(), arguments]) as written:
             found = forward.compute(call.but(leaves=(), originals={}), blanks)
     except RuleError:
         raise

@@ -4,12 +4,11 @@ Dynamo does not read the methods, so it has no guard on what they use. One that 
 facts of its proof. Any other runs in the graph as an op of ours, so nothing that it reads can go stale.
 """
 
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.proof import Does, Proof, is_record
+from torchrules._rule.reading.proof import Does, Proof, is_container
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._structures.layout import Branch, Constant, Node
@@ -17,7 +16,6 @@ from torchrules._torch import compiler, dynamo
 
 #: After this many recompilations a rule's settings count as a schedule, and it runs as Python instead.
 _MOST_SETTINGS = 4
-_CONTAINERS = (None, tuple, list, dict, types.SimpleNamespace)
 
 
 def choose(call: Record) -> tuple[bool, bool]:
@@ -77,9 +75,7 @@ def _proofs_in(node: Node) -> Iterator[Proof]:
     elif isinstance(node, Branch):
         if node.kind == "function":
             yield Proof(node.context)
-        elif node.kind not in ("partial", "tuple", "list", "dict", "object") or not (
-            node.cls in _CONTAINERS or is_record(node.cls)
-        ):
+        elif node.kind != "partial" and not is_container(node):
             yield _OPEN
             return
         for child in node.children:

@@ -1,13 +1,12 @@
 """What is known of one application of a rule, apart from its tensors."""
 
-import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from torchrules._rule.autocast import Precision, State
+from torchrules._rule.autocast import HALVES, Precision, State
 from torchrules._rule.primitives.primitive import Primitive
 from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.proof import Does
@@ -73,6 +72,8 @@ class Record(Primitive):
     is_transformed = False
     #: Whether every argument is an immutable constant, or a tensor of no subclass.
     has_plain_arguments = True
+    #: Whether that holds of what is inside the arguments, which may be containers and records.
+    has_plain_data = True
     #: The names of the Python attributes of the tensors.
     attributes: frozenset[str] = frozenset()
     #: Whether a compiled graph runs `forward`, and the derivative, as Python.
@@ -109,17 +110,22 @@ class Record(Primitive):
 
     def is_closed(self, method: Method, most: Does = Does.NUMBERS) -> bool:
         """Whether it is proved that a watcher would see nothing in this call of `method`."""
-        if method.opaque or not self.has_plain_arguments:
-            return False
-        proof = method.proof()
-        return proof.does <= most and self.attributes.isdisjoint(proof.attributes)
+        return not method.opaque and self._is_proved(method, most)
+
+    def has_known_precision(self, inputs: Sequence[Tensor]) -> bool:
+        """Whether, for a closed `forward` under autocast, the dtypes of its inputs and results tell enough."""
+        return bool(self.definition.partials) or any(tensor.dtype in HALVES for tensor in inputs)
 
     def is_pure(self, *methods: Method) -> bool:
         """Whether these methods can neither read nor leave state that changes."""
-        proofs = [method.proof() for method in methods] if self.has_plain_arguments else None
-        return proofs is not None and all(
-            proof.does <= Does.PURE and self.attributes.isdisjoint(proof.attributes) for proof in proofs
-        )
+        return all(self._is_proved(method, Does.PURE) for method in methods)
+
+    def _is_proved(self, method: Method, most: Does) -> bool:
+        if not self.has_plain_data:
+            return False
+        proof = method.proof()
+        is_harmless = self.has_plain_arguments or not proof.may_mutate
+        return is_harmless and proof.does <= most and self.attributes.isdisjoint(proof.attributes)
 
     @property
     def input_slots(self) -> Sequence[Slot]:
@@ -152,6 +158,6 @@ class Record(Primitive):
 
     def but(self: R, **changes: Any) -> R:
         """A copy with these fields changed."""
-        twin = copy.copy(self)
-        vars(twin).update(changes)
+        twin = object.__new__(type(self))
+        twin.__dict__ = {**self.__dict__, **changes}
         return twin

@@ -2,9 +2,6 @@
 
 import functools
 import inspect
-import itertools
-import linecache
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrules import _events
-from torchrules._rule import inlining
+from torchrules._rule import generated, inlining
 from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.call import Call, take_arguments
 from torchrules._rule.compiled.exported import apply_as_op
@@ -21,7 +18,7 @@ from torchrules._rule.fast import fast_path
 from torchrules._rule.primitives.ambient import under_ambient, with_ambient
 from torchrules._rule.primitives.announce import here
 from torchrules._rule.primitives.nodes import make_attach, make_facade
-from torchrules._rule.reading.blame import GENERATED, without_library_frames
+from torchrules._rule.reading.blame import without_library_frames
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.proof import Does
@@ -37,7 +34,6 @@ def apply{signature}:
         return _apply_traced(_rule, ({arguments},))
     return _routes[{types},]({arguments})
 """
-_serials = itertools.count()
 
 
 class _Routes(dict[tuple[type, ...], Callable[..., Any]]):
@@ -80,12 +76,7 @@ class Runner:
         )
         types = ", ".join(f"_type({name})" for name in definition.arguments)
         source = _APPLY.format(signature=bare, arguments=", ".join(definition.arguments), types=types)
-        filename = f"{GENERATED}{definition.name}.apply #{next(_serials)}>"
-        exec(compile(source, filename, "exec"), self.namespace)
-        apply = self.namespace.pop("apply")
-        # Tracebacks and `inspect` show the source for as long as the function lives.
-        linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-        weakref.finalize(apply, linecache.cache.pop, filename, None)
+        apply = generated.execute(f"{definition.name}.apply", source, self.namespace)
         defaults = [p for p in parameters if p.default is not p.empty]
         apply.__defaults__ = tuple(p.default for p in defaults if p.kind is not p.KEYWORD_ONLY) or None
         apply.__kwdefaults__ = {p.name: p.default for p in defaults if p.kind is p.KEYWORD_ONLY} or None

@@ -1,6 +1,5 @@
 """Run a derivative that the user wrote: hand it what it asks for, and project what it returns."""
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 

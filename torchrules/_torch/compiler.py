@@ -15,7 +15,11 @@ _FAKE = _C._TorchDispatchModeKey.FAKE
 _PROXY = _C._TorchDispatchModeKey.PROXY
 _AUTOCAST = functools.reduce(
     operator.or_,
-    [_C.DispatchKeySet(key) for name, key in _C.DispatchKey.__members__.items() if name.startswith("Autocast")],
+    [
+        _C.DispatchKeySet(key)
+        for name, key in _C.DispatchKey.__members__.items()
+        if name.startswith("Autocast")
+    ],
 )
 
 #: Where an op is seen before any torch.func transform has taken it apart.

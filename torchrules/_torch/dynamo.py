@@ -84,7 +84,11 @@ def pending_writes() -> dict[int, Container[str] | None]:
             written[id(vars(obj) if isinstance(obj, types.ModuleType) else obj)] = names
     for node in graph.root_tracer.graph.find_nodes(op="placeholder"):
         real, fake = getattr(node.meta.get("grapharg"), "example", None), node.meta.get("example_value")
-        if isinstance(real, torch.Tensor) and isinstance(fake, torch.Tensor) and version(fake) != version(real):
+        if (
+            isinstance(real, torch.Tensor)
+            and isinstance(fake, torch.Tensor)
+            and version(fake) != version(real)
+        ):
             written[id(real)] = None
     return written
 

@@ -1,7 +1,6 @@
 """What a rule needs of eager autograd and cannot get from its public interface."""
 
 import contextlib
-import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -37,11 +36,11 @@ jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled
 
-#: For a tensor outside any transform. It raises for an inference tensor.
-plain_version = operator.attrgetter("_version")
+#: False for any transform's wrapper, live or dead, and for a sparse tensor.
+has_storage = _C._has_storage
+#: For generated code, where a call would cost too much.
+VERSION, IS_VIEW, IN_DUAL_LEVEL = "{}._version", "{}._base is not None", "forward_ad._current_level >= 0"
 view_base: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
-#: -1 outside `forward_ad.dual_level`.
-dual_level = functools.partial(getattr, forward_ad, "_current_level")
 #: Unlike the public class of this name, it costs no Python.
 set_grad_enabled = _C._set_grad_enabled
 
@@ -70,8 +69,9 @@ def version(tensor: Tensor) -> int:
     return versions([tensor])[0]
 
 
-def has_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:
+    """The tables of hooks that autograd calls with a leaf's gradient. It reads them each time."""
+    return [table for table in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if table]
 
 
 def in_dual_level() -> bool:

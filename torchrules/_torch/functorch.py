@@ -171,7 +171,9 @@ class AtLevelOf:
             if not self._is_vmap[-1]:
                 _C._jvp_increment_nesting()
             else:
-                enter_vmap(1 if wrapper is None else unwrap(wrapper).shape[_C.maybe_get_bdim(wrapper)], "error")
+                enter_vmap(
+                    1 if wrapper is None else unwrap(wrapper).shape[_C.maybe_get_bdim(wrapper)], "error"
+                )
 
     def __exit__(self, *error: object) -> None:
         for is_vmap in reversed(self._is_vmap):

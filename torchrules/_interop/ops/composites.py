@@ -69,14 +69,18 @@ class Expansion(NamedTuple):
             return values[value.number] if type(value) is _Value else given[0].device if is_meta else value
 
         for op, own_args, own_kwargs, numbers in self.steps:
-            values.update(zip(numbers, tensors_in([op(*_mapped(own_args, real), **_mapped(own_kwargs, real))])))
+            values.update(
+                zip(numbers, tensors_in([op(*_mapped(own_args, real), **_mapped(own_kwargs, real))]))
+            )
         return _mapped(self.result, real)
 
 
 @functools.lru_cache(maxsize=4096)
 def is_composite(func: Any) -> bool:
     """Whether some call of it may compute by other ops. A view computes nothing."""
-    packet = op_schemas.packet_of(func) if op_schemas.is_operator(func) else op_schemas.aten_packet(name_of(func))
+    packet = (
+        op_schemas.packet_of(func) if op_schemas.is_operator(func) else op_schemas.aten_packet(name_of(func))
+    )
     overloads = op_schemas.overloads(packet) if packet is not None else []
     return not any(op.is_view for op in overloads) and any(map(dispatcher.is_composite, overloads))
 
@@ -90,7 +94,9 @@ def expand(ops: tuple[Any, ...], func: Any, args: Sequence[Any], kwargs: dict[st
         return _expand_blanks(ops, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_List))
     except Exception:  # It may read a tensor of sizes, as a recurrent layer does of a packed sequence.
         try:
-            kept = _mapped((args, tuple(kwargs.items())), lambda v: v if _holds_sizes(v) else _blank(v), lists=_List)
+            kept = _mapped(
+                (args, tuple(kwargs.items())), lambda v: v if _holds_sizes(v) else _blank(v), lists=_List
+            )
             return _expand_blanks.__wrapped__(ops, func, *kept)
         except Exception as error:
             raise NotImplementedError from error
@@ -132,7 +138,11 @@ def _expand_blanks(ops: tuple[Any, ...], func: Any, args: Any, kwargs: Any) -> E
         return value
 
     def named(value: Any) -> Any:
-        return _Value(numbers[id(value)]) if isinstance(value, Tensor) and (value.is_meta or id(value) in numbers) else value
+        return (
+            _Value(numbers[id(value)])
+            if isinstance(value, Tensor) and (value.is_meta or id(value) in numbers)
+            else value
+        )
 
     def is_wanted(op: Any) -> bool:
         return any(op in spellings_of(each) for each in ops)

@@ -28,15 +28,16 @@ class Quietly:
         here.quiet = self._before
 
 
-def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds]) -> Seeds:
+def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds], outputs: Callable[[], int]) -> Seeds:
+    """`work`, counted as a run. In a graph the count is tied to its results; of `forward`'s, to the `outputs`."""
     if tracing():
         results = work()
+        count = outputs() if mode in ("forward", "vmap") else len(results)
         witness = next((result for result in results if result is not None), None)
         if witness is None or not _events.counting_compiled:
             return results
-        return when_known(
-            f"count of {rule.__name__}", functools.partial(_count, rule, mode), witness, results
-        )
+        action = functools.partial(_count, rule, mode)
+        return [*when_known(f"count of {rule.__name__}", action, witness, results[:count]), *results[count:]]
     for observer in _events.observers:
         observer.ran(rule, mode)
     return work()

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import operator
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -22,6 +23,8 @@ class Code(NamedTuple):
     attributes: frozenset[str]
     #: Whether it uses a name in any other way: to import, or to assign to an attribute or an outer variable.
     has_effects: bool
+    #: Whether it assigns to an item or uses an operator such as `+=`, and so may change a list or a dict.
+    may_mutate: bool
     #: Every name in it, and every string.
     names: frozenset[str]
 
@@ -32,6 +35,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     chains, attributes, has_effects = [], set(), False
     names = {*code.co_names, *_strings_in(code.co_consts)}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    may_mutate = any(_mutates(step) for step in steps)
     at = 0
     while at < len(steps):
         step, at = steps[at], at + 1
@@ -54,8 +58,18 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             chains += inner.chains
             attributes |= inner.attributes
             has_effects |= inner.has_effects
+            may_mutate |= inner.may_mutate
             names |= inner.names
-    return Code(tuple(dict.fromkeys(chains)), frozenset(attributes), has_effects, frozenset(names))
+    return Code(
+        tuple(dict.fromkeys(chains)), frozenset(attributes), has_effects, may_mutate, frozenset(names)
+    )
+
+
+def _mutates(step: dis.Instruction) -> bool:
+    is_augmented = step.opname.startswith("INPLACE_") or (
+        step.opname == "BINARY_OP" and step.argrepr.endswith("=")
+    )
+    return is_augmented or step.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
 
 
 def _follow(steps: list[dis.Instruction], at: int) -> tuple[tuple[Step, ...], int]:
@@ -97,6 +111,9 @@ class Facts:
         value = look_up(key)
         self.facts.append((look_up, key, value))
         return value
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        return self.note(operator.attrgetter(name), owner)
 
     def holds(self) -> bool:
         """Whether every lookup still gives its value."""

@@ -45,6 +45,8 @@ class Method:
         """What it may do as things stand now. It is first read when it is first needed, once helpers exist."""
         if self._proof is None or not self._proof.holds():
             self._proof = Proof(self.function)
+            #: For the fast path, whether it is closed, and the facts that this rests on.
+            self.verdict = self._proof.is_closed, self._proof.facts
         return self._proof
 
 
@@ -82,7 +84,9 @@ class Definition:
         self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
         #: Whether `from_function` made it.
         self.is_converted = "_is_converted" in vars(rule)
-        self._reaches: dict[bool, Reach] = {}
+        #: What `reach` last gave, and the same for `everywhere`.
+        self.last_reach: Reach | None = None
+        self._whole_reach: Reach | None = None
         #: The settings that its methods have been compiled with.
         self.compiled_with: set[str] = set()
 
@@ -92,13 +96,17 @@ class Definition:
         owners = [*self.rule.__mro__, getattr(self.rule, "original", None)]
         return frozenset(str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners)
 
-    def reach(self, everywhere: bool = False) -> Reach:
-        """What its methods can get hold of, as it is now. `everywhere` also reads other installed packages."""
-        reach = self._reaches.get(everywhere)
-        if reach is None or not reach.holds():
-            functions = [method.function for method in self.methods.values()]
-            reach = self._reaches[everywhere] = Reach(functions, None if everywhere else self.homes)
-        return reach
+    def reach(self) -> Reach:
+        """What its methods can get hold of, as it is now."""
+        if self.last_reach is None or not self.last_reach.holds():
+            self.last_reach = Reach([method.function for method in self.methods.values()], self.homes)
+        return self.last_reach
+
+    def whole_reach(self) -> Reach:
+        """`reach`, through the code of other installed packages too."""
+        if self._whole_reach is None or not self._whole_reach.holds():
+            self._whole_reach = Reach([method.function for method in self.methods.values()], None)
+        return self._whole_reach
 
     def is_current(self) -> bool:
         """Whether no method or declaration has been assigned to the rule since this was read."""

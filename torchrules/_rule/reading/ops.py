@@ -114,6 +114,12 @@ def op_of(func: Any) -> Op:
     return Op(name, kind_of(name))
 
 
+@functools.lru_cache(maxsize=4096)
+def is_routine(func: Any) -> bool:
+    """Whether the op only computes tensors or reads their metadata."""
+    return op_of(func).kind in (Kind.PLAIN, Kind.METADATA)
+
+
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:
     found = []
     for value in values:

@@ -21,6 +21,7 @@ from torchrules._rule.reading.code import Facts, Step, read_code
 from torchrules._rule.reading.ops import SMOOTH, Kind, kind_of, op_of
 from torchrules._rule.reading.slots import SYMBOLS
 from torchrules._structures import transforms
+from torchrules._structures.layout import Branch, Constant, Node
 from torchrules._torch import op_schemas
 from torchrules._words import word_set
 
@@ -67,6 +68,7 @@ _IMMUTABLE = (
     *(type(None), type(...), numbers.Number, str, bytes, range, enum.Enum),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, *SYMBOLS),
 )
+_MUTATORS = {*dir(list), *dir(dict)} - {*dir(tuple), *dir(types.MappingProxyType)}
 _PLAIN_LOOKUPS = (object.__getattribute__, types.SimpleNamespace.__getattribute__, type.__getattribute__)
 
 
@@ -83,8 +85,12 @@ class Proof(Facts):
         self.settings: list[Any] = []
         #: Whether it may call `keep`.
         self.keeps = False
+        #: Whether it may change a list or a dict that it is given.
+        self.may_mutate = False
         self._seen: list[Any] = []
         self.does = max([self._value(function), *map(_level_of_attribute, self.attributes)])
+        self.may_mutate |= not self.attributes.isdisjoint(_MUTATORS)
+        self.is_closed = self.does <= Does.NUMBERS
         if self.does is Does.ANYTHING:
             self.facts.clear()  # That verdict is safe whatever changes.
 
@@ -124,15 +130,15 @@ class Proof(Facts):
         if identity in self._seen:
             return Does.SMOOTH
         self._seen.append(identity)
-        attribute = functools.partial(getattr, function)
-        code = self.note(attribute, "__code__")
+        code = self.attribute(function, "__code__")
         cells = dict(zip(code.co_freevars, function.__closure__ or ()))
         bound = dict(zip(code.co_varnames[: code.co_argcount], owner))
         read = read_code(code, frozenset({*cells, *bound}))
         if read.has_effects or len(bound) < len(owner):
             return Does.ANYTHING
         self.attributes |= read.attributes
-        defaults = [self.note(attribute, "__defaults__")] if function.__defaults__ else []
+        self.may_mutate |= read.may_mutate
+        defaults = [self.attribute(function, "__defaults__")] if function.__defaults__ else []
         defaults += [self.note(function.__kwdefaults__.get, name) for name in function.__kwdefaults__ or ()]
         levels = [Does.SMOOTH, *map(self._value, defaults)]
         for is_global, name, path in read.chains:
@@ -143,7 +149,7 @@ class Proof(Facts):
                 elif name in bound:
                     value = bound[name]
                 else:
-                    value = self.note(functools.partial(getattr, cells[name]), "cell_contents")
+                    value = self.attribute(cells[name], "cell_contents")
                 levels.append(self._chain(value, path))
             except (AttributeError, LookupError, ValueError):  # It is not defined yet, or is computed.
                 return Does.ANYTHING
@@ -160,7 +166,7 @@ class Proof(Facts):
             if step == "item" and type(value) in (dict, list, tuple):
                 value = self.note(value.__getitem__, key)
             elif step == "attribute" and _is_stored(value, key):
-                value = self.note(functools.partial(getattr, value), key)
+                value = self.attribute(value, key)
             else:
                 return Does.ANYTHING
         is_a_librarys = isinstance(owner, types.ModuleType) and owner.__name__ in ("torch", "math", "numpy")
@@ -169,6 +175,21 @@ class Proof(Facts):
         return self._value(value)
 
 
+def is_plain_data(node: Node) -> bool:
+    """Whether a structure is made only of tensors, immutable constants, built-in containers and records."""
+    if isinstance(node, Branch):
+        return is_container(node) and all(map(is_plain_data, node.children))
+    return not isinstance(node, Constant) or _is_immutable(node.value)
+
+
+def is_container(node: Branch) -> bool:
+    """Whether using this part of a structure runs no user's code."""
+    return node.cls in (tuple, list, dict, types.SimpleNamespace) or (
+        node.cls is not None and is_record(node.cls)
+    )
+
+
+@functools.lru_cache(maxsize=256)
 def is_record(cls: type) -> bool:
     """Whether it is a named tuple or a dataclass with nothing but fields, so that using one runs no user's code."""
     is_dataclass = dataclasses.is_dataclass(cls)

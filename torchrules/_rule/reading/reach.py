@@ -36,7 +36,7 @@ from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module
 from torchrules._words import word_set
 
 #: Their code keeps no state of the user's.
-LIBRARIES = sys.stdlib_module_names | {"torch", "torchrules", "numpy", "scipy"}
+_LIBRARIES = sys.stdlib_module_names | {"torch", "torchrules", "numpy", "scipy"}
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 #: What Python and torch call on an object without the caller's code naming it.
@@ -74,6 +74,9 @@ class Reach(Facts):
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
         self._by_name: list[tuple[Entries, bool]] = []
+        self._functions: list[Place] = []
+        #: Whether any of the code could give a function, a class or a module a new attribute.
+        self._assigns = False
         self._globals: dict[int, Entries] = {}
         while self._pending:  # A helper may name an attribute of an object that was met before it.
             while self._pending:
@@ -82,8 +85,16 @@ class Reach(Facts):
                 if is_users and not self._names.isdisjoint(_COMPUTES_NAMES):
                     place.keys = None
                 self._follow(place.read().values(), False)
-        for place, _ in self._by_name:
-            self._hold(place)
+        for place, is_users in self._by_name:
+            if (
+                is_users
+                or not isinstance(place.owner, types.ModuleType)
+                or not _is_library(place.owner.__name__)
+            ):
+                self._hold(place)
+        for attributes in self._functions:
+            if self._assigns or attributes.holder:
+                self._hold(attributes)
         self._seen.clear()
         #: Whether a run of this code takes more than its ops to watch.
         self.is_notable = bool(self.generators) or self.is_distributed or self.is_blind
@@ -163,7 +174,9 @@ class Reach(Facts):
         self.is_distributed |= home.startswith("torch.distributed")
         self.is_blind |= home.startswith("torch._dynamo")
         if self._is_read(home):
-            names = read_code(self.note(functools.partial(getattr, function), "__code__")).names
+            code = read_code(self.attribute(function, "__code__"))
+            names = code.names
+            self._assigns |= code.has_effects or not names.isdisjoint(_COMPUTES_NAMES)
             self._names |= names
             if id(namespace) not in self._globals:
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())
@@ -174,12 +187,15 @@ class Reach(Facts):
             if imported := [
                 sys.modules[name] for name in names if name in sys.modules and name not in namespace
             ]:
-                self._follow(imported if read_code(function.__code__).has_effects else (), False)
+                self._follow(imported if code.has_effects else (), False)
         elif not function.__closure__ or home.startswith("torch._dynamo"):
             self._follow([getattr(function, "__wrapped__", None)], whole)
             return
-        for place in places_of(function):
+        *cells, attributes = places_of(function)
+        for place in cells:
             self._take(place, whole)
+        self._follow(vars(function).values(), whole)
+        self._functions.append(attributes)
 
     def _visit_object(self, obj: Any, whole: bool) -> None:
         cls = type(obj)
@@ -215,7 +231,9 @@ class Reach(Facts):
         # A script's globals come and go, so there the absent names are watched in place of the count.
         assert isinstance(place, Entries)
         if place.owner is holder and place.keys is not None:
-            self.facts += [(holder.get, key, held.get(key)) for key in place.keys]  # type: ignore[attr-defined]
+            self.facts += [
+                (holder.get, key, held.get(key)) for key in (place.keys if self._assigns else held)
+            ]  # type: ignore[attr-defined]
         else:
             is_exact = type(holder) in (dict, collections.OrderedDict) or not isinstance(holder, dict)
             look_up = holder.get if is_exact else functools.partial(dict.get, holder)
@@ -223,13 +241,17 @@ class Reach(Facts):
         return held
 
     def _is_read(self, module: Any) -> bool:
-        package = str(module).partition(".")[0]
-        if package in LIBRARIES:
+        if _is_library(module):
             return False
+        package = str(module).partition(".")[0]
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         return self._homes is None or package in self._homes or not file.startswith(_INSTALLED)
 
 
+def _is_library(module: Any) -> bool:
+    return str(module).partition(".")[0] in _LIBRARIES
+
+
 def is_extension(function: Any) -> bool:
     """Whether a built-in function is somebody's compiled code, which can use a tensor's memory unseen."""
-    return function.__module__ is not None and function.__module__.partition(".")[0] not in LIBRARIES
+    return function.__module__ is not None and not _is_library(function.__module__)

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, is_routine, op_of, tensors_in
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
@@ -38,6 +38,7 @@ class ForwardWatcher(Watcher):
     _usage: autocast.Usage | None = None
     #: Whether it has opened a transform, whose wrappers and views no op shows being made.
     _has_transformed = False
+    _depth = 0
 
     def __init__(
         self,
@@ -50,28 +51,24 @@ class ForwardWatcher(Watcher):
         Watcher.__init__(self, call, method, tensors, places, wanted)
         #: The ids of the inputs and of what is computed from them. A captured tensor is older, so it has none.
         self.derived = set(map(id, self.given))
-        self._depth = functorch.depth()
-        if call.autocast:
-            self._usage = autocast.Usage(call.autocast)
-            self.is_careful = True
-        if call.forbidden:
-            self.is_careful = True
+        if call.autocast or call.forbidden or call.is_transformed:
+            self._depth = functorch.depth()
+            self._usage = autocast.Usage(call.autocast) if call.autocast else None
+            self.is_careful |= bool(call.autocast or call.forbidden)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or self.inside_op:
             return func(*args, **(kwargs or {}))
-        op, derived = op_of(func), self.derived
-        if op.kind is Kind.METADATA:
-            return func(*args, **kwargs) if kwargs else func(*args)
+        derived = self.derived
         if (
-            op.kind is Kind.PLAIN
+            is_routine(func)
             and args
             and id(args[0]) in derived
             and not (self.is_careful or autocast_active())
         ):
             # The common case: arithmetic on what is its own.
             for arg in (*args, *kwargs.values()) if kwargs else args:
-                if type(arg) not in CONSTANT_TYPES and not (type(arg) in _TENSORS and id(arg) in derived):
+                if not (id(arg) in derived if type(arg) in _TENSORS else type(arg) in CONSTANT_TYPES):
                     break
             else:
                 result = func(*args, **kwargs) if kwargs else func(*args)
@@ -80,13 +77,17 @@ class ForwardWatcher(Watcher):
                 else:
                     derived.update(map(id, tensors_in((result,))))
                 return result
-        return self.as_one_op(op, func, args, kwargs or {})
+        op = op_of(func)
+        return (
+            func(*args, **(kwargs or {}))
+            if op.kind is Kind.METADATA
+            else self.as_one_op(op, func, args, kwargs or {})
+        )
 
-    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def note_start(self) -> None:
         if self.method.opaque:
             self._note_values()
             self.left_torch = True
-        return Watcher.call_method(self, function, args, kwargs)
 
     def see(
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
@@ -174,10 +175,7 @@ class ForwardWatcher(Watcher):
 
     def _note_values(self) -> None:
         if self._may_leave_doors() and not self._values:
-            self._values = [pair for reach in self._known_reaches() for pair in reach.values()]
-
-    def _known_reaches(self) -> list[Reach]:
-        return self.reaches() if self.loan and hasattr(self.loan, "reach") else [self.reach]
+            self._values = [pair for reach in self.reaches() for pair in reach.values()]
 
     def _may_leave_doors(self) -> bool:
         """Whether a derivative that can be differentiated might find what `forward` leaves somewhere."""
@@ -194,17 +192,6 @@ class ForwardWatcher(Watcher):
         Watcher.absorb(self, inner)
         if self._usage and isinstance(inner, ForwardWatcher) and inner._usage:
             self._usage.has_island |= inner._usage.has_island
-
-    def is_routine(self, results: Sequence[Any]) -> bool:
-        if self.is_eventful or not self.reach.holds():
-            return False
-        for tensor in results:
-            if id(tensor) not in self.derived or tensor.__dict__:
-                return False
-        for tensor in self.given:  # noqa: SIM110 (a generator would double the cost)
-            if tensor.__dict__:
-                return False
-        return True
 
     def finish(self, results: list[Any]) -> list[Any]:
         # A captured tensor that is returned as it is meets no op.

@@ -47,7 +47,7 @@ class Cut(NamedTuple):
 
 
 class HistoryWatcher(Watcher):
-    is_careful = True
+    is_careful = keeps_history = True
     #: Whether the op that is running has turned a tensor into a number.
     _read_a_number = False
 
@@ -76,7 +76,9 @@ class HistoryWatcher(Watcher):
         self._present = [tensor for tensor in self.given if tensor is not None]
         reached = {level for tensor in self._present for level in self._levels_of(tensor)}
         #: The levels that differentiate the method's results, apart from the one that is transposing it.
-        self._levels = {(level, is_forward) for level, is_forward in reached if eager.is_recording(level, is_forward)}
+        self._levels = {
+            (level, is_forward) for level, is_forward in reached if eager.is_recording(level, is_forward)
+        }
         self._levels.discard((transposing.level if transposing else -2, False))
         for tensor in (*self._present, *(tensor for tensor in tensors if tensor is not None)):
             self._learn(tensor, frozenset())
@@ -101,20 +103,20 @@ class HistoryWatcher(Watcher):
             found |= self._taint_of(value) | frozenset(() if is_known else range(len(self.cuts)))
         return [self.cuts[number] for number in sorted(found)]
 
-    def _call_watched(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Compiled code can use a plain tensor's memory with no op to show it, so here its calls are seen too."""
         is_wrapped = any(transform.key() != functorch.VMAP for transform in functorch.stack())
         if is_wrapped or tracing() or self.call.is_pure(self.method):
-            return super()._call_watched(function, args, kwargs)
+            return super().call_method(function, args, kwargs)
         profiler = sys.getprofile()
         if profiler is not None and not _can_be_restored(profiler):
             self._escape_all(
                 "code that cannot be watched while a profiler runs", "Run it without the profiler."
             )
-            return super()._call_watched(function, args, kwargs)
+            return super().call_method(function, args, kwargs)
         sys.setprofile(self._see_call)
         try:
-            return super()._call_watched(function, args, kwargs)
+            return super().call_method(function, args, kwargs)
         finally:
             sys.setprofile(None)
             if profiler is not None:

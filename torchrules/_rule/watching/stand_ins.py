@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule.reading.definition import Method
 from torchrules._rule.record import Look
 from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
@@ -22,6 +21,8 @@ def is_thin(cls: type[Tensor]) -> bool:
 
 def look_of(tensor: Tensor) -> Look:
     """The class and the attributes, which a transform's wrapper may be hiding."""
+    if type(tensor) is Tensor and eager.has_storage(tensor):
+        return Tensor, tensor.__dict__
     layers = functorch.layers(tensor)
     cls = type(layers[-1]) if type(tensor) is Tensor else type(tensor)
     if not is_thin(cls):
@@ -42,48 +43,49 @@ def dressed(alias: Tensor, look: Look) -> Tensor:
 
 
 def stand_ins(
-    method: Method, tensors: Sequence[Any], places: Sequence[int], looks: Mapping[int, Look], copies: bool
+    tensors: Sequence[Any], places: Sequence[int], looks: Mapping[int, Look], keeps_history: bool
 ) -> list[Any]:
-    """What `method` gets for each tensor. With `copies`, an opaque one cannot reach the caller's memory on the CPU.
+    """What a method gets for each tensor. Autograd inside it finds them independent, however they were computed.
 
-    Autograd inside the method must find the arguments independent, even where one was computed from another.
+    Unless their history is wanted, a leaf such as a parameter is the caller's very tensor.
     """
-    keeps_history = (
-        torch.is_grad_enabled()
-        or functorch.depth() > 0
-        or (eager.in_dual_level() and method.name != "forward")
-    )
     given: list[Any] = []
     for tensor, place in zip(tensors, places):
-        look = looks.get(place)
-        if tensor is None:
-            new = None
-        elif method.opaque:
-            new = eager.plain(tensor)
-            new = dressed(new.clone() if copies and new.is_cpu else new, look or _own_look(tensor))
-        elif (look is None or look[1] is tensor.__dict__) and (
-            not tensor.requires_grad or place == SEED or (not keeps_history and _is_own_leaf(tensor, given))
-        ):
-            new = tensor
-        elif not keeps_history:
-            new = dressed(tensor.detach(), look or _own_look(tensor)).requires_grad_(tensor.requires_grad)
-        elif tensor.layout is torch.strided:
-            with torch.enable_grad():
-                new = dressed(tensor.view_as(tensor), look or _own_look(tensor))
+        look = looks.get(place) if looks else None
+        if tensor is None or (look and look[1] is not tensor.__dict__):
+            is_fit = tensor is None
+        elif place == SEED or not tensor.requires_grad:
+            is_fit = True
         else:
-            new = tensor
-        given.append(new)
+            is_fit = tensor.is_leaf and not keeps_history
+            for other in given:
+                is_fit = is_fit and other is not tensor
+        given.append(tensor if is_fit else _alias(tensor, look or _own_look(tensor), keeps_history))
     return given
 
 
-def _is_own_leaf(tensor: Tensor, earlier: list[Any]) -> bool:
-    """Whether the method can have the caller's very tensor, as a parameter usually can."""
-    if not tensor.is_leaf or eager.has_hooks(tensor):
-        return False
-    for other in earlier:  # noqa: SIM110 (a generator would double the cost)
-        if other is tensor:
-            return False
-    return True
+def _alias(tensor: Tensor, look: Look, keeps_history: bool) -> Tensor:
+    if not keeps_history and not functorch.depth():
+        return dressed(tensor.detach(), look).requires_grad_(tensor.requires_grad)
+    if tensor.layout is not torch.strided:
+        return tensor
+    with torch.enable_grad():
+        return dressed(tensor.view_as(tensor), look)
+
+
+def plain_stand_ins(
+    tensors: Sequence[Any], places: Sequence[int], looks: Mapping[int, Look], copies: bool
+) -> list[Any]:
+    """What an opaque method gets. With `copies`, it cannot reach the caller's memory on the CPU."""
+    given: list[Any] = []
+    for tensor, place in zip(tensors, places):
+        if tensor is not None:
+            new = eager.plain(tensor)
+            tensor = dressed(
+                new.clone() if copies and new.is_cpu else new, looks.get(place) or _own_look(tensor)
+            )
+        given.append(tensor)
+    return given
 
 
 def _own_look(tensor: Tensor) -> Look:

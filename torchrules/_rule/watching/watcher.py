@@ -14,14 +14,14 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.failures import changed_in_place, explain_failure
-from torchrules._rule.reading.ops import ESCAPES, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, Kind, Op, is_routine, op_of, tensors_in
 from torchrules._rule.reading.places import Change, same_values
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.stand_ins import SEED, stand_ins
+from torchrules._rule.watching.stand_ins import SEED, plain_stand_ins, stand_ins
 from torchrules._rule.watching.writes import Loan
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import note_autograd
@@ -32,8 +32,6 @@ from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
 
 _APPLY = Op("apply", Kind.PLAIN)
-#: The ops that are worth no look unless something is afoot.
-ROUTINE = (Kind.PLAIN, Kind.METADATA)
 
 
 class Run:
@@ -103,6 +101,8 @@ class Watcher(Run, TorchFunctionMode):
     is_eventful = False
     #: Whether even routine ops must be looked at.
     is_careful = False
+    #: Whether the method's results may be differentiated with respect to its arguments.
+    keeps_history = False
     inside_op = False
     #: The states in which the method's draws left each generator.
     draws: Mapping[Any, set[bytes]] = {}
@@ -116,7 +116,8 @@ class Watcher(Run, TorchFunctionMode):
     _lent: Sequence[_Lent] = ()
     #: The positions in `_lent` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
-    _undo: Sequence[Callable[[], Any]] = ()
+    #: What to put back on the caller's tensors when the method ends.
+    undo: Sequence["functools.partial[Any]"] = ()
 
     def __init__(
         self,
@@ -127,31 +128,45 @@ class Watcher(Run, TorchFunctionMode):
         wanted: Sequence[int] = (),
     ) -> None:
         self.call, self.method, self.places, self.tensors, self.wanted = call, method, places, tensors, wanted
-        self.reach = call.definition.reach()
-        #: A converted Function has the run of its arguments, as it does under autograd.
-        self.protects = not call.definition.is_converted
-        if call.has_plain_arguments and not call.attributes:
-            self.looks = call.looks
-            self.given = stand_ins(method, tensors, places, self.looks, self.protects)
+        self.reach = reach = call.definition.reach()
+        if call.has_plain_arguments and not (call.attributes or method.opaque or reach.is_notable):
+            self.given = stand_ins(tensors, places, call.looks, self.keeps_history)
         else:
-            self._take_structures()
-        if method.opaque and self.protects:
-            pairs = enumerate(zip(self.given, tensors))
-            self._lent = [
-                _Lent(at, new, old, True) for at, (new, old) in pairs if new is not None and new.is_cpu
-            ]
-            self.is_eventful = True
+            self._prepare_for_more()
 
-    def _take_structures(self) -> None:
-        call = self.call
-        self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
-        self.looks = call.looks
-        if call.carried:
-            self.looks = self.loan.lend(call.carried, by_place(self.places, self.tensors))
-        self.given = stand_ins(self.method, self.tensors, self.places, self.looks, self.protects)
-        #: The ids of the plain tensors under those that ops have read.
-        self.read: set[int] = set()
-        self.is_eventful = self.is_careful = True
+    @classmethod
+    def preset(cls, call: Record, method: Method | None, places: Sequence[int]) -> type:
+        """For the fast path, a class whose instances cost nothing to make. It sets their tensors and `reach`."""
+        members = {
+            "call": call,
+            "method": method,
+            "places": places,
+            "wanted": (),
+            "__init__": object.__init__,
+        }
+        return type(cls.__name__, (cls,), members)
+
+    def _prepare_for_more(self) -> None:
+        """For a run in which there is more to see than ops."""
+        call, tensors, self.is_eventful, self.looks = self.call, self.tensors, True, self.call.looks
+        if call.attributes or not call.has_plain_arguments:
+            self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
+            #: The ids of the plain tensors under those that ops have read.
+            self.read: set[int] = set()
+            self.is_careful = True
+            if call.carried:
+                self.looks = self.loan.lend(call.carried, by_place(self.places, tensors))
+        if not self.method.opaque:
+            self.given = stand_ins(tensors, self.places, self.looks, self.keeps_history)
+            return
+        self.given = plain_stand_ins(tensors, self.places, self.looks, self.protects)
+        pairs = enumerate(zip(self.given, tensors)) if self.protects else ()
+        self._lent = [_Lent(at, new, old, True) for at, (new, old) in pairs if new is not None and new.is_cpu]
+
+    @property
+    def protects(self) -> bool:
+        """A converted Function has the run of its arguments, as it does under autograd."""
+        return not self.call.definition.is_converted
 
     def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
         return self.loan.lend(slot, inputs) if self.loan else slot.build(inputs)
@@ -160,42 +175,46 @@ class Watcher(Run, TorchFunctionMode):
         return [self.reach, self.loan.reach] if self.loan else [self.reach]
 
     def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.loan or self.reach.is_notable:
-            return self._call_surrounded(function, args, kwargs)
-        return self._call_watched(function, args, kwargs)
-
-    def _call_watched(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.is_eventful:
+            function = functools.partial(self.surround, function)
         push_mode(self)
         try:
             return function(*args, **kwargs)
         finally:
             pop_mode()
-            for undo in self._undo:
-                undo()
+            self.leave()
 
-    def _call_surrounded(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
+    def leave(self) -> None:
+        for undo in self.undo:
+            undo()
+
+    def surround(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Also see what no op shows: writes to arguments, other generators, and collectives called in C++."""
-        self.is_eventful = True
+        self.inside_op = True
         if self.loan:
-            self.loan.start(self.call.definition.homes, [attributes for _, attributes in self.looks.values()])
+            attributes = [attributes for _, attributes in self.looks.values()]
+            self.loan.start(self.call.definition.homes, attributes)
         reaches = self.reaches()
         sources = [place.holder for reach in reaches for place in reach.generators]
         if any(reach.is_blind for reach in reaches):
             sources += draws.sources_for(self.given, {})
         before = draws.states(sources) if sources and not tracing() else []
+        self.note_start()
+        self.inside_op = False
         if any(reach.is_distributed for reach in reaches) and _is_distributed():
             with dispatcher.Dispatched(self.dispatched):
-                returned = self._call_watched(function, args, kwargs)
+                returned = function(*args, **kwargs)
         else:
-            returned = self._call_watched(function, args, kwargs)
+            returned = function(*args, **kwargs)
         if before:
             self._note_draws(sources, before)
         return returned
 
+    def note_start(self) -> None:
+        """Called just before a method that is surrounded."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() or self.inside_op or (not self.is_careful and op_of(func).kind in ROUTINE):
+        if is_dynamo_compiling() or self.inside_op or (is_routine(func) and not self.is_careful):
             return func(*args, **kwargs) if kwargs else func(*args)
         return self.as_one_op(op_of(func), func, args, kwargs or {})
 
@@ -246,9 +265,8 @@ class Watcher(Run, TorchFunctionMode):
         """Whether `finish` would find nothing to do."""
         if self.is_eventful:
             return False
-        held = self.call.definition.reach().tensors if results else ()
         for result in results:  # noqa: SIM110 (a generator would double the cost)
-            if result is not None and _is_borrowed(result, held):
+            if _is_borrowed(result, self.call.definition.reach().tensors):
                 return False
         return True
 
@@ -344,12 +362,15 @@ class Watcher(Run, TorchFunctionMode):
             raise self.changed(at)
         if op.name in ("requires_grad_", "requires_grad=") and at is not None and args[0] is self.tensors[at]:
             self._restore_later(args[0], "requires_grad")
-        if (
-            op.name == "backward"
-        ):  # What it accumulates is the method's own business, and none of the caller's.
-            for own, callers in zip(self.given, self.tensors):
-                if own is callers and own is not None and own.is_leaf and self._restore_later(own, "grad"):
+        # What autograd gives the method is its own business, and none of the caller's.
+        is_engine = op.name == "backward" or (op.name == "grad" and len(args) > 1)
+        for own, callers in zip(self.given, self.tensors) if is_engine else ():
+            if own is callers and own is not None and own.is_leaf:
+                if op.name == "backward" and self._restore_later(own, "grad"):
                     own.grad = None
+                for table in eager.hook_tables(own):
+                    self.undo = [*self.undo, functools.partial(table.update, dict(table))]
+                    table.clear()
         asked = tensors_in(args[1:]) if op.name == "grad" else ()
         if op.name == "backward" or any(tensor is own for tensor in asked for own in self.given):
             note_autograd()
@@ -357,9 +378,9 @@ class Watcher(Run, TorchFunctionMode):
 
     def _restore_later(self, tensor: Tensor, name: str) -> bool:
         """Whether this is the first time."""
-        if any(undo.args[0] is tensor and undo.args[1] == name for undo in self._undo):  # type: ignore[attr-defined]
+        if any(undo.args[0] is tensor and undo.args[1] == name for undo in self.undo):
             return False
-        self._undo = [*self._undo, functools.partial(setattr, tensor, name, getattr(tensor, name))]
+        self.undo = [*self.undo, functools.partial(setattr, tensor, name, getattr(tensor, name))]
         return True
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
