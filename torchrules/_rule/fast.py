@@ -36,6 +36,7 @@ from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
 
 _TENSORS = (Tensor, torch.nn.Parameter)
+_REAL = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 
 _APPLY = """\
 def apply({arguments}):
@@ -76,7 +77,7 @@ def run_forward(ctx, call, {tensors}):
     try:
         if is_closed:
             run, returned = None, forward({forward_arguments})
-        elif {are_own_stand_ins} and (reach := definition.last_reach) and not reach.is_notable and reach.holds():
+        elif {are_own_stand_ins} and (reach := definition.last_reach) and not reach.is_notable:
             run = forward_watchers[recording + (ctx is not None)]()
             run.reach, run.derived = reach, {{{ids}}}
             run.tensors = run.given = {tensors}
@@ -190,7 +191,7 @@ _NAMES = {
     },
     "ForwardWatcher": ForwardWatcher,
     "NO_OPTIONS": {},
-    "REAL": frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64}),
+    "REAL": _REAL,
     "Run": Run,
     "Tensor": Tensor,
     "Watcher": Watcher,
@@ -456,11 +457,9 @@ class _Form:
         finally:
             eager.set_grad_enabled(recording)
         results = call.conclude(tensors, results, outcome)
-        if (
-            not tracked
-            or outcome._replace(precision=autocast.Precision()) != self.call.outcome
-            or outcome.precision.widens
-        ):
+        is_real = not self.definition.partials or results[0].dtype in _REAL
+        is_usual = is_real and outcome._replace(precision=autocast.Precision()) == self.call.outcome
+        if not (tracked and is_usual) or outcome.precision.widens:
             return outcome.out.build(adopt(call, tensors, results, tracked))
         out, *residuals = adopt(call, tensors, results, False)
         metas = [part for meta in call.input_metas for part in meta]

@@ -54,7 +54,10 @@ class SideState:
 
     def _read(self, run: int) -> None:
         reach = self._reach = Reach(self._roots, None, self._data)
-        for place, held in (*reach.contents, *reach.values(reach.tensors)):
+        for place, held in (
+            *reach.contents,
+            *reach.values(t for t in reach.tensors if functorch.raw(t) is t),
+        ):
             self._history.setdefault((id(place.owner), place.index), (place, {run: held}))
         known = {id(place.owner) for place, _ in reach.contents}
         self._cheap = {id(place) for place, _ in self._history.values() if id(place.owner) in known}

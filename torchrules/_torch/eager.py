@@ -102,7 +102,8 @@ def dual_level_shared() -> Iterator[None]:
 
 def split_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     """`forward_ad.unpack_dual`, which leaves a tensor without a tangent as it is."""
-    if tensor.is_inference() and level_of(tensor) == -1:  # It has none, and torch may assert if asked.
+    # These have none, and torch may assert if asked.
+    if torch.is_inference_mode_enabled() or (tensor.is_inference() and level_of(tensor) == -1):
         return tensor, None
     primal, tangent = torch._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)

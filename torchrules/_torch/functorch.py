@@ -141,6 +141,11 @@ def unbatch_legacy(
     return bare, dims, lambda result: torch._add_batch_dim(result, 0, level)
 
 
+def under_legacy_vmap(tensor: Tensor) -> Tensor:
+    """The tensor that knows its history, which the older vmap's wrapper does not."""
+    return unbatch_legacy([tensor])[0][0] if is_legacy_batched(tensor) else tensor
+
+
 class Outside:
     """A block that runs outside every transform."""
 

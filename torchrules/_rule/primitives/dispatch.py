@@ -124,10 +124,7 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
 def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     """The tangent is computed one level down, so outer transforms differentiate it like any other code."""
     level = transform.level()
-    is_live = not torch.is_inference_mode_enabled()
-    pairs = [
-        eager.split_dual(t) if is_live and functorch.level_of(t) == level else (t, None) for t in tensors
-    ]
+    pairs = [eager.split_dual(t) if functorch.level_of(t) == level else (t, None) for t in tensors]
     primals = [functorch.untrack(primal, level) for primal, _ in pairs]
     tangents = [None if t is None else unwrap_if_dead(functorch.untrack(t, level)) for _, t in pairs]
     tracked = any(tangent is not None for tangent in tangents)

@@ -164,7 +164,11 @@ def matrix_of(
         for salt, scale in enumerate((1, *scales)):
             probe = _scattered(variables, salt)
             found, vector = _to_vector(linear(_scaled(probe, scale)), dtype) / scale, _to_vector(probe, dtype)
-            if (found - vector @ matrix).abs().sum() > tolerance * (vector.abs() @ matrix.abs()).sum():
+            with _full_precision(matrix):
+                differs = (found - vector @ matrix).abs().sum() > tolerance * (
+                    vector.abs() @ matrix.abs()
+                ).sum()
+            if differs:
                 raise refusal(_BY_VALUES)
     return matrix
 
@@ -172,9 +176,14 @@ def matrix_of(
 def times(matrix: Tensor, seeds: Seeds, images: Variables, variables: Variables) -> Seeds:
     """The transpose of the map that `matrix_of` gave this for, applied to `seeds`."""
     dense = [meta and (meta.zeros() if seed is None else seed) for meta, seed in zip(images, seeds)]
-    with torch.autocast(matrix.device.type, enabled=False) if autocast_active() else contextlib.nullcontext():
+    with _full_precision(matrix):
         found = _from_vector(torch.mv(matrix, _to_vector(dense, matrix.dtype)), variables)
     return [None if part is None else part.clone() for part in found]  # A view could not be changed in place.
+
+
+def _full_precision(matrix: Tensor) -> contextlib.AbstractContextManager[Any]:
+    is_on = autocast_active() and torch.amp.is_autocast_available(matrix.device.type)
+    return torch.autocast(matrix.device.type, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def real_size(metas: Variables) -> int:

@@ -70,6 +70,9 @@ _READS_REST = word_set("""
     full_like empty_like zeros_like ones_like rand_like randn_like randint_like
 """)
 
+#: The functions that `op_of` has found to only compute tensors or read their metadata. A watcher looks here first.
+ROUTINE: set[Any] = set()
+
 
 class Op(NamedTuple):
     #: An attribute's own name when it is read, and with `=` after it when it is assigned.
@@ -111,13 +114,9 @@ def op_of(func: Any) -> Op:
     is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch.distributed")
     if not is_torchs or (op_schemas.is_operator(func) and not op_schemas.is_aten(func)):
         return Op(name, Kind.UNKNOWN)
+    if kind_of(name) in (Kind.PLAIN, Kind.METADATA):
+        ROUTINE.add(func)
     return Op(name, kind_of(name))
-
-
-@functools.lru_cache(maxsize=4096)
-def is_routine(func: Any) -> bool:
-    """Whether the op only computes tensors or reads their metadata."""
-    return op_of(func).kind in (Kind.PLAIN, Kind.METADATA)
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

@@ -11,11 +11,12 @@ from torch.compiler import is_dynamo_compiling
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, is_routine, op_of, tensors_in
+from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, ROUTINE, op_of, tensors_in
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
+from torchrules._rule.watching import draws
 from torchrules._rule.watching.watcher import Watcher, aliases, enclosing
 from torchrules._structures.tree import flatten
 from torchrules._torch import functorch
@@ -39,6 +40,8 @@ class ForwardWatcher(Watcher):
     #: Whether it has opened a transform, whose wrappers and views no op shows being made.
     _has_transformed = False
     _depth = 0
+    #: The changes to what it reaches that were made before any value left torch.
+    _earlier: Sequence[Change] = ()
 
     def __init__(
         self,
@@ -59,30 +62,26 @@ class ForwardWatcher(Watcher):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or self.inside_op:
             return func(*args, **(kwargs or {}))
-        derived = self.derived
-        if (
-            is_routine(func)
-            and args
-            and id(args[0]) in derived
-            and not (self.is_careful or autocast_active())
-        ):
+        if func in ROUTINE and not (self.is_careful or autocast_active()):
             # The common case: arithmetic on what is its own.
+            derived, is_derived = self.derived, False
             for arg in (*args, *kwargs.values()) if kwargs else args:
-                if not (id(arg) in derived if type(arg) in _TENSORS else type(arg) in CONSTANT_TYPES):
+                if type(arg) in _TENSORS and id(arg) in derived:
+                    is_derived = True
+                elif type(arg) not in CONSTANT_TYPES:
                     break
             else:
-                result = func(*args, **kwargs) if kwargs else func(*args)
-                if type(result) is Tensor:
-                    derived.add(id(result))
-                else:
-                    derived.update(map(id, tensors_in((result,))))
-                return result
+                if is_derived:
+                    result = func(*args, **kwargs) if kwargs else func(*args)
+                    if type(result) is Tensor:
+                        derived.add(id(result))
+                    else:
+                        derived.update(map(id, tensors_in((result,))))
+                    return result
         op = op_of(func)
-        return (
-            func(*args, **(kwargs or {}))
-            if op.kind is Kind.METADATA
-            else self.as_one_op(op, func, args, kwargs or {})
-        )
+        if op.kind is Kind.METADATA:
+            return func(*args, **(kwargs or {}))
+        return self.as_one_op(op, func, args, kwargs or {})
 
     def note_start(self) -> None:
         if self.method.opaque:
@@ -168,6 +167,8 @@ class ForwardWatcher(Watcher):
 
     def _note_escape(self, op: Op, tensor: Tensor) -> None:
         if not self.left_torch:
+            # Nothing that has changed so far can be a number that came from a tensor.
+            self._earlier, self.reach = self.reach.changes(), self.call.definition.reach()
             self._note_values()
         is_outsider = any(aliases(tensor, other) for other in self.outsiders())
         if op.kind is not Kind.NUMBERS and op.name != "data" and is_outsider and self._may_leave_doors():
@@ -214,11 +215,14 @@ class ForwardWatcher(Watcher):
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
         call = self.call
         found = [*self.reach.changes(), *self.writes, *changes(self._values)]
+        if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
+            sources = [place.holder for place in call.definition.reach().generators]
+            self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}
         if not self.loan:  # Then the inputs had no attributes.
             found += [
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
-        if not call.differentiated or not (found or self._written):
+        if not call.differentiated or not (found or self._earlier or self._written):
             return Effects(self.draws) if self.draws else NO_EFFECTS, False
         left = [value for change in found for value in change.place.new_values(change.before, change.after)]
         fresh = Reach((), frozenset(), left)
@@ -228,6 +232,10 @@ class ForwardWatcher(Watcher):
             *(c.place.holder for c in found if type(c.place) is Elements),
         ]
         doors = [t for t in tensors if isinstance(t, Tensor) and self._is_door(t)]
+        earlier = [
+            value for place, before, after in self._earlier for value in place.new_values(before, after)
+        ]
+        doors += [tensor for tensor in Reach((), frozenset(), earlier).tensors if id(tensor) in self.derived]
         why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
         effects = Effects(self.draws, doors, [(t, why) for t in doors if functorch.is_batched_anywhere(t)])
         if self.loan and self.writes:

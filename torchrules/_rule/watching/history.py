@@ -228,6 +228,7 @@ class HistoryWatcher(Watcher):
 
     def _levels_of(self, tensor: Tensor, inherited: bool = False) -> list[Level]:
         """The levels that differentiate the tensor. A history that starts at the tensor is not `inherited`."""
+        tensor = functorch.under_legacy_vmap(tensor)
         levels = [(level, True) for level in eager.tangent_levels(tensor)]
         for layer in functorch.layers(tensor):
             level = functorch.level_of(layer)

@@ -14,7 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.failures import changed_in_place, explain_failure
-from torchrules._rule.reading.ops import ESCAPES, Kind, Op, is_routine, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, Kind, Op, ROUTINE, op_of, tensors_in
 from torchrules._rule.reading.places import Change, same_values
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
@@ -92,6 +92,8 @@ class _Lent(NamedTuple):
     #: What it held. Unless the method has an address, this is the caller's tensor and `exposed` a copy.
     before: Tensor
     is_copy: bool
+    #: For an opaque method's argument, which torch's own ops must not change either.
+    version: int | None = None
 
 
 class Watcher(Run, TorchFunctionMode):
@@ -161,7 +163,11 @@ class Watcher(Run, TorchFunctionMode):
             return
         self.given = plain_stand_ins(tensors, self.places, self.looks, self.protects)
         pairs = enumerate(zip(self.given, tensors)) if self.protects else ()
-        self._lent = [_Lent(at, new, old, True) for at, (new, old) in pairs if new is not None and new.is_cpu]
+        self._lent = [
+            _Lent(at, new, old, True, eager.version(new))
+            for at, (new, old) in pairs
+            if new is not None and new.is_cpu
+        ]
 
     @property
     def protects(self) -> bool:
@@ -214,9 +220,12 @@ class Watcher(Run, TorchFunctionMode):
         """Called just before a method that is surrounded."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if is_dynamo_compiling() or self.inside_op or (is_routine(func) and not self.is_careful):
+        if is_dynamo_compiling() or self.inside_op or (func in ROUTINE and not self.is_careful):
             return func(*args, **kwargs) if kwargs else func(*args)
-        return self.as_one_op(op_of(func), func, args, kwargs or {})
+        op = op_of(func)
+        if func in ROUTINE and not self.is_careful:
+            return func(*args, **(kwargs or {}))
+        return self.as_one_op(op, func, args, kwargs or {})
 
     def as_one_op(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.inside_op = self.is_eventful = True
@@ -335,8 +344,8 @@ class Watcher(Run, TorchFunctionMode):
         """A copy may serve as scratch space. Any other write would damage the caller's tensor, or be lost."""
         tensors = tensors_in(results)
         for number, lent in enumerate(self._lent):
-            at, exposed, before, is_copy = lent
-            if is_copy and self.method.opaque and eager.version(exposed):
+            at, exposed, before, is_copy, version = lent
+            if version is not None and eager.version(exposed) != version:
                 raise self.changed(at)
             has_diverged = number in self._diverged or any(aliases(before, result) for result in tensors)
             is_scratch = self._is_differentiated(at) or any(aliases(exposed, result) for result in tensors)
@@ -362,6 +371,10 @@ class Watcher(Run, TorchFunctionMode):
             raise self.changed(at)
         if op.name in ("requires_grad_", "requires_grad=") and at is not None and args[0] is self.tensors[at]:
             self._restore_later(args[0], "requires_grad")
+        if (
+            op.name == "grad=" and at is not None and args[1] is None
+        ):  # It is about to run backward by itself.
+            self._restore_later(args[0], "grad")
         # What autograd gives the method is its own business, and none of the caller's.
         is_engine = op.name == "backward" or (op.name == "grad" and len(args) > 1)
         for own, callers in zip(self.given, self.tensors) if is_engine else ():
