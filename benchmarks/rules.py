@@ -59,7 +59,8 @@ def eager_rows(device):
         yield compare("forward + backward, 16 elements", rounds, peer, target)
 
     rounds = interleaved(
-        {"rule": trained(Watched.apply, small), "classic Function": trained(ClassicWithHelper.apply, small)}, 4
+        {"rule": trained(Watched.apply, small), "classic Function": trained(ClassicWithHelper.apply, small)},
+        4,
     )
     yield compare("forward + backward, 16 elements, both methods watched", rounds, "classic Function", 1.5)
 
@@ -100,7 +101,9 @@ def other_kinds_rows(device):
         rounds = interleaved({"rule": trained(ours, x), "classic Function": trained(theirs, x)})
         yield compare(f"forward + backward, 16 elements, {kind}", rounds, "classic Function", None)
     with torch.autocast(device.type):
-        rounds = interleaved({"rule": trained(Softplus.apply, x), "classic Function": trained(Classic.apply, x)})
+        rounds = interleaved(
+            {"rule": trained(Softplus.apply, x), "classic Function": trained(Classic.apply, x)}
+        )
     yield compare("forward + backward, 16 elements, under autocast", rounds, "classic Function", None)
     peers = {"rule": SoftplusVjp.apply, "Function with all its rules": Complete.apply}
     rounds = interleaved({name: lambda f=f: func.jvp(f, (x,), (x,)) for name, f in peers.items()})

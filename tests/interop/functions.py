@@ -171,3 +171,11 @@ class SavesIfNeeded(Function):
     @staticmethod
     def backward(ctx, grad):
         return grad * ctx.slope
+
+
+class OwnJvp(Function):
+    """Its two derivatives disagree, so that each can be told from the other's transpose."""
+
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, grad: -grad)
+    jvp = staticmethod(lambda ctx, tangent: 5 * tangent)

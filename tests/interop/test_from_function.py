@@ -19,6 +19,7 @@ from tests.interop.functions import (
     Fourth,
     InPlace,
     KeepsItsGraph,
+    OwnJvp,
     PartlyDetached,
     Ragged,
     ReadsGrad,
@@ -26,6 +27,7 @@ from tests.interop.functions import (
     Several,
     UsesUpItsContainers,
 )
+from tests.rule.helpers import REVERSE, backward, compiled
 from torchrules import Rule, RuleError, from_function
 
 
@@ -218,3 +220,56 @@ def test_compiling_apply_itself_for_a_forward_that_reads_requires_grad():
     x = torch.randn(3, requires_grad=True)
     compiled = torch.compile(from_function(SavesIfNeeded).apply, backend="aot_eager", fullgraph=True)
     assert_close(torch.autograd.grad(compiled(x).sum(), x)[0], 2 * x.cos())
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: from_function(Cube).apply(x, 2.0),
+        lambda x: from_function(Fourth).apply(x),
+        lambda x: from_function(OwnJvp).apply(x),
+        lambda x: from_function(SavesIfNeeded).apply(x),
+        lambda x: from_function(KeepsItsGraph).apply(x),
+        lambda x: (outputs := from_function(Several).apply(x, x))[0] * outputs[2] + outputs[2].requires_grad,
+    ],
+)
+def test_compiled_and_exported_calls_give_what_eager_ones_do(call):
+    x = torch.randn(3, dtype=torch.float64)
+    expected = call(x), backward(call, x)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: call(x)})()
+    for traced in (compiled(call), torch.export.export(model, (x,)).module()):
+        assert_close((traced(x), backward(traced, x)), expected)
+    per_example = func.vmap(func.grad(lambda x: call(x).sum()))
+    assert_close(compiled(per_example)(x[:, None]), per_example(x[:, None]))
+
+
+def test_a_compiled_function_keeps_its_own_jvp():
+    rule, x = from_function(OwnJvp), torch.randn(3)
+    assert_close(compiled(lambda x: func.jvp(rule.apply, (x,), (x,))[1])(x), 5 * x)
+
+
+def test_an_attribute_of_an_argument_is_seen():
+    class Scale(Function):
+        forward = staticmethod(lambda ctx, x, w: (setattr(ctx, "k", getattr(w, "scale", 1)), x * ctx.k)[1])
+        backward = staticmethod(lambda ctx, grad: (grad * ctx.k, None))
+
+    weight, rule = torch.nn.Parameter(torch.ones(())), from_function(Scale)
+    weight.scale = 3
+    for run in REVERSE.values():
+        assert run(lambda x: rule.apply(x, weight)).tolist() == [3, 3, 3]
+
+
+def test_a_count_on_a_module_that_is_passed_beside_its_parameters():
+    class Counting(torch.nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    layer = Counting(2, 2)
+    out = from_function(Adjoint).apply(layer, torch.randn(2), *layer.parameters())
+    assert layer.calls == 1
+    layer.calls = 10
+    out.sum().backward()
+    assert layer.calls == 11

@@ -3,6 +3,7 @@
 import threading
 import types
 
+import numpy as np
 import pytest
 import torch
 from torch import func
@@ -12,7 +13,13 @@ from torch.testing import assert_close
 from tests.interop.agreement import assert_agrees
 from torchrules import from_function
 
+
+class Slots:
+    __slots__ = ("slope",)
+
+
 SLOPE = None
+SLOTS, LONG, ARRAY = Slots(), [None] * 1000, np.zeros(3)
 TABLE, SPACE, LOCAL = {"inner": {}}, types.SimpleNamespace(), threading.local()
 STACK, BUFFER = [], torch.zeros(3, dtype=torch.float64)
 
@@ -56,6 +63,14 @@ ASSIGNED = {
     "object": (lambda _, slope: setattr(SPACE, "slope", slope), lambda _: SPACE.slope),
     "thread": (lambda _, slope: setattr(LOCAL, "slope", slope), lambda _: LOCAL.slope),
     "cell": in_a_cell(),
+    "slots": (lambda _, slope: setattr(SLOTS, "slope", slope), lambda _: SLOTS.slope),
+    "computed name": (
+        lambda _, slope: setattr(SPACE, "a".upper(), slope),
+        lambda _: getattr(SPACE, "a".upper()),
+    ),
+    "long list": (lambda _, slope: LONG.__setitem__(900, slope), lambda _: LONG[900]),
+    "array": (lambda _, slope: np.copyto(ARRAY, slope.numpy()), lambda _: torch.tensor(ARRAY)),
+    "data": (lambda _, slope: BUFFER.data.copy_(slope), lambda _: BUFFER),
 }
 
 

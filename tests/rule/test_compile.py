@@ -14,11 +14,10 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.rule.helpers import X, rule_with
 from tests.rule.test_runtime import Dropout, OpaqueDropout
 from tests.rule.zoo import CASES, ScaledSin, Sin, gradients, inputs_of, scalar
 from torchrules import Rule, RuleError, keep, opaque
-
-X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
 
 
 @pytest.fixture(autouse=True)
@@ -32,10 +31,6 @@ def compiled(f, backend="aot_eager", **settings):
 
 def slope(f, *rest):
     return gradients(lambda x: f(x, *rest).sum(), [X])[1][0]
-
-
-def rule_with(forward=lambda x: x.sin(), **members):
-    return type("Mine", (Rule,), {"forward": forward, **members})
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -4,6 +4,7 @@ import io
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,9 @@ from torch import func
 from torch.export import Dim
 from torch.testing import assert_close
 
+from tests.interop.functions import Cube
 from tests.rule.zoo import CASES, Sin, gradients, inputs_of, scalar
-from torchrules import Rule, RuleError, opaque
+from torchrules import Rule, RuleError, from_function, opaque
 
 
 class Model(torch.nn.Module):
@@ -142,3 +144,13 @@ def test_key_format_1_still_runs():
         run(x, rule="Missing")
     with pytest.raises(RuleError, match="newer torchrules"):
         run(x, format=2)
+
+
+def test_a_converted_function_trains_in_a_new_process(tmp_path):
+    program = torch.export.export(from_function(Cube).module(), (torch.ones(()),))
+    torch.export.save(program, tmp_path / "cube.pt2")
+    script = "import sys, torch, torchrules; torchrules.Rule; "
+    script += "print(torch.func.grad(torch.export.load(sys.argv[1]).module())(torch.tensor(2.0)))"
+    command = [sys.executable, "-c", script, tmp_path / "cube.pt2"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.stdout.strip() == "tensor(12.)", done.stderr

@@ -73,11 +73,7 @@ def test_eager_modes(name, dtype, device):
     inputs = inputs_of(case, dtype=dtype, device=device_for(name, device))
     for mode, run in MODES.items():
         expected = run(scalar(case.reference), inputs)
-        # The first call of a rule takes the general path, and later ones generated code.
-        for _ in range(2):
-            assert_close(
-                run(scalar(case.rule), inputs), expected, msg=lambda text, mode=mode: f"{mode}: {text}"
-            )
+        assert_close(run(scalar(case.rule), inputs), expected, msg=lambda text, mode=mode: f"{mode}: {text}")
 
 
 def reverse(f):

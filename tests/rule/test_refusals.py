@@ -7,61 +7,19 @@ import numpy as np
 import pytest
 import torch
 from torch import func
-from torch.autograd import forward_ad
 from torch.testing import assert_close
 
+from tests.rule.helpers import (
+    FIRST_ORDER,
+    SECOND_ORDER,
+    X,
+    backward,
+    double_backward,
+    forward_mode,
+    rule_with,
+)
 from tests.rule.zoo import gradients
 from torchrules import Rule, RuleError, keep, opaque
-
-X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
-
-
-def rule_with(forward=lambda x: x.sin(), **members):
-    return type("Mine", (Rule,), {"forward": forward, **members})
-
-
-def backward(f, x=X):
-    return gradients(lambda x: (f(x) * 1.0).sum(), [x])[1][0]
-
-
-def forward_mode(f, x=X):
-    with forward_ad.dual_level():
-        return forward_ad.unpack_dual(f(forward_ad.make_dual(x, torch.ones_like(x)))).tangent
-
-
-def double_backward(f, x=X):
-    x = x.clone().requires_grad_()
-    (first,) = torch.autograd.grad(f(x).sum(), x, create_graph=True)
-    return torch.autograd.grad(first.sum() + x.sum(), x)[0] - 1
-
-
-def dual_backward(f):
-    x = X.clone().requires_grad_()
-    with forward_ad.dual_level():
-        (first,) = torch.autograd.grad(f(forward_ad.make_dual(x, torch.ones_like(x))).sum(), x)
-        return forward_ad.unpack_dual(first).tangent
-
-
-def twice(outer, inner):
-    return lambda f: outer(inner(lambda x: f(x).sum()))(X).diagonal()
-
-
-FIRST_ORDER = {
-    "backward": backward,
-    "forward_ad": forward_mode,
-    "jacrev": lambda f: func.jacrev(f)(X).diagonal(),
-    "jacfwd": lambda f: func.jacfwd(f)(X).diagonal(),
-    "vmap(grad)": lambda f: func.vmap(func.grad(f))(X),
-}
-SECOND_ORDER = {
-    "double backward": double_backward,
-    "dual backward": dual_backward,
-    "hessian": twice(func.jacfwd, func.jacrev),
-    "jacrev(jacrev)": twice(func.jacrev, func.jacrev),
-    "jacrev(jacfwd)": twice(func.jacrev, func.jacfwd),
-    "jacfwd(jacfwd)": twice(func.jacfwd, func.jacfwd),
-    "grad(vmap(grad))": lambda f: func.grad(lambda x: func.vmap(func.grad(f))(x).sum())(X),
-}
 
 
 def in_place_on_a_slice(grad):

@@ -1,6 +1,10 @@
-"""The code that is generated for a rule after its first call: when it serves, and that it keeps every check."""
+"""Each route that a call can take gives the same result, and the fast path keeps every check."""
 
+import gc
+import importlib.util
+import linecache
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -8,18 +12,16 @@ import torch
 from torch import func
 from torch.testing import assert_close
 
+from tests.rule.helpers import X, backward, compiled
 from tests.rule.zoo import CASES, gradients, inputs_of, scalar
 from torchrules import Rule, RuleError, keep, opaque
+from torchrules._rule import runner
 from torchrules._rule.call import Call
+from torchrules._rule.reading import proof
 from torchrules.testing import assert_fires
 
-X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
 SHIFT = 0.25
 WEIGHT = torch.ones(3, dtype=torch.float64)
-
-
-def backward(f, x=X):
-    return gradients(lambda x: f(x).sum(), [x])[1][0]
 
 
 def double_backward(loss, inputs):
@@ -28,31 +30,89 @@ def double_backward(loss, inputs):
     return torch.autograd.grad(sum(each.square().sum() for each in first), leaves)
 
 
-def nested_grad(loss, inputs):
-    return func.grad(lambda *inputs: func.grad(loss)(*inputs).square().sum())(*inputs)
+def watched(monkeypatch):
+    """Every proof fails, so that no method is closed or pure."""
+    monkeypatch.setattr(proof.Proof, "_function", lambda *_: proof.Does.ANYTHING)
 
 
-def autocast_backward(loss, inputs):
-    with torch.autocast("cpu"):
-        return gradients(loss, inputs)
+def general(monkeypatch):
+    monkeypatch.setattr(runner, "fast_path", lambda *_: None)
 
 
-EAGER = (gradients, autocast_backward)
-EVERY = (*EAGER, double_backward, nested_grad, lambda loss, inputs: func.jacrev(loss)(*inputs))
-SERVED = {
-    **dict.fromkeys(("partials", "from-out", "broadcast", "vjp", "identity"), EVERY),
-    **dict.fromkeys(("opaque-elementwise", "opaque", "recompute", "outputs", "unused-output"), EAGER),
+ROUTES = {
+    "as chosen": [],
+    "watched": [watched],
+    "general": [general],
+    "general and watched": [general, watched],
 }
 
 
-@pytest.mark.parametrize("name", SERVED)
-def test_later_calls_do_without_the_general_path(name, monkeypatch):
-    case = CASES[name]
+def never_applied(name, monkeypatch):
+    spec = importlib.util.spec_from_file_location("fresh_zoo", sys.modules["tests.rule.zoo"].__file__)
+    monkeypatch.setitem(sys.modules, spec.name, zoo := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(zoo)
+    return zoo.CASES[name]
+
+
+def under_autocast(loss, inputs):
+    with torch.autocast("cpu"):
+        return gradients(loss, [x.float() for x in inputs])
+
+
+RUNS = {
+    "backward": gradients,
+    "no gradient": lambda loss, inputs: loss(*inputs),
+    "autocast": under_autocast,
+    "double backward": double_backward,
+    "grad(grad)": lambda loss, inputs: func.grad(lambda *x: func.grad(loss)(*x).square().sum())(*inputs),
+    "jacfwd": lambda loss, inputs: func.jacfwd(loss)(*inputs),
+    "compiled": lambda loss, inputs: gradients(compiled(loss), inputs),
+}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("name", CASES)
+def test_every_route_gives_the_reference_on_first_and_later_calls(name, route, monkeypatch):
+    for force in ROUTES[route]:
+        force(monkeypatch)
+    case = never_applied(name, monkeypatch)
     inputs = inputs_of(case)
-    gradients(scalar(case.rule), inputs)
+    for mode, run in RUNS.items():
+        is_compiled = mode == "compiled"
+        if is_compiled and general in ROUTES[route]:
+            continue
+        expected = (gradients if is_compiled else run)(scalar(case.reference), inputs)
+        loose = {"rtol": 0.05, "atol": 0.05} if mode == "autocast" else {}
+        for _ in range(1 if is_compiled else 2):
+            assert_close(run(scalar(case.rule), inputs), expected, **loose, msg=mode)
+
+
+@pytest.mark.parametrize("route", ["as chosen", "watched"])
+@pytest.mark.parametrize(
+    "name", ["partials", "from-out", "broadcast", "vjp", "identity", "opaque", "recompute"]
+)
+def test_common_calls_do_without_the_general_path(name, route, monkeypatch):
+    for force in ROUTES[route]:
+        force(monkeypatch)
+    case = never_applied(name, monkeypatch)
+    inputs = inputs_of(case)
     monkeypatch.setattr(Call, "run", lambda *_: pytest.fail("took the general path"))
-    for run in SERVED[name]:
-        assert_close(run(scalar(case.rule), inputs), run(scalar(case.reference), inputs))
+    assert_close(gradients(scalar(case.rule), inputs), gradients(scalar(case.reference), inputs))
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    """Each test that uses this runs once for each route."""
+    for force in ROUTES[request.param]:
+        force(monkeypatch)
+    for rule in (Changeable, Shifted):
+        rule.surrogate = rule.surrogate  # Assigning a declaration makes a rule forget its proofs and routes.
+
+
+def test_a_dead_rule_leaves_no_source_behind():
+    backward(type("Passing", (Shifted,), {}).apply)
+    gc.collect()
+    assert not [name for name in linecache.cache if "Passing" in name]
 
 
 def test_runs_are_counted_once_each():
@@ -109,11 +169,13 @@ def first_output(does):
         ("returns None", "returned None for `x`"),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_mistakes_that_start_later(does, message):
     with pytest.raises(RuleError, match=message):
         backward(first_output(does))
 
 
+@pytest.mark.usefixtures("route")
 def test_a_residual_that_starts_to_need_a_gradient(monkeypatch):
     f = first_output("keeps a captured tensor")
     assert_close(backward(f), X.cos())
@@ -125,10 +187,12 @@ def test_a_residual_that_starts_to_need_a_gradient(monkeypatch):
 @pytest.mark.parametrize(
     ("does", "slope"), [("keeps a number", torch.full_like(X, 0.5)), ("returns three", X.cos())]
 )
+@pytest.mark.usefixtures("route")
 def test_results_of_another_form(does, slope):
     assert_close(backward(first_output(does)), slope)
 
 
+@pytest.mark.usefixtures("route")
 def test_a_residual_that_is_a_view_of_an_input_notices_a_change():
     f, x = first_output("keeps its input"), X.clone().requires_grad_() * 1
     out = f(x)
@@ -138,6 +202,7 @@ def test_a_residual_that_is_a_view_of_an_input_notices_a_change():
 
 
 @pytest.mark.parametrize("does", ["repeats", "returns its input"])
+@pytest.mark.usefixtures("route")
 def test_outputs_share_no_memory(does):
     first_output(does)
     x = X.clone().requires_grad_()
@@ -147,12 +212,14 @@ def test_outputs_share_no_memory(does):
     assert_close(torch.autograd.grad((first + second).sum(), x)[0], X.cos() + 20)
 
 
+@pytest.mark.usefixtures("route")
 def test_a_higher_derivative_through_a_residual_is_still_refused():
     f = first_output("")
     with pytest.raises(RuleError, match="through the residual `slope`"):
         double_backward(lambda x: f(x).sum(), [X])
 
 
+@pytest.mark.usefixtures("route")
 def test_an_absent_cotangent_meets_no_partial():
     class Drop(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.clone())
@@ -163,6 +230,7 @@ def test_an_absent_cotangent_meets_no_partial():
         assert backward(lambda x: Drop.apply(rule.apply(x)) + x, torch.zeros(2)).tolist() == [1, 1]
 
 
+@pytest.mark.usefixtures("route")
 def test_an_opaque_forward_cannot_change_or_misread_its_input():
     @opaque
     def forward(x):
@@ -193,6 +261,7 @@ class Shifted(Rule):
         return slope_at(x)
 
 
+@pytest.mark.usefixtures("route")
 def test_a_constant_that_becomes_a_tensor_is_caught(monkeypatch):
     for _ in range(3):
         assert_close(func.grad(Shifted.apply)(X[0]), (X[0] + SHIFT).cos())
@@ -207,6 +276,7 @@ def test_a_constant_that_becomes_a_tensor_is_caught(monkeypatch):
 
 @pytest.mark.parametrize("cutting", [lambda x: x.detach().cos(), lambda x: x * 0 + math.cos(x)])
 @pytest.mark.parametrize("how", ["name", "code"])
+@pytest.mark.usefixtures("route")
 def test_a_helper_that_starts_to_cut_is_caught(cutting, how, monkeypatch):
     for _ in range(3):
         assert_close(double_backward(Shifted.apply, [X[0]])[0], -(2 * (X[0] + SHIFT)).sin())
@@ -222,6 +292,7 @@ def detached_cosine(x):
     return x.detach().cos()
 
 
+@pytest.mark.usefixtures("route")
 def test_a_cut_inside_a_helper_is_seen():
     rule = type("Cut", (Rule,), {"forward": lambda x: x.sin(), "partials": lambda x: detached_cosine(x)})
     for _ in range(3):
@@ -230,6 +301,7 @@ def test_a_cut_inside_a_helper_is_seen():
             func.grad(func.grad(rule.apply))(X[0])
 
 
+@pytest.mark.usefixtures("route")
 def test_a_constant_input_stays_constant_at_every_level():
     members = {"nondifferentiable": ("k",), "forward": lambda x, k: x * k, "partials": lambda k: (k, None)}
     rule = type("Scale", (Rule,), members)
@@ -242,6 +314,7 @@ GRID = torch.tensor([1.0, 2.0, 3.0], dtype=torch.float64)
 
 
 @pytest.mark.parametrize("forward", [lambda x: GRID, lambda x: (GRID, x * 2)])
+@pytest.mark.usefixtures("route")
 def test_a_constant_that_is_returned_is_given_no_history(forward):
     rule = type("Borrow", (Rule,), {"forward": forward, "vjp": lambda grad, x: x * 0 + 1})
     for _ in range(4):
@@ -249,6 +322,7 @@ def test_a_constant_that_is_returned_is_given_no_history(forward):
         assert not GRID.requires_grad
 
 
+@pytest.mark.usefixtures("route")
 def test_forward_cannot_make_its_callers_tensor_require_grad():
     rule = type(
         "Flip", (Rule,), {"forward": lambda x: x.requires_grad_().detach() * 2, "partials": lambda: 2}
@@ -268,6 +342,7 @@ def test_forward_cannot_make_its_callers_tensor_require_grad():
         (lambda w: w.mul, lambda option, z: option(z)),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_a_tensor_inside_an_option_that_is_changed_later_is_noticed(wrap, use):
     members = {"forward": lambda x, *, k: use(k, x), "vjp": lambda grad, k: use(k, grad)}
     rule = type("Scale", (Rule,), members)
@@ -287,6 +362,7 @@ def read_weight():
     ("forward", "option"),
     [(lambda x, *, k: x * k[0][0].item(), lambda: (WEIGHT,)), (lambda x, *, k: x * k(), lambda: read_weight)],
 )
+@pytest.mark.usefixtures("route")
 def test_an_opaque_forward_is_watched_when_an_option_may_lead_to_a_tensor(forward, option, monkeypatch):
     rule = type("Scale", (Rule,), {"forward": opaque(forward), "partials": lambda: 1})
     for _ in range(3):
@@ -308,6 +384,7 @@ def test_an_opaque_forward_is_watched_when_an_option_may_lead_to_a_tensor(forwar
         lambda x: torch.full_like(x, x[0]),
     ],
 )
+@pytest.mark.usefixtures("route")
 def test_ways_to_copy_a_value_without_its_history(copy):
     rule = type("Cube", (Rule,), {"forward": lambda x: x**3, "partials": copy})
     x = torch.tensor([2.0])
@@ -321,6 +398,7 @@ def test_ways_to_copy_a_value_without_its_history(copy):
     "copy",
     [lambda x: torch.linspace(x[0], x[0], 1), lambda x: torch.from_dlpack(torch.utils.dlpack.to_dlpack(x))],
 )
+@pytest.mark.usefixtures("route")
 def test_ways_to_copy_a_value_that_only_plain_autograd_allows(copy):
     rule = type("Cube", (Rule,), {"forward": lambda x: x**3, "partials": copy})
     for _ in range(3):

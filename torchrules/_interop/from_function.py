@@ -26,6 +26,8 @@ def from_function(function: type[Function]) -> type[Rule]:
     First-order reverse mode and vmap always work, and forward mode wherever `backward` is linear.
     Higher derivatives raise `RuleError`, since nothing says what the Function's `ctx` depends on.
     """
+    if torch.compiler.is_dynamo_compiling() and evaluate(_is_subclass, function, Function):
+        return as_rule(function, "from_function")  # type: ignore[no-any-return]
     if not _is_subclass(function, Function):
         raise RuleError(f"from_function takes a subclass of torch.autograd.Function, not {function!r}.")
     if generated_for := rule_behind(function):

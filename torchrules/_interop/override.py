@@ -22,7 +22,7 @@ from torchrules._rule.call import Call
 from torchrules._rule.primitives.ambient import Ambient
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
-from torchrules._torch import replays
+from torchrules._torch import op_schemas, replays
 from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -146,10 +146,20 @@ class _Overriding(Ambient):
 
     def run_other_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """It is not overridden, but an op inside it may be."""
-        if evaluate(_is_transparent, func, tuple(types)):
-            return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
-        if evaluate(_is_composite, func, tuple(types)):
+        is_transparent = evaluate(_is_transparent, func, tuple(types))
+        is_composite = not is_transparent and evaluate(_is_composite, func, tuple(types))
+        if is_dynamo_compiling() and (is_composite or (is_transparent and evaluate(_hides_composite, func))):
+            tensors: list[Tensor] = []
+            call = take((self.maker(), args, kwargs), "override", tensors)
+            number = evaluate(
+                _plan_composite, tuple([entry.op for entry in self.entries]), func, call, tensors
+            )
+            if number is not None:
+                return _run_composite(number, tensors)
+        elif is_composite:
             return self.run_composite(func, args, kwargs)
+        if is_transparent:
+            return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
         if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
             args = [
                 self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
@@ -159,14 +169,8 @@ class _Overriding(Ambient):
 
     def run_composite(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """An op that is written in C++, in terms of others."""
-        ops = tuple([entry.op for entry in self.entries])
-        if is_dynamo_compiling():
-            tensors: list[Tensor] = []
-            call = take((self.maker(), args, kwargs), "override", tensors)
-            number = evaluate(_plan_composite, ops, func, call, tensors)
-            return func(*args, **kwargs) if number is None else _run_composite(number, tensors)
         try:
-            expansion = expand(ops, func, args, kwargs)
+            expansion = expand(tuple(entry.op for entry in self.entries), func, args, kwargs)
         except NotImplementedError:
             with Dispatched(functools.partial(self.refuse_inside, func)):
                 return func(*args, **kwargs)
@@ -278,6 +282,12 @@ def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:
 
 def _is_composite(func: Any, types: tuple[type, ...]) -> bool:
     return is_composite(func) and all(cls is Tensor for cls in types)
+
+
+def _hides_composite(func: Any) -> bool:
+    """Whether a Python composite calls one in C++ by a private binding, which Dynamo offers to no mode."""
+    packets = [op_schemas.aten_packet(name) for name in func.__code__.co_names if not hasattr(torch, name)]
+    return any(is_composite(packet) for packet in packets if packet is not None)
 
 
 #: The calls of composites in compiled graphs. Dynamo sees each as one call, which the backend then traces through.

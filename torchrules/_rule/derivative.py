@@ -18,7 +18,13 @@ from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.record import Record
-from torchrules._rule.watching.history import OPAQUE_FIX, Cut, HistoryWatcher, not_transposed
+from torchrules._rule.watching.history import (
+    COMMUNICATION_FIX,
+    OPAQUE_FIX,
+    Cut,
+    HistoryWatcher,
+    not_transposed,
+)
 from torchrules._rule.watching.watcher import by_place
 from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
@@ -135,7 +141,7 @@ def _residuals(call: Record, cotangents: Seeds | None, inputs: Sequence[Tensor])
             if cotangents is not None and cotangents[at] is not None:
                 raise _no_higher_derivative(call.definition, method, cut.through, cut.fix)
             if cotangents is None:  # The tangent may never be used. If it is, the residual's tripwire tells.
-                call.recompute = False
+                call.recomputes_in_vain = True
     return residuals
 
 
@@ -149,7 +155,7 @@ class _Derivation:
         self.is_higher = _may_be_differentiated(self.given)
         #: For each of the written method's results, the cuts that it depends on.
         self.cuts: list[list[Cut]] = []
-        self.communicates = call.outcome.communicates
+        self.communicates, self.applies_rules = call.outcome.communicates, False
 
     def partials(self) -> list[Any]:
         if self.method.opaque:
@@ -157,8 +163,7 @@ class _Derivation:
             return opaque_derivatives.partials(self.call, self.method, self.saved, self.needs)
         written = Written(self.call, self.method, self.saved, self.needs, self.is_higher)
         partials = written.partials()
-        self.cuts = written.cuts
-        self.communicates |= written.communicates
+        self._note(written)
         return partials
 
     def as_written(self, method: Method) -> Seeds:
@@ -189,6 +194,12 @@ class _Derivation:
 
         `separately` says that each depends only on the written method's result in the same place.
         """
+        if self.is_higher and self.communicates and not self.applies_rules:
+            # Differentiating the derivative transposes it, which one rank cannot do.
+            cuts = [
+                Cut(tensor, "a collective", COMMUNICATION_FIX) for tensor in self.given if is_inexact(tensor)
+            ]
+            self.cuts, separately = [cuts], False
         if not self.is_higher or not any(self.cuts):
             return results
         every = [cut for cuts in self.cuts for cut in cuts]
@@ -218,9 +229,13 @@ class _Derivation:
         results = written.linear(seeds)
         if written.blind_op:
             raise _not_linear(call.definition, method, f"it takes `{written.blind_op.strip('_=')}` of it")
+        self._note(written)
+        return results
+
+    def _note(self, written: Written) -> None:
         self.cuts = self.cuts or written.cuts  # A probe's cuts are no part of the result.
         self.communicates |= written.communicates
-        return results
+        self.applies_rules |= written.applies_rules
 
     def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
         self.cuts = [

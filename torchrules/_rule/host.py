@@ -95,7 +95,16 @@ def for_each_example(
         return results, [description]
     if (aligned := _aligned(task, batches, tensors)) is not None:
         results, description = work(aligned)
-        return [_with_batches(task, batches, result) for result in results], [description]
+        sizes = tuple(batch.size for batch in batches)
+        if task.method.name == "forward":
+            results = [*results[:-1], results[-1].expand(sizes)]  # Its ticket serves them all.
+        for result in results:
+            if result.shape[: len(sizes)] != sizes:
+                raise task.error(
+                    f"is declared elementwise, but for a batch of {sizes} it gave shape {tuple(result.shape)}.",
+                    "Remove `elementwise=True`, and it is called once for each example.",
+                )
+        return results, [description]
     batch, inner = batches[0], batches[1:]
     dims, loops = list(batch.dims), task.loops
     if not loops and task.ticket is not None and (dim := dims[task.ticket]) is not None:
@@ -160,18 +169,6 @@ def _aligned(task: Task, batches: list[Batch], tensors: list[Tensor]) -> list[Te
                 tensor = tensor.expand(*(batch.size for batch in batches), *tensor.shape[len(own) :])
         aligned.append(tensor)
     return aligned
-
-
-def _with_batches(task: Task, batches: list[Batch], result: Tensor) -> Tensor:
-    sizes = tuple(batch.size for batch in batches)
-    if result.dtype is torch.float64 and not result.dim():  # A ticket.
-        return result.expand(sizes)
-    if result.shape[: len(sizes)] != sizes:
-        raise task.error(
-            f"is declared elementwise, but for a batch of {sizes} it gave shape {tuple(result.shape)}.",
-            "Remove `elementwise=True`, and it is called once for each example.",
-        )
-    return result
 
 
 def _mapped(batch: Batch, work: Work, tensors: list[Tensor]) -> tuple[list[Tensor], list[Any]]:

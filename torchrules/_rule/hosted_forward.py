@@ -11,6 +11,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule import autocast, forward, host, tickets
 from torchrules._rule.primitives.ambient import ambient_maker
+from torchrules._rule.primitives.deferred import with_examples
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.places import changes
 from torchrules._rule.reading.reach import Reach
@@ -64,7 +65,7 @@ def _job(
         (*results, ticket), (outcome, *others) = host.for_each_example(task, example, batches, tensors)
     if not all(_alike(other.out, outcome.out) for other in others):
         raise host.unlike_examples(task)
-    reads_effects = not call.is_pure(*definition.derivatives)
+    reads_effects = any(not call.is_pure(method) or method.proof().rules for method in definition.derivatives)
     expected = predicted or outcome
     is_uniform = not (definition.is_converted or (side_state and side_state.varies)) and all(
         _alike(_as_read(each, reads_effects), _as_read(expected, reads_effects))
@@ -181,7 +182,37 @@ def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
     # The rest of the compiled function would not see the writes.
     if written and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
         raise _untraceable(call, "it writes to something outside its results")
+    if dynamo.dynamo_is_tracing():
+        dynamo.guard_graph(object(), _ShapeGuard(call, blanks, found[0]).holds)
     return found
+
+
+class _ShapeGuard:
+    """Recompiles once a change to what `forward` reaches gives its results other shapes or dtypes."""
+
+    def __init__(self, call: Record, inputs: list[Tensor], results: list[Tensor]) -> None:
+        self._call, self._inputs, self._results = map(with_examples, (call, _metas(inputs), _metas(results)))
+        self._reach = call.definition.whole_reach()
+
+    def holds(self) -> bool:
+        changed = [new for place, old, now in self._reach.changes() for new in place.new_values(old, now)]
+        reach = self._call.definition.whole_reach()
+        if not all(isinstance(value, (float, Tensor)) for value in changed):  # Those decide no shape.
+            with (
+                functorch.Outside(),
+                compiler.off_the_record(),
+                contextlib.suppress(RuleError),
+                torch.no_grad(),
+            ):
+                blanks = [meta.zeros() for meta in self._inputs]
+                if _metas(_by_trial(self._call, blanks, blanks)[0]) != self._results:
+                    return False
+        self._reach = reach
+        return True
+
+
+def _metas(tensors: Sequence[Tensor]) -> list[Meta]:
+    return [Meta(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
 
 
 @contextlib.contextmanager

@@ -81,6 +81,8 @@ class Record(Primitive):
     defers_derivative = False
     #: Whether any level is going to use a derivative.
     differentiated = False
+    #: Whether running `forward` again has shown that a residual has no history even so.
+    recomputes_in_vain = False
     #: Whether a derivative is being run a second time, to be differentiated.
     repeats = False
     #: The inputs that are `unlinked` if `forward` does not read them.
@@ -121,7 +123,7 @@ class Record(Primitive):
         return all(self._is_proved(method, Does.PURE) for method in methods)
 
     def _is_proved(self, method: Method, most: Does) -> bool:
-        if not self.has_plain_data:
+        if not self.has_plain_data or self.outcome.effects.side_doors or self.outcome.effects.edited:
             return False
         proof = method.proof()
         is_harmless = self.has_plain_arguments or not proof.may_mutate

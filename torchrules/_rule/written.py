@@ -44,7 +44,7 @@ class Written:
     cuts: list[list[Cut]] = []
     #: The first op that used the transposed variables in a way that autograd does not see.
     blind_op: str | None = None
-    communicates = False
+    communicates = applies_rules = False
 
     def __init__(
         self,
@@ -84,7 +84,7 @@ class Written:
             fit = projection.gradient_for if method.name == "vjp" else projection.partial_for
         if isinstance(run, Watcher):
             values = run.finish(values)
-            self.communicates = run.communicates
+            self.communicates, self.applies_rules = run.communicates, run.applies_rules
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_op = [run.cuts_behind(value) for value in values], run.blind_op
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
@@ -109,7 +109,7 @@ class Written:
         call, method, outcome = self.call, self.method, self.call.outcome
         tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
         if self.transposing or self.is_higher:
-            has_history = not (outcome.residuals or outcome.has_ticket or outcome.communicates)
+            has_history = not (outcome.residuals or outcome.has_ticket)
             if self.transposing or not (has_history and call.is_closed(method, Does.SMOOTH)):
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif not call.is_closed(method):

@@ -49,7 +49,10 @@ class OpCall:
         sources, named_sources, left = evaluate(_plan_call, rule, self.form)
         for parameter, source, default in left:
             value = self.fetch(source)
-            if isinstance(value, Tensor) or (value,) != default:
+            is_idle = (
+                parameter == "dtype" and bool(self.args) and value == getattr(self.args[0], "dtype", None)
+            )
+            if isinstance(value, Tensor) or ((value,) != default and not is_idle):
                 raise self.error(
                     rule,
                     f"does not take its argument `{parameter}`",

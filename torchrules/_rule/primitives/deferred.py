@@ -12,9 +12,9 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.primitive import Primitive, Seeds
-from torchrules._rule.reading.slots import Meta
+from torchrules._rule.reading.slots import SYMBOLS, Meta
 from torchrules._torch import functorch
-from torchrules._torch.compiler import dispatch_restored, tracing
+from torchrules._torch.compiler import dispatch_restored, example_size, tracing
 from torchrules._torch.frames import traced_whole_or_not_at_all
 
 Job = Callable[[list[Tensor]], list[Tensor]]
@@ -79,6 +79,11 @@ def fail_when_run(error: RuleError, witness: Tensor, results: Seeds) -> Seeds:
         raise RuleError(message)
 
     return when_known("error", fail, witness, results)
+
+
+def with_examples(value: Any) -> Any:
+    """The value with each symbolic number replaced by the one that it stands for in this trace."""
+    return _mapped(value, lambda item: example_size(item) if isinstance(item, SYMBOLS) else item)
 
 
 def _act(action: Callable[[Tensor], None], meta: Meta, tensors: list[Tensor]) -> list[Tensor]:

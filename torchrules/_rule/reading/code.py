@@ -107,6 +107,10 @@ class Facts:
     def __init__(self) -> None:
         self.facts: list[tuple[Callable[[Any], Any], Any, Any]] = []
 
+    @staticmethod
+    def is_same(a: Any, b: Any) -> bool:
+        return is_same(a, b)
+
     def note(self, look_up: Callable[[Any], Any], key: Any) -> Any:
         value = look_up(key)
         self.facts.append((look_up, key, value))
@@ -120,7 +124,7 @@ class Facts:
         try:
             for look_up, key, value in self.facts:
                 now = look_up(key)
-                if now is not value and not is_same(now, value):
+                if now is not value and not self.is_same(now, value):
                     return False
         except (AttributeError, LookupError, ValueError):
             return False

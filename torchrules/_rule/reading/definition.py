@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -87,6 +88,8 @@ class Definition:
         #: What `reach` last gave, and the same for `everywhere`.
         self.last_reach: Reach | None = None
         self._whole_reach: Reach | None = None
+        #: The arrays and tensors from outside that `forward` has been seen to write to, by id.
+        self.scratch: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: The settings that its methods have been compiled with.
         self.compiled_with: set[str] = set()
 

@@ -14,7 +14,7 @@ _UNTRACEABLE = (
     "DataDependent",
     "DynamicOutputShape",
     "calling .item() on a Tensor",
-    "can output dynamic shape",
+    "dynamic shape",
     "Tensor.requires_grad_()",
 )
 _IN_PLACE = (

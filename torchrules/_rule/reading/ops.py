@@ -1,13 +1,17 @@
 """The one table of torch's ops, for the proof that a method is closed and for the watcher of one that is not."""
 
+import contextlib
 import enum
 import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from torchrules._torch import op_schemas
+from torchrules._rule.reading.slots import Meta
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch import dispatcher, functorch, op_schemas
 from torchrules._words import word_set
 
 
@@ -72,6 +76,9 @@ _READS_REST = word_set("""
 
 #: The functions that `op_of` has found to only compute tensors or read their metadata. A watcher looks here first.
 ROUTINE: set[Any] = set()
+_META = torch.device("meta")
+#: For each form of call that has been tried, the positions of the tensors that it takes as numbers.
+_NUMBERS: dict[Any, list[int]] = {}
 
 
 class Op(NamedTuple):
@@ -117,6 +124,45 @@ def op_of(func: Any) -> Op:
     if kind_of(name) in (Kind.PLAIN, Kind.METADATA):
         ROUTINE.add(func)
     return Op(name, kind_of(name))
+
+
+def taken_as_numbers(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The floating-point tensors that this call turns into numbers, as `torch.add` does its `alpha`."""
+    given = [*args, *kwargs.values()]
+    if not any(isinstance(value, Tensor) and value.dim() == 0 and is_inexact(value) for value in given):
+        return []
+    # The trial must not touch a real tensor, even one in a list.
+    form = tuple(
+        Meta(v.shape, v.dtype, _META) if isinstance(v, Tensor) else None if tensors_in([v]) else v
+        for v in given
+    )
+    key = (
+        func,
+        tuple(kwargs),
+        tuple(type(v) if type(v) is not Meta else (len(v.shape), v.dtype) for v in form),
+    )
+    if key not in _NUMBERS:
+        _NUMBERS[key] = _find_numbers(func, form, tuple(kwargs))
+    return [given[at] for at in _NUMBERS[key] if is_inexact(given[at])]
+
+
+def _find_numbers(func: Any, form: Sequence[Any], keywords: tuple[str, ...]) -> list[int]:
+    """Make the call on meta tensors, and see which of them reach `item`."""
+    found = []
+
+    def handle(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if not dispatcher.reads_a_number(op):
+            return op(*args, **kwargs)
+        found.extend(at for at, value in enumerate(blanks) if value is args[0])
+        return 1
+
+    # An op that has no meta kernel has read its numbers by the time that it fails.
+    with functorch.Outside(), dispatcher.composites_whole(), contextlib.suppress(Exception):
+        blanks = [value.zeros() if type(value) is Meta else value for value in form]
+        count = len(blanks) - len(keywords)
+        with dispatcher.Dispatched(handle):
+            func(*blanks[:count], **dict(zip(keywords, blanks[count:])))
+    return found
 
 
 def tensors_in(values: Iterable[Any]) -> list[Tensor]:

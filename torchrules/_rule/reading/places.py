@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchrules._rule.reading.code import is_same
 from torchrules._torch.anatomy import slots_of
 from torchrules._torch.containers import MEMBER_TABLES
 
@@ -91,7 +90,7 @@ class Entries(Place):
 
 
 def changed_keys(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
-    return [key for key in {**a, **b} if not is_same(a.get(key, ABSENT), b.get(key, ABSENT))]
+    return [key for key in {**a, **b} if a.get(key, ABSENT) is not b.get(key, ABSENT)]
 
 
 class _Descriptors(collections.UserDict[str, Any]):

@@ -99,6 +99,11 @@ class Reach(Facts):
         #: Whether a run of this code takes more than its ops to watch.
         self.is_notable = bool(self.generators) or self.is_distributed or self.is_blind
 
+    @staticmethod
+    def is_same(a: Any, b: Any) -> bool:
+        """An equal float that is another object has been assigned."""
+        return type(a) is int and type(b) is int and a == b
+
     def changes(self) -> list[Change]:
         return [] if self.holds() else changes(self.contents)
 

@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import CASTS, ESCAPES, Kind, Op, ROUTINE, op_of, tensors_in
+from torchrules._rule.reading.ops import CASTS, ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
@@ -25,6 +25,8 @@ from torchrules._torch.eager import autocast_active, is_tracked
 from torchrules._torch.frames import never_compile
 
 _TENSORS = (Tensor, torch.nn.Parameter)
+#: Arguments of an op by which no real number can come back from Python.
+_NO_VALUES = (Tensor, int, str, type(None), torch.Size, torch.dtype, torch.device)
 
 
 class ForwardWatcher(Watcher):
@@ -98,7 +100,9 @@ class ForwardWatcher(Watcher):
             if (bare := self._admit(tensor, on_purpose)) is not tensor:
                 args = _replaced(args, tensor, bare)
                 kwargs = dict(zip(kwargs, _replaced(tuple(kwargs.values()), tensor, bare)))
-        is_derived = any(map(self._is_derived, operands)) or (self.left_torch and op.kind is not Kind.RANDOM)
+        is_derived = any(map(self._is_derived, operands)) or (
+            self.left_torch and not all(isinstance(arg, _NO_VALUES) for arg in (*args, *kwargs.values()))
+        )
         if op.kind in ESCAPES and operands:
             self._note_escape(op, operands[0])
         result = Watcher.see(self, op, operands, func, args, kwargs)
@@ -149,7 +153,9 @@ class ForwardWatcher(Watcher):
         outer = enclosing()
         is_view = bare.requires_grad and self._has_transformed and self.position_of(bare) is not None
         return (
-            id(bare) in self.derived or is_view or (isinstance(outer, ForwardWatcher) and outer._owns(bare))
+            id(bare) in self.derived
+            or is_view
+            or (isinstance(outer, ForwardWatcher) and id(bare) in outer.derived)
         )
 
     def _is_recording(self) -> bool:
@@ -214,7 +220,7 @@ class ForwardWatcher(Watcher):
     def effects(self) -> tuple[Effects, bool]:
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
         call = self.call
-        found = [*self.reach.changes(), *self.writes, *changes(self._values)]
+        found = [*self.reach.changes(), *self.writes, *self._written_values()]
         if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
             sources = [place.holder for place in call.definition.reach().generators]
             self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}
@@ -243,6 +249,12 @@ class ForwardWatcher(Watcher):
         if not (effects.draws or effects.side_doors or effects.edited):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)
+
+    def _written_values(self) -> list[Change]:
+        """Writing the values that were there already leaves no trace, so an array once written counts for good."""
+        scratch = self.call.definition.scratch
+        scratch.update({id(change.place.holder): change.place.holder for change in changes(self._values)})
+        return [Change(place, held, held) for place, held in self._values if id(place.holder) in scratch]
 
     def _is_door(self, tensor: Tensor) -> bool:
         is_unseen = id(tensor) not in self._constants and (self.left_torch or self._has_transformed)

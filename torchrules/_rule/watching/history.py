@@ -14,7 +14,15 @@ from torch.utils.dlpack import to_dlpack
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import ESCAPES, PIECEWISE_CONSTANT, SMOOTH, Kind, Op, tensors_in
+from torchrules._rule.reading.ops import (
+    ESCAPES,
+    PIECEWISE_CONSTANT,
+    SMOOTH,
+    Kind,
+    Op,
+    taken_as_numbers,
+    tensors_in,
+)
 from torchrules._rule.reading.reach import is_extension
 from torchrules._rule.record import Record
 from torchrules._rule.watching.watcher import Watcher, aliases, by_place
@@ -30,7 +38,7 @@ _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without deta
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
 _FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
 OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
-_COMMUNICATES = "Communicate in the derivative by applying a rule, whose own derivative is then used."
+COMMUNICATION_FIX = "Communicate in the derivative by applying a rule, whose own derivative is then used."
 
 #: The numbers of the cuts that a value depends on.
 Taint = frozenset[int]
@@ -48,8 +56,6 @@ class Cut(NamedTuple):
 
 class HistoryWatcher(Watcher):
     is_careful = keeps_history = True
-    #: Whether the op that is running has turned a tensor into a number.
-    _read_a_number = False
 
     def __init__(
         self,
@@ -88,7 +94,7 @@ class HistoryWatcher(Watcher):
         """The cuts that were made in `forward`."""
         call, outcome = self.call, self.call.outcome
         results = by_place(self.places, self.given)[len(call.input_metas) :]
-        for name, slot in () if call.recompute else outcome.residuals:
+        for name, slot in () if call.recompute and not call.recomputes_in_vain else outcome.residuals:
             for tensor in results[slot.start : slot.stop]:
                 self._learn(tensor, self._cut([tensor], f"the residual `{name}`", _KEPT))
         self._ticket = results[-1:] if outcome.has_ticket else []
@@ -140,14 +146,9 @@ class HistoryWatcher(Watcher):
         sources = (
             [args[0].clone()] if op.name in ("detach_", "requires_grad_", "requires_grad=") else operands
         )
-        takes_numbers = op.name not in SMOOTH and op.kind not in ESCAPES and not op.name.startswith("__")
-        numbers = [t for t in operands if takes_numbers and t.dim() == 0 and is_inexact(t)]
-        self._read_a_number = False
-        if numbers and op.name != "apply" and op.kind is not Kind.AUTOGRAD:
-            with dispatcher.Dispatched(self.dispatched):
-                result = super().see(op, operands, func, args, kwargs)
-        else:
-            result = super().see(op, operands, func, args, kwargs)
+        may_take_numbers = op.name not in SMOOTH and op.kind in (Kind.PLAIN, Kind.RANDOM)
+        numbers = taken_as_numbers(func, args, kwargs) if may_take_numbers and op.name != "apply" else []
+        result = super().see(op, operands, func, args, kwargs)
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
 
         if op.kind in ESCAPES and op.name != "data":
@@ -156,7 +157,7 @@ class HistoryWatcher(Watcher):
             if moving and self.blind_op is None and self._is_blind(op.name, operands, results, numbers):
                 self.blind_op = op.name
             taint |= self._cuts_by(op, sources, results, args, kwargs)
-            if self._read_a_number:
+            if numbers:
                 taint |= self._cut(numbers, f"a tensor that `{op.name}` takes as a number", _WORK_IN_TORCH)
         if op.name in PIECEWISE_CONSTANT:
             taint = frozenset()
@@ -166,20 +167,14 @@ class HistoryWatcher(Watcher):
                 self._spread(tensor, taint)
         return result
 
-    def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._read_a_number |= dispatcher.reads_a_number(op) and is_inexact(args[0])
-        return super().dispatched(op, args, kwargs)
-
     def note_collective(self, operands: list[Tensor]) -> None:
         super().note_collective(operands)
         if self.transposing is not None:
             raise not_transposed(self.call, self.method)
         if not _inside_function():
-            self._escape_all("a collective", _COMMUNICATES)
+            self._escape_all("a collective", COMMUNICATION_FIX)
 
     def finish(self, results: list[Any]) -> list[Any]:
-        if self.call.outcome.communicates and not self.applies_rules:
-            self._escape_all("a rule whose forward communicates", _COMMUNICATES)
         owned = super().finish(results)
         for old, new in zip(results, owned):
             if new is not old:
@@ -223,7 +218,7 @@ class HistoryWatcher(Watcher):
             return False
         if name.endswith("make_dual"):  # Forward mode is linear in the tangent, and keeps its history.
             return self.transposing.tracks(operands[0])
-        is_number = self._read_a_number and any(map(self.transposing.tracks, numbers))
+        is_number = any(map(self.transposing.tracks, numbers))
         return name == "data=" or is_number or not any(map(self.transposing.tracks, results))
 
     def _levels_of(self, tensor: Tensor, inherited: bool = False) -> list[Level]:

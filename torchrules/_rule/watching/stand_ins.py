@@ -1,5 +1,6 @@
 """The tensors that a watched method gets. They look like the caller's, and keep it from the caller's graph."""
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -34,6 +35,11 @@ def dressed(alias: Tensor, look: Look) -> Tensor:
     """An alias that nobody else holds, with this look. The attributes are shared, so that no write is lost."""
     cls, attributes = look
     if not is_thin(type(alias)):
+        # A tracer's tensor cannot change its class, so it gets that class's members too.
+        added = set(dir(cls)) - set(dir(alias)) if is_thin(cls) else ()
+        members = {name: inspect.getattr_static(cls, name) for name in added}
+        members = {name: m.__get__(alias) if inspect.isfunction(m) else m for name, m in members.items()}
+        attributes = {**members, **attributes}
         vars(alias).update({name: value for name, value in attributes.items() if name not in vars(alias)})
         return alias
     if type(alias) is not cls and is_thin(cls):

@@ -14,7 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.failures import changed_in_place, explain_failure
-from torchrules._rule.reading.ops import ESCAPES, Kind, Op, ROUTINE, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
 from torchrules._rule.reading.places import Change, same_values
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
@@ -131,7 +131,8 @@ class Watcher(Run, TorchFunctionMode):
     ) -> None:
         self.call, self.method, self.places, self.tensors, self.wanted = call, method, places, tensors, wanted
         self.reach = reach = call.definition.reach()
-        if call.has_plain_arguments and not (call.attributes or method.opaque or reach.is_notable):
+        is_simple = call.has_plain_arguments and not (call.attributes or call.outcome.effects.unreadable)
+        if is_simple and not (method.opaque or reach.is_notable):
             self.given = stand_ins(tensors, places, call.looks, self.keeps_history)
         else:
             self._prepare_for_more()
@@ -151,7 +152,7 @@ class Watcher(Run, TorchFunctionMode):
     def _prepare_for_more(self) -> None:
         """For a run in which there is more to see than ops."""
         call, tensors, self.is_eventful, self.looks = self.call, self.tensors, True, self.call.looks
-        if call.attributes or not call.has_plain_arguments:
+        if call.attributes or call.outcome.effects.unreadable or not call.has_plain_arguments:
             self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
             #: The ids of the plain tensors under those that ops have read.
             self.read: set[int] = set()
@@ -281,6 +282,8 @@ class Watcher(Run, TorchFunctionMode):
 
     def finish(self, results: list[Any]) -> list[Any]:
         """The method's results, none of which lives in memory that a later run may write over."""
+        if self.call.outcome.effects.unreadable:
+            self._note_reads(tensors_in(results))
         if self.is_eventful:
             self._check_lent(results)
             self.check_draws()

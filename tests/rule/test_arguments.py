@@ -1,0 +1,325 @@
+"""A method sees its arguments as an `autograd.Function` would, and no write to them is lost."""
+
+import ctypes
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.testing import assert_close
+
+import torchrules
+from tests.rule.helpers import FIRST_ORDER, REVERSE, UNPROVABLE, X, backward, compiled, rule_with
+from torchrules import RuleError, keep, opaque
+
+MARKS = pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+
+
+class Scaled(nn.Parameter):
+    scale = 3.0
+
+
+def with_attribute(weight, value=3.0):
+    weight.scale = value
+    return weight
+
+
+WEIGHTS = {
+    "parameter": lambda: with_attribute(nn.Parameter(torch.ones((), dtype=X.dtype))),
+    "frozen": lambda: with_attribute(torch.ones((), dtype=X.dtype)),
+    "tensor attribute": lambda: with_attribute(
+        nn.Parameter(torch.ones((), dtype=X.dtype)), torch.tensor(3.0)
+    ),
+    "subclass": lambda: Scaled(torch.ones((), dtype=X.dtype)),
+}
+
+
+@MARKS
+@pytest.mark.parametrize(
+    "read", [lambda w: w.scale, lambda w: getattr(w, "scale", 1.0)], ids=["dot", "getattr"]
+)
+@pytest.mark.parametrize("kind", WEIGHTS)
+def test_attributes_and_subclasses_are_seen(kind, read, mark):
+    weight = WEIGHTS[kind]()
+    rule = rule_with(mark(lambda x, w: x * read(w)), partials=mark(lambda w: (2 * read(w), 0)))
+    f = lambda x: rule.apply(x, weight)  # noqa: E731
+    for mode, run in {**FIRST_ORDER, **REVERSE}.items():
+        assert_close(run(f), torch.full_like(X, 6), msg=mode)
+    assert_close((f(X), compiled(f)(X)), (3 * X, 3 * X))
+
+
+def test_a_compiled_rule_follows_an_attribute_that_comes_and_changes():
+    weight = nn.Parameter(torch.ones(()))
+    rule = rule_with(lambda x, w: x * getattr(w, "scale", 1), partials=lambda: (1, 0))
+    f = compiled(lambda x: rule.apply(x, weight))
+    assert_close(f(X), X)
+    for weight.scale in (2, 3):
+        assert_close(f(X), weight.scale * X)
+
+
+def test_an_attribute_that_is_set_on_an_activation():
+    rule = rule_with(lambda x: x * getattr(x, "scale", 1), partials=lambda x: getattr(x, "scale", 1))
+    for mode, run in REVERSE.items():
+        assert_close(run(lambda x: rule.apply(with_attribute(x * 1))), torch.full_like(X, 3), msg=mode)
+
+
+def test_a_parameter_is_itself_and_its_attributes_can_be_written():
+    weight, seen = nn.Parameter(torch.ones(3, dtype=X.dtype)), []
+    weight.main_grad = torch.zeros_like(X)
+
+    def vjp(grad, x, w):
+        seen.append(w is weight)
+        w.main_grad.add_(grad * x)
+        w.steps = getattr(w, "steps", 0) + 1
+        return grad * w, 0
+
+    rule = rule_with(lambda x, w: x * w, vjp=vjp)
+    backward(lambda x: rule.apply(x, weight))
+    backward(compiled(lambda x: rule.apply(x, weight), fullgraph=False))
+    assert_close(weight.main_grad, 2 * X)
+    assert (seen, weight.steps) == ([True, True], 2)
+
+
+@MARKS
+def test_forward_sees_which_inputs_are_differentiated(mark):
+    rule = rule_with(
+        mark(lambda x, k: keep(x * k, slope=x * 0 + 2 * x.requires_grad + 4 * k.requires_grad)),
+        output_like=lambda x, k: keep(torch.empty_like(x), slope=torch.empty_like(x)),
+        partials=lambda slope: (slope, 0),
+    )
+    for mode, run in {**FIRST_ORDER, **REVERSE}.items():
+        assert_close(run(lambda x: rule.apply(x * 1, torch.ones(()))), torch.full_like(X, 2), msg=mode)
+
+
+class Observer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("top", torch.zeros((), dtype=X.dtype))
+        self.calls = 0
+
+
+def observe(state, x):
+    state.top, state.calls = torch.maximum(state.top, x.abs().max()), state.calls + 1
+
+
+def observe_items(state, x):
+    state["top"], state["calls"] = torch.maximum(state["top"], x.abs().max()), state["calls"] + 1
+
+
+def in_a_closure():
+    top, calls = torch.zeros((), dtype=X.dtype), 0
+
+    def state(x=None):
+        nonlocal top, calls
+        if x is not None:
+            top, calls = torch.maximum(top, x.abs().max()), calls + 1
+        return top, calls
+
+    return state
+
+
+ZERO = torch.zeros((), dtype=X.dtype)
+#: How state is made, written to and read.
+STATES = {
+    "module": (Observer, observe, lambda s: (s.top, s.calls)),
+    "object": (lambda: types.SimpleNamespace(top=ZERO, calls=0), observe, lambda s: (s.top, s.calls)),
+    "dict": (lambda: {"top": ZERO, "calls": 0}, observe_items, lambda s: (s["top"], s["calls"])),
+    "nested": (
+        lambda: ([Observer()], 1),
+        lambda s, x: observe(s[0][0], x),
+        lambda s: (s[0][0].top, s[0][0].calls),
+    ),
+    "list": (lambda: [ZERO], lambda s, x: s.append(x.abs().max()), lambda s: (s[-1], len(s) - 1)),
+    "closure": (in_a_closure, lambda s, x: s(x), lambda s: s()),
+}
+
+
+@MARKS
+@pytest.mark.parametrize("mode", ["backward", "func.grad", "compile"])
+@pytest.mark.parametrize("kind", STATES)
+def test_what_forward_assigns_takes_effect_once(kind, mode, mark):
+    make, write, read = STATES[kind]
+    state = make()
+    rule = rule_with(mark(lambda x, *, state: (write(state, x), x * 1)[1]), partials=lambda: 1)
+    if mark is opaque and mode == "compile":  # What it does shows only when the graph runs.
+        with pytest.raises(RuleError, match="would be lost"):
+            REVERSE[mode](lambda x: rule.apply(x, state=state))
+        return
+    for calls in (1, 2):
+        REVERSE[mode](lambda x: rule.apply(x, state=state))
+        assert read(state) == (X.abs().max(), calls)
+
+
+@pytest.mark.parametrize("mode", ["backward", "func.grad"])
+@pytest.mark.parametrize("kind", STATES)
+def test_what_a_derivative_assigns_takes_effect_once(kind, mode):
+    make, write, read = STATES[kind]
+    state = make()
+    rule = rule_with(lambda x, *, state: x * 1, vjp=lambda grad, state: (write(state, 4 * grad), grad)[1])
+    for calls in (1, 2):
+        REVERSE[mode](lambda x: rule.apply(x, state=state))
+        assert read(state) == (4, calls)
+
+
+@pytest.mark.parametrize("kind", STATES)
+def test_a_write_that_compiled_code_cannot_make_is_refused(kind):
+    make, write, _ = STATES[kind]
+    state = make()
+    in_forward = rule_with(lambda x, *, state: (write(state, x), x * 1)[1], partials=lambda: 1)
+    in_vjp = rule_with(lambda x, *, state: x * 1, vjp=lambda grad, state: (write(state, grad), grad)[1])
+    for rule in (in_forward, in_vjp):
+        with pytest.raises(RuleError, match=r"assigns to `state.*would be lost"):
+            backward(compiled(lambda x, rule=rule: rule.apply(x, state=state)))
+
+
+def test_two_derivatives_share_a_log_but_not_a_count():
+    log, counts = [], {"vjp": 0}
+
+    def vjp(grad, state):
+        state.append(1) if isinstance(state, list) else state.update(vjp=state["vjp"] + 1)
+        return grad
+
+    rule = rule_with(lambda x, *, state: x * 1, vjp=vjp)
+    backward(lambda x: rule.apply(rule.apply(x, state=log), state=log))
+    assert log == [1, 1]
+    with pytest.raises(RuleError, match="other code has changed that"):
+        backward(lambda x: rule.apply(rule.apply(x, state=counts), state=counts))
+
+
+def test_the_derivative_sees_what_its_own_forward_assigned():
+    def forward(x, *, state):
+        state.update(slope=x.cos(), gain=state["gain"] + 1)
+        return x.sin()
+
+    rule = rule_with(forward, partials=lambda state: state["slope"] * state["gain"])
+    state = {"gain": 0}
+    found = backward(lambda x: rule.apply(x, state=state) + rule.apply(2 * x, state=state))
+    assert_close(found, X.cos() + 4 * (2 * X).cos())
+
+
+def test_a_tensor_that_forward_used_and_replaced_is_not_guessed_at():
+    state = Observer()
+    rule = rule_with(lambda x, *, state: (observe(state, x), x * 1)[1], partials=lambda state: state.top)
+    with pytest.raises(RuleError, match=r"`state.top`, which forward both used and replaced"):
+        backward(lambda x: rule.apply(x, state=state))
+
+
+def in_place(array):
+    array *= 2
+    return array
+
+
+SCRATCH = {
+    "numpy": lambda x: torch.tensor(in_place(x.numpy())),
+    "asarray": lambda x: torch.tensor(in_place(np.asarray(x))),
+    "through a view": lambda x: torch.tensor(in_place(x.detach().cpu().view(-1).numpy())),
+    "ufunc": lambda x: torch.tensor(np.multiply(a := x.detach().numpy(), 2, out=a)),
+    "dlpack": lambda x: torch.tensor(in_place(np.from_dlpack(x.detach()))),
+    "data": lambda x: x.data.mul_(2) + 0,
+}
+
+
+@pytest.mark.parametrize("how", SCRATCH)
+def test_a_write_that_torch_cannot_count_never_reaches_the_caller(how):
+    rule = rule_with(lambda x: SCRATCH[how](x), vjp=lambda grad: SCRATCH[how](grad))
+    assert_close(backward(lambda x: (x * x + rule.apply(x)) * X), (2 * X + 2) * X)
+    x = X.clone()
+    with pytest.raises(RuleError, match="changed `x` in place"):
+        rule.apply(x)
+    assert_close(x, X)
+
+
+def test_a_write_by_address_or_that_is_read_back_is_refused():
+    def by_address(x):
+        ctypes.memset(x.data_ptr(), 0, x.nbytes)
+        return x + 1
+
+    for forward in (by_address, lambda x: (in_place(x.numpy()), x + 1)[1]):
+        x = X.clone().requires_grad_()
+        with pytest.raises(RuleError, match="changed `x` in place"):
+            rule_with(forward, partials=lambda: 1).apply(x)
+        assert_close(x.detach(), X)
+
+
+def test_running_statistics_are_updated_or_refused():
+    def forward(x, *, mean):
+        return F.batch_norm(x[:, None], mean, torch.ones_like(mean), training=True)[:, 0]
+
+    mean = torch.zeros(1, dtype=X.dtype)
+    rule_with(forward, vjp=lambda grad: grad).apply(X, mean=mean)
+    assert_close(mean[0], 0.1 * X.mean())
+    with pytest.raises(RuleError, match="changed `mean` in place"):
+        rule_with(opaque(forward), vjp=lambda grad: grad).apply(X, mean=mean)
+
+
+class Solver:
+    def by_grad(self, grad, a, b):
+        with torch.enable_grad():
+            return torch.autograd.grad(a * b, (a, b), grad, create_graph=True)
+
+    def by_backward(self, grad, a, b):
+        with torch.enable_grad():
+            (a * b).backward(grad)
+        return a.grad, b.grad
+
+
+@pytest.mark.parametrize("name", ["by_grad", "by_backward"])
+def test_autograd_in_a_helper_that_is_looked_up_sees_independent_inputs(name):
+    solver = Solver()
+    rule = rule_with(lambda a, b: a * b, vjp=lambda grad, a, b: getattr(solver, name)(grad, a, b))
+    for second, slope in ((lambda x: x, 2), (lambda x: 2 * x, 4)):
+        x = X.clone().requires_grad_()
+        x.grad = torch.ones_like(X)
+        x.register_hook(lambda gradient: 10 * gradient)
+        rule.apply(x, second(x)).sum().backward()
+        assert_close(x.grad, 1 + 10 * slope * X)
+
+
+def test_backward_inside_forward_leaves_the_callers_gradients_alone():
+    def forward(layer, x):
+        with torch.enable_grad():
+            layer(x).sum().backward()
+        return x * 1
+
+    layer = nn.Linear(3, 1, dtype=X.dtype)
+    rule_with(forward, vjp=lambda grad: (0, grad)).apply(layer, X)
+    assert layer.weight.grad is None
+
+
+def test_a_captured_parameter_is_noticed_inside_a_nested_rule_or_torchscript():
+    layer = nn.Linear(3, 3, dtype=X.dtype)
+    inner = rule_with(lambda x: x * layer.bias, partials=lambda: 1)
+    forwards = [lambda x: inner.apply(x), lambda x: UNPROVABLE(layer)(x)]
+    if hasattr(torch.jit, "script"):
+        scripted = torch.jit.script(layer)
+        forwards.append(lambda x: scripted(x))
+    for forward in forwards:
+        with pytest.raises(RuleError, match="captured tensor"):
+            backward(rule_with(forward, vjp=lambda grad: grad).apply)
+
+
+def test_a_watched_method_may_call_compiled_code():
+    helper = torch.compile(lambda x: x.sin() * 2, backend="aot_eager")
+    rule = rule_with(lambda x: helper(x), partials=lambda x: helper(x))
+    assert_close((rule.apply(X), backward(rule.apply)), (2 * X.sin(), 2 * X.sin()))
+
+
+def test_absent_seeds_may_be_left_absent():
+    seen = []
+    rule = rule_with(
+        lambda a, b: (a * b, a + b),
+        materialize_grads=False,
+        vjp=lambda grad: seen.append(grad[1]) or (grad[0], grad[0]),
+        jvp=lambda tangent: seen.append(tangent[1]) or (tangent[0], tangent[0]),
+    )
+    backward(lambda x: rule.apply(x, X)[0])
+    func.jvp(lambda x: rule.apply(x, X), (X,), (X,))
+    assert seen == [None, None]
+
+
+def test_partials_inside_a_structure_may_be_numbers():
+    rule = rule_with(lambda pair: pair[0] + 2 * pair[1], partials=lambda: [1, 2.5])
+    assert_close(backward(lambda x: rule.apply([x, x])), torch.full_like(X, 3.5))
+    assert_close(torchrules.grad(lambda pair: rule.apply(pair).sum())([X, -X])[1], torch.full_like(X, 2.5))

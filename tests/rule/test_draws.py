@@ -1,0 +1,127 @@
+"""A derivative never differentiates another random draw than the one that `forward` made."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.testing import assert_close
+
+import torchrules
+from tests.rule.helpers import X, backward, compiled, double_backward, rule_with
+from torchrules import RuleError, keep, opaque
+
+OWN, NUMPY, PYTHON = torch.Generator(), np.random.default_rng(0), random.Random(0)
+NOISES = {
+    "rand_like": lambda x: torch.rand_like(x),
+    "in place": lambda x: torch.empty_like(x).uniform_(),
+    "dropout": lambda x: F.dropout(torch.ones_like(x), 0.5),
+    "gumbel": lambda x: F.gumbel_softmax(torch.zeros_like(x), dim=0),
+    "distribution": lambda x: torch.distributions.Normal(
+        torch.zeros_like(x), 1, validate_args=False
+    ).sample(),
+    "attention": lambda x: F.scaled_dot_product_attention(*[torch.ones_like(x)[:, None]] * 3, dropout_p=0.5)[
+        :, 0
+    ],
+    "own generator": lambda x: torch.rand(x.shape, generator=OWN),
+    "numpy": lambda x: np.random.rand(),
+    "own numpy": lambda x: NUMPY.random(),
+    "python": lambda x: random.random(),
+    "own python": lambda x: PYTHON.uniform(0, 1),
+    "nested rule": lambda x: NOISE.apply(x),
+}
+NOISE = rule_with(lambda x: torch.rand_like(x), partials=lambda: 0)
+MODES = {
+    "eager": backward,
+    "func.grad": lambda f: func.grad(lambda x: f(x).sum())(X),
+    "compiled": lambda f: backward(compiled(f, fullgraph=False)),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", NOISES)
+def test_a_second_draw_is_refused(name, mode):
+    noise = NOISES[name]
+    rule = rule_with(lambda x: x * noise(x), partials=lambda x: noise(x))
+    with pytest.raises(RuleError, match="draws new random numbers"):
+        MODES[mode](rule.apply)
+
+
+@pytest.mark.parametrize("name", NOISES)
+def test_a_draw_that_is_kept_or_is_the_derivatives_alone_is_fine(name):
+    noise = NOISES[name]
+    kept = rule_with(lambda x: keep(x * (n := x * 0 + noise(x)), n=n), partials=lambda n: n)
+    x = X.clone().requires_grad_()
+    assert_close(torch.autograd.grad((out := kept.apply(x)).sum(), x)[0] * X, out.detach())
+    assert_close(backward(rule_with(partials=lambda x: 1 + 0 * noise(x)).apply), torch.ones_like(X))
+
+
+class LayerDrop(nn.Module):
+    def forward(self, x):
+        return x if random.random() < 0.5 else 2 * x
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("module", [nn.Dropout(), nn.RReLU(), LayerDrop()], ids=lambda m: type(m).__name__)
+def test_evaluating_a_random_module_again_is_refused(module, mode):
+    rule = rule_with(
+        lambda f, x: f(x), vjp=lambda grad, f, x: torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+    )
+    with pytest.raises(RuleError, match="draws new random numbers"):
+        MODES[mode](lambda x: rule.apply(module, x))
+
+
+def replayed(x, state):
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(state)
+        return torch.rand_like(x)
+
+
+def seeded(x):
+    return torch.rand(x.shape, generator=torch.Generator().manual_seed(3))
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
+)
+@pytest.mark.parametrize(
+    "members",
+    [
+        {
+            "forward": lambda x: (s := torch.get_rng_state(), keep(x * torch.rand_like(x), state=s))[1],
+            "partials": replayed,
+        },
+        {"forward": lambda x: x * seeded(x), "partials": seeded},
+    ],
+)
+def test_a_draw_that_is_repeated_is_right(members, wrap):
+    x = X.clone().requires_grad_()
+    out = wrap(rule_with(**members).apply)(x)
+    assert_close(torch.autograd.grad(out.sum(), x)[0] * X, out.detach())
+
+
+def test_the_derivative_may_have_noise_of_its_own_beside_forwards():
+    rule = rule_with(
+        lambda x: x + torch.rand_like(x), partials=lambda x: 1 + torch.rand(x.shape, generator=OWN)
+    )
+    assert (backward(rule.apply) > 1).all()
+
+
+def test_recompute_does_not_draw_again():
+    rule = rule_with(
+        lambda x: keep(x * (s := x * torch.rand_like(x)), s=s), partials=lambda s: 2 * s, recompute=True
+    )
+    with pytest.raises(RuleError, match="draws new random numbers"):
+        double_backward(rule.apply)
+
+
+@pytest.mark.parametrize(
+    ("mark", "randomness", "batched"),
+    [(opaque, "same", True), (opaque, "different", False), (lambda f: f, "different", False)],
+)
+def test_an_undeclared_draw_cannot_follow_vmap(mark, randomness, batched):
+    rule = rule_with(mark(lambda x: x * torch.rand(())), partials=lambda: 1)
+    with pytest.raises(RuleError, match="Declare `random = True`"):
+        func.vmap(lambda x: rule.apply(x if batched else X), randomness=randomness)(X)

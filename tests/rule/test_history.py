@@ -1,0 +1,241 @@
+"""A higher derivative never passes silently through a value that has no history."""
+
+import copy
+import cProfile
+import pickle
+import shutil
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func
+from torch.autograd import Function, Variable, forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+
+from tests.rule.helpers import SECOND_ORDER, UNPROVABLE, X, backward, compiled, double_backward, rule_with
+from torchrules import RuleError, keep, opaque
+
+
+class Copy(Function):
+    forward = staticmethod(lambda x: x.clone())
+    setup_context = staticmethod(lambda ctx, inputs, output: None)
+    backward = jvp = staticmethod(lambda ctx, seed: seed)
+    generate_vmap_rule = True
+
+
+def assert_refused_or_right(rule, modes=SECOND_ORDER):
+    """The rule is the sine. Some mode must refuse it, and none may be wrong."""
+    assert_close(backward(rule), X.cos())
+    refused = 0
+    for mode in modes:
+        try:
+            assert_close(SECOND_ORDER[mode](rule), -X.sin(), msg=mode)
+        except RuleError:
+            refused += 1
+    assert refused
+
+
+COPIES = {
+    "Variable": lambda x: Variable(x),
+    "Variable of a temporary": lambda x: Variable(x * 1),
+    "Parameter": lambda x: torch.nn.Parameter(x),
+    "aten": lambda x: torch.ops.aten.detach(x),
+    "detach_copy": lambda x: torch.detach_copy(x.detach()),
+    "new leaf": lambda x: x.detach().clone(),
+    "through a Function": lambda x: Copy.apply(x.detach()),
+    "through vmap": lambda x: func.vmap(torch.clone)(x.detach()[None])[0],
+    "through a vjp": lambda x: func.vjp(lambda y: y * y / 2, x.detach())[1](torch.ones_like(x))[0],
+    "into a buffer": lambda x: torch.zeros_like(x).copy_(x.detach()),
+}
+EAGER_COPIES = {
+    "copy": lambda x: copy.copy(x),
+    "pickle": lambda x: pickle.loads(pickle.dumps(x.detach())),
+    "tensor that requires grad": lambda x: torch.tensor(x, requires_grad=True),
+    "storage": lambda x: x.new_empty(0).set_(x.untyped_storage(), 0, x.shape),
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("how", [*COPIES, *EAGER_COPIES])
+def test_a_copy_without_history_in_any_helper(how):
+    copied = {**COPIES, **EAGER_COPIES}[how]
+    rule = rule_with(partials=lambda x: UNPROVABLE(copied)(x).cos())
+    assert_refused_or_right(rule.apply, SECOND_ORDER if how in COPIES else ["double backward"])
+
+
+@pytest.mark.parametrize(
+    "as_number",
+    [
+        lambda x: torch.add(x * 0, torch.ones_like(x), alpha=x),
+        lambda x: torch.addcmul(x * 0, torch.ones_like(x), torch.ones_like(x), value=x),
+        lambda x: -F.leaky_relu(x * 0 - 1, x),
+        lambda x: F.pad(x[None], (0, 1), value=x)[1],
+        lambda x: torch.full((), x, dtype=x.dtype),
+        lambda x: (x * 0 + 9).clamp(-9, x),
+    ],
+)
+def test_a_tensor_where_an_op_takes_a_number(as_number):
+    rule, x, one = rule_with(partials=lambda x: as_number(x).cos()), X[0], torch.ones_like(X[0])
+    slope = lambda x: func.jvp(rule.apply, (x,), (one,))[1]  # noqa: E731
+    assert_close(slope(x), x.cos())
+    with pytest.raises(RuleError, match="cannot be differentiated"):
+        func.jvp(slope, (x,), (one,))
+
+
+def side_doors():
+    table, space, stack, buffer, array = {}, types.SimpleNamespace(), [], torch.zeros_like(X), np.zeros(3)
+    return {
+        "dict": (lambda x: table.update(c=x.cos()), lambda x: table["c"]),
+        "nested": (lambda x: setattr(space, "c", [{"c": x.cos()}]), lambda x: space.c[0]["c"]),
+        "stack": (lambda x: stack.append(x.cos()), lambda x: stack[-1]),
+        "the input": (lambda x: table.update(x=x), lambda x: table["x"].cos()),
+        "buffer": (lambda x: buffer.copy_(x.cos()), lambda x: buffer),
+        "view of a buffer": (lambda x: buffer[:].data.copy_(x.cos()), lambda x: buffer),
+        "numbers": (lambda x: table.update(c=x.cos().tolist()), lambda x: x.new_tensor(table["c"])),
+        "array": (lambda x: np.cos(x.numpy(), out=array), lambda x: x.new_tensor(array)),
+        "attribute of the input": (lambda x: setattr(x, "c", x.cos()), lambda x: x.c),
+    }
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+@pytest.mark.parametrize("where", side_doors())
+def test_a_side_door(where, mark):
+    store, load = side_doors()[where]
+    rule = rule_with(mark(lambda x: (store(x), x.sin())[1]), partials=lambda x: load(x))
+    assert_refused_or_right(
+        lambda x: rule.apply(x * 1), [mode for mode in SECOND_ORDER if "vmap" not in mode]
+    )
+
+
+def test_what_is_no_side_door_does_not_stop_a_higher_derivative():
+    cache, log, settings = {}, [], {"gain": 1.0}
+
+    def forward(x):
+        log.append((x.sum(), x.sum().item()))
+        return x.sin() * cache.setdefault("ones", torch.ones(3))
+
+    def partials(x):
+        return x.cos() * cache["ones"] * settings.get("gain") * torch.from_numpy(np.ones(3))
+
+    rule = rule_with(forward, partials=partials)
+    for settings["gain"] in (1.0, 2.0, 3.0):
+        assert_close(double_backward(rule.apply), -settings["gain"] * X.sin())
+
+
+@pytest.mark.parametrize("pack", [lambda x: [x, x], lambda x: {0: x, 1: x}])
+def test_a_tied_tensor_keeps_the_guard(pack):
+    rule = rule_with(
+        lambda pair: keep(pair[0].sin() / 2 + pair[1].sin() / 2, c=pair[0].cos() / 2),
+        vjp=lambda grad, pair, c: type(pair)(
+            [grad * c] * 2 if type(pair) is list else enumerate([grad * c] * 2)
+        ),
+    )
+    assert_refused_or_right(lambda x: rule.apply(pack(x)))
+
+
+def test_a_recomputed_residual_that_forward_detaches():
+    rule = rule_with(lambda x: keep(x.sin(), c=x.detach().cos()), partials=lambda c: c, recompute=True)
+    assert_refused_or_right(rule.apply)
+
+
+def test_compiled_code_refuses_the_same():
+    door = {}
+    rule = rule_with(lambda x: (door.update(c=x.cos()), x.sin())[1], partials=lambda: door["c"])
+    slope = compiled(func.grad(lambda x: rule.apply(x).sum()))
+    assert_close(slope(X), X.cos())
+    with pytest.raises(RuleError, match="left outside its results"):
+        backward(slope)
+
+
+EXTENSION = """
+#include <ATen/ops/empty_like.h>
+#include <torch/csrc/utils/pybind.h>
+void times_cos(at::Tensor out, at::Tensor x) {
+  for (int64_t i = 0; i < x.numel(); ++i) out.data_ptr<double>()[i] *= std::cos(x.const_data_ptr<double>()[i]);
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("c++"), reason="needs a C++ compiler")
+def test_a_compiled_extension_is_opaque_though_it_is_not_marked(tmp_path, monkeypatch):
+    ninja = pytest.importorskip("ninja")
+    from torch.utils.cpp_extension import load_inline
+
+    monkeypatch.setenv("PATH", ninja.BIN_DIR, prepend=":")
+    settings = {
+        "no_implicit_headers": True,
+        "with_pytorch_error_handling": False,
+        "build_directory": str(tmp_path),
+    }
+    kernel = load_inline("times_cos", EXTENSION, functions=["times_cos"], **settings).times_cos
+
+    def vjp(grad, x):
+        kernel(out := grad.clone(memory_format=torch.contiguous_format), x)
+        return out
+
+    rule = rule_with(vjp=vjp)
+    assert_refused_or_right(rule.apply)
+    with cProfile.Profile(), pytest.raises(RuleError, match="`times_cos`, which is compiled code"):
+        double_backward(rule.apply)
+    wrapped = rule_with(opaque(lambda x: vjp(torch.ones_like(x), x)), partials=lambda x: -x.sin())
+    assert_close(double_backward(rule_with(partials=lambda x: wrapped.apply(x)).apply), -X.sin())
+
+
+def test_forward_ad_inside_func_grad():
+    rule = rule_with(partials=lambda x: 2 * x.cos())
+
+    def loss(weight):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(
+                weight * rule.apply(forward_ad.make_dual(X.clone(), X))
+            ).tangent.sum()
+
+    assert_close(func.grad(loss)(torch.ones_like(X)), 2 * X.cos() * X)
+
+
+class Kernel:
+    apply = staticmethod(torch.round)
+
+
+@pytest.mark.parametrize("helper", ["Kernel", "branch"])
+def test_a_written_vmap_keeps_the_derivative_whatever_it_calls(helper):
+    def vmap(in_dims, x):
+        return (Kernel.apply(x) if helper == "Kernel" or len(x) > 1 else rule.apply(x)), in_dims[0]
+
+    rule = rule_with(lambda x: x.round(), partials=lambda: 1, vmap=vmap)
+    assert_close(backward(func.vmap(rule.apply)), torch.ones_like(X))
+
+
+def test_a_written_vmap_serves_a_rule_that_cannot_be_vectorised():
+    def masked(grad, x):
+        return torch.zeros_like(grad).masked_scatter(x > 0, grad[x > 0])
+
+    rule = rule_with(lambda x: masked(x, x), vjp=masked, vmap=lambda dims, x: (rule.apply(x), dims[0]))
+    assert backward(func.vmap(rule.apply), X[None]).tolist() == [[1, 0, 1]]
+
+
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_keeps_the_rule_or_refuses_to_train(mode):
+    rule = rule_with(lambda x: x.round(), partials=lambda: 3)
+    trace = lambda f, x: make_fx(lambda x: f(x), tracing_mode=mode)(x)  # noqa: E731
+    assert backward(trace(rule.apply, X))[0] == 3
+    assert trace(func.grad(lambda x: rule.apply(x).sum()), X)(X)[0] == 3
+    for graph in (trace(rule.apply, X.clone().requires_grad_()), trace(func.vmap(rule.apply), X)):
+        assert_close(graph(X), X.round())
+        with pytest.raises(RuleError, match="lost its derivative"):
+            backward(graph)
+
+
+def test_linearize():
+    rule = rule_with(partials=lambda x: 2 * x.cos())
+    assert_close(func.linearize(rule.apply, X)[1](X), 2 * X.cos() * X)
+
+
+def test_the_transpose_of_an_embedding_is_not_taken_from_its_padded_backward():
+    rows = torch.tensor([0, 0, 1])
+    rule = rule_with(lambda t: t[rows], jvp=lambda tangent: F.embedding(rows, tangent, padding_idx=0))
+    with pytest.raises(RuleError, match="must be linear"):
+        backward(rule.apply, X[:2, None])

@@ -1,0 +1,77 @@
+"""Under autocast, a derivative runs in the precision that its `forward` really used."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.rule.helpers import compiled, rule_with
+from torchrules import opaque
+
+
+def product(x, w):
+    return x @ w.T
+
+
+def island(x, w):
+    with torch.autocast("cpu", enabled=False):
+        return x.float() @ w.T
+
+
+FLOAT32 = {
+    "block": island,
+    "decorator": torch.autocast("cpu", enabled=False)(lambda x, w: x.float() @ w.T),
+    "custom_fwd": torch.amp.custom_fwd(product, device_type="cpu", cast_inputs=torch.float32),
+    "beside half precision": lambda x, w: island(x, w) + 0 * product(x, w),
+    "nested rule": lambda x, w: rule_with(island, vjp=lambda grad: (0, 0)).apply(x, w),
+    "opaque": opaque(lambda x, w: island(x, w)),
+}
+
+
+def gradient(f, x, w, mode):
+    f = compiled(f, fullgraph=False) if mode == "compiled" else f
+    with torch.autocast("cpu", dtype=torch.float16):
+        if mode == "func.grad":
+            return torch.func.grad(lambda w: (1e-9 * f(x, w)).sum())(w)
+        out = f(x, w := w.clone().requires_grad_())
+    return torch.autograd.grad((1e-9 * out).sum(), w)[0]
+
+
+@pytest.mark.parametrize("mode", ["eager", "func.grad", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("how", FLOAT32)
+def test_a_float32_island_has_a_float32_derivative(how, dtype, mode):
+    """In float16 these gradients would be zero."""
+    rule = rule_with(FLOAT32[how], vjp=lambda grad, x, w: (grad @ w, grad.T @ x))
+    x, w = torch.ones(1, 2, dtype=dtype), torch.ones(3, 2)
+    assert_close(gradient(rule.apply, x, w, mode), torch.full_like(w, 1e-9), rtol=1e-4, atol=0)
+    assert not vars(x)
+
+
+def test_a_forward_that_autocast_leaves_alone_has_a_float32_derivative():
+    rule = rule_with(lambda x, w: (x[:, None] * w).sum(-1), vjp=lambda grad, x, w: (grad @ w, grad.T @ x))
+    found = gradient(rule.apply, torch.ones(1, 2), torch.ones(3, 2), "eager")
+    assert_close(found, torch.full((3, 2), 1e-9), rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "is_on"),
+    [
+        (product, True),
+        (lambda x, w: product(x, w).float(), True),
+        (torch.amp.custom_fwd(product, device_type="cpu"), True),
+        (torch.autocast("cpu", dtype=torch.bfloat16)(product), False),
+    ],
+)
+def test_a_forward_in_half_precision_has_its_derivative_in_that(forward, is_on):
+    dtypes = []
+
+    @torch.amp.custom_bwd(device_type="cpu")
+    def vjp(grad, x, w):
+        dtypes.append((grad @ w).dtype)
+        return grad @ w, grad.T @ x
+
+    x = torch.ones(1, 2, requires_grad=True)
+    with torch.autocast("cpu", dtype=torch.bfloat16, enabled=is_on):
+        out = rule_with(forward, vjp=vjp).apply(x, torch.ones(3, 2))
+    out.sum().backward()
+    assert (dtypes, x.grad.tolist()) == ([torch.bfloat16], [[3, 3]])
