@@ -176,7 +176,7 @@ class _Overriding(Ambient):
                 return func(*args, **kwargs)
         if expansion is None or self.is_exempt([entry.rule for entry in self.entries]):
             return func(*args, **kwargs)
-        return replays.call_under(self, expansion, *args, **kwargs)
+        return replays.call_under(self, expansion.run, *args, **kwargs)
 
     def refuse_inside(self, composite: Any, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         for entry in self.entries:

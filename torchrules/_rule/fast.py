@@ -294,7 +294,7 @@ class _Form:
         }
         source = _APPLY.format(**self._forward_source(), **self._backward_source())
         apply = generated.execute(f"{definition.name}.apply", source, namespace)
-        backward = traced_whole_or_not_at_all(namespace["backward"])  # type: ignore[type-var]
+        backward = traced_whole_or_not_at_all(namespace["backward"])
         namespace["attach"], self.attach = (
             make_attach(
                 definition.name,

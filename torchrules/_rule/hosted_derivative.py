@@ -88,9 +88,10 @@ def _apply(
 def _job(
     task: host.Task, function: Function, batches: list[host.Batch], predicted: None, tensors: list[Tensor]
 ) -> tuple[list[Tensor], Any]:
-    return host.for_each_example(
-        task, lambda example: (list(function(False, example)), None), batches, tensors
-    )  # type: ignore[arg-type]
+    def work(example: list[Tensor]) -> tuple[Any, None]:
+        return function(False, example), None
+
+    return host.for_each_example(task, work, batches, tensors)
 
 
 def _dense(

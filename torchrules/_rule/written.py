@@ -94,7 +94,7 @@ class Written:
         run = self._start([*seeds, *self.saved], [*[SEED] * count, *call.kept])
         every = by_place(call.kept, run.given[count:], len(call.input_metas) + len(call.result_metas))
         args = [] if method.name == "partials" else [self._seed_from(run.given[:count])]
-        kwargs = {}
+        kwargs: dict[str, Any] = {}
         for parameter in method.asks:
             value = self._value_of(run, parameter.name, every, parameter.default)
             if parameter.kind < parameter.VAR_POSITIONAL:

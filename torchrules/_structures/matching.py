@@ -130,7 +130,7 @@ def _whole_gradient(places: list[Place]) -> Value:
         _refuse_ambiguous(shares, places)
     numbers = [value for value, _, _ in places if not isinstance(value, Tensor) and value != 0]
     terms: list[Any] = [*shares, *numbers]
-    return sum(terms[1:], terms[0]) if terms else 0  # type: ignore[no-any-return]
+    return sum(terms[1:], terms[0]) if terms else 0
 
 
 def _refuse_ambiguous(shares: list[Tensor], places: list[Place]) -> None:

@@ -58,9 +58,14 @@ def off_the_record() -> Iterator[None]:
 
     mode = _C._get_dispatch_mode(_FAKE)
     faking = contextlib.nullcontext() if mode else FakeTensorMode(allow_non_fake_inputs=True)
-    with disable_proxy_modes_tracing(), disable_functional_mode(), faking:
-        with unread_values_ignored(), real_tensors_allowed():
-            yield
+    with (
+        disable_proxy_modes_tracing(),
+        disable_functional_mode(),
+        faking,
+        unread_values_ignored(),
+        real_tensors_allowed(),
+    ):
+        yield
 
 
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:

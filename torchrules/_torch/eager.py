@@ -32,6 +32,8 @@ FUNC_MODULE: Any = eager_transforms
 shares_storage = _C._is_alias_of
 autocast_active = _C._is_any_autocast_enabled
 function_mode_active = _C._is_torch_function_mode_enabled
+#: It hands out a tensor's memory, and no mode sees it.
+to_dlpack = _C._to_dlpack
 jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled

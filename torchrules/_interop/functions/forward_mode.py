@@ -32,6 +32,8 @@ def transposed_backward(
     def pull(cotangents: Seeds) -> Seeds:
         return dense(backward(cotangents))
 
+    if not (transpose.real_size(outputs) and transpose.real_size(inputs)):
+        return [meta and meta.zeros() for meta in outputs]
     try:
         found = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
         return transpose.probed(pull, outputs, tangents, found, refusal)

@@ -156,7 +156,8 @@ class Run(ByReference):
         )
 
     def _kept(self, outputs: Sequence[Any], args: Sequence[Any], application: Application | None) -> Kept:
-        values, constants, count = [], [], 0
+        constants: list[int] = []
+        values, count = [], 0
         for at, value in enumerate(outputs):
             tensors, layout = flatten(value, "out", ties=False)
             constants += range(count, count + len(tensors)) if at in self._constant_outputs else ()

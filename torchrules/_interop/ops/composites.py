@@ -58,7 +58,7 @@ class Expansion(NamedTuple):
     steps: list[tuple[Any, Any, Any, list[int]]]
     result: Any
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, *args: Any, **kwargs: Any) -> Any:
         given = tensors_in([*args, *kwargs.values()])
         values = dict(enumerate(given))
         for size in (size for tensor in given for size in tensor.shape):
@@ -158,7 +158,7 @@ def _expand_blanks(ops: tuple[Any, ...], func: Any, args: Any, kwargs: Any) -> E
             if any(is_wanted(step[0]) for step in steps[start:]):
                 return result
             del steps[start:]
-        steps.append((op, *arguments, [numbered(tensor) for tensor in tensors_in([result])]))
+        steps.append((op, arguments[0], arguments[1], [numbered(tensor) for tensor in tensors_in([result])]))
         return result
 
     with functorch.Outside(), dispatcher.composites_whole():

@@ -32,7 +32,8 @@ class Code(NamedTuple):
 @functools.lru_cache(maxsize=8192)
 def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code:
     """`outer` names the variables whose values come from outside a call."""
-    chains, attributes, has_effects = [], set(), False
+    chains: list[tuple[bool, str, tuple[Step, ...]]] = []
+    attributes, has_effects = set(), False
     names = {*code.co_names, *_strings_in(code.co_consts)}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     may_mutate = any(_mutates(step) for step in steps)

@@ -113,7 +113,7 @@ class Definition:
 
     def is_current(self) -> bool:
         """Whether no method or declaration has been assigned to the rule since this was read."""
-        return self.rule._runner.definition is self  # type: ignore[attr-defined, no-any-return]
+        return self.rule._runner.definition is self  # type: ignore[attr-defined]
 
     def saves(self, argument: str, residuals: object) -> bool:
         """Whether the derivatives need this argument, after a `forward` that kept these residuals."""

@@ -41,6 +41,11 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
     elif "vmap: inplace arithmetic" in said:
         problem = "writes batched values in place into a tensor that is the same for the whole batch."
         fix = "Use the out-of-place op, or make that tensor from a batched one, as in `grad.new_zeros(x.shape)`."
+    elif "vmap: " in said and "random operation" in said:
+        problem = "draws random numbers under a vmap whose `randomness=` does not allow it."
+        fix = (
+            'Pass randomness="different" or "same" to vmap. In a derivative, use what forward drew and kept.'
+        )
     elif "appears to not have been used in the graph" in said and method.name != "forward":
         problem = "asks autograd for a gradient that it has no graph for. Residuals lose their history."
         fix = "Build that graph in the derivative, with torchrules.vjp."

@@ -148,7 +148,7 @@ def taken_as_numbers(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 def _find_numbers(func: Any, form: Sequence[Any], keywords: tuple[str, ...]) -> list[int]:
     """Make the call on meta tensors, and see which of them reach `item`."""
-    found = []
+    found: list[int] = []
 
     def handle(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if not dispatcher.reads_a_number(op):

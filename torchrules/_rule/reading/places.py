@@ -8,7 +8,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -59,7 +59,7 @@ class Change(NamedTuple):
 class Entries(Place):
     """Those items of a dict, attributes of a class or slots of an object whose keys are in `keys`, or all."""
 
-    def __init__(self, owner: Any, holder: Any, keys: Container[Any] | None = None) -> None:
+    def __init__(self, owner: Any, holder: Any, keys: Collection[Any] | None = None) -> None:
         self.owner, self.holder, self.keys = owner, holder, keys
 
     def read(self) -> dict[Any, Any]:
@@ -220,7 +220,7 @@ _MEMO = type(functools.lru_cache(len))
 _CELL = {"cell_contents": vars(types.CellType)["cell_contents"]}
 
 
-def places_of(obj: Any, keys: Container[Any] | None = None) -> list[Place]:
+def places_of(obj: Any, keys: Collection[Any] | None = None) -> list[Place]:
     """The places that are part of the object itself. Of its attributes, only those in `keys` count."""
     places = _places_of(obj, keys)
     for index, place in enumerate(places):
@@ -228,8 +228,8 @@ def places_of(obj: Any, keys: Container[Any] | None = None) -> list[Place]:
     return places
 
 
-def _places_of(obj: Any, keys: Container[Any] | None) -> list[Place]:
-    cls = type(obj)
+def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
+    cls: Any = type(obj)
     if cls is types.FunctionType:
         cells = [Entries(obj, _Descriptors(cell, _CELL)) for cell in obj.__closure__ or ()]
         return [*cells, Entries(obj, vars(obj), keys)]

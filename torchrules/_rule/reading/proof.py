@@ -69,7 +69,7 @@ _IMMUTABLE = (
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.finfo, *SYMBOLS),
 )
 _MUTATORS = {*dir(list), *dir(dict)} - {*dir(tuple), *dir(types.MappingProxyType)}
-_PLAIN_LOOKUPS = (object.__getattribute__, types.SimpleNamespace.__getattribute__, type.__getattribute__)
+_PLAIN_LOOKUPS: Any = (object.__getattribute__, types.SimpleNamespace.__getattribute__, type.__getattribute__)
 
 
 class Proof(Facts):
@@ -138,8 +138,9 @@ class Proof(Facts):
             return Does.ANYTHING
         self.attributes |= read.attributes
         self.may_mutate |= read.may_mutate
+        keywords = function.__kwdefaults__ or {}
         defaults = [self.attribute(function, "__defaults__")] if function.__defaults__ else []
-        defaults += [self.note(function.__kwdefaults__.get, name) for name in function.__kwdefaults__ or ()]
+        defaults += [self.note(keywords.get, name) for name in keywords]
         levels = [Does.SMOOTH, *map(self._value, defaults)]
         for is_global, name, path in read.chains:
             try:

@@ -124,7 +124,7 @@ class Reach(Facts):
         for place, _ in self.contents:
             for names in [writes[id(each)] for each in (place.owner, place.holder) if id(each) in writes]:
                 keys = getattr(place, "keys", None)
-                if names is None or (names and (keys is None or any(key in names for key in keys))):  # type: ignore[attr-defined]
+                if names is None or (names and (keys is None or any(key in names for key in keys))):
                     return True
         return any(id(tensor) in writes for tensor in self.tensors)
 
@@ -187,7 +187,7 @@ class Reach(Facts):
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())
                 self._by_name.append((self._globals[id(namespace)], False))
             own = self._globals[id(namespace)]
-            own.keys = None if "globals" in names or own.keys is None else {*own.keys, *names}  # type: ignore[misc]
+            own.keys = None if "globals" in names or own.keys is None else {*own.keys, *names}
             self._follow([function.__defaults__, function.__kwdefaults__], whole)
             if imported := [
                 sys.modules[name] for name in names if name in sys.modules and name not in namespace
@@ -238,11 +238,14 @@ class Reach(Facts):
         if place.owner is holder and place.keys is not None:
             self.facts += [
                 (holder.get, key, held.get(key)) for key in (place.keys if self._assigns else held)
-            ]  # type: ignore[attr-defined]
+            ]
         else:
             is_exact = type(holder) in (dict, collections.OrderedDict) or not isinstance(holder, dict)
             look_up = holder.get if is_exact else functools.partial(dict.get, holder)
-            self.facts += [(len, holder, len(holder)), *((look_up, *item) for item in held.items())]
+            self.facts += [
+                (len, holder, len(holder)),
+                *((look_up, key, value) for key, value in held.items()),
+            ]
         return held
 
     def _is_read(self, module: Any) -> bool:

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
@@ -130,7 +129,9 @@ class HistoryWatcher(Watcher):
 
     def _see_call(self, frame: FrameType, event: str, function: Any) -> None:
         is_foreign = (
-            event == "c_call" and not self.inside_op and (is_extension(function) or function is to_dlpack)
+            event == "c_call"
+            and not self.inside_op
+            and (is_extension(function) or function is eager.to_dlpack)
         )
         if is_foreign and not _inside_function():
             self._escape_all(f"`{function.__name__}`, which is compiled code and so is opaque", OPAQUE_FIX)

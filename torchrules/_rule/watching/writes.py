@@ -74,7 +74,7 @@ class Loan:
 
     def catch_up(self) -> None:
         """Give the copies the numbers and strings that have since been assigned to the originals."""
-        for place, held in self.reach.contents:
+        for place, _ in self.reach.contents:
             home = self._home_of(place) if isinstance(place, Entries) else None
             if home and type(home[1]) is type(place.owner):
                 current = places_of(home[1])[place.index].read()
