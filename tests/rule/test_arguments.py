@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchrules
@@ -63,6 +64,38 @@ def test_an_attribute_that_is_set_on_an_activation():
     rule = rule_with(lambda x: x * getattr(x, "scale", 1), partials=lambda x: getattr(x, "scale", 1))
     for mode, run in REVERSE.items():
         assert_close(run(lambda x: rule.apply(with_attribute(x * 1))), torch.full_like(X, 3), msg=mode)
+
+
+@pytest.mark.parametrize("tracer", ["export", "strict export", "make_fx"])
+def test_a_recorded_graph_keeps_the_attributes_of_parameters_alone(tracer):
+    class Gain(torchrules.Rule):
+        @staticmethod
+        def forward(x):
+            return x * getattr(x, "gain", 1)
+
+        @staticmethod
+        def vjp(grad, x):
+            return grad * getattr(x, "gain", 1)
+
+    class Model(nn.Module):
+        def __init__(self, name):
+            super().__init__()
+            self.name, self.weight = name, nn.Parameter(torch.ones(2))
+            self.weight.gain = 3
+
+        def forward(self, x):
+            x = x * 1
+            setattr(x, self.name, 5)
+            return Gain.apply(x) + Gain.apply(self.weight)
+
+    def record(model):
+        if tracer == "make_fx":
+            return make_fx(model.requires_grad_(False))(torch.ones(2))
+        return torch.export.export(model, (torch.ones(2),), strict=tracer == "strict export").module()
+
+    with pytest.raises(Exception, match="Gain may read .* of a tensor, which an exported"):
+        record(Model("gain"))
+    assert_close(record(Model("unread"))(torch.ones(2)), torch.full((2,), 4.0))
 
 
 def test_a_parameter_is_itself_and_its_attributes_can_be_written():

@@ -13,7 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torchrules import Rule, RuleError
 from torchrules._rule import self_test
 from torchrules._rule.primitives import dispatch
-from torchrules._torch import compiler, dynamo, eager, functorch
+from torchrules._torch import compiler, dispatcher, dynamo, eager, functorch, op_schemas
 
 
 def test_the_stack_of_transforms():
@@ -112,3 +112,96 @@ def test_torch_func_can_share_an_open_dual_level():
     with forward_ad.dual_level(), eager.dual_level_shared():
         assert func.jvp(torch.square, (x,), (x,))[1].tolist() == [2, 2]
     assert func.jvp(torch.square, (x,), (x,))[1].tolist() == [2, 2]
+
+
+def test_which_levels_record_an_op():
+    def inside(x):
+        seen.append([eager.is_recording(level, False) for level in (0, 1)])
+        return x.sum()
+
+    seen = []
+    func.grad(inside)(torch.ones(1))
+    torch.no_grad()(func.grad(inside))(torch.ones(1))
+    assert seen == [[True, True], [False, True]]
+
+
+def test_wrappers_have_no_storage_and_hide_their_history():
+    x, seen = torch.ones(2, requires_grad=True), []
+    func.vmap(lambda row: seen.append(eager.has_storage(row)) or row)(x)
+    y = x * 1
+    y.register_hook(
+        lambda grad: seen.append((eager.has_storage(grad), functorch.requires_grad_anywhere(grad)))
+    )
+    torch.autograd.grad(y * x, x, torch.eye(2), is_grads_batched=True, create_graph=True)
+    assert eager.has_storage(x) and seen == [False, (False, True)]
+
+
+def test_hooks_can_be_set_aside():
+    x = torch.ones(1, requires_grad=True)
+    x.register_hook(lambda grad: 2 * grad)
+    x.register_post_accumulate_grad_hook(lambda x: x.grad.zero_() and None)
+    for table in eager.hook_tables(x):
+        table.clear()
+    x.sum().backward()
+    assert x.grad == 1
+
+
+def test_composites_are_seen_whole_and_can_be_opened():
+    seen = []
+
+    def record(op, args, kwargs):
+        seen.append(op)
+        return op(*args, **kwargs)
+
+    x, aten = torch.ones(2, 2), torch.ops.aten
+    with dispatcher.composites_whole(), dispatcher.Dispatched(record):
+        x.softmax(0)
+        dispatcher.inside_of(aten.softmax.int)(x, 0)
+        torch.add(x, x, alpha=x.new_ones(()))
+    assert seen[:2] == [aten.softmax.int, aten._softmax.default] and any(map(dispatcher.reads_a_number, seen))
+    assert dispatcher.inside_of(aten._softmax.default) is None
+    masked = torch.tensor([[0, 1.0], [-torch.inf, -torch.inf]])
+    assert torch.equal(
+        dispatcher.inside_of(aten._safe_softmax.default)(masked, 1), aten._safe_softmax(masked, 1)
+    )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_an_op_without_a_formula_is_told_by_its_node():
+    with torch.library._scoped_library("torchrules_tests", "FRAGMENT") as library:
+        library.define("copy(Tensor x) -> Tensor")
+        library.impl("copy", lambda x: x.detach().clone(), "CPU")
+        x = torch.ones(1, requires_grad=True)
+        assert dispatcher.lacks_derivative([torch.ops.torchrules_tests.copy(x)])
+    assert not dispatcher.lacks_derivative([x.clone()])
+
+
+def test_what_the_registry_says_of_ops():
+    aten = torch.ops.aten
+    assert [op_schemas.may_draw(op) for op in (aten.dropout, aten.rand_like, aten.sin)] == [True, True, False]
+    assert op_schemas.has_tensors(aten.sin) and not op_schemas.has_tensors(aten.manual_seed)
+    assert op_schemas.is_aten(aten.sin.default) and not op_schemas.is_aten(torch.ops.prims.sin)
+
+
+def test_the_compiler_is_told_from_other_tracers():
+    def note(x):
+        with compiler.off_the_record():
+            torch.rand(3)
+        seen.add((compiler.compiling(), compiler.recording_for_others()))
+        return x + 1
+
+    seen = set()
+    assert "rand" not in make_fx(note)(torch.ones(1)).code and seen == {(False, True)}
+    seen.clear()
+    torch.compiler.reset()
+    torch.compiler.allow_in_graph(note)
+    torch.compile(lambda x: note(x), backend="aot_eager")(torch.ones(1))
+    assert seen == {(True, False)}
+
+
+def test_autograd_can_be_restored_inside_a_kernel():
+    x = torch.ones(1, requires_grad=True)
+    with compiler.below_autograd():
+        assert not (x * 2).requires_grad
+        with compiler.dispatch_restored():
+            assert (x * 2).requires_grad and not eager.autocast_active()

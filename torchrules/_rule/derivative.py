@@ -244,9 +244,8 @@ class _Derivation:
 
 
 def _may_be_differentiated(tensors: Sequence[Tensor]) -> bool:
-    for tensor in tensors if torch.is_grad_enabled() else ():
-        if functorch.requires_grad_anywhere(functorch.under_legacy_vmap(tensor)):
-            return True
+    if torch.is_grad_enabled() and any(map(functorch.requires_grad_anywhere, tensors)):
+        return True
     return functorch.inside_jvp() or (
         eager.in_dual_level() and any(eager.tangent_levels(functorch.raw(tensor)) for tensor in tensors)
     )

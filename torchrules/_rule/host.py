@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torchrules._rule.reading.places import same_values
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.watching.draws import RandomState
 from torchrules._torch import functorch
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import dispatch_restored, tracing
 
 #: Tensors to tensors, and a description of those.
 Work = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
@@ -74,7 +75,9 @@ def on_host(
     with functorch.Outside():
         bare = [tensor.detach() for tensor in bare]
         if has_values:
-            results, description = job(batches, None, bare)
+            # A transform that is opened in inference mode switches autograd on for its own level alone.
+            with dispatch_restored() if not torch.is_inference_mode_enabled() else nullcontext():
+                results, description = job(batches, None, bare)
         elif traced:
             later = functools.partial(_run_as_predicted, task, job, batches, metas, description)
             results = defer(f"{task.definition.name}.{task.method.name}", later, bare, metas, random=True)

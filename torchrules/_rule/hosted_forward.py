@@ -183,7 +183,7 @@ def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
     if written and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
         raise _untraceable(call, "it writes to something outside its results")
     if dynamo.dynamo_is_tracing():
-        dynamo.guard_graph(object(), _ShapeGuard(call, blanks, found[0]).holds)
+        dynamo.guard_graph(call.definition.name, object(), _ShapeGuard(call, blanks, found[0]).holds)
     return found
 
 

@@ -46,10 +46,10 @@ def choose(call: Record) -> tuple[bool, bool]:
 
 def guard(definition: Definition, proofs: Sequence[Proof]) -> None:
     """Have the graph that is being compiled recompile once the rule is redefined, or a proof fails."""
-    dynamo.guard_graph(id(definition), definition.is_current)
+    dynamo.guard_graph(definition.name, id(definition), definition.is_current)
     for proof in proofs:
         if proof.facts:
-            dynamo.guard_graph(id(proof), proof.holds)
+            dynamo.guard_graph(definition.name, id(proof), proof.holds)
 
 
 def reads_attributes(definition: Definition, slots: Sequence[Slot]) -> set[str] | None:

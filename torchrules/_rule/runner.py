@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from torchrules import _events
+from torchrules._errors import RuleError
 from torchrules._rule import generated, inlining
 from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.call import Call, take_arguments
@@ -130,6 +131,7 @@ class Runner:
         )
         if is_recorded or eager.jit_tracing():
             self.announce_traced()
+            self._refuse_lost_attributes(slots, tensors, carried)
             slots = slots if has_ambient else with_ambient(slots, tensors)
             return apply_as_op(self.definition.rule, slots, tensors)
         if traced and eager.in_dual_level() and not (functorch.depth() or outer or carried):
@@ -142,6 +144,21 @@ class Runner:
         if outer is None:
             return call.evaluate(tensors, values), call.outcome.out
         return outer.apply(lambda *given: call.evaluate(given, values), tensors), call.outcome.out
+
+    def _refuse_lost_attributes(
+        self, slots: Sequence[Slot], tensors: list[Tensor], carried: Slot | None
+    ) -> None:
+        """A recorded graph holds its parameters themselves, but computes every other tensor anew."""
+        others = [tensor for tensor in tensors if not isinstance(tensor, torch.nn.Parameter)]
+        names = set().union(*map(compiler.assigned_attributes, others))
+        if names and (read := inlining.reads_attributes(self.definition, slots)) is not None:
+            names &= read
+        if names or carried:
+            what = f"the attribute `{min(names)}`" if names else "the class or an attribute"
+            raise RuleError(
+                f"{self.definition.name} may read {what} of a tensor, which an exported or traced graph does not "
+                "keep.\nPass that value as an option."
+            )
 
     def _by_autograd(self, values: Sequence[Any]) -> Any:
         definition = self.definition

@@ -1,8 +1,6 @@
 """Tracers: whether one is running, and how an op of ours behaves under one."""
 
 import contextlib
-import functools
-import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,14 +11,11 @@ from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls
 _C: Any = torch._C
 _FAKE = _C._TorchDispatchModeKey.FAKE
 _PROXY = _C._TorchDispatchModeKey.PROXY
-_AUTOCAST = functools.reduce(
-    operator.or_,
-    [
-        _C.DispatchKeySet(key)
-        for name, key in _C.DispatchKey.__members__.items()
-        if name.startswith("Autocast")
-    ],
-)
+#: The autocast keys are neighbours, and not all of them have a name in Python.
+_AUTOCAST = (
+    _C._dispatch_keyset_full_after(_C.DispatchKey.FuncTorchBatched)
+    - _C._dispatch_keyset_full_after(_C.DispatchKey.AutocastCPU)
+).add(_C.DispatchKey.AutocastCPU)
 
 #: Where an op is seen before any torch.func transform has taken it apart.
 BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
@@ -71,6 +66,15 @@ def off_the_record() -> Iterator[None]:
 def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
     """Whether it is made of other tensors, as a DTensor is, and so cannot be given to an op of ours."""
     return hasattr(type(tensor), "__tensor_flatten__")
+
+
+def assigned_attributes(tensor: torch.Tensor) -> set[str]:
+    """The names of its Python attributes, without those that a tracer's tensor has of itself."""
+    if not vars(tensor) or is_wrapper_subclass(tensor):
+        return set()
+    with off_the_record() if tracing() else contextlib.nullcontext():
+        own = vars(tensor.detach())
+    return {name for name in vars(tensor) if name not in own and not name.startswith(("_dynamo", "_debug"))}
 
 
 def example_size(size: Any) -> int:

@@ -49,11 +49,16 @@ def graph_being_built() -> Any:
     return InstructionTranslator.current_tx().output
 
 
-def guard_graph(key: Any, holds: Callable[[], bool]) -> None:
+def guard_graph(rule: str, key: Any, holds: Callable[[], bool]) -> None:
     """Guard the frame that is being compiled on `holds`, once for each key. Its backend may call this too."""
-    checks = notes_on_compilation()
-    if dynamo_is_tracing() and checks is not vars(graph_being_built()).get("torchrules"):
-        vars(graph_being_built())["torchrules"] = checks  # Dynamo may start a frame's graph afresh.
+    by_rule = notes_on_compilation()
+    guarded = vars(graph_being_built()).setdefault("torchrules", set()) if dynamo_is_tracing() else None
+    if guarded is None:  # It is too late to add a guard, so one that exists takes this on.
+        checks = by_rule.get(rule, next(iter(by_rule.values()), {}))
+    else:
+        if not guarded:  # Dynamo may start a frame's graph afresh.
+            by_rule.clear()
+        checks = by_rule.setdefault(rule, {})
 
         def all_hold() -> bool:
             for check in checks.values():  # noqa: SIM110 (a generator would double the cost)
@@ -61,7 +66,9 @@ def guard_graph(key: Any, holds: Callable[[], bool]) -> None:
                     return False
             return True
 
-        recompile_unless(all_hold, "a rule, or a helper, global or attribute that it uses, has changed")
+        if rule not in guarded:
+            guarded.add(rule)
+            recompile_unless(all_hold, f"{rule}, or a helper, global or attribute that it uses, has changed")
     checks[key] = holds
 
 

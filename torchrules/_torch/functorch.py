@@ -122,7 +122,7 @@ def requires_grad_anywhere(tensor: Tensor) -> bool:
         if level > 0 and tensor.requires_grad:
             return True
         tensor = unwrap(tensor)
-    return tensor.requires_grad
+    return under_legacy_vmap(tensor).requires_grad
 
 
 def outlived_its_transform(tensor: Tensor) -> bool:

@@ -83,6 +83,8 @@ def _carry_looks(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | 
     names = evaluate(_attributes_read, rule, slots)
     looks = {}
     for index, tensor in enumerate(list(tensors)):
+        if torch.compiler.is_exporting() and isinstance(tensor, torch.nn.Parameter):
+            continue  # An exported program holds the parameter itself.
         attributes = symbolically("tensor_attributes", tensor, names)
         if attributes is not None:
             looks[index] = type(tensor), attributes

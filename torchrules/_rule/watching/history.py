@@ -224,9 +224,8 @@ class HistoryWatcher(Watcher):
 
     def _levels_of(self, tensor: Tensor, inherited: bool = False) -> list[Level]:
         """The levels that differentiate the tensor. A history that starts at the tensor is not `inherited`."""
-        tensor = functorch.under_legacy_vmap(tensor)
         levels = [(level, True) for level in eager.tangent_levels(tensor)]
-        for layer in functorch.layers(tensor):
+        for layer in map(functorch.under_legacy_vmap, functorch.layers(tensor)):
             level = functorch.level_of(layer)
             if level != -2 and layer.requires_grad and not (inherited and layer.is_leaf):
                 levels.append((max(level, 0), False))
