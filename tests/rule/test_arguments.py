@@ -78,14 +78,15 @@ def test_a_recorded_graph_keeps_the_attributes_of_parameters_alone(tracer):
             return grad * getattr(x, "gain", 1)
 
     class Model(nn.Module):
-        def __init__(self, name):
+        def __init__(self, tags):
             super().__init__()
-            self.name, self.weight = name, nn.Parameter(torch.ones(2))
+            self.tags, self.weight = tags, nn.Parameter(torch.ones(2))
             self.weight.gain = 3
 
         def forward(self, x):
             x = x * 1
-            setattr(x, self.name, 5)
+            if self.tags:
+                x.gain = 5
             return Gain.apply(x) + Gain.apply(self.weight)
 
     def record(model):
@@ -93,9 +94,9 @@ def test_a_recorded_graph_keeps_the_attributes_of_parameters_alone(tracer):
             return make_fx(model.requires_grad_(False))(torch.ones(2))
         return torch.export.export(model, (torch.ones(2),), strict=tracer == "strict export").module()
 
-    with pytest.raises(Exception, match="Gain may read .* of a tensor, which an exported"):
-        record(Model("gain"))
-    assert_close(record(Model("unread"))(torch.ones(2)), torch.full((2,), 4.0))
+    with pytest.raises(RuleError, match=r"Gain may read .* of a tensor, which an exported"):
+        record(Model(tags=True))
+    assert_close(record(Model(tags=False))(torch.ones(2)), torch.full((2,), 4.0))
 
 
 def test_a_parameter_is_itself_and_its_attributes_can_be_written():

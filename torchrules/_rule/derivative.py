@@ -25,7 +25,7 @@ from torchrules._rule.watching.history import (
     HistoryWatcher,
     not_transposed,
 )
-from torchrules._rule.watching.watcher import by_place
+from torchrules._rule.watching.run import by_place
 from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch

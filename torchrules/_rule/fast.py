@@ -27,8 +27,9 @@ from torchrules._rule.reading.failures import explain_failure
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, meta_of
 from torchrules._rule.record import ONE_TENSOR, Outcome
 from torchrules._rule.watching.forward import ForwardWatcher
+from torchrules._rule.watching.run import Run
 from torchrules._rule.watching.stand_ins import SEED
-from torchrules._rule.watching.watcher import Run, Watcher
+from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.written import Needs, Written, vjp_from_partials
 from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all

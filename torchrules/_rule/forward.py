@@ -14,7 +14,7 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import Slot, describe, layout_holds_real_numbers, take, take_each
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
 from torchrules._rule.watching.forward import ForwardWatcher
-from torchrules._rule.watching.watcher import Run
+from torchrules._rule.watching.run import Run
 from torchrules._structures.layout import Constant
 from torchrules._torch.functorch import outlived_its_transform
 

@@ -17,7 +17,7 @@ from torchrules._rule.reading.places import changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
 from torchrules._rule.record import NO_EFFECTS, Outcome, Record
-from torchrules._rule.watching.watcher import Run
+from torchrules._rule.watching.run import Run
 from torchrules._torch import compiler, dynamo, functorch, saved_hooks
 
 

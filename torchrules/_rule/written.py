@@ -14,8 +14,9 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import or_zeros
 from torchrules._rule.record import Record
 from torchrules._rule.watching.history import Cut, HistoryWatcher
+from torchrules._rule.watching.run import Run, by_place
 from torchrules._rule.watching.stand_ins import SEED
-from torchrules._rule.watching.watcher import Run, Watcher, by_place
+from torchrules._rule.watching.watcher import Watcher
 from torchrules._structures.matching import reading_gradient
 from torchrules._torch.eager import dual_level_shared
 from torchrules._torch.functorch import ReverseLevel

@@ -17,7 +17,8 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.watcher import Watcher, aliases, enclosing
+from torchrules._rule.watching.memory import aliases
+from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.tree import flatten
 from torchrules._torch import functorch
 from torchrules._torch.compiler import tracing

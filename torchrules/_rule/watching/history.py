@@ -24,7 +24,9 @@ from torchrules._rule.reading.ops import (
 )
 from torchrules._rule.reading.reach import is_extension
 from torchrules._rule.record import Record
-from torchrules._rule.watching.watcher import Watcher, aliases, by_place
+from torchrules._rule.watching.memory import aliases
+from torchrules._rule.watching.run import by_place
+from torchrules._rule.watching.watcher import Watcher
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch
 from torchrules._torch.compiler import tracing

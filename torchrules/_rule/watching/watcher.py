@@ -1,9 +1,9 @@
-"""One run of one of the user's methods: as it is if it is closed, and otherwise with every op watched."""
+"""One run of a method that is not closed, with every op watched."""
 
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,17 +11,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
-from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.failures import changed_in_place, explain_failure
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
-from torchrules._rule.reading.places import Change, same_values
+from torchrules._rule.reading.places import Change
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.stand_ins import SEED, plain_stand_ins, stand_ins
+from torchrules._rule.watching.memory import Lent, aliases, is_borrowed, lend
+from torchrules._rule.watching.run import Run, by_place
+from torchrules._rule.watching.stand_ins import plain_stand_ins, stand_ins
 from torchrules._rule.watching.writes import Loan
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import note_autograd
@@ -32,68 +32,6 @@ from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
 
 _APPLY = Op("apply", Kind.PLAIN)
-
-
-class Run:
-    """A run of a closed method. It can do no harm but change an argument in place, which torch counts."""
-
-    def __init__(
-        self,
-        call: Record,
-        method: Method,
-        tensors: Sequence[Any],
-        places: Sequence[int],
-        wanted: Sequence[int] = (),
-    ) -> None:
-        """Each tensor's place is its index among the inputs and results, or `SEED`. `wanted` ones need gradients."""
-        self.call, self.method, self.places = call, method, places
-        #: What the method gets for each tensor.
-        self.given = tensors
-
-    def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
-        return slot.build(inputs)
-
-    def run(self, state: autocast.State, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        function = self.method.function
-        if state or eager.autocast_active():
-            function = autocast.under(state, function)
-        before = eager.versions(self.given)
-        try:
-            returned = self.call_method(function, args, kwargs)
-        except RuntimeError as error:
-            explain_failure(self.call.definition, self.method, error)
-            raise
-        after = eager.versions(self.given)
-        if before != after and not self.call.definition.is_converted:
-            raise self.first_changed(before, after)
-        return returned
-
-    def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        return function(*args, **kwargs)
-
-    def first_changed(self, before: Sequence[int], after: Sequence[int]) -> RuleError:
-        return self.changed(next(at for at, version in enumerate(before) if after[at] != version))
-
-    def changed(self, at: int) -> RuleError:
-        call, place = self.call, self.places[at]
-        if place == SEED:
-            return changed_in_place(call.definition, self.method, self.method.parameters[0].name)
-        path = [*call.input_paths(), *call.result_paths()][place]
-        slot = next((slot for slot in call.slots if place in slot.indices), None)
-        is_buffer = slot is not None and slot.kind == "structure" and slot.rest.frozen[place - slot.start]
-        return changed_in_place(call.definition, self.method, path, is_buffer)
-
-
-class _Lent(NamedTuple):
-    """Memory that the method can change without torch counting it."""
-
-    at: int
-    exposed: Tensor
-    #: What it held. Unless the method has an address, this is the caller's tensor and `exposed` a copy.
-    before: Tensor
-    is_copy: bool
-    #: For an opaque method's argument, which torch's own ops must not change either.
-    version: int | None = None
 
 
 class Watcher(Run, TorchFunctionMode):
@@ -115,7 +53,7 @@ class Watcher(Run, TorchFunctionMode):
     #: What the method has assigned to in its arguments.
     writes: Sequence[Change] = ()
     loan: Loan | None = None
-    _lent: Sequence[_Lent] = ()
+    _lent: Sequence[Lent] = ()
     #: The positions in `_lent` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
     #: What to put back on the caller's tensors when the method ends.
@@ -165,7 +103,7 @@ class Watcher(Run, TorchFunctionMode):
         self.given = plain_stand_ins(tensors, self.places, self.looks, self.protects)
         pairs = enumerate(zip(self.given, tensors)) if self.protects else ()
         self._lent = [
-            _Lent(at, new, old, True, eager.version(new))
+            Lent(at, new, old, True, eager.version(new))
             for at, (new, old) in pairs
             if new is not None and new.is_cpu
         ]
@@ -276,7 +214,7 @@ class Watcher(Run, TorchFunctionMode):
         if self.is_eventful:
             return False
         for result in results:  # noqa: SIM110 (a generator would double the cost)
-            if _is_borrowed(result, self.call.definition.reach().tensors):
+            if is_borrowed(result, self.call.definition.reach().tensors):
                 return False
         return True
 
@@ -294,7 +232,7 @@ class Watcher(Run, TorchFunctionMode):
         if self.method.proof().does is not Does.ANYTHING and self.loan is None:
             return results
         held = [*self.call.definition.reach().tensors, *self.outsiders()]
-        return [result.clone() if _is_borrowed(result, held) else result for result in results]
+        return [result.clone() if is_borrowed(result, held) else result for result in results]
 
     def absorb(self, inner: "Watcher") -> None:
         """What a rule did that this method applied."""
@@ -327,18 +265,12 @@ class Watcher(Run, TorchFunctionMode):
     def _lend(self, op: Op, tensor: Tensor) -> Tensor:
         """The tensor whose memory the method gets in place of this one's."""
         at = self.position_of(tensor) if self.protects else None
-        has_memory = functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
-        if at is None or self._has_copy(at) or not (op.name == "data" or (has_memory and tensor.is_cpu)):
+        if at is None or self._has_copy(at):
             return tensor
-        self.is_careful = True
-        copy = eager.plain(tensor).clone() if has_memory else tensor.detach().clone()
-        if (
-            op.kind is Kind.ADDRESS
-        ):  # Code may tell tensors apart by their addresses, so it gets the true one.
-            self._lent = [*self._lent, _Lent(at, tensor, copy, False)]
+        if (lent := lend(at, tensor, op.name == "data", op.kind is Kind.ADDRESS)) is None:
             return tensor
-        self._lent = [*self._lent, _Lent(at, copy, tensor, True)]
-        return copy
+        self.is_careful, self._lent = True, [*self._lent, lent]
+        return lent.exposed
 
     def _has_copy(self, at: int) -> bool:
         return self.method.opaque and self.given[at].is_cpu
@@ -347,19 +279,15 @@ class Watcher(Run, TorchFunctionMode):
         """A copy may serve as scratch space. Any other write would damage the caller's tensor, or be lost."""
         tensors = tensors_in(results)
         for number, lent in enumerate(self._lent):
-            at, exposed, before, is_copy, version = lent
-            if version is not None and eager.version(exposed) != version:
-                raise self.changed(at)
-            has_diverged = number in self._diverged or any(aliases(before, result) for result in tensors)
-            is_scratch = self._is_differentiated(at) or any(aliases(exposed, result) for result in tensors)
-            if is_copy and is_scratch and not has_diverged:
-                continue
-            has_values = functorch.raw(exposed) is exposed and not tracing()
-            if not has_values or same_values(eager.plain(before), exposed):
-                continue
-            if not is_copy:
-                exposed.data.copy_(before)
-            raise self.changed(at)
+            if lent.was_changed_by_torch():
+                raise self.changed(lent.at)
+            has_diverged = number in self._diverged or any(aliases(lent.before, each) for each in tensors)
+            is_scratch = self._is_differentiated(lent.at) or any(
+                aliases(lent.exposed, each) for each in tensors
+            )
+            if not (lent.is_copy and is_scratch and not has_diverged) and lent.was_overwritten():
+                lent.restore()
+                raise self.changed(lent.at)
 
     def _is_differentiated(self, at: int) -> bool:
         place = self.places[at]
@@ -374,10 +302,8 @@ class Watcher(Run, TorchFunctionMode):
             raise self.changed(at)
         if op.name in ("requires_grad_", "requires_grad=") and at is not None and args[0] is self.tensors[at]:
             self._restore_later(args[0], "requires_grad")
-        if (
-            op.name == "grad=" and at is not None and args[1] is None
-        ):  # It is about to run backward by itself.
-            self._restore_later(args[0], "grad")
+        if op.name == "grad=" and at is not None and args[1] is None:
+            self._restore_later(args[0], "grad")  # It is about to run backward by itself.
         # What autograd gives the method is its own business, and none of the caller's.
         is_engine = op.name == "backward" or (op.name == "grad" and len(args) > 1)
         for own, callers in zip(self.given, self.tensors) if is_engine else ():
@@ -464,31 +390,5 @@ def current() -> Watcher | None:
     return None
 
 
-def aliases(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors share memory, under any transform's wrappers."""
-    a, b = functorch.raw(a), functorch.raw(b)
-    return a is b or eager.shares_storage(a, b)
-
-
-def by_place(places: Sequence[int], tensors: Sequence[Any], size: int = 0) -> list[Any]:
-    """The tensors at their indices among the inputs and results, with `None` for the others."""
-    found: list[Any] = [None] * (size or max(places, default=0) + 1)
-    for place, tensor in zip(places, tensors):
-        if place != SEED:
-            found[place] = tensor
-    return found
-
-
 def _is_distributed() -> bool:
     return torch.distributed.is_available() and torch.distributed.is_initialized()
-
-
-def _is_borrowed(result: Any, held: Sequence[Tensor]) -> bool:
-    if type(result) is not Tensor or functorch.level_of(result) != -1 or result.layout is not torch.strided:
-        return False
-    if functorch.is_legacy_batched(result) or eager.is_zero_placeholder(result):
-        return False
-    for tensor in held:
-        if eager.shares_storage(tensor, result):
-            return True
-    return not result.untyped_storage().resizable()  # The memory is NumPy's, or another library's.
