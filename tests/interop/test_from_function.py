@@ -27,7 +27,7 @@ from tests.interop.functions import (
     Several,
     UsesUpItsContainers,
 )
-from tests.rule.helpers import REVERSE, backward, compiled
+from tests.rule.helpers import REVERSE, backward, compiled, forward_mode
 from torchrules import Rule, RuleError, from_function
 
 
@@ -273,3 +273,26 @@ def test_a_count_on_a_module_that_is_passed_beside_its_parameters():
     layer.calls = 10
     out.sum().backward()
     assert layer.calls == 11
+
+
+@pytest.mark.parametrize("materializes", [False, True])
+def test_an_absent_seed_is_what_the_function_asked_for(materializes):
+    class Pair(Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            ctx.set_materialize_grads(materializes)
+            return x * 1, y * 1
+
+        @staticmethod
+        def backward(ctx, first, second):
+            return first * (3 if second is None else 5), None
+
+        @staticmethod
+        def jvp(ctx, first, second):
+            return first * (3 if second is None else 5), first * 0
+
+    rule, expected = from_function(Pair), [5 if materializes else 3] * 3
+    for apply in (Pair.apply, rule.apply):
+        assert backward(lambda x, apply=apply: apply(x, x)[0]).tolist() == expected
+        assert forward_mode(lambda x, apply=apply: apply(x, torch.ones(3))[0]).tolist() == expected
+    assert REVERSE["vmap(grad)"](lambda x: rule.apply(x, x)[0]).tolist() == expected

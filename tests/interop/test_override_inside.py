@@ -89,3 +89,28 @@ def test_a_composite_without_the_op_keeps_its_own_kernel():
     plain = F.scaled_dot_product_attention(x, KEYS, KEYS)
     with override(torch.tanh, TANH):
         assert F.scaled_dot_product_attention(x, KEYS, KEYS).grad_fn.name() == plain.grad_fn.name()
+
+
+def attend(x):
+    return F.scaled_dot_product_attention(x, KEYS, KEYS)
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize(
+    ("op", "rule", "composite"),
+    [
+        (torch.softmax, SOFTMAX, attend),
+        (torch.sigmoid, SIGMOID, lambda x: CELL(x[0, 0])[0]),
+        (torch.tanh, TANH, lambda x: RNN(x[0, 0])),
+        (torch.log_softmax, LOG_SOFTMAX, lambda x: F.cross_entropy(x[0, 0].bfloat16(), torch.arange(3))),
+    ],
+)
+def test_a_composite_keeps_the_precision_that_autocast_gives_it(op, rule, composite, is_compiled):
+    def plain(x):
+        with torch.autocast("cpu"):
+            return composite(x)
+
+    overridden = override(op, rule)(plain)
+    overridden = compiled(overridden) if is_compiled else overridden
+    assert_close(overridden(KEYS), plain(KEYS), rtol=0.02, atol=0.02)
+    assert not torch.allclose(backward(overridden, KEYS), backward(plain, KEYS), atol=0.02)

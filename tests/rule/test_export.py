@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch import func
 from torch.export import Dim
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.interop.functions import Cube
+from tests.rule.helpers import X, backward, rule_with
 from tests.rule.zoo import CASES, Sin, gradients, inputs_of, scalar
 from torchrules import Rule, RuleError, from_function, opaque
 
@@ -154,3 +156,33 @@ def test_a_converted_function_trains_in_a_new_process(tmp_path):
     command = [sys.executable, "-c", script, tmp_path / "cube.pt2"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.stdout.strip() == "tensor(12.)", done.stderr
+
+
+class Product(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x @ x)
+    backward = staticmethod(lambda ctx, grad: grad * 2)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_a_rule_inside_autocast(is_converted, strict):
+    rule = from_function(Product) if is_converted else rule_with(lambda x: x @ x, vjp=lambda grad: grad * 2)
+    layer, x = torch.nn.Linear(2, 2), torch.eye(2) + 1
+
+    def call(x):
+        with torch.autocast("cpu"):
+            return rule.apply(layer(x)) + rule.apply(x)
+
+    model = type("Mixed", (torch.nn.Module,), {"forward": lambda self, x: call(x)})()
+    model.layer = layer
+    program = torch.export.export(model, (x,), strict=strict)
+    for exported in (program.module(), program.run_decompositions().module()):
+        assert_close((exported(x), backward(exported, x)), (call(x), backward(call, x)))
+
+
+@pytest.mark.parametrize("pre_dispatch", [False, True])
+@pytest.mark.parametrize("mode", ["real", "fake", "symbolic"])
+def test_make_fx_keeps_the_rule(mode, pre_dispatch):
+    rule = rule_with(lambda x: x.round(), partials=lambda: 5)
+    graph = make_fx(lambda x: rule.apply(x) * 2, tracing_mode=mode, pre_dispatch=pre_dispatch)(X)
+    assert backward(graph).tolist() == [10, 10, 10]

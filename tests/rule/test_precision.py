@@ -75,3 +75,20 @@ def test_a_forward_in_half_precision_has_its_derivative_in_that(forward, is_on):
         out = rule_with(forward, vjp=vjp).apply(x, torch.ones(3, 2))
     out.sum().backward()
     assert (dtypes, x.grad.tolist()) == ([torch.bfloat16], [[3, 3]])
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+@pytest.mark.parametrize("written", ["vjp", "jvp"])
+def test_a_transposed_derivative_keeps_to_the_island(written, mark):
+    torch.manual_seed(0)
+    x, w = torch.randn(2, 5), torch.randn(5, 5)
+
+    def forward(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ w
+
+    derivative = {"vjp": lambda grad: grad @ w.T, "jvp": lambda tangent: tangent @ w}[written]
+    rule = rule_with(forward, **{written: mark(derivative)})
+    with torch.autocast("cpu"):
+        found = torch.func.jvp(rule.apply, (x,), (x,))[1], torch.func.vjp(rule.apply, x)[1](x)[0]
+    assert_close(found, (x @ w, x @ w.T))

@@ -5,6 +5,7 @@ import importlib.util
 import linecache
 import math
 import sys
+import uuid
 
 import numpy as np
 import pytest
@@ -48,7 +49,8 @@ ROUTES = {
 
 
 def never_applied(name, monkeypatch):
-    spec = importlib.util.spec_from_file_location("fresh_zoo", sys.modules["tests.rule.zoo"].__file__)
+    fresh = f"zoo_{uuid.uuid4().hex}"  # Dynamo remembers each module by its name.
+    spec = importlib.util.spec_from_file_location(fresh, sys.modules["tests.rule.zoo"].__file__)
     monkeypatch.setitem(sys.modules, spec.name, zoo := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(zoo)
     return zoo.CASES[name]

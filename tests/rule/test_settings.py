@@ -1,6 +1,7 @@
 """A compiled rule follows whatever it reads from outside, however that is stored or spelt."""
 
 import collections
+import enum
 import functools
 import os
 import sys
@@ -225,3 +226,45 @@ def test_a_closure_keeps_its_attributes_when_compiled():
     assert_close(f(X), 3 * X)
     scaled.gain = 2
     assert_close(f(X), 6 * X)
+
+
+class Gain(float):
+    pass
+
+
+def member_with_property():
+    table = {"gain": 2.0}
+    kind = enum.Enum("Kind", "A")
+    kind.gain = property(lambda self: table["gain"])
+    return kind.A, lambda gain: table.update(gain=gain)
+
+
+def holding(value, owner=None):
+    owner = value if owner is None else owner
+    owner.gain = 2.0
+    return value, lambda gain: setattr(owner, "gain", gain)
+
+
+@pytest.mark.parametrize("as_option", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: holding(enum.Enum("Kind", "A").A),
+        lambda: holding(enum.IntEnum("Kind", "A").A),
+        lambda: holding(Gain(1)),
+        lambda: holding(type("Name", (str,), {})("a")),
+        lambda: holding(number := type("Count", (int,), {"__slots__": ()})(1), type(number)),
+        member_with_property,
+    ],
+)
+def test_an_attribute_of_a_value_that_looks_constant_is_followed(make, as_option):
+    value, change = make()
+    if as_option:
+        rule = rule_with(lambda x, *, k: x * k.gain, partials=lambda k: k.gain)
+    else:
+        rule = rule_with(lambda x, *, k: x * value.gain, partials=lambda: value.gain)
+    option = value if as_option else None
+    f = compiled(lambda x: rule.apply(x, k=option), fullgraph=False)
+    for gain in (2.0, 3.0, 5.0):
+        change(gain)
+        assert_close((f(X), backward(f)), (X * gain, torch.full_like(X, gain)))

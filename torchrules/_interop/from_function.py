@@ -1,6 +1,7 @@
 """Make a rule of an existing `autograd.Function`, without editing it."""
 
 import copyreg
+import types
 from typing import Any
 
 import torch
@@ -18,6 +19,8 @@ from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import evaluate
 
 _RULE = "_torchrules_rule"
+#: The rules that compiled code has asked for.
+_converted = types.SimpleNamespace()
 
 
 def from_function(function: type[Function]) -> type[Rule]:
@@ -55,7 +58,9 @@ def as_rule(rule: Any, taker: str) -> Any:
     if evaluate(_is_subclass, rule, Rule):
         return rule
     if evaluate(_is_subclass, rule, Function):
-        return rule.rule if evaluate(_convert, rule) else getattr(rule, _RULE)
+        if not torch.compiler.is_dynamo_compiling():
+            return from_function(rule)
+        return getattr(_converted, evaluate(_convert, rule))
     raise RuleError(f"{taker} takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
 
 
@@ -63,9 +68,11 @@ def _is_subclass(value: object, base: type) -> bool:
     return isinstance(value, type) and issubclass(value, base)
 
 
-def _convert(function: type[Function]) -> bool:
-    """Whether it was a rule already. Dynamo can take a literal from this, but not a class."""
-    return from_function(function) is rule_behind(function)
+def _convert(function: type[Function]) -> str:
+    """The name of its rule in `_converted`. Dynamo can take a literal from this, but not a class."""
+    rule = from_function(function)
+    setattr(_converted, name := f"at_{id(rule)}", rule)
+    return name
 
 
 class _Converted(type(Rule)):  # type: ignore[misc]
@@ -99,6 +106,7 @@ def _make_rule(function: Any) -> type[Rule]:
         **{method.__name__: opaque(method) for method in (forward, vjp, jvp)},
         "original": function,
         "_is_converted": True,
+        "materialize_grads": False,  # Its `ctx` says.
         "surrogate": getattr(function, "surrogate", False) is True,
     }
     rule: Any = _Converted(function.__name__, (Rule,), members)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import forward, leftovers, opaque_derivatives, tickets
+from torchrules._rule import autocast, forward, leftovers, opaque_derivatives, tickets
 from torchrules._rule.hosted_derivative import Direction, hosted
 from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.deferred import fail_when_run
@@ -181,9 +181,10 @@ class _Derivation:
             return opaque_derivatives.transposed(
                 self.call, self.method, self.saved, self.needs, variables, self.seeds, refusal
             )
-        results = transpose.transpose(self._linear, variables, self.seeds, refusal)
+        # The method sets its own precision. The caller's autocast must not lower its transpose.
+        results = autocast.under((), transpose.transpose)(self._linear, variables, self.seeds, refusal)
         self.refuse_if_communicating()
-        return results
+        return results  # type: ignore[no-any-return]
 
     def refuse_if_communicating(self) -> None:
         if self.communicates:

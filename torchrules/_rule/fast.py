@@ -204,7 +204,9 @@ _NAMES = {
     "inference_enabled": torch.is_inference_mode_enabled,
     "innermost": functorch.innermost,
     "is_broadcast": functools.lru_cache(maxsize=256)(is_broadcast),
-    "is_surrounded": lambda: any(isinstance(mode, (Watcher, Ambient)) for mode in active_modes()),
+    "is_surrounded": lambda: (
+        compiler.tracing() or any(isinstance(mode, (Watcher, Ambient)) for mode in active_modes())
+    ),
     "meta": operator.attrgetter("shape", "dtype", "device"),
     "meta_of": meta_of,
     "pop_mode": pop_mode,

@@ -2,23 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrules._errors import RuleError
-from torchrules._rule import autocast, forward, host, tickets
+from torchrules._rule import autocast, forward, host, tickets, trial
 from torchrules._rule.primitives.ambient import ambient_maker
-from torchrules._rule.primitives.deferred import with_examples
-from torchrules._rule.reading.failures import Untraceable
-from torchrules._rule.reading.places import changes
-from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
 from torchrules._rule.record import NO_EFFECTS, Outcome, Record
 from torchrules._rule.watching.run import Run
-from torchrules._torch import compiler, dynamo, functorch, saved_hooks
+from torchrules._torch import compiler, functorch, saved_hooks
 
 
 def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
@@ -125,10 +120,10 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     is_told = definition.forward.opaque and not definition.is_converted
     with functorch.Outside(), compiler.off_the_record():
         blanks = [torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device) for tensor in inputs]
-        results, outcome = _as_told(call, blanks) if is_told else _by_trial(call, inputs, blanks)
+        results, outcome = _as_told(call, blanks) if is_told else trial.run(call, inputs, blanks)
     metas = [meta_of(result) for result in results[: len(results) - outcome.has_ticket]]
     if any(compiler.depends_on_values(size) for meta in metas for size in meta.shape):
-        raise _untraceable(call, "the shape of its result depends on values")
+        raise trial.untraceable(call, "the shape of its result depends on values")
     plain = outcome.plain or (forward.plain_residual(call, outcome) if is_told else None)
     if not call.differentiated:
         return metas, Outcome(outcome.out, constants=outcome.constants)
@@ -164,73 +159,4 @@ def _as_told(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outc
             )
     return results, outcome._replace(
         precision=autocast.Precision(autocast.state_for(call.autocast, [*inputs, *results]))
-    )
-
-
-def _by_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
-    """Run `forward` on fake tensors, and undo whatever it leaves behind."""
-    if any(compiler.is_wrapper_subclass(functorch.raw(tensor)) for tensor in inputs):
-        raise _untraceable(call, "it takes a tensor subclass and is not pure")
-    arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
-    try:
-        with _undone([call.definition.whole_reach(), arguments]) as written:
-            found = forward.compute(call.but(leaves=(), originals={}), blanks)
-    except RuleError:
-        raise
-    except Exception as error:
-        raise _untraceable(call, f"it fails without values ({type(error).__name__}: {error})") from error
-    # The rest of the compiled function would not see the writes.
-    if written and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
-        raise _untraceable(call, "it writes to something outside its results")
-    if dynamo.dynamo_is_tracing():
-        dynamo.guard_graph(call.definition.name, object(), _ShapeGuard(call, blanks, found[0]).holds)
-    return found
-
-
-class _ShapeGuard:
-    """Recompiles once a change to what `forward` reaches gives its results other shapes or dtypes."""
-
-    def __init__(self, call: Record, inputs: list[Tensor], results: list[Tensor]) -> None:
-        self._call, self._inputs, self._results = map(with_examples, (call, _metas(inputs), _metas(results)))
-        self._reach = call.definition.whole_reach()
-
-    def holds(self) -> bool:
-        changed = [new for place, old, now in self._reach.changes() for new in place.new_values(old, now)]
-        reach = self._call.definition.whole_reach()
-        if not all(isinstance(value, (float, Tensor)) for value in changed):  # Those decide no shape.
-            with (
-                functorch.Outside(),
-                compiler.off_the_record(),
-                contextlib.suppress(RuleError),
-                torch.no_grad(),
-            ):
-                blanks = [meta.zeros() for meta in self._inputs]
-                if _metas(_by_trial(self._call, blanks, blanks)[0]) != self._results:
-                    return False
-        self._reach = reach
-        return True
-
-
-def _metas(tensors: Sequence[Tensor]) -> list[Meta]:
-    return [Meta(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
-
-
-@contextlib.contextmanager
-def _undone(reaches: list[Reach]) -> Iterator[list[Any]]:
-    """Afterwards the list holds the changes that were undone, apart from draws and memos."""
-    written: list[Any] = []
-    held = [pair for reach in reaches for pair in (*reach.contents, *reach.values())]
-    harmless = [(place, place.read()) for reach in reaches for place in (*reach.generators, *reach.memos)]
-    try:
-        yield written
-    finally:
-        written += changes(held)
-        for place, before, _ in (*written, *changes(harmless)):
-            place.write(before)
-
-
-def _untraceable(call: Record, why: str) -> RuleError:
-    name = call.name if call.definition.is_converted else f"{call.name}.forward"
-    return Untraceable(
-        f"{name} cannot be traced: {why}.\nLeave the call uncompiled, or mark forward @torchrules.opaque."
     )

@@ -1,6 +1,7 @@
 """The text by which an exported program names a call of a rule, so that another process can make it.
 
-Format 1 is JSON: the rule's module, qualified name and fingerprint, and for each argument its slot.
+Format 1 is JSON: the rule's module, qualified name and fingerprint, and for each argument its slot. A lowered
+program adds the autocast state of the call, if there was one.
 Constants that JSON lacks are pickled, as the rest of an exported program is.
 """
 
@@ -18,6 +19,7 @@ import torch
 
 from torchrules import _events
 from torchrules._errors import RuleError
+from torchrules._rule.autocast import State
 from torchrules._rule.primitives.deferred import PROCESS
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
@@ -86,6 +88,15 @@ def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slo
         )
 
     return rule, [decoded(*slot) for slot in fields["slots"]]
+
+
+def with_autocast(key: str, state: State) -> str:
+    named = {kind: str(dtype).removeprefix("torch.") for kind, dtype in state}
+    return json.dumps({**json.loads(key), "autocast": named}, separators=(",", ":"))
+
+
+def autocast_of(fields: dict[str, Any]) -> State:
+    return tuple((kind, getattr(torch, name)) for kind, name in fields.get("autocast", {}).items())
 
 
 def _remember(value: Any) -> str:

@@ -11,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode, fake_tensor_tls
 _C: Any = torch._C
 _FAKE = _C._TorchDispatchModeKey.FAKE
 _PROXY = _C._TorchDispatchModeKey.PROXY
+_PRE_DISPATCH = _C.DispatchKey.PreDispatch
 #: The autocast keys are neighbours, and not all of them have a name in Python.
 _AUTOCAST = (
     _C._dispatch_keyset_full_after(_C.DispatchKey.FuncTorchBatched)
@@ -23,7 +24,14 @@ BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 def tracing() -> bool:
     """Whether ops are being recorded or faked, so that only an op of ours can run Python later."""
-    return _C._get_dispatch_mode(_FAKE) is not None or _C._get_dispatch_mode(_PROXY) is not None
+    return _C._get_dispatch_mode(_FAKE) is not None or _recording()
+
+
+def _recording() -> bool:
+    return _C._get_dispatch_mode(_PROXY) is not None or (
+        _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        and torch._ops._get_dispatch_mode_pre_dispatch(_PROXY) is not None
+    )
 
 
 #: Zero unless a tracer, or some other dispatch mode, is running.
@@ -42,7 +50,7 @@ def notes_on_compilation() -> dict[Any, Any]:
 
 def recording_for_others() -> bool:
     """Whether `make_fx` is building a graph that nobody will differentiate for us."""
-    return _C._get_dispatch_mode(_PROXY) is not None and not (compiling() or torch.compiler.is_exporting())
+    return _recording() and not (compiling() or torch.compiler.is_exporting())
 
 
 @contextlib.contextmanager

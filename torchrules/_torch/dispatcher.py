@@ -5,7 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchrules._torch.compiler import below_autograd
 from torchrules._torch.probes import unobserved
@@ -49,8 +51,12 @@ def lacks_derivative(results: Sequence[torch.Tensor]) -> bool:
 
 def is_composite(op: Any) -> bool:
     """Whether it has no derivative of its own, so that autograd sees the ops inside it."""
+    return _has_kernel(op, _COMPOSITE)
+
+
+def _has_kernel(op: Any, key: Any) -> bool:
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), _COMPOSITE)
+    return torch._C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), key)
 
 
 def inside_of(op: Any) -> Callable[..., Any] | None:
@@ -73,3 +79,57 @@ def composites_whole() -> Iterator[None]:
 
     with unobserved(), _disable_current_modes(), below_autograd():
         yield
+
+
+@contextlib.contextmanager
+def writes_simulated() -> Iterator[list[torch.Tensor]]:
+    """Under a fake mode, which runs some ops on real tensors for real. Lists what is written to, even by a view."""
+    written: list[torch.Tensor] = []
+    bases: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    mode: Any = active_fake_mode()
+
+    def base_of(tensor: torch.Tensor) -> torch.Tensor:
+        return bases.get(id(tensor), (tensor, tensor))[1]
+
+    def faked(tensor: torch.Tensor) -> Any:
+        return tensor if mode.is_our_fake(tensor) else mode.from_tensor(tensor, static_shapes=True)
+
+    def handle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not isinstance(op, torch._ops.OpOverload):
+            return op(*args, **kwargs)
+        given = {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs}
+        outs = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+        if outs:
+            written.extend(base_of(each) for each in tree_leaves(outs) if each is not None)
+            args, kwargs = tree_map_only(torch.Tensor, faked, (args, kwargs))
+        result = op(*args, **kwargs)
+        bases.update({id(view): (view, base_of(args[0])) for view in tree_leaves(result) if op.is_view})
+        return result
+
+    with Dispatched(handle):
+        yield written
+
+
+def as_autocast_passes(
+    op: Any, args: Any, kwargs: dict[str, Any], device: str, dtype: torch.dtype
+) -> tuple[Any, Any, Any] | None:
+    """The call that this autocast would make of one on meta tensors, if it has a policy for the op."""
+    if not _has_kernel(op, "Autocast" + torch._C._dispatch_key_for_device(device)):
+        return None
+    calls = []
+
+    def handle(inner: Any, own_args: Any, own_kwargs: dict[str, Any]) -> Any:
+        if inner.overloadpacket in (torch.ops.aten.to, torch.ops.aten._to_copy):
+            return inner(*own_args, **own_kwargs)
+        calls.append((inner, own_args, own_kwargs))
+        raise StopIteration
+
+    with composites_whole(), contextlib.suppress(StopIteration):
+        empty = tree_map_only(
+            torch.Tensor, lambda t: torch.empty(0, dtype=t.dtype, device=device), (args, kwargs)
+        )
+        with torch.autocast(device, dtype), Dispatched(handle):
+            op(*empty[0], **empty[1])
+    inner, *arguments = calls[0]
+    tensors = (each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor))
+    return inner, *tree_map_only(torch.Tensor, lambda cast: next(tensors).to(cast.dtype), arguments)

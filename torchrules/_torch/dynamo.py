@@ -1,7 +1,9 @@
 """Telling Dynamo things about the frame that it is tracing. Importing this does not import Dynamo."""
 
+import collections
+import contextlib
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from typing import Any, NoReturn
 
 import torch
@@ -72,7 +74,7 @@ def guard_graph(rule: str, key: Any, holds: Callable[[], bool]) -> None:
     checks[key] = holds
 
 
-def pending_writes() -> dict[int, Container[str] | None]:
+def pending_writes() -> dict[int, Collection[Any] | None]:
     """What the frame has changed so far, which happens for real only after its graph has run.
 
     By the id of each object, the names that were assigned, or `None` for its contents.
@@ -98,6 +100,37 @@ def pending_writes() -> dict[int, Container[str] | None]:
         ):
             written[id(real)] = None
     return written
+
+
+def value_at(graph: Any, source: Any) -> Any:
+    """The real object that Dynamo took from `source`, looked up as its guards do; or else `None`."""
+    with contextlib.suppress(Exception):
+        name = source.name() if callable(source.name) else source.name
+        return eval(name, {"L": graph.local_scope, "G": graph.global_scope})
+
+
+def when_traced(notify: Callable[[dict[int, Collection[Any] | None]], None]) -> None:
+    """Once the frame is traced, and before its backend runs, tell what it read, as `pending_writes` would."""
+    graph = graph_being_built()
+
+    def finalize(module: Any) -> None:
+        read: dict[int, Any] = collections.defaultdict(set)
+        cells = dict(zip(graph.root_tx.f_code.co_freevars, graph.root_tx.closure or ()))
+        whole = []
+        for source in {guard.originating_source for guard in graph.guards}:
+            value, key = value_at(graph, source), getattr(source, "member", getattr(source, "index", None))
+            if isinstance(value, (torch.Tensor, list, set, collections.deque)):
+                whole.append(value)
+            if hasattr(source, "global_name"):
+                read[id(graph.global_scope)].add(source.global_name)
+            elif getattr(source, "local_name", None) in cells:
+                read[id(cells[source.local_name])].add("cell_contents")
+            elif key is not None and (owner := value_at(graph, source.base)) is not None:
+                key = value_at(graph, key) if hasattr(key, "make_guard") else key
+                read[id(vars(owner) if isinstance(owner, types.ModuleType) else owner)].add(key)
+        notify({**read, **dict.fromkeys(map(id, whole))})
+
+    graph.add_graph_finalizer(finalize)
 
 
 def graph_may_break() -> bool:

@@ -1,7 +1,6 @@
 """The twins of `reflection`'s functions, which act on Dynamo's symbolic objects while it traces."""
 
 import collections
-import contextlib
 import functools
 import inspect
 import types
@@ -18,7 +17,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew,
 from torch._dynamo.variables.tensor import SymNodeVariable
 
 from torchrules._torch import anatomy
-from torchrules._torch.dynamo import add_guard, add_lambda, break_graph
+from torchrules._torch.dynamo import add_guard, add_lambda, break_graph, value_at
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
@@ -128,11 +127,8 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
 
 def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
     """A tensor's Python attributes, if it is of a subclass or has one of the `wanted` names, which may be any."""
-    names, source, real = wanted.as_python_constant(), tensor.source, None
-    if source and source.subguards_allowed():
-        name = source.name() if callable(source.name) else source.name
-        with contextlib.suppress(Exception):  # Dynamo looks attributes up in the same way.
-            real = eval(name, {"L": tx.output.local_scope, "G": tx.output.global_scope})
+    names, source = wanted.as_python_constant(), tensor.source
+    real = value_at(tx.output, source) if source and source.subguards_allowed() else None
     if not isinstance(real, Tensor) or type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__:
         real = None
 

@@ -2,34 +2,58 @@
 
 import contextlib
 import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchrules._interop.functions.by_hand import among
 from torchrules._rule.reading.ops import tensors_in
+from torchrules._rule.watching.memory import aliases
+from torchrules._rule.watching.stand_ins import dressed, look_of
 from torchrules._structures.classes import classify
 from torchrules._torch.function_context import Context
 
 
 class ReusableContext:
-    def __init__(self, ctx: Context) -> None:
+    def __init__(self, ctx: Context, arguments: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """`others` are the tensors from outside that the Function can reach. Writes to them must take effect."""
         self._ctx = ctx
+        found: list[Tensor] = []
+        _mapped(vars(ctx), found.append, lambda array: array)
+        #: The tensors that it holds which are the memory of an argument.
+        self.arguments = [held for held in found if any(aliases(held, each) for each in arguments)]
+        self._callers = [
+            *self.arguments,
+            *(held for held in found if any(aliases(held, each) for each in others)),
+        ]
         self._was_used = False
         held = [tensor for tensor in tensors_in(vars(ctx).values()) if tensor.requires_grad]
         self._holds_graph = not all(tensor.is_leaf for tensor in held)
         #: A backward that calls `.backward()` and reads their `.grad` must find it empty each time.
         self._accumulators = [t for t in held if type(t) is Tensor and t.is_leaf and t.grad is None]
 
-    def fresh(self) -> Context:
+    def fresh(self, is_probe: bool = False) -> Context:
+        """A probe is a run that the caller did not ask for, so it gets copies even of the caller's tensors."""
+
+        def spare(tensor: Tensor) -> Tensor:
+            is_callers = among(tensor, self._callers)
+            is_in_graph = tensor.requires_grad and (self._holds_graph or not is_callers)
+            if is_in_graph or (is_callers and not is_probe):
+                return tensor
+            return dressed(tensor.detach().clone(), look_of(tensor)).requires_grad_(tensor.requires_grad)
+
         for tensor in self._accumulators:
             tensor.grad = None
         ctx = copy.copy(self._ctx)
         for name, value in list(vars(ctx).items()):
             # The first run gets the containers themselves, since one may be the caller's own, such as a log.
             gets_original = not self._was_used and not isinstance(value, (Tensor, tuple))
-            vars(self._ctx if gets_original else ctx)[name] = _spare(value)
+            vars(self._ctx if gets_original else ctx)[name] = _mapped(
+                value, spare, lambda array: array.copy()
+            )
         self._was_used = True
         return ctx
 
@@ -38,15 +62,15 @@ class ReusableContext:
         return _RetainingGraphs() if self._holds_graph else contextlib.nullcontext()
 
 
-def _spare(value: Any) -> Any:
-    """A copy of the tensors and arrays in `value`, and of the containers that hold them."""
+def _mapped(value: Any, tensor: Callable[[Tensor], Any], array: Callable[[Any], Any]) -> Any:
+    """A copy of the containers in `value`, with its tensors and arrays changed by these functions."""
     if isinstance(value, Tensor):
-        return value if value.requires_grad else value.clone()
+        return tensor(value)
     if type(value) in (list, tuple):
-        return type(value)(map(_spare, value))
+        return type(value)(_mapped(item, tensor, array) for item in value)
     if type(value) is dict:
-        return {key: _spare(item) for key, item in value.items()}
-    return value.copy() if classify(type(value)) == "array" else value
+        return {key: _mapped(item, tensor, array) for key, item in value.items()}
+    return array(value) if classify(type(value)) == "array" else value
 
 
 class _RetainingGraphs(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """One run of a Function's forward on plain tensors, and the derivatives at that point."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,12 +24,14 @@ from torchrules._rule.projection import cast_like
 from torchrules._rule.reading.slots import Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
+from torchrules._rule.watching.memory import Lent, aliases
 from torchrules._rule.watching.stand_ins import dressed, look_of
 from torchrules._rule.watching.writes import Loan
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, ByReference
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch import eager, function_context, functorch
+from torchrules._torch.compiler import tracing
 from torchrules._torch.function_context import Context
 
 
@@ -91,11 +94,7 @@ class Run(ByReference):
         #: How many arguments the rule has in a graph.
         self._count = None if application else len(arguments)
         tracked = [is_inexact(tensor) and tensor.requires_grad for tensor in given]
-        # Changes to a constant, such as running statistics, reach the caller through `.data`.
-        leaves = [
-            dressed(t.clone(), look_of(t)).requires_grad_() if need else dressed(t.data, look_of(t))
-            for t, need in zip(given, tracked)
-        ]
+        leaves = [dressed(t.detach(), look_of(t)).requires_grad_(need) for t, need in zip(given, tracked)]
         args = self._lend(slot, leaves, application)
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         #: For each argument, the number of the leaf that it is.
@@ -104,27 +103,31 @@ class Run(ByReference):
         paths = enumerate(leaf_paths(slot.rest))
         self._nested = [path for number, path in paths if tracked[number] and number not in self._numbers]
         ctx = Context([number is not None and tracked[number] for number in self._numbers])
-        out = self._settled(lambda: function_context.run_forward(self._function, ctx, args))
+        out = self._settled(lambda: function_context.run_forward(self._function, ctx, args), leaves)
 
         outputs = as_tuple(out)
         self._returns_tuple = isinstance(out, tuple)
         self._inputs = [meta_of(leaf) for leaf in given]
         self._outputs = [meta_of(value) if isinstance(value, Tensor) else None for value in outputs]
         self._constant_outputs = [at for at, value in enumerate(outputs) if not is_differentiable(value, ctx)]
-        self._context = ReusableContext(ctx)
-        saved = [tensor for tensor in ctx.to_save if tensor is not None]
-        # `.data` has a count of changes of its own, so the caller's tensor is watched too.
-        aliased = [t for t, leaf, need in zip(given, leaves, tracked) if not need and among(leaf, saved)]
-        self._versions = [(tensor, eager.version(tensor)) for tensor in (*saved, *aliased)]
+        # Autograd is about to count a change to each dirty tensor, when it is given its history.
+        ctx.to_save = tuple(
+            t.detach().clone() if t is not None and any(aliases(t, d) for d in ctx.dirty_tensors) else t
+            for t in ctx.to_save
+        )
+        self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
+        run = watcher.current()
+        reaches = [run.call.definition.reach(), *run.reaches()[1:]] if run else []
+        self._context = ReusableContext(
+            ctx, leaves, [tensor for reach in reaches for tensor in reach.tensors]
+        )
         dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}
         if application:
             application.dirty_outputs = {
                 at: [a is value for a in args].index(True) for at, value in dirty.items()
             }
-        elif dirty or any(map(eager.version, leaves)):
-            raise RuleError(
-                f"{self._function.__name__} works in place, so it cannot be compiled or exported."
-            )
+        elif dirty:
+            raise self._works_in_place()
         return self._kept(outputs, args, application)
 
     def _lend(self, slot: Slot, leaves: list[Tensor], application: Application | None) -> list[Any]:
@@ -139,15 +142,32 @@ class Run(ByReference):
             self._loan = Loan({})
         return [given.get(at, arg) for at, arg in enumerate(args)]
 
-    def _settled(self, work: Callable[[], Any]) -> Any:
-        if not self._has_copies:
-            return work()
-        self._loan.start(frozenset())
-        self._loan.catch_up()
-        self._loan.start(frozenset())
+    def _settled(self, work: Callable[[], Any], tensors: Sequence[Tensor]) -> Any:
+        """Run a method that can reach these arguments. Its writes reach the caller, or are refused."""
+        in_graph = self._count is not None and not tracing()
+        lent = [
+            Lent(0, t, t.detach().clone() if t.is_cpu else t, False, eager.version(t))
+            for t in tensors
+            if in_graph
+        ]
+        if self._has_copies:
+            self._loan.start(frozenset())
+            self._loan.catch_up()
+            self._loan.start(frozenset())
         result = work()
-        self._loan.settle(self._lost_write, lambda old, now: False)
+        if self._has_copies:
+            self._loan.settle(self._lost_write, lambda old, now: False)
+        if any(
+            each.was_changed_by_torch() or (each.exposed.is_cpu and each.was_overwritten()) for each in lent
+        ):
+            raise self._works_in_place()
         return result
+
+    def _works_in_place(self) -> RuleError:
+        return RuleError(
+            f"{self._function.__name__} works in place, so it cannot be compiled or exported.\n"
+            "Leave the call uncompiled."
+        )
 
     def _lost_write(self, path: str, why: str) -> RuleError:
         return RuleError(
@@ -199,28 +219,32 @@ class Run(ByReference):
         ctx = self._context.fresh()
         ctx.to_save = ctx.saved_for_forward
         by_argument = [None if number is None else tangents[number] for number in self._numbers]
-        copies = [None if tangent is None else tangent.clone() for tangent in by_argument]
+        metas = [None if number is None else self._inputs[number] for number in self._numbers]
+        seeds = [seed_for(ctx, tangent, meta) for tangent, meta in zip(by_argument, metas)]
         with torch.no_grad():
-            return as_tuple(self._settled(lambda: self._function.jvp(ctx, *copies)))
+            return as_tuple(self._settled(lambda: self._function.jvp(ctx, *seeds), self._context.arguments))
 
     def _derived_jvp(self, tangents: Seeds) -> Seeds:
         varying = [None if at in self._constant_outputs else meta for at, meta in enumerate(self._outputs)]
         wanted = [tangent if need else None for tangent, need in zip(tangents, self._tracked)]
-        found = transposed_backward(self._function.__name__, self._pull, self._inputs, varying, wanted)
+        pull = functools.partial(self._pull, is_probe=True)
+        found = transposed_backward(self._function.__name__, pull, self._inputs, varying, wanted)
         if (run := watcher.current()) and (run.communicates or run.call.outcome.communicates):
             raise not_transposed(run.call, run.call.definition.derivatives[0])
         return found
 
-    def _pull(self, cotangents: Sequence[Any]) -> Seeds:
+    def _pull(self, cotangents: Sequence[Any], is_probe: bool = False) -> Seeds:
         """The gradient of each leaf."""
         self._refuse_what_a_derivative_would_miss()
-        ctx = self._context.fresh()
+        ctx = self._context.fresh(is_probe)
         seeds = [
             seed_for(ctx, None if at in self._constant_outputs else cotangent, meta)
             for at, (cotangent, meta) in enumerate(zip(cotangents, self._outputs))
         ]
         with self._context.keeping_graphs():
-            gradients = self._settled(lambda: run_backward(self._function, ctx, seeds))
+            gradients = self._settled(
+                lambda: run_backward(self._function, ctx, seeds), self._context.arguments
+            )
         totals: dict[int, Tensor] = {}
         for number, gradient in zip(self._numbers, gradients):
             if number is not None and gradient is not None and self._tracked[number]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from torchrules._interop.ops.spellings import dispatches, name_of, spellings_of
+from torchrules._rule import autocast
 from torchrules._rule.reading.ops import tensors_in
 from torchrules._torch import dispatcher, functorch, op_schemas
 from torchrules._torch.compiler import example_size
@@ -51,11 +52,20 @@ class _Blank(NamedTuple):
     requires_grad: bool
 
 
+class _Step(NamedTuple):
+    op: Any
+    args: Any
+    kwargs: Any
+    #: The numbers of its results.
+    numbers: list[int]
+    #: Whether it is inside an op whose arguments autocast has cast, where autocast is off.
+    is_cast: bool
+
+
 class Expansion(NamedTuple):
     """One call of a C++ composite, as the ops that it is made of. Only what leads to an overridden op is opened."""
 
-    #: Each op with its arguments, and the numbers of its results.
-    steps: list[tuple[Any, Any, Any, list[int]]]
+    steps: list[_Step]
     result: Any
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
@@ -68,10 +78,10 @@ class Expansion(NamedTuple):
             is_meta = isinstance(value, torch.device) and value.type == "meta"
             return values[value.number] if type(value) is _Value else given[0].device if is_meta else value
 
-        for op, own_args, own_kwargs, numbers in self.steps:
-            values.update(
-                zip(numbers, tensors_in([op(*_mapped(own_args, real), **_mapped(own_kwargs, real))]))
-            )
+        for step in self.steps:
+            op = autocast.under((), step.op) if step.is_cast else step.op
+            result = op(*_mapped(step.args, real), **_mapped(step.kwargs, real))
+            values.update(zip(step.numbers, tensors_in([result])))
         return _mapped(self.result, real)
 
 
@@ -90,14 +100,17 @@ def expand(ops: tuple[Any, ...], func: Any, args: Sequence[Any], kwargs: dict[st
     tensors = tensors_in([*args, *kwargs.values()])
     if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
         return None
+    casting = next((pair for pair in autocast.state() if pair[0] == tensors[0].device.type), None)
     try:
-        return _expand_blanks(ops, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_List))
+        return _expand_blanks(
+            ops, casting, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_List)
+        )
     except Exception:  # It may read a tensor of sizes, as a recurrent layer does of a packed sequence.
         try:
             kept = _mapped(
                 (args, tuple(kwargs.items())), lambda v: v if _holds_sizes(v) else _blank(v), lists=_List
             )
-            return _expand_blanks.__wrapped__(ops, func, *kept)
+            return _expand_blanks.__wrapped__(ops, casting, func, *kept)
         except Exception as error:
             raise NotImplementedError from error
 
@@ -118,9 +131,11 @@ def _blank(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
-def _expand_blanks(ops: tuple[Any, ...], func: Any, args: Any, kwargs: Any) -> Expansion | None:
-    """Run the call on meta tensors, for which torch picks no fused kernel."""
-    steps: list[tuple[Any, Any, Any, list[int]]] = []
+def _expand_blanks(
+    ops: tuple[Any, ...], casting: tuple[str, torch.dtype] | None, func: Any, args: Any, kwargs: Any
+) -> Expansion | None:
+    """Run the call on meta tensors, for which torch picks no fused kernel. `casting` is autocast's state."""
+    steps: list[_Step] = []
     held: list[Tensor] = []
     numbers: dict[int, int] = {}
 
@@ -147,26 +162,40 @@ def _expand_blanks(ops: tuple[Any, ...], func: Any, args: Any, kwargs: Any) -> E
     def is_wanted(op: Any) -> bool:
         return any(op in spellings_of(each) for each in ops)
 
-    def record(op: Any, own_args: Sequence[Any], own_kwargs: dict[str, Any]) -> Any:
-        start, arguments = len(steps), _mapped((own_args, own_kwargs), named)
+    def record(is_cast: bool, op: Any, own_args: Sequence[Any], own_kwargs: dict[str, Any]) -> Any:
+        start, step = len(steps), _Step(op, _mapped(own_args, named), _mapped(own_kwargs, named), [], is_cast)
+        if (
+            casting
+            and not is_cast
+            and (call := dispatcher.as_autocast_passes(op, own_args, own_kwargs, *casting))
+        ):
+            given, (op, own_args, own_kwargs), is_cast = (
+                tensors_in([*own_args, *own_kwargs.values()]),
+                call,
+                True,
+            )
+            for old, new in zip(given, tensors_in([*own_args, *own_kwargs.values()])):
+                if new is not old:
+                    steps.append(_Step(Tensor.to, (named(old), new.dtype), {}, [numbered(new)], True))
         inside = None if is_wanted(op) or op.is_view else dispatcher.inside_of(op)
         if inside is None:
             result = op(*own_args, **own_kwargs)
         else:
-            with dispatcher.Dispatched(record):
+            with dispatcher.Dispatched(functools.partial(record, is_cast)):
                 result = inside(*own_args, **own_kwargs)
-            if any(is_wanted(step[0]) for step in steps[start:]):
+            if any(is_wanted(each.op) for each in steps[start:]):
                 return result
-            del steps[start:]
-        steps.append((op, arguments[0], arguments[1], [numbered(tensor) for tensor in tensors_in([result])]))
+        steps[start:] = [step._replace(numbers=[numbered(tensor) for tensor in tensors_in([result])])]
         return result
 
     with functorch.Outside(), dispatcher.composites_whole():
         args, kwargs = _mapped((args, kwargs), made, lists=list)
-        with dispatcher.Dispatched(record):
+        with dispatcher.Dispatched(functools.partial(record, False)):
             result = func(*args, **dict(kwargs))
     # An op that is nothing but another, as `square` is `pow`, counts as an op of its own.
-    is_inside = len(steps) > 1 and any(is_wanted(step[0]) for step in steps)
+    is_inside = sum(step.op is not Tensor.to for step in steps) > 1 and any(
+        is_wanted(step.op) for step in steps
+    )
     return Expansion(steps, _mapped(result, named)) if is_inside else None
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import keys
+from torchrules._rule import autocast, keys
 from torchrules._rule.call import Call
 from torchrules._rule.primitives.ambient import under_ambient
 from torchrules._rule.primitives.deferred import library
@@ -46,9 +46,12 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         dynamo.keep_out_of_disk_cache()
     if compiler.tracing() and not torch.compiler.is_exporting():
         runner.announce_traced()
+    apply = functools.partial(
+        autocast.under(keys.autocast_of(_fields(key)) or autocast.state(), _apply), rule
+    )
     if len(slots) > len(runner.definition.arguments):
-        return under_ambient(functools.partial(_apply, rule), slots, tensors)
-    return _apply(rule, slots, tensors)
+        return under_ambient(apply, slots, tensors)
+    return apply(slots, tensors)  # type: ignore[no-any-return]
 
 
 def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:
@@ -76,6 +79,8 @@ def _autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]
         _is_lowering() or compiler.recording_for_others() or (_fields(key)["stays"] and compiler.tracing())
     )
     if stays and not any(is_tracked(tensor, torch.is_grad_enabled()) for tensor in tensors):
+        if state := autocast.state():  # At this level, a graph holds autocast's casts and not its blocks.
+            key = keys.with_autocast(key, state)
         with compiler.below_autograd():
             return torch.ops.torchrules.apply(key, tensors, sizes)  # type: ignore[no-any-return]
     return _open(key, tensors, sizes)

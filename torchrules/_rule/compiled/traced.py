@@ -6,6 +6,7 @@ It does not cache a graph with such a call, so an edited derivative is never ser
 """
 
 import contextlib
+import functools
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +20,10 @@ from torchrules._rule import inlining
 from torchrules._rule.by_autograd import run_forward, tallied
 from torchrules._rule.call import take_arguments, take_option
 from torchrules._rule.primitives.ambient import with_ambient
+from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.reading.blame import shown_as_rule_error
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import compiler, dynamo, eager
@@ -39,6 +43,43 @@ class _Plan:
         )
         self.out: Slot | None = None
         self.error: RuleError | None = None
+        self.shared: _SharedState | None = None
+
+
+class _SharedState:
+    """What both a rule and the function that is compiled around it use. That function reads it before the rule runs."""
+
+    def __init__(self, definition: Definition, reach: Reach) -> None:
+        self._definition = definition
+        self._places: list[Place] = []
+        self._tensors: list[Tensor] = []
+        self._before: tuple[list[tuple[Place, Any]], Any] | None = None
+        dynamo.when_traced(functools.partial(self._narrow, reach))
+        dynamo.recompile_unless(self._note, definition.name)  # Only a guard runs before the graph does.
+
+    def _narrow(self, reach: Reach, read: Any) -> None:
+        self._places, self._tensors = reach.among(read)
+        self._note()
+
+    def _note(self) -> bool:
+        if self._places or self._tensors:
+            self._before = [(place, place.read()) for place in self._places], eager.versions(self._tensors)
+        return True
+
+    def checked(self, results: list[Tensor]) -> list[Any]:
+        if not (self._places or self._tensors):
+            return results
+        return list(when_known(self._definition.name, self._check, results[0], results))
+
+    def _check(self, witness: Tensor) -> None:
+        before, self._before = self._before, None  # A checkpoint runs this again, later.
+        is_written = any(id(tensor) in self._definition.scratch for tensor in self._tensors)
+        if before and (changes(before[0]) or before[1] != eager.versions(self._tensors) or is_written):
+            raise self._definition.error(
+                self._definition.forward,
+                "changes something that this compiled function uses too, and would not see in time.",
+                "Return the new value from the rule, or use it outside the compiled function.",
+            )
 
 
 @shown_as_rule_error
@@ -54,7 +95,9 @@ _layouts = types.SimpleNamespace()
 @traced_whole_or_not_at_all
 def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
     if not torch.compiler.is_dynamo_compiling():  # The graph broke here.
-        return rule._runner.general(*values)
+        return (
+            rule.apply(*values[0]) if rule._runner.definition.is_converted else rule._runner.general(*values)
+        )
     definition = rule._runner.definition
     counting = _events.counting_compiled
     in_dual_level = eager.in_dual_level()
@@ -125,7 +168,9 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
         )
     rule._runner.announce_traced()
     definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
-    if slots and (pending := dynamo.pending_writes()) and _reach_of(definition, slots).is_touched_by(pending):
+    if slots and inlining.reads_attributes(definition, slots) is None and not torch.compiler.is_exporting():
+        plan.shared = _SharedState(definition, _reach_of(definition, slots))
+    if slots and (pending := dynamo.pending_writes()) and any(_reach_of(definition, slots).among(pending)):
         plan.error = RuleError(
             f"{rule.__name__} may read something that this compiled function has changed, which takes effect only "
             "after its graph has run.\nPass that value as an option, or change it outside the compiled function."
@@ -156,7 +201,7 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]
             raise
         plan.error = error  # Dynamo would bury it here. It is raised by the next step.
         return []
-    return results  # type: ignore[no-any-return]
+    return plan.shared.checked(results) if plan.shared else results
 
 
 def _form_of_output(number: int) -> str:

@@ -19,6 +19,7 @@ from torch import Tensor
 from torchrules._rule.markers import MARK, keep
 from torchrules._rule.reading.code import Facts, Step, read_code
 from torchrules._rule.reading.ops import SMOOTH, Kind, kind_of, op_of
+from torchrules._rule.reading.reach import is_library
 from torchrules._rule.reading.slots import SYMBOLS
 from torchrules._structures import transforms
 from torchrules._structures.layout import Branch, Constant, Node
@@ -210,16 +211,29 @@ def is_record(cls: type) -> bool:
 def _is_written(member: Any) -> bool:
     """Whether it is code from a source file other than the standard library's generators of records."""
     code = getattr(inspect.unwrap(getattr(member, "__func__", member)), "__code__", None)
-    home = getattr(member, "__globals__", {}).get("__name__")
-    is_generated = code is None or code.co_filename == "<string>" or home in ("collections", "dataclasses")
+    home = getattr(getattr(member, "__func__", member), "__globals__", {}).get("__name__")
+    is_generated = (
+        code is None or code.co_filename == "<string>" or home in ("collections", "dataclasses", "enum")
+    )
     return isinstance(member, property) or not (is_generated or isinstance(member, classmethod))
 
 
 def _is_immutable(value: Any) -> bool:
-    return (
-        all(map(_is_immutable, value))
-        if type(value) in (tuple, torch.Size)
-        else isinstance(value, _IMMUTABLE)
+    if type(value) in (tuple, torch.Size):
+        return all(map(_is_immutable, value))
+    if not isinstance(value, _IMMUTABLE):
+        return False
+    # A user's enum, or subclass of float, may have attributes and methods of its own.
+    own = [base for base in type(value).__mro__ if not is_library(base.__module__)]
+    members = value.__class__.__members__ if isinstance(value, enum.Enum) else ()
+    return not own or (
+        all(
+            name in members or (name[0] == "_" and not _is_written(m))
+            for base in own
+            for name, m in vars(base).items()
+        )
+        and all(name[0] == name[-1] == "_" for name in getattr(value, "__dict__", ()))
+        and (not isinstance(value, enum.Enum) or _is_immutable(value.value))
     )
 
 

@@ -9,7 +9,7 @@ import gc
 import sys
 import sysconfig
 import types
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -89,7 +89,7 @@ class Reach(Facts):
             if (
                 is_users
                 or not isinstance(place.owner, types.ModuleType)
-                or not _is_library(place.owner.__name__)
+                or not is_library(place.owner.__name__)
             ):
                 self._hold(place)
         for attributes in self._functions:
@@ -119,14 +119,17 @@ class Reach(Facts):
                     return True
         return False
 
-    def is_touched_by(self, writes: Mapping[int, Container[str] | None]) -> bool:
-        """Whether the code can see one of these: by an object's id, the names assigned, or `None` for all."""
+    def among(self, used: Mapping[int, Collection[Any] | None]) -> tuple[list[Place], list[Tensor]]:
+        """What the code can see of these: by an object's id, some of its keys, or `None` for all of it."""
+        places: list[Place] = []
         for place, _ in self.contents:
-            for names in [writes[id(each)] for each in (place.owner, place.holder) if id(each) in writes]:
-                keys = getattr(place, "keys", None)
-                if names is None or (names and (keys is None or any(key in names for key in keys))):
-                    return True
-        return any(id(tensor) in writes for tensor in self.tensors)
+            owners = (place.owner, place.holder, getattr(place.holder, "obj", None))
+            for names in [used[id(each)] for each in owners if id(each) in used]:
+                if names is None or not isinstance(place, Entries):
+                    places += [place] * (names is None or bool(names))
+                elif keys := [key for key in names if place.keys is None or key in place.keys]:
+                    places.append(Entries(place.owner, place.holder, keys))
+        return places, [tensor for tensor in self.tensors if id(tensor) in used]
 
     def values(self, tensors: Iterable[Tensor] = ()) -> list[tuple[Place, Any]]:
         """The arrays and these tensors, each with a copy of what it holds."""
@@ -249,17 +252,17 @@ class Reach(Facts):
         return held
 
     def _is_read(self, module: Any) -> bool:
-        if _is_library(module):
+        if is_library(module):
             return False
         package = str(module).partition(".")[0]
         file = getattr(sys.modules.get(module), "__file__", None) or ""
         return self._homes is None or package in self._homes or not file.startswith(_INSTALLED)
 
 
-def _is_library(module: Any) -> bool:
+def is_library(module: Any) -> bool:
     return str(module).partition(".")[0] in _LIBRARIES
 
 
 def is_extension(function: Any) -> bool:
     """Whether a built-in function is somebody's compiled code, which can use a tensor's memory unseen."""
-    return function.__module__ is not None and not _is_library(function.__module__)
+    return function.__module__ is not None and not is_library(function.__module__)

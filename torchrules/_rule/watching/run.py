@@ -53,14 +53,16 @@ class Run:
     def first_changed(self, before: Sequence[int], after: Sequence[int]) -> RuleError:
         return self.changed(next(at for at, version in enumerate(before) if after[at] != version))
 
+    def path_of(self, at: int) -> str:
+        if self.places[at] == SEED:
+            return self.method.parameters[0].name
+        return [*self.call.input_paths(), *self.call.result_paths()][self.places[at]]
+
     def changed(self, at: int) -> RuleError:
         call, place = self.call, self.places[at]
-        if place == SEED:
-            return changed_in_place(call.definition, self.method, self.method.parameters[0].name)
-        path = [*call.input_paths(), *call.result_paths()][place]
         slot = next((slot for slot in call.slots if place in slot.indices), None)
         is_buffer = slot is not None and slot.kind == "structure" and slot.rest.frozen[place - slot.start]
-        return changed_in_place(call.definition, self.method, path, is_buffer)
+        return changed_in_place(call.definition, self.method, self.path_of(at), is_buffer)
 
 
 def by_place(places: Sequence[int], tensors: Sequence[Any], size: int = 0) -> list[Any]:

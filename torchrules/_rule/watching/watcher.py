@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
-from torchrules._rule.reading.places import Change
+from torchrules._rule.reading.places import Change, changed_keys
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
@@ -26,7 +26,7 @@ from torchrules._rule.watching.writes import Loan
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import note_autograd
 from torchrules._torch import dispatcher, eager, functorch
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
@@ -56,6 +56,10 @@ class Watcher(Run, TorchFunctionMode):
     _lent: Sequence[Lent] = ()
     #: The positions in `_lent` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
+    #: In compiled code, the attributes that each tensor had.
+    _attributes: Sequence[dict[str, Any]] = ()
+    #: The positions in `given` of the inputs whose `.grad` a derivative has filled and not read.
+    _accumulated: frozenset[int] = frozenset()
     #: What to put back on the caller's tensors when the method ends.
     undo: Sequence["functools.partial[Any]"] = ()
 
@@ -74,6 +78,8 @@ class Watcher(Run, TorchFunctionMode):
             self.given = stand_ins(tensors, places, call.looks, self.keeps_history)
         else:
             self._prepare_for_more()
+        if call.defers_forward if method.name == "forward" else call.defers_derivative:
+            self._attributes = [{} if own is None else dict(vars(own)) for own in self.given]
 
     @classmethod
     def preset(cls, call: Record, method: Method | None, places: Sequence[int]) -> type:
@@ -222,6 +228,16 @@ class Watcher(Run, TorchFunctionMode):
         """The method's results, none of which lives in memory that a later run may write over."""
         if self.call.outcome.effects.unreadable:
             self._note_reads(tensors_in(results))
+        for at, before in enumerate(self._attributes):
+            if self._is_input(at) and (names := changed_keys(before, vars(self.given[at]))):
+                for name in assigned_attributes(self.given[at]).intersection(names):
+                    raise self._lost_write(f"{self.path_of(at)}.{name}", "it has only a copy of that here")
+        for at in self._accumulated:
+            raise self.call.definition.error(
+                self.method,
+                f"adds to `{self.path_of(at)}.grad` with `backward` and never reads it, so that would be lost.",
+                "Return that gradient. torchrules.vjp gives it, also for a module.",
+            )
         if self.is_eventful:
             self._check_lent(results)
             self.check_draws()
@@ -289,10 +305,11 @@ class Watcher(Run, TorchFunctionMode):
                 lent.restore()
                 raise self.changed(lent.at)
 
+    def _is_input(self, at: int) -> bool:
+        return 0 <= self.places[at] < self.call.slots[-1].stop
+
     def _is_differentiated(self, at: int) -> bool:
-        place = self.places[at]
-        is_input = 0 <= place < self.call.slots[-1].stop
-        return not is_input or place in self.wanted or self.tensors[at].requires_grad
+        return not self._is_input(at) or self.places[at] in self.wanted or self.tensors[at].requires_grad
 
     def _use_autograd(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         at = next((at for at, own in enumerate(self.given) if args and own is args[0]), None)
@@ -316,7 +333,15 @@ class Watcher(Run, TorchFunctionMode):
         asked = tensors_in(args[1:]) if op.name == "grad" else ()
         if op.name == "backward" or any(tensor is own for tensor in asked for own in self.given):
             note_autograd()
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if op.name == "backward" and self.method.name != "forward" and self.protects:
+            inputs = [(at, own) for at, own in enumerate(self.given) if self._is_input(at) and own.is_leaf]
+            self._accumulated = frozenset(
+                at for at, own in inputs if own.grad is not None and self._is_differentiated(at)
+            )
+        elif op.name == "grad" and not is_engine:
+            self._accumulated -= {at}
+        return result
 
     def _restore_later(self, tensor: Tensor, name: str) -> bool:
         """Whether this is the first time."""

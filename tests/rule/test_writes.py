@@ -1,0 +1,229 @@
+"""A write takes effect once for each call or is refused, wherever it goes and whoever makes it."""
+
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.testing import assert_close
+
+from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
+from torchrules import RuleError, from_function, keep, opaque
+
+STATE = types.SimpleNamespace()
+COUNT = 0
+
+IN_PLACE = {
+    "add_": lambda t: t.add_(1),
+    "operator": lambda t: t.__iadd__(1),
+    "data": lambda t: t.data.add_(1),
+    "view": lambda t: t[:].add_(1),
+    "view of data": lambda t: t.data[:].add_(1),
+    "copy_": lambda t: t.copy_(t + 1),
+    "out": lambda t: torch.add(t, 1, out=t),
+    "foreach": lambda t: torch._foreach_add_([t], 1),
+}
+WRITES = pytest.mark.parametrize("write", IN_PLACE.values(), ids=IN_PLACE)
+
+
+def counting(write, count):
+    def forward(x):
+        write(count)
+        return keep(x * count, scale=count.clone())
+
+    return rule_with(forward, vjp=lambda grad, scale: grad * scale)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+@WRITES
+def test_compiling_does_not_repeat_a_write_to_a_captured_tensor(write, fullgraph):
+    count = torch.zeros(1)
+    f = compiled(counting(write, count).apply, fullgraph=fullgraph)
+    assert [backward(f)[0].item() for _ in range(3)] == [1, 2, 3]
+    assert count == 3
+
+
+def bump_global():
+    global COUNT
+    COUNT += 1
+
+
+SHARED = {
+    "tensor": (lambda: STATE.tensor.add_(1), lambda: STATE.tensor),
+    "view of data": (lambda: STATE.tensor.data[:].add_(1), lambda: STATE.tensor),
+    "attribute": (lambda: setattr(STATE, "number", STATE.number + 1), lambda: STATE.number),
+    "item": (lambda: STATE.table.update(n=STATE.table["n"] + 1), lambda: STATE.table["n"]),
+    "length": (lambda: STATE.log.append(None), lambda: len(STATE.log)),
+    "global": (bump_global, lambda: COUNT),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("name", SHARED)
+def test_compiled_code_never_reads_what_a_rule_has_yet_to_write(name, backend, monkeypatch):
+    vars(STATE).update(tensor=torch.zeros(1), number=0, table={"n": 0}, log=[], other=2)
+    monkeypatch.setitem(globals(), "COUNT", 0)
+    write, read = SHARED[name]
+    rule = rule_with(lambda x: (write(), x * STATE.other / 2)[1], partials=lambda: 1)
+    f = compiled(lambda x: rule.apply(x) * read(), backend, fullgraph=False)
+    assert [backward(f)[0].item() for _ in range(3)] == [1, 2, 3]
+    assert backward(compiled(lambda x: rule.apply(x) * STATE.other, backend))[0] == 2
+    assert read() == 4
+    with pytest.raises(RuleError, match="this compiled function uses too"):
+        backward(compiled(lambda x: rule.apply(x) * read(), backend))
+
+
+def test_an_opaque_forward_that_starts_to_write_what_compiled_code_reads():
+    calls, scale = [], 1
+
+    @opaque
+    def forward(x):
+        nonlocal scale
+        calls.append(None)
+        scale += len(calls) > 2
+        return x * 1
+
+    rule = rule_with(forward, partials=lambda: 1)
+    f = torch.compile(lambda x: rule.apply(x) * scale, backend="aot_eager")
+    assert [backward(f)[0].item() for _ in range(2)] == [1, 1]
+    with pytest.raises(RuleError, match="this compiled function uses too"):
+        backward(f)
+
+
+def labelling(x, w):
+    w.label = 7.0
+    return x * w
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_an_attribute_that_a_compiled_forward_gives_a_tensor(fullgraph, mark):
+    rule = rule_with(mark(lambda x, w: labelling(x, w)), partials=lambda x, w: (w, x))
+    weight = nn.Parameter(X.clone())
+    f = compiled(lambda x: rule.apply(x, weight), fullgraph=fullgraph)
+    if fullgraph or mark is opaque:
+        with pytest.raises(RuleError, match=r"`w\.label`.*would be lost"):
+            backward(f)
+    else:
+        assert_close((backward(f), weight.label), (X, 7.0))
+
+
+def test_an_attribute_that_a_compiled_derivative_gives_a_tensor():
+    rule = rule_with(lambda x, w: x * w, vjp=lambda grad, x, w: (labelling(grad, w), grad * x))
+    weight = nn.Parameter(X.clone())
+    with pytest.raises(RuleError, match=r"`w\.label`.*would be lost"):
+        backward(compiled(lambda x: rule.apply(x, weight)))
+
+
+def test_backward_inside_a_derivative_may_not_drop_what_it_accumulates():
+    def vjp(grad, layer, x):
+        with torch.enable_grad():
+            x = x.detach().requires_grad_()
+            layer(x).backward(grad)
+        return 0, x.grad
+
+    rule, layer = rule_with(lambda layer, x: layer(x), vjp=vjp), nn.Linear(3, 3).double()
+    with pytest.raises(RuleError, match=r"`layer\.weight\.grad`.*would be lost"):
+        rule.apply(layer, X.clone().requires_grad_()).sum().backward()
+    assert layer.weight.grad is None
+
+
+def test_backward_inside_a_derivative_that_returns_what_it_accumulates():
+    def vjp(grad, x, w):
+        with torch.enable_grad():
+            (x * w).backward(grad)
+        return x.grad, w.grad
+
+    weight, x = nn.Parameter(X + 1), X.clone().requires_grad_()
+    rule_with(lambda x, w: x * w, vjp=vjp).apply(x, weight).sum().backward()
+    assert_close((x.grad, weight.grad), (X + 1, X))
+
+
+def function_with(forward, backward):
+    return type("Mine", (Function,), {"forward": staticmethod(forward), "backward": staticmethod(backward)})
+
+
+KEEPING = {
+    "attribute": (lambda ctx, t: setattr(ctx, "held", t), lambda ctx: ctx.held),
+    "saved": (lambda ctx, t: ctx.save_for_backward(t), lambda ctx: ctx.saved_tensors[0]),
+    "view": (lambda ctx, t: setattr(ctx, "held", t[:]), lambda ctx: ctx.held),
+    "tuple": (lambda ctx, t: setattr(ctx, "held", (1, [t])), lambda ctx: ctx.held[1][0]),
+}
+
+
+def writing_in_backward(keeping, write=lambda t, grad: t.data.add_(grad)):
+    put, get = KEEPING[keeping]
+
+    def forward(ctx, x, held=None):
+        put(ctx, STATE.tensor if held is None else held)
+        return x * 2
+
+    def backward(ctx, grad):
+        write(get(ctx), grad)
+        return grad * 2, None
+
+    return function_with(forward, backward)
+
+
+@pytest.mark.parametrize("held", ["buffer", "parameter", "global"])
+@pytest.mark.parametrize("keeping", KEEPING)
+def test_a_converted_backward_writes_to_the_callers_tensor(keeping, held):
+    def after(apply):
+        STATE.tensor = torch.zeros_like(X).requires_grad_(held == "parameter")
+        out = apply(X.clone().requires_grad_(), None if held == "global" else STATE.tensor)
+        for _ in range(2):
+            out.backward(X, retain_graph=True)
+        return STATE.tensor
+
+    function = writing_in_backward(keeping)
+    assert_close((after(from_function(function).apply), after(function.apply)), (2 * X, 2 * X))
+
+
+@pytest.mark.parametrize("mode", ["forward_ad", "jacfwd"])
+def test_deriving_forward_mode_writes_nothing_to_the_callers_tensor(mode):
+    buffer, rule = torch.zeros_like(X), from_function(writing_in_backward("attribute"))
+    assert FIRST_ORDER[mode](lambda x: rule.apply(x, buffer)).tolist() == [2, 2, 2]
+    assert not buffer.any()
+
+
+@pytest.mark.parametrize("write", [lambda t, grad: t.copy_(grad), lambda t, grad: t.data.copy_(grad)])
+def test_a_converted_backward_that_writes_in_compiled_code_is_refused(write):
+    buffer, rule = torch.zeros_like(X), from_function(writing_in_backward("attribute", write))
+    with pytest.raises(RuleError, match="works in place"):
+        backward(compiled(lambda x: rule.apply(x, buffer)))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("needs_gradient", [False, True])
+@WRITES
+def test_a_converted_forward_writes_to_the_callers_tensor(write, needs_gradient, is_compiled):
+    def forward(ctx, x, w):
+        write(w)
+        ctx.scale = w.clone()
+        return x * w
+
+    rule = from_function(function_with(forward, lambda ctx, grad: (grad * ctx.scale, None)))
+    weight = torch.zeros(1).requires_grad_(needs_gradient)
+    f = (lambda f: compiled(f, fullgraph=False) if is_compiled else f)(lambda x: rule.apply(x, weight))
+    assert [backward(f)[0].item() for _ in range(3)] == [1, 2, 3]
+    assert weight == 3
+
+
+def test_a_converted_function_that_marks_its_input_dirty_breaks_the_graph():
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+    rule = from_function(function_with(forward, lambda ctx, grad: grad * 10))
+
+    def f(x):
+        y = x * 1
+        rule.apply(y)
+        return y
+
+    assert_close(
+        (compiled(f, fullgraph=False)(X), backward(compiled(f, fullgraph=False))), (2 * X, X * 0 + 10)
+    )
+    with pytest.raises(RuleError, match="works in place"):
+        compiled(f)(X)

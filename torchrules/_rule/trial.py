@@ -1,0 +1,94 @@
+"""Learn what a `forward` returns by running it without values, in a way that leaves nothing behind."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule import forward
+from torchrules._rule.primitives.deferred import with_examples
+from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.places import changes
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.slots import Meta
+from torchrules._rule.record import Outcome, Record
+from torchrules._torch import compiler, dispatcher, dynamo, functorch
+
+
+def run(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
+    """Run `forward` on fake tensors, and undo whatever it leaves behind."""
+    if any(compiler.is_wrapper_subclass(functorch.raw(tensor)) for tensor in inputs):
+        raise untraceable(call, "it takes a tensor subclass and is not pure")
+    arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
+    reach = call.definition.whole_reach()
+    try:
+        with _undone([reach, arguments]) as written, dispatcher.writes_simulated() as overwritten:
+            found = forward.compute(call.but(leaves=(), originals={}), blanks)
+    except RuleError:
+        raise
+    except Exception as error:
+        raise untraceable(call, f"it fails without values ({type(error).__name__}: {error})") from error
+    if any(tensor is blank for tensor in overwritten for blank in blanks):
+        raise untraceable(call, "it works in place")
+    reached = set(map(id, reach.tensors))
+    captured = {id(tensor): tensor for tensor in overwritten if id(tensor) in reached}
+    call.definition.scratch.update(captured)
+    # The rest of the compiled function would not see the writes.
+    if (written or captured) and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
+        raise untraceable(call, "it writes to something outside its results")
+    if dynamo.dynamo_is_tracing():
+        dynamo.guard_graph(call.definition.name, object(), _ShapeGuard(call, blanks, found[0]).holds)
+    return found
+
+
+class _ShapeGuard:
+    """Recompiles once a change to what `forward` reaches gives its results other shapes or dtypes."""
+
+    def __init__(self, call: Record, inputs: list[Tensor], results: list[Tensor]) -> None:
+        self._call, self._inputs, self._results = map(with_examples, (call, _metas(inputs), _metas(results)))
+        self._reach = call.definition.whole_reach()
+
+    def holds(self) -> bool:
+        changed = [new for place, old, now in self._reach.changes() for new in place.new_values(old, now)]
+        reach = self._call.definition.whole_reach()
+        if not all(isinstance(value, (float, Tensor)) for value in changed):  # Those decide no shape.
+            with (
+                functorch.Outside(),
+                compiler.off_the_record(),
+                contextlib.suppress(RuleError),
+                torch.no_grad(),
+            ):
+                blanks = [meta.zeros() for meta in self._inputs]
+                if _metas(run(self._call, blanks, blanks)[0]) != self._results:
+                    return False
+        self._reach = reach
+        return True
+
+
+def _metas(tensors: Sequence[Tensor]) -> list[Meta]:
+    return [Meta(tuple(tensor.shape), tensor.dtype, tensor.device) for tensor in tensors]
+
+
+@contextlib.contextmanager
+def _undone(reaches: list[Reach]) -> Iterator[list[Any]]:
+    """Afterwards the list holds the changes that were undone, apart from draws and memos."""
+    written: list[Any] = []
+    held = [pair for reach in reaches for pair in (*reach.contents, *reach.values())]
+    harmless = [(place, place.read()) for reach in reaches for place in (*reach.generators, *reach.memos)]
+    try:
+        yield written
+    finally:
+        written += changes(held)
+        for place, before, _ in (*written, *changes(harmless)):
+            place.write(before)
+
+
+def untraceable(call: Record, why: str) -> RuleError:
+    if call.definition.is_converted:
+        return Untraceable(f"{call.name} cannot be traced: {why}.\nLeave the call uncompiled.")
+    return Untraceable(
+        f"{call.name}.forward cannot be traced: {why}.\nLeave the call uncompiled, or mark forward @torchrules.opaque."
+    )
