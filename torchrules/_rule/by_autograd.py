@@ -12,6 +12,9 @@ from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.slots import take
+from torchrules._torch import eager, functorch
+from torchrules._torch.probes import active_transforms, transform_levels, unbatched, unobserved
+from torchrules._torch.replays import backward_pass
 
 
 def run_forward(definition: Definition, values: Sequence[Any]) -> Any:
@@ -28,8 +31,37 @@ def run_forward(definition: Definition, values: Sequence[Any]) -> Any:
     return returned.out if isinstance(returned, Kept) else returned
 
 
+def count_runs(rule: type, outputs: list[Tensor]) -> None:
+    """Announce an eager run, and each backward pass through it. The outputs may be views, so they stay as they are."""
+    passes: set[int] = set()
+
+    def announce(mode: _events.Mode) -> None:
+        for observer in _events.observers:
+            observer.ran(rule, mode)
+
+    def reached(cotangents: Any) -> None:
+        if backward_pass() not in passes:
+            passes.add(backward_pass())
+            announce("vjp")
+
+    announce("forward")
+    with unobserved():
+        if any(map(functorch.is_batched_anywhere, outputs)):
+            announce("vmap")
+        if eager.in_dual_level() and any(map(_has_tangent, outputs)):
+            announce("jvp")
+        for node in {layer.grad_fn for output in outputs for layer in functorch.layers(output)}:
+            if node is not None:
+                node.register_prehook(reached)
+
+
+def _has_tangent(output: Tensor) -> bool:
+    outer = [active_transforms().get(level) for level in transform_levels(unbatched(output))[1:]]
+    return "Jvp" in outer or eager.split_dual(unbatched(output))[1] is not None
+
+
 class Tally(Primitive):
-    """The identity, announced as the rule."""
+    """The identity, announced as the rule. It counts the runs of a compiled graph, which has no hooks."""
 
     def __init__(self, rule: type, attach: Callable[..., Any], count: int) -> None:
         self.rule, self.name, self.attach, self.output_count = rule, rule.__name__, attach, count

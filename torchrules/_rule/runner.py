@@ -11,7 +11,7 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule import generated, inlining
-from torchrules._rule.by_autograd import run_forward, tallied
+from torchrules._rule.by_autograd import count_runs, run_forward, tallied
 from torchrules._rule.call import Call, take_arguments
 from torchrules._rule.compiled.exported import apply_as_op
 from torchrules._rule.compiled.traced import apply_traced
@@ -172,7 +172,11 @@ class Runner:
         if not _events.observers or here.quiet or watcher.current() or torch.compiler.is_exporting():
             return out
         outputs: list[Tensor] = []
-        return take(out, "out", outputs).build(tallied(definition.rule, self.attach, outputs))
+        slot = take(out, "out", outputs)
+        if compiler.tracing():
+            return slot.build(tallied(definition.rule, self.attach, outputs))
+        count_runs(definition.rule, outputs)
+        return out
 
     def announce_traced(self) -> None:
         for observer in _events.observers:

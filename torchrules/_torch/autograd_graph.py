@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torchrules._torch.dispatcher import OpOverload
 from torchrules._torch.replays import backward_pass
 
 #: The module of the Functions that `torch.func` wraps a written one in.
@@ -49,7 +50,7 @@ def is_compiled_function(function: type) -> bool:
 
 def custom_op_name(op: Any) -> str | None:
     """`library::name` for an operator that is not one of torch's own."""
-    if isinstance(op, torch._ops.OpOverload):
+    if isinstance(op, OpOverload):
         name: str = op._schema.name
     elif isinstance(op, torch._ops.OpOverloadPacket):
         name = op._qualified_op_name

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchrules._torch.compiler import below_autograd
 from torchrules._torch.probes import unobserved
 
+OpOverload = torch._ops.OpOverload
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional", "_c10d_functional_autograd")
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -95,7 +96,7 @@ def writes_simulated() -> Iterator[list[torch.Tensor]]:
         return tensor if mode.is_our_fake(tensor) else mode.from_tensor(tensor, static_shapes=True)
 
     def handle(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if not isinstance(op, torch._ops.OpOverload):
+        if not isinstance(op, OpOverload):
             return op(*args, **kwargs)
         given = {**dict(zip((each.name for each in op._schema.arguments), args)), **kwargs}
         outs = [given.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

@@ -14,6 +14,7 @@ from torchrules._rule.reading.ops import tensors_in
 from torchrules._rule.watching.memory import aliases
 from torchrules._rule.watching.stand_ins import dressed, look_of
 from torchrules._structures.classes import classify
+from torchrules._torch import functorch
 from torchrules._torch.function_context import Context
 
 
@@ -43,7 +44,8 @@ class ReusableContext:
             is_in_graph = tensor.requires_grad and (self._holds_graph or not is_callers)
             if is_in_graph or (is_callers and not is_probe):
                 return tensor
-            return dressed(tensor.detach().clone(), look_of(tensor)).requires_grad_(tensor.requires_grad)
+            with functorch.Outside():  # A probe may run under a transform, which forbids `requires_grad_`.
+                return dressed(tensor.detach().clone(), look_of(tensor)).requires_grad_(tensor.requires_grad)
 
         for tensor in self._accumulators:
             tensor.grad = None

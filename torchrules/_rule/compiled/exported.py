@@ -3,7 +3,7 @@
 import functools
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -46,12 +46,11 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         dynamo.keep_out_of_disk_cache()
     if compiler.tracing() and not torch.compiler.is_exporting():
         runner.announce_traced()
-    apply = functools.partial(
-        autocast.under(keys.autocast_of(_fields(key)) or autocast.state(), _apply), rule
-    )
+    state = keys.autocast_of(_fields(key)) or autocast.state()
+    apply: Callable[..., list[Tensor]] = functools.partial(autocast.under(state, _apply), rule)
     if len(slots) > len(runner.definition.arguments):
         return under_ambient(apply, slots, tensors)
-    return apply(slots, tensors)  # type: ignore[no-any-return]
+    return apply(slots, tensors)
 
 
 def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:

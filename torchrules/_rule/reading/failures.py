@@ -15,7 +15,6 @@ _UNTRACEABLE = (
     "DynamicOutputShape",
     "calling .item() on a Tensor",
     "dynamic shape",
-    "Tensor.requires_grad_()",
 )
 _IN_PLACE = (
     "more than one element of the written-to tensor",
@@ -54,6 +53,10 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
             "asks autograd for a gradient, but has recorded no graph: grad mode is off in a rule's methods."
         )
         fix = "Put that code under `with torch.enable_grad():`, or use torchrules.vjp."
+    elif "Tensor.requires_grad_()" in said and not method.opaque:
+        kind = Untraceable
+        problem = "calls `requires_grad_()`, which torch does not allow under a torch.func transform."
+        fix = f"Differentiate with torchrules.vjp, or decorate `{method.name}` with @torchrules.opaque."
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
         kind = Untraceable
         problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."
