@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.rule.helpers import SECOND_ORDER, UNPROVABLE, X, backward, compiled, double_backward, rule_with
-from torchrules import RuleError, keep, opaque
+from torchrules import Rule, RuleError, keep, opaque
 
 
 class Copy(Function):
@@ -239,3 +239,29 @@ def test_the_transpose_of_an_embedding_is_not_taken_from_its_padded_backward():
     rule = rule_with(lambda t: t[rows], jvp=lambda tangent: F.embedding(rows, tangent, padding_idx=0))
     with pytest.raises(RuleError, match="must be linear"):
         backward(rule.apply, X[:2, None])
+
+
+@pytest.mark.parametrize("written", ["vjp", "jvp", "partials", "opaque"])
+@pytest.mark.parametrize("outer", ["autograd", "grad", "jacfwd"])
+def test_a_derivative_by_the_cotangent_does_not_shake_off_the_refusal(written, outer):
+    methods = {
+        "vjp": {"vjp": lambda grad, slope: grad * slope},
+        "jvp": {"jvp": lambda tangent, slope: tangent * slope},
+        "partials": {"partials": lambda slope: slope},
+        "opaque": {"partials": opaque(lambda x: x.cos())},
+    }[written]
+    sine = type(Rule)("Sine", (Rule,), {"forward": lambda x: keep(x.sin(), slope=x.cos()), **methods})
+
+    def by(function, point):
+        if outer != "autograd":
+            return getattr(torch.func, outer)(function)(point)
+        point = point if point.requires_grad else point.clone().requires_grad_()
+        return torch.autograd.grad(function(point), point, create_graph=True)[0]
+
+    def mixed(x):
+        return x * by(lambda weight: by(lambda y: weight * sine.apply(y), x), torch.tensor(2.0))
+
+    x = torch.tensor(0.5)
+    torch.testing.assert_close(mixed(x), x * x.cos())
+    with pytest.raises(RuleError, match="cannot be differentiated"):
+        by(mixed, x)

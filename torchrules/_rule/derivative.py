@@ -218,7 +218,8 @@ class _Derivation:
                     )
                     wires[key] = tripwire(self.call.name, list(sources.values()), error)
                 assert result is not None
-                result = result + wires[key].to(result.device, result.dtype)
+                # As a factor, it stays in a derivative by anything else, and is there for the one after that.
+                result = result * (1 + wires[key].to(result.device, result.dtype.to_real()))
             guarded.append(result)
         return guarded
 

@@ -1,4 +1,4 @@
-"""Refuse a higher derivative at the moment it is taken, and cost a first derivative nothing but an add."""
+"""Refuse a higher derivative at the moment it is taken, and cost a first derivative nothing but a product."""
 
 from collections.abc import Callable, Sequence
 
