@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NoReturn
 
 from torchrules import __version__
+from torchrules.diagnostics._model import SEVERITIES
 from torchrules.diagnostics._settings import (
     FORMATS,
     TRACES,
     UsageError,
     codes_in_options,
     known_code,
+    known_sources,
     load_settings,
     suggest,
 )
@@ -22,10 +24,10 @@ from torchrules.diagnostics._statuses import ExitStatus
 
 _EXIT_STATUSES = """\
 exit status:
-  0  no error or warning
+  0  no error or warning (or what --fail-on names)
   1  at least one, whether or not the script crashed
   2  wrong usage
-  3  the script failed, with no error or warning
+  3  the script failed, with no such finding
   4  the doctor itself failed, so its report is incomplete"""
 _POSITIONAL = ("command", "script", "module", "code")
 
@@ -68,6 +70,8 @@ def _doctor(arguments: argparse.Namespace) -> int:
     settings = replace(
         saved,
         ignore=saved.ignore | codes_in_options(arguments.ignore, "--ignore"),
+        source=saved.source | known_sources(arguments.source, "--source", Path.cwd()),
+        fail_on=arguments.fail_on or saved.fail_on,
         verify=arguments.verify or saved.verify,
         trace=arguments.trace or saved.trace,
         max_steps=arguments.max_steps or saved.max_steps,
@@ -125,6 +129,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--output", metavar="FILE", help="write the report here, not to stderr; - is stdout")
     add("--max-steps", type=_positive, metavar="N", help="stop after N backward passes")
     add("--ignore", action="append", default=[], metavar="CODE", help="silence a finding; may be repeated")
+    add(
+        "--fail-on", choices=SEVERITIES[::-1], help="the least severity that gives status 1; default: warning"
+    )
+    add(
+        "--source",
+        action="append",
+        default=[],
+        metavar="PACKAGE",
+        help="treat it as your own code; may be repeated",
+    )
     add("--verify", action="store_true", help="compare each custom backward with finite differences")
     add("--trace", choices=TRACES, help="all: trace every step in full, for one-off faults")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")

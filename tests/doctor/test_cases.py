@@ -26,7 +26,8 @@ def model_size(request, monkeypatch):
 def test_a_fault_is_named_once_at_a_fair_line(name):
     path, want = CASES / "broken" / f"{name}.py", EXPECTED[name]
     report, _ = examine(lambda: run_script(path), verify=want["needs_verify"])
-    (finding,) = alarms(report)
+    # The doctor sees the very same ops in a correct script, so it cannot do more than a note.
+    (finding,) = report.findings if want.get("is_a_note") else alarms(report)
     assert finding.symptom in [want["symptom"], *want["also"]]
     assert finding.location.file == str(path)
     assert finding.location.line in want["lines"]
@@ -38,6 +39,7 @@ def test_a_fault_is_named_once_at_a_fair_line(name):
         ("cache-filled-during-evaluation", "compute it again in each step"),
         ("checkpoint-returns-a-dict", "flat tuple"),
         ("generator-detached-in-own-loss", "remove .detach()"),
+        ("straight-through-starves-the-scale", "leave this straight-through estimator as it is"),
         ("gradients-never-assigned", "leaves .grad alone"),
         ("log-softmax-of-a-masked-row", "masked entirely"),
         ("parameter-generator-used-up", "read only once"),

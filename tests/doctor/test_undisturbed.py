@@ -3,10 +3,12 @@
 import copy
 import gc
 import pickle
+import random
 import sys
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch._dynamo.testing
@@ -17,6 +19,7 @@ from torch.utils.data import DataLoader
 
 from tests.doctor.running import alarms, examine
 from torchrules import Rule
+from torchrules.diagnostics._record.rules import comparison, replay
 
 
 class Swish(torch.autograd.Function):
@@ -267,3 +270,101 @@ def test_data_loader_workers_are_left_alone():
 
     report, error = examine(run)
     assert (error, report.findings, report.backward_passes) == (None, [], 4)
+
+
+def test_a_view_from_a_rule_that_autograd_differentiates_stays_a_view_and_is_counted():
+    class Head(Rule):
+        derivative = "autograd"
+
+        def forward(x):
+            return x[:1]
+
+    def run():
+        x = torch.ones(3, requires_grad=True)
+        y = x * 1
+        Head.apply(y).mul_(5)
+        (y.sum() + Head.apply(x).sum()).backward()
+        assert x.grad.tolist() == [6, 1, 1]
+        assert torch.func.functionalize(Head.apply)(x).tolist() == [1]
+        assert torch.func.jacfwd(Head.apply)(x).tolist() == [[1, 0, 0]]
+
+    report, error = examine(run)
+    assert (error, report.findings, report.unseen) == (None, [], [])
+    assert (report.rules[0].forward, report.rules[0].vjp, report.rules[0].jvp) == (4, 1, 1)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("way", ["call", "forward", "subclass", "script"])
+def test_an_encoder_keeps_its_fast_path_however_it_is_called(way):
+    class Subclass(nn.TransformerEncoder):
+        def forward(self, *args, **kwargs):
+            return super().forward(*args, **kwargs)
+
+    cls = Subclass if way == "subclass" else nn.TransformerEncoder
+    encoder = cls(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 1).eval()
+    x, padding, results = torch.randn(1, 3, 8), torch.tensor([[False, False, True]]), []
+
+    @torch.no_grad()
+    def run():
+        call = (
+            torch.jit.script(encoder) if way == "script" else encoder.forward if way == "forward" else encoder
+        )
+        results.append(call(x, src_key_padding_mask=padding))
+
+    assert examine(run)[1] is None
+    run()
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("level", range(1, 10))
+def test_a_warning_names_the_same_frame(level):
+    class Loud(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            warnings.warn("in a Function", stacklevel=level)
+            return x.clone()
+
+    class Layer(nn.Module):
+        def forward(self, x):
+            warnings.warn("in a module", stacklevel=level)
+            return Loud.apply(nn.Softmax()(x))
+
+    def run(depth=8):
+        if depth:
+            return run(depth - 1)
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            nn.Sequential(Layer())(torch.ones(2, requires_grad=True))
+        places.append([(each.filename, each.lineno) for each in said])
+
+    places = []
+    run()
+    assert examine(run)[1] is None
+    assert places[0] == places[1] and len(places[0]) == 3
+
+
+def test_verify_leaves_every_global_generator_and_bounds_its_samples(monkeypatch):
+    class Noise(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x + np.random.rand() + random.random() + torch.rand(())
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad
+
+    def run():
+        np.random.seed(0), random.seed(0), torch.manual_seed(0)
+        y = torch.ones(2**21, requires_grad=True)
+        for _ in range(8):
+            y = Noise.apply(y)
+        y.sum().backward()
+
+    compared = []
+    monkeypatch.setattr(replay, "compare", lambda s, **kw: compared.append(1) or comparison.compare(s, **kw))
+    run()
+    expected = np.random.rand(), random.random(), torch.rand(())
+    report, _ = examine(run, verify=True)
+    assert (np.random.rand(), random.random(), torch.rand(())) == expected
+    assert len(compared) == 1
+    assert "could not be run again" in report.unseen[0]

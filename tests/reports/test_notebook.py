@@ -23,7 +23,7 @@ def test_in_a_real_kernel(tmp_path):
         assert f"--> In[4]:{CUT_LINE + 2}" in shown["text/plain"] and value["text/plain"] == "42"
 
         reply, (shown,) = run(f"%%doctor --ignore {CUT_CODE}\ntrain(model)\n1 / 0")
-        assert reply["ename"] == "ZeroDivisionError" and "no errors or warnings" in shown["text/plain"]
+        assert reply["ename"] == "ZeroDivisionError" and "the script failed" in shown["text/plain"]
         assert "_magic.py" not in "".join(reply["traceback"])
         assert len(run("%%doctor\n6 * 7;  # Not shown.")[1]) == 1
         assert "with torchrules.doctor()" in run("%%doctor\nawait something()")[0]["evalue"]

@@ -25,7 +25,7 @@ FakeQuant    1,200    ?    0     0
 
 not seen: compiled code
 
-torchrules: 1 error in 6 backward passes
+torchrules: 1 error in 6 backward passes; 1 thing not checked
 """
 
 
@@ -79,7 +79,7 @@ def test_wording():
     assert name_ranks([3]) == "rank 3"
     assert name_ranks([7, 0, 1, 2, 3, 8]) == "ranks 0-3, 7, 8"
     noted = samples.report(samples.finding(severity="note"), backward_passes=1, script_exit=143)
-    assert (
-        verdict(noted)
-        == "no errors or warnings, 1 note in 1 backward pass; the script failed with status 143"
+    assert verdict(noted) == (
+        "the script failed with status 143 after 1 backward pass; the doctor did not find out why; 1 note"
     )
+    assert verdict(samples.report()) == "no errors or warnings in 6 backward passes"

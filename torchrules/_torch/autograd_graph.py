@@ -1,21 +1,63 @@
 """Reading the backward graph, and the classes behind its custom nodes."""
 
+import threading
 from typing import Any
 
 import torch
 
 from torchrules._torch.dispatcher import OpOverload
+from torchrules._torch.frames import never_compile
 from torchrules._torch.replays import backward_pass
 
 #: The module of the Functions that `torch.func` wraps a written one in.
 FUNC_WRAPPERS = "torch._functorch.autograd_function"
 #: The number that this thread's next graph node will get.
 next_node_number = torch._C._autograd._get_sequence_nr
+#: A chain of this many nodes can be freed by recursion, even on a small stack.
+_STRIDE = 100
 
 
 def node_number(node: Any) -> int:
     number: int = node._sequence_nr()
     return number
+
+
+class _Releasing(threading.local):
+    waiting: list[Any] | None = None
+
+
+_releasing = _Releasing()
+
+
+class _Stake:
+    """Holds the nodes before its own, and lets go of them in a loop in place of a deeper recursion."""
+
+    def __init__(self, earlier: list[Any]) -> None:
+        self.earlier = earlier
+
+    def __del__(self, here: _Releasing = _releasing) -> None:
+        if here.waiting is not None:
+            here.waiting += self.earlier
+            return
+        here.waiting = self.earlier
+        while here.waiting:
+            here.waiting.pop()
+        here.waiting = None
+
+
+never_compile(_Stake.__del__, nor_callees=True)
+
+
+def free_without_recursion(nodes: list[Any]) -> None:
+    """Call on nodes that Python has touched. Torch frees those by a recursion, which can overflow the stack."""
+    depths: dict[Any, int] = {}
+    for node in sorted(nodes, key=node_number, reverse=True) if len(nodes) > _STRIDE else ():
+        earlier = [target for target, _ in node.next_functions if target is not None]
+        depth = depths.get(node, 0) + 1
+        if depth >= _STRIDE and earlier:
+            node.metadata["torchrules"], depth = _Stake(earlier), 0
+        for target in earlier:
+            depths[target] = max(depths.get(target, 0), depth)
 
 
 def in_backward() -> bool:

@@ -98,6 +98,15 @@ class OpMode(TorchFunctionMode):
         torch.overrides._push_mode = push_others
 
 
+def frames_added_at(frame: types.FrameType) -> int:
+    """How many frames, from this one outwards, are there only because of the mode."""
+    handler = frame.f_back
+    if frame.f_code.co_name != STAND_IN or handler is None or handler.f_back is None:
+        return 0
+    # An op that is written in Python has been entered once already, and has called torch's dispatcher.
+    return 4 if handler.f_back.f_code is _PYTHON_DISPATCH else 2
+
+
 def _pop_all() -> list[Any]:
     return [pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
 

@@ -26,6 +26,8 @@ TRANSFORM_FILES = ("torch/_functorch/", "torch/autograd/functional.py")
 MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
 #: The function that `no_grad()` and its kin put around one they decorate.
 GRAD_MODE_DECORATOR = "decorate_context"
+#: The function that copies a state dict into one module.
+STATE_LOADER = torch.nn.Module._load_from_state_dict.__name__
 
 
 def native_apply(cls: Any) -> Any:
@@ -48,3 +50,9 @@ def is_program(of: torch.nn.Module) -> bool:
     return isinstance(of, torch.fx.GraphModule) or (
         unflatten is not None and isinstance(of, unflatten.InterpreterModule)
     )
+
+
+def script_like_warn(function: Any) -> None:
+    """Have TorchScript, which knows `warnings.warn` by identity, take `function` for it too."""
+    if builtins := sys.modules.get("torch.jit._builtins"):
+        builtins._register_builtin(function, "aten::warn")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchrules.diagnostics import _model
 from torchrules.diagnostics._notebook import display_in_notebook, name_cells
-from torchrules.diagnostics._settings import TRACES, UsageError, known_codes, load_settings
+from torchrules.diagnostics._settings import TRACES, UsageError, known_codes, known_sources, load_settings
 from torchrules.diagnostics._statuses import status_after
 from torchrules.diagnostics._triage import triage
 
@@ -35,7 +35,11 @@ class Report(_model.Report):
 
 @contextmanager
 def doctor(
-    *, verify: bool | None = None, trace: str | None = None, ignore: Iterable[str] = ()
+    *,
+    verify: bool | None = None,
+    trace: str | None = None,
+    ignore: Iterable[str] = (),
+    source: Iterable[str] = (),
 ) -> Iterator[Report]:
     """Watch the block. The report is filled in when the block ends, even by an exception.
 
@@ -53,7 +57,8 @@ def doctor(
         verify=saved.verify if verify is None else verify,
         trace=trace or saved.trace,
     )
-    session = Session(verify=settings.verify, trace_all=settings.traces_all, is_excerpt=True)
+    own = saved.source | known_sources([source] if isinstance(source, str) else source, "doctor()", root)
+    session = Session(verify=settings.verify, trace_all=settings.traces_all, source=own, is_excerpt=True)
     report = Report()
 
     def fill(error: BaseException | None) -> None:

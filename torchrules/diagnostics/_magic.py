@@ -16,7 +16,7 @@ from torchrules.diagnostics._settings import TRACES, UsageError, codes_in_option
 
 def load_ipython_extension(shell: Any) -> None:
     def magic(line: str, cell: str) -> Any:
-        """Run the cell under the doctor: %%doctor [--verify] [--trace all] [--ignore CODE]"""
+        """Run the cell under the doctor: %%doctor [--verify] [--trace all] [--ignore CODE] [--source PACKAGE]"""
         __tracebackhide__ = True
         try:
             options = _parse(line)
@@ -35,9 +35,10 @@ def _parse(line: str) -> dict[str, Any]:
     parser.add_argument("--verify", action="store_true", default=None)
     parser.add_argument("--trace", choices=TRACES)
     parser.add_argument("--ignore", action="append", default=[])
+    parser.add_argument("--source", action="append", default=[])
     options, unknown = parser.parse_known_args(shlex.split(line, comments=True))
     if unknown:
-        raise UsageError(f"%%doctor takes --verify, --trace and --ignore, got {unknown[0]!r}")
+        raise UsageError(f"%%doctor takes --verify, --trace, --ignore and --source, got {unknown[0]!r}")
     return {**vars(options), "ignore": codes_in_options(options.ignore, "%%doctor")}
 
 

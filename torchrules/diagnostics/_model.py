@@ -128,8 +128,8 @@ class Report(_Record):
     gradients: list[GradientSizes] = field(default_factory=list)
 
 
-def alarms(findings: Iterable[Finding]) -> list[Finding]:
-    return [finding for finding in findings if finding.severity != "note"]
+def alarms(findings: Iterable[Finding], least: Severity = "warning") -> list[Finding]:
+    return [finding for finding in findings if SEVERITIES.index(finding.severity) <= SEVERITIES.index(least)]
 
 
 def by_severity(findings: Iterable[Finding]) -> list[Finding]:

@@ -2,10 +2,13 @@
 
 from torchrules.diagnostics._findings import CODES
 from torchrules.diagnostics._findings._analysis.rules import is_recorded
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._writing.cause import Fault
 from torchrules.diagnostics._findings._writing.names import leaf_names
 from torchrules.diagnostics._findings._writing.places import applied_at, defined_at
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.resolver import finding_of
+from torchrules.diagnostics._model import Finding, Location
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Run, Value
 
 
@@ -14,7 +17,7 @@ def plain_reason_for_rule(rule: RuleFacts) -> Finding:
     call = next(reversed(rule.calls.values()), None)
     if call is None:
         hint = f"call {name}.apply in the code under test"
-        return CODES["rule-skipped"].finding([name], f"{name} is never applied", hint, defined_at(rule))
+        return _plain("rule-skipped", [name], f"{name} is never applied", hint, defined_at(rule))
     switch = None
     if call.grad_off is not None:
         code, fact = "rule-not-recorded", "is applied with grad mode off"
@@ -26,7 +29,7 @@ def plain_reason_for_rule(rule: RuleFacts) -> Finding:
     else:
         code, fact = "rule-output-unused", "is applied, but no backward pass reaches it"
         hint = "call backward on a loss that uses it"
-    return CODES[code].finding([name], f"{name} {fact}", hint, applied_at(call), switch, defined_at(rule))
+    return _plain(code, [name], f"{name} {fact}", hint, applied_at(call), switch, defined_at(rule))
 
 
 def about_leaves(
@@ -40,12 +43,14 @@ def about_leaves(
         return answers
     if not run.backward_passes:
         hint = "call backward on the loss"
-        return [CODES["no-backward"].finding(sorted(names), "no backward pass ran", hint, None)]
+        return [_plain("no-backward", sorted(names), "no backward pass ran", hint, None)]
     return [finding for finding in found if finding.severity != "note"]
 
 
 def _not_a_leaf(value: Value) -> Finding:
     hint = "ask about the leaf that it was computed from, or call retain_grad()"
-    return CODES["non-leaf"].finding(
-        [], "the tensor is not a leaf", hint, locate(value.site, "it is computed here")
-    )
+    return _plain("non-leaf", [], "the tensor is not a leaf", hint, locate(value.site, "it is computed here"))
+
+
+def _plain(code: str, names: list[str], message: str, hint: str, *places: Location | None) -> Finding:
+    return finding_of(CODES[code], Fault(Effect.STARVED, message, hint, places[0], places[1:], names=names))

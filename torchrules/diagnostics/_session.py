@@ -15,13 +15,16 @@ from torchrules.diagnostics._model import Finding, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.recorder import Recorder
-from torchrules.diagnostics._record.sites import frames_from
+from torchrules.diagnostics._record.sites import adopt, disown, frames_from
 from torchrules.diagnostics._record.taps.counting import RunCounter
 
 #: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
 FIRST_ANNOUNCEMENT = 8
 QUIET_SECONDS = 2.0
 
+_NOT_COMPARABLE = (
+    "it could not be run again and differenced, so try `torchrules.testing.check` on fixed inputs"
+)
 _COMPILED = "the inside of compiled code; run with TORCH_COMPILE_DISABLE=1 to see it"
 
 
@@ -33,10 +36,14 @@ class Session:
         *,
         verify: bool = False,
         trace_all: bool = False,
+        source: Iterable[str] = (),
         is_excerpt: bool = False,
         on_backward: Callable[[int], None] | None = None,
         on_finding: Callable[[Finding], None] | None = None,
     ) -> None:
+        self._verify = verify
+        #: Whether any code of each package was met.
+        self._source = dict.fromkeys(sorted(source), False)
         self._on_backward = on_backward
         self._on_finding = on_finding
         self._counter = RunCounter()
@@ -53,6 +60,7 @@ class Session:
 
     def start(self) -> None:
         try:
+            adopt(self._source)
             self._counter.start()
             self._recorder.start()
         except Exception as fault:
@@ -69,6 +77,7 @@ class Session:
         except Exception as fault:
             self._fail(fault)
         self._recorder.release()
+        disown(self._source)
         report.unseen, report.failure = list(run.unseen), self._failure
         return report
 
@@ -85,8 +94,21 @@ class Session:
             run.could_not_see(_COMPILED)
         if not run.backward_passes and not run.differentiated_otherwise and not run.cut_short:
             run.could_not_see("any gradient, since no backward pass ran in this process")
+        self._own_up_to_the_rest()
         report.findings = diagnose(run)
         report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
+
+    def _own_up_to_the_rest(self) -> None:
+        """List the custom derivatives that ran and were not compared with anything, and absent packages."""
+        rules = [
+            self._recorder.rules.of(cls) for cls, runs in self.counts().items() if runs.vjp != 0 or runs.jvp
+        ]
+        for rule in rules if self._run.backward_passes or self._run.differentiated_otherwise else ():
+            if rule.comparisons is None and rule.has_derivative and not rule.is_surrogate:
+                way = _NOT_COMPARABLE if self._verify else "--verify compares it with finite differences"
+                self._run.could_not_see(f"whether {rule.name}'s derivative is right; {way}")
+        for package in (name for name, was_met in self._source.items() if not was_met):
+            self._run.could_not_see(f"any code of {package}, which is given as a source; check its name")
 
     def count(self, rule: type, mode: Mode) -> int | None:
         return self._counter.count(rule, mode)

@@ -2,14 +2,18 @@
 
 import codecs
 import difflib
+import os
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from torchrules.diagnostics._model import SEVERITIES, Severity
+
 FORMATS = ("text", "json", "sarif", "html")
 TRACES = ("auto", "all")
+_CHOICES = {"format": FORMATS, "trace": TRACES, "fail-on": SEVERITIES}
 
 
 class UsageError(ValueError):
@@ -23,6 +27,8 @@ class Settings:
     trace: str = "auto"
     max_steps: int | None = None
     format: str = "text"
+    source: frozenset[str] = frozenset()
+    fail_on: Severity = "warning"
 
     @property
     def traces_all(self) -> bool:
@@ -36,7 +42,7 @@ def load_settings(*folders: Path) -> Settings:
             path = parent / "pyproject.toml"
             table = _read_table(path)
             if table is not None:
-                return _parse(table, f"{path}: [tool.torchrules]")
+                return _parse(table, f"{path}: [tool.torchrules]", parent)
     return Settings()
 
 
@@ -47,6 +53,21 @@ def known_codes(codes: Iterable[str], where: str) -> frozenset[str]:
 def codes_in_options(values: Iterable[str], where: str) -> frozenset[str]:
     """Those of an option that may be repeated, and may list several with commas."""
     return known_codes((code for value in values for code in value.split(",")), where)
+
+
+def known_sources(names: Iterable[str], where: str, root: Path) -> frozenset[str]:
+    """Each is a package's dotted name, or a folder, which is made absolute."""
+    found = set()
+    for name in filter(None, (part.strip() for each in names for part in each.split(","))):
+        if name.partition(".")[0] in ("torch", "torchrules"):
+            raise UsageError(f"{where}: {name!r} cannot count as your own code. Name a package that uses it.")
+        is_dotted = all(part.replace("-", "_").isidentifier() for part in name.split("."))
+        if not is_dotted and not (root / name).is_dir():
+            raise UsageError(
+                f"{where}: {name!r} is neither a package's name, as you import it, nor a folder."
+            )
+        found.add(name if is_dotted else os.path.abspath(root / name))
+    return frozenset(found)
 
 
 def known_code(written: str, where: str) -> str:
@@ -89,7 +110,7 @@ def _decode(data: bytes) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _parse(table: object, where: str) -> Settings:
+def _parse(table: object, where: str, root: Path) -> Settings:
     if not isinstance(table, dict):
         raise UsageError(f"{where} must be a table, got {table!r}")
     keys = [field.name.replace("_", "-") for field in fields(Settings)]
@@ -100,18 +121,19 @@ def _parse(table: object, where: str) -> Settings:
             raise UsageError(f"{where}: unknown key {key!r}. {advice}")
         if expected := _mismatch(key, value):
             raise UsageError(f"{where}: {key} must be {expected}, got {value!r}")
-        values[key.replace("-", "_")] = known_codes(value, where) if key == "ignore" else value
-    return Settings(**values)
+        values[key.replace("-", "_")] = value
+    ignore, source = values.pop("ignore", ()), values.pop("source", ())
+    return Settings(known_codes(ignore, where), source=known_sources(source, where, root), **values)
 
 
 def _mismatch(key: str, value: object) -> str | None:
     """What the value should have been, if it is not."""
-    if key == "ignore":
+    if key in ("ignore", "source"):
         fits = isinstance(value, list) and all(isinstance(code, str) for code in value)
-        return None if fits else "a list of codes"
+        return None if fits else f"a list of {'codes' if key == 'ignore' else 'packages'}"
     if key == "verify":
         return None if isinstance(value, bool) else "true or false"
     if key == "max-steps":
         return None if type(value) is int and value >= 1 else "a whole number of at least 1"
-    choices = FORMATS if key == "format" else TRACES
+    choices = _CHOICES[key]
     return None if value in choices else f"one of {', '.join(choices)}"

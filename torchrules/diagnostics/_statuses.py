@@ -4,7 +4,7 @@ import enum
 import os
 import signal
 
-from torchrules.diagnostics._model import Report, alarms
+from torchrules.diagnostics._model import Report, Severity, alarms
 
 
 class ExitStatus(enum.IntEnum):
@@ -15,10 +15,10 @@ class ExitStatus(enum.IntEnum):
     DOCTOR_FAILED = 4
 
 
-def doctor_status(report: Report) -> ExitStatus:
+def doctor_status(report: Report, fail_on: Severity) -> ExitStatus:
     if report.failure:
         return ExitStatus.DOCTOR_FAILED
-    if alarms(report.findings):
+    if alarms(report.findings, fail_on):
         return ExitStatus.ALARMS
     return ExitStatus.SCRIPT_FAILED if report.script_exit else ExitStatus.CLEAN
 

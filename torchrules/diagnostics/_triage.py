@@ -1,6 +1,5 @@
 """From what a session found to what the user is shown: silenced, ordered, with short paths."""
 
-import linecache
 import os
 import re
 import tokenize
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from torchrules.diagnostics._model import Finding, Location, Report, by_severity
 from torchrules.diagnostics._settings import UsageError, known_codes
+from torchrules.diagnostics._sources import lines_of
 
 _DIRECTIVE = re.compile(r"#\s*torchrules\s*:\s*ignore\s*\[([^\]]*)\]")
 
@@ -54,7 +54,7 @@ def shorten(location: Location, root: Path) -> Location:
 
 def _codes_in_comments(location: Location) -> list[str]:
     """The codes that comments silence, on a line of the expression or at the end of its statement."""
-    lines = linecache.getlines(location.file)
+    lines = lines_of(location.file)
     first, last = location.line, location.end_line or location.line
     if not lines:
         lines, first, last = [location.source or ""], 1, 1

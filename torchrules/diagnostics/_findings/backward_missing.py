@@ -5,41 +5,47 @@ import re
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate_definition
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, first_applied_at
-from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Crash, RuleFacts
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.places import (
+    backward_ran_at,
+    defined_at,
+    first_applied_at,
+    inside_rule,
+)
 
 _OTHER_METHODS = ("forward", "setup_context", "jvp", "vmap")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     crash = case.run.crash
     if crash is None or crash.rule is None or crash.method != "backward":
         return
-    rule = crash.rule
+    rule, ran = crash.rule, backward_ran_at(crash)
     if op := re.search(r"backward through (\S+) but no autograd formula", crash.message):
-        yield CAUSE.finding(
-            [op[1]],
-            f"the custom op {op[1]} has no backward",
-            "give it one with register_autograd, or call it from a torchrules.Rule",
-            first_applied_at(rule, "backward stops at this op") or backward_ran_at(crash),
-            backward_ran_at(crash),
+        hint = "give it one with register_autograd, or call it from a torchrules.Rule"
+        place = first_applied_at(rule, "backward stops at this op") or ran
+        yield Fault(
+            Effect.FAILED, f"the custom op {op[1]} has no backward", hint, place, [ran], names=[op[1]]
         )
     elif rule.whose != "torch" and rule.methods.keys().isdisjoint(("backward", "vjp")):
-        case.claimed.add(rule)
-        yield _missing_method(rule, crash)
-
-
-def _missing_method(rule: RuleFacts, crash: Crash) -> Finding:
-    message, hint = f"{rule.name} has no backward", "add a static method backward(ctx, grad) to the class"
-    place = defined_at(rule)
-    unknown = [name for name in rule.methods if name not in _OTHER_METHODS]
-    if near := difflib.get_close_matches("backward", unknown, n=1, cutoff=0.5):
-        message, hint = f"{message}, only `{near[0]}`", f"rename `{near[0]}` to `backward`"
-        place = locate_definition(rule.methods[near[0]], "autograd never calls this")
-    return CAUSE.finding([rule.name], message, hint, place, defined_at(rule), backward_ran_at(crash))
+        message, hint = f"{rule.name} has no backward", "add a static method backward(ctx, grad) to the class"
+        place = defined_at(rule)
+        unknown = [name for name in rule.methods if name not in _OTHER_METHODS]
+        if near := difflib.get_close_matches("backward", unknown, n=1, cutoff=0.5):
+            message, hint = f"{message}, only `{near[0]}`", f"rename `{near[0]}` to `backward`"
+            place = locate_definition(rule.methods[near[0]], "autograd never calls this")
+        related = [defined_at(rule), ran]
+        yield Fault(
+            Effect.FAILED,
+            message,
+            hint,
+            inside_rule(rule, place),
+            related,
+            names=[rule.name],
+            explains=[rule],
+        )
 
 
 CAUSE = Cause(
@@ -52,5 +58,6 @@ CAUSE = Cause(
 
     A `torchrules.Rule` with no derivative is refused when the class is defined.
     """,
+    Rank.BYPASS,
     check=check,
 )

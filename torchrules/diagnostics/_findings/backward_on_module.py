@@ -7,55 +7,56 @@ from types import CodeType
 
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate, locate_class, locate_definition
 from torchrules.diagnostics._findings._source.syntax import (
     attributes_in,
     definition_of,
-    is_installed,
     parent_of,
     returns_in,
     tree_of,
 )
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by
 from torchrules.diagnostics._record.facts import ModuleFacts
 
 #: Such as `ctx`, `grad_output`, `g`, `gy`, `dout` and `d_loss`.
 _NAMES_A_GRADIENT = re.compile(r"ctx$|.*grad|g(_?\w{0,3})$|d_?\w{1,6}$|delta|upstream|cot")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     if not case.run.backward_passes:
         return
-    used = [each for each in case.run.modules if each.whose == "user" and (each.calls or each.ran_directly)]
+    used = [each for each in case.run.modules if each.calls or each.events["forward called"]]
     for owner, modules in group_by(used, _class_with_backward).items():
         if owner is None or (code := _uncalled_derivative(owner)) is None:
             continue
         inside = [value for value in case.loss_values() if value.module in modules]
-        case.claim_victims(value.leaf for value in ancestry(inside) if value.leaf)
         name = owner.__name__
-        yield CAUSE.finding(
-            [name],
+        yield Fault(
+            Effect.WRONG,
             f"{name}.backward is never called, because {name} is an nn.Module",
             f"make {name} a torchrules.Rule with a vjp, or an autograd.Function, and call its apply",
             locate_definition(code, "autograd ignores this"),
-            locate_class(code, f"{name} is defined here"),
-            locate(modules[0].call_site, "autograd differentiates this call's ops instead"),
+            [
+                locate_class(code, f"{name} is defined here"),
+                locate(modules[0].call_site, "autograd differentiates this call's ops instead"),
+            ],
+            names=[name],
+            explains=case.victims(value.leaf for value in ancestry(inside) if value.leaf),
         )
 
 
 def _class_with_backward(module: ModuleFacts) -> type | None:
     """Not one that overrides a base class's, as under Lightning, since that base class calls it."""
     owners = [cls for cls in module.cls.__mro__ if "backward" in vars(cls)]
-    return owners[0] if len(owners) == 1 else None
+    return owners[0] if len(owners) == 1 and module.whose == "user" else None
 
 
 def _uncalled_derivative(owner: type) -> CodeType | None:
     """Not a training step, which calls `loss.backward()`, nor a flow's inverse, whose result someone uses."""
     method = vars(owner)["backward"]
     code: CodeType | None = getattr(getattr(method, "__func__", method), "__code__", None)
-    if code is None or is_installed(code) or "backward" in code.co_names or code.co_argcount < 2:
+    if code is None or "backward" in code.co_names or code.co_argcount < 2:
         return None
     if not any(node.value for node in returns_in(definition_of(code))):
         return None
@@ -79,5 +80,6 @@ CAUSE = Cause(
 
     Move the pair into a `torchrules.Rule`. `MyRule.module()` gives a layer that applies it.
     """,
+    Rank.BYPASS,
     check=check,
 )

@@ -1,9 +1,8 @@
 """A backward gave `None` for an input that needs a gradient."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 from torchrules.diagnostics._findings._writing.names import argument_name
 from torchrules.diagnostics._findings._writing.places import applied_at, backward_returns_at
 
@@ -18,7 +17,7 @@ def blame(cut: Cut) -> Blame | None:
         hint = f"remove {argument} from {rule.name}.nondifferentiable and give its derivative"
         return Blame(applied_at(call), hint, message=f"{rule.name} treats {argument} as a constant")
     return Blame(
-        backward_returns_at(rule, f"None for {argument}") or applied_at(call),
+        backward_returns_at(rule, f"None for {argument}"),
         f"return the gradient for {argument}, or stop training that tensor",
         [applied_at(call)],
         message=f"{rule.name}.backward returns None for {argument}",
@@ -35,5 +34,6 @@ CAUSE = Cause(
 
     A `torchrules.Rule` raises an error in this case.
     """,
+    Rank.CUT_BY_A_CALL,
     blame=blame,
 )

@@ -1,14 +1,14 @@
 """A Function used a tensor that it was not given."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.rules import custom_call
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 from torchrules.diagnostics._findings._writing.places import applied_at
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = cut.value.call
+    call = custom_call(cut.value)
     if call is None or cut.source not in call.captured or call.grad_off:
         return None
     name = call.rule.name
@@ -31,5 +31,6 @@ CAUSE = Cause(
     Make the tensor an argument. A `torchrules.Rule` accepts modules and closures as inputs, and raises an
     error for any tensor that it would lose.
     """,
+    Rank.CUT_BY_A_CALL,
     blame=blame,
 )

@@ -1,9 +1,8 @@
 """Values were copied into other tensors, which took the gradient."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -30,5 +29,6 @@ CAUSE = Cause(
 
     To run a module with computed weights, use `torch.func.functional_call(module, weights, args)`.
     """,
+    Rank.CUT_BY_A_CALL,
     blame=blame,
 )

@@ -6,25 +6,25 @@ from collections.abc import Iterator
 from types import CodeType
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate_definition, locate_node
 from torchrules.diagnostics._findings._source.syntax import definition_of, last_name, nodes_in, parameters_of
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.places import defined_at, first_applied_at
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.places import defined_at, inside_rule
+from torchrules.diagnostics._model import Location
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for rule in case.rules:
         code = rule.methods.get("backward") or rule.methods.get("vjp")
-        if rule.mutated_cotangent and code is not None:
-            is_users = rule.whose == "user"
-            yield CAUSE.finding(
-                [rule.name],
+        if rule.events["cotangent changed"] and code is not None:
+            yield Fault(
+                Effect.WRONG,
                 f"{rule.name}.backward changes its incoming gradient in place",
                 "compute a new tensor, with masked_fill or torch.where, or clone the gradient first",
-                _mutation(code) if is_users else first_applied_at(rule),
-                defined_at(rule),
-                severity="error" if is_users else "note",
+                inside_rule(rule, _mutation(code)),
+                [defined_at(rule)],
+                names=[rule.name],
             )
 
 
@@ -66,5 +66,6 @@ CAUSE = Cause(
     Autograd hands one tensor to several nodes, for instance to both sides of a residual sum. Changing it in
     place corrupts the gradient of the others.
     """,
+    Rank.VALUE,
     check=check,
 )

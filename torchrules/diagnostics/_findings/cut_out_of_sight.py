@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
 from torchrules.diagnostics._findings._source.suspects import cut_after, cut_before
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
 from torchrules.diagnostics._findings._writing.cuts import how_long_starved
-from torchrules.diagnostics._findings._writing.grouping import group_by_blame
-from torchrules.diagnostics._findings._writing.names import leaf_names, say
 from torchrules.diagnostics._findings._writing.places import backward_ran_at
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
 
 _IF_COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
@@ -29,16 +27,14 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(suspect or inside, hint, [inside])
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     if case.run.compiled_calls and not case.fatal:
         yield from _cuts_in_compiled_code(case)
-    fatal = case.unexplained_fatal()
-    if fatal is not None and fatal.graphless:
-        case.claimed.update(case.starved)
-        yield _loss_without_graph(fatal, case)
+    if case.fatal and case.fatal.graphless and not case.cuts:
+        yield _loss_without_graph(case.fatal, case)
 
 
-def _loss_without_graph(fatal: Pass, case: Case) -> Finding:
+def _loss_without_graph(fatal: Pass, case: Case) -> Fault:
     hint = "check that the loss is computed from the model's output, and from tensors that require grad"
     suspect = None
     if case.run.compiled_calls:
@@ -46,13 +42,15 @@ def _loss_without_graph(fatal: Pass, case: Case) -> Finding:
     elif fatal.index > 1 and not fatal.traced:
         hint = "run the doctor with --trace all to see where this step lost its graph"
         suspect = _new_cut(fatal, case)
-    return CAUSE.finding(
-        [],
+    return Fault(
+        Effect.FAILED,
         "the loss has no graph",
         hint,
         suspect or backward_ran_at(fatal),
-        backward_ran_at(fatal),
+        [backward_ran_at(fatal)],
         evidence=["probable: this step was not traced, and that line is new in it" if suspect else None],
+        about=[fatal],
+        explains=case.starved,
     )
 
 
@@ -66,26 +64,23 @@ def _new_cut(fatal: Pass, case: Case) -> Location | None:
     return cut_before(sites[0], files, innocent) if sites else None
 
 
-def _cuts_in_compiled_code(case: Case) -> Iterator[Finding]:
+def _cuts_in_compiled_code(case: Case) -> Iterator[Fault]:
     """A compiled graph leaves out what gets no gradient, so that it looks merely unused."""
-    for found, leaves in group_by_blame(case.unclaimed(case.starved), _blame_for_unseen):
-        case.claimed.update(leaves)
-        yield CAUSE.finding(
-            leaf_names(leaves),
-            say(leaves, "gets no gradient"),
+    for found, leaves in group_by_blame(case.unused, _blame_for_unseen):
+        evidence = [how_long_starved(leaves), "probable: compiled code is not traced, so its source was read"]
+        yield Fault(
+            Effect.UNUSED,
+            Says("gets no gradient"),
             found.hint,
             found.location,
-            severity="warning",
-            evidence=[
-                how_long_starved(leaves),
-                "probable: compiled code is not traced, so its source was read",
-            ],
+            leaves=leaves,
+            evidence=evidence,
         )
 
 
 def _blame_for_unseen(leaf: Leaf) -> Blame | None:
     is_unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
-    if is_unseen and leaf.optimizers and not leaf.receipts and (place := _suspect(leaf)):
+    if is_unseen and leaf.optimizers and not leaf.gradients.times and (place := _suspect(leaf)):
         return Blame(place, _IF_COMPILED)
     return None
 
@@ -108,6 +103,7 @@ CAUSE = Cause(
 
     Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the line.
     """,
+    Rank.CUT_UNSEEN,
     check=check,
     blame=blame,
 )

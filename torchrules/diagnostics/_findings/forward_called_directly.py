@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, tracked_parents
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._source.locations import locate, locate_stack
 from torchrules.diagnostics._findings._source.syntax import (
     attributes_in,
@@ -14,45 +15,36 @@ from torchrules.diagnostics._findings._source.syntax import (
     parent_of,
     returns_in,
 )
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.places import defined_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Site, Value, user_site
 
 #: For each rule and line that calls its `forward`, the leaves behind those calls.
 _Calls = dict[tuple[RuleFacts, Site | None], set[Leaf]]
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     if case.run.crash and case.crashed_with("Legacy autograd function"):
-        yield CAUSE.finding(
-            [],
-            "a Function is called as an object",
-            "call the class's apply, and make no instance",
-            locate_stack(case.run.crash.stack, "this calls an instance"),
-        )
+        place = locate_stack(case.run.crash.stack, "this calls an instance")
+        hint = "call the class's apply, and make no instance"
+        yield Fault(Effect.FAILED, "a Function is called as an object", hint, place)
     calls = _traced_calls(case)
     for key, leaves in _untraced_calls(case).items():
         calls.setdefault(key, leaves)
     for (rule, site), leaves in calls.items():
         if rule.whose == "torch" or not rule.has_derivative:
             continue
-        case.claimed.add(rule)
-        case.claim_victims(leaves)
-        yield CAUSE.finding(
-            [rule.name],
+        is_trained = any(leaf.optimizers or leaf.values["changed"] for leaf in leaves)
+        yield Fault(
+            Effect.WRONG,
             f"{rule.name}.forward is called directly, so its own derivative is not used",
             f"call {rule.name}.apply(...), with no ctx argument",
             locate(site, "autograd differentiates the body of forward instead"),
-            defined_at(rule),
-            excuse=None if rule is case.question.rule else _excuse(rule, leaves),
+            [defined_at(rule)],
+            names=[rule.name],
+            signs=[leaves and not is_trained and not rule.never_fired and Sign.NOTHING_TRAINED],
+            explains=[rule, *case.victims(leaves)],
         )
-
-
-def _excuse(rule: RuleFacts, leaves: set[Leaf]) -> str | None:
-    if not leaves or rule.never_fired or any(leaf.optimizers or leaf.last_change for leaf in leaves):
-        return None
-    return "nothing is trained through this call, so it may be a reference"
 
 
 def _traced_calls(case: Case) -> _Calls:
@@ -76,10 +68,8 @@ def _untraced_calls(case: Case) -> _Calls:
     if not case.run.backward_passes:
         return found
     for rule in case.rules:
-        if rule.inlined:
-            found[rule, rule.inlined] = set(
-                case.run.leaves
-            )  # In compiled code, any of them may be behind it.
+        if site := rule.events["inlined"].site:
+            found[rule, site] = set(case.run.leaves)  # In compiled code, any of them may be behind it.
         else:
             found.update({(rule, site): set() for site in _silent_calls(rule, case)})
     return found
@@ -123,5 +113,6 @@ CAUSE = Cause(
 
     Call `MyRule.apply(x)`. An `autograd.Function` supplies `ctx` itself.
     """,
+    Rank.BYPASS,
     check=check,
 )

@@ -1,44 +1,40 @@
 """An optimizer's parameters were frozen for another's turn, and never unfrozen."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
 from torchrules.diagnostics._findings._source.locations import locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.names import leaf_names, say, step_name
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
+from torchrules.diagnostics._findings._writing.names import step_name
 from torchrules.diagnostics._findings._writing.places import frozen_at, steps_at
-from torchrules.diagnostics._model import Finding, Severity
 from torchrules.diagnostics._record.facts import OptimizerFacts, Pass, Stack
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for optimizer in case.run.optimizers:
         leaves = optimizer.leaves
         others = [other for other in case.run.optimizers if other is not optimizer and other.steps]
-        was_trainable = any(leaf.frozen_at or leaf.applied for leaf in leaves)
+        was_trainable = any(leaf.events["frozen"].site or leaf.steps["applied"] for leaf in leaves)
         if not others or not was_trainable or any(leaf.trainable for leaf in leaves):
             continue
         theirs = {stack for other in others for stack in other.applied}
         own = optimizer.applied.keys() - theirs
         if case.fatal and _failed_on_its_turn(case.fatal, optimizer, own, others):
             # The others' parameters are rightly cut off from this loss.
-            case.claimed.update([case.fatal, *case.starved])
-            yield _finding(optimizer, case.fatal, "error")
-        elif during := _trains_in_vain(optimizer, own, case):
-            # The first turn of another optimizer is where such a slip takes effect.
-            had_more_turns = any(
-                each.stack in theirs and each.index < _last_applied(optimizer) for each in case.passes
-            )
-            excuse = "it was trained for a while, so its phase may be over" if had_more_turns else None
-            yield _finding(optimizer, during, "warning", excuse)
+            yield replace(_fault(optimizer, case.fatal), explains=[case.fatal, *case.starved])
+        # Such a slip takes effect at the first turn of another optimizer. Later, a phase has ended.
+        elif not any(each.stack in theirs and each.index < _last_applied(optimizer) for each in case.passes):
+            yield from (_fault(optimizer, during) for during in _in_vain(optimizer, own, case)[:1])
 
 
 def _failed_on_its_turn(
     fatal: Pass, optimizer: OptimizerFacts, own: set[Stack], others: list[OptimizerFacts]
 ) -> bool:
     def was_just_cleared(each: OptimizerFacts) -> bool:
-        return each.cleared is not None and each.cleared.after_pass == fatal.index - 1
+        return bool(each.events["cleared"]) and each.events["cleared"].last == fatal.index - 1
 
     if not fatal.graphless or fatal.grad_off:
         return False
@@ -47,31 +43,26 @@ def _failed_on_its_turn(
     return was_just_cleared(optimizer) and not any(map(was_just_cleared, others))
 
 
-def _trains_in_vain(optimizer: OptimizerFacts, own: set[Stack], case: Case) -> Pass | None:
-    """A backward pass that only this optimizer ever applied, if it and the steps go on."""
+def _in_vain(optimizer: OptimizerFacts, own: set[Stack], case: Case) -> list[Pass]:
+    """The backward passes that only this optimizer ever applied, if they and its steps go on."""
     frozen_after = _last_applied(optimizer)
-    if optimizer.last_step_after - frozen_after <= LATE_STEPS:
-        return None
-    return next((each for each in case.passes if each.stack in own and each.index > frozen_after), None)
+    goes_on = optimizer.last_step_after - frozen_after > LATE_STEPS
+    return [each for each in case.passes if goes_on and each.stack in own and each.index > frozen_after]
 
 
 def _last_applied(optimizer: OptimizerFacts) -> int:
-    return max(leaf.last_applied for leaf in optimizer.leaves)
+    return max(leaf.steps["applied"].last for leaf in optimizer.leaves)
 
 
-def _finding(
-    optimizer: OptimizerFacts, during: Pass, severity: Severity, excuse: str | None = None
-) -> Finding:
+def _fault(optimizer: OptimizerFacts, during: Pass) -> Fault:
     backward = locate_stack(during.stack, "still frozen in this backward pass")
-    return CAUSE.finding(
-        leaf_names(optimizer.leaves),
-        f"{say(optimizer.leaves, 'gets no gradient')}: frozen, and not unfrozen for {step_name(optimizer)}",
+    return Fault(
+        Effect.STARVED,
+        Says("gets no gradient", f"frozen, and not unfrozen for {step_name(optimizer)}"),
         "call requires_grad_(True) again before the forward pass that trains it",
         frozen_at(optimizer.leaves) or backward,
-        backward,
-        steps_at(optimizer),
-        severity=severity,
-        excuse=excuse,
+        [backward, steps_at(optimizer)],
+        optimizer.leaves,
     )
 
 
@@ -85,5 +76,6 @@ CAUSE = Cause(
 
     A part that is frozen for good, and shares its loss with what is still trained, is not reported.
     """,
+    Rank.OPTIMIZER_TURN,
     check=check,
 )

@@ -1,9 +1,8 @@
 """A value went to NumPy and came back."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
 
 
@@ -28,5 +27,6 @@ CAUSE = Cause(
     Most of NumPy has a twin in `torch`, `torch.fft`, `torch.linalg` or `torch.special`. For the rest, write
     a `torchrules.Rule`, mark its `forward` with `@torchrules.opaque`, and give the derivative.
     """,
+    Rank.CUT_BY_LEAVING_TORCH,
     blame=blame,
 )

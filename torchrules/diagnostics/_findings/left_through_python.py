@@ -1,9 +1,8 @@
 """A value became Python numbers and came back."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
 
 _SPELLINGS = {
@@ -35,5 +34,6 @@ CAUSE = Cause(
 
     Compute the loss from tensors, and convert only what you log.
     """,
+    Rank.CUT_BY_LEAVING_TORCH,
     blame=blame,
 )

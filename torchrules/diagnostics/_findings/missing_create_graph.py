@@ -8,14 +8,13 @@ from torchrules.diagnostics._findings._analysis.ancestry import (
     leaves_behind,
     parameters_used_by,
 )
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
-from torchrules.diagnostics._findings._analysis.terms import constant_terms
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.severity import Effect
+from torchrules.diagnostics._findings._analysis.terms import SUMS, constant_terms
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.places import backward_ran_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, Value
 
 _HINT = "pass create_graph=True, so that the gradient can be differentiated in its turn"
@@ -29,8 +28,8 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "the result has no graph"), _HINT)
 
 
-def check(case: Case) -> Iterator[Finding]:
-    for during in case.passes:
+def check(case: Case) -> Iterator[Fault]:
+    for during in case.training:
         values = case.history(during).values
         if not any(map(_is_a_gradient, values)):
             continue
@@ -40,13 +39,12 @@ def check(case: Case) -> Iterator[Finding]:
             gradient for gradient in _in_a_residual(values) if _is_of_a_trained_model(gradient, during)
         ]
         for gradient in (*penalties, *residuals):
-            yield CAUSE.finding(
-                [],
+            yield Fault(
+                Effect.WEAKENED,
                 "a gradient is used in the loss as a constant, so nothing is trained through it",
                 _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)",
                 locate(gradient.site, "the result has no graph"),
-                backward_ran_at(during),
-                severity="error" if gradient in penalties else "warning",
+                [backward_ran_at(during)],
             )
 
 
@@ -93,8 +91,8 @@ def _constants_after_the_model(loss: Value) -> list[Value]:
 
     found = []
     for value in ancestry([loss], is_after_the_model):
-        is_newton_step = "solve" in value.op  # That rightly holds its matrix constant.
-        if not is_newton_step and not parameters_used_by(value):
+        # As a factor, a constant gradient is a weight or a preconditioner, and shapes the gradient as it is.
+        if (value.op in SUMS or "loss" in value.op) and not parameters_used_by(value):
             found += [parent for parent in value.parents if not parent.tracked and not parent.scalar]
     return found
 
@@ -120,6 +118,7 @@ CAUSE = Cause(
 
     Pass `create_graph=True`. If the gradient is meant to be a constant, say so with `.detach()`.
     """,
+    Rank.CUT_BY_A_CALL,
     check=check,
     blame=blame,
 )

@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.names import op_name
-from torchrules.diagnostics._model import Finding
 
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "greater", "less"})
 _CHOICES = frozenset({"max", "min", "topk", "sort", "multinomial"})
 _CASTS = frozenset({"long", "int", "short", "char", "byte", "bool", "to", "type", "type_as"})
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     value = case.fatal.unimplemented if case.fatal else None
     if value is not None and case.crashed_with("not implemented"):
-        yield CAUSE.finding(
-            [],
+        yield Fault(
+            Effect.FAILED,
             f"torch has no derivative for {op_name(value)}",
             "detach its input if no gradient is wanted there, or give it a derivative with a torchrules.Rule",
             locate(value.site, "backward stops at this op"),
@@ -53,6 +52,7 @@ CAUSE = Cause(
 
     Use a smooth form, or give the op a surrogate derivative with a `torchrules.Rule`.
     """,
+    Rank.NO_DERIVATIVE,
     check=check,
     blame=blame,
 )

@@ -4,21 +4,22 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._record.facts import Value
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for read, (value, name) in case.run.non_leaf_reads.items():
-        case.claimed.update(leaf for leaf in leaves_behind(value) if not leaf.optimizers)
-        yield CAUSE.finding(
-            [name] if name else [],
+        yield Fault(
+            Effect.STARVED,
             f"{name or 'the tensor'} is not a leaf, so its .grad is None",
             _hint(value),
             locate(value.site or read, "this makes a new tensor, which is not a leaf"),
-            locate(read, "its .grad is read here"),
+            [locate(read, "its .grad is read here")],
+            names=[name] if name else [],
+            explains=[leaf for leaf in leaves_behind(value) if not leaf.optimizers],
         )
 
 
@@ -40,5 +41,6 @@ CAUSE = Cause(
 
     Update in place under `torch.no_grad()`, and make a tensor require grad only after it has its final form.
     """,
+    Rank.WRONG_TENSOR,
     check=check,
 )

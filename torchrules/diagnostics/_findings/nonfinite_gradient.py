@@ -5,12 +5,10 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.nonfinite import FILLS, Birth, birth_in
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by
-from torchrules.diagnostics._findings._writing.names import leaf_names, say
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
 from torchrules.diagnostics._findings._writing.places import backward_ran_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Health, Leaf, Pass
 
 #: Passes in a row, before a gradient that is not finite counts as more than a bad batch.
@@ -33,39 +31,52 @@ _NOTES = {
 }
 
 
-def check(case: Case) -> Iterator[Finding]:
-    watched = (leaf for leaf in case.run.leaves if case.is_trained(leaf) or leaf in case.question.leaves)
-    by_pass = group_by(watched, lambda leaf: leaf.nonfinite_pass)
-    spoiled = [during for during in by_pass if during is not None]
-    lasting = [during for during in spoiled if _lasts(during, by_pass[during], case)]
+def check(case: Case) -> Iterator[Fault]:
+    by_pass = group_by(filter(lambda leaf: _is_watched(leaf, case), case.run.leaves), _first_spoiled)
+    lasting = [during for during, leaves in by_pass.items() if _lasts(during, leaves, case)]
     # Once a NaN is in the weights it is everywhere, so only its first appearance says anything.
-    during = min(lasting or spoiled, key=lambda each: each.index, default=None)
-    if during is None or (during.scaled and not lasting):
+    during = min(lasting or by_pass, key=lambda each: each.index, default=None)
+    if during is None or (not lasting and (during.scaled or not any(map(case.is_trained, by_pass[during])))):
         return
-    leaves, birth = by_pass[during], birth_in(during, case.run)
-    case.claimed.update(leaves)
-    yield CAUSE.finding(
-        leaf_names(leaves),
-        say(leaves, "gets a gradient that is not finite"),
+    birth = birth_in(during, case.run)
+    yield Fault(
+        Effect.NONFINITE,
+        Says("gets a gradient that is not finite"),
         _hint(birth, during, case),
         locate(birth.site, _NOTES[birth.part].format(birth.op.strip("_"))) or backward_ran_at(during),
-        backward_ran_at(during),
+        [backward_ran_at(during)],
+        by_pass[during],
         evidence=[
             f"first seen in backward pass {during.index}",
             "probable: that pass was not traced, and --trace all would make sure" if birth.guessed else None,
         ],
-        excuse=None if lasting else "later gradients were finite again",
+        signs=[not lasting and Sign.RECOVERED],
     )
+
+
+def _is_watched(leaf: Leaf, case: Case) -> bool:
+    spoiled = leaf.gradients["nonfinite"]
+    if not spoiled or case.is_trained(leaf) or leaf in case.question.leaves:
+        return bool(spoiled)
+    # A sampler or a search tries points that are out of bounds, and turns back.
+    return case.is_wanted(leaf) and spoiled.streak == spoiled.times
+
+
+def _first_spoiled(leaf: Leaf) -> Pass:
+    during: Pass = leaf.gradients["nonfinite"].detail
+    return during
 
 
 def _lasts(during: Pass, leaves: list[Leaf], case: Case) -> bool:
     if not case.question.leaves.isdisjoint(leaves):
         return True
-    streak = max(leaf.nonfinite_streak for leaf in leaves)
+    streak = max(leaf.gradients["nonfinite"].streak for leaf in leaves)
     if during.scaled:
         return streak >= (_SCALER_PATIENCE if during.loss is Health.FINITE else _PATIENCE)
-    in_most_passes = any(leaf.nonfinite_total > leaf.measured / 2 for leaf in leaves)
-    did_harm = case.run.crash is not None or any(leaf.nonfinite_applied for leaf in leaves)
+    in_most_passes = any(leaf.gradients["nonfinite"].times > leaf.gradients.times / 2 for leaf in leaves)
+    did_harm = case.run.crash is not None or any(
+        leaf.steps["applied"].last >= during.index for leaf in leaves
+    )
     return in_most_passes or streak >= _PATIENCE or (streak > 0 and did_harm)
 
 
@@ -90,5 +101,6 @@ CAUSE = Cause(
 
     Overflows that a `GradScaler` skips are not reported.
     """,
+    Rank.NONFINITE,
     check=check,
 )

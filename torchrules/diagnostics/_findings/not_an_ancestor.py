@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry, leaves_used_by, parameters_used_by
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.names import leaf_names
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._record.facts import Leaf, Pass, Value, user_site
 
 #: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.
@@ -15,12 +14,12 @@ _TRANSFORM_DEPTH = 4
 _ASKED = "its gradient is asked for here"
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for during in case.passes:
         unanswered = {
             value: leaf
             for value, leaf in during.asked.items()
-            if not leaf.receipts and value not in during.reached
+            if not leaf.gradients.times and value not in during.reached
         }
         if not unanswered:
             continue
@@ -30,41 +29,43 @@ def check(case: Case) -> Iterator[Finding]:
             yield from _wrong_inputs(unanswered, during, case)
 
 
-def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, case: Case) -> Iterator[Finding]:
+def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, case: Case) -> Iterator[Fault]:
     used = set(case.history(during).values)
     gave_nothing = during.failed or not during.received
     for value, leaf in unanswered.items():
-        if value in used or leaf in case.claimed or leaf.is_parameter:
+        if value in used or leaf.is_parameter:
             continue
         is_slice_or_copy = not used.isdisjoint(ancestry([value]))
         required_grad_too_late = not value.used or value.serial > max(root.serial for root in during.roots)
         if is_slice_or_copy or (required_grad_too_late and gave_nothing):
-            case.claimed.add(leaf)
             name = f"`{leaf.name}`" if leaf.name else "this input"
-            yield CAUSE.finding(
-                [leaf.name] if leaf.name else [],
+            yield Fault(
+                Effect.STARVED,
                 f"the output was not computed from {name}, so autograd.grad has no gradient for it",
                 "compute the output from this very tensor, or ask for the original and index the result",
                 locate(value.site or user_site(during.stack), "the output does not depend on this tensor"),
-                locate_stack(during.stack, _ASKED),
+                [locate_stack(during.stack, _ASKED)],
+                names=[leaf.name] if leaf.name else [],
+                about=[leaf],
+                explains=[leaf],
             )
 
 
-def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator[Finding]:
+def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator[Fault]:
     """`torch.func` gives zeros for an unused argument. That is a mistake if the module's own stood in for it."""
     values = case.history(during).values
-    if during.received or not case.claimed.isdisjoint(asked) or any(value.derivative for value in values):
+    if during.received or any(value.derivative for value in values):
         return
     shapes = {leaf.shape for leaf in asked}
     layers = [value for value in values if any(leaf.shape in shapes for leaf in parameters_used_by(value))]
     if shapes == {leaf.shape for layer in layers for leaf in leaves_used_by(layer)}:
-        case.claimed.update(asked)
-        yield CAUSE.finding(
-            leaf_names(asked),
+        yield Fault(
+            Effect.STARVED,
             "the function uses the module's own parameters and not its argument, so every gradient is zero",
             "call the module as torch.func.functional_call(module, parameters, inputs)",
             locate(layers[0].site, "this does not use the argument"),
-            locate_stack(during.stack, _ASKED),
+            [locate_stack(during.stack, _ASKED)],
+            asked,
         )
 
 
@@ -76,5 +77,6 @@ CAUSE = Cause(
     A slice, view or copy of the input is a new tensor. Unless the output was computed from that very tensor,
     there is no gradient for it, and `allow_unused=True` turns the error into a quiet `None`.
     """,
+    Rank.WRONG_TENSOR,
     check=check,
 )

@@ -4,35 +4,32 @@ import functools
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind, leaves_used_by
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import is_in_eval_mode, leaves_under, models_of
-from torchrules.diagnostics._findings._analysis.orphans import orphans
+from torchrules.diagnostics._findings._analysis.cut import Blame
+from torchrules.diagnostics._findings._analysis.leaves import (
+    is_in_eval_mode,
+    leaves_under,
+    models_of,
+    orphans,
+)
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._source.locations import locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by_blame
-from torchrules.diagnostics._findings._writing.names import leaf_names, module_name, say
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
+from torchrules.diagnostics._findings._writing.names import module_name
 from torchrules.diagnostics._findings._writing.places import made_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, user_site
 
 
-def check(case: Case) -> Iterator[Finding]:
-    trained = [leaf for leaf in case.run.leaves if leaf.applied]
+def check(case: Case) -> Iterator[Fault]:
+    trained = [leaf for leaf in case.run.leaves if leaf.steps["applied"]]
     vessels = _vessels(case)
-    found = [leaf for leaf in orphans(case) if leaf not in vessels]
+    found = [leaf for leaf in orphans(case.run) if leaf not in vessels]
     if not found or not models_of(trained):
         return  # Only an input is being optimised, as in an attack or a style transfer.
     for blame, leaves in group_by_blame(found, _Training(case, found, trained).blame):
-        case.claimed.update(leaves)
-        yield CAUSE.finding(
-            leaf_names(leaves),
-            f"{say(leaves, 'is never updated')}: {blame.message}",
-            blame.hint,
-            blame.location,
-            *blame.related,
-            severity="warning",
-            excuse=blame.excuse,
+        says = Says("is never updated", blame.message)
+        yield Fault(
+            Effect.LEFT_OUT, says, blame.hint, blame.location, blame.related, leaves, signs=[blame.sign]
         )
 
 
@@ -53,7 +50,7 @@ class _Training:
         self._trained_models = models_of(trained)
         self._optimizer = _intended_optimizer(case, left_out, trained)
         self._optimizer_made = locate_stack(self._optimizer.born, "the optimizer is made here, without it")
-        self._excuse = functools.cache(self._find_excuse)
+        self._sign = functools.cache(self._find_sign)
 
     def blame(self, leaf: Leaf) -> Blame | None:
         if is_in_eval_mode(leaf):
@@ -69,7 +66,7 @@ class _Training:
             return Blame(
                 made or optimizer, hint, [optimizer], f"not registered in {module_name(leaf.keeper)}"
             )
-        if not is_registered and leaf.born_in and not leaf.loaded:
+        if not is_registered and leaf.born_in and not any(s.code.co_name == "deepcopy" for s in leaf.born):
             return Blame(made, "make the layer once, in __init__", message="made anew in each forward pass")
         site = user_site(leaf.born)
         if leaf.owner is None and leaf.name is None and site and site.code.co_name == "__init__":
@@ -81,35 +78,35 @@ class _Training:
         return None
 
     def _not_given(self, leaf: Leaf) -> Blame | None:
-        if leaf.receipts == 1:
+        if leaf.gradients.times == 1:
             return None
         made = made_at(leaf)
         place = self._optimizer_made or made
-        if leaf.was_frozen:
+        if leaf.events["frozen"]:
             hint = "pass it to optimizer.add_param_group when it is unfrozen, or give the optimizer every parameter"
             return Blame(place, hint, [made], "unfrozen, but not added to an optimizer")
         hint = "give it to the optimizer, or freeze it with requires_grad_(False)"
         if not all(self._optimizer.groups):
             hint = "one of the optimizer's groups is empty: parameters() is a generator, and can be read only once"
-        excuse = self._excuse(leaf.owner.root) if leaf.owner else None
-        return Blame(place, hint, [made], "the gradients arrive, but no optimizer applies them", excuse)
+        sign = self._sign(leaf.owner.root) if leaf.owner else None
+        return Blame(place, hint, [made], "the gradients arrive, but no optimizer applies them", sign)
 
-    def _find_excuse(self, model: ModuleFacts) -> str | None:
+    def _find_sign(self, model: ModuleFacts) -> Sign | None:
         leaves = leaves_under(model)
         left_out = self._left_out.intersection(leaves)
         layers = [
             each for each in model.family() if not each.children and not left_out.isdisjoint(each.leaves)
         ]
-        splits_a_layer = any(leaf.optimizers for layer in layers for leaf in layer.leaves)
-        if splits_a_layer or any(leaf.loaded for leaf in left_out):
-            return "it was loaded or picked out, so it may be frozen on purpose"
-        if model not in self._trained_models:
-            is_in_line = self._feeds(self._trained, left_out) or self._feeds(left_out, self._trained)
-            return None if is_in_line else "it runs beside the trained model, so it may only provide targets"
-        trained = sum(leaf in self._trained for leaf in leaves)
-        if len(left_out) >= trained and not self._feeds(self._trained, left_out):
-            return "only the end of the model is trained, which may be on purpose"
-        return "most of the model is left out, which may be on purpose" if len(left_out) > trained else None
+        if any(leaf.optimizers for layer in layers for leaf in layer.leaves):
+            return Sign.PICKED_OUT
+        comes_later, trained = self._feeds(self._trained, left_out), self._trained.intersection(leaves)
+        # Where a whole model was loaded, that says nothing of the part that follows the trained one.
+        is_all_loaded = trained and all(leaf.events["loaded"] for leaf in trained)
+        if any(leaf.events["loaded"] for leaf in left_out) and not (comes_later and is_all_loaded):
+            return Sign.LOADED
+        if not trained:
+            return None if comes_later or self._feeds(left_out, self._trained) else Sign.BESIDE
+        return Sign.FIXED_FEATURES if len(left_out) >= len(trained) and not comes_later else None
 
     def _feeds(self, earlier: set[Leaf], later: set[Leaf]) -> bool:
         """Whether an op that uses one of the `later` leaves takes a value computed from an `earlier` one."""
@@ -141,5 +138,6 @@ CAUSE = Cause(
     Modules in eval mode are left alone, and parts that look frozen on purpose get a note.
     `requires_grad_(False)` says so for certain, and saves computing their gradients.
     """,
+    Rank.ABSENCE,
     check=check,
 )

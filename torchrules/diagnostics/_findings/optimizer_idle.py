@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._source.locations import locate, locate_node, locate_stack
 from torchrules.diagnostics._findings._source.syntax import (
     Function,
@@ -14,10 +15,10 @@ from torchrules.diagnostics._findings._source.syntax import (
     tree_of,
     variables_in,
 )
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.names import leaf_names, optimizer_name, say, step_name
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
+from torchrules.diagnostics._findings._writing.names import optimizer_name, step_name
 from torchrules.diagnostics._findings._writing.places import cleared_at, steps_at
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, Run, user_sites
 
 #: Passes or steps that may go by with no update, in a warm-up or while gradients accumulate.
@@ -28,45 +29,41 @@ _TURNS_TO_WAIT = 12
 _PAUSE_FACTOR = 3
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     yield from _without_rate(case)
     for optimizer in case.run.optimizers:
-        if not optimizer.scaler_steps and (leaves := _left_waiting(optimizer, case)):
-            case.claimed.update(leaves)
+        if not optimizer.events["scaler step"] and (leaves := _left_waiting(optimizer, case)):
             yield _not_stepping(optimizer, leaves, case)
 
 
-def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> Finding:
+def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> Fault:
     made, cleared = locate_stack(optimizer.born, "this optimizer does not step"), cleared_at(optimizer)
     step = locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, case)
     state = (
         f"has not run since backward pass {optimizer.last_step_after}" if optimizer.steps else "never runs"
     )
-    excuse = None
-    if _may_step_elsewhere(optimizer, case.run):
-        step, state, excuse = None, "does not run in the code that was watched", "it may step afterwards"
-    return CAUSE.finding(
-        leaf_names(leaves),
-        f"{say(leaves, 'is not updated')}: {step_name(optimizer)} {state}",
+    if is_excerpt := _may_step_elsewhere(optimizer, case.run):
+        step, state = None, "does not run in the code that was watched"
+    return Fault(
+        Effect.NOT_APPLIED,
+        Says("is not updated", f"{step_name(optimizer)} {state}"),
         f"call {optimizer.name or 'optimizer'}.step() after backward, in every process",
         step or made or cleared,
-        made,
-        cleared,
+        [made, cleared],
+        leaves,
         evidence=[f"seen after {case.run.backward_passes} backward passes"],
-        excuse=excuse,
+        signs=[is_excerpt and Sign.EXCERPT],
     )
 
 
 def _may_step_elsewhere(optimizer: OptimizerFacts, run: Run) -> bool:
     """Unless the watched code itself throws away the gradients meant for it."""
-    is_in_use = bool(optimizer.born or optimizer.steps or optimizer.clears_itself)
+    is_in_use = bool(optimizer.born or optimizer.steps or optimizer.events["own zero_grad"])
     return run.is_excerpt and not (is_in_use and len(optimizer.recent_discards) > 1)
 
 
 def _left_waiting(optimizer: OptimizerFacts, case: Case) -> list[Leaf]:
-    waiting = [
-        leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.last_receipt > optimizer.last_step_after
-    ]
+    waiting = [leaf for leaf in optimizer.leaves if leaf.gradients.last > optimizer.last_step_after]
     if optimizer.steps:
         return waiting if _has_stopped(optimizer, case.run) else []
     # Gradients that were cleared show that a step was due. Without that, they may be accumulating.
@@ -76,20 +73,24 @@ def _left_waiting(optimizer: OptimizerFacts, case: Case) -> list[Leaf]:
         return []
     enough_gradients = 2 if discards else 3
     return [
-        leaf for leaf in waiting if leaf.receipts >= enough_gradients and _nothing_updates(leaf, case.run)
+        leaf
+        for leaf in waiting
+        if leaf.gradients.times >= enough_gradients and _nothing_updates(leaf, case.run)
     ]
 
 
 def _nothing_updates(leaf: Leaf, run: Run) -> bool:
-    change_would_show = leaf.comparisons > 0 or not run.compiled_calls
+    change_would_show = leaf.values.times > 0 or not run.compiled_calls
     return (
-        change_would_show and leaf.last_change is None and not any(other.steps for other in leaf.optimizers)
+        change_would_show
+        and leaf.values["changed"].times == 0
+        and not any(other.steps for other in leaf.optimizers)
     )
 
 
 def _has_stopped(optimizer: OptimizerFacts, run: Run) -> bool:
     """Training goes on at the same line, and nothing is updated any more."""
-    takes_saliency = any(leaf.grad_read and not leaf.optimizers for leaf in run.leaves)
+    takes_saliency = any(leaf.events["grad read"] and not leaf.optimizers for leaf in run.leaves)
     if takes_saliency or run.compiled_calls:
         return False
     pause = run.backward_passes - max(other.last_step_after for other in run.optimizers)
@@ -122,21 +123,21 @@ def _is_anothers_local(name: ast.AST, running: set[Function | None]) -> bool:
     return name.id in variables_in(function, ast.Store)
 
 
-def _without_rate(case: Case) -> Iterator[Finding]:
+def _without_rate(case: Case) -> Iterator[Fault]:
     """One optimizer or group may be held at zero on purpose, but not all of them for a whole run."""
     stepping = [optimizer for optimizer in case.run.optimizers if optimizer.steps]
-    if case.run.cut_short or any(optimizer.had_rate for optimizer in stepping):
+    if case.run.cut_short or any(optimizer.events["nonzero rate"] for optimizer in stepping):
         return
     for optimizer in stepping:
-        leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.applied]
+        leaves = [leaf for leaf in optimizer.leaves if leaf.steps["applied"]]
         if leaves and optimizer.steps >= _PATIENCE:
-            yield CAUSE.finding(
-                leaf_names(leaves),
-                f"{say(leaves, 'is not updated')}: {optimizer_name(optimizer)} has a learning rate of zero",
+            yield Fault(
+                Effect.NOT_APPLIED,
+                Says("is not updated", f"{optimizer_name(optimizer)} has a learning rate of zero"),
                 "check lr, and that a scheduler which starts at zero is stepped",
                 locate_stack(optimizer.born, "this optimizer changes nothing"),
-                steps_at(optimizer),
-                severity="warning",
+                [steps_at(optimizer)],
+                leaves,
                 evidence=[f"seen in {optimizer.steps} of {optimizer.steps} optimizer steps"],
             )
 
@@ -149,5 +150,6 @@ CAUSE = Cause(
     The call to `step()` is missing, lacks its parentheses, or sits under a condition such as `if rank == 0`.
     With several optimizers, each needs its own. A learning rate that is zero for the whole run counts too.
     """,
+    Rank.ABSENCE,
     check=check,
 )

@@ -1,9 +1,8 @@
 """A new tensor was constructed from the values of others."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
 
@@ -27,5 +26,6 @@ CAUSE = Cause(
 
     Assemble matrices with `torch.stack`, and change dtype or device with `.to(...)`.
     """,
+    Rank.CUT_BY_AN_OP,
     blame=blame,
 )

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
 from torchrules.diagnostics._findings._source.syntax import expression_at, last_name, nodes_in
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.places import defined_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Site
 
 #: Once is normal: Dynamo compiles a second time to make a number dynamic.
@@ -17,22 +17,22 @@ _ENOUGH_RECOMPILES = 2
 _GUARDS_ON_TENSORS = re.compile("size mismatch|stride mismatch|GLOBAL_STATE|requires_grad|dtype mismatch")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for rule in case.rules:
-        if rule.retraced is None:
+        if not (event := rule.events["retraced"]):
             continue
-        site, times, _ = rule.retraced
+        site, (times, reasons) = event.site, event.detail
         names = {rule.name, *_names_in_calls(site)}
-        guards = [reason.partition("#")[0] for reason in rule.recompile_reasons]
+        guards = [reason.partition("#")[0] for reason in reasons]
         own = [guard for guard in guards if _is_about(names, guard)]
         if len(own) >= _ENOUGH_RECOMPILES:
-            yield CAUSE.finding(
-                [rule.name],
+            yield Fault(
+                Effect.SLOW,
                 f"{rule.name} keeps recompiling the graph ({times} times)",
                 "pass the value that changes as a tensor, and not as a Python value or class attribute",
                 locate(site, "compiled again for each new value"),
-                defined_at(rule),
-                severity="warning",
+                [defined_at(rule)],
+                names=[rule.name],
                 evidence=[f"Dynamo's guard: {own[-1].splitlines()[0].strip()}"],
             )
 
@@ -56,5 +56,6 @@ CAUSE = Cause(
     A Python value that a rule is given, or reads from its class, is baked into the graph. If it changes on
     every step, so does the graph, until Dynamo gives up and runs the code eagerly.
     """,
+    Rank.ABSENCE,
     check=check,
 )

@@ -1,18 +1,21 @@
 """A reentrant checkpoint was given nothing that requires grad."""
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 
 def blame(cut: Cut) -> Blame | None:
     call = cut.value.call
-    if call is None or call.rule.name != "CheckpointFunction" or call.grad_off:
+    if call is None or (call.rule.name, call.rule.whose) != ("CheckpointFunction", "torch") or call.grad_off:
         return None
     if cut.value.tracked:
-        note = "the gradient is lost inside this checkpoint"
-        hint = "pass use_reentrant=False, under which the doctor can also see inside the checkpoint"
+        note = "the forward pass used it here, and the recomputation gave it no gradient"
+        # A checkpoint that is not reentrant would turn the first of these into a wrong gradient.
+        hint = (
+            "if the function reads a loop variable, bind it when the function is made, as in `def f(x, layer=layer)`; "
+            "otherwise call the function once without the checkpoint, so that the doctor can see the cut inside"
+        )
     elif any(value and value.tracked for value in call.inputs):
         note = "a reentrant checkpoint does not follow results inside a container"
         hint = "pass use_reentrant=False, or return the tensors in a flat tuple"
@@ -32,6 +35,9 @@ CAUSE = Cause(
 
     Pass `use_reentrant=False`. In Transformers, that goes in `gradient_checkpointing_kwargs`; or call
     `model.enable_input_require_grads()`.
+    A function that reads a loop variable is recomputed with its last value. Bind the variable: no kind of
+    checkpoint is right without that.
     """,
+    Rank.CUT_BY_A_CALL,
     blame=blame,
 )

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import rules_fired_in
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Pass, RuleFacts
 
 _TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export", "fx": "torch.fx"}
@@ -18,7 +18,7 @@ _HINTS = {
 }
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for rule in case.rules:
         if not rule.dropped or not rule.has_derivative:
             continue
@@ -29,20 +29,18 @@ def check(case: Case) -> Iterator[Finding]:
         ]
         if not harmful:
             continue
-        case.claimed.add(rule)
-        case.claim_victims(case.run.leaves)
         dropping = harmful[-1]
         call = locate(dropping.applied, "only the forward of this call is in the graph")
         tracing = locate(dropping.traced, "traced here")
         preferred = call if dropping.tool == "compile" else tracing
-        yield CAUSE.finding(
-            [rule.name],
+        yield Fault(
+            Effect.WRONG,
             f"{_TOOLS[dropping.tool]} drops {rule.name}'s backward and differentiates its forward instead",
             _HINTS[dropping.tool].format(rule.name),
             preferred or call or tracing,
-            call,
-            defined_at(rule),
-            backward_ran_at(during) if during else tracing,
+            [call, defined_at(rule), backward_ran_at(during) if during else tracing],
+            names=[rule.name],
+            explains=[rule, *case.victims(case.run.leaves)],
         )
 
 
@@ -66,5 +64,6 @@ CAUSE = Cause(
 
     A `torchrules.Rule` keeps its derivative under compile and export.
     """,
+    Rank.BYPASS,
     check=check,
 )

@@ -5,17 +5,13 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._findings._analysis.rules import idle_call_among, is_recorded
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.cuts import cut_finding
-from torchrules.diagnostics._findings._writing.rule_cuts import blame_for_call, stopped_calls
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.cuts import rule_cut_faults
 from torchrules.diagnostics._record.facts import RuleCall
 
 
-def check(case: Case) -> Iterator[Finding]:
-    for call, cut in stopped_calls(case, _call_after, _has_constant_inputs):
-        blame = blame_for_call(case, call, cut, "its input here has no graph")
-        yield cut_finding(case, CAUSE, blame, cut, call.rule)
+def check(case: Case) -> Iterator[Fault]:
+    return rule_cut_faults(case, _call_after, _has_constant_inputs, "its input here has no graph")
 
 
 def _call_after(cut: Cut) -> RuleCall | None:
@@ -36,5 +32,6 @@ CAUSE = Cause(
 
     Pass the original tensor. There is no need to detach for a rule: its `forward` is not differentiated.
     """,
+    Rank.CUT_AROUND_A_RULE,
     check=check,
 )

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.rules import custom_call
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.rule_cuts import findings_without_starvation
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.cuts import faults_inside_rules
 
 
-def check(case: Case) -> Iterator[Finding]:
-    return findings_without_starvation(case, CAUSE)
+def check(case: Case) -> Iterator[Fault]:
+    return faults_inside_rules(case, blame)
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = cut.value.call
+    call = custom_call(cut.value)
     if call is None or cut.source not in call.hidden or call.rule.is_rule or call.grad_off:
         return None
     name = call.rule.name
@@ -37,6 +36,7 @@ CAUSE = Cause(
 
     Unpack the container and return one gradient for each tensor. A `torchrules.Rule` accepts any structure.
     """,
+    Rank.CUT_BY_A_CALL,
     check=check,
     blame=blame,
 )

@@ -2,21 +2,20 @@
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
 from torchrules.diagnostics._findings._source.locations import locate_node, locate_return
 from torchrules.diagnostics._findings._source.syntax import attributes_in, definition_of, parent_of
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.places import applied_at
-from torchrules.diagnostics._findings._writing.rule_cuts import findings_without_starvation
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.cuts import faults_inside_rules
+from torchrules.diagnostics._findings._writing.places import applied_at, inside_rule
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import RuleFacts
 
 
-def check(case: Case) -> Iterator[Finding]:
-    return findings_without_starvation(case, CAUSE)
+def check(case: Case) -> Iterator[Fault]:
+    return faults_inside_rules(case, blame)
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -30,7 +29,7 @@ def blame(cut: Cut) -> Blame | None:
     else:
         place, message = _integer_result(rule), f"{rule.name} returns integers or booleans"
         hint = "return the same values in a floating-point dtype, and cast them later if need be"
-    return Blame(place if place and rule.whose == "user" else applied, hint, [applied], message)
+    return Blame(inside_rule(rule, place), hint, [applied], message)
 
 
 def _marking(rule: RuleFacts) -> Location | None:
@@ -55,6 +54,7 @@ CAUSE = Cause(
 
     Return quantised values as floats.
     """,
+    Rank.CUT_BY_A_CALL,
     check=check,
     blame=blame,
 )

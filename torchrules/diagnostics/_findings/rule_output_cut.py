@@ -5,17 +5,15 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._findings._analysis.rules import idle_call_among, is_recorded
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.cuts import cut_finding
-from torchrules.diagnostics._findings._writing.rule_cuts import blame_for_call, stopped_calls
-from torchrules.diagnostics._model import Finding
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.cuts import rule_cut_faults
 from torchrules.diagnostics._record.facts import RuleCall
 
 
-def check(case: Case) -> Iterator[Finding]:
-    for call, cut in stopped_calls(case, _call_before, lambda call, _: is_recorded(call)):
-        blame = blame_for_call(case, call, cut, "its output is cut from the loss")
-        yield cut_finding(case, CAUSE, blame, cut, call.rule)
+def check(case: Case) -> Iterator[Fault]:
+    return rule_cut_faults(
+        case, _call_before, lambda call, _: is_recorded(call), "its output is cut from the loss"
+    )
 
 
 def _call_before(cut: Cut) -> RuleCall | None:
@@ -33,5 +31,6 @@ CAUSE = Cause(
     In `x + (MyRule.apply(x) - x).detach()` the gradient is meant to go round the rule. That gets a note, as
     does an output that is detached to be the target for the rule's own input.
     """,
+    Rank.CUT_AROUND_A_RULE,
     check=check,
 )

@@ -3,50 +3,50 @@
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_used_by
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._source.attributes import locate_assignment, may_be_read
+from torchrules.diagnostics._findings._analysis.cut import Blame
+from torchrules.diagnostics._findings._analysis.leaves import is_chosen_from
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
+from torchrules.diagnostics._findings._source.attributes import locate_assignment
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by, group_by_blame
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by, group_by_blame
 from torchrules.diagnostics._findings._writing.names import listing, module_name
 from torchrules.diagnostics._findings._writing.places import defined_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Mention, ModuleFacts, Value
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     if not case.passes or case.run.compiled_calls:
         return
     mentions = {module: module.mention for module in case.run.modules if module.mention}
     for rule, modules in group_by(mentions, lambda module: mentions[module].rule).items():
         for blame, skipped in group_by_blame(modules, lambda module: _blame(module, mentions[module], case)):
             names = list(map(module_name, skipped))
-            case.claimed.add(rule)
-            yield CAUSE.finding(
-                [rule.name, *names],
+            place = locate(mentions[skipped[0]].site, "the rule would be applied here")
+            yield Fault(
+                Effect.WEAKENED,
                 f"{rule.name} is not applied in {listing(names)}: {blame.message}",
                 blame.hint,
                 blame.location,
-                defined_at(rule),
-                locate(mentions[skipped[0]].site, "the rule would be applied here"),
-                *blame.related,
-                severity="note" if blame.excuse and rule is not case.question.rule else "warning",
-                evidence=[blame.excuse],
+                [defined_at(rule), place, *blame.related],
+                names=[rule.name, *names],
+                signs=[blame.sign],
+                explains=[rule],
             )
 
 
 def _blame(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
     if module.calls is None:
         return None  # Its calls cannot be seen.
-    if mention.in_hook and module.direct_call and not module.calls:
-        place = locate(module.direct_call, "calling forward skips the module's hooks")
+    direct, fused = module.events["forward called"], module.events["fused"]
+    if mention.in_hook and direct.detail and not module.calls:
+        place = locate(direct.site, "calling forward skips the module's hooks")
         return Blame(place, "call the module itself, as in module(x)", message="its hooks do not run")
-    if module.fused_at and module.calls:
+    if fused and module.calls:
         hint = "call torch.backends.mha.set_fastpath_enabled(False), or apply the rule as a parametrization"
-        place = locate(module.fused_at, "in evaluation this takes torch's fused path")
+        place = locate(fused.site, "in evaluation this takes torch's fused path")
         return Blame(place, hint, message="the fused path reads its weights without calling it")
-    if module.fused_at or module.calls or module.ran_directly or module.parent is None:
+    if fused or module.calls or direct or module.parent is None:
         return None
     if module.leaves:
         return _only_read(module, mention, case)
@@ -70,7 +70,7 @@ def _only_read(module: ModuleFacts, mention: Mention, case: Case) -> Blame | Non
 def _reader(module: ModuleFacts, case: Case) -> Value | None:
     """An op that used the module's parameters on their way into a loss, outside any module that shares them."""
     own = set(module.leaves)
-    if not any(leaf.receipts for leaf in own):
+    if not any(leaf.gradients.times for leaf in own):
         return None
     for during in case.passes:
         users = [value for value in during.reached if not own.isdisjoint(leaves_used_by(value))]
@@ -88,9 +88,8 @@ def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame
     made = locate_assignment(holder.cls, attribute, "it is made here and never used")
     if made is None:
         return None
-    is_optional = holder.branches if in_list else may_be_read(holder.cls, attribute)
-    excuse = "the code that would call it may be switched off on purpose" if is_optional else None
-    return Blame(made, "call it in forward", message="it is never called", excuse=excuse)
+    sign = Sign.NOT_CHOSEN if parent.container and is_chosen_from(parent) else None
+    return Blame(made, "call it in forward", message="it is never called", sign=sign)
 
 
 CAUSE = Cause(
@@ -104,5 +103,6 @@ CAUSE = Cause(
 
     Call the module itself, or register the rule with `torch.nn.utils.parametrize`.
     """,
+    Rank.BYPASS,
     check=check,
 )

@@ -3,15 +3,12 @@
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_behind, tracked_parents
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by
-from torchrules.diagnostics._findings._writing.names import leaf_names, say
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
 from torchrules.diagnostics._findings._writing.places import backward_ran_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Value
 
 _HINT = "draw with .rsample(), or as mean + std * torch.randn_like(std); for a discrete choice use F.gumbel_softmax"
@@ -25,22 +22,17 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "the sample has no graph"), _HINT) if cut.is_inside("sample") else None
 
 
-def check(case: Case) -> Iterator[Finding]:
-    for during in case.passes:
+def check(case: Case) -> Iterator[Fault]:
+    for during in case.training:
         values = case.history(during).values
         draws = [value for value in values if _is_continuous_draw(value) and value.epoch == values[0].epoch]
         for site, alike in group_by(draws, lambda draw: draw.site).items():
             behind = leaves_behind(*tracked_parents(alike[-1]))
             trained = [leaf for leaf in behind if leaf in during.received and case.is_trained(leaf)]
             if trained and _feeds_a_layer_unscored(alike, values):
-                yield CAUSE.finding(
-                    leaf_names(trained),
-                    say(trained, "gets no gradient through this sample"),
-                    _HINT,
-                    locate(site, "the sample does not pass a gradient to its distribution"),
-                    backward_ran_at(during),
-                    severity="warning",
-                )
+                place = locate(site, "the sample does not pass a gradient to its distribution")
+                says = Says("gets no gradient through this sample")
+                yield Fault(Effect.WEAKENED, says, _HINT, place, [backward_ran_at(during)], trained)
 
 
 def _is_continuous_draw(value: Value) -> bool:
@@ -78,6 +70,7 @@ CAUSE = Cause(
 
     Use `.rsample()`. Policy gradients, which score the sample with `log_prob`, are not reported.
     """,
+    Rank.CUT_BY_A_CALL,
     check=check,
     blame=blame,
 )

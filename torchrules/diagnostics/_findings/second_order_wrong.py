@@ -4,29 +4,30 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
-from torchrules.diagnostics._findings._writing.cause import Cause
+from torchrules.diagnostics._findings._analysis.severity import Effect
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.places import backward_ran_at, backward_returns_at, defined_at
-from torchrules.diagnostics._model import Finding
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     for rule in case.rules:
-        compared = [each for each in rule.comparisons if each.order == 2]
-        if rule in case.claimed or rule.once_differentiable or not (compared or rule.backward_left_graph):
+        compared = [each for each in rule.comparisons or () if each.order == 2]
+        if rule.once_differentiable or not (compared or rule.events["graph dropped"]):
             continue
         if during := differentiated_twice(rule, case):
-            yield CAUSE.finding(
-                [rule.name],
+            yield Fault(
+                Effect.WRONG,
                 f"the second derivative through {rule.name} is wrong",
                 "save the inputs or outputs and compute backward from them with torch ops, or write a torchrules.Rule",
                 backward_returns_at(rule, "part of this has no graph back to the inputs")
                 or backward_ran_at(during),
-                defined_at(rule),
-                backward_ran_at(during),
+                [defined_at(rule), backward_ran_at(during)],
+                names=[rule.name],
                 evidence=[
-                    f"it is {each.claimed:.3g} where finite differences give {each.measured:.3g}"
-                    for each in compared[:1]
+                    f"it is {c.claimed:.3g} where finite differences give {c.measured:.3g}"
+                    for c in compared[:1]
                 ],
+                about=[rule],
             )
 
 
@@ -41,5 +42,6 @@ CAUSE = Cause(
 
     A `torchrules.Rule` gives the right second derivative or raises an error.
     """,
+    Rank.VALUE,
     check=check,
 )

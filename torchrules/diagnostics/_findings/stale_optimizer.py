@@ -3,42 +3,44 @@
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.orphans import orphans
+from torchrules.diagnostics._findings._analysis.leaves import orphans
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.names import leaf_names, optimizer_name, say
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
+from torchrules.diagnostics._findings._writing.names import optimizer_name
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_sites
 
 
-def check(case: Case) -> Iterator[Finding]:
-    idle = [leaf for leaf in case.unclaimed(case.starved) if leaf.optimizers and leaf not in case.cut_off]
+def check(case: Case) -> Iterator[Fault]:
+    idle = [leaf for leaf in case.unused if leaf.optimizers]
     replaced = [leaf for leaf in idle if not _has_a_layer_that_runs(leaf)]
     if all(map(_is_an_unused_part, replaced)):
         return
     optimizer = replaced[0].optimizers[0]
     shapes = {leaf.shape for leaf in replaced}
-    found = orphans(case, plain_shapes={leaf.shape for leaf in replaced if not leaf.is_parameter})
+    found = orphans(case.run, plain_shapes={leaf.shape for leaf in replaced if not leaf.is_parameter})
     successors = [leaf for leaf in found if leaf.born_at > optimizer.born_at or leaf.shape in shapes]
     if not successors:
         return
-    case.claimed.update([*replaced, *successors])
     made = locate_stack(optimizer.born, "the optimizer is given the old parameters here")
     renewed = _renewed_at(successors[0], replaced)
     renewed_later = successors[0].born_at > optimizer.born_at
-    yield CAUSE.finding(
-        leaf_names(successors),
-        f"{say(successors, 'is never updated')}: {optimizer_name(optimizer)} holds other tensors",
+    yield Fault(
+        Effect.NOT_APPLIED,
+        Says("is never updated", f"{optimizer_name(optimizer)} holds other tensors"),
         "make the optimizer after the model has its final parameters, or load new values into the old ones",
         renewed if renewed and renewed_later else made,
-        made,
-        renewed,
+        [made, renewed],
+        successors,
+        about=replaced,
+        explains=replaced,
     )
 
 
 def _untrained_owner(leaf: Leaf) -> ModuleFacts | None:
     """The module that still has the leaf, if that never had a gradient applied."""
-    return leaf.owner if leaf.owner and leaf in leaf.owner.leaves and not leaf.applied else None
+    return leaf.owner if leaf.owner and leaf in leaf.owner.leaves and not leaf.steps["applied"] else None
 
 
 def _has_a_layer_that_runs(leaf: Leaf) -> bool:
@@ -69,5 +71,6 @@ CAUSE = Cause(
     An optimizer keeps the tensors it was given. After a layer or the whole model is rebuilt, copied or loaded
     with `assign=True`, the gradients go to new tensors and the optimizer steps the old ones.
     """,
+    Rank.UPDATE,
     check=check,
 )

@@ -3,55 +3,59 @@
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.names import leaf_names, say, step_name
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
+from torchrules.diagnostics._findings._writing.names import step_name
 from torchrules.diagnostics._findings._writing.places import cleared_at
-from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
 
 #: The share of all steps that must be empty, since a few batches may be skipped on purpose.
 _MOST_STEPS = 0.75
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     if not case.run.backward_passes:
         return
     for optimizer in filter(_steps_in_vain, case.run.optimizers):
-        leaves = [leaf for leaf in case.unclaimed(optimizer.leaves) if leaf.trainable]
-        if not leaves or _has_another_explanation(leaves):
-            continue
-        case.claimed.update(leaves)
-        trained_before = any(leaf.applied for leaf in leaves)
-        yield CAUSE.finding(
-            leaf_names(leaves),
-            f"{say(leaves, 'is not updated')}: no backward pass runs before {step_name(optimizer)}",
-            _hint(leaves),
-            locate(optimizer.step_site, "there are no gradients to apply"),
-            cleared_at(optimizer),
-            evidence=[f"seen in the last {optimizer.empty_steps} of {optimizer.steps} optimizer steps"],
-            excuse="it was trained before, so its phase may be over" if trained_before else None,
-        )
+        leaves = [leaf for leaf in optimizer.leaves if leaf.trainable]
+        # If it was trained before, its phase is over.
+        if (
+            leaves
+            and not _has_another_explanation(leaves)
+            and not any(leaf.steps["applied"] for leaf in leaves)
+        ):
+            yield Fault(
+                Effect.NOT_APPLIED,
+                Says("is not updated", f"no backward pass runs before {step_name(optimizer)}"),
+                _hint(leaves),
+                locate(optimizer.step_site, "there are no gradients to apply"),
+                [cleared_at(optimizer)],
+                leaves,
+                evidence=[
+                    f"seen in the last {optimizer.inspected['empty'].streak} of {optimizer.steps} optimizer steps"
+                ],
+            )
 
 
 def _steps_in_vain(optimizer: OptimizerFacts) -> bool:
-    return not optimizer.takes_closure and optimizer.empty_steps >= max(
+    return not optimizer.events["closure"] and optimizer.inspected["empty"].streak >= max(
         LATE_STEPS, _MOST_STEPS * optimizer.steps
     )
 
 
 def _has_another_explanation(leaves: list[Leaf]) -> bool:
-    needs_no_gradient = any(leaf.last_change and not leaf.applied for leaf in leaves)
-    if needs_no_gradient or any(leaf.wiped_steps for leaf in leaves):
+    needs_no_gradient = any(leaf.values["changed"] for leaf in leaves)
+    if needs_no_gradient or any(leaf.steps["cleared"] for leaf in leaves):
         return True
     # Unless that was `autograd.grad`, a backward pass did reach them, and was cleared.
-    was_reached = any(leaf.last_receipt > leaf.last_applied for leaf in leaves)
-    return was_reached and not any(leaf.asked for leaf in leaves)
+    was_reached = any(leaf.gradients for leaf in leaves)
+    return was_reached and not any(leaf.events["asked for"] for leaf in leaves)
 
 
 def _hint(leaves: list[Leaf]) -> str:
-    if any(leaf.asked for leaf in leaves):
+    if any(leaf.events["asked for"] for leaf in leaves):
         return "torch.autograd.grad leaves .grad alone: assign its results to it, or call backward()"
     return "call backward() on this optimizer's loss, between zero_grad() and step()"
 
@@ -64,5 +68,6 @@ CAUSE = Cause(
     `step()` skips parameters whose `.grad` is `None`, without a word. With several losses, each needs its own
     `backward()`. `torch.autograd.grad` returns gradients and stores none.
     """,
+    Rank.OPTIMIZER_TURN,
     check=check,
 )

@@ -5,44 +5,44 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
-from torchrules.diagnostics._findings._source.locations import locate, locate_node, locate_stack
+from torchrules.diagnostics._findings._analysis.severity import Effect
+from torchrules.diagnostics._findings._source.locations import beneath, locate, locate_node, locate_stack
 from torchrules.diagnostics._findings._source.syntax import definition_of
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, first_applied_at
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, inside_rule
+from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Crash, RuleFacts
 
 _UNDER_VMAP = re.compile(r"vmap|[Bb]atching rule|BatchedTensor|functorch|doesn't have storage|data pointer")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check(case: Case) -> Iterator[Fault]:
     crash = case.run.crash
-    if crash is not None and crash.rule is not None and crash.rule not in case.claimed:
+    if crash is not None and crash.rule is not None:
         yield from _refusal(crash, crash.rule)
     for rule in case.rules:
-        if not rule.once_differentiable or not rule.built_graph:
+        if not rule.once_differentiable or not rule.events["create_graph"]:
             continue
         if case.crashed_with("once_differentiable") or differentiated_twice(rule, case):
-            case.claimed.add(rule)
-            yield CAUSE.finding(
-                [rule.name],
+            yield Fault(
+                Effect.FAILED,
                 f"{rule.name} is once_differentiable, but its gradient is differentiated again",
                 "remove the decorator if backward uses only torch ops on saved inputs, or write a torchrules.Rule",
-                _decorator(rule) or first_applied_at(rule),
-                defined_at(rule),
-                backward_ran_at(crash),
+                inside_rule(rule, _decorator(rule)),
+                [defined_at(rule), backward_ran_at(crash)],
+                names=[rule.name],
             )
 
 
 def _decorator(rule: RuleFacts) -> Location | None:
     code = rule.methods.get("backward") or rule.methods.get("vjp")
-    if rule.whose != "user" or code is None or (function := definition_of(code)) is None:
+    if code is None or (function := definition_of(code)) is None:
         return None
     node = function.decorator_list[-1] if function.decorator_list else function
     return locate_node(code.co_filename, node, "this forbids a second derivative")
 
 
-def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Finding]:
+def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Fault]:
     inside = next((site for site in crash.stack if site.code in rule.methods.values()), None)
     if crash.method == "jvp" and "jvp" not in rule.methods:
         problem = "has no jvp, so it does not work in forward mode"
@@ -54,13 +54,14 @@ def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Finding]:
         return
     call = locate_stack(crash.stack, "it fails here")
     own = locate(inside, "this fails under the transform") or defined_at(rule)
-    yield CAUSE.finding(
-        [rule.name],
+    yield Fault(
+        Effect.FAILED,
         f"{rule.name} {problem}",
         f"use torchrules.from_function({rule.name}).apply, or write it as a torchrules.Rule, which works in every mode",
-        own if rule.whose == "user" else call,
-        call,
-        defined_at(rule),
+        own if rule.whose == "user" else beneath(call, own),
+        [call, defined_at(rule)],
+        names=[rule.name],
+        about=[rule],
     )
 
 
@@ -75,5 +76,6 @@ CAUSE = Cause(
     A `torchrules.Rule` derives all of these from one derivative, and `torchrules.from_function(Fn)` does so
     for a Function that you cannot edit.
     """,
+    Rank.VALUE,
     check=check,
 )

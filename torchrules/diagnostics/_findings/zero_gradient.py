@@ -1,17 +1,17 @@
 """A gradient arrives, and is zero in every element."""
 
+import math
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._analysis.terms import spine
 from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by
-from torchrules.diagnostics._findings._writing.names import leaf_names, op_name, say
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
+from torchrules.diagnostics._findings._writing.names import op_name
 from torchrules.diagnostics._findings._writing.places import backward_returns_at, made_at
-from torchrules.diagnostics._model import Finding, Severity
 from torchrules.diagnostics._record.facts import Leaf, Origin, Site
 
 #: Zero whatever their input.
@@ -31,145 +31,105 @@ _ENOUGH_PASSES = 3
 _ENOUGH_LATE_PASSES = 8
 
 
-class _Verdict(NamedTuple):
-    severity: Severity
-    note: str
-    hint: str
-
-
-class _Zeros:
-    """Leaves whose gradients become zero at the same op."""
-
-    def __init__(self, origin: Origin, leaves: list[Leaf]) -> None:
-        self.origin = origin
-        self.leaves = leaves
-        self.op = op_name(origin.value) if origin.value else origin.node
-        self.call = origin.value.call if origin.value else None
-        self.hook = origin.value.hook if origin.value and origin.before_node else None
-        self.streak = max(leaf.zero_streak for leaf in leaves)
-        self.always_zero = [leaf for leaf in leaves if leaf.zero_streak == leaf.measured]
-        # One row of a Jacobian, or one input's saliency, may well be zero.
-        self.trained = any(leaf.optimizers or leaf.is_parameter or not leaf.asked for leaf in leaves)
-        # Accumulated passes all see the same weights, so a zero-initialised gain has had no chance to move.
-        steps = max((optimizer.steps for leaf in leaves for optimizer in leaf.optimizers), default=0)
-        chances = min(self.streak, steps) if steps else self.streak
-        self.lasting = self.trained and bool(self.always_zero) and chances >= _ENOUGH_PASSES
-
-
-def check(case: Case) -> Iterator[Finding]:
-    leaves = [leaf for leaf in case.unclaimed(case.run.leaves) if leaf.zero_streak and case.is_trained(leaf)]
-    origins = {
-        leaf: origin for leaf in leaves if (origin := leaf.zero_origin) and not _is_higher_order(origin)
+def check(case: Case) -> Iterator[Fault]:
+    wanted = (leaf for leaf in case.run.leaves if leaf.gradients["zero"].streak and case.is_wanted(leaf))
+    origins: dict[Leaf, Origin] = {
+        leaf: origin for leaf in wanted if (origin := leaf.gradients["zero"].detail)
     }
-    for group in group_by(origins, lambda leaf: (origins[leaf].node, _site_of(origins[leaf]))).values():
-        zeros = _Zeros(origins[group[0]], group)
-        if verdict := _judge(zeros, case):
-            yield _finding(zeros, verdict)
+    for leaves in group_by(origins, lambda leaf: (origins[leaf].node, _site_of(origins[leaf]))).values():
+        origin = origins[leaves[0]]
+        # The second derivative of `abs` or `relu` is rightly zero.
+        if not (origin.value and origin.value.derivative) and (fault := _fault(origin, leaves, case)):
+            yield fault
 
 
 def _site_of(origin: Origin) -> Site | None:
     return origin.value.site if origin.value else None
 
 
-def _is_higher_order(origin: Origin) -> bool:
-    """The second derivative of `abs` or `relu` is rightly zero."""
-    return origin.value is not None and origin.value.derivative is not None
-
-
-def _finding(zeros: _Zeros, verdict: _Verdict) -> Finding:
-    leaves, note = zeros.leaves, verdict.note
-    in_rule = backward_returns_at(zeros.call.rule, note) if zeros.call else None
-    streak, checked = min(leaf.zero_streak for leaf in leaves), max(leaf.measured for leaf in leaves)
-    return CAUSE.finding(
-        leaf_names(leaves),
-        say(leaves, "gets a gradient of zero"),
-        verdict.hint,
-        locate(zeros.hook, note) or in_rule or locate(_site_of(zeros.origin), note),
-        made_at(leaves[0]) if verdict.severity != "error" else None,
-        severity=verdict.severity,
-        evidence=[f"seen in the last {streak} of {checked} backward passes that were checked"],
+def _fault(origin: Origin, leaves: list[Leaf], case: Case) -> Fault | None:
+    node, value = origin.node, origin.value
+    streaks = [leaf.gradients["zero"].streak for leaf in leaves]
+    always_zero = [leaf for leaf, streak in zip(leaves, streaks) if streak == leaf.gradients.times]
+    is_trained = any(case.is_trained(leaf) or not leaf.events["asked for"] for leaf in leaves)
+    is_flat = not origin.before_node and bool(_STEPS.match(node) or _DRAWS.match(node))
+    # Accumulated passes all see the same weights, so a zero-initialised gain has had no chance to move.
+    steps = max((optimizer.steps for leaf in leaves for optimizer in leaf.optimizers), default=0)
+    is_lasting = bool(always_zero) and min(max(streaks), steps or math.inf) >= _ENOUGH_PASSES
+    others_learn = any(leaf.gradients["finite"].streak for leaf in case.run.leaves)
+    # A loss that becomes zero has only converged, but a layer that does has died.
+    has_died = max(streaks) >= _ENOUGH_LATE_PASSES and len(leaves) > 1 and "Loss" not in node and others_learn
+    account = _account(origin, always_zero, others_learn, case)
+    if is_flat:
+        is_shown = bool(always_zero) or (is_trained and max(streaks) > 1)
+    else:  # One row of a Jacobian, or one input's saliency, may well be zero.
+        is_saturated = account is not None and account.is_saturated
+        is_shown = is_trained and (is_lasting or (is_saturated and (has_died or bool(always_zero))))
+    if account is None or not is_shown:
+        return None
+    hook = locate(value.hook, account.note) if value and origin.before_node else None
+    is_in_rule = value and value.call and value.call.rule.whose != "torch"
+    in_rule = (
+        backward_returns_at(value.call.rule, account.note) if is_in_rule and value and value.call else None
+    )
+    checked = max(leaf.gradients.times for leaf in leaves)
+    return Fault(
+        Effect.STARVED if is_flat else Effect.ZERO,
+        Says("gets a gradient of zero"),
+        account.hint,
+        hook or in_rule or locate(_site_of(origin), account.note),
+        [] if is_flat else [made_at(leaves[0])],
+        leaves,
+        evidence=[f"seen in the last {min(streaks)} of {checked} backward passes that were checked"],
+        signs=[account.sign, not (is_lasting or has_died) and Sign.BRIEF],
     )
 
 
-def _judge(zeros: _Zeros, case: Case) -> _Verdict | None:
-    node = zeros.origin.node
-    if zeros.origin.before_node:
-        return _after_a_hook(zeros)
-    if _STEPS.match(node) or _DRAWS.match(node):
-        return _at_a_flat_op(zeros)
-    if _PRODUCTS.match(node):
-        return _at_a_product(zeros)
-    if zeros.call is not None and zeros.call.rule.whose == "torch":
-        return _in_compiled_code(zeros, case)
-    if _SELECTIONS.match(node):
-        verdict = _Verdict("note", f"{zeros.op} passes no gradient to it", "check that it is ever chosen")
-        return verdict if zeros.lasting else None
-    return _at_a_saturated_op(zeros, case)
+class _Account(NamedTuple):
+    note: str
+    hint: str
+    sign: Sign | None = None
+    is_saturated: bool = False
 
 
-def _after_a_hook(zeros: _Zeros) -> _Verdict | None:
-    if zeros.hook is None:
-        return None  # Gradients cancelled each other.
-    severity: Severity = "warning" if zeros.lasting else "note"
-    return _Verdict(severity, "the gradient is zero after this hook", "check what the hook returns")
-
-
-def _at_a_flat_op(zeros: _Zeros) -> _Verdict | None:
-    if not zeros.always_zero and (zeros.streak == 1 or not zeros.trained):
-        return None
-    step = "floor" if zeros.origin.node.startswith("Div") else zeros.op
-    hint = f"use a straight-through estimator, x + (x.{step}() - x).detach(), or a Rule with a surrogate derivative"
-    if _DRAWS.match(zeros.origin.node):
+def _account(origin: Origin, always_zero: list[Leaf], others_learn: bool, case: Case) -> _Account | None:
+    node, value = origin.node, origin.value
+    op = op_name(value) if value else node
+    if origin.before_node:  # With no hook there, gradients cancelled each other.
+        hooked = _Account("the gradient is zero after this hook", "check what the hook returns")
+        return hooked if value and value.hook else None
+    if _DRAWS.match(node):
         hint = "reparameterise the draw, as in mean + std * torch.randn_like(std), or use .rsample()"
-    return _Verdict("error", f"the derivative of {zeros.op} is zero everywhere", hint)
-
-
-def _at_a_product(zeros: _Zeros) -> _Verdict | None:
-    if not zeros.lasting:
-        return None
-    if any(leaf.all_zero and len(leaf.shape) > 1 for leaf in zeros.always_zero):
-        return _Verdict(
-            "warning", "both factors start at zero, so neither can move", "initialise one of them at random"
+        return _Account(f"the derivative of {op} is zero everywhere", hint)
+    if _STEPS.match(node):
+        step = "floor" if node.startswith("Div") else op
+        hint = f"use a straight-through estimator, x + (x.{step}() - x).detach(), or a Rule with a surrogate derivative"
+        return _Account(f"the derivative of {op} is zero everywhere", hint)
+    if _PRODUCTS.match(node):
+        if any(
+            leaf.events["all zero"].last >= max(1, leaf.values.last) and len(leaf.shape) > 1
+            for leaf in always_zero
+        ):
+            return _Account(
+                "both factors start at zero, so neither can move", "initialise one of them at random"
+            )
+        return _Account(
+            "the other factor is zero here", "check the weight or mask that multiplies it", Sign.SWITCHED_OFF
         )
-    return _Verdict("note", "the other factor is zero here", "check the weight or mask that multiplies it")
-
-
-def _in_compiled_code(zeros: _Zeros, case: Case) -> _Verdict | None:
-    if not zeros.lasting or not case.run.compiled_calls:
-        return None
-    hint = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the op"
-    return _Verdict("warning", "the gradient becomes zero inside this", hint)
-
-
-def _at_a_saturated_op(zeros: _Zeros, case: Case) -> _Verdict | None:
-    others_learn = any(leaf.measured and not leaf.zero_streak for leaf in case.run.leaves)
-    if others_learn and _is_a_hinge(zeros.origin, case):
-        verdict = _Verdict("note", "this penalty is zero", "nothing to do if its constraint is met")
-        return verdict if zeros.lasting else None
-    is_long = zeros.streak >= _ENOUGH_LATE_PASSES
-    # A loss that becomes zero has only converged.
-    is_a_layer = zeros.trained and len(zeros.leaves) > 1 and "Loss" not in zeros.origin.node
-    has_died = is_long and is_a_layer and others_learn
-    if not zeros.always_zero and not is_long:
-        return None
-    severity: Severity = "warning" if zeros.lasting or has_died else "note"
-    return _Verdict(severity, f"{zeros.op} has no slope at any of its inputs", _saturation_hint(zeros))
-
-
-def _saturation_hint(zeros: _Zeros) -> str:
-    if "Softmax" in zeros.origin.node:
-        return "a softmax over one element, or of huge logits, is constant: check its dim and its input"
-    if "Loss" in zeros.origin.node:
-        return "check that the target is not the prediction itself, and that not every element is ignored"
-    return f"start its input inside the range where {zeros.op} has a slope, or use a smooth function in its place"
-
-
-def _is_a_hinge(origin: Origin, case: Case) -> bool:
-    """A `relu` that is itself one of several terms of the loss."""
-    if origin.value is None or not origin.node.startswith("Relu"):
-        return False
-    terms = (term for during in case.passes for term in spine(during)[1:])
-    return any(term.site is origin.value.site and term.scalar for term in terms)
+    if value and value.call and value.call.rule.whose == "torch":
+        hint = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the op"
+        return _Account("the gradient becomes zero inside this", hint) if case.run.compiled_calls else None
+    if _SELECTIONS.match(node):
+        return _Account(f"{op} passes no gradient to it", "check that it is ever chosen", Sign.SWITCHED_OFF)
+    terms = (term for during in case.passes for term in spine(during, per_sample=True)[1:])
+    if others_learn and value and any(term.site is value.site and term.op == value.op for term in terms):
+        return _Account("this term of the loss is flat", "check its margin or bound", Sign.SWITCHED_OFF)
+    hint = f"start its input inside the range where {op} has a slope, or use a smooth function in its place"
+    if "Softmax" in node:
+        hint = "a softmax over one element, or of huge logits, is constant: check its dim and its input"
+    elif "Loss" in node:
+        hint = "check that the target is not the prediction itself, and that not every element is ignored"
+    return _Account(f"{op} has no slope at any of its inputs", hint, is_saturated=True)
 
 
 CAUSE = Cause(
@@ -182,5 +142,6 @@ CAUSE = Cause(
 
     A zero that goes away, as behind a zero-initialised adapter, is not reported.
     """,
+    Rank.VALUE,
     check=check,
 )

@@ -23,7 +23,7 @@ def gradient_sizes(run: Run) -> list[GradientSizes]:
 
 def _is_trained(leaf: Leaf) -> bool:
     """Unlike an input that requires grad, which is a new tensor in each pass."""
-    return leaf.trainable and bool(leaf.optimizers or leaf.is_parameter or leaf.measured > 1)
+    return leaf.trainable and bool(leaf.optimizers or leaf.is_parameter or len(leaf.sizes) > 1)
 
 
 def _layers(leaves: list[Leaf]) -> dict[str, list[Leaf]]:

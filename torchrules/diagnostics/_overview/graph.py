@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry
 from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._findings._analysis.history import History
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.locations import layers_of, locate
 from torchrules.diagnostics._findings._writing.names import leaf_name, module_name
 from torchrules.diagnostics._model import Graph, GraphEdge, GraphNode, NodeKind
 from torchrules.diagnostics._overview.merging import with_runs_merged
@@ -70,7 +70,7 @@ class _Drawing:
 
     def add_stranded(self, leaves: Iterable[Leaf]) -> None:
         for leaf in leaves:
-            if leaf.optimizers and leaf.trainable and not leaf.receipts and not leaf.fed_by_hand:
+            if leaf.optimizers and leaf.trainable and not leaf.gradients and not leaf.events["grad assigned"]:
                 self._leaf_node(leaf).stranded = True
 
     def _connect(self, sources: _Origins, target: GraphNode) -> None:
@@ -78,7 +78,7 @@ class _Drawing:
             known = self.edges.get((source, target.id))
             mends_a_cut = known is not None and known.cut is not None and cut is None
             if source != target.id and (known is None or mends_a_cut):
-                place = locate(cut.site) if cut else None
+                place = next(iter(layers_of(locate(cut.site))), None) if cut else None
                 self.edges[source, target.id] = GraphEdge(source, target.id, place)
 
     def _node_for(self, value: Value) -> GraphNode | None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from torchrules import _events
 from torchrules._events import Mode
+from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_recording_program
@@ -25,15 +26,8 @@ from torchrules.diagnostics._record.rules.calls import RuleCalls, is_fx_call
 from torchrules.diagnostics._record.rules.observer import RuleObserver
 from torchrules.diagnostics._record.rules.replay import Replay
 from torchrules.diagnostics._record.schedule import Schedule
-from torchrules.diagnostics._record.sites import (
-    first_frame_from,
-    forget_sites,
-    is_inside_apply,
-    nearest_user_site,
-    site_of,
-    user_frame,
-)
-from torchrules.diagnostics._record.taps import listener, switchboard
+from torchrules.diagnostics._record.sites import first_frame_from, is_inside_apply, nearest_user_site
+from torchrules.diagnostics._record.taps import switchboard
 from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
 from torchrules.diagnostics._record.taps.listener import Ending, Listener, TracedStack
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
@@ -64,7 +58,7 @@ class Recorder(Listener):
         self.leaves = Leaves(run)
         self.rules = RuleBook(run, counter)
         self.values = Provenance(run, self.leaves)
-        self.replay = Replay(run) if verify else None
+        self.replay = Replay() if verify else None
         self._on_pass = on_pass
         self._on_failure = on_failure
         self._schedule = Schedule(run, trace_all=trace_all, changed=self._switch_tier)
@@ -105,8 +99,6 @@ class Recorder(Listener):
         self.values.clear()
         self.leaves.clear()
         self._backward.release()
-        if not any(each.follows_training for each in listener.listeners):
-            forget_sites()
 
     def failed(self, error: Exception) -> None:
         self._on_failure(error)
@@ -127,6 +119,7 @@ class Recorder(Listener):
         """Bring the record up to date before it is read."""
         if self.run.backward_passes or self.run.crash or self.run.passes:
             self._survey.take(frames)
+            self.leaves.look_again_at_zeros(self.leaves.table.items())
             watched = self.leaves.watch_values(self._meter, thoroughly=not self.run.cut_short)
             self._meter.read()
             self.leaves.note_changes(watched, self.run.backward_passes + 1)
@@ -154,10 +147,10 @@ class Recorder(Listener):
         self._resume_after_step()
         switchboard.refresh_thread()
         here, caller = self.values.here, first_frame_from(sys._getframe(2))
-        outer, frame = here.module, user_frame(caller)
+        outer = here.module
         if not here.applying:
-            self._direct.inspect(caller, frame)
-        here.module = self._modules.called(module, site_of(frame) if frame else None)
+            self._direct.inspect(caller)
+        here.module = self._modules.called(module, nearest_user_site(caller))
 
         def finish(result: Any, error: BaseException | None) -> None:
             here.module = outer
@@ -180,7 +173,7 @@ class Recorder(Listener):
                 return
             for holder, before in zip(holders, runs):
                 if holder.mention and holder.mention.rule.counts.forward == before:
-                    holder.fused_at = nearest_user_site(sys._getframe())
+                    holder.events.add("fused", site=nearest_user_site(sys._getframe()))
             if traced:
                 name = type(module).__name__
                 self._tracer.results.record(Op(name, operands, sources, sys._getframe(), first_node), result)
@@ -240,6 +233,8 @@ class Recorder(Listener):
         return None
 
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        if mode == "jvp" and functorch.depth() and Operands((node.saved_tensors, vars(node))).tensors:
+            self.rules.of(function).events.add("jvp holds tensors")
         if mode == "vjp" and (self._backward.running or self.replay or torch.is_grad_enabled()):
             return self._calls.derivative(function, node, given)
         return None
@@ -279,7 +274,7 @@ class Recorder(Listener):
 
     def _after_closure(self, optimizer: torch.optim.Optimizer, error: BaseException | None) -> None:
         """Only now has the closure made the gradients."""
-        self._optimizers.of(optimizer).facts.takes_closure = True
+        self._optimizers.of(optimizer).facts.events.add("closure")
         self._optimizers.step(optimizer)
 
     def zero_grad(self, owner: torch.optim.Optimizer | nn.Module) -> Ending | None:

@@ -3,10 +3,13 @@
 import contextlib
 import dis
 import functools
+import importlib.abc
+import importlib.machinery
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
+import types
+from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -14,6 +17,7 @@ import torch
 
 import torchrules
 from torchrules._torch.op_mode import STAND_IN
+from torchrules.diagnostics import _sources
 from torchrules.diagnostics._record.facts import Site, Stack
 
 Whose = Literal["user", "library", "torch", "ours"]
@@ -28,28 +32,85 @@ _files: dict[str, Whose] = {}
 _sites: dict[tuple[int, int], Site] = {}
 
 
+#: For each session, the installed packages that are the user's own, and whether any code of theirs was met.
+_adopted: list[dict[str, bool]] = []
+
+
+def adopt(packages: dict[str, bool]) -> None:
+    """Count these packages, or folders, as the user's own code until `disown`."""
+    _adopted.append(packages)
+    if packages:
+        _files.clear()
+        _sites.clear()
+
+
+def disown(packages: dict[str, bool]) -> None:
+    _adopted[:] = [each for each in _adopted if each is not packages]
+    if packages or not _adopted:
+        _files.clear()
+        _sites.clear()
+
+
 def whose_file(file: str) -> Whose:
     known = _files.get(file)
     if known is None:
         known = _files[file] = _classify(file)
+        if known in ("user", "library"):
+            _sources.remember(file)
     return known
 
 
 def _classify(file: str) -> Whose:
     if file.startswith((_OURS, "<torchrules")):
         return "ours"
-    if file.startswith((_TORCH, "<eval_with_key", "<frozen")) or "torchinductor_" in file:
-        return "torch"
     if file.startswith("<"):
-        return "user" if file.startswith(_TYPED_IN) else "library"
-    if not _INSTALLED.isdisjoint(file.split(os.sep)) or file.startswith(_STDLIB):
+        return "user" if file.startswith(_TYPED_IN) else "torch"
+    if file.startswith(_TORCH) or "torchinductor_" in file:
+        return "torch"
+    matches = [(packages, name) for packages in _adopted for name in packages if _is_in(file, name)]
+    for packages, name in matches:
+        packages[name] = True
+    if matches:
+        return "user"
+    if not _INSTALLED.isdisjoint(file.split(os.sep)):
         return "library"
     # Launchers such as `pytest` and `torchrules` sit beside the interpreter.
-    return (
-        "library"
-        if os.path.dirname(file) == os.path.dirname(sys.executable) and not file.endswith(".py")
-        else "user"
-    )
+    is_launcher = os.path.dirname(file) == os.path.dirname(sys.executable) and not file.endswith(".py")
+    return "torch" if is_launcher or file.startswith(_STDLIB) else "user"
+
+
+def _is_in(file: str, package: str) -> bool:
+    if os.path.isabs(package):
+        return os.path.abspath(file).startswith(package + os.sep)
+    parts = file.removesuffix(".py").split(os.sep)
+    start = max((at + 1 for at, part in enumerate(parts) if part in _INSTALLED), default=0)
+    wanted = package.replace("-", "_").split(".")
+    return parts[start : start + len(wanted)] == wanted if start else f".{package}." in f".{'.'.join(parts)}."
+
+
+class SourceKeeper(importlib.abc.MetaPathFinder):
+    """Has the user's files read as they are imported, and those that are loaded already read now."""
+
+    def apply(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+            for module in list(sys.modules.values()):
+                if type(module) is types.ModuleType:
+                    self._keep(vars(module).get("__file__"), is_new=False)
+
+    def undo(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
+        if not name.startswith("torch.") and (spec := importlib.machinery.PathFinder.find_spec(name, path)):
+            self._keep(spec.origin, is_new=True)
+
+    def _keep(self, file: object, *, is_new: bool) -> None:
+        if isinstance(file, str) and file.endswith(".py") and _classify(file) == "user":
+            if is_new:
+                _sources.forget(file)
+            _sources.remember(file)
 
 
 def whose_class(cls: type) -> Literal["user", "library", "torch"]:
@@ -75,7 +136,7 @@ def code_of(member: Any) -> CodeType | None:
 
 def _intern(code: CodeType, offset: int, line: int) -> Site:
     whose = whose_file(code.co_filename)
-    site = Site(code, offset, line, "library" if whose == "ours" else whose)
+    site = Site(code, offset, line, "torch" if whose == "ours" else whose)
     return _sites.setdefault((id(code), offset if offset >= 0 else -line), site)
 
 
@@ -86,10 +147,6 @@ def site_of(frame: FrameType) -> Site:
 
 def site_at(code: CodeType, line: int, offset: int = -1) -> Site:
     return _intern(code, offset, line)
-
-
-def forget_sites() -> None:
-    _sites.clear()
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
@@ -103,8 +160,17 @@ def user_frame(frame: FrameType | None) -> FrameType | None:
 
 
 def nearest_user_site(frame: FrameType | None) -> Site | None:
-    found = user_frame(frame)
-    return None if found is None else site_of(found)
+    """What `user_site` gives for the stack from this frame, without making the stack."""
+    inside = None
+    while frame is not None:
+        code = frame.f_code
+        whose = _files.get(code.co_filename) or whose_file(code.co_filename)
+        if whose == "user" and code.co_name != STAND_IN:
+            return site_of(frame).over(inside)
+        if whose == "library" and inside is None and code.co_name != STAND_IN:
+            inside = site_of(frame)
+        frame = frame.f_back
+    return inside
 
 
 def is_inside_apply(frame: FrameType | None) -> bool:

@@ -24,6 +24,10 @@ def render(report: Report) -> str:
     notices = [{"level": "note", "message": _message(f"Not seen: {text}")} for text in report.unseen]
     if report.failure:
         notices.append({"level": "error", "message": _message(report.failure)})
+    if report.script_exit:
+        failed = f"The script failed with status {report.script_exit}, so the rest of it was not checked."
+        notices.append({"level": "error", "message": _message(failed)})
+    is_whole = not (report.failure or report.script_exit)
     run = {
         "tool": {
             "driver": {
@@ -33,7 +37,7 @@ def render(report: Report) -> str:
             }
         },
         "columnKind": "unicodeCodePoints",
-        "invocations": [{"executionSuccessful": not report.failure, "toolExecutionNotifications": notices}],
+        "invocations": [{"executionSuccessful": is_whole, "toolExecutionNotifications": notices}],
         "results": [_result(finding, codes.index(finding.code)) for finding in report.findings],
     }
     log = {"$schema": "https://json.schemastore.org/sarif-2.1.0.json", "version": "2.1.0", "runs": [run]}

@@ -16,7 +16,7 @@ _STYLES = {
     "error": "bold red",
     "warning": "bold yellow",
     "note": "bold cyan",
-    "failed": "bold",
+    "incomplete": "bold",
     "clean": "bold green",
 }
 _FRAME = "bold blue"

@@ -41,23 +41,29 @@ def remarks(finding: Finding) -> list[str]:
 def verdict(report: Report) -> str:
     tally = Counter(finding.severity for finding in report.findings)
     found = [counted(tally[severity], severity) for severity in SEVERITIES if tally[severity]]
-    if not alarms(report.findings):
-        found.insert(0, "no errors or warnings")
-    clauses = [f"{', '.join(found)} in {counted(report.backward_passes, 'backward pass')}"]
+    passes = counted(report.backward_passes, "backward pass")
+    if alarms(report.findings):
+        clauses = [f"{', '.join(found)} in {passes}"]
+        clauses += [f"the script failed with status {report.script_exit}"] if report.script_exit else []
+    elif report.script_exit:
+        lead = f"the script failed with status {report.script_exit} after {passes}"
+        clauses = [lead, "the doctor did not find out why", *found]
+    else:
+        clauses = [f"{', '.join(['no errors or warnings', *found])} in {passes}"]
+    if report.unseen:
+        clauses.append(f"{counted(len(report.unseen), 'thing')} not checked")
     if report.script_exit is None:
         clauses.append("stopped by --max-steps")
-    elif report.script_exit:
-        clauses.append(f"the script failed with status {report.script_exit}")
     if report.failure:
         clauses.append("the report is incomplete")
     return "; ".join(clauses)
 
 
 def outcome(report: Report) -> str:
-    """What sets the colour of the verdict: "error", "warning", "failed" or "clean"."""
+    """What sets the colour of the verdict: "error", "warning", "incomplete" or "clean". Only a whole check is clean."""
     if found := alarms(report.findings):
         return found[0].severity
-    return "failed" if report.failure or report.script_exit else "clean"
+    return "incomplete" if report.failure or report.script_exit or report.unseen else "clean"
 
 
 def show_count(count: int | None) -> str:

@@ -116,13 +116,17 @@ class _Command:
                 merged = self._node.hand_in(replace(own, report=report))
                 if merged is None:
                     # Any other status would make the launcher kill the ranks that are still working.
-                    return doctor_status(report) if report.script_exit else ExitStatus.CLEAN
+                    return (
+                        doctor_status(report, self._settings.fail_on)
+                        if report.script_exit
+                        else ExitStatus.CLEAN
+                    )
                 report = merged
             self._destination.deliver(report, self._terminal)
         except Exception as fault:
             report = replace(report, failure=describe_fault(fault))
             self._terminal.show(report)
-        return doctor_status(report)
+        return doctor_status(report, self._settings.fail_on)
 
     def _with_children(self, own: Part) -> Report:
         parts, lost = self._children.collect()

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchrules.diagnostics import _sources
 from torchrules.diagnostics._settings import UsageError
 
 
@@ -87,6 +88,7 @@ def _run_stdin(namespace: dict[str, Any]) -> None:
 
 def _run_file(file: str, namespace: dict[str, Any]) -> None:
     _lead_path(os.path.dirname(os.path.realpath(file)))
+    _sources.remember(file)
     loader = importlib.machinery.SourceFileLoader("__main__", file)
     namespace.update(__file__=file, __cached__=None, __loader__=loader)
     exec(compile(Path(file).read_bytes(), file, "exec", dont_inherit=True), namespace)

@@ -77,6 +77,7 @@ class Watch:
             session = Session(
                 verify=self._settings.verify,
                 trace_all=self._settings.traces_all,
+                source=self._settings.source,
                 on_backward=self._passed,
                 on_finding=self._live.found if self._live else None,
             )

@@ -7,8 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from torchrules.testing._check.differences import DOUBLE, Estimate, finite_size
-from torchrules.testing._check.flat import Tensors
+from torchrules._differences import DOUBLE, Estimate, Tensors, finite_size
 from torchrules.testing._check.verdict import UNSAID, Failure
 
 KINK = "a kink at the test point, where the slopes to the left and right differ. Check at another point."

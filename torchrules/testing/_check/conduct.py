@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from torchrules._differences import DOUBLE, SINGLE, exact, precision
 from torchrules._interop.functions.by_hand import as_tuple
 from torchrules._structures.arguments import Result
 from torchrules._structures.tree import flatten, leaf_paths
-from torchrules.testing._check.differences import DOUBLE, SINGLE, exact, precision
 from torchrules.testing._check.flat import as_leaves, pull
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.subject import Subject

@@ -1,12 +1,11 @@
 """Calculus on functions from a list of tensors to a list of tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, func
 
-Tensors = Sequence[Tensor]
-Flat = Callable[[Tensors], list[Tensor]]
+from torchrules._differences import Flat, Tensors
 
 
 def as_leaves(primals: Tensors) -> list[Tensor]:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from torchrules._differences import Estimate, differentiate, exact, finite_size, weighed
 from torchrules.testing._check.compare import CONJUGATE, FLAT, KINK, alike, index_text
-from torchrules.testing._check.differences import Estimate, differentiate, exact, finite_size, weighed
 from torchrules.testing._check.flat import dot, pull
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import ALONG_DIRECTION, Failure

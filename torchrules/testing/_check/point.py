@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrules._differences import DOUBLE, Estimate, Flat, Tensors, differentiate, finite_size, precision
 from torchrules.testing._check.compare import Tolerance
-from torchrules.testing._check.differences import DOUBLE, Estimate, differentiate, finite_size, precision
-from torchrules.testing._check.flat import Flat, Tensors, as_leaves, pull
+from torchrules.testing._check.flat import as_leaves, pull
 from torchrules.testing._check.subject import Subject
 
 #: The sizes of random probes, which keep clear of 0, where mistakes hide.

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._differences import Flat, Tensors
 from torchrules._interop.from_function import as_written
 from torchrules._rule.base import Rule
 from torchrules._rule.watching.draws import RandomState
@@ -14,7 +15,6 @@ from torchrules._structures.arguments import Argument, Result
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch.function_context import overrides
-from torchrules.testing._check.flat import Flat, Tensors
 
 
 class Subject:

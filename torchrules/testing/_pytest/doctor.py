@@ -21,7 +21,10 @@ class DoctorPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         from torchrules.diagnostics._session import Session
 
-        session = Session(verify=self._settings.verify, trace_all=self._settings.traces_all, is_excerpt=True)
+        settings = self._settings
+        session = Session(
+            verify=settings.verify, trace_all=settings.traces_all, source=settings.source, is_excerpt=True
+        )
         session.start()
         try:
             yield
@@ -37,6 +40,8 @@ class DoctorPlugin:
 
         if report.failure:
             item.warn(pytest.PytestWarning(f"the torchrules doctor failed in this test: {report.failure}"))
-        found = alarms(triage_findings(report.findings, self._settings.ignore, self._root))
+        found = alarms(
+            triage_findings(report.findings, self._settings.ignore, self._root), self._settings.fail_on
+        )
         found = [finding for finding in found if finding.symptom != "no-backward"]
         return render_findings(found) if found else ""

@@ -19,6 +19,7 @@ class Net(nn.Module):
 
 
 net = Net(with_extra=False)
+net.extra.requires_grad_(False)
 opt = torch.optim.Adam(net.parameters())
 for step in range(6):
     out, prior = net(torch.randn(8, 4), "a")

@@ -1,12 +1,11 @@
-"""One run, as the causes see it. A cause claims what it explains, so that no later one reports it again."""
+"""One run, as the causes see it. It holds only what was observed, so no cause depends on another."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._findings._analysis.history import History
 from torchrules.diagnostics._findings._analysis.leaves import outlasts_a_step
@@ -29,7 +28,6 @@ class Case:
         #: The account of a cut, by whichever cause recognises it.
         self.blame = blame
         self.links = Links()
-        self.claimed: set[Leaf | RuleFacts | Pass] = set()
         #: The pass whose failure ended the script. Failures that the script caught are its own business.
         self.fatal = _fatal_pass(run, question)
         #: The passes that were traced.
@@ -52,23 +50,46 @@ class Case:
         """Those of the same call of `backward`, itself among them."""
         return [each for each in self.passes if each.stack == during.stack]
 
-    def unclaimed(self, leaves: Iterable[Leaf]) -> list[Leaf]:
-        return [leaf for leaf in leaves if leaf not in self.claimed]
-
-    def claim_victims(self, leaves: Iterable[Leaf]) -> None:
-        """Behind a bypassed rule, a gradient that is missing or zero needs no finding of its own."""
-        self.claimed.update(leaf for leaf in leaves if leaf.zero_streak or leaf in self.starved)
-
-    def unexplained_fatal(self) -> Pass | None:
-        is_explained = self.fatal in self.claimed or not self.claimed.isdisjoint(self.starved)
-        return None if is_explained else self.fatal
+    def victims(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+        """Those whose gradient is missing or zero, which behind a bypassed rule needs no finding of its own."""
+        return [leaf for leaf in leaves if leaf.gradients["zero"].streak or leaf in self.starved]
 
     def crashed_with(self, words: str) -> bool:
         return self.run.crash is not None and words in self.run.crash.message
 
     def is_trained(self, leaf: Leaf) -> bool:
-        """Whether the script means to train it, as far as can be told."""
-        return bool(leaf.optimizers) or leaf.asked or (not self.run.optimizers and leaf.receipts > 0)
+        """Whether gradients are applied to it: by an optimizer, or where there is none, by the script."""
+        is_kept = (
+            leaf.is_parameter
+            or leaf in self._weights
+            or (leaf.values["changed"] and not leaf.events["asked for"])
+        )
+        is_differentiated = leaf.events["asked for"] or (leaf.gradients and not self.run.optimizers)
+        return bool(leaf.optimizers or (is_kept and is_differentiated))
+
+    def is_wanted(self, leaf: Leaf) -> bool:
+        """Whether the script wants its gradient, be it for training, for a sampler or for a search over inputs."""
+        return bool(
+            leaf.optimizers or leaf.events["asked for"] or (leaf.gradients and not self.run.optimizers)
+        )
+
+    @functools.cached_property
+    def training(self) -> list[Pass]:
+        """The traced passes that give a gradient to something trained."""
+        return [during for during in self.passes if any(map(self.is_trained, during.received))]
+
+    @functools.cached_property
+    def _weights(self) -> set[Leaf]:
+        """The inputs of `autograd.grad` that stand in for a layer's parameters, as under `functional_call`."""
+        return {
+            leaf
+            for during in self.passes
+            for value in (during.reached if during.asked else ())
+            if value.module and value.module.leaves
+            for parent in value.parents
+            if (leaf := during.asked.get(parent))
+            and any(own.shape == leaf.shape for own in value.module.leaves)
+        }
 
     def any_starved(self, leaves: Iterable[Leaf]) -> bool:
         return any(leaf in self.starved for leaf in leaves)
@@ -88,7 +109,7 @@ class Case:
             wanted = {leaf for leaf in waiting if self._expects(leaf, during, own_only)}
             for cut in self.history(during).cuts_starving(wanted) if wanted else ():
                 waiting.difference_update(cut.leaves)
-                if not _is_replacement(cut):
+                if not _is_replacement(cut) and not _is_an_earlier_result(cut):
                     found.append(cut)
         return found
 
@@ -96,6 +117,11 @@ class Case:
     def cut_off(self) -> set[Leaf]:
         """The starved leaves that some cut explains."""
         return {leaf for cut in self.cuts for leaf in cut.leaves}
+
+    @functools.cached_property
+    def unused(self) -> list[Leaf]:
+        """The starved leaves that were seen in no loss."""
+        return [leaf for leaf in self.starved if leaf not in self.cut_off]
 
     def _expects(self, leaf: Leaf, during: Pass, own_only: bool) -> bool:
         if during.index <= self.starved[leaf]:
@@ -117,3 +143,9 @@ def _is_replacement(cut: Cut) -> bool:
     copies = [value.leaf for value in cut.lost_stretch() if value.op == "Parameter" and value.leaf]
     stands_in = any(outlasts_a_step(copy) and not copy.optimizers for copy in copies)
     return stands_in and any(leaf.optimizers for leaf in cut.leaves)
+
+
+def _is_an_earlier_result(cut: Cut) -> bool:
+    """With no optimizer to say that its training goes on, what an earlier step left behind is only data."""
+    is_old = cut.value.epoch < cut.during.index - 1
+    return is_old and all(leaf.gradients and not leaf.optimizers for leaf in cut.leaves)

@@ -17,32 +17,33 @@ class Links:
     """Answers from the source whether an escaped value is an operand of a later op, and remembers."""
 
     def __init__(self) -> None:
-        self._flows: dict[tuple[Site, frozenset[str]], Flow] = {}
+        self._flows: dict[tuple[Site | None, frozenset[str]], Flow] = {}
         self._answers: dict[tuple[Site, Stack], bool] = {}
 
     def connects(self, escape: Value, entry: Value) -> bool:
-        # A tensor made from an array is first seen where it is used, which may be some calls further in.
-        depth = None if entry.foreign == "data" else 1
-        return escape.serial <= entry.serial and self.flows_to(escape, entry.stack, depth)
-
-    def flows_to(self, escape: Value, stack: Stack, depth: int | None) -> bool:
-        """Whether the value is used in one of the `depth` innermost expressions of the user's on this stack."""
-        leaving, entering = user_sites(escape.stack), user_sites(stack)
-        if not leaving or not entering:
+        """Whether the value is used in the op's innermost expression: the user's, or that of the library it left in."""
+        if escape.site is None or escape.serial > entry.serial:
             return False
-        candidates = tuple(entering[:depth])
-        key = leaving[0], candidates
+        library = escape.site.inside.code.co_filename if escape.site.inside else escape.site.code.co_filename
+        leaving, entering = (
+            [site for site in stack if site.whose == "user" or site.code.co_filename == library]
+            for stack in (escape.stack, entry.stack)
+        )
+        # A tensor made from an array is first seen where it is used, which may be some calls further in.
+        candidates = tuple(entering if entry.foreign == "data" else entering[:1])
+        key = escape.site, candidates
         if key not in self._answers:
-            flow, callers = self._flow(leaving, entering), leaving[1:]
-            self._answers[key] = any(flow.reaches(site) for site in candidates if site not in callers)
+            flow = self._flow(escape, leaving, entering)
+            self._answers[key] = any(flow.reaches(site) for site in candidates if site not in leaving[1:])
         return self._answers[key]
 
-    def _flow(self, leaving: list[Site], entering: list[Site]) -> Flow:
+    def _flow(self, escape: Value, leaving: list[Site], entering: list[Site]) -> Flow:
         files = frozenset(site.code.co_filename for site in (*leaving, *entering))
-        key = leaving[0], files
-        if key not in self._flows:
-            self._flows[key] = Flow(expression_at(leaving[0]), leaving, files)
-        return self._flows[key]
+        if (escape.site, files) not in self._flows:
+            # What a library does with the value is not all read, so its result may hold it too.
+            sources = map(expression_at, [*leaving[:1], *user_sites(escape.stack)[:1]])
+            self._flows[escape.site, files] = Flow(sources, leaving, files)
+        return self._flows[escape.site, files]
 
     def conversion(self, escape: Value) -> Location | None:
         """A call such as `torch.from_numpy` that takes the value back."""

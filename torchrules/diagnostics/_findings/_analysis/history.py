@@ -7,20 +7,30 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, parameters_used_by
+from torchrules.diagnostics._findings._analysis.ancestry import (
+    STOPS,
+    ancestry,
+    is_connected,
+    leaves_behind,
+    parameters_used_by,
+)
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._findings._analysis.escapes import Links, Returns, find_returns
-from torchrules.diagnostics._record.facts import Leaf, Pass, Value
+from torchrules.diagnostics._findings._analysis.terms import is_straight_through
+from torchrules.diagnostics._record.facts import Leaf, Pass, Site, Value
 
 # Of several cuts, the likeliest culprit is the one whose value goes most directly into the loss.
 # Each op on the way costs 1, and these are added.
 _COST_OF_PYTHON = 4
 _COST_OF_MASK = 8
 _COST_OF_AGE = 20
+_COST_OF_ANOTHER_CUT = 20
 _COST_OF_GUESS = 200
 _COST_OF_DERIVATIVE = 1000
 #: How many cuts at one place are looked at, as in a loop over parameters.
 _MOST_ALIKE = 500
+#: How many places are weighed against each other as the cut to blame.
+_MOST_PLACES = 40
 
 
 class _Search(NamedTuple):
@@ -48,7 +58,7 @@ class History:
         return self._returns.by_entry
 
     def all_cuts(self) -> Iterator[Cut]:
-        """Without what lies behind them."""
+        """Every cut, likeliest first, without what lies behind it."""
         return itertools.starmap(self._cut, self._search.ends)
 
     def likeliest_cuts(self) -> list[Cut]:
@@ -60,7 +70,9 @@ class History:
     def cuts_starving(self, wanted: set[Leaf]) -> list[Cut]:
         """For each of these leaves, the cut most to blame for its having no gradient."""
         cuts, taken = [], set(self._during.reached)
-        for value, source in self._search.ends:
+        # Removing a straight-through estimator's cut is never the fix, so any other is blamed first.
+        estimators = {cut.site for cut in self._closed_ways if cut.is_deliberate and is_straight_through(cut)}
+        for value, source in sorted(self._search.ends, key=lambda end: end[0].site in estimators):
             if source in taken:
                 continue
             behind = ancestry(
@@ -71,6 +83,27 @@ class History:
                 cuts.append(replace(self._cut(value, source), behind=behind, leaves=leaves))
                 wanted = wanted - set(leaves)
         return cuts
+
+    def cuts_beside(self, cut: Cut) -> list[Cut]:
+        """The cuts at other places that close another way from the same leaves to this loss."""
+        others = (each for each in self._closed_ways if each.site is not cut.site and not each.guessed)
+        return [
+            each
+            for each in others
+            if each.value.floating
+            and each.value.epoch == cut.value.epoch
+            and (each.value.grad_off is None or each.value.grad_off is not cut.value.grad_off)
+            and not set(cut.leaves).isdisjoint(leaves_behind(each.source))
+        ]
+
+    @functools.cached_property
+    def _closed_ways(self) -> list[Cut]:
+        """The likeliest cut at each place, of those whose source got no gradient at all."""
+        cuts: dict[Site | None, Cut] = {}
+        for value, source in self._search.ends:
+            if value.site not in cuts and source not in self._during.reached and len(cuts) < _MOST_PLACES:
+                cuts[value.site] = self._cut(value, source)
+        return list(cuts.values())
 
     def cut_around(self, output: Value) -> Cut | None:
         """Why autograd does not get to this value, although it went into the loss."""
@@ -134,7 +167,8 @@ class History:
         if value.derivative and value.tracked:
             cost += _COST_OF_DERIVATIVE
         for parent in value.parents:
-            yield parent, cost + _cost_of_age(parent, value)
+            is_another_cut = value.op in STOPS and not parent.tracked and value.site is not parent.site
+            yield parent, cost + _cost_of_age(parent, value) + _COST_OF_ANOTHER_CUT * is_another_cut
         for escape in self.returns.get(value, ()):
             doubt = _COST_OF_GUESS if escape in self._returns.guessed else 0
             yield escape, cost + _COST_OF_PYTHON + doubt + _cost_of_age(escape, value)

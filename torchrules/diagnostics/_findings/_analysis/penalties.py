@@ -28,9 +28,9 @@ def _only_penalised(case: Case) -> set[Leaf]:
     """The trained weights of layers that ran, which losses reach only by a norm taken outside the layer."""
     penalised: set[Leaf] = set()
     used: set[Leaf] = set()
-    for during in case.passes:
+    for during in case.training:
         for value in during.reached:
             for leaf in leaves_used_by(value):
                 outside = leaf.owner is not None and leaf.owner.calls and value.module is not leaf.owner
                 (penalised if outside and value.op in _NORMS else used).add(leaf)
-    return set(case.unclaimed(filter(case.is_trained, penalised - used)))
+    return set(filter(case.is_trained, penalised - used))

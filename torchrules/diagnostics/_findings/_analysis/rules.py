@@ -1,8 +1,14 @@
 """Which rules' derivatives ran, and which were kept from running by a cut."""
 
+import itertools
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.ancestry import STOPS, ancestry, leaves_behind
+from torchrules.diagnostics._findings._analysis.ancestry import (
+    STOPS,
+    ancestry,
+    leaves_behind,
+    tracked_parents,
+)
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
@@ -49,11 +55,17 @@ def idle_call_among(values: list[Value], cut: Cut) -> RuleCall | None:
 def idle_rule_cuts(case: Case) -> Iterator[tuple[RuleCall, Cut]]:
     """Rules that fed a loss without their derivative running, although other paths kept every leaf fed."""
     for rule in case.rules:
-        if rule in case.claimed or not (rule is case.question.rule or _has_gone_idle(rule, case)):
-            continue
-        for during in reversed(case.passes):
-            if rule not in case.claimed and (found := _cut_call(rule, during, case)):
-                yield found
+        if rule is case.question.rule or _has_gone_idle(rule, case):
+            found = (_cut_call(rule, during, case) for during in reversed(case.passes))
+            yield from itertools.islice(filter(None, found), 1)
+
+
+def is_a_target_for(call: RuleCall, cut: Cut) -> bool:
+    """Whether the stopped value is compared with the call's own input, as in `(z - quantise(z).detach()) ** 2`."""
+    entry = cut.lost_stretch()[-1]
+    compares = "sub" in entry.op or "loss" in entry.op
+    inputs = ancestry(filter(None, call.inputs))
+    return cut.is_deliberate and compares and any(parent in inputs for parent in tracked_parents(entry))
 
 
 def _cut_call(rule: RuleFacts, during: Pass, case: Case) -> tuple[RuleCall, Cut] | None:
@@ -62,7 +74,7 @@ def _cut_call(rule: RuleFacts, during: Pass, case: Case) -> tuple[RuleCall, Cut]
             continue
         cuts = (case.history(during).cut_around(output) for output in call.outputs if output.live)
         cut = next(filter(None, cuts), None)
-        if cut and (rule is case.question.rule or any(map(case.is_trained, leaves_behind(cut.source)))):
+        if cut and (rule is case.question.rule or any(map(case.is_wanted, leaves_behind(cut.source)))):
             return call, cut
     return None
 
@@ -81,7 +93,7 @@ def _has_gone_idle(rule: RuleFacts, case: Case) -> bool:
 
 def differentiated_twice(rule: RuleFacts, case: Case) -> Pass | None:
     """A pass whose loss was computed from the result of this rule's backward."""
-    if not rule.built_graph:
+    if not rule.events["create_graph"]:
         return None
     for during in case.passes:
         values = ancestry(during.roots, lambda value, _: value.op not in STOPS)

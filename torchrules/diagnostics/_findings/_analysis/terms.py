@@ -1,6 +1,7 @@
 """The terms of sums, above all of the sum that is a loss."""
 
 import itertools
+from collections.abc import Hashable, Iterable
 
 from torchrules.diagnostics._findings._analysis.ancestry import (
     STOPS,
@@ -12,8 +13,8 @@ from torchrules.diagnostics._findings._analysis.ancestry import (
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._record.facts import Pass, Value
 
-_JOINS = frozenset({"stack", "cat"})
-_SUMS = _JOINS | {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__"}
+JOINS = frozenset({"stack", "cat"})
+SUMS = JOINS | {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__"}
 _SCALINGS = frozenset(
     {"mul", "mul_", "div", "div_", "neg", "mean", "sum", "to", "float", "squeeze", "view", "reshape", "clone"}
 )
@@ -27,8 +28,8 @@ def spine(during: Pass, *, per_sample: bool = False) -> list[Value]:
     """The loss, and the scalars that it is a weighted sum of; if `per_sample`, vectors of losses too."""
 
     def is_term(value: Value, parent: Value) -> bool:
-        right_shape = per_sample or parent.scalar or parent.op in _JOINS
-        return right_shape and is_connected(value, parent) and (value.op in _SUMS or _is_scaling(value))
+        right_shape = per_sample or parent.scalar or parent.op in JOINS
+        return right_shape and is_connected(value, parent) and (value.op in SUMS or _is_scaling(value))
 
     return ancestry([root for root in during.roots if root.tracked and root.scalar], is_term)
 
@@ -38,7 +39,7 @@ def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
     found = []
     for total in spine(during, per_sample=True):
         is_residual = not total.scalar and "sub" in total.op
-        if total.op in _SUMS and not is_residual:
+        if total.op in SUMS and not is_residual:
             if total.foreign:
                 found.append((total, total))
             found += [(term, total) for term in total.parents if _is_constant(term)]
@@ -72,9 +73,66 @@ def flat_terms(during: Pass) -> list[tuple[Value, Value]]:
             flattened_by[value] = value
         elif parents and not value.leaf and all(parent in flattened_by for parent in parents):
             flattened_by[value] = flattened_by[parents[0]]
-    totals = [total for total in spine(during) if total.op in _SUMS and total not in flattened_by]
+    totals = [total for total in spine(during) if total.op in SUMS and total not in flattened_by]
     terms = [(term, total) for total in totals for term in total.parents if term.scalar]
     return [(flattened_by[term], total) for term, total in terms if term in flattened_by]
+
+
+def has_another_effect(cut: Cut) -> bool:
+    """Whether the stopped value, or another copy of it, also goes into the loss where it shapes a gradient.
+
+    That is so for a target whose entropy is added, and for the maximum that a stable log-sum-exp adds back.
+    """
+    during = cut.during
+    stopped = {_unstopped(value) for value in cut.path if not value.tracked}
+    escapes = [value for value in cut.path if value in during.escapes]
+    terms, scalar_terms = set(spine(during, per_sample=True)), set(spine(during))
+    for value in during.reached:
+        if value.leaf or (value in terms and value.op in SUMS):
+            continue
+        if any(_unstopped(each) in stopped for each in value.parents if not each.tracked):
+            return True
+        takes_a_number = value.foreign == "number" and value not in scalar_terms and value not in cut.path
+        if takes_a_number and any(cut.links.connects(escape, value) for escape in escapes):
+            return True
+    return False
+
+
+def _unstopped(value: Value) -> Value:
+    while value.op in STOPS and value.parents:
+        value = value.parents[0]
+    return value
+
+
+def is_also_trained_on(value: Value, passes: Iterable[Pass]) -> bool:
+    """Whether this scalar, or one that it is a weighted sum of, is in some loss with its graph."""
+    parts = ancestry([value], lambda each, parent: parent.scalar and each.op in SUMS | _SCALINGS)
+    scalars = {each for each in parts if each.scalar and not each.leaf}
+    return any(not scalars.isdisjoint(during.reached) for during in passes)
+
+
+def has_a_twin(term: Value, during: Pass) -> bool:
+    """Whether the loss holds, with its graph, the same ops on the same leaves. Stops and plain data are ignored."""
+    forms: dict[Hashable, int] = {}
+    form_of: dict[Value, int] = {}
+    for value in sorted(ancestry(during.roots), key=by_age):
+        parents = [form_of[parent] for parent in value.parents if parent.live and parent in form_of]
+        if len(parents) == 1 and not value.leaf and value.op in STOPS | _SCALINGS:
+            form_of[value] = parents[0]
+        else:
+            form_of[value] = forms.setdefault(value.leaf or (value.op, frozenset(parents)), len(forms))
+    return any(form_of.get(each, -1) == form_of.get(term) for each in spine(during) if not each.leaf)
+
+
+def cancelled_terms(during: Pass) -> list[Value]:
+    """The terms that a stopped copy stands beside, as `soft` in `hard + soft - soft.detach()`."""
+    terms = {value for value in spine(during) if not value.leaf}
+    copies = (term for term, _ in constant_terms(during) if not term.tracked)
+    return [
+        each
+        for each in ancestry(copies, lambda value, _: not value.tracked and value.scalar)
+        if each in terms
+    ]
 
 
 def is_straight_through(cut: Cut) -> bool:
@@ -91,7 +149,7 @@ def is_straight_through(cut: Cut) -> bool:
 
 
 def _only_adds(value: Value) -> bool:
-    return value.op in _SUMS or value.op in STOPS
+    return value.op in SUMS or value.op in STOPS
 
 
 def _is_scaling(value: Value) -> bool:
@@ -104,5 +162,5 @@ def _is_constant(term: Value) -> bool:
         if not term.tracked or term.leaf or not _is_scaling(term):
             break
         (term,) = tracked_parents(term)
-    made_on_the_spot = term.leaf is not None and not term.leaf.optimizers and term.leaf.receipts <= 1
+    made_on_the_spot = term.leaf is not None and not term.leaf.optimizers and term.leaf.gradients.times <= 1
     return not term.tracked or made_on_the_spot

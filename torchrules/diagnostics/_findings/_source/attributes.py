@@ -1,17 +1,11 @@
-"""Where a class sets an attribute, and whether it ever reads it."""
+"""Where a class sets an attribute."""
 
 import ast
 import functools
 from types import CodeType
 
 from torchrules.diagnostics._findings._source.locations import locate_node
-from torchrules.diagnostics._findings._source.syntax import (
-    Function,
-    attributes_in,
-    definition_of,
-    parent_of,
-    variables_in,
-)
+from torchrules.diagnostics._findings._source.syntax import Function, attributes_in, definition_of, parent_of
 from torchrules.diagnostics._model import Location
 
 
@@ -30,10 +24,6 @@ def methods_of(cls: type) -> list[tuple[CodeType, Function]]:
     return found
 
 
-def is_setup(function: Function) -> bool:
-    return "init" in function.name or "reset" in function.name
-
-
 def locate_assignment(cls: type, name: str, note: str) -> Location | None:
     """The line that sets `self.name`."""
     for code, function in methods_of(cls):
@@ -41,12 +31,3 @@ def locate_assignment(cls: type, name: str, note: str) -> Location | None:
             if isinstance(node.ctx, ast.Store):
                 return locate_node(code.co_filename, parent_of(node), note)
     return None
-
-
-def may_be_read(cls: type, name: str) -> bool:
-    """Whether code outside the constructor could use `self.name`."""
-    for _, function in methods_of(cls):
-        reads = any(not isinstance(node.ctx, ast.Store) for node in attributes_in(function, name))
-        if (reads and not is_setup(function)) or "getattr" in variables_in(function):
-            return True
-    return False

@@ -32,12 +32,14 @@ _SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
 
 
 class Flow:
-    """Everything in some files that may hold the value of one expression."""
+    """Everything in some files that may hold a value."""
 
-    def __init__(self, expression: ast.AST | None, sites: list[Site], files: Iterable[str]) -> None:
-        """`sites` is where the expression ran, then the calls that it ran inside."""
+    def __init__(
+        self, expressions: Iterable[ast.AST | None], sites: list[Site], files: Iterable[str]
+    ) -> None:
+        """`sites` is where the first expression ran, then the calls that it ran inside."""
         #: Expressions, and variables as (scope, name), ("attribute", name) or ("result", function name).
-        self._holders: set[object] = {expression}
+        self._holders: set[object] = set(expressions)
         self._callers = {
             inner.code.co_name: expression_at(outer) for inner, outer in itertools.pairwise(sites)
         }
@@ -72,19 +74,19 @@ class Flow:
             node = parent_of(node)  # What is stored is on the other side of the assignment.
         return node is not None and self._holds(node)
 
-    def _holds(self, node: ast.AST) -> bool:
-        if node in self._holders:
-            return True
-        if isinstance(node, ast.Name):
-            return _variable(node, node.id) in self._holders
-        if isinstance(node, ast.Attribute):
-            if node.attr in _SHAPE_ATTRIBUTES:
-                return False
-            if ("attribute", node.attr) in self._holders:
+    def _holds(self, expression: ast.AST) -> bool:
+        nodes = [expression]
+        for node in nodes:
+            if (
+                isinstance(node, ast.Attribute)
+                and node.attr in _SHAPE_ATTRIBUTES
+                and node not in self._holders
+            ):
+                continue
+            if node in self._holders or _holder_named_by(node) in self._holders:
                 return True
-        if isinstance(node, ast.Call) and ("result", last_name(node.func)) in self._holders:
-            return True
-        return any(map(self._holds, ast.iter_child_nodes(node)))
+            nodes += ast.iter_child_nodes(node)
+        return False
 
     def _spread(self, node: ast.AST) -> None:
         if isinstance(node, ast.Assign):
@@ -134,6 +136,14 @@ class Flow:
             names = [name for name in parameters_of(function) if name not in ("self", "cls")]
             given = [*(names[position] for position in positions if position < len(names)), *keywords]
             self._holders.update((function, name) for name in given)
+
+
+def _holder_named_by(node: ast.AST) -> object:
+    if isinstance(node, ast.Name):
+        return _variable(node, node.id)
+    if isinstance(node, ast.Attribute):
+        return "attribute", node.attr
+    return ("result", last_name(node.func)) if isinstance(node, ast.Call) else node
 
 
 def _elements(node: ast.AST) -> list[ast.expr]:

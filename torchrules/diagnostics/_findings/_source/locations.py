@@ -1,8 +1,8 @@
 """From a site or a piece of syntax to an underlined place in a report."""
 
 import ast
-import linecache
 import os
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
@@ -14,6 +14,28 @@ from torchrules.diagnostics._findings._source.syntax import (
 )
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Site, Stack, user_site
+from torchrules.diagnostics._sources import lines_of
+
+
+@dataclass
+class _Layered(Location):
+    """The user's line, with the innermost line of a library that ran beneath it."""
+
+    inside: Location | None = None
+
+
+def beneath(outer: Location | None, inside: Location | None) -> Location | None:
+    if outer is None or inside is None:
+        return outer or inside
+    return _Layered(**{**vars(outer), "inside": inside})
+
+
+def layers_of(location: Location | None) -> list[Location]:
+    """The place as a report holds it, and then the library's line beneath it, if there is one."""
+    if not isinstance(location, _Layered) or location.inside is None:
+        return [location] if location else []
+    own = {name: value for name, value in vars(location).items() if name != "inside"}
+    return [Location(**own), replace(location.inside, note=f"inside the library, {location.inside.note}")]
 
 
 def locate(site: Site | None, note: str = "") -> Location | None:
@@ -22,18 +44,17 @@ def locate(site: Site | None, note: str = "") -> Location | None:
     node = expression_at(site)
     if isinstance(node, ast.With):
         node = node.items[0].context_expr
-    return locate_node(site.code.co_filename, node, note, site.line)
+    return beneath(locate_node(site.code.co_filename, node, note, site.line), locate(site.inside, note))
 
 
 def locate_stack(stack: Stack, note: str = "") -> Location | None:
-    """Its innermost line of the user's."""
     return locate(user_site(stack), note)
 
 
 def locate_node(file: str, node: Any, note: str = "", line: int | None = None) -> Location:
     """Underlines the part of the node that is on one line: its first, unless another is given."""
     line = line or node.lineno
-    text = linecache.getline(file, line).rstrip("\r\n")
+    text = "".join(lines_of(file)[line - 1 : line]).rstrip("\r\n")
     path = file if file.startswith("<") else os.path.abspath(file)
     location = Location(path, line, note, source=text or None)
     if node is not None and text and node.lineno <= line <= node.end_lineno:
@@ -69,6 +90,6 @@ def locate_return(code: CodeType, note: str = "") -> Location:
     return locate_node(code.co_filename, last, note) if last else locate_definition(code, note)
 
 
-def line_of(location: Location | None) -> tuple[str, int] | None:
-    """What two places on the same line have in common."""
-    return (location.file, location.line) if location else None
+def line_of(location: Location | None) -> tuple[tuple[str, int], ...]:
+    """What two places on the same line, over the same line of a library, have in common."""
+    return tuple((each.file, each.line) for each in layers_of(location))

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from typing import TypeGuard
 
-from torchrules.diagnostics._findings._source.attributes import is_setup, methods_of
+from torchrules.diagnostics._findings._source.attributes import methods_of
 from torchrules.diagnostics._findings._source.flow import Flow
 from torchrules.diagnostics._findings._source.locations import locate_node
 from torchrules.diagnostics._findings._source.syntax import (
@@ -27,7 +27,7 @@ _NOTE = "the graph is probably cut here"
 def cut_after(cls: type, attribute: str) -> Location | None:
     """The first statement that seems to cut what came from `self.attribute`."""
     for code, function in methods_of(cls):
-        if not is_setup(function) and (node := _cut_in(function, attribute)):
+        if function.name != "__init__" and (node := _cut_in(function, attribute)):
             return locate_node(code.co_filename, node, _NOTE)
     return None
 
@@ -58,7 +58,7 @@ def cut_before(
     """An expression that would cut a graph, and whose value flows to `target`, outside the innocent lines."""
     for file in sorted(files):
         for node in filter(_looks_like_a_cut, nodes_in(tree_of(file))):
-            if (file, node.lineno) not in innocent and Flow(node, [], files).reaches(target):
+            if (file, node.lineno) not in innocent and Flow([node], [], files).reaches(target):
                 return locate_node(file, node, _NOTE)
     return None
 

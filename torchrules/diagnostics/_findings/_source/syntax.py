@@ -1,6 +1,8 @@
 """From running code to its syntax tree."""
 
 import ast
+import functools
+import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, SimpleNamespace
 from typing import Any
@@ -8,25 +10,48 @@ from typing import Any
 import executing
 
 from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._sources import lines_of
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
+#: Python compiles expressions that nest deeper than its usual recursion limit lets a visitor go.
+_DEEPEST_SYNTAX = 10_000
+
+
+class _Source(executing.Source):
+    """A file as it was when its code was loaded."""
+
+    @classmethod
+    def for_filename(cls, filename: Any, module_globals: Any = None, use_cache: bool = True) -> "_Source":
+        return _parsed(str(filename), tuple(lines_of(str(filename))))
+
+
+@functools.lru_cache(maxsize=512)
+def _parsed(file: str, lines: tuple[str, ...]) -> _Source:
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _DEEPEST_SYNTAX))
+    try:
+        return _Source(file, lines)
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 def tree_of(file: str) -> ast.AST | None:
     """The parsed file. Each of its nodes has a `parent`."""
-    tree: ast.AST | None = executing.Source.for_filename(file).tree
+    tree: ast.AST | None = _Source.for_filename(file).tree
     return tree
 
 
 def expression_at(site: Site) -> ast.AST | None:
     """The expression that was running, or failing that its statement."""
-    source = executing.Source.for_filename(site.code.co_filename)
+    source = _Source.for_filename(site.code.co_filename)
     if source.tree is None:
         return None
     node: ast.AST | None = None
     if site.offset >= 0:
         frame: Any = SimpleNamespace(f_code=site.code, f_lasti=site.offset, f_lineno=site.line, f_globals={})
-        node = executing.Source.executing(frame).node
+        node = _Source.executing(frame).node
     return node or next(iter(source.statements_at_line(site.line)), None)
 
 
@@ -39,10 +64,6 @@ def definition_of(code: CodeType) -> Function | None:
 
 def _first_line(function: Function) -> int:
     return function.decorator_list[0].lineno if function.decorator_list else function.lineno
-
-
-def is_installed(code: CodeType) -> bool:
-    return "site-packages" in code.co_filename
 
 
 def nodes_in(node: ast.AST | None) -> Iterable[ast.AST]:

@@ -1,16 +1,72 @@
-"""What every cause is made of."""
+"""What a cause is made of, and what it finds."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import NamedTuple, TypeVar
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
+from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._source.locations import line_of
-from torchrules.diagnostics._model import Finding, Location, Severity, Symptom
+from torchrules.diagnostics._model import Location, Symptom
+from torchrules.diagnostics._record.facts import Leaf, Pass, RuleFacts
 
-_MOST_RELATED = 3
+#: What a fault can account for.
+Subject = Leaf | RuleFacts | Pass
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+class Rank(IntEnum):
+    """How near a cause is to the root. Of two accounts of one thing, the nearer is reported."""
+
+    OPTIMIZER_TURN = auto()
+    BYPASS = auto()
+    CUT_AROUND_A_RULE = auto()
+    CUT_BY_A_CALL = auto()
+    CUT_BY_GRAD_MODE = auto()
+    CUT_BY_LEAVING_TORCH = auto()
+    CUT_BY_AN_OP = auto()
+    CUT_UNSEEN = auto()
+    NO_DERIVATIVE = auto()
+    WRONG_TENSOR = auto()
+    NONFINITE = auto()
+    VALUE = auto()
+    UPDATE = auto()
+    ABSENCE = auto()
+
+
+class Says(NamedTuple):
+    """A message about whichever of a fault's leaves are left once overlaps are removed."""
+
+    #: It starts with `is` or `gets`.
+    predicate: str
+    reason: str | None = None
+    lead: str = ""
+
+
+@dataclass
+class Fault:
+    """What one cause found, before overlaps are removed and its severity is set. A `None` in a list is skipped."""
+
+    effect: Effect
+    message: str | Says
+    hint: str
+    location: Location | None
+    related: Sequence[Location | None] = ()
+    #: Its subjects. It is dropped if nearer causes explain all of the leaves.
+    leaves: Sequence[Leaf] = ()
+    names: Sequence[str] = ()
+    evidence: Sequence[str | None] = ()
+    signs: Collection[object] = ()
+    #: It is dropped too if nearer causes explain all of these.
+    about: Collection[Subject] = ()
+    #: What needs no other finding, besides its leaves.
+    explains: Collection[Subject] = ()
+    #: In place of its cause's.
+    symptom: Symptom | None = None
 
 
 @dataclass(frozen=True)
@@ -21,38 +77,31 @@ class Cause:
     summary: str
     #: Short Markdown.
     explanation: str
+    rank: Rank
     #: Looks through a whole run.
-    check: Callable[[Case], Iterable[Finding]] | None = None
+    check: Callable[[Case], Iterable[Fault]] | None = None
     #: Recognises one kind of cut, behind which something was seen to get no gradient.
     blame: Callable[[Cut], Blame | None] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "explanation", inspect.cleandoc(self.explanation))
 
-    def finding(
-        self,
-        subjects: Iterable[str],
-        message: str,
-        hint: str,
-        location: Location | None,
-        *related: Location | None,
-        severity: Severity = "error",
-        evidence: Iterable[str | None] = (),
-        excuse: str | None = None,
-    ) -> Finding:
-        """An `excuse` says why it may be deliberate, and makes it a note. Any `None` in a list is left out."""
-        by_line = {line_of(location): location}
-        for place in related:
-            by_line.setdefault(line_of(place), place)
-        others = [place for place in by_line.values() if place and place is not location]
-        return Finding(
-            self.code,
-            self.symptom,
-            "note" if excuse else severity,
-            list(subjects),
-            message,
-            hint,
-            location,
-            others[:_MOST_RELATED],
-            [remark for remark in (*evidence, excuse) if remark],
-        )
+    @property
+    def precedence(self) -> tuple[Rank, str]:
+        return self.rank, self.code
+
+
+def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups: dict[_Key, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return groups
+
+
+def group_by_blame(
+    items: Iterable[_Item], blame: Callable[[_Item], Blame | None]
+) -> list[tuple[Blame, list[_Item]]]:
+    """The items that are blamed on the same line for the same reason. Those with no blame are left out."""
+    blamed = [(found, item) for item in items if (found := blame(item))]
+    groups = group_by(blamed, lambda pair: (line_of(pair[0].location), pair[0].message, pair[0].sign))
+    return [(group[0][0], [item for _, item in group]) for group in groups.values()]

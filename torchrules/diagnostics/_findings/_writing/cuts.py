@@ -1,131 +1,156 @@
-"""Turns cuts into findings, under whichever cause recognises each."""
+"""Turns cuts into faults, under whichever cause recognises each."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
-from torchrules.diagnostics._findings._analysis.blame import Blame
+from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
+from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.penalties import cuts_hidden_by_a_penalty
-from torchrules.diagnostics._findings._analysis.rules import custom_call
+from torchrules.diagnostics._findings._analysis.rules import custom_call, idle_rule_cuts, is_a_target_for
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
+from torchrules.diagnostics._findings._analysis.terms import is_straight_through
 from torchrules.diagnostics._findings._source.locations import line_of, locate
-from torchrules.diagnostics._findings._source.stacks import caller_of_torch
-from torchrules.diagnostics._findings._source.syntax import is_installed
-from torchrules.diagnostics._findings._writing.cause import Cause
-from torchrules.diagnostics._findings._writing.grouping import group_by
-from torchrules.diagnostics._findings._writing.names import leaf_names, say
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at
-from torchrules.diagnostics._model import Finding, Location
-from torchrules.diagnostics._record.facts import Leaf, RuleFacts, user_sites
-
-Recognise = Callable[[Cut], tuple[Cause, Blame]]
+from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Says, group_by
+from torchrules.diagnostics._findings._writing.places import applied_at, backward_ran_at, defined_at
+from torchrules.diagnostics._model import Location
+from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, user_sites
 
 _HOW_TO_FREEZE = "; to freeze parameters on purpose, call requires_grad_(False) on them"
-_LATER_PHASE = "it was trained by an earlier loop, so it may be frozen on purpose in this one"
-_GUESSED = "probable: the value's way back into torch was inferred"
+_KEEP_THE_ESTIMATOR = (
+    "leave this straight-through estimator as it is, and give what is inside it a term of its own in the loss, "
+    "or apply that outside the estimator"
+)
 
 
-class _Account(NamedTuple):
-    cut: Cut
-    cause: Cause
-    blame: Blame
+def recognise(cut: Cut, causes: Iterable[Cause]) -> tuple[Cause, Blame]:
+    """The nearest cause that knows this kind of cut, and its account. `no-derivative` takes any."""
+    ordered = sorted(causes, key=lambda cause: cause.precedence)
+    cause, blame = next((cause, found) for cause in ordered if cause.blame and (found := cause.blame(cut)))
+    if cut.is_deliberate and is_straight_through(cut):
+        blame = replace(blame, hint=_KEEP_THE_ESTIMATOR, may_freeze=True)
+    return cause, blame
 
 
-def starvation_findings(case: Case, recognise: Recognise) -> Iterator[Finding]:
-    """One for each cause and line."""
-    accounts = []
-    for cut in case.cuts:
-        cut = replace(cut, leaves=case.unclaimed(cut.leaves))
-        if _is_independent_of_a_derivative(cut):
-            case.claimed.update(cut.leaves)
-        elif cut.leaves:
-            accounts.append(_Account(cut, *recognise(cut)))
-    for group in group_by(accounts, lambda each: (each.cause.code, line_of(each.blame.location))).values():
-        cut, cause, blame = next((each for each in group if not each.blame.excuse), group[0])
-        leaves = [leaf for each in group for leaf in each.cut.leaves]
-        finding = cut_finding(case, cause, blame, replace(cut, leaves=leaves))
+def cut_faults(case: Case, causes: Collection[Cause]) -> Iterator[tuple[Cause, Fault]]:
+    """One for each cause and line that starves something, or leaves it only a weight penalty."""
+    accounts = [(cut, *recognise(cut, causes)) for cut in case.cuts if not cut.is_in_a_derivative]
+    for group in group_by(accounts, lambda each: (each[1].code, line_of(each[2].location))).values():
+        cut, cause, blame = next((each for each in group if not any(_signs(each[0], case))), group[0])
+        fault = cut_fault(
+            case, blame, replace(cut, leaves=[leaf for each in group for leaf in each[0].leaves])
+        )
+        if cause.symptom == "rule-bypassed" and (call := custom_call(cut.value)):
+            fault.names = [call.rule.name]
         # What elsewhere only spoils a gradient has here taken all of it.
-        yield replace(finding, symptom="grad-none") if cause.symptom == "grad-wrong" else finding
-
-
-def _is_independent_of_a_derivative(cut: Cut) -> bool:
-    """A loss made of an output's derivative does not depend on the last bias, and nothing is wrong."""
-    is_in_graph = cut.value.tracked and not cut.value.leaf
-    return is_in_graph and any(value.derivative and value.tracked for value in cut.path)
-
-
-def penalty_findings(case: Case, recognise: Recognise) -> Iterator[Finding]:
+        yield cause, replace(fault, symptom="grad-none") if cause.symptom == "grad-wrong" else fault
     for cut in cuts_hidden_by_a_penalty(case):
-        case.claimed.update(cut.leaves)
-        cause, blame = recognise(cut)
-        yield cause.finding(
-            leaf_names(cut.leaves),
-            say(cut.leaves, "is trained only by a weight penalty"),
-            _hint(blame, cut.leaves),
-            blame.location,
-            *blame.related,
-            backward_ran_at(cut.during),
-            severity="warning",
-            excuse=blame.excuse,
+        cause, blame = recognise(cut, causes)
+        says, related = (
+            Says("is trained only by a weight penalty"),
+            [*blame.related, backward_ran_at(cut.during)],
+        )
+        hint = blame.hint + _HOW_TO_FREEZE * blame.may_freeze
+        yield (
+            cause,
+            Fault(Effect.WEAKENED, says, hint, blame.location, related, cut.leaves, explains=cut.leaves),
         )
 
 
-def cut_finding(case: Case, cause: Cause, blame: Blame, cut: Cut, rule: RuleFacts | None = None) -> Finding:
-    """Claims the leaves behind the cut, and the rule: the one that is given, or else one that made the cut."""
-    if rule is None and (call := custom_call(cut.value)):
-        rule = call.rule
-    case.claimed.update([*cut.leaves, rule] if rule else cut.leaves)
+def cut_fault(case: Case, blame: Blame, cut: Cut, rule: RuleFacts | None = None) -> Fault:
+    """The fault of one cut. It explains the rule that is given, or else the one that made the cut."""
+    own = custom_call(cut.value)
+    defined = rule or (own.rule if own else None)
     starved = [leaf for leaf in cut.leaves if leaf in case.starved]
-    consequence = say(starved, "gets no gradient") if starved else None
-    is_later_phase = bool(starved) and all(_is_in_a_later_phase(leaf, cut, case) for leaf in starved)
-    bypassed = [rule.name] if rule and cause.symptom == "rule-bypassed" else []
-    return cause.finding(
-        [*bypassed, *leaf_names(starved)],
-        ", so ".join(filter(None, [blame.message, consequence])) or cause.summary,
-        _hint(blame, starved),
+    lead = f"{blame.message}, so " if blame.message else ""
+    return Fault(
+        Effect.STARVED if starved else Effect.WEAKENED,
+        Says("gets no gradient", lead=lead) if starved else blame.message or "a gradient is lost",
+        blame.hint + _HOW_TO_FREEZE if blame.may_freeze and starved else blame.hint,
         blame.location,
-        defined_at(rule) if rule else None,
-        *blame.related,
-        _inside_library(cut),
-        _called_from(cut),
-        backward_ran_at(cut.during),
-        severity="error" if starved else "warning",
-        evidence=[how_long_starved(starved), _GUESSED if cut.guessed else None],
-        excuse=blame.excuse or (_LATER_PHASE if is_later_phase else None),
+        [
+            defined_at(defined) if defined else None,
+            *blame.related,
+            *_other_cuts(cut, case),
+            _called_from(cut),
+            backward_ran_at(cut.during),
+        ],
+        starved,
+        names=[rule.name] if rule else [],
+        evidence=[
+            how_long_starved(starved),
+            "probable: the value's way back into torch was inferred" if cut.guessed else None,
+        ],
+        signs=[blame.sign, *_signs(cut, case)],
+        about=[rule] if rule and not starved else [],
+        explains=[defined] if defined else [],
     )
 
 
+def rule_cut_faults(
+    case: Case,
+    call_at: Callable[[Cut], RuleCall | None],
+    is_stopped: Callable[[RuleCall, Cut], bool],
+    reason: str,
+) -> Iterator[Fault]:
+    """`call_at` finds the rule at a cut that starves leaves. `is_stopped` picks from the cuts that starve none."""
+    stopped = [(call, cut) for cut in case.cuts if (call := call_at(cut))]
+    starving = {call.rule for call, _ in stopped}
+    stopped += [each for each in idle_rule_cuts(case) if each[0].rule not in starving and is_stopped(*each)]
+    for call, cut in stopped:
+        blame = case.blame(cut)
+        blame.message = f"{call.rule.name}'s derivative does not run: {reason}"
+        blame.related.insert(0, applied_at(call))
+        if is_straight_through(cut) or is_a_target_for(call, cut):
+            blame.sign = Sign.ONLY_VALUE
+        yield cut_fault(case, blame, cut, call.rule)
+
+
+def faults_inside_rules(case: Case, blame: Callable[[Cut], Blame | None]) -> Iterator[Fault]:
+    """For a `blame` that finds a cut in the rule itself: that is a fault even if no leaf starves."""
+    for call, cut in idle_rule_cuts(case):
+        if (found := blame(cut)) and not case.any_starved(leaves_behind(cut.source)):
+            yield cut_fault(case, found, cut, call.rule)
+
+
 def how_long_starved(leaves: Sequence[Leaf]) -> str | None:
-    steps = max((leaf.dry_steps for leaf in leaves), default=0)
-    if not steps:
-        return None
-    if any(leaf.applied for leaf in leaves):
-        first = max(leaf.last_applied for leaf in leaves) + 1
-        return f"seen since backward pass {first}; it had a gradient before"
-    return f"seen in {steps} of {steps} optimizer steps"
+    steps = max((leaf.steps["missing"].streak for leaf in leaves), default=0)
+    if steps and (last := max(leaf.steps["applied"].last for leaf in leaves)):
+        return f"seen since backward pass {last + 1}; it had a gradient before"
+    return f"seen in {steps} of {steps} optimizer steps" if steps else None
 
 
-def _hint(blame: Blame, starved: Sequence[Leaf]) -> str:
-    return blame.hint + _HOW_TO_FREEZE if blame.may_freeze and starved else blame.hint
+def _signs(cut: Cut, case: Case) -> list[object]:
+    if not cut.leaves or cut.during.graphless:
+        return []
+    is_later_phase = all(
+        leaf.steps["applied"]
+        and len(leaf.optimizers) == 1
+        and not any(leaf in each.received for each in case.passes_like(cut.during))
+        for leaf in cut.leaves
+    )
+    return [
+        cut.is_deliberate and cut.is_behind_eval_mode and Sign.EVAL_MODE,
+        cut.is_truncation and not cut.starves_everything and Sign.RECURRENCE,
+        is_later_phase and Sign.EARLIER_PHASE,
+    ]
 
 
-def _is_in_a_later_phase(leaf: Leaf, cut: Cut, case: Case) -> bool:
-    if not leaf.applied or len(leaf.optimizers) > 1 or cut.during.graphless or leaf in case.question.leaves:
-        return False
-    return not any(leaf in each.received for each in case.passes_like(cut.during))
-
-
-def _inside_library(cut: Cut) -> Location | None:
-    """The line of a library beneath the user's, if the op was not the user's own."""
-    site = caller_of_torch(cut.value.stack)
-    if site is None or site.whose != "library" or not is_installed(site.code):
-        return None
-    return locate(site, "inside the library, the graph is cut here")
+def _other_cuts(cut: Cut, case: Case) -> Iterator[Location | None]:
+    """The cuts that would remain on this way to the loss, and those that close its other ways."""
+    for value in cut.later_cuts():
+        yield locate(value.site, "the graph is cut again here")
+    for other in case.history(cut.during).cuts_beside(cut):
+        role = (
+            "a straight-through estimator goes round it"
+            if is_straight_through(other)
+            else "another way is cut"
+        )
+        yield locate(other.site, f"{role} here")
 
 
 def _called_from(cut: Cut) -> Location | None:
-    """A helper may be right for its other callers."""
+    """The caller of a helper, which may be right for its other callers."""
     sites = user_sites(cut.value.stack)
     in_helper = len(sites) > 1 and sites[0].code.co_name != "forward" and sites[1] not in cut.during.stack
     return locate(sites[1], "called from here") if in_helper else None

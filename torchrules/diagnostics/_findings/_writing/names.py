@@ -55,10 +55,7 @@ def op_name(value: Value) -> str:
 
 
 def argument_name(rule: RuleFacts, position: int) -> str:
-    forward = rule.methods.get("forward")
-    names = forward.co_varnames[: forward.co_argcount] if forward else ()
-    takes_ctx = not rule.is_rule and "setup_context" not in rule.methods
-    names = names[1:] if takes_ctx else names
+    names = rule.arguments
     return f"`{names[position]}`" if position < len(names) else f"argument {position + 1}"
 
 

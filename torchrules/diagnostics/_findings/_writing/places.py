@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._findings._source.locations import (
+    beneath,
     locate,
     locate_class,
     locate_return,
@@ -25,13 +26,18 @@ def applied_at(call: RuleCall) -> Location | None:
 
 
 def first_applied_at(rule: RuleFacts, note: str = "") -> Location | None:
-    """For a library's rule, whose own lines the user cannot change."""
     return locate(next(iter(rule.calls), None), note)
+
+
+def inside_rule(rule: RuleFacts, place: Location | None) -> Location | None:
+    """A place in a rule's own code. A library's is shown beneath the user's line that applies the rule."""
+    outer = first_applied_at(rule, f"this applies {rule.name}")
+    return beneath(outer, place) if rule.whose != "user" else place or outer
 
 
 def backward_returns_at(rule: RuleFacts, note: str) -> Location | None:
     written = [rule.methods[name] for name in ("backward", "vjp", "partials", "jvp") if name in rule.methods]
-    return locate_return(written[0], note) if written and rule.whose == "user" else None
+    return inside_rule(rule, locate_return(written[0], note) if written else None)
 
 
 def backward_ran_at(event: Pass | Crash | None) -> Location | None:
@@ -43,7 +49,7 @@ def made_at(leaf: Leaf) -> Location | None:
 
 
 def frozen_at(leaves: Iterable[Leaf]) -> Location | None:
-    return locate(next((leaf.frozen_at for leaf in leaves if leaf.frozen_at), None), "frozen here")
+    return locate(next(filter(None, (leaf.events["frozen"].site for leaf in leaves)), None), "frozen here")
 
 
 def steps_at(optimizer: OptimizerFacts) -> Location | None:
@@ -51,7 +57,7 @@ def steps_at(optimizer: OptimizerFacts) -> Location | None:
 
 
 def cleared_at(optimizer: OptimizerFacts, note: str = "the gradients are cleared here") -> Location | None:
-    return locate(optimizer.cleared.site, note) if optimizer.cleared else None
+    return locate(optimizer.events["cleared"].site, note)
 
 
 def cut_at(cut: Cut) -> Location | None:

@@ -1,7 +1,7 @@
 """The records that the recorder writes and the findings read. They hold no tensor, and need no torch."""
 
+from torchrules.diagnostics._record.facts.log import Events, Log
 from torchrules.diagnostics._record.facts.places import (
-    Clearing,
     Dropping,
     GradSwitch,
     Site,
@@ -29,15 +29,16 @@ from torchrules.diagnostics._record.facts.run import Crash, Run
 
 __all__ = [
     "Bypass",
-    "Clearing",
     "Comparison",
     "Crash",
     "Derivative",
     "Dropping",
+    "Events",
     "Foreign",
     "GradSwitch",
     "Health",
     "Leaf",
+    "Log",
     "Mention",
     "ModuleFacts",
     "OptimizerFacts",

@@ -1,6 +1,6 @@
 """Places in code, and the events that are known by their place alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from types import CodeType
 from typing import Literal
 
@@ -13,7 +13,17 @@ class Site:
     #: The instruction's offset, or -1 where only the line is known.
     offset: int
     line: int
+    #: Python's own library counts as torch's.
     whose: Literal["user", "library", "torch"]
+    #: Where the user's line calls a library, the innermost line that was running there.
+    inside: "Site | None" = None
+    _pairs: "dict[Site, Site]" = field(default_factory=dict)
+
+    def over(self, inside: "Site | None") -> "Site":
+        """This place, with a library's line running beneath it."""
+        if inside is None:
+            return self
+        return self._pairs.get(inside) or self._pairs.setdefault(inside, replace(self, inside=inside))
 
 
 #: Innermost first.
@@ -25,7 +35,14 @@ def user_sites(stack: Stack) -> list[Site]:
 
 
 def user_site(stack: Stack) -> Site | None:
-    return next((site for site in stack if site.whose == "user"), None)
+    """The user's innermost line, over a library's. With no line of the user's, the library's alone."""
+    inside = None
+    for site in stack:
+        if site.whose == "user":
+            return site.over(inside)
+        if site.whose == "library":
+            inside = inside or site
+    return inside
 
 
 @dataclass(eq=False, slots=True)
@@ -34,16 +51,8 @@ class GradSwitch:
 
     site: Site | None
     kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
-    #: The function that it decorates.
-    decorated: CodeType | None = None
-
-
-@dataclass(eq=False, slots=True)
-class Clearing:
-    site: Site | None
-    after_pass: int
-    #: The script's own line set this one `.grad`, and did not call `zero_grad`.
-    by_hand: bool = False
+    #: The first line of the function that it decorates.
+    decorated: Site | None = None
 
 
 @dataclass(eq=False)

@@ -31,7 +31,7 @@ class Comparison:
     argument: int
     claimed: float
     measured: float
-    #: Why the difference looks deliberate, if it does.
-    surrogate: str | None = None
+    #: The forward is flat, jumps or is the identity, or the backward is right but for clipping.
+    surrogate: bool = False
     #: Run alone on the same inputs, the backward gives another result than it did in the script.
     stateful: bool = False

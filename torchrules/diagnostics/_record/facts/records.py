@@ -7,10 +7,41 @@ from types import CodeType
 from typing import Literal
 
 from torchrules.diagnostics._model import RuleCounts
-from torchrules.diagnostics._record.facts.places import Clearing, Dropping, GradSwitch, Site, Stack
+from torchrules.diagnostics._record.facts.log import Log
+from torchrules.diagnostics._record.facts.places import Dropping, GradSwitch, Site, Stack
 from torchrules.diagnostics._record.facts.readings import Comparison, Health, Reading
 
 Foreign = Literal["number", "data"] | None
+LeafEvent = Literal[
+    "frozen",
+    "hooked",
+    "loaded",  # Its values came from a file or a state dict.
+    "asked for",  # It was among the `inputs` of a backward pass.
+    "grad read",
+    "no grad to read",
+    "grad assigned",  # A step found a gradient that no backward pass had brought.
+    "grad cleared",  # The detail is true if the script's own line set this one `.grad`.
+    "stepped in place",  # The script added something computed from its `.grad`.
+    "stepped out of place",
+    "all zero",
+]
+OptimizerEvent = Literal["cleared", "own zero_grad", "closure", "scaler step", "nonzero rate"]
+ModuleEvent = Literal[
+    "forward called",  # Directly. The detail is true if it has hooks.
+    "fused",  # It took torch's fused path, and so ran none of its children.
+    "decision",  # It read a tensor's value, to branch on it.
+]
+RuleEvent = Literal[
+    "cotangent changed",
+    "create_graph",
+    "graph dropped",  # Its backward returned a result with no history from a cotangent with one.
+    "other dtype",  # The detail is an input's dtype, and that of the gradient returned for it.
+    "nested jvp",  # It was applied under two forward-mode transforms. The detail is the stack.
+    "jvp holds tensors",
+    "graph break",  # The detail is Dynamo's reason.
+    "retraced",  # The detail is how often, and the guards that failed.
+    "inlined",  # Dynamo traced its `forward` outside `apply`.
+]
 
 
 @dataclass(eq=False, slots=True)
@@ -18,7 +49,6 @@ class Value:
     """The result of one op, and what it was computed from, whether or not autograd knows that."""
 
     op: str
-    #: The innermost line of the user's code.
     site: Site | None
     parents: tuple[Value, ...]
     #: Autograd follows it.
@@ -74,10 +104,6 @@ class Leaf:
     #: The `id` of its tensor, while that lives.
     identity: int = 0
     trainable: bool = True
-    was_frozen: bool = False
-    frozen_at: Site | None = None
-    #: Where a hook on its gradient was registered.
-    hook: Site | None = None
     #: The module that registered it, and its name there.
     owner: ModuleFacts | None = None
     attribute: str = ""
@@ -87,46 +113,16 @@ class Leaf:
     #: It was made while this module ran.
     born_in: ModuleFacts | None = None
     optimizers: list[OptimizerFacts] = field(default_factory=list)
-
-    receipts: int = 0
-    last_receipt: int = 0
-    #: It was among the `inputs` of a backward pass, or the script read its `.grad`.
-    asked: bool = False
-    grad_read: bool = False
-    grad_was_missing: bool = False
-
+    events: Log[LeafEvent] = field(default_factory=Log)
+    #: What each checked pass gave it. The detail of a zero is its `Origin`, and of a non-finite one
+    #: the `Pass` that began the streak.
+    gradients: Log[Literal["finite", "zero", "nonfinite", "unreadable"]] = field(default_factory=Log)
+    #: What each inspected optimizer step found in its `.grad`.
+    steps: Log[Literal["applied", "missing", "cleared"]] = field(default_factory=Log)
+    #: Its values, each time that they were compared with earlier ones.
+    values: Log[Literal["same", "changed"]] = field(default_factory=Log)
     #: The sizes of its gradient, in sampled passes.
     sizes: list[tuple[int, float]] = field(default_factory=list)
-    measured: int = 0
-    zero_streak: int = 0
-    zero_origin: Origin | None = None
-    nonfinite_streak: int = 0
-    nonfinite_total: int = 0
-    nonfinite_pass: Pass | None = None
-    nonfinite_applied: bool = False
-
-    #: Optimizer steps that found a gradient, and the pass before the last of them.
-    applied: int = 0
-    last_applied: int = 0
-    #: A gradient was there although no backward pass was seen to bring it.
-    fed_by_hand: bool = False
-    #: Steps in a row that found no gradient, because none came or because it was cleared.
-    dry_steps: int = 0
-    longest_dry: int = 0
-    wiped_steps: int = 0
-    was_missing: bool = False
-    cleared: Clearing | None = None
-
-    #: How often its values were compared with earlier ones, and the last pass by which they differed.
-    comparisons: int = 0
-    last_change: int | None = None
-    all_zero: bool = False
-    #: It was copied or loaded from other values.
-    loaded: bool = False
-    #: Where the script computed `leaf - step * leaf.grad` out of place.
-    update: Site | None = None
-    #: Where the script updated it in place from a gradient that it had just cleared.
-    empty_update: Site | None = None
 
 
 @dataclass(eq=False)
@@ -137,21 +133,14 @@ class OptimizerFacts:
     name: str | None = None
     groups: list[list[Leaf]] = field(default_factory=list)
     steps: int = 0
-    #: Calls of `GradScaler.step`, which may rightly skip the step.
-    scaler_steps: int = 0
-    takes_closure: bool = False
-    #: Its own `zero_grad` was called, and not only a module's.
-    clears_itself: bool = False
-    #: At some step, a group's learning rate was not the number zero.
-    had_rate: bool = False
-    #: Steps in a row that found no gradient at all, with no backward pass since they were cleared.
-    empty_steps: int = 0
     last_step_after: int = 0
     longest_pause: int = 0
+    events: Log[OptimizerEvent] = field(default_factory=Log)
+    #: Its inspected steps. An empty one found no gradient, with no backward pass since they were cleared.
+    inspected: Log[Literal["empty", "fed"]] = field(default_factory=Log)
     step_site: Site | None = None
     #: The stacks of the backward passes that came just before its steps.
     follows: set[Stack] = field(default_factory=set)
-    cleared: Clearing | None = None
     #: By the stack of a backward pass, how often its gradients were applied, and how often thrown away.
     applied: dict[Stack, int] = field(default_factory=dict)
     discarded: dict[Stack, int] = field(default_factory=dict)
@@ -191,14 +180,8 @@ class ModuleFacts:
     #: The epochs in which it was seen to be called; `None` if its calls cannot be seen.
     calls: set[int] | None = field(default_factory=set)
     call_site: Site | None = None
-    #: Where its `forward` was called directly, with hooks registered.
-    direct_call: Site | None = None
-    ran_directly: bool = False
     mention: Mention | None = None
-    #: Where it took torch's fused path, and so ran none of its children.
-    fused_at: Site | None = None
-    #: It chose what to run from the value of a tensor.
-    branches: bool = False
+    events: Log[ModuleEvent] = field(default_factory=Log)
     is_program: bool = False
 
     @property
@@ -240,27 +223,17 @@ class RuleFacts:
     #: The code of the methods that were written.
     methods: dict[str, CodeType]
     tally: Tally
+    #: The names of the arguments of `apply`.
+    arguments: tuple[str, ...] = ()
+    has_derivative: bool = True
+    is_surrogate: bool = False
     once_differentiable: bool = False
-    #: Its backward changed a cotangent in place.
-    mutated_cotangent: bool = False
-    #: Its backward ran under `create_graph`.
-    built_graph: bool = False
-    #: Under `create_graph`, its backward returned a result with no history from a cotangent with one.
-    backward_left_graph: bool = False
-    #: An input's dtype, and that of the gradient returned for it.
-    other_dtype: tuple[str, str] | None = None
-    #: Where it was applied under two forward-mode transforms.
-    nested_jvp: Stack = ()
+    events: Log[RuleEvent] = field(default_factory=Log)
     dropped: list[Dropping] = field(default_factory=list)
-    #: Where it broke a compiled graph, and why.
-    graph_break: tuple[Site | None, str] | None = None
-    #: Where it was traced again and again, how often, and the code that was recompiled.
-    retraced: tuple[Site | None, int, CodeType] | None = None
-    recompile_reasons: list[str] = field(default_factory=list)
-    #: Where its `forward` was fetched as an attribute, or traced by Dynamo, outside `apply`.
+    #: Where its `forward` was fetched as an attribute, outside `apply`.
     fetched: list[Site] = field(default_factory=list)
-    inlined: Site | None = None
-    comparisons: list[Comparison] = field(default_factory=list)
+    #: Where its derivative disagreed with finite differences; `None` if they were not taken.
+    comparisons: list[Comparison] | None = None
     #: The last call at each site.
     calls: dict[Site | None, RuleCall] = field(default_factory=dict)
 
@@ -271,10 +244,6 @@ class RuleFacts:
     @property
     def last_fired(self) -> int:
         return self.tally.last_fired
-
-    @property
-    def has_derivative(self) -> bool:
-        return self.is_rule or not self.methods.keys().isdisjoint(("backward", "vjp", "jvp"))
 
     @property
     def never_fired(self) -> bool:

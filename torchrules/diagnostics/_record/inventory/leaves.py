@@ -1,11 +1,12 @@
 """The trainable tensors: where each was born, what gradient it got, and whether it changed."""
 
 import itertools
+from collections.abc import Iterable
 
 import torch
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import Health, Leaf, Pass, Reading, Run, Stack
+from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Stack
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.weak_table import WeakTable
 
@@ -51,16 +52,34 @@ class Leaves:
 
     def received(self, leaf: Leaf, reading: Reading, during: Pass) -> None:
         # An input that requires grad is a new leaf on every step, and only the first few are worth keeping.
-        if leaf.is_parameter or leaf.receipts or self._passing < MOST_PASSING:
-            self._passing += not (leaf.is_parameter or leaf.receipts)
+        if leaf.is_parameter or leaf.gradients or self._passing < MOST_PASSING:
+            self._passing += not (leaf.is_parameter or leaf.gradients)
             self.enlist(leaf)
         _note_gradient(leaf, reading, during)
+
+    def look_again_at_zeros(self, held: Iterable[tuple[torch.Tensor, Leaf]]) -> None:
+        """A gradient that was zero in the last checked pass may have recovered in one that was not checked."""
+        zeros = [
+            (tensor.grad, leaf) for tensor, leaf in held if leaf.gradients["zero"].streak and tensor.is_leaf
+        ]
+        meter = Meter()
+        readings = meter.sizes(gradient for gradient, _ in zeros)
+        meter.read()
+        recovered = [
+            leaf for (_, leaf), reading in zip(zeros, readings) if reading.size and not reading.health
+        ]
+        past = {_place_of(leaf.gradients["zero"].detail) for leaf in recovered}
+        for _, leaf in zeros:
+            if _place_of(leaf.gradients["zero"].detail) in past:
+                leaf.gradients["zero"].detail = None  # If it is still zero, that has another cause.
+        for leaf in recovered:
+            leaf.gradients.add("finite", self._run.backward_passes)
 
     def _prune(self) -> None:
         """Scripts that make new leaves on every step must not fill the memory."""
         alive = {leaf for _, leaf in self.table.items()}
         leaves = self._run.leaves
-        leaves[1024:] = [leaf for leaf in leaves[1024:] if leaf in alive or leaf.measured > 1]
+        leaves[1024:] = [leaf for leaf in leaves[1024:] if leaf in alive or leaf.gradients.times > 1]
         self._listed = set(leaves)
         self._prune_at = 2 * len(leaves) + 1024
 
@@ -75,7 +94,7 @@ class Leaves:
         watched = [
             (tensor, leaf)
             for tensor, leaf in self.table.items()
-            if (leaf.dry_steps or leaf.zero_streak or (not leaf.applied and leaf.last_change is None))
+            if _may_stand_still(leaf)
             and leaf in self._listed
             and tensor.requires_grad
             and not torch.nn.parameter.is_lazy(tensor)
@@ -92,13 +111,14 @@ class Leaves:
         for tensor, leaf, reading in watched:
             before = self._states.get(tensor)
             fingerprint = None if reading is None else reading.size
-            if fingerprint is not None:
-                leaf.all_zero = fingerprint == 0
+            if fingerprint == 0:
+                leaf.events.add("all zero", index)
             if before is not None:
                 comparable = before[1] is not None and fingerprint is not None
-                leaf.comparisons += comparable
                 if before[1] != fingerprint if comparable else before[0] != version(tensor):
-                    leaf.last_change = index
+                    leaf.values.add("changed", index)
+                elif comparable:
+                    leaf.values.add("same", index)
                 fingerprint = before[1] if fingerprint is None else fingerprint
             self._states.set(tensor, (version(tensor), fingerprint))
 
@@ -107,25 +127,26 @@ class Leaves:
         self._states.clear()
 
 
+def _place_of(origin: Origin | None) -> object:
+    return origin and (origin.node, origin.value and origin.value.site)
+
+
+def _may_stand_still(leaf: Leaf) -> bool:
+    has_moved = leaf.steps["applied"] or leaf.values["changed"]
+    return bool(leaf.steps["missing"].streak or leaf.gradients["zero"].streak or not has_moved)
+
+
 def _note_gradient(leaf: Leaf, reading: Reading, during: Pass) -> None:
-    leaf.receipts += 1
-    leaf.last_receipt = during.index
     if reading.size is None:
+        leaf.gradients.add("unreadable", during.index)
         return
-    leaf.measured += 1
-    if leaf.measured <= MOST_SIZES // 2 or during.index - leaf.sizes[-1][0] > during.index // 16:
+    if len(leaf.sizes) < MOST_SIZES // 2 or during.index - leaf.sizes[-1][0] > during.index // 16:
         leaf.sizes.append((during.index, reading.size))
         if len(leaf.sizes) > MOST_SIZES:
             del leaf.sizes[1::2]
-    if reading.size == 0:
-        leaf.zero_streak += 1
+    if reading.health:
+        leaf.gradients.add(
+            "nonfinite", during.index, detail=None if leaf.gradients["nonfinite"].streak else during
+        )
     else:
-        leaf.zero_streak, leaf.zero_origin = 0, None
-    if reading.health is Health.FINITE:
-        leaf.nonfinite_streak = 0
-        leaf.nonfinite_applied = False
-        return
-    if not leaf.nonfinite_streak:
-        leaf.nonfinite_pass = during
-    leaf.nonfinite_streak += 1
-    leaf.nonfinite_total += 1
+        leaf.gradients.add("finite" if reading.size else "zero", during.index)

@@ -11,7 +11,6 @@ from torchrules.diagnostics._record.facts import ModuleFacts, Run, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import whose_class
-from torchrules.diagnostics._record.taps.training_taps import FUSED_MODULES
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Scripts that build modules on every step must not fill the memory.
@@ -41,7 +40,7 @@ class Modules:
                 facts.container = "dict"
             elif isinstance(module, nn.ModuleList | nn.ParameterList | nn.Sequential):
                 facts.container = "list"
-            if has_own_call(module) and not isinstance(module, FUSED_MODULES):
+            if has_own_call(module):
                 facts.calls = None
             self.table.set(module, facts)
             self.grown = True
@@ -61,9 +60,6 @@ class Modules:
         for module, facts in self.table.items():
             if not facts.mode_is_known or module.training:
                 facts.training, facts.mode_is_known = module.training, True
-
-    def ran_directly(self, module: nn.Module) -> None:
-        self.of(module).ran_directly = True
 
     def survey(self) -> None:
         """Bring every record up to date, while the modules are still alive."""
@@ -91,7 +87,8 @@ class Modules:
         for name, parameter in module.named_parameters(recurse=False):
             leaf = self._leaves.of(parameter)
             leaf.trainable = parameter.requires_grad
-            leaf.was_frozen |= not leaf.trainable
+            if not leaf.trainable and not leaf.events["frozen"]:
+                leaf.events.add("frozen")
             if leaf.owner is None or not leaf.owner.calls:
                 leaf.owner, leaf.attribute = facts, name
             facts.leaves.append(self._leaves.enlist(leaf))

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import Clearing, Leaf, OptimizerFacts, Pass, Run, Stack
+from torchrules.diagnostics._record.facts import Events, Leaf, OptimizerFacts, Pass, Run, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.schedule import Schedule
@@ -28,6 +28,9 @@ class _State:
     pending: list[Stack] = field(default_factory=list)
     all_had_gradients: bool = False
     writes: int = 0
+    #: The leaves that had no gradient at the last inspection, and those whose gradient was zero.
+    missing: set[Leaf] = field(default_factory=set)
+    zero: list[Leaf] = field(default_factory=list)
 
 
 class Optimizers:
@@ -92,18 +95,18 @@ class Optimizers:
     def zero_grad(self, owner: Optimizer | torch.nn.Module) -> None:
         passes = self._run.backward_passes
         known = self.table.get(owner)
-        if known is not None and known.facts.last_step_after == passes and known.facts.cleared is not None:
+        if known is not None and known.facts.last_step_after == passes and "cleared" in known.facts.events:
             return  # The usual case: right after a step, there is nothing to lose.
         if isinstance(owner, Optimizer):
             states = [self.of(owner)]
-            states[0].facts.clears_itself = True
+            states[0].facts.events.add("own zero_grad")
         else:
             first = next((p for p in owner.parameters() if p.requires_grad), None)
             leaf = None if first is None else self._leaves.table.get(first)
             states = [state for _, state in self.table.items() if leaf and state.facts in leaf.optimizers]
         for state in states:
             facts = state.facts
-            facts.cleared = Clearing(nearest_user_site(sys._getframe(1)), passes)
+            facts.events.add("cleared", passes, nearest_user_site(sys._getframe(1)))
             if facts.steps and self._last_accumulating > facts.last_step_after:
                 self._schedule.symptom((facts, "cleared without a step"))
             for stack in state.pending:
@@ -114,7 +117,7 @@ class Optimizers:
 
     def scaler_step(self, optimizer: Optimizer) -> None:
         state = self.of(optimizer)
-        state.facts.scaler_steps += 1
+        state.facts.events.add("scaler step")
         state.pending.clear()
 
     def step(self, optimizer: Optimizer) -> None:
@@ -122,9 +125,10 @@ class Optimizers:
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
         facts.steps += 1
-        if not facts.had_rate:
+        if "nonzero rate" not in facts.events:
             rates = [group.get("lr") for group in optimizer.param_groups]
-            facts.had_rate = not all(isinstance(rate, int | float) and rate == 0 for rate in rates)
+            if not all(isinstance(rate, int | float) and rate == 0 for rate in rates):
+                facts.events.add("nonzero rate")
         if passes - previous > facts.longest_pause:
             facts.longest_pause = passes - previous
         if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
@@ -132,8 +136,12 @@ class Optimizers:
         parameters = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)
-        no_pass = facts.cleared is not None and facts.cleared.after_pass >= self._last_accumulating
-        facts.empty_steps = facts.empty_steps + 1 if no_pass and not gradients else 0
+        cleared = facts.events["cleared"]
+        is_empty = cleared and cleared.last >= self._last_accumulating and not gradients
+        facts.inspected.add("empty" if is_empty else "fed", passes)
+        if state.zero and self._last_checked <= previous:
+            held = ((self._leaves.tensor_of(leaf), leaf) for leaf in state.zero)
+            self._leaves.look_again_at_zeros((tensor, leaf) for tensor, leaf in held if tensor is not None)
         # Gradients that are zeroed in place never go missing, but they stop being written to.
         if gradients and version(gradients[0]):
             writes = sum(map(version, gradients))
@@ -149,42 +157,42 @@ class Optimizers:
             facts.applied[stack] = facts.applied.get(stack, 0) + 1
         state.pending.clear()
         facts.recent_discards.clear()
-        held = [(p, self._leaves.table.get(p)) for p in parameters]
-        if any(leaf is None or facts not in leaf.optimizers for _, leaf in held):
+        known = map(self._leaves.table.get, parameters)
+        if any(leaf is None or facts not in leaf.optimizers for leaf in known):
             self._read_groups(optimizer, facts)
         if passes > previous or facts.steps == 1 or complete:
-            self._inspect([(p, leaf or self._leaves.of(p)) for p, leaf in held], facts, previous)
+            self._inspect([(p, self._leaves.of(p)) for p in parameters], state, previous)
 
-    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int) -> None:
+    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], state: _State, previous: int) -> None:
+        facts, passes = state.facts, self._run.backward_passes
         all_checked = self._last_unchecked <= previous
         zeroed = self._zeroed(held, facts, previous)
-        for parameter, leaf in held:
+        was_missing, state.missing = state.missing, {leaf for p, leaf in held if p.grad is None} | zeroed
+        state.zero = [leaf for _, leaf in held if leaf.gradients["zero"].streak]
+        for _, leaf in held:
             leaf.trainable = True
-            received = leaf.last_receipt > previous
-            missing = parameter.grad is None or leaf in zeroed
+            steps, received, missing = leaf.steps, leaf.gradients.last > previous, leaf in state.missing
             # What an unchecked pass did is not known, so the last checked one is taken to have been like it.
-            probably_received = received or (not all_checked and leaf.wiped_steps > 0)
-            if missing and probably_received and self._cleared_late(leaf, facts):
-                leaf.wiped_steps += 1
-            elif missing or (all_checked and leaf.receipts and not received and not leaf.fed_by_hand):
-                leaf.dry_steps += 1
-                if leaf.applied and leaf.dry_steps in (1, 8, 64):
-                    self._schedule.symptom((leaf, leaf.dry_steps))
+            probably_received = received or (not all_checked and steps["cleared"].streak)
+            went_without = (
+                all_checked and leaf.gradients and not received and not leaf.events["grad assigned"]
+            )
+            if missing and probably_received and (clearing := self._late_clearing(leaf, facts)):
+                steps.add("cleared", passes, clearing.site, bool(clearing.detail))
+            elif missing or went_without:
+                steps.add("missing", passes)
+                if steps["applied"] and steps["missing"].streak in (1, 8, 64):
+                    self._schedule.symptom((leaf, steps["missing"].streak))
             # A gradient that is cleared in place is always there, so only its return from `None` is news.
-            elif received or all_checked or leaf.was_missing or not leaf.applied:
-                leaf.fed_by_hand |= all_checked and not leaf.receipts
-                leaf.applied += 1
-                leaf.last_applied = self._run.backward_passes
-                leaf.nonfinite_applied = leaf.nonfinite_streak > 0
-                leaf.longest_dry = max(leaf.longest_dry, leaf.dry_steps)
-                leaf.dry_steps = leaf.wiped_steps = 0
-            leaf.was_missing = missing
+            elif received or all_checked or leaf in was_missing or not steps["applied"]:
+                if all_checked and not leaf.gradients:
+                    leaf.events.add("grad assigned")
+                steps.add("applied", passes)
 
-    def _cleared_late(self, leaf: Leaf, facts: OptimizerFacts) -> bool:
-        """Whether its gradient was cleared with no backward pass afterwards."""
-        if facts.cleared and (leaf.cleared is None or leaf.cleared.after_pass < facts.cleared.after_pass):
-            leaf.cleared = facts.cleared
-        return leaf.cleared is not None and leaf.cleared.after_pass >= self._last_accumulating > 0
+    def _late_clearing(self, leaf: Leaf, facts: OptimizerFacts) -> Events | None:
+        """The clearing of its gradient, if no backward pass came afterwards."""
+        latest = max(leaf.events["grad cleared"], facts.events["cleared"], key=lambda events: events.last)
+        return latest if latest.last >= self._last_accumulating > 0 else None
 
     def _zeroed(
         self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int
@@ -193,15 +201,9 @@ class Optimizers:
         suspects = [
             (parameter.grad, leaf)
             for parameter, leaf in held
-            if leaf.last_receipt > previous and self._cleared_late(leaf, facts) and parameter.grad is not None
+            if leaf.gradients["finite"].last > previous and self._late_clearing(leaf, facts)
         ]
-        if not suspects:
-            return set()
         meter = Meter()
-        readings = meter.sizes(gradient for gradient, _ in suspects)
+        readings = meter.sizes(gradient for gradient, _ in suspects) if suspects else []
         meter.read()
-        return {
-            leaf
-            for (_, leaf), reading in zip(suspects, readings)
-            if reading.size == 0 and not leaf.zero_streak
-        }
+        return {leaf for (_, leaf), reading in zip(suspects, readings) if reading.size == 0}

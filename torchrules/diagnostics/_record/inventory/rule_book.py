@@ -122,6 +122,13 @@ def _describe(cls: type, counter: RunCounter) -> RuleFacts:
             members.update(vars(base))
     methods = {name: code for name, member in members.items() if (code := code_of(member))}
     facts = RuleFacts(cls.__name__, whose_class(cls), cls in _events.defined, methods, counter.tally(cls))
+    derivatives = ("backward", "vjp", "jvp", "partials")
+    facts.has_derivative = any(name in members for name in derivatives)
+    facts.is_surrogate = getattr(cls, "surrogate", False) is True
+    if forward := methods.get("forward"):
+        takes_ctx = not facts.is_rule and "setup_context" not in methods
+        first = isinstance(members["forward"], classmethod) + takes_ctx
+        facts.arguments = forward.co_varnames[first : forward.co_argcount]
     backward = members.get("backward") or members.get("vjp")
     backward = getattr(backward, "__func__", backward)
     marker = torch.autograd.function.once_differentiable(len).__code__

@@ -165,7 +165,7 @@ class Backward:
         leaf = self._leaves.of(tensor) if tensor.is_leaf else Leaf((), 0, False, ())
         if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
             return leaf
-        leaf.asked = True
+        leaf.events.add("asked for")
         return self._slots.setdefault((tuple(user_sites(stack)), position), leaf)
 
     def _finish_check(
@@ -198,7 +198,7 @@ class Backward:
             self._schedule.all_is_steady()
         if check.graph is not None and record.accumulates and check.graph.leaves:
             self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
-            self._known_spoiled = any(leaf.nonfinite_streak > 2 for leaf in record.received)
+            self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
             if not self._run.optimizers:
                 self._notice_absences(record)
         if error is None:
@@ -209,9 +209,8 @@ class Backward:
         """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
         run = self._run
         is_well = all(
-            leaf.receipts == len(run.passes)
-            and leaf.applied
-            and not (leaf.zero_streak or leaf.nonfinite_total)
+            leaf.gradients["finite"].streak + leaf.gradients["unreadable"].streak == len(run.passes)
+            and leaf.steps["applied"]
             for leaf in run.leaves
             if leaf.trainable
         )
@@ -219,16 +218,17 @@ class Backward:
 
     def _notice_symptoms(self, record: Pass) -> None:
         for leaf in record.received:
-            unexplained_zero = leaf.zero_streak and leaf.zero_origin is None
-            if unexplained_zero or (leaf.nonfinite_streak == 1 and not record.traced):
-                self._schedule.symptom((leaf, "zero" if leaf.zero_streak else "nonfinite"))
-            elif leaf.zero_streak in (4, 16):
-                self._schedule.symptom((leaf, "zero", leaf.zero_streak))
+            zero = leaf.gradients["zero"]
+            unexplained_zero = zero.streak and zero.detail is None
+            if unexplained_zero or (leaf.gradients["nonfinite"].streak == 1 and not record.traced):
+                self._schedule.symptom((leaf, "zero" if zero.streak else "nonfinite"))
+            elif zero.streak in (4, 16):
+                self._schedule.symptom((leaf, "zero", zero.streak))
 
     def _notice_absences(self, record: Pass) -> None:
         """With no optimizer to notice it, look here for a leaf that has stopped getting gradients."""
         for _, leaf in self._leaves.table.items():
-            if leaf.receipts > 1 and leaf not in record.received:
+            if leaf.gradients.times > 1 and leaf not in record.received:
                 self._schedule.symptom((leaf, "absent"))
 
     def _count(self, checked: Pass | None, accumulate: bool) -> None:

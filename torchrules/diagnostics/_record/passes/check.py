@@ -64,7 +64,7 @@ class PassCheck:
             self.record.nonfinite_origin = self._origin(self.graph, number)
 
     def ask(self, tensor: Tensor, leaf: Leaf) -> None:
-        leaf.asked = True
+        leaf.events.add("asked for")
         self.inputs.append((tensor, self._leaves.enlist(leaf)))
         value = self._values and self._values.of(tensor)
         if value:
@@ -105,7 +105,7 @@ class PassCheck:
                     if result is None:
                         call.refused.add(source)
                     elif result != dtype:
-                        rule.other_dtype = str(dtype), str(result)
+                        rule.events.add("other dtype", detail=(str(dtype), str(result)))
             # Only tensors have edges, and the arguments that need a gradient are those with a live one.
             edges = [
                 position for position, (target, _) in enumerate(node.next_functions) if target is not None
@@ -132,7 +132,7 @@ class PassCheck:
             gradient = tensor.grad
             if gradient is not None:
                 found.append((tensor, leaf, gradient))
-            elif self.graph is not None and leaf.last_applied >= self.record.index - 1 > 0:
+            elif self.graph is not None and leaf.steps["applied"].last >= self.record.index - 1 > 0:
                 self.record.received.add(leaf)  # A hook has stepped and cleared it already.
         return found
 
@@ -204,9 +204,10 @@ class PassCheck:
             for tensor, leaf in zeroed:
                 own = numbers.get(id(tensor)) if tensor.is_leaf else graph.numbers.get(tensor.grad_fn)
                 if own in found and (complete or not found[own][1]):
-                    leaf.zero_origin = self._origin(graph, *found[own])
+                    leaf.gradients["zero"].detail = self._origin(graph, *found[own])
                 elif complete:
-                    leaf.zero_origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
+                    origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
+                    leaf.gradients["zero"].detail = origin
 
     def _origin(self, graph: Graph, number: int, before_node: bool = False) -> Origin:
         node = graph.nodes[number]

@@ -40,7 +40,10 @@ class Sentinel:
     def choose(self, tensors: Sequence[Tensor], leaves: Leaves) -> None:
         """After a checked pass. `tensors` go from the nearest to the loss to the farthest."""
         leaf = min(tensors[-2:], key=Tensor.numel)
-        is_short, was_zero = leaf.dim() == 1 and len(leaf) < _FEW, leaves.of(leaf).zero_streak > 0
+        is_short, was_zero = (
+            leaf.dim() == 1 and len(leaf) < _FEW,
+            leaves.of(leaf).gradients["zero"].streak > 0,
+        )
         self._choice = _Choice(weakref.ref(leaf), get_ident(), is_short, was_zero)
 
     def forget(self) -> None:

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from torchrules._torch.autograd_graph import is_polynomial, leaf_of
+from torchrules._torch.autograd_graph import free_without_recursion, is_polynomial, leaf_of
 from torchrules._torch.frames import never_compile
 from torchrules.diagnostics._record.facts import Reading, Run
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
 
-#: Nodes that Python has touched are freed by recursion, which overflows the stack in a deep enough graph.
+#: A larger graph costs too much time and memory to walk.
 MOST_NODES = 25_000
 _TOO_DEEP = (
     f"the inside of a backward graph of more than {MOST_NODES:,} nodes; the gradients were still checked, "
@@ -45,8 +45,10 @@ class Graph:
             if not targets and (leaf := leaf_of(node)) is not None:
                 self.leaves[number] = leaf
             if number - len(self.leaves) > MOST_NODES:
+                free_without_recursion(self.nodes)
                 raise _TooDeep
         self.numbers = numbers
+        free_without_recursion(self.nodes)
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
         self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
         self.watched_all = False
@@ -97,7 +99,7 @@ class Graph:
 
 
 class GraphWalker:
-    """Walks graphs until one is too deep, and then never again, since graphs may share nodes."""
+    """Walks graphs until one is too large, and then never again."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

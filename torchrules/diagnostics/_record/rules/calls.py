@@ -157,13 +157,15 @@ class RuleCalls:
             changed = versions != [version(each) for each in cotangents]
             if error is not None or not (changed or check or builds_graph):
                 return
-            rule.mutated_cotangent |= changed and not is_compiled_function(cls)
+            if changed and not is_compiled_function(cls):
+                rule.events.add("cotangent changed")
             results = result if isinstance(result, tuple) else (result,)
             if builds_graph:
-                rule.built_graph = True
+                rule.events.add("create_graph")
                 returned = [each for each in results if isinstance(each, Tensor)]
-                if returned and any(each.requires_grad for each in cotangents):
-                    rule.backward_left_graph |= not any(each.requires_grad for each in returned)
+                had_history = returned and any(each.requires_grad for each in cotangents)
+                if had_history and not any(each.requires_grad for each in returned):
+                    rule.events.add("graph dropped")
             if check is not None:
                 check.rules.add(rule)
             # The nodes of a pass inside this one are gone by the time this one ends.
@@ -177,8 +179,8 @@ class RuleCalls:
         if len(forward) > 1:
             levels = {level for arg in args if isinstance(arg, Tensor) for level in transform_levels(arg)}
             rule = self._rules.of(cls)
-            if len(levels & forward) > 1 and not rule.nested_jvp:
-                rule.nested_jvp = current_stack()
+            if len(levels & forward) > 1 and not rule.events["nested jvp"]:
+                rule.events.add("nested jvp", detail=current_stack())
 
     def _note_dropped(self, rule: RuleFacts, site: Site | None) -> None:
         epoch = self._run.backward_passes
@@ -203,8 +205,8 @@ class RuleCalls:
 
         def finish(kept_backward: Any, error: BaseException | None) -> None:
             if error is not None:
-                if dynamo_taps.is_graph_break(error):
-                    rule.graph_break = rule.graph_break or (site, str(error).strip().partition("\n")[0])
+                if dynamo_taps.is_graph_break(error) and not rule.events["graph break"]:
+                    rule.events.add("graph break", site=site, detail=str(error).strip().partition("\n")[0])
             elif self.exporting:
                 self._note_dropped(rule, site)
             elif under_grad and not kept_backward:
@@ -218,8 +220,8 @@ class RuleCalls:
     def traced(self, rule: RuleFacts, stack: TracedStack) -> None:
         compilations = dynamo_taps.compilation_number() + 1
         if compilations >= _MANY_COMPILATIONS and stack:
-            rule.retraced = _traced_site(stack), compilations, stack[-1][0]
-            rule.recompile_reasons = dynamo_taps.recompile_reasons(stack[-1][0])
+            detail = compilations, dynamo_taps.recompile_reasons(stack[-1][0])
+            rule.events.add("retraced", site=_traced_site(stack), detail=detail)
 
     def code_traced(self, code: CodeType, stack: TracedStack) -> None:
         if active_transforms():
@@ -231,7 +233,7 @@ class RuleCalls:
         ):
             rule = self._rules.with_forward(code)
             if rule is not None:
-                rule.inlined = _traced_site(stack)
+                rule.events.add("inlined", site=_traced_site(stack))
 
 
 def is_fx_call(args: tuple[Any, ...]) -> bool:
@@ -265,7 +267,7 @@ def _summary(result: Any) -> object:
 
 
 def _traced_site(stack: TracedStack) -> Site | None:
-    return next((site_at(code, line) for code, line in stack if whose_file(code.co_filename) == "user"), None)
+    return user_site(tuple(site_at(code, line) for code, line in stack))
 
 
 def _outermost_caller() -> Site | None:

@@ -40,10 +40,10 @@ class RuleObserver(_events.Observer):
     def _begin(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
         if switchboard.in_compiled_call() and not is_recording_program() and not in_backward():
             facts = self._rules.of(rule)
-            if not (
-                facts.graph_break or facts.retraced or dynamo_taps.is_disabled(user_frame(sys._getframe()))
-            ):
-                facts.graph_break = nearest_user_site(sys._getframe()), "it could not be traced"
+            is_known = facts.events["graph break"] or facts.events["retraced"]
+            if not is_known and not dynamo_taps.is_disabled(user_frame(sys._getframe())):
+                site = nearest_user_site(sys._getframe())
+                facts.events.add("graph break", site=site, detail="it could not be traced")
         return self._calls.apply(rule, args, kwargs, transformed=False)
 
     def traced(self, rule: type) -> None:

@@ -6,8 +6,11 @@ The comparing waits until the script is over, so that running a `forward` again 
 import contextlib
 import copy
 import io
+import random
+import sys
 import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,15 +19,18 @@ from torch import Tensor
 
 from torchrules._torch.functorch import is_batched_anywhere, raw
 from torchrules._torch.probes import Invisible, is_recording_program
-from torchrules.diagnostics._record.facts import RuleFacts, Run
-from torchrules.diagnostics._record.rules.finite_differences import compare
-from torchrules.diagnostics._record.rules.sample import Sample
+from torchrules.diagnostics._record.facts import RuleFacts
+from torchrules.diagnostics._record.rules.comparison import Sample, compare
 from torchrules.diagnostics._record.taps.counting import replaying, uncounted
 from torchrules.diagnostics._record.taps.listener import Ending
 
 #: The first runs of each backward are sampled, and after them ever fewer.
 FIRST_SAMPLES = 6
 MOST_SAMPLES = 24
+#: Each rule keeps one sample whatever its size. All the others together stay within this many bytes.
+MOST_BYTES = 32 << 20
+#: After this many samples that disagree, the rest would add nothing.
+_ENOUGH_DISAGREEMENTS = 3
 
 
 @dataclass
@@ -35,8 +41,8 @@ class _Samples:
 
 
 class Replay:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self) -> None:
+        self._bytes = 0
         self._samples: dict[RuleFacts, _Samples] = {}
         self._waiting: weakref.WeakKeyDictionary[Any, Sample] = weakref.WeakKeyDictionary()
 
@@ -47,6 +53,8 @@ class Replay:
         if (
             replaying.depth
             or rule.whose == "torch"
+            or rule.is_surrogate
+            or not rule.has_derivative
             or is_recording_program()
             or any(map(is_batched_anywhere, tensors))
         ):
@@ -60,6 +68,11 @@ class Replay:
                 return None
             samples.next_late = samples.calls * 3 // 2 + 1
         wanted = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
+        size = 4 * sum(tensor.numel() * tensor.element_size() for tensor in tensors)  # With what follows.
+        is_first = not samples.kept and all(each.cls is not cls for each in self._waiting.values())
+        if not is_first and self._bytes + size > MOST_BYTES:
+            return None
+        self._bytes += size
         sample = Sample(cls, _snapshot(args), options, wanted)
 
         def finish(result: Any, error: BaseException | None) -> None:
@@ -86,9 +99,8 @@ class Replay:
         def finish(result: Any, error: BaseException | None) -> None:
             if error is None:
                 # A write through `.data` leaves the version alone.
-                rule.mutated_cotangent |= not all(
-                    map(_is_unchanged, _snapshot(given), sample.cotangents or ())
-                )
+                if not all(map(_is_unchanged, _snapshot(given), sample.cotangents)):
+                    rule.events.add("cotangent changed")
                 sample.gradients = _snapshot(result if isinstance(result, tuple) else (result,))
                 self._samples[rule].kept.append(sample)
 
@@ -97,27 +109,34 @@ class Replay:
     def compare_all(self) -> None:
         waiting, self._samples = self._samples, {}
         for rule, samples in waiting.items():
-            outcomes = []
+            disagreeing = 0
             for sample in samples.kept:
                 with _quietly():
-                    outcomes.append(compare(sample, second_order=rule.built_graph))
-            rule.comparisons += [comparison for outcome in outcomes for comparison in outcome or ()]
-            if outcomes and all(outcome is None for outcome in outcomes):
-                self._run.could_not_see(
-                    f"whether {rule.name}'s backward matches finite differences: its forward did not give the "
-                    "same result when run again; try `torchrules.testing.check` on fixed inputs"
-                )
+                    found = compare(sample, second_order=bool(rule.events["create_graph"]))
+                if found is not None:
+                    rule.comparisons = [*(rule.comparisons or ()), *found]
+                    disagreeing += bool(found)
+                if disagreeing == _ENOUGH_DISAGREEMENTS:
+                    break
 
 
 @contextlib.contextmanager
-def _quietly() -> Any:
+def _quietly() -> Iterator[None]:
+    """The user's code runs again, and leaves no output and no trace in any global generator."""
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-    with (
-        uncounted(),
-        torch.random.fork_rng(devices),
-        warnings.catch_warnings(),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        silence = contextlib.redirect_stdout(io.StringIO())
+        for context in (
+            uncounted(),
+            torch.no_grad(),
+            torch.random.fork_rng(devices),
+            warnings.catch_warnings(),
+            silence,
+        ):
+            stack.enter_context(context)
         warnings.simplefilter("ignore")
         yield
 

@@ -14,6 +14,7 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import OpMode
 from torchrules._torch.probes import unobserved
 from torchrules.diagnostics._record import op_kinds
+from torchrules.diagnostics._record.sites import SourceKeeper
 from torchrules.diagnostics._record.taps import function_taps, listener, training_taps
 from torchrules.diagnostics._record.taps.listener import Listener, begin, end
 from torchrules.diagnostics._record.taps.patching import AroundImport, Patch
@@ -226,7 +227,7 @@ def _after_fork() -> None:
 _importing_dynamo = False
 _always = [*function_taps.eager_patches(), AroundImport(dynamo_taps.PACKAGE, _around_dynamo_import)]
 _dynamo: list[Patch] = []
-_engine = [training_taps.engine_patch()]
+_engine = [training_taps.engine_patch(), SourceKeeper()]
 _light = training_taps.light_patches(ops_paused, hidden)
 _tracing = training_taps.tracing_patches()
 

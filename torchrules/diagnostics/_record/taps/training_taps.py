@@ -1,10 +1,14 @@
 """Taps on the rest of training: backward passes, optimizers, grad modes, parameters and modules."""
 
 import functools
+import os
 import sys
 import threading
+import types
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -14,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torchrules._rule.base import Rule
 from torchrules._torch import tap_points
 from torchrules._torch.frames import never_compile
+from torchrules._torch.op_mode import frames_added_at
 from torchrules.diagnostics._record.taps import listener
 from torchrules.diagnostics._record.taps.listener import around, begin, end
 from torchrules.diagnostics._record.taps.patching import Patch
@@ -21,7 +26,8 @@ from torchrules.diagnostics._record.taps.patching import Patch
 Pause = Callable[[], AbstractContextManager[None]]
 
 #: In evaluation these take a fast path with other numerics, unless a function mode is active.
-FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_TAPS = os.path.dirname(__file__) + os.sep
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
@@ -160,15 +166,43 @@ def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        run = super(cls, self).__call__  # type: ignore[arg-type]
-        if self.training or (torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters())):
-            return run(*args, **kwargs)
-        endings = begin("module", self, (*args, *kwargs.values()), True)
-        with pause_ops():
-            return around(endings, run, *args, **kwargs)
+    def wrap(original: Any) -> Any:
+        def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            if module.training or (
+                torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
+            ):
+                return around([], original, module, *args, **kwargs)
+            endings = begin("module", module, (*args, *kwargs.values()), True)
+            with pause_ops():
+                return around(endings, original, module, *args, **kwargs)
 
-    return Patch((cls, "__call__"), lambda _: call)
+        def tapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return run(self, args, kwargs)
+
+        # TorchScript compiles the original's source, in the globals of the function that it finds.
+        forward = types.FunctionType(tapped.__code__, original.__globals__, closure=tapped.__closure__)
+        return functools.wraps(original)(forward)
+
+    return Patch((cls, "forward"), wrap)
+
+
+def _tap_warn(original: Any) -> Any:
+    @functools.wraps(original)
+    def warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
+        """Count `stacklevel` in the frames that would be there without the doctor."""
+        frame: FrameType | None = sys._getframe(1)
+        level, wanted, added = 1, max(stacklevel, 1), 0
+        while wanted and frame is not None:
+            added = added or frames_added_at(frame) or frame.f_code.co_filename.startswith(_TAPS)
+            wanted, added = (wanted, added - 1) if added else (wanted - 1, 0)
+            level, frame = level + 1, frame.f_back
+        level += wanted
+        if skipped := kwargs.get("skip_file_prefixes"):  # Python then counts only the frames outside them.
+            level = max(stacklevel, 2) + (not sys._getframe(1).f_code.co_filename.startswith(skipped))
+        original(message, category, level, *args, **kwargs)
+
+    tap_points.script_like_warn(warn)
+    return never_compile(warn, nor_callees=True)
 
 
 def _tap_export(hide: Pause) -> Callable[[Any], Any]:
@@ -189,6 +223,7 @@ def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | StepHooks]:
     optimizer = torch.optim.Optimizer
     return [
         StepHooks(),
+        Patch((warnings, "warn"), _tap_warn),
         Patch((optimizer, "add_param_group"), _tap_add_param_group),
         Patch((optimizer, "zero_grad"), _tap_zero_grad),
         Patch((nn.Module, "zero_grad"), _tap_zero_grad),
@@ -202,7 +237,7 @@ def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | StepHooks]:
         Patch((nn.Parameter, "__new__"), _tap_parameter),
         Patch((type(torch.autograd.Variable), "__call__"), _tap_variable),
         Patch((torch.export, "export"), _tap_export(hide)),
-        *(_fused_patch(cls, pause_ops) for cls in FUSED_MODULES),
+        *(_fused_patch(cls, pause_ops) for cls in _FUSED_MODULES),
     ]
 
 

@@ -4,6 +4,7 @@ from types import FrameType
 
 import torch
 
+from torchrules._torch.op_mode import STAND_IN
 from torchrules._torch.tap_points import MODULE_CALLERS, forward_hooks
 from torchrules.diagnostics._record.facts import Bypass
 from torchrules.diagnostics._record.inventory.modules import Modules
@@ -16,12 +17,13 @@ class DirectCalls:
         self._rules = rules
         self._modules = modules
 
-    def inspect(self, frame: FrameType | None, first_user_frame: FrameType | None) -> Bypass | None:
+    def inspect(self, frame: FrameType | None) -> Bypass | None:
         """Look outwards as far as the user's code goes on without a break."""
         in_user_code = False
-        while frame is not None and first_user_frame is not None:
+        while frame is not None:
             code, caller = frame.f_code, frame.f_back
-            in_user_code = in_user_code or frame is first_user_frame
+            is_users = whose_file(code.co_filename) == "user" and code.co_name != STAND_IN
+            in_user_code = in_user_code or is_users
             if (
                 code.co_name == "forward"
                 and caller is not None
@@ -33,7 +35,7 @@ class DirectCalls:
                 if rule is not None:
                     return Bypass(rule, stack_from(caller))
                 self._note_module(frame, caller)
-            elif in_user_code and whose_file(code.co_filename) != "user":
+            elif in_user_code and not is_users:
                 break
             frame = caller
         return None
@@ -44,7 +46,5 @@ class DirectCalls:
         with variables_of(frame) as variables:
             module = variables.get(frame.f_code.co_varnames[0])
         if isinstance(module, torch.nn.Module):
-            facts = self._modules.of(module)
-            if forward_hooks(module):
-                facts.direct_call = nearest_user_site(caller)
-            self._modules.ran_directly(module)
+            site, has_hooks = nearest_user_site(caller), bool(forward_hooks(module))
+            self._modules.of(module).events.add("forward called", site=site, detail=has_hooks)

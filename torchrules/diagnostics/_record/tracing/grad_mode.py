@@ -6,7 +6,7 @@ import torch
 
 from torchrules._torch.tap_points import GRAD_MODE_DECORATOR
 from torchrules.diagnostics._record.facts import GradSwitch
-from torchrules.diagnostics._record.sites import code_of, nearest_user_site, variables_of, whose_file
+from torchrules.diagnostics._record.sites import code_of, nearest_user_site, site_at, variables_of, whose_file
 
 _GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
 
@@ -21,6 +21,6 @@ def describe_switch(caller: FrameType, *, inference: bool, in_libraries: bool) -
     if caller.f_code.co_name == GRAD_MODE_DECORATOR:
         with variables_of(caller) as variables:
             decorated = code_of(variables.get("func"))
-        if decorated is not None and whose_file(decorated.co_filename) == "user":
-            switch.decorated = decorated
+        if decorated is not None and whose_file(decorated.co_filename) in ("user", "library"):
+            switch.decorated = site_at(decorated, decorated.co_firstlineno)
     return switch

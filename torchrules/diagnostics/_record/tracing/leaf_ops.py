@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules.diagnostics._record.facts import Clearing, Run
+from torchrules.diagnostics._record.facts import Run, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.naming import name_in_frame
 from torchrules.diagnostics._record.sites import (
@@ -45,9 +45,8 @@ class LeafOps:
         if is_parameter or tensor.requires_grad:
             leaf = self._leaves.of(tensor, stack)
             leaf.born_in = values.here.module
-            leaf.loaded = any(
-                each.code.co_name in ("deepcopy", "load") and each.whose != "user" for each in stack
-            )
+            if _is_loading(stack):
+                leaf.events.add("loaded")
             if traced:
                 values.new_leaf(tensor, op, site, parents, stack).foreign = None if parents else "data"
         elif parents:
@@ -69,9 +68,10 @@ class LeafOps:
                 if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
                     self._run.non_leaf_reads.setdefault(site, (source, name_in_frame(tensor, caller)))
             elif leaf is not None and gradient is None:
-                self._leaves.enlist(leaf).grad_was_missing |= self._run.backward_passes > 0
+                if self._run.backward_passes:
+                    self._leaves.enlist(leaf).events.add("no grad to read")
             elif leaf is not None and gradient is not None:
-                leaf.grad_read = True
+                leaf.events.add("grad read")
                 if not gradient.requires_grad:
                     value = self._values.new("grad", site, (), False)
                     value.gradient_of, value.live, value.stack = leaf, True, stack_from(caller)
@@ -83,20 +83,20 @@ class LeafOps:
         leaf = self._leaves.table.get(args[0])
         if leaf is not None and (len(args) < 2 or args[1] is None):
             by_hand = whose_file(caller.f_code.co_filename) == "user"
-            leaf.cleared = Clearing(nearest_user_site(caller), self._run.backward_passes, by_hand)
+            leaf.events.add("grad cleared", self._run.backward_passes, nearest_user_site(caller), by_hand)
 
     def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
         value = self._values.of(args[0])
         if value is not None:
             value.hook = nearest_user_site(caller)
             if value.leaf is not None:
-                value.leaf.hook = value.hook
+                value.leaf.events.add("hooked", site=value.hook)
 
     def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
         tensor = args[0]
         if tensor.requires_grad:
             if len(args) > 1 and not args[1] and (leaf := self._leaves.table.get(tensor)):
-                leaf.frozen_at = nearest_user_site(caller)
+                leaf.events.add("frozen", site=nearest_user_site(caller))
             return None
         before = self._values.known(tensor)
 
@@ -109,3 +109,11 @@ class LeafOps:
                 value.foreign = "data" if before is None else None
 
         return finish
+
+
+def _is_loading(stack: Stack) -> bool:
+    """Whether a parameter is made by torch's loaders, or by a library outside any constructor or copy."""
+    names = {site.code.co_name for site in stack if site.whose == "torch"}
+    maker = next((site.whose for site in stack if site.whose != "torch"), None)
+    is_new = any(site.code.co_name in ("__init__", "__deepcopy__") for site in stack)
+    return bool(names & {"load", "load_state_dict"}) or (maker == "library" and not is_new)

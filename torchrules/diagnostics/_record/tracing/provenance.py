@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from torchrules._torch.autograd_graph import leaf_of, node_number
+from torchrules._torch.autograd_graph import free_without_recursion, leaf_of, node_number
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record.facts import (
@@ -22,7 +22,7 @@ from torchrules.diagnostics._record.facts import (
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.weak_table import WeakTable
 
-#: Nodes that Python has touched are freed by recursion, which overflows the stack in a deep enough graph.
+#: How many nodes that no traced op made are looked through between two backward passes.
 MOST_UNSEEN_NODES = 5_000
 
 
@@ -72,7 +72,7 @@ class Provenance:
     ) -> Value:
         value = self.new(op, site, parents, tensor.requires_grad)
         value.leaf = self._leaves.of(tensor, stack)
-        value.stack, value.hook = stack, value.leaf.hook
+        value.stack, value.hook = stack, value.leaf.events["hooked"].site
         value.scalar = value.leaf.shape in ((), (1,))
         self._values.set(tensor, value)
         return value
@@ -160,6 +160,7 @@ class Provenance:
                         parents[source] = None
                     elif leaf is None:
                         nodes.append(earlier)
+        free_without_recursion(nodes)
         return self.new("unseen", None, tuple(parents), True)
 
     def next_epoch(self) -> int:

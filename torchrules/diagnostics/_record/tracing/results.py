@@ -12,7 +12,7 @@ from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Reading, Value
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.schedule import Schedule
-from torchrules.diagnostics._record.sites import nearest_user_site, site_of, stack_from, user_frame
+from torchrules.diagnostics._record.sites import nearest_user_site, stack_from
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
 from torchrules.diagnostics._record.tracing.escapes import Escapes
 from torchrules.diagnostics._record.tracing.op import Op
@@ -72,18 +72,17 @@ class Results:
             foreign = "data" if len(parents) < len(op.sources) else op.operands.foreign
         if not (parents or tracked or foreign or op.name in kinds.RISKY):
             return None
-        frame = user_frame(op.caller)
-        value = self._values.new(op.name, site_of(frame) if frame else None, parents, tracked)
+        value = self._values.new(op.name, nearest_user_site(op.caller), parents, tracked)
         value.foreign = foreign
         value.scalar = not output.is_nested and output.numel() == 1
         value.floating = output.is_floating_point() or output.is_complex()
         loses_history = not tracked and any(parent.tracked for parent in parents)
         if loses_history or foreign:
             value.stack = stack_from(op.caller)
-        if loses_history and not torch.is_grad_enabled():
+        if value.live and not tracked and not torch.is_grad_enabled():
             value.grad_off = self._values.here.grad_off or _UNKNOWN_SWITCH
         if value.live:
-            value.bypass = self._direct.inspect(op.caller, frame)
+            value.bypass = self._direct.inspect(op.caller)
         if tracked:
             self._values.made_nodes(value, op.first_node, next_node_number())
         _follow_gradient(value)
@@ -115,4 +114,5 @@ def _follow_gradient(value: Value) -> None:
     if leaf is not None and value.op in kinds.SUMS:
         others = [other for other in value.parents if not other.gradient_of]
         if any(each.leaf is leaf for other in others for each in (other, *other.parents)):
-            leaf.update, value.gradient_of = value.site, None
+            leaf.events.add("stepped out of place", value.epoch, value.site)
+            value.gradient_of = None

@@ -60,7 +60,7 @@ class Tracer:
             self._note_captured(operands.tensors, caller)
             return None
         if here.module is not None and name in kinds.DECISIONS:
-            here.module.branches = True
+            here.module.events.add("decision")
         op = Op(name, operands, list(map(self._values.of, operands.tensors)), caller, next_node_number())
         if name in kinds.ESCAPES:
             self.escapes.add(name, op.sources[0] if op.sources else None, caller)

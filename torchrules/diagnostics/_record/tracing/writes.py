@@ -8,9 +8,10 @@ from torch import Tensor
 
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import unbatched
+from torchrules._torch.tap_points import STATE_LOADER
 from torchrules.diagnostics._record import op_kinds as kinds
-from torchrules.diagnostics._record.facts import Clearing, Leaf, Run, Value
-from torchrules.diagnostics._record.sites import nearest_user_site, stack_from, whose_file
+from torchrules.diagnostics._record.facts import Leaf, Run, Value
+from torchrules.diagnostics._record.sites import nearest_user_site, stack_from
 from torchrules.diagnostics._record.tracing.op import Op
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.tracing.results import Results
@@ -33,9 +34,8 @@ class Writes:
         target = unbatched(target)
         owner, before = self._values.storage_leaf(target), self._values.known(target)
         if op.name == "zero_" and before is not None and before.gradient_of is not None:
-            before.gradient_of.cleared = Clearing(
-                nearest_user_site(op.caller), self._run.backward_passes, True
-            )
+            site = nearest_user_site(op.caller)
+            before.gradient_of.events.add("grad cleared", self._run.backward_passes, site, detail=True)
         if op.name in kinds.OVERWRITES or owner is not None:
             op.sources = op.sources[1:]
         if owner is not None and owner.leaf is not None and op.name != "detach_":
@@ -55,13 +55,13 @@ class Writes:
                 self._values.assign(tensor, value)
 
     def _into_leaf(self, op: Op, target: Tensor, leaf: Leaf) -> None:
-        leaf.loaded |= op.name in ("copy_", "data=") and whose_file(op.caller.f_code.co_filename) == "torch"
+        if op.caller.f_code.co_name == STATE_LOADER:
+            leaf.events.add("loaded")
         written = self._results.describe(replace(op, readings=None), target, False)
         if written is None:
             return
-        was_just_cleared = leaf.cleared is not None and leaf.cleared.after_pass == self._run.backward_passes
-        if written.gradient_of is leaf and was_just_cleared:
-            leaf.empty_update = written.site
+        if written.gradient_of is leaf:
+            leaf.events.add("stepped in place", written.epoch, written.site)
         if (written.live or written.foreign == "data") and not written.gradient_of:
             written.stack = written.stack or stack_from(op.caller)
             self._values.overwrite(leaf, written)

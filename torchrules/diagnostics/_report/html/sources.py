@@ -1,10 +1,10 @@
 """The source around each place that the report points at."""
 
-import linecache
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torchrules.diagnostics._model import Location, Report, places_in
+from torchrules.diagnostics._sources import lines_of
 
 _CONTEXT_LINES = 6
 
@@ -36,12 +36,11 @@ class Sources:
     def lines(self, file: str) -> Iterator[Line]:
         marked = self._places[file]
         texts = {number: place.source or "" for number, place in marked.items()}
-        linecache.checkcache(file)
-        on_disk = dict(enumerate(linecache.getlines(file), 1))
-        # The file may have been edited since, or be a notebook cell.
-        if all(on_disk.get(number, "").rstrip() == text.rstrip() for number, text in texts.items()):
+        whole = dict(enumerate(lines_of(file), 1))
+        # A report from another process may quote an older text, or a notebook cell.
+        if all(whole.get(number, "").rstrip() == text.rstrip() for number, text in texts.items()):
             near = {at + step for at in marked for step in range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)}
-            texts.update({number: on_disk[number] for number in near & on_disk.keys()})
+            texts.update({number: whole[number] for number in near & whole.keys()})
         for index, number in enumerate(sorted(texts)):
             anchor = self.anchor(marked[number]) if number in marked else None
             yield Line(number, texts[number].rstrip(), anchor, index > 0 and number - 1 not in texts)

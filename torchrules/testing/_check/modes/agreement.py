@@ -1,7 +1,6 @@
 """Whether two ways of computing the same thing agree."""
 
-from torchrules.testing._check.differences import exact
-from torchrules.testing._check.flat import Tensors
+from torchrules._differences import Tensors, exact
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import Failure
 

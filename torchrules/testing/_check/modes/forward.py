@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, func
 from torch.autograd import forward_ad
 
-from torchrules.testing._check.differences import exact
-from torchrules.testing._check.flat import Flat, Tensors, dot, func_push, stacked
+from torchrules._differences import Flat, Tensors, exact
+from torchrules.testing._check.flat import dot, func_push, stacked
 from torchrules.testing._check.modes.agreement import same
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import ALONG_DIRECTION, Failure

@@ -4,7 +4,8 @@ import torch
 from torch import func
 from torch.utils.checkpoint import checkpoint
 
-from torchrules.testing._check.flat import Tensors, as_leaves, dot, func_pull, gradients, pull, stacked
+from torchrules._differences import Tensors
+from torchrules.testing._check.flat import as_leaves, dot, func_pull, gradients, pull, stacked
 from torchrules.testing._check.modes.agreement import same, same_as_backward, same_results
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import Failure, Refusal

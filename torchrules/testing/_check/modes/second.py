@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from torchrules._differences import Flat, Tensors, exact, weighed
 from torchrules.testing._check.compare import ZERO
-from torchrules.testing._check.differences import exact, weighed
-from torchrules.testing._check.flat import Flat, Tensors, as_leaves, dot, func_pull, func_push, gradients
+from torchrules.testing._check.flat import as_leaves, dot, func_pull, func_push, gradients
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import ALONG_DIRECTION, Failure, Refusal
 

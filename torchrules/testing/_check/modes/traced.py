@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules.testing._check.flat import Tensors, func_pull, pull
+from torchrules._differences import Tensors
+from torchrules.testing._check.flat import func_pull, pull
 from torchrules.testing._check.modes.agreement import same_as_backward
 from torchrules.testing._check.point import Point
 from torchrules.testing._check.verdict import Failure

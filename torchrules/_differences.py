@@ -1,11 +1,13 @@
-"""Finite differences that know their own error."""
+"""Finite differences that know their own error, for `check` and for the doctor's `--verify`."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrules.testing._check.flat import Flat, Tensors
+Tensors = Sequence[Tensor]
+Flat = Callable[[Tensors], list[Tensor]]
 
 _STEPS = (1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
 #: Relative rounding errors below these are those of double precision, and of single precision or better.
@@ -47,8 +49,8 @@ def precision(tensor: Tensor) -> float:
     return max(torch.finfo(tensor.dtype).eps, torch.finfo(torch.float32).eps if was_single else 0.0)
 
 
-def differentiate(function: Flat, primals: Tensors, direction: Tensors) -> list[Estimate]:
-    """The derivative of each output along `direction`."""
+def differentiate(function: Flat, primals: Tensors, direction: Tensors, eps: float = 0) -> list[Estimate]:
+    """The derivative of each output along `direction`. `eps` is their rounding error, if they do not show it."""
 
     def at(step: float) -> list[Tensor]:
         return [out.detach() for out in function([x + step * v for x, v in zip(primals, direction)])]
@@ -64,12 +66,12 @@ def differentiate(function: Flat, primals: Tensors, direction: Tensors) -> list[
         if all(a.shape == b.shape == c.shape for a, b, c in zip(ahead, behind, centre)):
             samples.append((step, ahead, behind))
     return [
-        _best(middle, [(step, ahead[i], behind[i]) for step, ahead, behind in samples])
+        _best(middle, [(step, ahead[i], behind[i]) for step, ahead, behind in samples], eps)
         for i, middle in enumerate(centre)
     ]
 
 
-def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estimate:
+def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]], eps: float) -> Estimate:
     """For each element, the step that agrees best with the next longer one."""
     best = exact(torch.zeros_like(centre))
     if len(samples) < 2 or not centre.numel():
@@ -77,7 +79,7 @@ def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]]) -> Estima
     if centre.isfinite().all() and all(torch.equal(side, centre) for _, *sides in samples for side in sides):
         return best  # Flat, whatever the precision.
     size = finite_size(centre)
-    rounding = _ROUNDINGS * precision(samples[-1][1]) * (size + size.mean())
+    rounding = _ROUNDINGS * (eps or precision(samples[-1][1])) * (size + size.mean())
     slopes = [(ahead - behind) / (2 * step) for step, ahead, behind in samples]
     # The slope to the right less the slope to the left. It shrinks with the step, except at a kink.
     gaps = [(ahead - 2 * centre + behind).abs() / step for step, ahead, behind in samples]

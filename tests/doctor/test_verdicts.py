@@ -1,0 +1,320 @@
+"""Programs that compute the same get the same verdict, whoever wrote them and however they are spelt."""
+
+import copy
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.doctor.catalogue import CATALOGUE, examine_example
+from tests.doctor.running import alarms, examine
+from torchrules import Rule
+from torchrules.diagnostics import _findings
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
+
+X, LABELS = torch.linspace(-1, 1, 32).view(8, 4).sin(), torch.arange(8) % 3
+
+
+def fit(parameters, loss, steps=5):
+    optimizer = torch.optim.SGD(parameters, lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss().backward()
+        optimizer.step()
+
+
+def verdict(run, **options):
+    torch.manual_seed(0)
+    report, error = examine(run, **options)
+    assert error is None
+    return [(finding.severity, finding.code) for finding in report.findings]
+
+
+def with_terms(combine):
+    def run():
+        model = nn.Linear(4, 3)
+
+        def loss():
+            logits = model(X)
+            entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
+            return combine(F.cross_entropy(logits, LABELS), entropy, logits.square().mean())
+
+        fit(model.parameters(), loss)
+
+    return run
+
+
+def without_grad(value):
+    with torch.no_grad():
+        return 1 * value
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda ce, ent, reg: ce - 0.1 * ent.detach(),
+        lambda ce, ent, reg: ce - ent.detach() / 10,
+        lambda ce, ent, reg: ce + (-0.1 * ent).detach(),
+        lambda ce, ent, reg: ce - ent.detach(),
+        lambda ce, ent, reg: torch.sub(ce, ent.data, alpha=0.1),
+        lambda ce, ent, reg: torch.stack([ce, -ent.detach()]).sum(),
+        lambda ce, ent, reg: sum([ce, without_grad(ent)]) / 2,
+        lambda ce, ent, reg: ce - 0.1 * ent.item(),
+        lambda ce, ent, reg: ce + reg.item() + (ent - ent.detach()),
+        lambda ce, ent, reg: ce + reg.detach() + (ent - ent.detach()),
+    ],
+)
+def test_a_constant_term_is_a_warning_in_every_spelling(combine):
+    assert verdict(with_terms(combine)) == [("warning", "constant-loss-term")]
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda ce, ent, reg: ce + ent - ent.detach(),
+        lambda ce, ent, reg: ce + (ent - ent.item()) / 3,
+        lambda ce, ent, reg: ce / reg.detach() + reg.detach(),
+        lambda ce, ent, reg: reg.detach() + ent - ent.detach(),
+        lambda ce, ent, reg: ent + (reg - ent).detach(),
+    ],
+)
+def test_a_stopped_value_that_has_a_use_is_not_reported(combine):
+    assert verdict(with_terms(combine)) == []
+
+
+@torch.no_grad()
+def decorated(layer):
+    return layer(X)
+
+
+def in_a_block(layer):
+    with torch.no_grad():
+        return layer(X)
+
+
+def switched(layer):
+    with torch.set_grad_enabled(False):
+        return layer(X)
+
+
+def inferred(layer):
+    with torch.inference_mode():
+        features = layer(X)
+    return features.clone()
+
+
+@pytest.mark.parametrize(("is_training", "severity"), [(True, "error"), (False, "note")])
+@pytest.mark.parametrize(
+    "stopped", [decorated, in_a_block, switched, inferred, lambda layer: layer(X).detach()]
+)
+def test_a_stopped_backbone_is_judged_by_its_mode_alone(stopped, is_training, severity):
+    def run():
+        model = nn.ModuleList([nn.Linear(4, 4).train(is_training), nn.Linear(4, 1)])
+        fit(model.parameters(), lambda: model[1](stopped(model[0])).square().mean())
+
+    assert [each for each, _ in verdict(run)] == [severity]
+
+
+class Plain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.used, self.spare = nn.Linear(4, 1), nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.used(x)
+
+
+class WithGetattr(Plain):
+    def describe(self, name):
+        return getattr(self, name)
+
+
+class WithPredict(Plain):
+    def predict(self, x):
+        return self.spare(x)
+
+
+class WithPredictFinite(Plain):
+    def predict_finite(self, x):
+        return self.spare(x)
+
+
+@pytest.mark.parametrize("cls", [Plain, WithGetattr, WithPredict, WithPredictFinite])
+def test_code_that_never_runs_does_not_excuse_an_unused_layer(cls):
+    def run():
+        model = cls()
+        fit(model.parameters(), lambda: model(X).square().mean())
+
+    assert verdict(run) == [("warning", "unused-parameter")]
+
+
+@pytest.mark.parametrize("history", ["built", "copied", "loaded"])
+@pytest.mark.parametrize("depth", [1, 5])
+def test_a_decoder_that_is_left_out_is_a_warning_whatever_its_size_or_past(depth, history):
+    def run():
+        model = nn.Sequential(nn.Linear(4, 4), nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth))))
+        if history == "copied":
+            model = copy.deepcopy(model)
+        elif history == "loaded":
+            model.load_state_dict(model.state_dict())
+        fit(model[0].parameters(), lambda: F.mse_loss(model(X), X))
+
+    assert verdict(run) == [("warning", "not-in-optimizer")]
+
+
+def function(forward, backward):
+    def saving(ctx, x):
+        ctx.save_for_backward(x)
+        return forward(x)
+
+    methods = {"forward": saving, "backward": lambda ctx, grad: backward(grad, *ctx.saved_tensors)}
+    return type("Made", (torch.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()})
+
+
+def verified(cls, dtype=torch.float32):
+    def run():
+        layer = nn.Linear(4, 6).to(dtype)
+        fit(layer.parameters(), lambda: (cls.apply(layer(X.to(dtype))) - 1).square().mean())
+
+    return [severity for severity, _ in verdict(run, verify=True)]
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (lambda x: x.sin(), lambda g, x: g * x.cos(), []),
+        (lambda x: x.sin(), lambda g, x: g, ["error"]),
+        (lambda x: x.square() * float(torch.tensor(1.5).floor()), lambda g, x: 8 * g * x, ["error"]),
+        (lambda x: x.relu(), lambda g, x: g * (x < 0), ["error"]),
+        (lambda x: 1 / x, lambda g, x: g / x**2, ["error"]),
+        (lambda x: (8 * x).round() / 8, lambda g, x: g, ["note"]),
+        (lambda x: (8 * x).long() / 8, lambda g, x: g, ["note"]),
+        (lambda x: x.sign() * x.abs().mean(), lambda g, x: g, ["note"]),
+        (lambda x: x.clamp(-0.3, 0.3), lambda g, x: g, ["note"]),
+        (lambda x: x.clone(), lambda g, x: -g, ["note"]),
+    ],
+)
+def test_a_surrogate_is_told_by_measuring_its_forward(forward, backward, expected):
+    assert verified(function(forward, backward)) == expected
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (1.15, ["error"])])
+def test_verify_is_as_strict_with_a_formula_in_any_precision(dtype, factor, expected):
+    tanh = function(torch.tanh, lambda g, x: factor * g * (1 - x.tanh() ** 2))
+    assert verified(tanh, dtype) == expected
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (2, ["error"])])
+def test_verify_follows_a_forward_that_computes_in_single_precision(factor, expected):
+    assert verified(function(lambda x: x.float().exp(), lambda g, x: factor * g * x.exp())) == expected
+
+
+def test_a_rule_that_passes_the_gradient_through_a_smooth_forward_is_wrong():
+    class Sine(Rule):
+        def forward(x):
+            return x.sin()
+
+        def vjp(grad):
+            return grad
+
+    assert verified(Sine) == ["error"]
+    Sine.surrogate = True
+    assert verified(Sine) == []
+
+
+def test_a_sampler_is_not_judged_as_training():
+    def run():
+        position = torch.ones(2)
+        for step in range(30):
+            trial = (position - 3 * (step % 7 == 3)).requires_grad_()
+            energy = trial.sqrt().sum()
+            (slope,) = torch.autograd.grad(energy + trial.detach().square().sum(), trial)
+            if slope.isfinite().all():
+                position = trial.detach() + 0.01 * slope
+
+    assert verdict(run) == []
+
+
+def test_functional_training_is_judged_as_training():
+    def run():
+        model = nn.Linear(4, 3)
+        weights = {name: value.detach() for name, value in model.named_parameters()}
+
+        def loss(weights):
+            logits = torch.func.functional_call(model, weights, X)
+            return F.cross_entropy(logits, LABELS) + logits.square().mean().detach()
+
+        for _ in range(4):
+            gradients = torch.func.grad(loss)(weights)
+            weights = {name: value - 0.1 * gradients[name] for name, value in weights.items()}
+
+    assert verdict(run) == [("warning", "constant-loss-term")]
+
+
+@pytest.mark.parametrize("steps", [23, 35, 200])
+def test_a_zero_that_ends_with_its_warm_up_is_not_reported(steps):
+    def run():
+        body, critic, step = nn.Linear(4, 4), nn.Linear(4, 1), iter(range(steps))
+        fit(
+            [*body.parameters(), *critic.parameters()],
+            lambda: body(X).square().mean() + float(next(step) >= 21) * critic(X).square().mean(),
+            steps,
+        )
+
+    assert verdict(run) == []
+
+
+def test_every_cut_on_the_way_is_shown():
+    def first(x):
+        return x.detach()
+
+    def second(x):
+        return (2 * x).detach()
+
+    def run():
+        body, head = nn.Linear(4, 4), nn.Linear(4, 1)
+        fit([*body.parameters(), *head.parameters()], lambda: head(second(first(body(X)))).square().mean())
+
+    (finding,) = alarms(examine(run)[0])
+    assert finding.location.line == first.__code__.co_firstlineno + 1
+    assert second.__code__.co_firstlineno + 1 in [place.line for place in finding.related]
+
+
+def test_a_straight_through_estimator_is_not_blamed_while_another_cut_is_the_fix():
+    def commitment(codes, hidden):
+        return ((codes.detach() - hidden).square().exp() + 1).log().mean()
+
+    def run():
+        body, book = nn.Linear(4, 4), nn.Parameter(torch.randn(8, 4))
+
+        def loss():
+            hidden, codes = body(X), book[LABELS]
+            return (hidden + (codes - hidden).detach()).sum() + commitment(codes, hidden)
+
+        fit([book, *body.parameters()], loss)
+
+    (finding,) = alarms(examine(run)[0])
+    assert finding.location.line == commitment.__code__.co_firstlineno + 1
+    assert any("straight-through" in place.note for place in finding.related)
+
+
+def test_findings_do_not_depend_on_the_order_of_the_causes(monkeypatch):
+    codes = [
+        folder.name
+        for folder in sorted(CATALOGUE.iterdir())
+        if "compile" not in (folder / "broken.py").read_text()
+    ]
+    expected = {code: examine_example(code, "broken")[0].findings for code in codes}
+    causes = list(_findings.CODES.items())
+    random.Random(0).shuffle(causes)
+    monkeypatch.setattr(_findings, "CODES", dict(causes))
+    assert {code: examine_example(code, "broken")[0].findings for code in codes} == expected
+
+
+def test_a_sign_lowers_only_the_rows_that_list_it():
+    assert {sign for effect in Effect for sign in effect.unless} == set(Sign)
+    assert Effect.STARVED.judge([Sign.EVAL_MODE]) == ("note", Sign.EVAL_MODE)
+    assert Effect.WRONG.judge([Sign.EVAL_MODE, Sign.LIBRARY]) == ("error", None)

@@ -1,0 +1,82 @@
+"""The one table that sets a finding's severity, from what was seen to happen and the signs that it is meant."""
+
+from collections.abc import Collection
+from enum import Enum
+
+from torchrules.diagnostics._model import Severity
+
+
+class Sign(Enum):
+    """Something that was observed, and shows that an effect may be meant. Its value is what a report says."""
+
+    SURROGATE = "it may be a surrogate: the forward is flat, jumps or is the identity, or the backward clips"
+    CONSTANT_SLOPE = "its jvp holds no tensor, so its slope is constant and zero may be right"
+    NOTHING_TRAINED = "nothing is trained through this call, so it may be a reference"
+    RECOVERED = "later gradients were finite again"
+    EVAL_MODE = "it is in eval mode, so it may be frozen on purpose"
+    EARLIER_PHASE = "it was trained by an earlier loop, so it may be frozen on purpose in this one"
+    RECURRENCE = "it starts a recurrence that is cut after each step, so it may be meant for the first alone"
+    PICKED_OUT = "it was picked out from tensors that are trained, so it may be frozen on purpose"
+    EXCERPT = "the program goes on after the code that was watched, and may step there"
+    LOADED = "its values were loaded, so it may be frozen on purpose"
+    FIXED_FEATURES = (
+        "it is the greater part of its model and comes before all that is trained, as a backbone does"
+    )
+    BESIDE = "it runs beside the trained model, so it may only provide targets"
+    SPARE = "it is a spare part of a ready-made model, the rest of which runs"
+    NOT_CHOSEN = "it is one of several to choose from, and may just not have been chosen"
+    PARTLY_SEEN = "the run ended early or was compiled, so a use of it may not have been seen"
+    SWITCHED_OFF = "a zero factor, a choice or a term that is already zero does this, which may be on purpose"
+    BRIEF = "it was not zero from the start of training for long enough to tell"
+    ONLY_VALUE = (
+        "it is stopped so that only its value is used: as a target, or in a straight-through estimator"
+    )
+    TWIN = "it is stopped on purpose, and the same computation is in the loss with its graph"
+    METRIC = "its output is read as a number outside training, so it may be only a metric"
+    LIBRARY = "it is a library's, which only costs time and which you cannot change"
+
+
+class Effect(Enum):
+    """A row of the table: the severity, what was seen, and the signs that make it a note."""
+
+    FAILED = "error", "Torch raised, or refused a transform."
+    WRONG = (
+        "error",
+        "A derivative is wrong, or another runs in its place.",
+        *(Sign.SURROGATE, Sign.CONSTANT_SLOPE, Sign.NOTHING_TRAINED),
+    )
+    NONFINITE = "error", "A gradient is NaN or infinite.", Sign.RECOVERED
+    STARVED = (
+        "error",
+        "A tensor that is trained or asked about goes into a loss, and nothing can come back to it.",
+        *(Sign.EVAL_MODE, Sign.EARLIER_PHASE, Sign.RECURRENCE),
+    )
+    NOT_APPLIED = "error", "A tensor is trained, and its update never happens.", Sign.PICKED_OUT, Sign.EXCERPT
+    LEFT_OUT = (
+        "warning",
+        "A parameter gets gradients, and no optimizer holds it.",
+        *(Sign.LOADED, Sign.PICKED_OUT, Sign.FIXED_FEATURES, Sign.BESIDE),
+    )
+    UNUSED = "warning", "A trained tensor is seen in no loss.", Sign.SPARE, Sign.NOT_CHOSEN, Sign.PARTLY_SEEN
+    ZERO = (
+        "warning",
+        "A trained tensor's gradient is zero at the values it has.",
+        Sign.SWITCHED_OFF,
+        Sign.BRIEF,
+    )
+    WEAKENED = (
+        "warning",
+        "Tensors still train, but a term of the loss, a rule's derivative or most batches give them nothing.",
+        *(Sign.ONLY_VALUE, Sign.TWIN, Sign.METRIC, Sign.NOT_CHOSEN),
+    )
+    NOTHING = "warning", "Nothing was differentiated."
+    SLOW = "warning", "A rule makes compiled code slower.", Sign.LIBRARY
+    CAST = "note", "Autograd casts a gradient to another dtype."
+
+    def __init__(self, severity: Severity, seen: str, *unless: Sign) -> None:
+        self.severity, self.seen, self.unless = severity, seen, unless
+
+    def judge(self, signs: Collection[object]) -> tuple[Severity, Sign | None]:
+        """The severity, and the sign that lowered it. A sign counts only in the rows that list it."""
+        sign = next((each for each in self.unless if each in signs), None)
+        return "note" if sign else self.severity, sign
