@@ -5,6 +5,7 @@ from pathlib import Path
 
 from tests.doctor.running import examine, run_script
 from torchrules.diagnostics._findings import CODES
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._report.text import render_findings
 
 ROOT = Path(__file__).parents[2]
@@ -17,14 +18,28 @@ INTRODUCTION = """\
 Each finding has a code that names its cause. `torchrules explain CODE` prints the text below, and each code's
 folder in `diagnostics/` has a broken script, its report and the fixed script.
 
-An error or a warning needs a symptom that the doctor saw, such as a parameter that is being trained and gets no
-gradient. What may be deliberate is a note, which does not change the exit status.
-
 The first backward passes are traced op by op. After that the doctor only watches for symptoms, and traces again
 when one appears or the graph changes. A finding about a step that was not traced says "probable", and
 `--trace all` makes it certain. Tracing stops after 100,000 ops between two backward passes, and graphs of more
 than 25,000 nodes are not walked; the report then says so. The CUDA tests have not been run on a GPU.
 """
+SEVERITY = """\
+## Severity
+
+One table sets it, from what was seen as the program ran. A finding is a note where one of its row's signs was seen
+too, and then names that sign. Names, spellings and code that did not run make no difference. To say that a tensor is
+not meant to train, call `requires_grad_(False)` on it; that a derivative differs on purpose, set `surrogate = True`.
+
+A tensor is *trained* if an optimizer holds it, or if the script differentiates it and keeps it as a parameter or a
+layer's weight. A sampler or a search over inputs trains nothing. It is reported only where a gradient that it asks
+for is cut off, is zero everywhere, or never becomes finite again. An optimizer whose phase has ended is not reported.
+
+| What was seen | Severity | A note with one of these signs |
+|---|---|---|"""
+
+
+def name_of(sign):
+    return sign.name.lower().replace("_", " ")
 
 
 def examine_example(code, kind):
@@ -51,7 +66,13 @@ def report_text(report):
 
 def page_text():
     causes = sorted(CODES.values(), key=lambda cause: (cause.symptom, cause.code))
-    parts = [INTRODUCTION, "| Code | Symptom | Meaning |\n|---|---|---|"]
+    rows = [
+        f"| {effect.seen} | {effect.severity} | {', '.join(map(name_of, effect.unless))} |"
+        for effect in Effect
+    ]
+    signs = [f"| {name_of(sign)} | {sign.value[0].upper()}{sign.value[1:]}. |" for sign in Sign]
+    parts = [INTRODUCTION, SEVERITY, *rows, "\n| Sign | What was seen |\n|---|---|", *signs, "\n## Codes\n"]
+    parts += ["| Code | Symptom | Meaning |\n|---|---|---|"]
     parts += [
         f"| [`{cause.code}`](#{cause.code}) | `{cause.symptom}` | {cause.summary} |" for cause in causes
     ]

@@ -92,7 +92,7 @@ def marked(places):
 
 FAULTS = {
     "wrong": (lambda kit: kit.Wrong.apply, "backward-disagrees"),
-    "scribbles": (lambda kit: kit.Scribbles.apply, "cotangent-mutated"),
+    "scribbles": (lambda kit: lambda x: x + kit.Scribbles.apply(x), "cotangent-mutated"),
     "length": (lambda kit: kit.length, "nonfinite-gradient"),
     "steps": (lambda kit: kit.steps, "zero-gradient"),
     "stopped": (lambda kit: kit.stopped, "detached"),

@@ -318,3 +318,32 @@ def test_a_sign_lowers_only_the_rows_that_list_it():
     assert {sign for effect in Effect for sign in effect.unless} == set(Sign)
     assert Effect.STARVED.judge([Sign.EVAL_MODE]) == ("note", Sign.EVAL_MODE)
     assert Effect.WRONG.judge([Sign.EVAL_MODE, Sign.LIBRARY]) == ("error", None)
+
+
+@pytest.mark.parametrize("depth", [1, 150])
+@pytest.mark.parametrize(
+    ("join", "severity"),
+    [
+        (lambda x, y: y * x, "warning"),
+        (lambda x, y: y + 1, "warning"),
+        (lambda x, y: y + x, "error"),
+        (lambda x, y: (y.view(-1) + x.view(-1)).view_as(x), "error"),
+    ],
+)
+def test_a_changed_cotangent_is_an_error_where_another_branch_holds_it(join, severity, depth):
+    scribble = function(lambda x: 2 * x, lambda g, x: g.mul_(2))
+
+    def run():
+        body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+        fit(body.parameters(), lambda: join(hidden := body(X), scribble.apply(hidden)).square().mean())
+
+    assert verdict(run) == [(severity, "cotangent-mutated")]
+
+
+def test_a_prior_whose_support_is_tested_is_no_lost_term():
+    def run():
+        rate = nn.Parameter(torch.tensor(0.5))
+        prior = torch.distributions.Uniform(-5.0, 5.0)
+        fit([rate], lambda: (rate * X - 1).square().mean() - prior.log_prob(rate))
+
+    assert verdict(run) == []

@@ -68,6 +68,13 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     return None if is_zero_placeholder(tensor) else tensor
 
 
+def storage_of(tensor: torch.Tensor | None) -> torch.UntypedStorage | None:
+    """The one object for the memory that holds its elements, if they can be read."""
+    with Invisible():
+        data = None if tensor is None else readable(tensor)
+        return None if data is None else data.untyped_storage()
+
+
 def is_recording_program() -> bool:
     """Whether ops are going into a TorchScript, export or compile graph instead of simply running."""
     return bool(jit_tracing() or (dispatch_modes() and tracing()))

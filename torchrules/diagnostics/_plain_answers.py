@@ -3,11 +3,10 @@
 from torchrules.diagnostics._findings import CODES
 from torchrules.diagnostics._findings._analysis.rules import is_recorded
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Fault
-from torchrules.diagnostics._findings._writing.names import leaf_names
-from torchrules.diagnostics._findings._writing.places import applied_at, defined_at
 from torchrules.diagnostics._findings._writing.resolver import finding_of
+from torchrules.diagnostics._findings._writing.wording import applied_at, defined_at, leaf_names
 from torchrules.diagnostics._model import Finding, Location
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Run, Value
 

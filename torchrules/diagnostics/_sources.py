@@ -5,17 +5,12 @@ import linecache
 _texts: dict[str, list[str]] = {}
 
 
-def remember(file: str) -> None:
+def remember(file: str, *, anew: bool = False) -> None:
     """Keep the file as it is now, unless an earlier text of it is kept."""
-    if file not in _texts:
+    if anew or file not in _texts:
         linecache.checkcache(file)
         _texts[file] = linecache.getlines(file)
 
 
 def lines_of(file: str) -> list[str]:
     return _texts.get(file) or linecache.getlines(file)
-
-
-def forget(file: str) -> None:
-    """Call when the file is loaded again."""
-    _texts.pop(file, None)

@@ -1,11 +1,15 @@
-"""Nothing that went into the loss requires grad."""
+"""Every parameter is frozen, so the loss has no graph.
+
+`requires_grad_(False)` lasts until it is undone. Often a model is frozen as a whole, and the layer that
+was to be trained is never unfrozen.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, frozen_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at, frozen_at
 
 
 def check(case: Case) -> Iterator[Fault]:
@@ -24,14 +28,4 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-CAUSE = Cause(
-    "all-frozen",
-    "grad-none",
-    "Every parameter is frozen, so the loss has no graph.",
-    """
-    `requires_grad_(False)` lasts until it is undone. Often a model is frozen as a whole, and the layer that
-    was to be trained is never unfrozen.
-    """,
-    Rank.CUT_BY_AN_OP,
-    check=check,
-)
+CAUSE = Cause("all-frozen", "grad-none", Rank.CUT_BY_AN_OP, __doc__, check=check)

@@ -1,12 +1,18 @@
-"""With `--verify`: a backward is not the derivative of its forward."""
+"""A backward disagrees with finite differences of its forward.
+
+`--verify` records inputs and gradients as the script runs, and afterwards runs `forward` again in double
+precision at nearby points. A backward that ignores `grad_output` passes a test of `y.sum()` and fails here.
+
+It is a note if the forward is measured to be flat, to jump or to be the identity, or the backward to clip.
+A class with `surrogate = True` is not compared.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.names import argument_name
-from torchrules.diagnostics._findings._writing.places import backward_returns_at, defined_at
+from torchrules.diagnostics._findings._writing.wording import argument_name, backward_returns_at, defined_at
 from torchrules.diagnostics._record.facts import Comparison
 
 
@@ -43,17 +49,4 @@ def _hint(comparison: Comparison) -> str:
     return "check the formula, and that it is multiplied by the incoming gradient"
 
 
-CAUSE = Cause(
-    "backward-disagrees",
-    "grad-wrong",
-    "A backward disagrees with finite differences of its forward.",
-    """
-    `--verify` records inputs and gradients as the script runs, and afterwards runs `forward` again in double
-    precision at nearby points. A backward that ignores `grad_output` passes a test of `y.sum()` and fails here.
-
-    It is a note if the forward is measured to be flat, to jump or to be the identity, or the backward to clip.
-    A class with `surrogate = True` is not compared.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("backward-disagrees", "grad-wrong", Rank.VALUE, __doc__, check=check)

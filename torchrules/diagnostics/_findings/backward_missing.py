@@ -1,4 +1,10 @@
-"""A Function has no method called `backward`."""
+"""A Function's backward is missing or misspelt.
+
+Autograd calls the static method `backward` and no other. Under any other name, or indented out of the
+class, it is not found until the first backward pass fails.
+
+A `torchrules.Rule` with no derivative is refused when the class is defined.
+"""
 
 import difflib
 import re
@@ -6,9 +12,9 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate_definition
+from torchrules.diagnostics._findings._source.syntax import locate_definition
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import (
+from torchrules.diagnostics._findings._writing.wording import (
     backward_ran_at,
     defined_at,
     first_applied_at,
@@ -48,16 +54,4 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-CAUSE = Cause(
-    "backward-missing",
-    "rule-bypassed",
-    "A Function's backward is missing or misspelt.",
-    """
-    Autograd calls the static method `backward` and no other. Under any other name, or indented out of the
-    class, it is not found until the first backward pass fails.
-
-    A `torchrules.Rule` with no derivative is refused when the class is defined.
-    """,
-    Rank.BYPASS,
-    check=check,
-)
+CAUSE = Cause("backward-missing", "rule-bypassed", Rank.BYPASS, __doc__, check=check)

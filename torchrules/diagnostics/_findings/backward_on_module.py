@@ -1,6 +1,10 @@
-"""A derivative was written as a method of an `nn.Module`."""
+"""A backward method is defined on an nn.Module, where autograd ignores it.
 
-import ast
+Autograd differentiates the ops in a module's `forward`, and never looks for a `backward` there.
+
+Move the pair into a `torchrules.Rule`. `MyRule.module()` gives a layer that applies it.
+"""
+
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -8,14 +12,7 @@ from types import CodeType
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate, locate_class, locate_definition
-from torchrules.diagnostics._findings._source.syntax import (
-    attributes_in,
-    definition_of,
-    parent_of,
-    returns_in,
-    tree_of,
-)
+from torchrules.diagnostics._findings._source.syntax import locate, locate_class, locate_definition
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by
 from torchrules.diagnostics._record.facts import ModuleFacts
 
@@ -28,7 +25,7 @@ def check(case: Case) -> Iterator[Fault]:
         return
     used = [each for each in case.run.modules if each.calls or each.events["forward called"]]
     for owner, modules in group_by(used, _class_with_backward).items():
-        if owner is None or (code := _uncalled_derivative(owner)) is None:
+        if owner is None or (code := _derivative_of(owner)) is None:
             continue
         inside = [value for value in case.loss_values() if value.module in modules]
         name = owner.__name__
@@ -52,34 +49,13 @@ def _class_with_backward(module: ModuleFacts) -> type | None:
     return owners[0] if len(owners) == 1 and module.whose == "user" else None
 
 
-def _uncalled_derivative(owner: type) -> CodeType | None:
-    """Not a training step, which calls `loss.backward()`, nor a flow's inverse, whose result someone uses."""
+def _derivative_of(owner: type) -> CodeType | None:
+    """The method, if it takes a gradient. A training step or a flow's inverse may have the same name."""
     method = vars(owner)["backward"]
     code: CodeType | None = getattr(getattr(method, "__func__", method), "__code__", None)
-    if code is None or "backward" in code.co_names or code.co_argcount < 2:
+    if code is None or "backward" in code.co_names:
         return None
-    if not any(node.value for node in returns_in(definition_of(code))):
-        return None
-    if not all(map(_is_called_for_effect, attributes_in(tree_of(code.co_filename), "backward"))):
-        return None
-    # With no caller in sight, only its parameter tells a derivative from an inverse that is used elsewhere.
     return code if any(map(_NAMES_A_GRADIENT.match, code.co_varnames[: code.co_argcount])) else None
 
 
-def _is_called_for_effect(method: ast.Attribute) -> bool:
-    call = parent_of(method)
-    return isinstance(call, ast.Call) and isinstance(parent_of(call), ast.Expr)
-
-
-CAUSE = Cause(
-    "backward-on-module",
-    "rule-bypassed",
-    "A backward method is defined on an nn.Module, where autograd ignores it.",
-    """
-    Autograd differentiates the ops in a module's `forward`, and never looks for a `backward` there.
-
-    Move the pair into a `torchrules.Rule`. `MyRule.module()` gives a layer that applies it.
-    """,
-    Rank.BYPASS,
-    check=check,
-)
+CAUSE = Cause("backward-on-module", "rule-bypassed", Rank.BYPASS, __doc__, check=check)

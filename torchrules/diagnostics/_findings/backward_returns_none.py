@@ -1,10 +1,15 @@
-"""A backward gave `None` for an input that needs a gradient."""
+"""A backward returns None for an input that is being trained.
+
+An `autograd.Function` may return `None` for any input, and autograd takes that as no gradient without a
+word. Check the order of the results too: there is one for each argument of `forward`.
+
+A `torchrules.Rule` raises an error in this case.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.names import argument_name
-from torchrules.diagnostics._findings._writing.places import applied_at, backward_returns_at
+from torchrules.diagnostics._findings._writing.wording import applied_at, argument_name, backward_returns_at
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -24,16 +29,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause(
-    "backward-returns-none",
-    "grad-none",
-    "A backward returns None for an input that is being trained.",
-    """
-    An `autograd.Function` may return `None` for any input, and autograd takes that as no gradient without a
-    word. Check the order of the results too: there is one for each argument of `forward`.
-
-    A `torchrules.Rule` raises an error in this case.
-    """,
-    Rank.CUT_BY_A_CALL,
-    blame=blame,
-)
+CAUSE = Cause("backward-returns-none", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)

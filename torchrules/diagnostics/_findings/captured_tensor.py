@@ -1,10 +1,17 @@
-"""A Function used a tensor that it was not given."""
+"""A Function uses a trainable tensor that is not one of its arguments.
+
+Nothing inside an `autograd.Function`'s `forward` is recorded. A tensor that it takes from a closure, a
+global or a module's attribute gets no gradient.
+
+Make the tensor an argument. A `torchrules.Rule` accepts modules and closures as inputs, and raises an
+error for any tensor that it would lose.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.places import applied_at
+from torchrules.diagnostics._findings._writing.wording import applied_at
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -20,17 +27,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause(
-    "captured-tensor",
-    "grad-none",
-    "A Function uses a trainable tensor that is not one of its arguments.",
-    """
-    Nothing inside an `autograd.Function`'s `forward` is recorded. A tensor that it takes from a closure, a
-    global or a module's attribute gets no gradient.
-
-    Make the tensor an argument. A `torchrules.Rule` accepts modules and closures as inputs, and raises an
-    error for any tensor that it would lose.
-    """,
-    Rank.CUT_BY_A_CALL,
-    blame=blame,
-)
+CAUSE = Cause("captured-tensor", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)

@@ -1,15 +1,17 @@
-"""Gradients were thrown away before the optimizer could use them."""
+"""Gradients are cleared between backward and the optimizer's step.
+
+`zero_grad()` between `backward()` and `step()` leaves the optimizer nothing to apply. When gradients are
+accumulated over several batches, clearing them for each batch keeps only the last.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import has_never_moved
+from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS, has_never_moved
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.names import optimizer_name, step_name
-from torchrules.diagnostics._findings._writing.places import cleared_at, steps_at
+from torchrules.diagnostics._findings._writing.wording import cleared_at, optimizer_name, step_name, steps_at
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
 
 _CLEARED = "the gradients are cleared here"
@@ -81,14 +83,4 @@ def _discards_most(optimizer: OptimizerFacts, case: Case) -> bool:
     )
 
 
-CAUSE = Cause(
-    "cleared-before-step",
-    "not-updated",
-    "Gradients are cleared between backward and the optimizer's step.",
-    """
-    `zero_grad()` between `backward()` and `step()` leaves the optimizer nothing to apply. When gradients are
-    accumulated over several batches, clearing them for each batch keeps only the last.
-    """,
-    Rank.UPDATE,
-    check=check,
-)
+CAUSE = Cause("cleared-before-step", "not-updated", Rank.UPDATE, __doc__, check=check)

@@ -1,5 +1,14 @@
-"""A term was added to the loss after losing its graph."""
+"""A term is added to the loss after it has lost its graph.
 
+A term that went through `.item()`, `.detach()`, `.data`, NumPy or `torch.tensor(...)` changes the number that is
+printed and nothing else. The other terms still train the model, so there is no error. The same goes for
+a term that is computed only from `argmax`, comparisons or `round`, such as a count or a hard Dice score.
+
+Add the tensor itself. If the term is only for the log, add it there.
+A stopped value is not reported if it also shapes the gradient elsewhere in the loss, or is in it unstopped.
+"""
+
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -19,7 +28,7 @@ from torchrules.diagnostics._findings._analysis.terms import (
     spine,
     weighted_numbers,
 )
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
 from torchrules.diagnostics._record.facts import Leaf, Pass, Value
 
@@ -71,13 +80,22 @@ def _start_of(term: Value, total: Value, during: Pass, case: Case) -> list[Value
     """The term; or where it is a Python number, the values that left torch to make it."""
     if term is not total:
         return [term]
-    return [each for each in during.escapes if each.epoch == total.epoch and case.links.connects(each, total)]
+    return [
+        each
+        for each in during.escapes
+        if each.epoch == total.epoch and case.links.connects(each, total, surely=True)
+    ]
 
 
 def _is_a_lost_term(cut: Cut, term: Value, total: Value) -> bool:
     # A gradient is for missing-create-graph, and a number from an earlier step is a running statistic.
-    if cut.value.derivative or cut.value.epoch != total.epoch or (cut.guessed and not term.foreign):
+    if cut.value.derivative or cut.value.epoch != total.epoch:
         return False
+    hops = [(left, entry) for left, entry in itertools.pairwise(cut.path) if left not in entry.parents]
+    if not all(cut.links.connects(left, entry, surely=True) for left, entry in hops):
+        return False
+    if any(value.reading and value.reading.size == 0 for value in cut.path):
+        return False  # It adds nothing, as the log of a test that is passed does.
     # Added element by element, a constant is a target or an offset, unless it went round by Python.
     return (term.scalar and (total.scalar or total.op in JOINS)) or not set(cut.path).isdisjoint(
         cut.during.escapes
@@ -93,18 +111,4 @@ def _is_an_estimate(during: Pass, *, has_derivative: bool) -> bool:
     return all(each in estimators or not set(terms).isdisjoint(each.parents) for each in terms)
 
 
-CAUSE = Cause(
-    "constant-loss-term",
-    "grad-wrong",
-    "A term is added to the loss after it has lost its graph.",
-    """
-    A term that went through `.item()`, `.detach()`, `.data`, NumPy or `torch.tensor(...)` changes the number that is
-    printed and nothing else. The other terms still train the model, so there is no error. The same goes for
-    a term that is computed only from `argmax`, comparisons or `round`, such as a count or a hard Dice score.
-
-    Add the tensor itself. If the term is only for the log, add it there.
-    A stopped value is not reported if it also shapes the gradient elsewhere in the loss, or is in it unstopped.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("constant-loss-term", "grad-wrong", Rank.VALUE, __doc__, check=check)

@@ -1,7 +1,13 @@
-"""Values were copied into other tensors, which took the gradient."""
+"""Values are copied into other parameters, and their history is not.
+
+`copy.deepcopy`, `load_state_dict`, `p.data = w` and `p.data.copy_(w)` move numbers into a leaf. The
+gradient stops at that leaf, and never gets to what the numbers came from.
+
+To run a module with computed weights, use `torch.func.functional_call(module, weights, args)`.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 
@@ -19,16 +25,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause(
-    "copied-values",
-    "grad-none",
-    "Values are copied into other parameters, and their history is not.",
-    """
-    `copy.deepcopy`, `load_state_dict`, `p.data = w` and `p.data.copy_(w)` move numbers into a leaf. The
-    gradient stops at that leaf, and never gets to what the numbers came from.
-
-    To run a module with computed weights, use `torch.func.functional_call(module, weights, args)`.
-    """,
-    Rank.CUT_BY_A_CALL,
-    blame=blame,
-)
+CAUSE = Cause("copied-values", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)

@@ -1,4 +1,9 @@
-"""A backward changed the gradient it was given."""
+"""A backward changes grad_output in place.
+
+Autograd hands one tensor to several nodes, for instance to both sides of a residual sum. Changing it in
+place corrupts the gradient of the others. Where nothing else was seen to hold the tensor, it is
+only a warning, or in a library a note.
+"""
 
 import ast
 import re
@@ -6,11 +11,17 @@ from collections.abc import Iterator
 from types import CodeType
 
 from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate_definition, locate_node
-from torchrules.diagnostics._findings._source.syntax import definition_of, last_name, nodes_in, parameters_of
+from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
+from torchrules.diagnostics._findings._source.syntax import (
+    definition_of,
+    last_name,
+    locate_definition,
+    locate_node,
+    nodes_in,
+    parameters_of,
+)
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import defined_at, inside_rule
+from torchrules.diagnostics._findings._writing.wording import defined_at, inside_rule
 from torchrules.diagnostics._model import Location
 
 
@@ -18,13 +29,18 @@ def check(case: Case) -> Iterator[Fault]:
     for rule in case.rules:
         code = rule.methods.get("backward") or rule.methods.get("vjp")
         if rule.events["cotangent changed"] and code is not None:
+            is_its_own = rule.events["cotangent its own"] and not rule.events["cotangent shared"]
             yield Fault(
-                Effect.WRONG,
+                Effect.FRAGILE if is_its_own else Effect.WRONG,
                 f"{rule.name}.backward changes its incoming gradient in place",
                 "compute a new tensor, with masked_fill or torch.where, or clone the gradient first",
                 inside_rule(rule, _mutation(code)),
                 [defined_at(rule)],
                 names=[rule.name],
+                evidence=[
+                    "nothing else held that tensor in the passes that were traced" if is_its_own else None
+                ],
+                signs=[rule.whose != "user" and Sign.LIBRARY],
             )
 
 
@@ -58,14 +74,4 @@ def _variable_under(target: ast.AST) -> str:
     return last_name(target)
 
 
-CAUSE = Cause(
-    "cotangent-mutated",
-    "grad-wrong",
-    "A backward changes grad_output in place.",
-    """
-    Autograd hands one tensor to several nodes, for instance to both sides of a residual sum. Changing it in
-    place corrupts the gradient of the others.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("cotangent-mutated", "grad-wrong", Rank.VALUE, __doc__, check=check)

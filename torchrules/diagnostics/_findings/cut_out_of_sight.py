@@ -1,17 +1,34 @@
-"""The gradient was lost where the doctor does not trace."""
+"""A gradient is lost in code that the doctor did not trace.
 
-from collections.abc import Iterator
+The doctor does not look inside compiled or TorchScript code, and traces only some steps of a long run.
+
+Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the line.
+"""
+
+import ast
+import re
+from collections.abc import Collection, Iterator
+from typing import TypeGuard
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._source.suspects import cut_after, cut_before
+from torchrules.diagnostics._findings._source.flow import Flow
+from torchrules.diagnostics._findings._source.syntax import (
+    Function,
+    attributes_in,
+    locate,
+    locate_node,
+    methods_of,
+    nodes_in,
+    tree_of,
+    variables_in,
+)
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
 from torchrules.diagnostics._findings._writing.cuts import how_long_starved
-from torchrules.diagnostics._findings._writing.places import backward_ran_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
+from torchrules.diagnostics._record.facts import Leaf, Pass, Site, user_sites
 
 _IF_COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
 
@@ -94,16 +111,53 @@ def _suspect(leaf: Leaf) -> Location | None:
     return next(filter(None, found), None)
 
 
-CAUSE = Cause(
-    "cut-out-of-sight",
-    "grad-none",
-    "A gradient is lost in code that the doctor did not trace.",
-    """
-    The doctor does not look inside compiled or TorchScript code, and traces only some steps of a long run.
-
-    Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the line.
-    """,
-    Rank.CUT_UNSEEN,
-    check=check,
-    blame=blame,
+_CUTTING = frozenset(
+    {"detach", "data", "item", "tolist", "numpy", "argmax", "argmin", "long", "int", "tensor"}
 )
+_NOTE = "the graph is probably cut here"
+
+
+def cut_after(cls: type, attribute: str) -> Location | None:
+    """The first statement that seems to cut what came from `self.attribute`."""
+    for code, function in methods_of(cls):
+        if function.name != "__init__" and (node := _cut_in(function, attribute)):
+            return locate_node(code.co_filename, node, _NOTE)
+    return None
+
+
+def _cut_in(function: Function, attribute: str) -> ast.AST | None:
+    """Looks only at the statements that always run."""
+    carriers: set[str] = set()
+
+    def carries(node: ast.AST) -> bool:
+        return bool(carriers & variables_in(node) or attributes_in(node, attribute))
+
+    for statement in function.body:
+        if isinstance(statement, ast.With):
+            switch = statement.items[0].context_expr
+            if re.search("no_grad|inference_mode", ast.dump(switch)) and carriers & variables_in(statement):
+                return switch
+        elif isinstance(statement, ast.Assign | ast.AugAssign | ast.Return) and carries(statement):
+            for node in ast.walk(statement):
+                if _looks_like_a_cut(node) and carries(node.value):
+                    return node
+            carriers |= variables_in(statement, ast.Store)
+    return None
+
+
+def cut_before(
+    target: Site, files: Collection[str], innocent: Collection[tuple[str, int]]
+) -> Location | None:
+    """An expression that would cut a graph, and whose value flows to `target`, outside the innocent lines."""
+    for file in sorted(files):
+        for node in filter(_looks_like_a_cut, nodes_in(tree_of(file))):
+            if (file, node.lineno) not in innocent and Flow([node], [], files).reaches(target):
+                return locate_node(file, node, _NOTE)
+    return None
+
+
+def _looks_like_a_cut(node: ast.AST) -> TypeGuard[ast.Attribute]:
+    return isinstance(node, ast.Attribute) and (node.attr in _CUTTING or isinstance(node.value, ast.Compare))
+
+
+CAUSE = Cause("cut-out-of-sight", "grad-none", Rank.CUT_UNSEEN, __doc__, check=check, blame=blame)

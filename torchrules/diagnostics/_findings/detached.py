@@ -1,8 +1,12 @@
-"""A value was detached on its way to the loss."""
+"""The only way to the loss goes through detach() or .data.
+
+`.detach()` and `.data` give the same values with no history. That is reported only when a tensor that
+is being trained has no other way to any loss, so target networks and GANs are left alone.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.places import cut_at
+from torchrules.diagnostics._findings._writing.wording import cut_at
 
 _SPELLINGS = {"detach": ".detach()", "detach_": ".detach_()", "data": ".data", "data=": ".data"}
 
@@ -29,14 +33,4 @@ def _special_hint(cut: Cut) -> str | None:
     return "the value was detached and stored in an earlier step: compute it again in each step, and keep its graph"
 
 
-CAUSE = Cause(
-    "detached",
-    "grad-none",
-    "The only way to the loss goes through detach() or .data.",
-    """
-    `.detach()` and `.data` give the same values with no history. That is reported only when a tensor that
-    is being trained has no other way to any loss, so target networks and GANs are left alone.
-    """,
-    Rank.CUT_BY_AN_OP,
-    blame=blame,
-)
+CAUSE = Cause("detached", "grad-none", Rank.CUT_BY_AN_OP, __doc__, blame=blame)

@@ -1,4 +1,10 @@
-"""A rule's `forward` ran as a plain function."""
+"""A rule's forward is called in place of apply.
+
+Only `apply` puts a rule's derivative into the graph. Called directly, by any alias, `forward` is an
+ordinary function: autograd differentiates its ops, and for `round` or `sign` that gives zero.
+
+Call `MyRule.apply(x)`. An `autograd.Function` supplies `ctx` itself.
+"""
 
 import ast
 from collections.abc import Iterator
@@ -6,17 +12,18 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry, is_connected, tracked_parents
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.locations import locate, locate_stack
 from torchrules.diagnostics._findings._source.syntax import (
     attributes_in,
     definition_of,
     expression_at,
+    locate,
+    locate_stack,
     parameters_of,
     parent_of,
     returns_in,
 )
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import defined_at
+from torchrules.diagnostics._findings._writing.wording import defined_at
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Site, Value, user_site
 
 #: For each rule and line that calls its `forward`, the leaves behind those calls.
@@ -103,16 +110,4 @@ def _is_called(node: ast.AST | None) -> bool:
     return isinstance(parent, ast.Call) and parent.func is node
 
 
-CAUSE = Cause(
-    "forward-called-directly",
-    "rule-bypassed",
-    "A rule's forward is called in place of apply.",
-    """
-    Only `apply` puts a rule's derivative into the graph. Called directly, by any alias, `forward` is an
-    ordinary function: autograd differentiates its ops, and for `round` or `sign` that gives zero.
-
-    Call `MyRule.apply(x)`. An `autograd.Function` supplies `ctx` itself.
-    """,
-    Rank.BYPASS,
-    check=check,
-)
+CAUSE = Cause("forward-called-directly", "rule-bypassed", Rank.BYPASS, __doc__, check=check)

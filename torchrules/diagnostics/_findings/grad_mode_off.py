@@ -1,4 +1,10 @@
-"""The forward pass ran with grad mode off."""
+"""Part of the forward pass runs with grad mode off.
+
+Under `no_grad` or `inference_mode` nothing is recorded, and `torch.set_grad_enabled(False)` stays in
+force until it is undone. Cloning the result afterwards does not bring the graph back.
+
+To freeze a backbone, call `requires_grad_(False)` on it, or leave it out of the optimizer.
+"""
 
 import ast
 import re
@@ -8,10 +14,9 @@ from dataclasses import replace
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import beneath, locate, locate_node
-from torchrules.diagnostics._findings._source.syntax import definition_of
+from torchrules.diagnostics._findings._source.syntax import beneath, definition_of, locate, locate_node
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.places import backward_ran_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import GradSwitch
 
@@ -63,17 +68,4 @@ def _hint(switch: GradSwitch) -> str:
     return f"run this outside {switch.kind} in training"
 
 
-CAUSE = Cause(
-    "grad-mode-off",
-    "grad-none",
-    "Part of the forward pass runs with grad mode off.",
-    """
-    Under `no_grad` or `inference_mode` nothing is recorded, and `torch.set_grad_enabled(False)` stays in
-    force until it is undone. Cloning the result afterwards does not bring the graph back.
-
-    To freeze a backbone, call `requires_grad_(False)` on it, or leave it out of the optimizer.
-    """,
-    Rank.CUT_BY_GRAD_MODE,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("grad-mode-off", "grad-none", Rank.CUT_BY_GRAD_MODE, __doc__, check=check, blame=blame)

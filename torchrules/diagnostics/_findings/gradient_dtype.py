@@ -1,11 +1,15 @@
-"""A backward returned a gradient of another dtype than its input's."""
+"""A backward returns another dtype than its input has.
+
+Autograd casts the gradient without a word. A wider dtype, often from NumPy, costs time and memory; a
+narrower one loses precision. This is always a note.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_returns_at, defined_at
+from torchrules.diagnostics._findings._writing.wording import backward_returns_at, defined_at
 
 
 def check(case: Case) -> Iterator[Fault]:
@@ -22,14 +26,4 @@ def check(case: Case) -> Iterator[Fault]:
             )
 
 
-CAUSE = Cause(
-    "gradient-dtype",
-    "unstable",
-    "A backward returns another dtype than its input has.",
-    """
-    Autograd casts the gradient without a word. A wider dtype, often from NumPy, costs time and memory; a
-    narrower one loses precision. This is always a note.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("gradient-dtype", "unstable", Rank.ABSENCE, __doc__, check=check)

@@ -1,15 +1,20 @@
-"""An optimizer's parameters were frozen for another's turn, and never unfrozen."""
+"""A model is frozen for another's step, and is still frozen for its own.
+
+A GAN often freezes its discriminator while the generator steps. `requires_grad_(False)` lasts until it is
+undone, so without the matching `requires_grad_(True)` the discriminator stops learning after one round.
+
+A part that is frozen for good, and shares its loss with what is still trained, is not reported.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
-from torchrules.diagnostics._findings._source.locations import locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.names import step_name
-from torchrules.diagnostics._findings._writing.places import frozen_at, steps_at
+from torchrules.diagnostics._findings._writing.wording import frozen_at, step_name, steps_at
 from torchrules.diagnostics._record.facts import OptimizerFacts, Pass, Stack
 
 
@@ -66,16 +71,4 @@ def _fault(optimizer: OptimizerFacts, during: Pass) -> Fault:
     )
 
 
-CAUSE = Cause(
-    "left-frozen",
-    "grad-none",
-    "A model is frozen for another's step, and is still frozen for its own.",
-    """
-    A GAN often freezes its discriminator while the generator steps. `requires_grad_(False)` lasts until it is
-    undone, so without the matching `requires_grad_(True)` the discriminator stops learning after one round.
-
-    A part that is frozen for good, and shares its loss with what is still trained, is not reported.
-    """,
-    Rank.OPTIMIZER_TURN,
-    check=check,
-)
+CAUSE = Cause("left-frozen", "grad-none", Rank.OPTIMIZER_TURN, __doc__, check=check)

@@ -1,9 +1,15 @@
-"""A value went to NumPy and came back."""
+"""A value goes through NumPy or SciPy on its way to the loss.
+
+An array has no history, and neither has a tensor made from one.
+
+Most of NumPy has a twin in `torch`, `torch.fft`, `torch.linalg` or `torch.special`. For the rest, write
+a `torchrules.Rule`, mark its `forward` with `@torchrules.opaque`, and give the derivative.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
+from torchrules.diagnostics._findings._writing.wording import cut_at, returns_at
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -17,16 +23,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause(
-    "left-through-numpy",
-    "grad-none",
-    "A value goes through NumPy or SciPy on its way to the loss.",
-    """
-    An array has no history, and neither has a tensor made from one.
-
-    Most of NumPy has a twin in `torch`, `torch.fft`, `torch.linalg` or `torch.special`. For the rest, write
-    a `torchrules.Rule`, mark its `forward` with `@torchrules.opaque`, and give the derivative.
-    """,
-    Rank.CUT_BY_LEAVING_TORCH,
-    blame=blame,
-)
+CAUSE = Cause("left-through-numpy", "grad-none", Rank.CUT_BY_LEAVING_TORCH, __doc__, blame=blame)

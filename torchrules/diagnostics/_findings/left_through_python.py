@@ -1,9 +1,14 @@
-"""A value became Python numbers and came back."""
+"""A value becomes a Python number or list on its way to the loss.
+
+`.item()`, `.tolist()`, `float()` and the functions of `math` give plain numbers with no history.
+
+Compute the loss from tensors, and convert only what you log.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.places import cut_at, returns_at
+from torchrules.diagnostics._findings._writing.wording import cut_at, returns_at
 
 _SPELLINGS = {
     "item": ".item()",
@@ -25,15 +30,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(cut_at(cut), hint, [returns_at(cut), locate(escape.site, "the value leaves torch here")])
 
 
-CAUSE = Cause(
-    "left-through-python",
-    "grad-none",
-    "A value becomes a Python number or list on its way to the loss.",
-    """
-    `.item()`, `.tolist()`, `float()` and the functions of `math` give plain numbers with no history.
-
-    Compute the loss from tensors, and convert only what you log.
-    """,
-    Rank.CUT_BY_LEAVING_TORCH,
-    blame=blame,
-)
+CAUSE = Cause("left-through-python", "grad-none", Rank.CUT_BY_LEAVING_TORCH, __doc__, blame=blame)

@@ -1,4 +1,10 @@
-"""A gradient was used in a loss as a constant."""
+"""A gradient is used in a loss, but was computed without create_graph.
+
+By default `torch.autograd.grad` returns plain numbers. A gradient penalty or a physics residual built
+from them changes the value of the loss and adds nothing to its gradient.
+
+Pass `create_graph=True`. If the gradient is meant to be a constant, say so with `.detach()`.
+"""
 
 from collections.abc import Iterator
 
@@ -12,9 +18,9 @@ from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._analysis.terms import SUMS, constant_terms
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_ran_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at
 from torchrules.diagnostics._record.facts import Pass, Value
 
 _HINT = "pass create_graph=True, so that the gradient can be differentiated in its turn"
@@ -108,17 +114,4 @@ def _is_of_an_input(gradient: Value) -> bool:
     return derivative is not None and derivative.of_leaves and not derivative.of_parameters
 
 
-CAUSE = Cause(
-    "missing-create-graph",
-    "grad-wrong",
-    "A gradient is used in a loss, but was computed without create_graph.",
-    """
-    By default `torch.autograd.grad` returns plain numbers. A gradient penalty or a physics residual built
-    from them changes the value of the loss and adds nothing to its gradient.
-
-    Pass `create_graph=True`. If the gradient is meant to be a constant, say so with `.detach()`.
-    """,
-    Rank.CUT_BY_A_CALL,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("missing-create-graph", "grad-wrong", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)

@@ -1,10 +1,14 @@
-"""Nothing was differentiated."""
+"""The script ran no backward pass.
+
+The doctor learns from backward passes, so a run without one proves nothing. Check that the training loop
+is reached with these arguments, and that it calls `loss.backward()`.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 
 
@@ -20,14 +24,4 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-CAUSE = Cause(
-    "no-backward",
-    "no-backward",
-    "The script ran no backward pass.",
-    """
-    The doctor learns from backward passes, so a run without one proves nothing. Check that the training loop
-    is reached with these arguments, and that it calls `loss.backward()`.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("no-backward", "no-backward", Rank.ABSENCE, __doc__, check=check)

@@ -1,13 +1,19 @@
-"""An op has no derivative for the argument that was being trained."""
+"""The only way to the loss goes through an op with no derivative.
+
+`argmax`, comparisons and casts to integers give results that cannot carry a gradient. Some ops also read
+an argument as a plain number, such as the slope of `leaky_relu` or the fill value of `torch.full`.
+
+Use a smooth form, or give the op a surrogate derivative with a `torchrules.Rule`.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.names import op_name
+from torchrules.diagnostics._findings._writing.wording import op_name
 
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "greater", "less"})
 _CHOICES = frozenset({"max", "min", "topk", "sort", "multinomial"})
@@ -42,17 +48,4 @@ def blame(cut: Cut) -> Blame:
     return Blame(locate(cut.site, note), hint)
 
 
-CAUSE = Cause(
-    "no-derivative",
-    "grad-none",
-    "The only way to the loss goes through an op with no derivative.",
-    """
-    `argmax`, comparisons and casts to integers give results that cannot carry a gradient. Some ops also read
-    an argument as a plain number, such as the slope of `leaky_relu` or the fill value of `torch.full`.
-
-    Use a smooth form, or give the op a surrogate derivative with a `torchrules.Rule`.
-    """,
-    Rank.NO_DERIVATIVE,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("no-derivative", "grad-none", Rank.NO_DERIVATIVE, __doc__, check=check, blame=blame)

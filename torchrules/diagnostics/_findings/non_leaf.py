@@ -1,11 +1,17 @@
-"""The script expects a `.grad` on a tensor that is the result of an op."""
+"""The .grad of a tensor that is not a leaf is read, and is None.
+
+Backward fills `.grad` only for leaves. `w = w - lr * w.grad`, `w.to(...)` and `0.1 * w` all make a new
+tensor with a history, whose gradient passes on to the old one.
+
+Update in place under `torch.no_grad()`, and make a tensor require grad only after it has its final form.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._record.facts import Value
 
@@ -31,16 +37,4 @@ def _hint(value: Value) -> str:
     )
 
 
-CAUSE = Cause(
-    "non-leaf",
-    "grad-none",
-    "The .grad of a tensor that is not a leaf is read, and is None.",
-    """
-    Backward fills `.grad` only for leaves. `w = w - lr * w.grad`, `w.to(...)` and `0.1 * w` all make a new
-    tensor with a history, whose gradient passes on to the old one.
-
-    Update in place under `torch.no_grad()`, and make a tensor require grad only after it has its final form.
-    """,
-    Rank.WRONG_TENSOR,
-    check=check,
-)
+CAUSE = Cause("non-leaf", "grad-none", Rank.WRONG_TENSOR, __doc__, check=check)

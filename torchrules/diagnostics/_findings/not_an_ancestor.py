@@ -1,11 +1,15 @@
-"""A gradient was asked for with respect to a tensor that the output was not computed from."""
+"""autograd.grad is asked about a tensor that the output was not computed from.
+
+A slice, view or copy of the input is a new tensor. Unless the output was computed from that very tensor,
+there is no gradient for it, and `allow_unused=True` turns the error into a quiet `None`.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry, leaves_used_by, parameters_used_by
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate, locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._record.facts import Leaf, Pass, Value, user_site
 
@@ -69,14 +73,4 @@ def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator
         )
 
 
-CAUSE = Cause(
-    "not-an-ancestor",
-    "grad-none",
-    "autograd.grad is asked about a tensor that the output was not computed from.",
-    """
-    A slice, view or copy of the input is a new tensor. Unless the output was computed from that very tensor,
-    there is no gradient for it, and `allow_unused=True` turns the error into a quiet `None`.
-    """,
-    Rank.WRONG_TENSOR,
-    check=check,
-)
+CAUSE = Cause("not-an-ancestor", "grad-none", Rank.WRONG_TENSOR, __doc__, check=check)

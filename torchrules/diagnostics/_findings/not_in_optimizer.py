@@ -1,4 +1,11 @@
-"""A parameter gets gradients, and no optimizer holds it."""
+"""A parameter gets gradients, and no optimizer holds it.
+
+`model.parameters()` misses layers in a plain list or dict, plain tensors, the result of
+`nn.Parameter(...).to(...)`, and anything made after the optimizer.
+
+Modules in eval mode are left alone, and parts that look frozen on purpose get a note.
+`requires_grad_(False)` says so for certain, and saves computing their gradients.
+"""
 
 import functools
 from collections.abc import Iterator
@@ -13,10 +20,9 @@ from torchrules.diagnostics._findings._analysis.leaves import (
     orphans,
 )
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.locations import locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
-from torchrules.diagnostics._findings._writing.names import module_name
-from torchrules.diagnostics._findings._writing.places import made_at
+from torchrules.diagnostics._findings._writing.wording import made_at, module_name
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, user_site
 
 
@@ -127,17 +133,4 @@ def _intended_optimizer(case: Case, left_out: list[Leaf], trained: list[Leaf]) -
     return next((each for each in reversed(candidates) if feeding & each.follows), candidates[-1])
 
 
-CAUSE = Cause(
-    "not-in-optimizer",
-    "not-updated",
-    "A parameter gets gradients, and no optimizer holds it.",
-    """
-    `model.parameters()` misses layers in a plain list or dict, plain tensors, the result of
-    `nn.Parameter(...).to(...)`, and anything made after the optimizer.
-
-    Modules in eval mode are left alone, and parts that look frozen on purpose get a note.
-    `requires_grad_(False)` says so for certain, and saves computing their gradients.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("not-in-optimizer", "not-updated", Rank.ABSENCE, __doc__, check=check)

@@ -1,23 +1,28 @@
-"""An optimizer's parameters get gradients, and it does not step."""
+"""An optimizer's parameters get gradients, and it never steps.
+
+The call to `step()` is missing, lacks its parentheses, or sits under a condition such as `if rank == 0`.
+With several optimizers, each needs its own. A learning rate that is zero for the whole run counts too.
+"""
 
 import ast
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.locations import locate, locate_node, locate_stack
 from torchrules.diagnostics._findings._source.syntax import (
     Function,
     attributes_in,
     definition_of,
     function_around,
     last_name,
+    locate,
+    locate_node,
+    locate_stack,
     tree_of,
     variables_in,
 )
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.names import optimizer_name, step_name
-from torchrules.diagnostics._findings._writing.places import cleared_at, steps_at
+from torchrules.diagnostics._findings._writing.wording import cleared_at, optimizer_name, step_name, steps_at
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, Run, user_sites
 
@@ -142,14 +147,4 @@ def _without_rate(case: Case) -> Iterator[Fault]:
             )
 
 
-CAUSE = Cause(
-    "optimizer-idle",
-    "not-updated",
-    "An optimizer's parameters get gradients, and it never steps.",
-    """
-    The call to `step()` is missing, lacks its parentheses, or sits under a condition such as `if rank == 0`.
-    With several optimizers, each needs its own. A learning rate that is zero for the whole run counts too.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("optimizer-idle", "not-updated", Rank.ABSENCE, __doc__, check=check)

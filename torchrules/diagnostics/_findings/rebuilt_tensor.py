@@ -1,7 +1,13 @@
-"""A new tensor was constructed from the values of others."""
+"""A tensor or Parameter is constructed from tensors that had a graph.
+
+`torch.tensor(...)`, `nn.Parameter(...)` and `Variable(...)` always make a new leaf. `requires_grad=True`
+does not reconnect it: it only hides the error.
+
+Assemble matrices with `torch.stack`, and change dtype or device with `.to(...)`.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
@@ -16,16 +22,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "this copies the values and starts a new graph"), hint)
 
 
-CAUSE = Cause(
-    "rebuilt-tensor",
-    "grad-none",
-    "A tensor or Parameter is constructed from tensors that had a graph.",
-    """
-    `torch.tensor(...)`, `nn.Parameter(...)` and `Variable(...)` always make a new leaf. `requires_grad=True`
-    does not reconnect it: it only hides the error.
-
-    Assemble matrices with `torch.stack`, and change dtype or device with `.to(...)`.
-    """,
-    Rank.CUT_BY_AN_OP,
-    blame=blame,
-)
+CAUSE = Cause("rebuilt-tensor", "grad-none", Rank.CUT_BY_AN_OP, __doc__, blame=blame)

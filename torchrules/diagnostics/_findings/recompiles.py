@@ -1,4 +1,8 @@
-"""A rule made Dynamo compile the same code again and again."""
+"""A custom rule keeps recompiling a compiled graph.
+
+A Python value that a rule is given, or reads from its class, is baked into the graph. If it changes on
+every step, so does the graph, until Dynamo gives up and runs the code eagerly.
+"""
 
 import ast
 import re
@@ -6,10 +10,9 @@ from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
-from torchrules.diagnostics._findings._source.syntax import expression_at, last_name, nodes_in
+from torchrules.diagnostics._findings._source.syntax import expression_at, last_name, locate, nodes_in
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import defined_at
+from torchrules.diagnostics._findings._writing.wording import defined_at
 from torchrules.diagnostics._record.facts import Site
 
 #: Once is normal: Dynamo compiles a second time to make a number dynamic.
@@ -27,7 +30,7 @@ def check(case: Case) -> Iterator[Fault]:
         own = [guard for guard in guards if _is_about(names, guard)]
         if len(own) >= _ENOUGH_RECOMPILES:
             yield Fault(
-                Effect.SLOW,
+                Effect.FRAGILE,
                 f"{rule.name} keeps recompiling the graph ({times} times)",
                 "pass the value that changes as a tensor, and not as a Python value or class attribute",
                 locate(site, "compiled again for each new value"),
@@ -48,14 +51,4 @@ def _is_about(names: set[str], guard: str) -> bool:
     return not _GUARDS_ON_TENSORS.search(guard) and not names.isdisjoint(re.findall(r"\w+", guard))
 
 
-CAUSE = Cause(
-    "recompiles",
-    "unstable",
-    "A custom rule keeps recompiling a compiled graph.",
-    """
-    A Python value that a rule is given, or reads from its class, is baked into the graph. If it changes on
-    every step, so does the graph, until Dynamo gives up and runs the code eagerly.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("recompiles", "unstable", Rank.ABSENCE, __doc__, check=check)

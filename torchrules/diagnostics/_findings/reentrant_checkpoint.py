@@ -1,7 +1,16 @@
-"""A reentrant checkpoint was given nothing that requires grad."""
+"""A reentrant checkpoint has no input that requires grad.
+
+With `use_reentrant=True` a checkpoint joins the graph only through its tensor arguments. After a frozen
+embedding none of them requires grad, and the parameters inside get nothing.
+
+Pass `use_reentrant=False`. In Transformers, that goes in `gradient_checkpointing_kwargs`; or call
+`model.enable_input_require_grads()`.
+A function that reads a loop variable is recomputed with its last value. Bind the variable: no kind of
+checkpoint is right without that.
+"""
 
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Rank
 
 
@@ -25,19 +34,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, note), hint)
 
 
-CAUSE = Cause(
-    "reentrant-checkpoint",
-    "grad-none",
-    "A reentrant checkpoint has no input that requires grad.",
-    """
-    With `use_reentrant=True` a checkpoint joins the graph only through its tensor arguments. After a frozen
-    embedding none of them requires grad, and the parameters inside get nothing.
-
-    Pass `use_reentrant=False`. In Transformers, that goes in `gradient_checkpointing_kwargs`; or call
-    `model.enable_input_require_grads()`.
-    A function that reads a loop variable is recomputed with its last value. Bind the variable: no kind of
-    checkpoint is right without that.
-    """,
-    Rank.CUT_BY_A_CALL,
-    blame=blame,
-)
+CAUSE = Cause("reentrant-checkpoint", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)

@@ -1,13 +1,20 @@
-"""Tracing kept a Function's forward and left its backward behind."""
+"""Compiling or exporting dropped a Function's backward.
+
+`torch.export`, `torch.fx` and `torch.compile(torch.func.grad(f))` record the ops of an
+`autograd.Function`'s `forward` and forget its `backward`. Gradients through that graph are those of the
+ops. Exporting for inference alone is fine, and is not reported.
+
+A `torchrules.Rule` keeps its derivative under compile and export.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import rules_fired_in
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at, defined_at
 from torchrules.diagnostics._record.facts import Pass, RuleFacts
 
 _TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export", "fx": "torch.fx"}
@@ -53,17 +60,4 @@ def _pass_through_a_program(rule: RuleFacts, case: Case) -> Pass | None:
     return None
 
 
-CAUSE = Cause(
-    "rule-dropped",
-    "rule-bypassed",
-    "Compiling or exporting dropped a Function's backward.",
-    """
-    `torch.export`, `torch.fx` and `torch.compile(torch.func.grad(f))` record the ops of an
-    `autograd.Function`'s `forward` and forget its `backward`. Gradients through that graph are those of the
-    ops. Exporting for inference alone is fine, and is not reported.
-
-    A `torchrules.Rule` keeps its derivative under compile and export.
-    """,
-    Rank.BYPASS,
-    check=check,
-)
+CAUSE = Cause("rule-dropped", "rule-bypassed", Rank.BYPASS, __doc__, check=check)

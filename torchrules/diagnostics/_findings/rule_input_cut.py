@@ -1,4 +1,10 @@
-"""A rule was applied to a value that had already lost its graph."""
+"""A rule is applied to a value that was cut from the graph.
+
+When no input requires grad, `apply` makes no graph node, and the derivative never runs. The finding
+points at the line where the input lost its history.
+
+Pass the original tensor. There is no need to detach for a rule: its `forward` is not differentiated.
+"""
 
 from collections.abc import Iterator
 
@@ -22,16 +28,4 @@ def _has_constant_inputs(call: RuleCall, cut: Cut) -> bool:
     return not (cut.value.call or call.grad_off or is_recorded(call))
 
 
-CAUSE = Cause(
-    "rule-input-cut",
-    "rule-bypassed",
-    "A rule is applied to a value that was cut from the graph.",
-    """
-    When no input requires grad, `apply` makes no graph node, and the derivative never runs. The finding
-    points at the line where the input lost its history.
-
-    Pass the original tensor. There is no need to detach for a rule: its `forward` is not differentiated.
-    """,
-    Rank.CUT_AROUND_A_RULE,
-    check=check,
-)
+CAUSE = Cause("rule-input-cut", "rule-bypassed", Rank.CUT_AROUND_A_RULE, __doc__, check=check)

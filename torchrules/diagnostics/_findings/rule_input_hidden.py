@@ -1,11 +1,17 @@
-"""Tensors reached a Function inside a container."""
+"""Tensors reach a Function inside a list, tuple or dict.
+
+`Function.apply` connects only the arguments that are themselves tensors. Those in a container get no
+gradient, and if there are no others, `backward` never runs.
+
+Unpack the container and return one gradient for each tensor. A `torchrules.Rule` accepts any structure.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.cuts import faults_inside_rules
 
@@ -26,17 +32,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause(
-    "rule-input-hidden",
-    "rule-bypassed",
-    "Tensors reach a Function inside a list, tuple or dict.",
-    """
-    `Function.apply` connects only the arguments that are themselves tensors. Those in a container get no
-    gradient, and if there are no others, `backward` never runs.
-
-    Unpack the container and return one gradient for each tensor. A `torchrules.Rule` accepts any structure.
-    """,
-    Rank.CUT_BY_A_CALL,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("rule-input-hidden", "rule-bypassed", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)

@@ -1,4 +1,9 @@
-"""A rule was applied while grad mode was off."""
+"""A rule is applied under no_grad or inference_mode.
+
+With grad mode off, `apply` runs `forward` and records nothing, so the derivative never runs.
+
+Apply the rule outside the block. A rule's `forward` is never differentiated, so it needs no `no_grad`.
+"""
 
 from collections.abc import Iterator
 
@@ -20,15 +25,4 @@ def _call_in_the_block(cut: Cut) -> RuleCall | None:
     return call if call and call.grad_off else None
 
 
-CAUSE = Cause(
-    "rule-not-recorded",
-    "rule-bypassed",
-    "A rule is applied under no_grad or inference_mode.",
-    """
-    With grad mode off, `apply` runs `forward` and records nothing, so the derivative never runs.
-
-    Apply the rule outside the block. A rule's `forward` is never differentiated, so it needs no `no_grad`.
-    """,
-    Rank.CUT_AROUND_A_RULE,
-    check=check,
-)
+CAUSE = Cause("rule-not-recorded", "rule-bypassed", Rank.CUT_AROUND_A_RULE, __doc__, check=check)

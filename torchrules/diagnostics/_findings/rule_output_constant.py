@@ -1,15 +1,26 @@
-"""A rule's result cannot carry a gradient."""
+"""A rule's output is an integer, or is marked non-differentiable.
+
+Integer and boolean tensors cannot require grad, and nor can an output that was passed to
+`ctx.mark_non_differentiable`. No gradient comes back through them, so `backward` never runs.
+
+Return quantised values as floats.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._source.locations import locate_node, locate_return
-from torchrules.diagnostics._findings._source.syntax import attributes_in, definition_of, parent_of
+from torchrules.diagnostics._findings._source.syntax import (
+    attributes_in,
+    definition_of,
+    locate_node,
+    locate_return,
+    parent_of,
+)
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._findings._writing.cuts import faults_inside_rules
-from torchrules.diagnostics._findings._writing.places import applied_at, inside_rule
+from torchrules.diagnostics._findings._writing.wording import applied_at, inside_rule
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import RuleFacts
 
@@ -44,17 +55,4 @@ def _integer_result(rule: RuleFacts) -> Location | None:
     return locate_return(forward, "this is not a floating-point tensor") if forward else None
 
 
-CAUSE = Cause(
-    "rule-output-constant",
-    "rule-bypassed",
-    "A rule's output is an integer, or is marked non-differentiable.",
-    """
-    Integer and boolean tensors cannot require grad, and nor can an output that was passed to
-    `ctx.mark_non_differentiable`. No gradient comes back through them, so `backward` never runs.
-
-    Return quantised values as floats.
-    """,
-    Rank.CUT_BY_A_CALL,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("rule-output-constant", "rule-bypassed", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)

@@ -1,4 +1,11 @@
-"""A rule's result lost its graph on the way to the loss."""
+"""A rule's output is cut from the graph before the loss.
+
+The rule made its graph node, but the value then lost its history, so no gradient comes back to the
+node. The finding points at the line of that cut.
+
+In `x + (MyRule.apply(x) - x).detach()` the gradient is meant to go round the rule. That gets a note, as
+does an output that is detached to be the target for the rule's own input.
+"""
 
 from collections.abc import Iterator
 
@@ -20,17 +27,4 @@ def _call_before(cut: Cut) -> RuleCall | None:
     return None if cut.value.call or cut.value.derivative else idle_call_among(cut.behind, cut)
 
 
-CAUSE = Cause(
-    "rule-output-cut",
-    "rule-bypassed",
-    "A rule's output is cut from the graph before the loss.",
-    """
-    The rule made its graph node, but the value then lost its history, so no gradient comes back to the
-    node. The finding points at the line of that cut.
-
-    In `x + (MyRule.apply(x) - x).detach()` the gradient is meant to go round the rule. That gets a note, as
-    does an output that is detached to be the target for the rule's own input.
-    """,
-    Rank.CUT_AROUND_A_RULE,
-    check=check,
-)
+CAUSE = Cause("rule-output-cut", "rule-bypassed", Rank.CUT_AROUND_A_RULE, __doc__, check=check)

@@ -1,4 +1,8 @@
-"""A rule ran, and its result went nowhere."""
+"""A rule's output is computed and never used in a loss.
+
+A derivative runs only if a gradient comes back through the rule's output. Often the next line goes on
+with the rule's input by mistake.
+"""
 
 from collections.abc import Iterator
 
@@ -6,9 +10,9 @@ from torchrules.diagnostics._findings._analysis.ancestry import ancestry, leaves
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import is_recorded, owes_a_derivative
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import defined_at
+from torchrules.diagnostics._findings._writing.wording import defined_at
 from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, Site, user_site
 
 
@@ -60,14 +64,4 @@ def _is_logged(call: RuleCall, case: Case) -> bool:
     return not call.in_training and any(value.call is call for value in ancestry(escapes))
 
 
-CAUSE = Cause(
-    "rule-output-unused",
-    "rule-bypassed",
-    "A rule's output is computed and never used in a loss.",
-    """
-    A derivative runs only if a gradient comes back through the rule's output. Often the next line goes on
-    with the rule's input by mistake.
-    """,
-    Rank.WRONG_TENSOR,
-    check=check,
-)
+CAUSE = Cause("rule-output-unused", "rule-bypassed", Rank.WRONG_TENSOR, __doc__, check=check)

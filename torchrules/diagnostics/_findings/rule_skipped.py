@@ -1,4 +1,11 @@
-"""The module or hook that applies a rule is not run."""
+"""The module or hook that applies a rule is skipped.
+
+A rule inside a module's `forward` or hook runs only when the module is called. `module.forward(x)` skips
+hooks. `nn.MultiheadAttention` reads `out_proj.weight` without calling `out_proj`, and in evaluation
+`nn.TransformerEncoderLayer` does that to all its layers.
+
+Call the module itself, or register the rule with `torch.nn.utils.parametrize`.
+"""
 
 from collections.abc import Iterator
 
@@ -7,11 +14,9 @@ from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame
 from torchrules.diagnostics._findings._analysis.leaves import is_chosen_from
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.attributes import locate_assignment
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate, locate_assignment
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by, group_by_blame
-from torchrules.diagnostics._findings._writing.names import listing, module_name
-from torchrules.diagnostics._findings._writing.places import defined_at
+from torchrules.diagnostics._findings._writing.wording import defined_at, listing, module_name
 from torchrules.diagnostics._record.facts import Mention, ModuleFacts, Value
 
 
@@ -92,17 +97,4 @@ def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame
     return Blame(made, "call it in forward", message="it is never called", sign=sign)
 
 
-CAUSE = Cause(
-    "rule-skipped",
-    "rule-bypassed",
-    "The module or hook that applies a rule is skipped.",
-    """
-    A rule inside a module's `forward` or hook runs only when the module is called. `module.forward(x)` skips
-    hooks. `nn.MultiheadAttention` reads `out_proj.weight` without calling `out_proj`, and in evaluation
-    `nn.TransformerEncoderLayer` does that to all its layers.
-
-    Call the module itself, or register the rule with `torch.nn.utils.parametrize`.
-    """,
-    Rank.BYPASS,
-    check=check,
-)
+CAUSE = Cause("rule-skipped", "rule-bypassed", Rank.BYPASS, __doc__, check=check)

@@ -1,4 +1,10 @@
-"""A random draw was not reparameterised."""
+"""A value is drawn with sample() where rsample() is needed.
+
+`.sample()` and `torch.normal(mean, std)` pass no gradient to the distribution's parameters. In a VAE the
+encoder then learns from the KL term alone.
+
+Use `.rsample()`. Policy gradients, which score the sample with `log_prob`, are not reported.
+"""
 
 from collections.abc import Iterator
 
@@ -6,9 +12,9 @@ from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_b
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
-from torchrules.diagnostics._findings._writing.places import backward_ran_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at
 from torchrules.diagnostics._record.facts import Value
 
 _HINT = "draw with .rsample(), or as mean + std * torch.randn_like(std); for a discrete choice use F.gumbel_softmax"
@@ -60,17 +66,4 @@ def _feeds_a_layer_unscored(draws: list[Value], values: list[Value]) -> bool:
     return feeds_layer
 
 
-CAUSE = Cause(
-    "sample-without-gradient",
-    "grad-wrong",
-    "A value is drawn with sample() where rsample() is needed.",
-    """
-    `.sample()` and `torch.normal(mean, std)` pass no gradient to the distribution's parameters. In a VAE the
-    encoder then learns from the KL term alone.
-
-    Use `.rsample()`. Policy gradients, which score the sample with `log_prob`, are not reported.
-    """,
-    Rank.CUT_BY_A_CALL,
-    check=check,
-    blame=blame,
-)
+CAUSE = Cause("sample-without-gradient", "grad-wrong", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)

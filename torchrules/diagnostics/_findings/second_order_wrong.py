@@ -1,4 +1,11 @@
-"""A backward was differentiated, and its own derivative is wrong."""
+"""A backward is right, and differentiating it gives a wrong result.
+
+Values computed inside `forward`, or in NumPy, have no graph. A `backward` that uses them gives the right
+gradient, and silently drops terms of the second derivative that a gradient penalty or a force needs.
+Finding most such cases takes `--verify`.
+
+A `torchrules.Rule` gives the right second derivative or raises an error.
+"""
 
 from collections.abc import Iterator
 
@@ -6,7 +13,7 @@ from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
 from torchrules.diagnostics._findings._analysis.severity import Effect
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, backward_returns_at, defined_at
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at, backward_returns_at, defined_at
 
 
 def check(case: Case) -> Iterator[Fault]:
@@ -31,17 +38,4 @@ def check(case: Case) -> Iterator[Fault]:
             )
 
 
-CAUSE = Cause(
-    "second-order-wrong",
-    "grad-wrong",
-    "A backward is right, and differentiating it gives a wrong result.",
-    """
-    Values computed inside `forward`, or in NumPy, have no graph. A `backward` that uses them gives the right
-    gradient, and silently drops terms of the second derivative that a gradient penalty or a force needs.
-    Finding most such cases takes `--verify`.
-
-    A `torchrules.Rule` gives the right second derivative or raises an error.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("second-order-wrong", "grad-wrong", Rank.VALUE, __doc__, check=check)

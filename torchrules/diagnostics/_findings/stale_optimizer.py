@@ -1,13 +1,17 @@
-"""The optimizer holds tensors that the model no longer uses."""
+"""The optimizer holds parameters that have since been replaced.
+
+An optimizer keeps the tensors it was given. After a layer or the whole model is rebuilt, copied or loaded
+with `assign=True`, the gradients go to new tensors and the optimizer steps the old ones.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.leaves import orphans
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate, locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.names import optimizer_name
+from torchrules.diagnostics._findings._writing.wording import optimizer_name
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_sites
 
@@ -63,14 +67,4 @@ def _renewed_at(successor: Leaf, replaced: list[Leaf]) -> Location | None:
     return locate(next(sites, None), "the parameters in use are made here")
 
 
-CAUSE = Cause(
-    "stale-optimizer",
-    "not-updated",
-    "The optimizer holds parameters that have since been replaced.",
-    """
-    An optimizer keeps the tensors it was given. After a layer or the whole model is rebuilt, copied or loaded
-    with `assign=True`, the gradients go to new tensors and the optimizer steps the old ones.
-    """,
-    Rank.UPDATE,
-    check=check,
-)
+CAUSE = Cause("stale-optimizer", "not-updated", Rank.UPDATE, __doc__, check=check)

@@ -1,14 +1,17 @@
-"""An optimizer is cleared and stepped, with no backward pass in between."""
+"""An optimizer steps with no backward pass since its gradients were cleared.
+
+`step()` skips parameters whose `.grad` is `None`, without a word. With several losses, each needs its own
+`backward()`. `torch.autograd.grad` returns gradients and stores none.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
+from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.names import step_name
-from torchrules.diagnostics._findings._writing.places import cleared_at
+from torchrules.diagnostics._findings._writing.wording import cleared_at, step_name
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
 
 #: The share of all steps that must be empty, since a few batches may be skipped on purpose.
@@ -60,14 +63,4 @@ def _hint(leaves: list[Leaf]) -> str:
     return "call backward() on this optimizer's loss, between zero_grad() and step()"
 
 
-CAUSE = Cause(
-    "step-without-backward",
-    "not-updated",
-    "An optimizer steps with no backward pass since its gradients were cleared.",
-    """
-    `step()` skips parameters whose `.grad` is `None`, without a word. With several losses, each needs its own
-    `backward()`. `torch.autograd.grad` returns gradients and stores none.
-    """,
-    Rank.OPTIMIZER_TURN,
-    check=check,
-)
+CAUSE = Cause("step-without-backward", "not-updated", Rank.OPTIMIZER_TURN, __doc__, check=check)

@@ -1,10 +1,16 @@
-"""Forward mode silently gave zero."""
+"""A Function or custom op silently gives zero in forward mode.
+
+A `torch.library.custom_op` has only a reverse rule, and under `torch.func.jvp` its tangent is zero. Inside
+an `autograd.Function`'s `jvp` forward mode is off, so `jacfwd(jacfwd(f))` loses the second derivative.
+
+A `torchrules.Rule` is right in both cases.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.locations import locate, locate_definition, locate_stack
+from torchrules.diagnostics._findings._source.syntax import locate, locate_definition, locate_stack
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Stack, user_sites
@@ -38,16 +44,4 @@ def _callers(stack: Stack) -> list[Location | None]:
     return [locate(site, "called from here") for site in user_sites(stack)[1:]]
 
 
-CAUSE = Cause(
-    "tangent-lost",
-    "transform-unsupported",
-    "A Function or custom op silently gives zero in forward mode.",
-    """
-    A `torch.library.custom_op` has only a reverse rule, and under `torch.func.jvp` its tangent is zero. Inside
-    an `autograd.Function`'s `jvp` forward mode is off, so `jacfwd(jacfwd(f))` loses the second derivative.
-
-    A `torchrules.Rule` is right in both cases.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("tangent-lost", "transform-unsupported", Rank.VALUE, __doc__, check=check)

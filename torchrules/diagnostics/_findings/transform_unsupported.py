@@ -1,4 +1,11 @@
-"""A Function cannot do what a transform asked of it."""
+"""A Function fails under vmap, forward mode or double backward.
+
+An `autograd.Function` needs `setup_context` for `torch.func`, a `jvp` for forward mode, a `vmap` rule for
+batching, and a differentiable `backward` for second derivatives.
+
+A `torchrules.Rule` derives all of these from one derivative, and `torchrules.from_function(Fn)` does so
+for a Function that you cannot edit.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +13,15 @@ from collections.abc import Iterator
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import beneath, locate, locate_node, locate_stack
-from torchrules.diagnostics._findings._source.syntax import definition_of
+from torchrules.diagnostics._findings._source.syntax import (
+    beneath,
+    definition_of,
+    locate,
+    locate_node,
+    locate_stack,
+)
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.places import backward_ran_at, defined_at, inside_rule
+from torchrules.diagnostics._findings._writing.wording import backward_ran_at, defined_at, inside_rule
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Crash, RuleFacts
 
@@ -65,17 +77,4 @@ def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Fault]:
     )
 
 
-CAUSE = Cause(
-    "transform-unsupported",
-    "transform-unsupported",
-    "A Function fails under vmap, forward mode or double backward.",
-    """
-    An `autograd.Function` needs `setup_context` for `torch.func`, a `jvp` for forward mode, a `vmap` rule for
-    batching, and a differentiable `backward` for second derivatives.
-
-    A `torchrules.Rule` derives all of these from one derivative, and `torchrules.from_function(Fn)` does so
-    for a Function that you cannot edit.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("transform-unsupported", "transform-unsupported", Rank.VALUE, __doc__, check=check)

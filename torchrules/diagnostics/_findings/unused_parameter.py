@@ -1,4 +1,11 @@
-"""A parameter is trained, and is in no loss."""
+"""A parameter that is being trained takes no part in any loss.
+
+The layer is never called, or its result is dropped. It keeps its initial values, and
+`DistributedDataParallel` stops with "Expected to have finished reduction".
+
+An expert that was not chosen gets a note, and so does the spare head of a library's or a loaded model.
+An adapter that was added to such a model does not. Freeze a branch that is switched off on purpose.
+"""
 
 import inspect
 import itertools
@@ -9,11 +16,10 @@ from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame
 from torchrules.diagnostics._findings._analysis.leaves import has_run, is_chosen_from, leaves_under, models_of
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.attributes import locate_assignment
-from torchrules.diagnostics._findings._source.locations import locate, locate_definition
+from torchrules.diagnostics._findings._source.syntax import locate, locate_assignment, locate_definition
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by, group_by_blame
 from torchrules.diagnostics._findings._writing.cuts import how_long_starved
-from torchrules.diagnostics._findings._writing.places import made_at
+from torchrules.diagnostics._findings._writing.wording import made_at
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Run, Site, user_site, user_sites
 
 #: Before this many passes, a member of a list may just not have had its turn.
@@ -75,14 +81,13 @@ def _blame(leaf: Leaf, case: Case) -> Blame:
         blame = Blame(place, hint, [made_at(leaf)], "the output is not used in any loss")
     else:
         blame = _never_used(leaf, part)
+    group = _alternatives(leaf)
     ended_early = run.cut_short and (run.crash or len(run.optimizers) > 1 or part is None)
     if _is_spare(leaf, case):
         blame.sign = Sign.SPARE
-    elif (group := _alternatives(leaf)) and (
-        escapes or is_chosen_from(group) or run.backward_passes < _ENOUGH_PASSES
-    ):
+    elif group and (escapes or is_chosen_from(group) or run.backward_passes < _ENOUGH_PASSES):
         blame.sign = Sign.NOT_CHOSEN
-    elif ended_early or (run.compiled_calls and part):
+    elif ended_early or (run.compiled_calls and (group or (part and not part.parent))):
         blame.sign = Sign.PARTLY_SEEN
     return blame
 
@@ -105,9 +110,8 @@ def _is_spare(leaf: Leaf, case: Case) -> bool:
         others = [other for other in leaves_under(module) if other not in case.starved]
         if others and not module.container:
             came_with_it = _origin(leaf, module) in (_origin(other, module) for other in others)
-            return (
-                (module.whose != "user" or bool(leaf.events["loaded"])) and has_run(module) and came_with_it
-            )
+            is_ready_made = module.whose != "user" or bool(leaf.events["loaded"])
+            return is_ready_made and came_with_it and (has_run(module) or case.run.compiled_calls > 0)
     return False
 
 
@@ -124,17 +128,4 @@ def _alternatives(leaf: Leaf) -> ModuleFacts | None:
     return fed if fed and fed.container else None
 
 
-CAUSE = Cause(
-    "unused-parameter",
-    "grad-none",
-    "A parameter that is being trained takes no part in any loss.",
-    """
-    The layer is never called, or its result is dropped. It keeps its initial values, and
-    `DistributedDataParallel` stops with "Expected to have finished reduction".
-
-    An expert that was not chosen gets a note, and so does the spare head of a library's or a loaded model.
-    An adapter that was added to such a model does not. Freeze a branch that is switched off on purpose.
-    """,
-    Rank.ABSENCE,
-    check=check,
-)
+CAUSE = Cause("unused-parameter", "grad-none", Rank.ABSENCE, __doc__, check=check)

@@ -1,11 +1,14 @@
-"""A hand-written update made a new tensor and left the parameter as it was."""
+"""A hand-written update rebinds a name and leaves the parameter unchanged.
+
+In `for p in params: p = p - lr * p.grad`, the new tensor goes to the loop variable and is lost.
+"""
 
 from collections.abc import Iterator
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.leaves import has_never_moved, outlasts_a_step
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
 
 
@@ -24,13 +27,4 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-CAUSE = Cause(
-    "update-discarded",
-    "not-updated",
-    "A hand-written update rebinds a name and leaves the parameter unchanged.",
-    """
-    In `for p in params: p = p - lr * p.grad`, the new tensor goes to the loop variable and is lost.
-    """,
-    Rank.UPDATE,
-    check=check,
-)
+CAUSE = Cause("update-discarded", "not-updated", Rank.UPDATE, __doc__, check=check)

@@ -1,4 +1,10 @@
-"""A gradient arrives, and is zero in every element."""
+"""A gradient is exactly zero, pass after pass.
+
+`round`, `floor` and `sign` have no slope anywhere. `clamp`, `relu` and `sigmoid` have none once every
+input is outside their range. The finding names the op where a gradient that was not zero became so.
+
+A zero that goes away, as behind a zero-initialised adapter, is not reported.
+"""
 
 import math
 import re
@@ -8,10 +14,9 @@ from typing import NamedTuple
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._analysis.terms import spine
-from torchrules.diagnostics._findings._source.locations import locate
+from torchrules.diagnostics._findings._source.syntax import locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
-from torchrules.diagnostics._findings._writing.names import op_name
-from torchrules.diagnostics._findings._writing.places import backward_returns_at, made_at
+from torchrules.diagnostics._findings._writing.wording import backward_returns_at, made_at, op_name
 from torchrules.diagnostics._record.facts import Leaf, Origin, Site
 
 #: Zero whatever their input.
@@ -132,16 +137,4 @@ def _account(origin: Origin, always_zero: list[Leaf], others_learn: bool, case: 
     return _Account(f"{op} has no slope at any of its inputs", hint, is_saturated=True)
 
 
-CAUSE = Cause(
-    "zero-gradient",
-    "grad-zero",
-    "A gradient is exactly zero, pass after pass.",
-    """
-    `round`, `floor` and `sign` have no slope anywhere. `clamp`, `relu` and `sigmoid` have none once every
-    input is outside their range. The finding names the op where a gradient that was not zero became so.
-
-    A zero that goes away, as behind a zero-initialised adapter, is not reported.
-    """,
-    Rank.VALUE,
-    check=check,
-)
+CAUSE = Cause("zero-gradient", "grad-zero", Rank.VALUE, __doc__, check=check)

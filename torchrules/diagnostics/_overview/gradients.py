@@ -2,7 +2,7 @@
 
 import math
 
-from torchrules.diagnostics._findings._writing.names import leaf_name, module_name
+from torchrules.diagnostics._findings._writing.wording import leaf_name, module_name
 from torchrules.diagnostics._model import GradientSizes
 from torchrules.diagnostics._record.facts import Leaf, Run
 

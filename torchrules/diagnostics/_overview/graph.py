@@ -1,14 +1,15 @@
 """The backward graph of one traced pass, grouped by module."""
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import replace
 
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry
 from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._findings._analysis.history import History
-from torchrules.diagnostics._findings._source.locations import layers_of, locate
-from torchrules.diagnostics._findings._writing.names import leaf_name, module_name
+from torchrules.diagnostics._findings._source.syntax import layers_of, locate
+from torchrules.diagnostics._findings._writing.wording import leaf_name, module_name
 from torchrules.diagnostics._model import Graph, GraphEdge, GraphNode, NodeKind
-from torchrules.diagnostics._overview.merging import with_runs_merged
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Run, Value
 
 _MOST_NODES = 150
@@ -142,3 +143,25 @@ def _inherited(value: Value, parents: list[Value], origins: dict[Value, _Origins
             if not has_whole_path and len(sources) < _MOST_NODES:
                 sources[source] = cut or (value if is_cut_here else None)
     return sources
+
+
+def with_runs_merged(graph: Graph) -> Graph:
+    """Neighbouring layers become one node, unless one of them is a rule, holds others, or meets a cut."""
+    apart = {node.parent for node in graph.nodes} | {
+        node.id for node in graph.nodes if node.kind in ("rule", "loss")
+    }
+    apart |= {end for edge in graph.edges if edge.cut for end in (edge.source, edge.target)}
+
+    def likeness(node: GraphNode) -> object:
+        return node.id if node.id in apart else (node.parent, node.kind, node.stranded)
+
+    nodes = []
+    merged_into: dict[str, str] = {}
+    for _, members in itertools.groupby(graph.nodes, likeness):
+        first, *rest = members
+        nodes.append(replace(first, label=f"{first.label} and {len(rest)} more") if rest else first)
+        merged_into |= {node.id: first.id for node in (first, *rest)}
+    edges = {(merged_into[edge.source], merged_into[edge.target]): edge.cut for edge in graph.edges}
+    return Graph(
+        nodes, [GraphEdge(source, target, cut) for (source, target), cut in edges.items() if source != target]
+    )

@@ -26,14 +26,17 @@ from torchrules.diagnostics._record.rules.calls import RuleCalls, is_fx_call
 from torchrules.diagnostics._record.rules.observer import RuleObserver
 from torchrules.diagnostics._record.rules.replay import Replay
 from torchrules.diagnostics._record.schedule import Schedule
-from torchrules.diagnostics._record.sites import first_frame_from, is_inside_apply, nearest_user_site
+from torchrules.diagnostics._record.sites import (
+    describe_switch,
+    first_frame_from,
+    is_inside_apply,
+    nearest_user_site,
+)
 from torchrules.diagnostics._record.taps import switchboard
 from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
 from torchrules.diagnostics._record.taps.listener import Ending, Listener, TracedStack
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.grad_mode import describe_switch
-from torchrules.diagnostics._record.tracing.op import Op
-from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.op import Op, Operands
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.tracing.tracer import Tracer
 
@@ -199,14 +202,11 @@ class Recorder(Listener):
 
         return finish
 
-    def grad_mode_off(self, caller: FrameType, *, inference: bool = False) -> None:
+    def grad_mode_off(self, caller: FrameType, inference: bool) -> None:
         if torch.is_grad_enabled():
             self.values.here.grad_off = describe_switch(
                 caller, inference=inference, in_libraries=self.tracing
             )
-
-    def inference_mode_on(self, caller: FrameType) -> None:
-        self.grad_mode_off(caller, inference=True)
 
     def forward_mode(self) -> None:
         self.run.differentiated_otherwise = True

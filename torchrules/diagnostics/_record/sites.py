@@ -3,13 +3,12 @@
 import contextlib
 import dis
 import functools
-import importlib.abc
-import importlib.machinery
 import os
 import sys
 import sysconfig
 import types
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
 from types import CodeType, FrameType
 from typing import Any, Literal
 
@@ -17,8 +16,9 @@ import torch
 
 import torchrules
 from torchrules._torch.op_mode import STAND_IN
+from torchrules._torch.tap_points import GRAD_MODE_DECORATOR
 from torchrules.diagnostics import _sources
-from torchrules.diagnostics._record.facts import Site, Stack
+from torchrules.diagnostics._record.facts import GradSwitch, Site, Stack
 
 Whose = Literal["user", "library", "torch", "ours"]
 
@@ -37,8 +37,12 @@ _adopted: list[dict[str, bool]] = []
 
 
 def adopt(packages: dict[str, bool]) -> None:
-    """Count these packages, or folders, as the user's own code until `disown`."""
+    """Count these packages, or folders, as the user's own code until `disown`, and read what is loaded."""
     _adopted.append(packages)
+    modules = [each for each in list(sys.modules.values()) if type(each) is types.ModuleType]
+    for file in (vars(module).get("__file__") for module in modules):
+        if isinstance(file, str) and file.endswith(".py") and _classify(file) == "user":
+            _sources.remember(file)
     if packages:
         _files.clear()
         _sites.clear()
@@ -88,29 +92,10 @@ def _is_in(file: str, package: str) -> bool:
     return parts[start : start + len(wanted)] == wanted if start else f".{package}." in f".{'.'.join(parts)}."
 
 
-class SourceKeeper(importlib.abc.MetaPathFinder):
-    """Has the user's files read as they are imported, and those that are loaded already read now."""
-
-    def apply(self) -> None:
-        if self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-            for module in list(sys.modules.values()):
-                if type(module) is types.ModuleType:
-                    self._keep(vars(module).get("__file__"), is_new=False)
-
-    def undo(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
-        if not name.startswith("torch.") and (spec := importlib.machinery.PathFinder.find_spec(name, path)):
-            self._keep(spec.origin, is_new=True)
-
-    def _keep(self, file: object, *, is_new: bool) -> None:
-        if isinstance(file, str) and file.endswith(".py") and _classify(file) == "user":
-            if is_new:
-                _sources.forget(file)
-            _sources.remember(file)
+def keep_source(spec: ModuleSpec) -> None:
+    """Read a file of the user's as it is imported, since it may be edited before its first op."""
+    if spec.origin and spec.origin.endswith(".py") and _classify(spec.origin) == "user":
+        _sources.remember(spec.origin, anew=True)
 
 
 def whose_class(cls: type) -> Literal["user", "library", "torch"]:
@@ -236,3 +221,21 @@ def _calls_locals(code: CodeType) -> bool:
         each.opname == "LOAD_GLOBAL" and each.argval in ("locals", "vars")
         for each in dis.get_instructions(code)
     )
+
+
+_GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
+
+
+def describe_switch(caller: FrameType, *, inference: bool, in_libraries: bool) -> GradSwitch | None:
+    switch = GradSwitch(None, "inference_mode" if inference else "set_grad_enabled")
+    if caller.f_code.co_filename == _GRAD_MODE_FILE and caller.f_back is not None:
+        switch.kind, caller = "no_grad", caller.f_back
+    if not in_libraries and whose_file(caller.f_code.co_filename) != "user":
+        return None
+    switch.site = nearest_user_site(caller)
+    if caller.f_code.co_name == GRAD_MODE_DECORATOR:
+        with variables_of(caller) as variables:
+            decorated = code_of(variables.get("func"))
+        if decorated is not None and whose_file(decorated.co_filename) in ("user", "library"):
+            switch.decorated = site_at(decorated, decorated.co_firstlineno)
+    return switch

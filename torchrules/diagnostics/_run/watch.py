@@ -6,16 +6,16 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchrules.diagnostics._imports import ImportHook
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._run.live import Live
 from torchrules.diagnostics._run.part import Part
-from torchrules.diagnostics._run.torch_import import AfterTorchImport
 from torchrules.diagnostics._settings import Settings
 from torchrules.diagnostics._triage import triage
 
@@ -42,7 +42,11 @@ class Watch:
         self._halt = halt
         self._rank = rank
         self._world_size: int | None = None
-        self._waiting = AfterTorchImport(self._start_session)
+        # Where a module of ours imports torch, wait for that module too: the session may need it whole.
+        self._hook = ImportHook(
+            lambda name: name == "torch" or name.startswith("torchrules."), self._importing
+        )
+        self._imports = 0
         self._session: Session | None = None
         self._failure: str | None = None
         self._next_look: float = 0
@@ -50,12 +54,29 @@ class Watch:
         self.reached_limit = False
 
     def start(self) -> None:
-        self._waiting.install()
+        """Start at the script's own `import torch`, so that what it sets before that, such as threads, holds."""
+        if "torch" in sys.modules:
+            self._start_session()
+        else:
+            self._hook.apply()
+
+    @contextmanager
+    def _importing(self, spec: object) -> Iterator[None]:
+        self._imports += 1
+        try:
+            yield
+        finally:
+            self._imports -= 1
+        if not self._imports and "torch" in sys.modules and self._hook in sys.meta_path:
+            self._hook.undo()
+            self._start_session()
 
     def stop(self, error: BaseException | None, status: int | None, *, expects_backward: bool = True) -> Part:
         """`status` is `None` where the doctor stopped it."""
         ended = time.time()
-        if self._waiting.cancel() and status == 0 and expects_backward:
+        was_waiting = self._hook in sys.meta_path
+        self._hook.undo()
+        if was_waiting and status == 0 and expects_backward:
             self._start_session()  # It never imported torch; the session says what that means.
         report = Report()
         try:

@@ -23,6 +23,7 @@ class Net(nn.Module):
     def __init__(self):
         super().__init__()
         self.a, self.probe, self.spare = mlp(4, 4), nn.Linear(4, 1), nn.Linear(4, 1)
+        self.spare.requires_grad_(False)
 
     def forward(self, x, aux=False):
         h = self.a(x)

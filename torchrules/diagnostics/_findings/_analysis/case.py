@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._findings._analysis.history import History
-from torchrules.diagnostics._findings._analysis.leaves import outlasts_a_step
-from torchrules.diagnostics._findings._analysis.starvation import starved_leaves, wants_gradient_from
+from torchrules.diagnostics._findings._analysis.leaves import (
+    outlasts_a_step,
+    starved_leaves,
+    wants_gradient_from,
+)
 from torchrules.diagnostics._record.facts import Leaf, Pass, RuleFacts, Run, Value
 
 

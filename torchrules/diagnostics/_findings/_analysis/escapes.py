@@ -20,8 +20,8 @@ class Links:
         self._flows: dict[tuple[Site | None, frozenset[str]], Flow] = {}
         self._answers: dict[tuple[Site, Stack], bool] = {}
 
-    def connects(self, escape: Value, entry: Value) -> bool:
-        """Whether the value is used in the op's innermost expression: the user's, or that of the library it left in."""
+    def connects(self, escape: Value, entry: Value, *, surely: bool = False) -> bool:
+        """Whether the source takes the value to the op: `surely` to its own expression, or else to one around it."""
         if escape.site is None or escape.serial > entry.serial:
             return False
         library = escape.site.inside.code.co_filename if escape.site.inside else escape.site.code.co_filename
@@ -30,7 +30,9 @@ class Links:
             for stack in (escape.stack, entry.stack)
         )
         # A tensor made from an array is first seen where it is used, which may be some calls further in.
-        candidates = tuple(entering if entry.foreign == "data" else entering[:1])
+        candidates = tuple(entering if entry.foreign == "data" and not surely else entering[:1])
+        if surely and next((site for site in entry.stack if site.whose != "torch"), None) not in candidates:
+            return False
         key = escape.site, candidates
         if key not in self._answers:
             flow = self._flow(escape, leaving, entering)

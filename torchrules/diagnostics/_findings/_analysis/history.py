@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torchrules.diagnostics._findings._analysis.ancestry import (
     STOPS,
     ancestry,
+    by_age,
     is_connected,
     leaves_behind,
     parameters_used_by,
@@ -70,9 +71,15 @@ class History:
     def cuts_starving(self, wanted: set[Leaf]) -> list[Cut]:
         """For each of these leaves, the cut most to blame for its having no gradient."""
         cuts, taken = [], set(self._during.reached)
-        # Removing a straight-through estimator's cut is never the fix, so any other is blamed first.
-        estimators = {cut.site for cut in self._closed_ways if cut.is_deliberate and is_straight_through(cut)}
-        for value, source in sorted(self._search.ends, key=lambda end: end[0].site in estimators):
+        # The cut to blame is one whose removal is the fix: not an estimator's, nor one on a way through integers.
+        doubts = {
+            cut.site: (
+                not all(each.floating for each in cut.path),
+                cut.is_deliberate and is_straight_through(cut),
+            )
+            for cut in self._closed_ways
+        }
+        for value, source in sorted(self._search.ends, key=lambda end: doubts.get(end[0].site, (True, True))):
             if source in taken:
                 continue
             behind = ancestry(
@@ -90,11 +97,19 @@ class History:
         return [
             each
             for each in others
-            if each.value.floating
+            if all(value.floating for value in each.path)
             and each.value.epoch == cut.value.epoch
             and (each.value.grad_off is None or each.value.grad_off is not cut.value.grad_off)
             and not set(cut.leaves).isdisjoint(leaves_behind(each.source))
         ]
+
+    def cuts_after(self, cut: Cut) -> list[Value]:
+        """The ops that cut what was computed from this cut's value, on any way to the loss."""
+        later = {cut.value}
+        for value in sorted(self.values, key=by_age):
+            if value.floating and not later.isdisjoint(value.parents):
+                later.add(value)
+        return [value for value, source in self._search.ends if source in later and value in later]
 
     @functools.cached_property
     def _closed_ways(self) -> list[Cut]:

@@ -1,8 +1,8 @@
-"""Small questions about leaves and the modules that own them."""
+"""Which tensors were meant to get a gradient and did not, and what is known of the modules that own them."""
 
 from collections.abc import Collection, Iterable
 
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Run
+from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, Pass, Run
 
 
 def models_of(leaves: Iterable[Leaf]) -> set[ModuleFacts]:
@@ -62,3 +62,81 @@ def is_chosen_from(container: ModuleFacts) -> bool:
     run_in_different_steps = len({frozenset(child.calls) for child in container.children if child.calls}) > 1
     is_steered = any(module.events["decision"] for module in container.lineage)
     return container.container == "dict" or run_in_different_steps or is_steered
+
+
+#: Steps without a gradient, at the end of a run, before a leaf that used to have one counts as starved.
+LATE_STEPS = 3
+#: A change of values this early may be only an initial clamp.
+_SETTLING_PASSES = 2
+
+
+def starved_leaves(run: Run, fatal: Pass | None) -> dict[Leaf, int]:
+    """Each with the last backward pass before its starving began."""
+    trainable = [leaf for leaf in run.leaves if leaf.trainable]
+    if fatal is not None and fatal.graphless:
+        return {
+            leaf: fatal.index - 1
+            for leaf in trainable
+            if leaf.optimizers or leaf.events["asked for"] or not run.optimizers
+        }
+    due = _optimizers_due_to_step(run)
+    return {leaf: since for leaf in trainable if (since := _starved_since(leaf, run, due)) is not None}
+
+
+def _starved_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None:
+    if leaf.events["grad assigned"] or _moves_without_gradient(leaf, run):
+        return None
+    if leaf.events["asked for"] and not leaf.gradients.times:
+        return 0
+    if any(optimizer.steps for optimizer in leaf.optimizers):
+        if not leaf.steps["applied"]:
+            return 0 if leaf.steps["missing"].times > leaf.steps["cleared"].times else None
+        # An expert or a branch may go without for a while, so the gap must be far longer than any before.
+        has_dried_up = (
+            leaf.steps["missing"].streak >= LATE_STEPS
+            and leaf.steps["missing"].streak > 2 * leaf.steps["missing"].longest
+        )
+        return leaf.steps["applied"].last if has_dried_up else None
+    if run.optimizers:
+        return 0 if not leaf.gradients.times and not due.isdisjoint(leaf.optimizers) else None
+    may_be_trained = leaf.is_parameter or leaf.events["no grad to read"] or leaf.gradients.times > 1
+    is_missed = not leaf.gradients.times or run.backward_passes - leaf.gradients.last >= LATE_STEPS
+    return leaf.gradients.last if may_be_trained and is_missed else None
+
+
+def _optimizers_due_to_step(run: Run) -> set[OptimizerFacts]:
+    """In a run with no step yet, those whose backward pass has been. Another's turn may be still to come."""
+    if not run.backward_passes or any(optimizer.steps for optimizer in run.optimizers):
+        return set()
+    if len(run.optimizers) == 1 or not run.cut_short:
+        return set(run.optimizers)
+    return {optimizer for leaf in run.leaves if leaf.gradients.times for optimizer in leaf.optimizers}
+
+
+def _moves_without_gradient(leaf: Leaf, run: Run) -> bool:
+    """Whether the parameter changes without ever getting a gradient, as an EMA copy does."""
+    last_change = leaf.values["changed"].last
+    return not leaf.gradients and last_change > max(0, min(_SETTLING_PASSES, run.backward_passes - 1))
+
+
+def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -> bool:
+    """Whether this pass could have fed a starved leaf. With `own_only`, its optimizer must step after it."""
+    if leaf in during.received:
+        return False
+    if during.selective:
+        is_fed = leaf.gradients.times and leaf.steps["applied"] and not leaf.steps["missing"].streak
+        return leaf in during.asked.values() and not is_fed
+    if during.graphless:
+        return True
+    if leaf.optimizers:
+        return not own_only or any(during.stack in optimizer.follows for optimizer in leaf.optimizers)
+    if leaf.gradients.times:
+        same_line = [each for each in run.passes if each.stack == during.stack]
+        return any(leaf in each.received for each in same_line) and leaf not in same_line[-1].received
+    return bool(leaf.events["no grad to read"]) or not _may_be_a_teacher(leaf, during)
+
+
+def _may_be_a_teacher(leaf: Leaf, during: Pass) -> bool:
+    """With no optimizer to say what is trained, a separate model that is cut off may only give targets."""
+    trains_another = any(each.is_parameter or each.events["grad read"] for each in during.received)
+    return trains_another and leaf.owner is not None and leaf.owner.root not in models_of(during.received)

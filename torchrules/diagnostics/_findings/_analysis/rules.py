@@ -11,7 +11,7 @@ from torchrules.diagnostics._findings._analysis.ancestry import (
 )
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Cut
-from torchrules.diagnostics._findings._analysis.starvation import LATE_STEPS
+from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS
 from torchrules.diagnostics._record.facts import Pass, RuleCall, RuleFacts, Value
 
 #: How many ops may lie between a cut and a rule that is still taken to be what the cut is about.

@@ -33,7 +33,7 @@ class Sign(Enum):
     )
     TWIN = "it is stopped on purpose, and the same computation is in the loss with its graph"
     METRIC = "its output is read as a number outside training, so it may be only a metric"
-    LIBRARY = "it is a library's, which only costs time and which you cannot change"
+    LIBRARY = "it is a library's, and spoils no gradient here"
 
 
 class Effect(Enum):
@@ -70,7 +70,11 @@ class Effect(Enum):
         *(Sign.ONLY_VALUE, Sign.TWIN, Sign.METRIC, Sign.NOT_CHOSEN),
     )
     NOTHING = "warning", "Nothing was differentiated."
-    SLOW = "warning", "A rule makes compiled code slower.", Sign.LIBRARY
+    FRAGILE = (
+        "warning",
+        "No gradient is spoiled, but a rule slows compiled code, or changes a cotangent that is its own.",
+        Sign.LIBRARY,
+    )
     CAST = "note", "Autograd casts a gradient to another dtype."
 
     def __init__(self, severity: Severity, seen: str, *unless: Sign) -> None:

@@ -10,13 +10,13 @@ import itertools
 import re
 from collections.abc import Iterable
 
-from torchrules.diagnostics._findings._source.locations import locate_node
 from torchrules.diagnostics._findings._source.syntax import (
     Function,
     ancestors,
     expression_at,
     function_around,
     last_name,
+    locate_node,
     parameters_of,
     parent_of,
     tree_of,

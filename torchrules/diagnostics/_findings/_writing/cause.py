@@ -1,6 +1,5 @@
 """What a cause is made of, and what it finds."""
 
-import inspect
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum, auto
@@ -9,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import line_of
+from torchrules.diagnostics._findings._source.syntax import line_of
 from torchrules.diagnostics._model import Location, Symptom
 from torchrules.diagnostics._record.facts import Leaf, Pass, RuleFacts
 
@@ -73,18 +72,21 @@ class Fault:
 class Cause:
     code: str
     symptom: Symptom
-    #: One line.
-    summary: str
-    #: Short Markdown.
-    explanation: str
     rank: Rank
+    #: Its file's docstring: a line of summary, and then an explanation in Markdown.
+    documentation: str | None
     #: Looks through a whole run.
     check: Callable[[Case], Iterable[Fault]] | None = None
     #: Recognises one kind of cut, behind which something was seen to get no gradient.
     blame: Callable[[Cut], Blame | None] | None = None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "explanation", inspect.cleandoc(self.explanation))
+    @property
+    def summary(self) -> str:
+        return (self.documentation or self.code).partition("\n")[0]
+
+    @property
+    def explanation(self) -> str:
+        return (self.documentation or "").partition("\n")[2].strip()
 
     @property
     def precedence(self) -> tuple[Rank, str]:
@@ -103,5 +105,5 @@ def group_by_blame(
 ) -> list[tuple[Blame, list[_Item]]]:
     """The items that are blamed on the same line for the same reason. Those with no blame are left out."""
     blamed = [(found, item) for item in items if (found := blame(item))]
-    groups = group_by(blamed, lambda pair: (line_of(pair[0].location), pair[0].message, pair[0].sign))
+    groups = group_by(blamed, lambda pair: (line_of(pair[0].location)[:1], pair[0].message, pair[0].sign))
     return [(group[0][0], [item for _, item in group]) for group in groups.values()]

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
+from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind, leaves_used_by
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.penalties import cuts_hidden_by_a_penalty
 from torchrules.diagnostics._findings._analysis.rules import custom_call, idle_rule_cuts, is_a_target_for
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._analysis.terms import is_straight_through
-from torchrules.diagnostics._findings._source.locations import line_of, locate
+from torchrules.diagnostics._findings._source.syntax import line_of, locate
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Says, group_by
-from torchrules.diagnostics._findings._writing.places import applied_at, backward_ran_at, defined_at
+from torchrules.diagnostics._findings._writing.wording import applied_at, backward_ran_at, defined_at
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, user_sites
 
@@ -138,9 +137,11 @@ def _signs(cut: Cut, case: Case) -> list[object]:
 
 def _other_cuts(cut: Cut, case: Case) -> Iterator[Location | None]:
     """The cuts that would remain on this way to the loss, and those that close its other ways."""
-    for value in cut.later_cuts():
+    history = case.history(cut.during)
+    # An estimator's cut must stay, so the fix may lie on any way that follows it.
+    for value in history.cuts_after(cut) if is_straight_through(cut) else cut.later_cuts():
         yield locate(value.site, "the graph is cut again here")
-    for other in case.history(cut.during).cuts_beside(cut):
+    for other in history.cuts_beside(cut):
         role = (
             "a straight-through estimator goes round it"
             if is_straight_through(other)
@@ -154,3 +155,31 @@ def _called_from(cut: Cut) -> Location | None:
     sites = user_sites(cut.value.stack)
     in_helper = len(sites) > 1 and sites[0].code.co_name != "forward" and sites[1] not in cut.during.stack
     return locate(sites[1], "called from here") if in_helper else None
+
+
+_NORMS = frozenset({"pow", "__pow__", "square", "abs", "norm", "linalg_norm", "linalg_vector_norm"})
+
+
+def cuts_hidden_by_a_penalty(case: Case) -> Iterator[Cut]:
+    waiting = _only_penalised(case)
+    for during in reversed(case.passes):
+        if not waiting:
+            return
+        for cut in case.history(during).all_cuts():
+            if cut.source in during.reached or cut.guessed:
+                continue
+            if leaves := [leaf for leaf in leaves_behind(cut.source) if leaf in waiting]:
+                waiting.difference_update(leaves)
+                yield replace(cut, leaves=leaves)
+
+
+def _only_penalised(case: Case) -> set[Leaf]:
+    """The trained weights of layers that ran, which losses reach only by a norm taken outside the layer."""
+    penalised: set[Leaf] = set()
+    used: set[Leaf] = set()
+    for during in case.training:
+        for value in during.reached:
+            for leaf in leaves_used_by(value):
+                outside = leaf.owner is not None and leaf.owner.calls and value.module is not leaf.owner
+                (penalised if outside and value.op in _NORMS else used).add(leaf)
+    return set(filter(case.is_trained, penalised - used))

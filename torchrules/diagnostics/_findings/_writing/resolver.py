@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.locations import layers_of, line_of
+from torchrules.diagnostics._findings._source.syntax import layers_of, line_of
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Says, Subject, group_by
-from torchrules.diagnostics._findings._writing.names import leaf_names, say
+from torchrules.diagnostics._findings._writing.wording import leaf_names, say
 from torchrules.diagnostics._model import Finding, Location, by_severity
 
 _MOST_RELATED = 5

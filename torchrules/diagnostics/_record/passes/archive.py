@@ -23,7 +23,6 @@ class Archive:
         kind = record.stack, size, len(record.received), record.failed, self._values.made, is_whole
         kept = self._kinds.pop(kind, [])
         if len(kept) == 2:
-            record.alike += kept[1].alike
             self._drop([kept.pop()])
         self._kinds[kind] = [*kept, record]
         run.passes.append(record)

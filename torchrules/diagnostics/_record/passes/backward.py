@@ -5,6 +5,7 @@ import math
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,8 +27,7 @@ from torchrules.diagnostics._record.schedule import FIRST_PASSES, Schedule
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
 from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
 from torchrules.diagnostics._record.taps.listener import Ending
-from torchrules.diagnostics._record.tracing.escapes import Escapes
-from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
 
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
@@ -42,36 +42,27 @@ class _Thread(threading.local):
     finished = False
 
 
+@dataclass(eq=False)
 class Backward:
-    def __init__(
-        self,
-        run: Run,
-        schedule: Schedule,
-        counter: RunCounter,
-        leaves: Leaves,
-        optimizers: Optimizers,
-        values: Provenance,
-        escapes: Escapes,
-        meter: Meter,
-        survey: Survey,
-    ) -> None:
+    _run: Run
+    _schedule: Schedule
+    _counter: RunCounter
+    _leaves: Leaves
+    _optimizers: Optimizers
+    _values: Provenance
+    _escapes: Escapes
+    _meter: Meter
+    _survey: Survey
+
+    def __post_init__(self) -> None:
         self.thread = _Thread()
         #: Passes under way. Shared by threads, because a device's own threads run the nodes.
         self.running: list[PassCheck] = []
         self.calls: list[RuleCall] = []
         self.scaled = False
-        self._run = run
-        self._schedule = schedule
-        self._counter = counter
-        self._leaves = leaves
-        self._optimizers = optimizers
-        self._values = values
-        self._escapes = escapes
-        self._meter = meter
-        self._survey = survey
         self._lock = threading.RLock()
-        self._walker = GraphWalker(run)
-        self._archive = Archive(run, values)
+        self._walker = GraphWalker(self._run)
+        self._archive = Archive(self._run, self._values)
         self._slots: dict[tuple[Stack, int], Leaf] = {}
         self.sentinel = Sentinel()
         self._known_spoiled = False

@@ -53,6 +53,8 @@ class PassCheck:
         self._first_node = next_node_number()
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._leaf_roots = [root for root in tensors if root.requires_grad and root.is_leaf]
+        #: The script gave the cotangents, and may use them again.
+        self.is_seeded = any(root.numel() > 1 for root in tensors)
         self._losses = meter.sizes(tensors)
         record.graphless = len(tensors) == len(roots) and not any(root.requires_grad for root in tensors)
         if values is not None:

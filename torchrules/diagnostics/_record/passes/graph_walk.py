@@ -1,5 +1,6 @@
 """One backward graph: its nodes and edges, and the sizes of what flows along them."""
 
+import collections
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,11 @@ from torch.autograd.function import BackwardCFunction
 
 from torchrules._torch.autograd_graph import free_without_recursion, is_polynomial, leaf_of
 from torchrules._torch.frames import never_compile
+from torchrules._torch.probes import storage_of
 from torchrules.diagnostics._record.facts import Reading, Run
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
+from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: A larger graph costs too much time and memory to walk.
 MOST_NODES = 25_000
@@ -52,6 +55,8 @@ class Graph:
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
         self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
         self.watched_all = False
+        #: The memory that a watched node sent along more than one edge, as a sum's derivative does.
+        self._shared: WeakTable[bool] = WeakTable()
         self._hooks: list[Any] = []
         self._fault: Exception | None = None
 
@@ -68,6 +73,8 @@ class Graph:
                 try:
                     readings = meter.sizes((*given, *results))
                     self.flows[number] = readings[: len(given)], readings[len(given) :]
+                    if len(results) > 1:
+                        self._note_shared(number, results)
                 except Exception as fault:  # Raised again by `unwatch`, where the script cannot see it.
                     self._fault = fault
 
@@ -76,6 +83,20 @@ class Graph:
         for number, node in enumerate(self.nodes):
             if number not in self.leaves and (thoroughly or not self.is_tame(number)):
                 self._hooks.append(node.register_hook(hook_for(number)))
+
+    def _note_shared(self, number: int, results: Sequence[Any]) -> None:
+        sent = [
+            storage_of(result) for result, target in zip(results, self.edges[number]) if target is not None
+        ]
+        times = collections.Counter(map(id, sent))
+        for storage in sent:
+            if storage is not None and times[id(storage)] > 1:
+                self._shared.set(storage, True)
+
+    def is_shared(self, cotangent: torch.Tensor) -> bool:
+        """Whether another branch of the graph may hold this memory too. Ask only if every node is watched."""
+        storage = storage_of(cotangent)
+        return storage is None or bool(self._shared.get(storage))
 
     def unwatch(self) -> None:
         while self._hooks:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from dataclasses import dataclass
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
@@ -37,7 +38,7 @@ from torchrules.diagnostics._record.sites import (
 )
 from torchrules.diagnostics._record.taps.counting import replaying
 from torchrules.diagnostics._record.taps.listener import Ending, TracedStack
-from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.op import Operands
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_CALLS = 10_000
@@ -45,26 +46,19 @@ _MOST_CALLS = 10_000
 _MANY_COMPILATIONS = 4
 
 
+@dataclass(eq=False)
 class RuleCalls:
-    def __init__(
-        self,
-        run: Run,
-        rules: RuleBook,
-        values: Provenance,
-        meter: Meter,
-        backward: Backward,
-        schedule: Schedule,
-        replay: Replay | None,
-    ) -> None:
+    _run: Run
+    _rules: RuleBook
+    _values: Provenance
+    _meter: Meter
+    _backward: Backward
+    _schedule: Schedule
+    _replay: Replay | None
+
+    def __post_init__(self) -> None:
         #: The line that called `torch.export.export`, while it runs.
         self.exporting: list[Site | None] = []
-        self._run = run
-        self._rules = rules
-        self._values = values
-        self._meter = meter
-        self._backward = backward
-        self._schedule = schedule
-        self._replay = replay
 
     def apply(
         self, cls: type, args: tuple[Any, ...], options: dict[str, Any], *, transformed: bool
@@ -152,6 +146,9 @@ class RuleCalls:
         versions = [version(each) for each in cotangents]
         check = self._backward.running[-1] if self._backward.running else None
         builds_graph = torch.is_grad_enabled()
+        if check and check.graph and check.graph.watched_all and node in check.graph.numbers:
+            is_shared = check.is_seeded or any(map(check.graph.is_shared, cotangents))
+            rule.events.add("cotangent shared" if is_shared else "cotangent its own")
 
         def finish(result: Any, error: BaseException | None) -> None:
             changed = versions != [version(each) for each in cotangents]
@@ -159,6 +156,7 @@ class RuleCalls:
                 return
             if changed and not is_compiled_function(cls):
                 rule.events.add("cotangent changed")
+                self._schedule.symptom((rule, "cotangent changed"))
             results = result if isinstance(result, tuple) else (result,)
             if builds_graph:
                 rule.events.add("create_graph")

@@ -1,10 +1,6 @@
 """Replacing attributes, and putting them back."""
 
-import importlib.abc
-import importlib.machinery
-import sys
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable
 from typing import Any
 
 _ABSENT = object()
@@ -39,34 +35,3 @@ class Patch:
         else:
             setattr(self._owner, self._name, self._original)
         self._applied = False
-
-
-class AroundImport(importlib.abc.MetaPathFinder):
-    """Runs the first import of one module inside a context."""
-
-    def __init__(self, name: str, context: Callable[[], AbstractContextManager[None]]) -> None:
-        self._name = name
-        self._context = context
-
-    def apply(self) -> None:
-        if self._name not in sys.modules and self not in sys.meta_path:
-            sys.meta_path.insert(0, self)
-
-    def undo(self) -> None:
-        if self in sys.meta_path:
-            sys.meta_path.remove(self)
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        spec: Any = importlib.machinery.PathFinder.find_spec(name, path)
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: Any) -> None:
-                del spec.loader.exec_module
-                with self._context():
-                    execute(module)
-
-            spec.loader.exec_module = exec_module
-        return spec

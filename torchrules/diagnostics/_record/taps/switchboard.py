@@ -13,11 +13,12 @@ from torchrules._torch.autograd_graph import in_backward
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import OpMode
 from torchrules._torch.probes import unobserved
+from torchrules.diagnostics._imports import ImportHook
 from torchrules.diagnostics._record import op_kinds
-from torchrules.diagnostics._record.sites import SourceKeeper
+from torchrules.diagnostics._record.sites import keep_source
 from torchrules.diagnostics._record.taps import function_taps, listener, training_taps
 from torchrules.diagnostics._record.taps.listener import Listener, begin, end
-from torchrules.diagnostics._record.taps.patching import AroundImport, Patch
+from torchrules.diagnostics._record.taps.patching import Patch
 
 
 class _ThreadState:
@@ -173,7 +174,7 @@ def hidden() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _around_dynamo_import() -> Iterator[None]:
+def _around_dynamo_import(spec: object) -> Iterator[None]:
     """Dynamo remembers some of torch's functions as it is imported, and must get the real ones."""
     global _importing_dynamo
     _importing_dynamo = True
@@ -225,9 +226,9 @@ def _after_fork() -> None:
 
 
 _importing_dynamo = False
-_always = [*function_taps.eager_patches(), AroundImport(dynamo_taps.PACKAGE, _around_dynamo_import)]
+_always = [*function_taps.eager_patches(), ImportHook(dynamo_taps.PACKAGE.__eq__, _around_dynamo_import)]
 _dynamo: list[Patch] = []
-_engine = [training_taps.engine_patch(), SourceKeeper()]
+_engine = [training_taps.engine_patch(), ImportHook(lambda name: not name.startswith("torch."), keep_source)]
 _light = training_taps.light_patches(ops_paused, hidden)
 _tracing = training_taps.tracing_patches()
 

@@ -68,7 +68,7 @@ def _tap_grad_mode(original: Any) -> Any:
     def set_mode(self: Any, mode: bool) -> None:
         # Optimizers turn it off for every step, and always restore it.
         if not mode and (caller := sys._getframe(1)).f_code.co_filename != _OPTIMIZER_FILE:
-            begin("grad_mode_off", caller)
+            begin("grad_mode_off", caller, False)
         original(self, mode)
 
     return set_mode
@@ -87,7 +87,7 @@ def _tap_zero_grad(original: Any) -> Any:
 
 def _inference_mode_entered(context: Any) -> None:
     if context.mode:
-        begin("inference_mode_on", sys._getframe(2))
+        begin("grad_mode_off", sys._getframe(2), True)
 
 
 def _func_grad(outputs: Any, inputs: Any, *_: Any, **__: Any) -> None:

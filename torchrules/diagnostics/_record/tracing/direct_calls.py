@@ -1,5 +1,6 @@
 """Notices a `forward` that was called as a plain function, by whatever alias, from the frames of its ops."""
 
+from dataclasses import dataclass
 from types import FrameType
 
 import torch
@@ -12,10 +13,10 @@ from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import nearest_user_site, stack_from, variables_of, whose_file
 
 
+@dataclass(eq=False)
 class DirectCalls:
-    def __init__(self, rules: RuleBook, modules: Modules) -> None:
-        self._rules = rules
-        self._modules = modules
+    _rules: RuleBook
+    _modules: Modules
 
     def inspect(self, frame: FrameType | None) -> Bypass | None:
         """Look outwards as far as the user's code goes on without a break."""

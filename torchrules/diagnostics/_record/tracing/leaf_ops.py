@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Run, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.naming import name_in_frame
+from torchrules.diagnostics._record.inventory.survey import name_in_frame
 from torchrules.diagnostics._record.sites import (
     current_stack,
     nearest_user_site,

@@ -1,10 +1,41 @@
-"""One op, as it was about to run."""
+"""One op and its operands, as it was about to run."""
 
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
-from torchrules.diagnostics._record.facts import Reading, Value
-from torchrules.diagnostics._record.tracing.operands import Operands
+from torch import Tensor
+
+from torchrules.diagnostics._record.facts import Foreign, Reading, Value
+
+#: A longer list that starts with a number is not searched for tensors.
+_MOST_ITEMS = 4096
+
+
+class Operands:
+    """The tensors among some arguments, and whether anything else there could carry values."""
+
+    __slots__ = ("foreign", "tensors")
+
+    def __init__(self, arguments: Any) -> None:
+        self.tensors: list[Tensor] = []
+        self.foreign: Foreign = None
+        self._add(arguments, 0)
+
+    def _add(self, items: Any, depth: int) -> None:
+        for item in items:
+            if isinstance(item, Tensor):
+                self.tensors.append(item)
+            elif isinstance(item, float):
+                if item and (depth or not self.foreign):
+                    self.foreign = "data" if depth else "number"
+            elif isinstance(item, list | tuple | dict):
+                if depth < 4:
+                    nested = list(item.values()) if isinstance(item, dict) else item
+                    plain = len(nested) > _MOST_ITEMS and not isinstance(nested[0], Tensor)
+                    self._add(nested[:1] if plain else nested, depth + 1)
+            elif type(item).__module__ == "numpy":
+                self.foreign = "data" if getattr(item, "ndim", 0) else self.foreign or "number"
 
 
 @dataclass(slots=True)

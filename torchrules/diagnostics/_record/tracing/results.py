@@ -1,5 +1,6 @@
-"""Makes a `Value` for what an op returned."""
+"""Makes a `Value` for what an op returned, or changed in place."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,30 +9,27 @@ from torch import Tensor
 from torchrules._torch.autograd_graph import next_node_number
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import unbatched
+from torchrules._torch.tap_points import STATE_LOADER
 from torchrules.diagnostics._record import op_kinds as kinds
-from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Reading, Value
+from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Leaf, Reading, Run, Value
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import nearest_user_site, stack_from
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.escapes import Escapes
-from torchrules.diagnostics._record.tracing.op import Op
-from torchrules.diagnostics._record.tracing.operands import Operands
-from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.tracing.op import Op, Operands
+from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
 
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
 _MOST_THOROUGH_OPS = 50
 
 
+@dataclass(eq=False)
 class Results:
-    def __init__(
-        self, values: Provenance, escapes: Escapes, meter: Meter, direct: DirectCalls, schedule: Schedule
-    ) -> None:
-        self._values = values
-        self._escapes = escapes
-        self._meter = meter
-        self._direct = direct
-        self._schedule = schedule
+    _values: Provenance
+    _escapes: Escapes
+    _meter: Meter
+    _direct: DirectCalls
+    _schedule: Schedule
 
     def measure_operands(self, op: Op) -> tuple[Reading, ...] | None:
         """Call this first, since the op may overwrite them."""
@@ -116,3 +114,60 @@ def _follow_gradient(value: Value) -> None:
         if any(each.leaf is leaf for other in others for each in (other, *other.parents)):
             leaf.events.add("stepped out of place", value.epoch, value.site)
             value.gradient_of = None
+
+
+def target_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that an op writes to."""
+    by_name = name in kinds.IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
+    target = kwargs.get("out", args[0] if args and (by_name or kwargs.get("inplace")) else None)
+    return target if isinstance(target, Tensor) else None
+
+
+@dataclass(eq=False)
+class Writes:
+    _run: Run
+    _values: Provenance
+    _results: Results
+
+    def record(self, op: Op, target: Tensor) -> None:
+        target = unbatched(target)
+        owner, before = self._values.storage_leaf(target), self._values.known(target)
+        if op.name == "zero_" and before is not None and before.gradient_of is not None:
+            site = nearest_user_site(op.caller)
+            before.gradient_of.events.add("grad cleared", self._run.backward_passes, site, detail=True)
+        if op.name in kinds.OVERWRITES or owner is not None:
+            op.sources = op.sources[1:]
+        if owner is not None and owner.leaf is not None and op.name != "detach_":
+            self._into_leaf(op, target, owner.leaf)
+            return
+        base = view_base(target)
+        if base is not None:
+            op.sources = [*op.sources, self._values.known(base)]
+        if target.requires_grad and (op.name == "data=" or not torch.is_grad_enabled()):
+            self._behind_autograd(op, target, before)
+            return
+        value = self._results.describe(op, target, target.requires_grad)
+        for tensor in (target,) if base is None else (target, base):
+            if value is None:
+                self._values.forget(tensor)
+            else:
+                self._values.assign(tensor, value)
+
+    def _into_leaf(self, op: Op, target: Tensor, leaf: Leaf) -> None:
+        if op.caller.f_code.co_name == STATE_LOADER:
+            leaf.events.add("loaded")
+        written = self._results.describe(replace(op, readings=None), target, False)
+        if written is None:
+            return
+        if written.gradient_of is leaf:
+            leaf.events.add("stepped in place", written.epoch, written.site)
+        if (written.live or written.foreign == "data") and not written.gradient_of:
+            written.stack = written.stack or stack_from(op.caller)
+            self._values.overwrite(leaf, written)
+
+    def _behind_autograd(self, op: Op, target: Tensor, before: Value | None) -> None:
+        """The tensor keeps its history, which knows nothing of its new values."""
+        others = [source for source in op.sources if source is not before]
+        written = self._results.describe(replace(op, sources=others, readings=None), target, False)
+        if before is not None and written is not None:
+            self._values.assign(target, self._values.new("unseen", written.site, (before, written), True))

@@ -18,13 +18,10 @@ from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import nearest_user_site, stack_from
 from torchrules.diagnostics._record.taps.counting import replaying
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.escapes import Escapes
 from torchrules.diagnostics._record.tracing.leaf_ops import Finish, LeafOps
-from torchrules.diagnostics._record.tracing.op import Op
-from torchrules.diagnostics._record.tracing.operands import Operands
-from torchrules.diagnostics._record.tracing.provenance import Provenance
-from torchrules.diagnostics._record.tracing.results import Results
-from torchrules.diagnostics._record.tracing.writes import Writes, target_of
+from torchrules.diagnostics._record.tracing.op import Op, Operands
+from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
+from torchrules.diagnostics._record.tracing.results import Results, Writes, target_of
 
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__)
 

@@ -1,15 +1,160 @@
-"""Values, leaves, optimizers, modules, rules and passes. Each refers to the others, so they share a file."""
+"""The record that the recorder writes and the findings read. It holds no tensor, and needs no torch."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import itertools
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from types import CodeType
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from torchrules.diagnostics._model import RuleCounts
-from torchrules.diagnostics._record.facts.log import Log
-from torchrules.diagnostics._record.facts.places import Dropping, GradSwitch, Site, Stack
-from torchrules.diagnostics._record.facts.readings import Comparison, Health, Reading
+
+
+@dataclass(eq=False, slots=True)
+class Site:
+    """One instruction of Python code. Sites are interned, so the same place is the same object."""
+
+    code: CodeType
+    #: The instruction's offset, or -1 where only the line is known.
+    offset: int
+    line: int
+    #: Python's own library counts as torch's.
+    whose: Literal["user", "library", "torch"]
+    #: Where the user's line calls a library, the innermost line that was running there.
+    inside: Site | None = None
+    _pairs: dict[Site, Site] = field(default_factory=dict)
+
+    def over(self, inside: Site | None) -> Site:
+        """This place, with a library's line running beneath it."""
+        if inside is None:
+            return self
+        return self._pairs.get(inside) or self._pairs.setdefault(inside, replace(self, inside=inside))
+
+
+#: Innermost first.
+Stack = tuple[Site, ...]
+
+
+def user_sites(stack: Stack) -> list[Site]:
+    return [site for site in stack if site.whose == "user"]
+
+
+def user_site(stack: Stack) -> Site | None:
+    """The user's innermost line, over a library's. With no line of the user's, the library's alone."""
+    inside = None
+    for site in stack:
+        if site.whose == "user":
+            return site.over(inside)
+        if site.whose == "library":
+            inside = inside or site
+    return inside
+
+
+@dataclass(eq=False, slots=True)
+class GradSwitch:
+    """Where `no_grad`, `inference_mode` or `set_grad_enabled` took effect."""
+
+    site: Site | None
+    kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
+    #: The first line of the function that it decorates.
+    decorated: Site | None = None
+
+
+@dataclass(eq=False)
+class Dropping:
+    """A tool traced through a Function's forward and left its backward behind."""
+
+    tool: Literal["compile", "export", "fx"]
+    applied: Site | None
+    traced: Site | None
+    epoch: int
+
+
+Kind = TypeVar("Kind")
+_clock = itertools.count(1)
+
+
+@dataclass(eq=False, slots=True)
+class Events:
+    """Every event of one kind in a log. It is false if there was none."""
+
+    times: int = 0
+    #: How many of the log's newest events in a row are of this kind, and the longest such row that has ended.
+    streak: int = 0
+    longest: int = 0
+    #: The latest of them: its backward pass, its place among all events, its line, and what else is known.
+    last: int = 0
+    order: int = 0
+    site: Site | None = None
+    detail: Any = None
+
+    def __bool__(self) -> bool:
+        return self.times > 0
+
+
+_NEVER = Events()
+
+
+class Log(dict[Kind, Events]):
+    """Events by kind. A kind that never happened gives empty `Events`."""
+
+    __slots__ = ()
+
+    def __missing__(self, kind: Kind) -> Events:
+        return _NEVER
+
+    def add(self, kind: Kind, at: int = 0, site: Site | None = None, detail: Any = None) -> None:
+        """Record an event. Without a detail of its own, it keeps that of its streak."""
+        own = self.get(kind) or self.setdefault(kind, Events())
+        if not own.streak:
+            own.detail = None
+            for other in list(self.values()):
+                other.longest, other.streak = max(other.longest, other.streak), 0
+        own.times, own.streak, own.last, own.order = own.times + 1, own.streak + 1, at, next(_clock)
+        own.site, own.detail = site, own.detail if detail is None else detail
+
+    @property
+    def times(self) -> int:
+        return sum(events.times for events in self.values())
+
+    @property
+    def last(self) -> int:
+        return max((events.last for events in self.values()), default=0)
+
+
+class Health(IntEnum):
+    FINITE = 0
+    INFINITE = 1
+    NAN = 2
+
+
+@dataclass(eq=False, slots=True)
+class Reading:
+    """The largest absolute value in a tensor, filled in when the backward pass is over."""
+
+    size: float | None = None
+
+    @property
+    def health(self) -> Health:
+        if self.size is None or self.size < float("inf"):
+            return Health.FINITE
+        return Health.INFINITE if self.size == float("inf") else Health.NAN
+
+
+@dataclass(eq=False)
+class Comparison:
+    """One real run of a backward, against finite differences."""
+
+    order: int
+    argument: int
+    claimed: float
+    measured: float
+    #: The forward is flat, jumps or is the identity, or the backward is right but for clipping.
+    surrogate: bool = False
+    #: Run alone on the same inputs, the backward gives another result than it did in the script.
+    stateful: bool = False
+
 
 Foreign = Literal["number", "data"] | None
 LeafEvent = Literal[
@@ -33,6 +178,8 @@ ModuleEvent = Literal[
 ]
 RuleEvent = Literal[
     "cotangent changed",
+    "cotangent shared",  # With another branch of the graph, or with the script.
+    "cotangent its own",
     "create_graph",
     "graph dropped",  # Its backward returned a result with no history from a cotangent with one.
     "other dtype",  # The detail is an input's dtype, and that of the gradient returned for it.
@@ -308,8 +455,6 @@ class Pass:
     calls: list[RuleCall] = field(default_factory=list)
     #: The index of the last traced pass with the same stack, or 0.
     previous: int = 0
-    #: How many traced passes it stands for.
-    alike: int = 1
     traced: bool = False
     failed: bool = False
     #: No root had a graph.
@@ -319,3 +464,48 @@ class Pass:
     nonfinite_origin: Origin | None = None
     #: In a failed pass, an op whose derivative torch does not have.
     unimplemented: Value | None = None
+
+
+@dataclass(eq=False)
+class Crash:
+    """The exception that ended the script."""
+
+    kind: type
+    message: str
+    stack: Stack
+    #: The Function in whose `apply`, `backward` or `jvp` it was raised.
+    rule: RuleFacts | None = None
+    method: str = ""
+    under_transform: bool = False
+
+
+@dataclass(eq=False)
+class Run:
+    """Everything recorded."""
+
+    backward_passes: int = 0
+    traced_passes: int = 0
+    #: Something was differentiated in forward mode, or inside compiled code.
+    differentiated_otherwise: bool = False
+    compiled_calls: int = 0
+    passes: list[Pass] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
+    modules: list[ModuleFacts] = field(default_factory=list)
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
+    #: By the line that read it: a non-leaf whose `.grad` was `None`, and its name.
+    non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
+    #: Custom ops that took a tangent and gave none.
+    lost_tangents: dict[str, Stack] = field(default_factory=dict)
+    #: For each size of graph that was traced, the line of each node.
+    node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
+    unseen: list[str] = field(default_factory=list)
+    #: It has not run to its end: it crashed, was stopped, or is still going.
+    cut_short: bool = True
+    #: It is a block or a test, and the program goes on before and after it.
+    is_excerpt: bool = False
+    crash: Crash | None = None
+
+    def could_not_see(self, what: str) -> None:
+        if what not in self.unseen:
+            self.unseen.append(what)
