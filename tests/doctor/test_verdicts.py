@@ -347,3 +347,18 @@ def test_a_prior_whose_support_is_tested_is_no_lost_term():
         fit([rate], lambda: (rate * X - 1).square().mean() - prior.log_prob(rate))
 
     assert verdict(run) == []
+
+
+def test_a_weight_that_forward_reads_from_its_module_is_listed_as_unchecked():
+    class Adjoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, layer, weight):
+            return layer(X)
+
+        @staticmethod
+        def backward(ctx, grad):
+            return None, grad.T @ X
+
+    layer = nn.Linear(4, 2, bias=False)
+    report, _ = examine(lambda: Adjoint.apply(layer, layer.weight).square().sum().backward(), verify=True)
+    assert report.findings == [] and "Adjoint" in report.unseen[0]

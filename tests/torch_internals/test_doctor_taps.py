@@ -1,6 +1,7 @@
 """What the doctor assumes of torch's private parts."""
 
 import inspect
+import warnings
 
 import torch
 import torch._dynamo
@@ -145,3 +146,26 @@ def test_no_tap_gets_into_the_table_that_dynamo_keeps():
     assert not [
         key for key in table if "torchrules" in getattr(getattr(key, "__code__", None), "co_filename", "")
     ]
+
+
+def test_a_state_dict_is_copied_in_by_the_loader():
+    callers = []
+
+    class Spy(BaseTorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            if func is torch.Tensor.copy_:
+                callers.append(inspect.stack()[1].function)
+            return func(*args, **(kwargs or {}))
+
+    layer = nn.Linear(1, 1, bias=False)
+    with Spy():
+        layer.load_state_dict(layer.state_dict())
+    assert callers == [tap_points.STATE_LOADER]
+
+
+def test_torchscript_takes_a_registered_function_for_warn():
+    def warn(message):
+        raise AssertionError(message)
+
+    tap_points.script_like_warn(warn)
+    assert torch.jit._builtins._find_builtin(warn) == torch.jit._builtins._find_builtin(warnings.warn)

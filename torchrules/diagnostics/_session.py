@@ -23,7 +23,7 @@ FIRST_ANNOUNCEMENT = 8
 QUIET_SECONDS = 2.0
 
 _NOT_COMPARABLE = (
-    "it could not be run again and differenced, so try `torchrules.testing.check` on fixed inputs"
+    "its forward could not be run again at nearby inputs, so try `torchrules.testing.check` on fixed inputs"
 )
 _COMPILED = "the inside of compiled code; run with TORCH_COMPILE_DISABLE=1 to see it"
 

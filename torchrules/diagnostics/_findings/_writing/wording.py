@@ -120,7 +120,8 @@ def applied_at(call: RuleCall) -> Location | None:
 
 
 def first_applied_at(rule: RuleFacts, note: str = "") -> Location | None:
-    return locate(next(iter(rule.calls), None), note)
+    recorded = (site for site, call in rule.calls.items() if not call.grad_off)
+    return locate(next(recorded, None) or next(iter(rule.calls), None), note)
 
 
 def inside_rule(rule: RuleFacts, place: Location | None) -> Location | None:

@@ -37,6 +37,8 @@ class Sample:
     outputs: list[Any] = field(default_factory=list)
     cotangents: list[Any] = field(default_factory=list)
     gradients: list[Any] = field(default_factory=list)
+    #: Whether every gradient could be compared.
+    is_whole: bool = True
 
     def run(self, args: list[Any]) -> list[Any]:
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
@@ -90,7 +92,7 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
         # A quantiser's scale is differentiated by the same convention as its input.
         for each in found:
             each.surrogate = any(other.surrogate for other in found)
-        return found
+        return found if found or sample.is_whole else None
     return None
 
 
@@ -117,6 +119,10 @@ class _Trial:
             gradient = sample.pull(self._args)[at]  # The formula can still be held to the usual standard.
             slopes = self._disagreement(self._forward, sample.cotangents, gradient)
         if slopes is None:
+            return None
+        here, far = (self._flattened(each) for each in (self._point, self._point + 100 * self._direction()))
+        if torch.equal(here, far):  # Forward reads it by another way, as an adjoint does a module's weights.
+            sample.is_whole = False
             return None
         found = Comparison(1, at, *slopes, self._needs_a_surrogate(gradient))
         if not found.surrogate:
