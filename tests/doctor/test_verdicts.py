@@ -362,3 +362,109 @@ def test_a_weight_that_forward_reads_from_its_module_is_listed_as_unchecked():
     layer = nn.Linear(4, 2, bias=False)
     report, _ = examine(lambda: Adjoint.apply(layer, layer.weight).square().sum().backward(), verify=True)
     assert report.findings == [] and "Adjoint" in report.unseen[0]
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda fit, term: fit.mean() + term.mean(),
+        lambda fit, term: (fit + term).mean(),
+        lambda fit, term: (fit - 0.1 * term).sum() / 8,
+        lambda fit, term: (fit + term.mean()).mean(),
+        lambda fit, term: torch.stack([fit.mean(), term.mean()]) @ torch.tensor([1.0, 0.1]),
+        lambda fit, term: torch.lerp(fit.mean(), term.mean(), 0.1),
+    ],
+)
+def test_a_constant_term_is_found_before_the_mean_as_after_it(combine):
+    def run():
+        model = nn.Linear(4, 3)
+
+        def loss():
+            logits = model(X)
+            return combine(F.cross_entropy(logits, LABELS, reduction="none"), logits.abs().sum(1).detach())
+
+        fit(model.parameters(), loss)
+
+    assert verdict(run) == [("warning", "constant-loss-term")]
+
+
+def root_by_bisection(x):
+    low, high = torch.full_like(x, -8), torch.full_like(x, 8)
+    for _ in range(18):
+        middle = (low + high) / 2
+        is_above = middle**3 + middle > x
+        low, high = torch.where(is_above, low, middle), torch.where(is_above, middle, high)
+    return low
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "expected"),
+    [
+        (torch.sin, lambda g, x: 1.05 * g * x.cos(), ["error"]),
+        (torch.sin, lambda g, x: 1.01 * g * x.cos(), ["note"]),
+        (F.leaky_relu, lambda g, x: g * (x > 0), ["note"]),
+        (lambda x: 3 * x.relu(), lambda g, x: 3 * g.clamp(min=0) * (x > 0), ["note"]),
+        (lambda x: 3 * x.relu(), lambda g, x: 3 * g * (g > 0), ["error"]),
+        (torch.sin, lambda g, x: x.cos(), ["error"]),
+        (root_by_bisection, lambda g, x: g / (3 * root_by_bisection(x) ** 2 + 1), []),
+        (root_by_bisection, lambda g, x: g * (3 * root_by_bisection(x) ** 2 + 1), ["error"]),
+    ],
+)
+def test_verify_weighs_a_difference_by_its_size_and_the_noise_of_forward(forward, backward, expected):
+    assert verified(function(forward, backward)) == expected
+
+
+def test_the_backward_of_a_custom_op_is_listed_as_unchecked():
+    @torch.library.custom_op("verdicts::twice", mutates_args=())
+    def twice(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    twice.register_autograd(lambda ctx, grad: 4 * grad)
+    report, _ = examine(lambda: twice(torch.ones(2, requires_grad=True)).sum().backward(), verify=True)
+    assert "verdicts_twice" in report.unseen[0]
+
+
+def test_an_attack_is_not_blamed_for_an_optimizer_that_it_does_not_step():
+    def run():
+        model, x = nn.Linear(4, 3), X
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(30):
+            x = x.detach().requires_grad_()
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), LABELS).backward()
+            x = x + 0.01 * x.grad.sign()
+
+    assert verdict(run) == []
+
+
+def test_a_cut_that_another_pass_needs_is_to_be_moved_and_not_removed():
+    def run():
+        maker, critic = nn.Linear(4, 4), nn.Linear(4, 1)
+        optimizers = [torch.optim.SGD(each.parameters(), lr=0.1) for each in (critic, maker)]
+        for _ in range(4):
+            fake = maker(X).detach()
+            critic(fake).exp().mean().backward()
+            optimizers[0].step()
+            (-critic(fake)).exp().mean().backward()
+            optimizers[1].step()
+
+    (finding,) = alarms(examine(run)[0])
+    assert finding.hint.startswith("move this cut")
+
+
+@pytest.mark.parametrize(
+    ("loss", "words"),
+    [
+        (lambda y: (y - X / X.abs().gt(0.5) * 0).pow(2).nanmean(), "divisor"),
+        (lambda y: (y - torch.full((8, 4), torch.nan).triu(2)).pow(2).nanmean(), "check the data"),
+        (lambda y: (1e30 * y).pow(2).mean(), "overflows"),
+        (lambda y: torch.bernoulli(y.sigmoid()).mean(), "discrete"),
+    ],
+)
+def test_the_hint_for_a_spoiled_gradient_fits_its_cause(loss, words):
+    def run():
+        layer = nn.Linear(4, 4)
+        fit(layer.parameters(), lambda: loss(layer(X)))
+
+    (finding,) = alarms(examine(run)[0])
+    assert words in finding.hint

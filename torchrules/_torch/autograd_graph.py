@@ -90,6 +90,13 @@ def is_compiled_function(function: type) -> bool:
     return function.__module__.startswith(("torch._functorch._aot_autograd", "torch._inductor"))
 
 
+def op_with_registered_backward(function: type) -> str | None:
+    """The custom op for which `torch.library.register_autograd` made this Function, if it did."""
+    name = function.__name__.removeprefix("GeneratedBackwardFor_")
+    is_made = name != function.__name__ and not name.startswith(("_", "torch"))
+    return name.removesuffix("_default") if is_made else None
+
+
 def custom_op_name(op: Any) -> str | None:
     """`library::name` for an operator that is not one of torch's own."""
     if isinstance(op, OpOverload):

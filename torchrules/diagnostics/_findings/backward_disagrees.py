@@ -4,7 +4,7 @@
 precision at nearby points. A backward that ignores `grad_output` passes a test of `y.sum()` and fails here.
 
 It is a note if the forward is measured to be flat, to jump or to be the identity, or the backward to clip.
-A class with `surrogate = True` is not compared.
+So is a difference between 0.2% and 4%. A class with `surrogate = True` is not compared.
 """
 
 from collections.abc import Iterator
@@ -22,11 +22,9 @@ def check(case: Case) -> Iterator[Fault]:
         if not found:
             continue
         # One sample may not show a jump or a flat stretch that most others do.
-        excused = [each for each in found if each.surrogate]
+        plain = [each for each in found if not (each.surrogate or each.is_slight)]
         first = (
-            excused[0]
-            if 2 * len(excused) > len(found)
-            else next(each for each in found if not each.surrogate)
+            plain[0] if 2 * len(plain) >= len(found) else next(each for each in found if each not in plain)
         )
         slopes = f"it gives {first.claimed:.3g}, and finite differences give {first.measured:.3g}"
         yield Fault(
@@ -37,7 +35,7 @@ def check(case: Case) -> Iterator[Fault]:
             [defined_at(rule)],
             names=[rule.name],
             evidence=[f"along one direction {slopes}"],
-            signs=[first.surrogate and Sign.SURROGATE],
+            signs=[first.surrogate and Sign.SURROGATE, first.is_slight and Sign.SLIGHT],
         )
 
 

@@ -18,13 +18,13 @@ from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.history import History
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._analysis.terms import (
-    JOINS,
     cancelled_terms,
     constant_terms,
     flat_terms,
     has_a_twin,
     has_another_effect,
     is_also_trained_on,
+    is_straight_through,
     spine,
     weighted_numbers,
 )
@@ -57,7 +57,7 @@ def _without_graph(during: Pass, case: Case) -> Iterator[_Term]:
     weighted = weighted_numbers(during)
     for term, total in (*constant_terms(during), *zip(weighted, weighted)):
         cuts = History(during, case.links, _start_of(term, total, during, case)).likeliest_cuts()
-        if not cuts or not _is_a_lost_term(cuts[0], term, total):
+        if not cuts or not _is_a_lost_term(cuts[0], term, total, case):
             continue
         cut, leaves = cuts[0], leaves_behind(*(each.source for each in cuts))
         is_a_score = total in weighted and not set(leaves).isdisjoint(leaves_behind(total))
@@ -87,7 +87,7 @@ def _start_of(term: Value, total: Value, during: Pass, case: Case) -> list[Value
     ]
 
 
-def _is_a_lost_term(cut: Cut, term: Value, total: Value) -> bool:
+def _is_a_lost_term(cut: Cut, term: Value, total: Value, case: Case) -> bool:
     # A gradient is for missing-create-graph, and a number from an earlier step is a running statistic.
     if cut.value.derivative or cut.value.epoch != total.epoch:
         return False
@@ -96,10 +96,10 @@ def _is_a_lost_term(cut: Cut, term: Value, total: Value) -> bool:
         return False
     if any(value.reading and value.reading.size == 0 for value in cut.path):
         return False  # It adds nothing, as the log of a test that is passed does.
-    # Added element by element, a constant is a target or an offset, unless it went round by Python.
-    return (term.scalar and (total.scalar or total.op in JOINS)) or not set(cut.path).isdisjoint(
-        cut.during.escapes
-    )
+    if term.scalar or not set(cut.path).isdisjoint(cut.during.escapes):
+        return True
+    # Added element by element, a value that some loss trains as it is serves as a baseline or an offset.
+    return not is_straight_through(cut) and not any(cut.source in each.reached for each in case.passes)
 
 
 def _is_an_estimate(during: Pass, *, has_derivative: bool) -> bool:

@@ -104,6 +104,8 @@ def _lasts(during: Pass, leaves: list[Leaf], case: Case) -> bool:
 def _hint(birth: Birth, during: Pass, case: Case) -> str:
     if birth.part == "operand":
         return "check the data and the weights that go into this op, and the learning rate"
+    if birth.part == "result" and re.search("pow|square|norm|std", birth.op):
+        return "keep its input in range: a large one overflows, and a root or a negative power needs one above zero"
     known = (hint for pattern, hint in _HINTS.items() if re.search(pattern, birth.op.lower()))
     hint = next(known, "check this op's inputs, and the learning rate")
     if birth.part == "derivative" and any(value.op in FILLS for value in case.history(during).values):
@@ -127,9 +129,13 @@ def birth_in(during: Pass, run: Run) -> Birth:
 
 def _birth_behind(node: Value) -> Birth:
     """The op whose derivative was not finite may only have been handed a value that was not."""
-    born = _first_born(_spoiled([node], node))
+    spoiled = _spoiled([node], node)
+    born = _first_born(spoiled)
     if born is not None and born is not node and _operand_health(node):
         return Birth(born.site, born.op, "result")
+    handed = next((value for value in spoiled if _operand_health(value) is Health.NAN), None)
+    if born is None and handed:
+        return Birth(handed.site, handed.op, "operand")
     return Birth(node.site, node.op, "derivative")
 
 

@@ -111,6 +111,11 @@ def _is_spare(leaf: Leaf, case: Case) -> bool:
         if others and not module.container:
             came_with_it = _origin(leaf, module) in (_origin(other, module) for other in others)
             is_ready_made = module.whose != "user" or bool(leaf.events["loaded"])
+            # A head hangs off the model. What is idle in each of a list of blocks is a slip in the block.
+            siblings = module.parent.children if module.parent and module.parent.container else []
+            blocks = [each for each in siblings if each.cls is module.cls]
+            if len(blocks) > 1 and all(case.any_starved(leaves_under(each)) for each in blocks):
+                return False
             return is_ready_made and came_with_it and (has_run(module) or case.run.compiled_calls > 0)
     return False
 

@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from torchrules.diagnostics._findings._analysis.ancestry import tracked_parents
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._findings._analysis.terms import spine
@@ -105,15 +106,21 @@ def _account(origin: Origin, always_zero: list[Leaf], others_learn: bool, case: 
         return hooked if value and value.hook else None
     if _DRAWS.match(node):
         hint = "reparameterise the draw, as in mean + std * torch.randn_like(std), or use .rsample()"
+        if not node.startswith("Normal"):
+            hint = "a discrete draw has no derivative: relax it, as F.gumbel_softmax does, or score it with log_prob"
         return _Account(f"the derivative of {op} is zero everywhere", hint)
     if _STEPS.match(node):
         step = "floor" if node.startswith("Div") else op
         hint = f"use a straight-through estimator, x + (x.{step}() - x).detach(), or a Rule with a surrogate derivative"
         return _Account(f"the derivative of {op} is zero everywhere", hint)
     if _PRODUCTS.match(node):
-        if any(
-            leaf.events["all zero"].last >= max(1, leaf.values.last) and len(leaf.shape) > 1
-            for leaf in always_zero
+        if (
+            value
+            and len(tracked_parents(value)) > 1
+            and any(
+                leaf.events["all zero"].last >= max(1, leaf.values.last) and len(leaf.shape) > 1
+                for leaf in always_zero
+            )
         ):
             return _Account(
                 "both factors start at zero, so neither can move", "initialise one of them at random"

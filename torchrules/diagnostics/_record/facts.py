@@ -150,7 +150,9 @@ class Comparison:
     argument: int
     claimed: float
     measured: float
-    #: The forward is flat, jumps or is the identity, or the backward is right but for clipping.
+    #: The difference is no more than an iterative solver may leave.
+    is_slight: bool = False
+    #: The forward is flat, jumps or is the identity, or the backward clips its cotangent.
     surrogate: bool = False
     #: Run alone on the same inputs, the backward gives another result than it did in the script.
     stateful: bool = False

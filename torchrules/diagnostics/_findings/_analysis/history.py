@@ -72,14 +72,16 @@ class History:
         """For each of these leaves, the cut most to blame for its having no gradient."""
         cuts, taken = [], set(self._during.reached)
         # The cut to blame is one whose removal is the fix: not an estimator's, nor one on a way through integers.
+        # And a value that left torch is likelier a slip than one that was only stopped.
         doubts = {
             cut.site: (
                 not all(each.floating for each in cut.path),
                 cut.is_deliberate and is_straight_through(cut),
+                cut.guessed or set(cut.path).isdisjoint(self._during.escapes),
             )
             for cut in self._closed_ways
         }
-        for value, source in sorted(self._search.ends, key=lambda end: doubts.get(end[0].site, (True, True))):
+        for value, source in sorted(self._search.ends, key=lambda end: doubts.get(end[0].site, (True,) * 3)):
             if source in taken:
                 continue
             behind = ancestry(

@@ -10,6 +10,7 @@ class Sign(Enum):
     """Something that was observed, and shows that an effect may be meant. Its value is what a report says."""
 
     SURROGATE = "it may be a surrogate: the forward is flat, jumps or is the identity, or the backward clips"
+    SLIGHT = "the difference is under 4%, which an iterative solver may leave"
     CONSTANT_SLOPE = "its jvp holds no tensor, so its slope is constant and zero may be right"
     NOTHING_TRAINED = "nothing is trained through this call, so it may be a reference"
     RECOVERED = "later gradients were finite again"
@@ -43,7 +44,7 @@ class Effect(Enum):
     WRONG = (
         "error",
         "A derivative is wrong, or another runs in its place.",
-        *(Sign.SURROGATE, Sign.CONSTANT_SLOPE, Sign.NOTHING_TRAINED),
+        *(Sign.SURROGATE, Sign.SLIGHT, Sign.CONSTANT_SLOPE, Sign.NOTHING_TRAINED),
     )
     NONFINITE = "error", "A gradient is NaN or infinite.", Sign.RECOVERED
     STARVED = (

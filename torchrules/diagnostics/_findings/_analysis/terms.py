@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Hashable, Iterable
 
+from torchrules._words import word_set
 from torchrules.diagnostics._findings._analysis.ancestry import (
     STOPS,
     ancestry,
@@ -14,10 +15,10 @@ from torchrules.diagnostics._findings._analysis.cut import Cut
 from torchrules.diagnostics._record.facts import Pass, Value
 
 JOINS = frozenset({"stack", "cat"})
-SUMS = JOINS | {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__"}
-_SCALINGS = frozenset(
-    {"mul", "mul_", "div", "div_", "neg", "mean", "sum", "to", "float", "squeeze", "view", "reshape", "clone"}
-)
+SUMS = JOINS | {"add", "add_", "__iadd__", "__radd__", "sub", "sub_", "__isub__", "rsub", "__rsub__", "lerp"}
+_SCALINGS = word_set("""
+    mul mul_ div div_ neg mean sum to float double squeeze unsqueeze view reshape flatten clone matmul dot inner
+""")
 _PRODUCTS = frozenset({"mul", "div", "__rdiv__", "__rtruediv__"})
 _FLAT = frozenset({"round", "floor", "ceil", "trunc", "sign", "sgn"})
 #: How many scalings of a term are looked through, for the tensor that it starts from.
@@ -38,8 +39,7 @@ def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
     """Terms that pass no gradient on, each with its sum. Where the term is a Python number, both are the sum."""
     found = []
     for total in spine(during, per_sample=True):
-        is_residual = not total.scalar and "sub" in total.op
-        if total.op in SUMS and not is_residual:
+        if total.op in SUMS:
             if total.foreign:
                 found.append((total, total))
             found += [(term, total) for term in total.parents if _is_constant(term)]
@@ -105,10 +105,14 @@ def _unstopped(value: Value) -> Value:
 
 
 def is_also_trained_on(value: Value, passes: Iterable[Pass]) -> bool:
-    """Whether this scalar, or one that it is a weighted sum of, is in some loss with its graph."""
-    parts = ancestry([value], lambda each, parent: parent.scalar and each.op in SUMS | _SCALINGS)
-    scalars = {each for each in parts if each.scalar and not each.leaf}
-    return any(not scalars.isdisjoint(during.reached) for during in passes)
+    """Whether this term, or one that it is a weighted sum of, is a term of some loss with its graph."""
+    parts = ancestry(
+        [value], lambda each, parent: parent.scalar == value.scalar and each.op in SUMS | _SCALINGS
+    )
+    own = {each for each in parts if not each.leaf}
+    return any(
+        not own.isdisjoint(each.reached if value.scalar else spine(each, per_sample=True)) for each in passes
+    )
 
 
 def has_a_twin(term: Value, during: Pass) -> bool:
@@ -121,7 +125,9 @@ def has_a_twin(term: Value, during: Pass) -> bool:
             form_of[value] = parents[0]
         else:
             form_of[value] = forms.setdefault(value.leaf or (value.op, frozenset(parents)), len(forms))
-    return any(form_of.get(each, -1) == form_of.get(term) for each in spine(during) if not each.leaf)
+    return any(
+        form_of.get(each, -1) == form_of.get(term) for each in spine(during, per_sample=True) if not each.leaf
+    )
 
 
 def cancelled_terms(during: Pass) -> list[Value]:

@@ -3,7 +3,12 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind, leaves_used_by
+from torchrules.diagnostics._findings._analysis.ancestry import (
+    STOPS,
+    leaves_behind,
+    leaves_used_by,
+    tracked_parents,
+)
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
 from torchrules.diagnostics._findings._analysis.rules import custom_call, idle_rule_cuts, is_a_target_for
@@ -16,6 +21,10 @@ from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, user_sites
 
 _HOW_TO_FREEZE = "; to freeze parameters on purpose, call requires_grad_(False) on them"
+_MOVE_THE_CUT = (
+    "move this cut, which another backward pass needs: keep the graph for this loss, "
+    "and detach only what goes into the other loss or is carried into the next step"
+)
 _KEEP_THE_ESTIMATOR = (
     "leave this straight-through estimator as it is, and give what is inside it a term of its own in the loss, "
     "or apply that outside the estimator"
@@ -61,6 +70,8 @@ def cut_fault(case: Case, blame: Blame, cut: Cut, rule: RuleFacts | None = None)
     own = custom_call(cut.value)
     defined = rule or (own.rule if own else None)
     starved = [leaf for leaf in cut.leaves if leaf in case.starved]
+    if cut.value.op in STOPS and blame.may_freeze and _is_needed_elsewhere(cut, case):
+        blame = replace(blame, hint=_MOVE_THE_CUT)
     lead = f"{blame.message}, so " if blame.message else ""
     return Fault(
         Effect.STARVED if starved else Effect.WEAKENED,
@@ -133,6 +144,18 @@ def _signs(cut: Cut, case: Case) -> list[object]:
         cut.is_truncation and not cut.starves_everything and Sign.RECURRENCE,
         is_later_phase and Sign.EARLIER_PHASE,
     ]
+
+
+def _is_needed_elsewhere(cut: Cut, case: Case) -> bool:
+    """Whether, without it, two backward passes would go through one graph."""
+    for during in case.passes:
+        for value in (
+            each for each in case.history(during).values if each.site is cut.site and each.op in STOPS
+        ):
+            is_carried = any(each.epoch < value.epoch for each in tracked_parents(value) if not each.leaf)
+            if is_carried or (value is cut.value and during.stack != cut.during.stack):
+                return not is_straight_through(cut)
+    return False
 
 
 def _other_cuts(cut: Cut, case: Case) -> Iterator[Location | None]:

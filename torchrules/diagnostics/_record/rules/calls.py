@@ -11,7 +11,12 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from torchrules._torch import dynamo_taps
-from torchrules._torch.autograd_graph import in_backward, is_compiled_function, next_node_number
+from torchrules._torch.autograd_graph import (
+    in_backward,
+    is_compiled_function,
+    next_node_number,
+    op_with_registered_backward,
+)
 from torchrules._torch.eager import version
 from torchrules._torch.probes import active_transforms, is_recording_program, transform_levels, unbatched
 from torchrules.diagnostics._record.facts import (
@@ -142,6 +147,10 @@ class RuleCalls:
         if replaying.depth or is_recording_program():
             return None
         rule = self._rules.of(cls)
+        if op := op_with_registered_backward(cls):
+            self._run.could_not_see(
+                f"whether the backward of the op {op} is right; torch.autograd.gradcheck tests it"
+            )
         cotangents = [each for each in given if isinstance(each, Tensor)]
         versions = [version(each) for each in cotangents]
         check = self._backward.running[-1] if self._backward.running else None

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -12,12 +12,14 @@ from torch import Tensor
 from torchrules._differences import DOUBLE, Tensors, differentiate, precision
 from torchrules.diagnostics._record.facts import Comparison
 
-#: An iterative backward is only this exact.
-_TOLERANCE = 0.03
+#: Relative differences below the first are rounding. Below the second, they may be those of an iterative solver.
+_TOLERANCE, _SLIGHT = 2e-3, 0.04
+#: Jumps that are smaller than this share of the output are noise, such as a bisection's, and no quantiser's steps.
+_NOISE = 1e-3
 #: In a narrow dtype a mask may flip, which costs this many times the square root of the precision.
 _ROOT_EPS = 5
 #: Outputs are summed in this many groups before they are differenced, which bounds the memory.
-_GROUPS = 256
+_GROUPS = 32
 #: Cotangents this much smaller are not clipped. A power of two scales them exactly.
 _FAINT = 2.0**-20
 #: Outside double precision, steps are this much longer.
@@ -74,9 +76,12 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
     tolerance = max(_TOLERANCE, _ROOT_EPS * math.sqrt(eps))
     for args in (list(map(_widen, sample.args)), sample.args):
         try:
-            first, again = sample.run(args), sample.run(args)
-            if not _close(first, again, 1e-9) or not _close(first, sample.outputs, tolerance):
+            first = sample.run(args)
+            if not _close(first, sample.run(args), 1e-9) or not _close(
+                first, sample.outputs, max(tolerance, _SLIGHT)
+            ):
                 continue
+            del first
             if not sample.cotangents:
                 sample.cotangents = [
                     _draw(out, generator) if _is_float(out) else None for out in sample.outputs
@@ -103,10 +108,8 @@ class _Trial:
         self._sample, self._args, self._position, self._generator = sample, args, position, generator
         self._point: Tensor = args[position]
         self._scale = float(self._point.abs().mean()) or 1.0
-        nudged = self._forward(self._point + 1e-9 * self._direction())
-        self._eps = max(
-            precision(each) for each in (self._point + 1e-9 * self._direction(), *filter(_is_float, nudged))
-        )
+        nudged = self._point + 1e-9 * self._direction()
+        self._eps = max(map(precision, filter(_is_float, (nudged, *self._forward(nudged)))))
 
     def first_order(self, tolerance: float) -> Comparison | None:
         sample, at = self._sample, self._position
@@ -114,23 +117,32 @@ class _Trial:
         if not isinstance(recorded, Tensor):
             return None
         gradient = recorded = recorded.to_dense().sum_to_size(self._point.shape)
-        slopes = self._disagreement(self._forward, sample.cotangents, gradient, tolerance)
-        if slopes is None and tolerance > _TOLERANCE and self._eps < DOUBLE:
+        found = self._disagreement(self._forward, sample.cotangents, gradient, tolerance)
+        if found is None and tolerance > _TOLERANCE and self._eps < DOUBLE:
             gradient = sample.pull(self._args)[at]  # The formula can still be held to the usual standard.
-            slopes = self._disagreement(self._forward, sample.cotangents, gradient)
-        if slopes is None:
+            found = self._disagreement(self._forward, sample.cotangents, gradient)
+        if found is None:
             return None
-        here, far = (self._flattened(each) for each in (self._point, self._point + 100 * self._direction()))
-        if torch.equal(here, far):  # Forward reads it by another way, as an adjoint does a module's weights.
-            sample.is_whole = False
+        if torch.equal(self._flattened(self._point), self._flattened(self._point + 100 * self._direction())):
+            sample.is_whole = False  # Forward reads it by another way, as an adjoint does a module's weights.
             return None
-        found = Comparison(1, at, *slopes, self._needs_a_surrogate(gradient))
+        jump = max(map(self._jump, (0.5, -1, 2)))
+        if self._eps < jump < _NOISE:
+            self._eps = jump
+            return self.first_order(tolerance)
+        found.surrogate = jump >= _NOISE or self._is_flat_or_identity(gradient)
         if not found.surrogate:
             with contextlib.suppress(Exception):  # The disagreement stands, whatever a second run does.
-                again, faint = (sample.pull(sample.args, scale)[at] for scale in (1, _FAINT))
-                found.stateful = not _close([again], [recorded], tolerance)
-                is_clipped = not found.stateful and not _close([faint], [again], _TOLERANCE)
-                found.surrogate = is_clipped and (self._agrees(faint) or self._needs_a_surrogate(faint))
+                again, faint, opposite = (sample.pull(sample.args, scale)[at] for scale in (1, _FAINT, -1))
+                found.stateful = not _close([again], [recorded], max(tolerance, _SLIGHT))
+                if _close([faint], [again], _SLIGHT):  # It scales with the cotangent, but may drop one sign.
+                    found.surrogate = (
+                        not _close([opposite], [again], _SLIGHT) and self._is_right_for_one_sign()
+                    )
+                else:
+                    found.surrogate = not found.stateful and (
+                        self._agrees(faint) or self._is_flat_or_identity(faint)
+                    )
         return found
 
     def second_order(self) -> Comparison | None:
@@ -141,13 +153,21 @@ class _Trial:
             live = [(each, w) for each, w in zip(gradients, weights) if w is not None and each.requires_grad]
             outputs, seeds = zip(*live) if live else ([point], [torch.zeros_like(point)])
             (claimed,) = torch.autograd.grad(outputs, point, seeds, materialize_grads=True)
-        slopes = self._disagreement(lambda moved: self._sample.pull(self._with(moved)), weights, claimed)
-        return slopes and Comparison(2, self._position, *slopes)
+        found = self._disagreement(
+            lambda moved: self._sample.pull(self._with(moved)), weights, claimed, _SLIGHT
+        )
+        return found and replace(found, order=2)
 
-    def _needs_a_surrogate(self, gradient: Tensor) -> bool:
-        """Whether forward is flat, wholly or just where the gradient differs, or is the identity, or jumps."""
-        point = self._point
-        here, near = (self._forward(each) for each in (point, point + 1e-4 * self._direction()))
+    def _is_right_for_one_sign(self) -> bool:
+        """Whether it is the derivative for positive cotangents, as guided backpropagation is."""
+        positive = [each.abs() if _is_float(each) else each for each in self._sample.cotangents]
+        gradient = replace(self._sample, cotangents=positive).pull(self._args)[self._position]
+        return not self._disagreement(self._forward, positive, gradient, _SLIGHT)
+
+    def _is_flat_or_identity(self, gradient: Tensor) -> bool:
+        """Whether forward is flat, wholly or just where the gradient differs, or is the identity."""
+        point, step = self._point, max(1e-4, 100 * self._eps)
+        here, near = (self._forward(each) for each in (point, point + step * self._direction()))
         pairs = [(a, b) for a, b in zip(here, near) if _is_float(a)]
         if all(torch.equal(*pair) for pair in pairs):
             return True
@@ -157,10 +177,10 @@ class _Trial:
             sloped = (out != moved).reshape(point.shape)
             if not sloped.all() and self._agrees(gradient, sloped):
                 return True
-        return any(map(self._jumps, (0.5, -1, 2)))
+        return False
 
-    def _jumps(self, reach: float) -> bool:
-        """Whether forward is discontinuous nearby: halving a step then never halves the change."""
+    def _jump(self, reach: float) -> float:
+        """The size of a nearby jump in forward, relative to its output, or 0. Halving a step does not halve one."""
         ends = [self._point, self._point + reach * self._direction()]
         values, gaps = list(map(self._flattened, ends)), []
         for _ in range(40 if self._eps < DOUBLE else 18):
@@ -169,12 +189,11 @@ class _Trial:
             left, right = (float((value - end).abs().max()) for end in values)
             ends[left >= right], values[left >= right] = middle, value
             gaps.append(max(left, right))
-        return gaps[-5] / 2 < gaps[-1] < 2 * gaps[-5] and gaps[-1] > 100 * self._eps * float(
-            value.abs().max()
-        )
+        jump = gaps[-1] / max(float(end.abs().max()) for end in values) if gaps[-1] else 0
+        return jump if gaps[-5] / 2 < gaps[-1] < 2 * gaps[-5] and jump > 100 * self._eps else 0
 
     def _agrees(self, gradient: Tensor, where: Tensor | None = None) -> bool:
-        return not self._disagreement(self._forward, self._sample.cotangents, gradient, where=where)
+        return not self._disagreement(self._forward, self._sample.cotangents, gradient, _SLIGHT, where)
 
     def _disagreement(
         self,
@@ -183,41 +202,47 @@ class _Trial:
         gradient: Tensor,
         tolerance: float = _TOLERANCE,
         where: Tensor | None = None,
-    ) -> tuple[float, float] | None:
-        """The claimed and measured slopes along a random direction, if they differ along two of three."""
+    ) -> Comparison | None:
+        """The claimed and measured slopes, if they differ along at least two of four directions."""
 
         def grouped(moved: Tensors) -> list[Tensor]:
             pairs = [(a, b) for a, b in zip(function(moved[0]), weights) if _is_float(a) and _is_float(b)]
-            terms = torch.cat([(_widen(a.detach()) * b.conj()).real.flatten() for a, b in pairs])
-            return [torch.nn.functional.pad(terms, (0, -len(terms) % _GROUPS)).view(-1, _GROUPS).sum(0)]
+            terms = ((_widen(a.detach()) * b.conj()).real.flatten() for a, b in pairs)
+            return [torch.cat([torch.stack([part.sum() for part in each.chunk(_GROUPS)]) for each in terms])]
 
         size = sum(each.numel() for each in weights if _is_float(each))
         eps, length = self._eps * math.sqrt(1 + size / _GROUPS), 1 if self._eps < DOUBLE else _LONGER
         right, wrong = 0, []
-        for _ in range(3):
-            direction = self._direction() if where is None else self._direction() * where
-            (slope,) = differentiate(grouped, [self._point], [length * direction], eps)
-            products = (_widen(gradient) * direction.conj()).real
-            claimed, measured = float(products.sum()), float(slope.value.sum()) / length
-            typical = max(float(products.norm()), float(slope.value.norm()) / length, abs(measured))
-            error = 2 * float(slope.error.norm()) / length
-            if abs(claimed - measured) <= tolerance * typical + error + 1e-12:
-                right += error <= 10 * tolerance * typical + 1e-6
-            elif not slope.kink.any() and math.isfinite(claimed - measured):
-                wrong.append((claimed, measured))
-            if right == 2 or len(wrong) == 2:
-                return None if right == 2 else wrong[0]
-        if not right:
-            raise _Unsettled
-        return None
+        # Along the gradient's own signs, a wrong factor shows at its true size.
+        for along in (gradient, None, None, None):
+            direction = self._direction(along).mul_(length if where is None else length * where)
+            (slope,) = differentiate(grouped, [self._point], [direction], eps)
+            products = (gradient * direction.conj()).real
+            claimed, measured = float(products.sum()), float(slope.value.sum())
+            typical = max(float(products.norm()), float(slope.value.norm()), abs(measured))
+            error, difference = 2 * float(slope.error.norm()), abs(claimed - measured)
+            if difference <= tolerance * typical + error:
+                right += error <= max(0.3, tolerance) * typical or not claimed
+            elif not slope.kink.any() and math.isfinite(difference):
+                wrong.append(((difference - error) / typical, claimed / length, measured / length))
+            if right > 2 or (right == 2 and not wrong):
+                return None
+        if len(wrong) < 2:
+            if not right:
+                raise _Unsettled
+            return None
+        size_of_error = max(wrong[0][0], math.sqrt(sum(each[0] ** 2 for each in wrong) / 4))
+        return Comparison(1, self._position, *max(wrong)[1:], is_slight=size_of_error < _SLIGHT)
 
-    def _direction(self) -> Tensor:
+    def _direction(self, along: Tensor | None = None) -> Tensor:
         point = self._point
-        direction = self._scale * _draw(point, self._generator)
+        direction = _draw(point, self._generator).mul_(self._scale)
+        if along is not None and along.any():
+            direction = direction.abs() * along.sgn()
         if point.dim() > 1 and point.shape[-1] == point.shape[-2] > 1 and torch.allclose(point, point.mH):
             # Cholesky and its kin read one triangle, and are defined only on such matrices.
             return (direction + direction.mH) / 2
-        return direction * (point != 0) if point.any() else direction  # Exact zeros are where kinks are.
+        return direction.mul_(point != 0) if point.any() else direction  # Exact zeros are where kinks are.
 
     def _with(self, point: Tensor) -> list[Any]:
         return [*self._args[: self._position], point, *self._args[self._position + 1 :]]
