@@ -102,3 +102,11 @@ def test_a_correct_script_raises_no_alarm_and_is_not_disturbed(path):
     assert error is None
     assert alarms(report) == []
     assert outcomes[0] == outcomes[1]
+
+
+def test_a_script_that_is_edited_and_run_again_is_quoted_anew(tmp_path):
+    path, source = tmp_path / "train.py", (CASES / "broken" / "backbone-under-no-grad.py").read_text()
+    for blank_lines in (0, 3):
+        path.write_text("\n" * blank_lines + source)
+        (finding,) = alarms(examine(lambda: run_script(path))[0])
+        assert finding.location.source.strip() == "with torch.no_grad():"

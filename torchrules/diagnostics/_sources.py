@@ -3,11 +3,14 @@
 import linecache
 
 _texts: dict[str, list[str]] = {}
+#: The files that have been read for the sessions that are running. The end of the last one empties it.
+current: set[str] = set()
 
 
 def remember(file: str, *, anew: bool = False) -> None:
-    """Keep the file as it is now, unless an earlier text of it is kept."""
-    if anew or file not in _texts:
+    """Keep the file as it is now, unless it has been read already."""
+    if anew or file not in current:
+        current.add(file)
         linecache.checkcache(file)
         _texts[file] = linecache.getlines(file)
 

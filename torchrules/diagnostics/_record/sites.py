@@ -50,6 +50,8 @@ def adopt(packages: dict[str, bool]) -> None:
 
 def disown(packages: dict[str, bool]) -> None:
     _adopted[:] = [each for each in _adopted if each is not packages]
+    if not _adopted:
+        _sources.current.clear()
     if packages or not _adopted:
         _files.clear()
         _sites.clear()

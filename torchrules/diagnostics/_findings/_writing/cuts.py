@@ -70,7 +70,11 @@ def cut_fault(case: Case, blame: Blame, cut: Cut, rule: RuleFacts | None = None)
     own = custom_call(cut.value)
     defined = rule or (own.rule if own else None)
     starved = [leaf for leaf in cut.leaves if leaf in case.starved]
-    if cut.value.op in STOPS and blame.may_freeze and _is_needed_elsewhere(cut, case):
+    if (
+        cut.value.op in STOPS
+        and (blame.may_freeze or not cut.starves_everything)
+        and _is_needed_elsewhere(cut, case)
+    ):
         blame = replace(blame, hint=_MOVE_THE_CUT)
     lead = f"{blame.message}, so " if blame.message else ""
     return Fault(
