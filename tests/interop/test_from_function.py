@@ -296,3 +296,18 @@ def test_an_absent_seed_is_what_the_function_asked_for(materializes):
         assert backward(lambda x, apply=apply: apply(x, x)[0]).tolist() == expected
         assert forward_mode(lambda x, apply=apply: apply(x, torch.ones(3))[0]).tolist() == expected
     assert REVERSE["vmap(grad)"](lambda x: rule.apply(x, x)[0]).tolist() == expected
+
+
+def test_forward_mode_with_an_integer_argument():
+    class Times(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, counts):
+            ctx.save_for_backward(counts)
+            return x * counts
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0], None
+
+    x, counts = torch.ones(2), torch.tensor([2, 3])
+    assert torch.func.jvp(lambda x: from_function(Times).apply(x, counts), (x,), (x,))[1].tolist() == [2, 3]

@@ -66,7 +66,18 @@ def state() -> State:
 
 
 def under(wanted: State, function: Callable[..., Any]) -> Callable[..., Any]:
+    function = functools.partial(_run_uncached, function) if wanted else function
     return function if wanted == state() else functools.partial(_run_under, dict(wanted), function)
+
+
+def _run_uncached(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch 2.10 would keep a weight's cast that has no history, and give it to the caller's next op."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 def _run_under(

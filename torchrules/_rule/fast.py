@@ -77,7 +77,7 @@ def run_forward(ctx, call, {tensors}):
     is_closed, recording, before, state, {constants} = call
     try:
         if is_closed:
-            run, returned = None, forward({forward_arguments})
+            run, returned = None, (autocast.under(state, forward) if state else forward)({forward_arguments})
         elif {are_own_stand_ins} and (reach := definition.last_reach) and not reach.is_notable:
             run = forward_watchers[recording + (ctx is not None)]()
             run.reach, run.derived = reach, {{{ids}}}

@@ -124,14 +124,20 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 def _carry_looks(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:
     """The tensors' classes and attributes, which the compiler's stand-ins lack, where a method may look at them."""
     names = evaluate(_attributes_read, rule, slots)
+    is_exporting = evaluate(_is_exporting)
     looks = {}
     for index, tensor in enumerate(list(tensors)):
-        if torch.compiler.is_exporting() and isinstance(tensor, torch.nn.Parameter):
+        if is_exporting and isinstance(tensor, torch.nn.Parameter):
             continue  # An exported program holds the parameter itself.
         attributes = symbolically("tensor_attributes", tensor, names)
         if attributes is not None:
             looks[index] = type(tensor), attributes
     return take_option(looks, "attributes", tensors) if looks else None
+
+
+def _is_exporting() -> bool:
+    """Asked outside the trace, since in torch 2.10 traced code is always told that it is being exported."""
+    return torch.compiler.is_exporting()
 
 
 def _attributes_read(rule: Any, slots: list[Slot]) -> tuple[str, ...] | None:

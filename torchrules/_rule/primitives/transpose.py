@@ -15,6 +15,7 @@ from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.primitives.linearity import read_graph
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.slots import Meta
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import functorch
 from torchrules._torch.eager import autocast_active
 from torchrules._torch.functorch import ReverseLevel
@@ -216,7 +217,7 @@ def _refuse_if_any(refusal: Refusal, why: str, fault: Tensor) -> None:
 
 def _scales(typed: Sequence[Any]) -> tuple[float, float, float]:
     """A tolerance for these dtypes, and a small and a large factor. Powers of two add no rounding."""
-    infos = [torch.finfo(each.dtype) for each in typed]
+    infos = [torch.finfo(each.dtype) for each in typed if is_inexact(each)]
     tolerance = max(1e-4, 4 * max(info.eps for info in infos))
     return (
         (tolerance, 2.0**-10, -(2.0**40))

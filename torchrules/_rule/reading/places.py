@@ -237,7 +237,7 @@ def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
         return [Entries(obj, vars(obj), keys)]
     if cls is _MEMO:
         return [Memo(obj, obj)]
-    if cls.__module__.startswith("numpy"):
+    if str(cls.__module__).startswith("numpy"):
         kind = {"ndarray": Elements, "RandomState": Generator, "Generator": Generator}.get(cls.__name__)
         return [kind(obj, obj)] if kind else []
     if issubclass(cls, random.Random):

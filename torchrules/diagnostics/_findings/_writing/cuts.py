@@ -156,7 +156,7 @@ def _is_needed_elsewhere(cut: Cut, case: Case) -> bool:
         for value in (
             each for each in case.history(during).values if each.site is cut.site and each.op in STOPS
         ):
-            is_carried = any(each.epoch < value.epoch for each in tracked_parents(value) if not each.leaf)
+            is_carried = any(each.epoch < during.previous for each in tracked_parents(value) if not each.leaf)
             if is_carried or (value is cut.value and during.stack != cut.during.stack):
                 return not is_straight_through(cut)
     return False
