@@ -5,6 +5,7 @@ Autograd differentiates the ops in a module's `forward`, and never looks for a `
 Move the pair into a `torchrules.Rule`. `MyRule.module()` gives a layer that applies it.
 """
 
+import ast
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -12,7 +13,16 @@ from types import CodeType
 from torchrules.diagnostics._findings._analysis.ancestry import ancestry
 from torchrules.diagnostics._findings._analysis.case import Case
 from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate, locate_class, locate_definition
+from torchrules.diagnostics._findings._source.syntax import (
+    attributes_in,
+    definition_of,
+    locate,
+    locate_class,
+    locate_definition,
+    parent_of,
+    returns_in,
+    tree_of,
+)
 from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by
 from torchrules.diagnostics._record.facts import ModuleFacts
 
@@ -50,12 +60,22 @@ def _class_with_backward(module: ModuleFacts) -> type | None:
 
 
 def _derivative_of(owner: type) -> CodeType | None:
-    """The method, if it takes a gradient. A training step or a flow's inverse may have the same name."""
+    """Not a training step, which calls `loss.backward()`, nor a flow's inverse, whose result someone uses."""
     method = vars(owner)["backward"]
     code: CodeType | None = getattr(getattr(method, "__func__", method), "__code__", None)
-    if code is None or "backward" in code.co_names:
+    if code is None or "backward" in code.co_names or code.co_argcount < 2:
         return None
+    if not any(node.value for node in returns_in(definition_of(code))):
+        return None
+    if not all(map(_is_called_for_effect, attributes_in(tree_of(code.co_filename), "backward"))):
+        return None
+    # With no caller in sight, only its parameter tells a derivative from an inverse that is used elsewhere.
     return code if any(map(_NAMES_A_GRADIENT.match, code.co_varnames[: code.co_argcount])) else None
+
+
+def _is_called_for_effect(method: ast.Attribute) -> bool:
+    call = parent_of(method)
+    return isinstance(call, ast.Call) and isinstance(parent_of(call), ast.Expr)
 
 
 CAUSE = Cause("backward-on-module", "rule-bypassed", Rank.BYPASS, __doc__, check=check)
