@@ -7,7 +7,7 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._rule.markers import Kept
-from torchrules._rule.primitives.announce import announced
+from torchrules._rule.primitives.announce import announce, announced
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition
@@ -35,21 +35,17 @@ def count_runs(rule: type, outputs: list[Tensor]) -> None:
     """Announce an eager run, and each backward pass through it. The outputs may be views, so they stay as they are."""
     passes: set[int] = set()
 
-    def announce(mode: _events.Mode) -> None:
-        for observer in _events.observers:
-            observer.ran(rule, mode)
-
     def reached(cotangents: Any) -> None:
-        if backward_pass() not in passes:
-            passes.add(backward_pass())
-            announce("vjp")
+        if (current := backward_pass()) not in passes:
+            passes.add(current)
+            announce(rule, "vjp")
 
-    announce("forward")
+    announce(rule, "forward")
     with unobserved():
         if any(map(functorch.is_batched_anywhere, outputs)):
-            announce("vmap")
+            announce(rule, "vmap")
         if eager.in_dual_level() and any(map(_has_tangent, outputs)):
-            announce("jvp")
+            announce(rule, "jvp")
         for node in {layer.grad_fn for output in outputs for layer in functorch.layers(output)}:
             if node is not None:
                 node.register_prehook(reached)

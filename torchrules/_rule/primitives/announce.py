@@ -28,6 +28,11 @@ class Quietly:
         here.quiet = self._before
 
 
+def announce(rule: type, mode: _events.Mode) -> None:
+    for observer in _events.observers:
+        observer.ran(rule, mode)
+
+
 def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds], outputs: Callable[[], int]) -> Seeds:
     """`work`, counted as a run. In a graph the count is tied to its results; of `forward`'s, to the `outputs`."""
     if tracing():
@@ -38,8 +43,7 @@ def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds], outputs
             return results
         action = functools.partial(_count, rule, mode)
         return [*when_known(f"count of {rule.__name__}", action, witness, results[:count]), *results[count:]]
-    for observer in _events.observers:
-        observer.ran(rule, mode)
+    announce(rule, mode)
     return work()
 
 
@@ -57,5 +61,4 @@ def announced_in_passing(rule: type, mode: _events.Mode) -> bool:
 
 
 def _count(rule: type, mode: _events.Mode, witness: Tensor) -> None:
-    for observer in _events.observers:
-        observer.ran(rule, mode)
+    announce(rule, mode)

@@ -8,7 +8,6 @@ Add the tensor itself. If the term is only for the log, add it there.
 A stopped value is not reported if it also shapes the gradient elsewhere in the loss, or is in it unstopped.
 """
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -91,8 +90,7 @@ def _is_a_lost_term(cut: Cut, term: Value, total: Value, case: Case) -> bool:
     # A gradient is for missing-create-graph, and a number from an earlier step is a running statistic.
     if cut.value.derivative or cut.value.epoch != total.epoch:
         return False
-    hops = [(left, entry) for left, entry in itertools.pairwise(cut.path) if left not in entry.parents]
-    if not all(cut.links.connects(left, entry, surely=True) for left, entry in hops):
+    if not all(cut.links.connects(left, entry, surely=True) for left, entry in cut.hops):
         return False
     if any(value.reading and value.reading.size == 0 for value in cut.path):
         return False  # It adds nothing, as the log of a test that is passed does.

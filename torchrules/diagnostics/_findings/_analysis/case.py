@@ -67,8 +67,7 @@ class Case:
             or leaf in self._weights
             or (leaf.values["changed"] and not leaf.events["asked for"])
         )
-        is_differentiated = leaf.events["asked for"] or (leaf.gradients and not self.run.optimizers)
-        return bool(leaf.optimizers or (is_kept and is_differentiated))
+        return bool(leaf.optimizers or (is_kept and self.is_wanted(leaf)))
 
     def is_wanted(self, leaf: Leaf) -> bool:
         """Whether the script wants its gradient, be it for training, for a sampler or for a search over inputs."""

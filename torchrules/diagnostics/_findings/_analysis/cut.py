@@ -66,6 +66,11 @@ class Cut:
         is_in_graph = self.value.tracked and not self.value.leaf
         return is_in_graph and any(value.derivative and value.tracked for value in self.path)
 
+    @property
+    def hops(self) -> list[tuple[Value, Value]]:
+        """Each value on the path that left torch, with the one that it came back as."""
+        return [(left, entry) for left, entry in itertools.pairwise(self.path) if left not in entry.parents]
+
     def later_cuts(self) -> list[Value]:
         """The ops further along the path that would stop the gradient even if this one did not."""
         return [value for earlier, value in itertools.pairwise(self.path) if stops_again(value, earlier)]

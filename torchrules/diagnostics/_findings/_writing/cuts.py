@@ -20,6 +20,7 @@ from torchrules.diagnostics._findings._writing.wording import applied_at, backwa
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, user_sites
 
+_NORMS = frozenset({"pow", "__pow__", "square", "abs", "norm", "linalg_norm", "linalg_vector_norm"})
 _HOW_TO_FREEZE = "; to freeze parameters on purpose, call requires_grad_(False) on them"
 _MOVE_THE_CUT = (
     "move this cut, which another backward pass needs: keep the graph for this loss, "
@@ -52,13 +53,13 @@ def cut_faults(case: Case, causes: Collection[Cause]) -> Iterator[tuple[Cause, F
             fault.names = [call.rule.name]
         # What elsewhere only spoils a gradient has here taken all of it.
         yield cause, replace(fault, symptom="grad-none") if cause.symptom == "grad-wrong" else fault
-    for cut in cuts_hidden_by_a_penalty(case):
+    for cut in _cuts_hidden_by_a_penalty(case):
         cause, blame = recognise(cut, causes)
         says, related = (
             Says("is trained only by a weight penalty"),
             [*blame.related, backward_ran_at(cut.during)],
         )
-        hint = blame.hint + _HOW_TO_FREEZE * blame.may_freeze
+        hint = blame.hint + _HOW_TO_FREEZE if blame.may_freeze else blame.hint
         yield (
             cause,
             Fault(Effect.WEAKENED, says, hint, blame.location, related, cut.leaves, explains=cut.leaves),
@@ -184,10 +185,7 @@ def _called_from(cut: Cut) -> Location | None:
     return locate(sites[1], "called from here") if in_helper else None
 
 
-_NORMS = frozenset({"pow", "__pow__", "square", "abs", "norm", "linalg_norm", "linalg_vector_norm"})
-
-
-def cuts_hidden_by_a_penalty(case: Case) -> Iterator[Cut]:
+def _cuts_hidden_by_a_penalty(case: Case) -> Iterator[Cut]:
     waiting = _only_penalised(case)
     for during in reversed(case.passes):
         if not waiting:

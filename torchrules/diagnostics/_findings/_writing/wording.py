@@ -161,9 +161,8 @@ def cut_at(cut: Cut) -> Location | None:
 
 def returns_at(cut: Cut) -> Location | None:
     """Where a value that left torch comes back."""
-    note = "the value returns here without it"
-    for escape, entry in itertools.pairwise(cut.path):
-        if escape not in entry.parents:
-            conversion = None if entry.op in ("tensor", "as_tensor") else cut.links.conversion(escape)
-            return replace(conversion, note=note) if conversion else locate(entry.site, note)
-    return None
+    if not (hops := cut.hops):
+        return None
+    note, (escape, entry) = "the value returns here without it", hops[0]
+    conversion = None if entry.op in ("tensor", "as_tensor") else cut.links.conversion(escape)
+    return replace(conversion, note=note) if conversion else locate(entry.site, note)
