@@ -6,7 +6,9 @@ import torch.nn.functional as F
 from torch import func
 from torch.testing import assert_close
 
-from torchrules import Rule
+from torchrules import Rule, RuleError
+from torchrules._rule.primitives import transpose
+from torchrules.testing import assert_fires
 
 A = torch.randn(4, 4, dtype=torch.float64, generator=torch.Generator().manual_seed(0)) + 3 * torch.eye(4)
 INDEX = torch.tensor([2, 0, 0, 3])
@@ -61,3 +63,103 @@ def test_transpose(linear):
     rule = type("Linear", (Rule,), {"forward": lambda x: x * 1, "vjp": lambda grad: linear(grad)})
     matrix = torch.stack([linear(basis.view(4, 4)).flatten() for basis in torch.eye(16, dtype=A.dtype)])
     assert_close(func.jacfwd(rule.apply)(A).reshape(16, 16), matrix)
+
+
+def by_jvp(jvp, forward=lambda x, *, k=1: x * 1):
+    return type("ByJvp", (Rule,), {"forward": forward, "jvp": jvp})
+
+
+def pulled(rule, x, **options):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(rule.apply(x, **options), x, torch.ones_like(x))[0]
+
+
+def test_a_closed_derivative_is_proved_linear_once(monkeypatch):
+    rule, x = by_jvp(lambda tangent, x, *, k: tangent.cumsum(0) * x * k / x.shape[0]), A[0]
+    by_vjp = type("ByVjp", (Rule,), {"forward": lambda x: x * 1, "vjp": lambda grad, x: (grad * x).flip(0)})
+    pulled(rule, x, k=8), func.jvp(by_vjp.apply, (x,), (x,))
+    monkeypatch.setattr(transpose, "read_graph", lambda *_: pytest.fail("proved again"))
+    for scale in (1, 2, 3):
+        expected = (2 * scale * x).flip(0).cumsum(0).flip(0)
+        assert_close(pulled(rule, scale * x, k=8), expected)
+        assert_close(func.jvp(by_vjp.apply, (scale * x,), (x,))[1], scale * x * x.flip(0))
+
+
+@pytest.mark.parametrize(
+    "jvp",
+    [
+        lambda tangent, x: tangent if x.sum() > 0 else tangent.abs(),
+        lambda tangent, x: tangent if x.sum().item() > 0 else tangent + tangent.detach(),
+        lambda tangent, x: (tangent * tangent, tangent)[(x.sum() > 0).long()],
+        lambda tangent, x: tangent if len(x[x > 0]) else tangent * (tangent > 0),
+        lambda tangent, x: tangent if x[x > 0].shape[0] else tangent.relu(),
+        lambda tangent, x: tangent if x[x > 0].unbind() else tangent.relu(),
+        lambda tangent, x: tangent + x.clamp(max=0),
+        lambda tangent, x: torch.where(x > 0, tangent, 1),
+    ],
+)
+def test_a_proof_does_not_serve_other_values_that_could_break_it(jvp):
+    rule = by_jvp(jvp)
+    for _ in range(4):
+        assert pulled(rule, torch.ones(2)).tolist() == [1, 1]
+    with pytest.raises(RuleError, match="must be linear"):
+        pulled(rule, -torch.ones(2))
+
+
+@pytest.mark.parametrize(
+    ("jvp", "x", "k"),
+    [
+        (lambda tangent, k: tangent if k == 1 else tangent.abs(), torch.ones(2), 2),
+        (lambda tangent, k: tangent if isinstance(k, int) else tangent.abs(), torch.ones(2), 1.0),
+        (lambda tangent, x: tangent if x.shape[0] == 2 else tangent.abs(), torch.ones(3), 1),
+        (
+            lambda tangent, x: tangent if x.dtype == torch.float32 else tangent.abs(),
+            torch.ones(2).double(),
+            1,
+        ),
+        (lambda tangent, x: tangent if x.is_contiguous() else tangent.abs(), torch.ones(4)[::2], 1),
+    ],
+)
+def test_a_proof_does_not_serve_another_form_of_call(jvp, x, k):
+    rule = by_jvp(jvp)
+    for _ in range(4):
+        assert pulled(rule, torch.ones(2), k=1).tolist() == [1, 1]
+    with pytest.raises(RuleError, match="must be linear"):
+        rule.apply(x.requires_grad_(), k=k).sum().backward()
+
+
+def test_a_proof_does_not_outlive_a_helper_or_serve_other_inputs():
+    helpers = {"act": lambda t: 2 * t}
+    rule = by_jvp(lambda tangent: helpers["act"](tangent[0]) + tangent[1] * tangent[0], lambda x, y: x + y)
+    x, y = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    for _ in range(4):
+        assert torch.autograd.grad(rule.apply(x, y.detach()).sum(), x)[0].tolist() == [2, 2]
+    with pytest.raises(RuleError, match="must be linear"):
+        rule.apply(x, y).sum().backward()
+    helpers["act"] = lambda t: t.abs()
+    with pytest.raises(RuleError, match="must be linear"):
+        rule.apply(x, y.detach()).sum().backward()
+
+
+def test_a_proved_transposition_in_every_kind_of_backward_pass():
+    rule = by_jvp(lambda tangent, x, y: tangent[0] * y + 3 * tangent[1] * x, lambda x, y: x * y)
+    x, y = A[0].clone().requires_grad_(), A[1, 0].clone().requires_grad_()
+
+    def gradients(**options):
+        return torch.autograd.grad(rule.apply(x, y).sum(), (x, y), **options)
+
+    expected = y.expand(4), 3 * x.sum()
+    with assert_fires(rule, mode="vjp", times=4):
+        for _ in range(4):
+            assert_close(gradients(), expected)
+    assert_close(torch.autograd.grad(gradients(create_graph=True)[0].sum(), y)[0].item(), 4.0)
+    rows = torch.autograd.grad(rule.apply(x, y), x, torch.eye(4).double(), is_grads_batched=True)[0]
+    assert_close(rows, y * torch.eye(4).double())
+    out = rule.apply(x, y).sum()
+    with torch.inference_mode():
+        assert_close(torch.autograd.grad(out, (x, y), retain_graph=True), expected)
+    packed = []
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda t: t):
+        found = torch.autograd.grad(out, (x, y))
+    assert_close(found, expected)
+    assert not packed and x.grad is None and y.grad is None

@@ -263,3 +263,9 @@ def test_a_checkpoint_is_told_from_other_saved_tensor_hooks():
         block(x)
     block(x)
     assert seen == [True, True, False, False]
+
+
+def test_the_engine_gives_gradients_without_accumulating_them():
+    x, unused = torch.ones(2, requires_grad=True), torch.ones(2, requires_grad=True)
+    found = eager.gradients_of(x * 3, torch.tensor([1.0, 2.0]), (x, unused))
+    assert (found[0].tolist(), found[1], x.grad) == ([3, 6], None, None)

@@ -59,10 +59,6 @@ class Call(Record):
     #: Makes a context for the runs that are still to come. An `override` sets it.
     surround: Callable[[], AbstractContextManager[Any]] | None = None
 
-    def __init__(self, definition: Definition, attach: Callable[..., Any], slots: Sequence[Slot]) -> None:
-        super().__init__(definition, slots)
-        self.attach = attach
-
     def evaluate(self, tensors: Sequence[Tensor], values: Sequence[Any] = ()) -> list[Tensor]:
         """The tensors of the output. `values` are the caller's own arguments, where those are at hand."""
         inputs = self._prepare(tensors, values)
@@ -83,11 +79,11 @@ class Call(Record):
         """Note the circumstances of the call. Returns its tensors, with those that are constants detached."""
         definition = self.definition
         self.quiet, self.traced, self.grad_enabled = here.quiet, compiler.tracing(), torch.is_grad_enabled()
-        self.autocast = autocast.state()
+        self.autocast = autocast.state() if eager.autocast_active() else ()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
         self.has_plain_data = self.has_plain_arguments or (
-            self.carried is None and all(map(_holds_plain_data, self.slots))
+            self.carried is None and all(map(holds_plain_data, self.slots))
         )
         if self.traced:
             self.defers_forward, self.defers_derivative = inlining.choose(self)
@@ -202,16 +198,14 @@ class Call(Record):
             if definition.saves(name, outcome.residuals):
                 kept += range(slot.start, slot.stop)
         kept += self.carried.indices if self.carried else ()
-        results = range(0 if "out" in definition.asked else self.output_count, len(result_metas))
+        kept += range(
+            count + (0 if "out" in definition.asked else self.output_count), count + len(result_metas)
+        )
         if replaced := dict(outcome.kept_inputs):
-            kept = sorted({*kept, *replaced.values()})
-        self.kept = [*kept, *[count + at for at in results if at not in replaced]]
+            kept = sorted({*(at for at in kept if at - count not in replaced), *replaced.values()})
+        self.kept = kept
 
-    def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
-        return derivative.vjp(self, saved, cotangents, needs)
-
-    def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
-        return derivative.jvp(self, saved, tangents)
+    vjp, jvp = derivative.vjp, derivative.jvp
 
 
 def _is_plain(slot: Slot) -> bool:
@@ -223,9 +217,10 @@ def _is_plain(slot: Slot) -> bool:
     )
 
 
-def _holds_plain_data(slot: Slot) -> bool:
+def holds_plain_data(slot: Slot) -> bool:
+    """Whether an argument is made only of tensors, immutable constants, built-in containers and records."""
     if slot.kind == "tuple":
-        return all(map(_holds_plain_data, slot.rest))
+        return all(map(holds_plain_data, slot.rest))
     return is_plain_data(slot.rest.root) if slot.kind == "structure" else _is_plain(slot)
 
 

@@ -1,7 +1,7 @@
 """Both directions of a rule's derivative, from whichever one was written."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,9 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.functorch import ReverseLevel
+
+#: How many forms of call a derivative's linearity is remembered for.
+MOST_FORMS = 256
 
 
 def vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
@@ -87,7 +90,7 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
         of_residuals = [
             each if at in constants or at >= count else None for at, each in enumerate(cotangents)
         ]
-    has_residuals = any(cotangent is not None for cotangent in of_residuals)
+    has_residuals = bool(constants or cotangents[count:]) and any(each is not None for each in of_residuals)
     derivation = _Derivation(call, saved, needs, of_outputs)
     gradients: Seeds
     if has_residuals and all(cotangent is None for cotangent in of_outputs):
@@ -161,10 +164,13 @@ def _residuals(call: Record, cotangents: Seeds | None, inputs: Sequence[Tensor])
 class _Derivation:
     """One run of the written derivative, and the cuts that it made."""
 
+    #: Whether other values could make the method run other ops.
+    may_branch = True
+
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
         self.method = call.definition.derivatives[0]
-        self.given = [*saved, *(seed for seed in seeds if seed is not None)]
+        self.given = [tensor for tensor in (*saved, *seeds) if tensor is not None]
         self.is_higher = _may_be_differentiated(self.given)
         #: For each of the written method's results, the cuts that it depends on.
         self.cuts: list[list[Cut]] = []
@@ -194,9 +200,17 @@ class _Derivation:
             return opaque_derivatives.transposed(
                 self.call, self.method, self.saved, self.needs, variables, self.seeds, refusal
             )
+        call, method = self.call, self.method
+        form = None if self.is_higher else form_of(call, method, self.needs)
+        proofs = method.proof().linearity if form else {}
         # The method sets its own precision. The caller's autocast must not lower its transpose.
-        results = autocast.under((), transpose.transpose)(self._linear, variables, self.seeds, refusal)
+        run = autocast.under((), transpose.transpose)
+        results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form))
         self.refuse_if_communicating()
+        if not self.may_branch:
+            if len(proofs) > MOST_FORMS:
+                proofs.clear()
+            proofs[form] = linearity
         return results  # type: ignore[no-any-return]
 
     def refuse_if_communicating(self) -> None:
@@ -251,11 +265,26 @@ class _Derivation:
         self.cuts = self.cuts or written.cuts  # A probe's cuts are no part of the result.
         self.communicates |= written.communicates
         self.applies_rules |= written.applies_rules
+        self.may_branch &= written.may_branch
 
     def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
         self.cuts = [
             [Cut(source, "an opaque method", OPAQUE_FIX) for source in sources if is_inexact(source)]
         ] * count
+
+
+def form_of(call: Record, method: Method, needs: Sequence[bool]) -> Hashable:
+    """All that a closed derivative can learn of a call without reading values; or `None` if it can learn more."""
+    outcome = call.outcome
+    results = [
+        *(outcome.out.rest if outcome.out.kind == "tuple" else [outcome.out]),
+        *dict(outcome.residuals).values(),
+    ]
+    is_known = call.has_plain_arguments and all(slot.kind == "tensor" for slot in results)
+    if not is_known or call.traced or tracing() or not call.is_closed(method):
+        return None
+    metas = *call.input_metas, *call.result_metas
+    return repr(call.slots), metas, tuple(needs), outcome.residuals, outcome.precision
 
 
 def _may_be_differentiated(tensors: Sequence[Tensor]) -> bool:

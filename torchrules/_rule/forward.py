@@ -1,6 +1,5 @@
 """Run the user's `forward`, and read what it returned."""
 
-import contextlib
 import functools
 import sys
 from collections.abc import Callable, Sequence
@@ -45,7 +44,9 @@ def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any
     kind = Run if is_closed else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
     args, kwargs = call.arguments_for(method, [run.argument(slot, run.given) for slot in call.slots])
-    with in_place.layouts_kept(run) if call.writable else contextlib.nullcontext():
+    if not call.writable:
+        return run, run.run(call.autocast, [*leading, *args], kwargs)
+    with in_place.layouts_kept(run):
         return run, run.run(call.autocast, [*leading, *args], kwargs)
 
 

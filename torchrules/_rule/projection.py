@@ -47,16 +47,18 @@ def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[
     for name, slot, value in zip(names, call.seen_slots, values):
         if not any(needs[slot.start : slot.stop]):
             continue
-        for index, leaf in zip(slot.indices, _read(call, method, slot, value, name)):
-            if needs[index] and leaf is None:
+        for index, leaf in enumerate(_read(call, method, slot, value, name), slot.start):
+            if not needs[index]:
+                continue
+            if leaf is None:
                 raise definition.mistake(
                     method,
                     f"returned None for `{call.input_paths()[index]}`, which needs a gradient.",
                     f'Return its gradient, return 0 if it is zero, or add "{name}" to {call.name}.nondifferentiable.',
                 )
-            if needs[index] and not isinstance(leaf, (Tensor, *_NUMBERS)):
+            if not isinstance(leaf, Tensor) and not isinstance(leaf, _NUMBERS):
                 raise _not_a_tensor(call, method, leaf, call.input_paths()[index])
-            found[index] = leaf if needs[index] else None
+            found[index] = leaf
     return found
 
 

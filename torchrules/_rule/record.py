@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from torchrules._rule.autocast import HALVES, Precision, State
-from torchrules._rule.primitives.primitive import Primitive
+from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.needs import Needs
 from torchrules._rule.reading.proof import Does
@@ -116,8 +116,8 @@ class Record(Primitive):
     #: What its tickets lead to, where their memory cannot be trusted to hold that.
     stubs: Sequence[Any] = ()
 
-    def __init__(self, definition: Definition, slots: Sequence[Slot]) -> None:
-        self.definition = definition
+    def __init__(self, definition: Definition, attach: Callable[..., Any], slots: Sequence[Slot]) -> None:
+        self.definition, self.attach = definition, attach
         self.name = definition.name
         self.recompute = definition.recompute
         self.random = definition.random
@@ -125,8 +125,18 @@ class Record(Primitive):
         self.slots = slots
 
     def is_closed(self, method: Method, most: Does = Does.NUMBERS) -> bool:
-        """Whether it is proved that a watcher would see nothing in this call of `method`."""
-        return not method.opaque and self._is_proved(method, most)
+        """Whether it is proved that `method` does no more than `most` here. By default, nothing that needs watching."""
+        effects = self.outcome.effects
+        if (
+            not self.has_plain_data
+            or effects.side_doors
+            or effects.edited
+            or (method.opaque and most < Does.PURE)
+        ):
+            return False
+        proof = method.proof()
+        is_harmless = self.has_plain_arguments or not proof.may_mutate
+        return is_harmless and proof.does <= most and self.attributes.isdisjoint(proof.attributes)
 
     def has_known_precision(self, inputs: Sequence[Tensor]) -> bool:
         """Whether, for a closed `forward` under autocast, the dtypes of its inputs and results tell enough."""
@@ -134,14 +144,7 @@ class Record(Primitive):
 
     def is_pure(self, *methods: Method) -> bool:
         """Whether these methods can neither read nor leave state that changes."""
-        return all(self._is_proved(method, Does.PURE) for method in methods)
-
-    def _is_proved(self, method: Method, most: Does) -> bool:
-        if not self.has_plain_data or self.outcome.effects.side_doors or self.outcome.effects.edited:
-            return False
-        proof = method.proof()
-        is_harmless = self.has_plain_arguments or not proof.may_mutate
-        return is_harmless and proof.does <= most and self.attributes.isdisjoint(proof.attributes)
+        return all(self.is_closed(method, Does.PURE) for method in methods)
 
     @property
     def input_slots(self) -> Sequence[Slot]:
@@ -174,6 +177,13 @@ class Record(Primitive):
         """What `forward`, or a method with its parameters, is called with."""
         args, kwargs = self.definition.spread(values)
         return args, {**kwargs, "needs": self.needs(self.needed)} if method.takes_needs else kwargs
+
+    def tangent_from(self, tangents: Seeds) -> Any:
+        """What `jvp` takes first: a tangent for each input, and the bare tangent if there is only one."""
+        constant = self.definition.nondifferentiable
+        pairs = zip(self.definition.inputs, self.seen_slots)
+        each = tuple([None if name in constant else slot.build_seed(tangents) for name, slot in pairs])
+        return each[0] if len(each) == 1 else each
 
     def output_metas(self) -> list[Meta | None]:
         """For each output its meta, if it has a derivative."""

@@ -16,7 +16,7 @@ from torchrules._rule.watching.history import Cut, HistoryWatcher
 from torchrules._rule.watching.run import Run, by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
-from torchrules._structures.matching import reading_gradient
+from torchrules._structures.matching import ReadingGradient
 from torchrules._torch.eager import dual_level_shared
 from torchrules._torch.functorch import ReverseLevel
 
@@ -29,6 +29,8 @@ class Written:
     #: The first op that used the transposed variables in a way that autograd does not see.
     blind_op: str | None = None
     communicates = applies_rules = False
+    #: Whether other values could make it run other ops.
+    may_branch = True
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class Written:
                 filled[index] = or_zeros(filled[index], metas[index])
         if is_vjp and call.has_plain_arguments:
             return self.read(*self._invoke(filled))
-        with reading_gradient() if is_vjp else dual_level_shared():
+        with ReadingGradient() if is_vjp else dual_level_shared():
             return self.read(*self._invoke(filled))
 
     def read(self, run: Run, returned: Any) -> list[Any]:
@@ -71,6 +73,7 @@ class Written:
             self.communicates, self.applies_rules = run.communicates, run.applies_rules
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_op = [run.cuts_behind(value) for value in values], run.blind_op
+            self.may_branch = run.may_branch
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
 
     def _invoke(self, seeds: Seeds) -> tuple[Run, Any]:
@@ -79,7 +82,8 @@ class Written:
         every = by_place(call.kept, run.given[count:], len(call.input_metas) + len(call.result_metas))
         for at, index in call.outcome.kept_inputs:
             every[len(call.input_metas) + at] = every[index]
-        args = [] if method.name == "partials" else [self._seed_from(run.given[:count])]
+        seed_from = call.outcome.out.build_seed if method.name == "vjp" else call.tangent_from
+        args = [] if method.name == "partials" else [seed_from(run.given[:count])]
         kwargs: dict[str, Any] = {}
         for parameter in method.asks:
             value = self._value_of(run, parameter.name, every, parameter.default)
@@ -106,15 +110,6 @@ class Written:
     def _wanted(self) -> list[int]:
         return [*self.call.tracked, *(index for index, need in enumerate(self.needs) if need)]
 
-    def _seed_from(self, seeds: Seeds) -> Any:
-        call = self.call
-        if self.method.name == "vjp":
-            return call.outcome.out.build_seed(seeds)
-        constant = call.definition.nondifferentiable
-        pairs = zip(call.definition.inputs, call.seen_slots)
-        each = tuple([None if name in constant else slot.build_seed(seeds) for name, slot in pairs])
-        return each[0] if len(each) == 1 else each
-
     def _value_of(self, run: Run, name: str, every: list[Any], default: Any) -> Any:
         call, definition = self.call, self.call.definition
         if name in definition.arguments:
@@ -128,14 +123,15 @@ class Written:
 def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:
     gradients: list[Tensor | None] = []
     for partial, meta in zip(partials, call.input_metas):
-        if partial is None or _is(partial, 0):
+        is_tensor = isinstance(partial, Tensor)
+        if not is_tensor and (partial is None or _is(partial, 0)):
             gradients.append(None if partial is None else meta.zeros())
             continue
         if isinstance(partial, complex):
             partial = partial.conjugate()
-        elif isinstance(partial, Tensor) and partial.is_complex():
+        elif is_tensor and partial.is_complex():
             partial = partial.conj()
-        term = cotangent if _is(partial, 1) else cotangent * partial
+        term = cotangent * partial if is_tensor or not _is(partial, 1) else cotangent
         gradients.append(
             projection.cast_like(term if term.shape == meta.shape else term.sum_to_size(meta.shape), meta)
         )

@@ -21,7 +21,9 @@ _ATOMS = (
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
     *handle_types(),
 )
-EXACT = {
+EXACT: dict[type, str] = {
+    **dict.fromkeys((torch.Tensor, torch.nn.Parameter), "tensor"),
+    **dict.fromkeys((type(None), bool, int, float, str), "atom"),
     tuple: "tuple",
     list: "list",
     dict: "dict",

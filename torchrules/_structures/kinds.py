@@ -144,7 +144,8 @@ class _Object(Kind):
         )
 
     def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
-        return _with_attributes(blank, parts)
+        reflection.set_attributes(blank, {name: value for (_, name), value in parts.items()})
+        return blank
 
 
 class _Module(_Object):

@@ -1,8 +1,6 @@
 """Read a gradient or a tangent that is shaped like a structure."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -12,13 +10,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 from torchrules._errors import RuleError
 from torchrules._structures.classes import classify
 from torchrules._structures.kinds import KINDS
-from torchrules._structures.layout import Branch, Layout, Leaf, Node, holds_tensors, step_text
+from torchrules._structures.layout import Branch, Constant, Layout, Leaf, Node, step_text
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import identify
 
 Value = Tensor | complex | None
 #: What stands in one place of a leaf: the value, its path, and whether that is inside a module.
 Place = tuple[Value, str, bool]
+
+_NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 
 
 class _RunningDerivative(threading.local):
@@ -31,15 +31,15 @@ _derivative = _RunningDerivative()
 _totals = WeakIdKeyDictionary()
 
 
-@contextlib.contextmanager
-def reading_gradient() -> Iterator[None]:
-    """Surround a derivative and the reading of its result, to catch totals that it copied."""
-    outer = _derivative.made_totals, _derivative.runs_autograd
-    _derivative.made_totals, _derivative.runs_autograd = False, False
-    try:
-        yield
-    finally:
-        _derivative.made_totals, _derivative.runs_autograd = outer
+class ReadingGradient:
+    """Surrounds a derivative and the reading of its result, to catch totals that it copied."""
+
+    def __enter__(self) -> None:
+        self._outer = _derivative.made_totals, _derivative.runs_autograd
+        _derivative.made_totals, _derivative.runs_autograd = False, False
+
+    def __exit__(self, *error: object) -> None:
+        _derivative.made_totals, _derivative.runs_autograd = self._outer
 
 
 def note_autograd() -> None:
@@ -67,32 +67,41 @@ def leaves_like(
     """
     found: list[list[Place]] = [[] for _ in layout.paths]
     _collect(layout.root, obj, name, False, found)
-    allowed = (Tensor, int, float, complex, torch.SymInt, torch.SymFloat) if numbers else Tensor
+    values = []
     for places in found:
         for value, path, _ in places:
-            if not (isinstance(value, allowed) or value is None or (type(value) is int and value == 0)):
+            is_number = isinstance(value, _NUMBERS) if numbers else type(value) is int and value == 0
+            if not (isinstance(value, Tensor) or value is None or is_number):
                 raise _mismatch(path, "a tensor", value)
-    combine = _common_tangent if tangent else _whole_gradient
-    return [combine(places) if places[1:] else places[0][0] if places else None for places in found]
+        if len(places) > 1:
+            values.append(_common_tangent(places) if tangent else _whole_gradient(places))
+        else:
+            values.append(places[0][0] if places else None)
+    return values
 
 
 def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Place]]) -> None:
-    absent = obj is None or (identify(obj, classify)[1] in ("int", "float") and obj == 0)
+    kind, type_name, _ = ("tensor", "", 0) if isinstance(obj, Tensor) else identify(obj, classify)
+    absent = obj is None or (type_name in ("int", "float") and obj == 0)
     if isinstance(node, Leaf):
         found[node.number].append((0 if absent and obj is not None else obj, path, in_module))
     elif isinstance(node, Branch) and node.kind == "module" and isinstance(obj, dict):
         _collect_by_name(node, obj, path, found)
     elif isinstance(node, Branch) and node.holds_tensors:
-        parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, path)  # noqa: C420 (for Dynamo)
+        parts = {key: obj for key in node.keys} if absent else _parts_like(node, obj, kind, path)  # noqa: C420 (for Dynamo)
+        in_module = in_module or node.kind == "module"
         for key, child in zip(node.keys, node.children):
-            if not holds_tensors(child):
+            if isinstance(child, Constant) or (isinstance(child, Branch) and not child.holds_tensors):
                 continue
             if key not in parts:
                 raise RuleError(
                     f"`{path}{step_text(key)}` is missing.\n"
                     "A gradient or tangent has the fields of its structure. Put 0 where it is zero."
                 )
-            _collect(child, parts[key], path + step_text(key), in_module or node.kind == "module", found)
+            if isinstance(child, Leaf) and isinstance(parts[key], Tensor):
+                found[child.number].append((parts[key], path + step_text(key), in_module))
+            else:
+                _collect(child, parts[key], path + step_text(key), in_module, found)
 
 
 def _collect_by_name(module: Branch, values: dict[Any, Any], path: str, found: list[list[Place]]) -> None:
@@ -109,8 +118,7 @@ def _collect_by_name(module: Branch, values: dict[Any, Any], path: str, found: l
         _collect(node, value, f"{path}.{name}", True, found)
 
 
-def _parts_like(node: Branch, obj: Any, path: str) -> dict[Any, Any]:
-    kind = identify(obj, classify)[0]
+def _parts_like(node: Branch, obj: Any, kind: str, path: str) -> dict[Any, Any]:
     if node.cls is None:
         alike, expected = kind == node.kind, f"a {node.kind} like the one given, as torchrules.vjp makes"
     else:

@@ -25,6 +25,9 @@ from torchrules._torch.containers import REGISTER
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import evaluate, identify, identify_each
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+_LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
+
 
 @traced_whole_or_not_at_all
 def flatten(
@@ -130,7 +133,7 @@ class _Flattening:
     def leaf(self, tensor: Tensor, identity: int, path: str, step: str) -> Node:
         if identity in self.finished:
             node = self.repeat(self.finished[identity][1])
-        elif isinstance(tensor, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)):
+        elif type(tensor) not in _PLAIN and isinstance(tensor, _LAZY):
             raise RuleError(
                 f"`{self.name}{path}` belongs to a lazy module that has not been initialised.\n"
                 "Call the module once beforehand."
@@ -140,7 +143,7 @@ class _Flattening:
             self.leaves.append(tensor)
             self.paths.append(path)
             # A plain tensor in a parameter's place comes from `rebuild`, and says nothing of freezing.
-            self.frozen.append(isinstance(tensor, torch.nn.Parameter) and not tensor.requires_grad)
+            self.frozen.append(not tensor.requires_grad and isinstance(tensor, torch.nn.Parameter))
             if self.ties:
                 self.finished[identity] = tensor, node
         if step == "buffer" and isinstance(node, Leaf):
@@ -168,6 +171,9 @@ class _Flattening:
         for (key, part), what in zip(parts.items(), identify_each(list(parts.values()), classify)):
             if what[0] == "atom":  # The commonest case, and each call costs Dynamo a millisecond.
                 children.append(Constant(what[1], part))
+            elif what[0] == "tensor":
+                children.append(self.leaf(part, what[2], path + step_text(key), key[0]))
+                holds = True
             else:
                 children.append(self.visit(part, what, path + step_text(key), key[0]))
                 holds = holds or holds_tensors(children[-1])
@@ -212,8 +218,13 @@ def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:
     else:
         kind = KINDS[node.kind]
         blank = built[node.path] = kind.allocate(node.cls)
-        values = [_build(child, leaves, built) for child in node.children]
-        obj = kind.join(blank, node.cls, node.context, dict(zip(node.keys, values)))
+        parts = {}
+        for key, child in zip(node.keys, node.children):
+            if isinstance(child, Leaf):
+                parts[key] = leaves[child.number]
+            else:
+                parts[key] = child.value if isinstance(child, Constant) else _build(child, leaves, built)
+        obj = kind.join(blank, node.cls, node.context, parts)
     built[node.path] = obj
     return obj
 
@@ -223,6 +234,8 @@ def _is_unchanged(node: Node, obj: object) -> bool:
         return isinstance(node, Constant) and node.value is obj
     if classify(type(obj)) != node.kind or node.cls not in (None, type(obj)):
         return False
+    if not node.keys and node.cls in (set, list, dict):  # Every module has one.
+        return not obj
     context, parts = KINDS[node.kind].split(obj) or (None, {})
     return (context, tuple(parts)) == (node.context, node.keys) and all(
         map(_is_unchanged, node.children, parts.values())

@@ -33,8 +33,16 @@ def stored_attributes(obj: object) -> dict[str, Any]:
     return found
 
 
-def is_empty_table(name: str, value: object) -> bool:
-    return "_hooks" in name and type(value) is collections.OrderedDict and not value
+def empty_tables(attributes: dict[str, Any]) -> tuple[str, ...]:
+    """The names of a module's tables of hooks that are empty."""
+    table = collections.OrderedDict
+    return tuple(
+        [
+            name
+            for name, value in attributes.items()
+            if type(value) is table and not value and "_hooks" in name
+        ]
+    )
 
 
 def template_of(code: types.CodeType, namespace: dict[str, Any]) -> types.FunctionType:

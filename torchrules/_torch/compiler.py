@@ -27,6 +27,8 @@ BEFORE_TRANSFORMS = "FuncTorchDynamicLayerFrontMode"
 
 def tracing() -> bool:
     """Whether ops are being recorded or faked, so that only an op of ours can run Python later."""
+    if not (dispatch_modes() or _C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)):
+        return False
     return _C._get_dispatch_mode(_FAKE) is not None or _recording()
 
 

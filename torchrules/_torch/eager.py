@@ -26,6 +26,7 @@ from torchrules._torch.functorch import (
 )
 
 _C: Any = torch._C
+_engine: Any = torch.autograd.Variable._execution_engine
 
 #: The module behind `torch.func`'s derivatives.
 FUNC_MODULE: Any = eager_transforms
@@ -65,6 +66,11 @@ def node_maker(name: str, members: dict[str, Any]) -> Callable[..., Any]:
     function: Any = type(name, (SingleLevelFunction,), members)
     function._backward_cls.apply = function.backward
     return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
+
+
+def gradients_of(output: Tensor, cotangent: Tensor, leaves: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+    """`autograd.grad` without its checks, for a cotangent that is known to fit."""
+    return _engine.run_backward((output,), (cotangent,), False, False, leaves, True, False)  # type: ignore[no-any-return]
 
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:

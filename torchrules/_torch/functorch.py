@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch._C import _functorch as _c
 
+from torchrules._torch.saved_hooks import hide_hooks
+
 T = TypeVar("T")
 
 _C: Any = _c  # Its stubs lack half of these names.
@@ -64,12 +66,6 @@ def grad_was_enabled(transform: Any) -> bool:
     return bool(_C.CGradInterpreterPtr(transform).prevGradMode())
 
 
-def at_level(tensor: Tensor, level: int) -> Tensor:
-    """Wrapped for a reverse-mode level, a tensor of an outer one is a constant."""
-    tensor = unwrap_if_dead(tensor)
-    return tensor if level_of(tensor) == level else track(tensor, level)  # type: ignore[no-any-return]
-
-
 def attach_at_level(attach: Callable[..., T], *args: Any) -> T:
     """Make a graph node at the innermost level alone, which torch otherwise forbids."""
     allowed = _C.get_single_level_autograd_function_allowed()
@@ -96,7 +92,7 @@ def open_vmaps() -> list[tuple[int, str]]:
 
 
 def inside_jvp() -> bool:
-    return any(transform.key() == JVP for transform in stack())
+    return JVP in [transform.key() for transform in stack()]
 
 
 def raw(tensor: Tensor) -> Tensor:
@@ -208,12 +204,12 @@ class ReverseLevel:
         self.level: int = _C._grad_increment_nesting()
         self._grad_enabled = torch.is_grad_enabled()
         torch.set_grad_enabled(True)
-        # Hooks are not run "while tracing". A checkpoint must not count what is saved at this level.
-        self._hooks_hidden = torch._C._autograd._saved_tensors_hooks_set_tracing(True)
+        # A checkpoint must not count what is saved at this level.
+        self._hooks_hidden = hide_hooks(True)
         return self
 
     def __exit__(self, *error: object) -> None:
-        torch._C._autograd._saved_tensors_hooks_set_tracing(self._hooks_hidden)
+        hide_hooks(self._hooks_hidden)
         torch.set_grad_enabled(self._grad_enabled)
         _C._grad_decrement_nesting()
 

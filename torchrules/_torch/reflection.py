@@ -13,7 +13,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._torch.anatomy import (
     default_names,
-    is_empty_table,
+    empty_tables,
     is_global,
     named,
     slots_of,
@@ -68,7 +68,10 @@ def set_attributes(obj: object, values: dict[str, Any]) -> None:
         symbolically("set_attributes", obj, values)
         return
     cls = type(obj)
-    slots = slots_of(cls) if hasattr(cls, "__slots__") else {}
+    if not hasattr(cls, "__slots__"):
+        object.__getattribute__(obj, "__dict__").update(values)
+        return
+    slots = slots_of(cls)
     for name, value in values.items():
         if name in slots:
             slots[name].__set__(obj, value)
@@ -80,9 +83,11 @@ def split_module(module: object) -> tuple[tuple[str, ...], dict[str, Any]]:
     """The names of its empty tables of hooks, which are most of a module; and its other attributes."""
     if is_dynamo_compiling():
         return symbolically("split_module", module)  # type: ignore[no-any-return]
-    found = attributes(module)
-    empty = tuple(name for name, value in found.items() if is_empty_table(name, value))
-    return empty, {name: value for name, value in found.items() if name not in empty}
+    found = stored_attributes(module)
+    empty = empty_tables(found)
+    for name in empty:
+        del found[name]
+    return empty, found
 
 
 def add_empty_tables(module: object, names: tuple[str, ...]) -> None:

@@ -8,6 +8,9 @@ import torch
 
 _autograd: Any = torch._C._autograd
 
+#: Sets whether the hooks are passed over, as they are "while tracing". Returns the setting that it replaces.
+hide_hooks = _autograd._saved_tensors_hooks_set_tracing
+
 
 def is_checkpointing() -> bool:
     """Whether a tensor saved now goes to a checkpoint, in its first run or its recomputation."""

@@ -1,5 +1,6 @@
 """Process groups, meshes and DTensors. Importing this does not import them."""
 
+import functools
 import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from torch import Tensor
 _DTENSOR = "torch.distributed.tensor"
 
 
+@functools.cache
 def handle_types() -> tuple[type, ...]:
     """The classes that stand for a set of ranks, and so mean nothing once copied."""
     if not torch.distributed.is_available():

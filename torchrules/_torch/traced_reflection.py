@@ -174,10 +174,9 @@ def _split_module(tx: Any, module: Any) -> Any:
     stored = vars(module.value) if isinstance(module, variables.UserDefinedObjectVariable) else {}
     empty = tuple(
         name
-        for name, value in stored.items()
-        if anatomy.is_empty_table(name, value)
-        and name not in assigned
-        and not (value in effects and effects.is_modified(effects[value]))
+        for name in anatomy.empty_tables(stored)
+        if name not in assigned
+        and not (stored[name] in effects and effects.is_modified(effects[stored[name]]))
     )
     return empty, _attributes(tx, module, empty)
 

@@ -35,7 +35,7 @@ def transposed_backward(
     if not (transpose.real_size(outputs) and transpose.real_size(inputs)):
         return [meta and meta.zeros() for meta in outputs]
     try:
-        found = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
+        found, _ = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
         return transpose.probed(pull, outputs, tangents, found, refusal)
     except (RuleError, RuntimeError, TypeError) as error:  # Autograd cannot follow it, as through NumPy.
         if transpose.real_size(outputs) * transpose.real_size(inputs) > transpose.MATRIX_LIMIT:

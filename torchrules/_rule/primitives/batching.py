@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from torchrules._events import Mode
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._torch import functorch
 
@@ -40,15 +39,12 @@ class Batched(Primitive):
         self.recompute = inner.recompute
         self.random = inner.random
         self.state = inner.state
-
-    def run(self, mode: Mode, work: Callable[[], Seeds]) -> Seeds:
-        return self.inner.run(mode, work)
-
-    def will_differentiate(self, wanted: Sequence[bool]) -> None:
-        self.inner.will_differentiate(wanted)
+        self.run, self.will_differentiate = inner.run, inner.will_differentiate  # type: ignore[method-assign]
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        found = self._mapped(lambda wrap: self.inner.forward(wrap(inputs, self.in_dims)))
+        found = under_vmap(
+            self.size, self.randomness, lambda wrap: self.inner.forward(wrap(inputs, self.in_dims))
+        )
         self.kept, self.output_count = self.inner.kept, self.inner.output_count
         # Each example's output has a cotangent of its own, so even a shared one is repeated.
         repeated = len(found) if self.recompute else self.output_count
@@ -56,10 +52,12 @@ class Batched(Primitive):
         return [self._laid_out(result, dim, to) for (result, dim), to in zip(found, self.out_dims)]
 
     def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
-        found = self._mapped(
+        found = under_vmap(
+            self.size,
+            self.randomness,
             lambda wrap: self.inner.vjp(
                 wrap(saved, self._saved_dims()), wrap(cotangents, self.out_dims), needs
-            )
+            ),
         )
         gradients = []
         for (gradient, dim), to in zip(found, self.in_dims):
@@ -71,8 +69,10 @@ class Batched(Primitive):
         return gradients
 
     def jvp(self, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
-        found = self._mapped(
-            lambda wrap: self.inner.jvp(wrap(saved, self._saved_dims()), wrap(tangents, self.in_dims))
+        found = under_vmap(
+            self.size,
+            self.randomness,
+            lambda wrap: self.inner.jvp(wrap(saved, self._saved_dims()), wrap(tangents, self.in_dims)),
         )
         return [
             None if tangent is None else self._laid_out(tangent, dim, to)
@@ -82,9 +82,6 @@ class Batched(Primitive):
     def _saved_dims(self) -> Dims:
         dims = [*self.in_dims, *self.out_dims]
         return [dims[index] for index in self.kept]
-
-    def _mapped(self, work: Callable[[Wrap], Seeds]) -> list[tuple[Tensor, int | None]]:
-        return under_vmap(self.size, self.randomness, work)
 
     def _laid_out(self, tensor: Tensor, dim: int | None, to: int | None) -> Tensor:
         if to is None or dim == to:

@@ -97,14 +97,17 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
 def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     level = transform.level()
     enabled = torch.is_grad_enabled()
-    inputs = [functorch.at_level(tensor, level) for tensor in tensors]
     is_dual = eager.in_dual_level()  # `forward_ad` inside the transform puts its tangents at this level.
-    wanted = [
-        (enabled and t.requires_grad) or (is_dual and eager.split_dual(t)[1] is not None) for t in inputs
-    ]
+    inputs, below, wanted = [], [], []
+    for tensor in tensors:
+        below.append(functorch.untrack(tensor, level))
+        # Wrapped for this level, a tensor of an outer one is a constant.
+        inputs.append(
+            own := tensor if functorch.level_of(tensor) == level else functorch.track(tensor, level)
+        )
+        wanted.append((enabled and own.requires_grad) or (is_dual and eager.split_dual(own)[1] is not None))
     if tracked := any(wanted):
         primitive.will_differentiate(wanted)
-    below = [functorch.untrack(tensor, level) for tensor in tensors]
     disable = enabled and not functorch.grad_was_enabled(transform)
     layer = step_out()
     try:
@@ -164,8 +167,7 @@ def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> l
 
 def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
     level = transform.level()
-    pairs = [functorch.unbatch(tensor, level) for tensor in tensors]
-    dims = [dim for _, dim in pairs]
+    bare, dims = zip(*[functorch.unbatch(tensor, level) for tensor in tensors]) if tensors else ((), ())
     if not primitive.random and dims.count(None) == len(dims):
         layer = step_out()
         try:
@@ -177,7 +179,7 @@ def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
         batched = Batched(primitive, dims, *functorch.vmap_settings(transform))
         layer = step_out()
         try:
-            results = bind(batched, [tensor for tensor, _ in pairs])
+            results = bind(batched, bare)
         finally:
             step_in(layer)
         return [

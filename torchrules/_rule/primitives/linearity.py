@@ -47,7 +47,9 @@ _UNREADABLE = word_set("CopySlices Embedding EmbeddingBag IndexReduce ScatterRed
 
 
 @dataclass
-class Reading:
+class Linearity:
+    """What the graph of a map shows, and what is left to check on values."""
+
     #: The first op found that is not linear.
     nonlinear_op: str | None = None
     #: Something is added, which must prove to be zero.
@@ -56,19 +58,19 @@ class Reading:
     needs_probe: bool = False
 
 
-def read_graph(outputs: Iterable[Tensor]) -> Reading:
-    reading = Reading()
+def read_graph(outputs: Iterable[Tensor]) -> Linearity:
+    linearity = Linearity()
     # Visited nodes stay in this list, root first, so that a deep graph is not freed by recursion.
     nodes: list[Any] = list({output.grad_fn for output in outputs} - {None})
     seen = set(nodes)
     for node in nodes:
         edges = [edge for edge, _ in node.next_functions]
-        _judge(node, [at for at, edge in enumerate(edges) if edge is not None], len(edges), reading)
+        _judge(node, [at for at, edge in enumerate(edges) if edge is not None], len(edges), linearity)
         for edge in edges:
             if edge is not None and edge not in seen:
                 seen.add(edge)
                 nodes.append(edge)
-    return reading
+    return linearity
 
 
 @functools.lru_cache(maxsize=1024)
@@ -78,13 +80,13 @@ def _names_of(node_name: str) -> tuple[str, str]:
     return name, re.sub(r"Backward\d+(_copy)?$", "", name)
 
 
-def _judge(node: Any, live: list[int], edge_count: int, reading: Reading) -> None:
+def _judge(node: Any, live: list[int], edge_count: int, linearity: Linearity) -> None:
     name, op = _names_of(node.name())
     if isinstance(node, BackwardCFunction) or op in _UNREADABLE:
-        reading.needs_probe = True
+        linearity.needs_probe = True
         return
     adds = op in _LINEAR or op in _PRODUCT_PLUS or op in _LINEAR_IN_TWO
-    reading.has_offset |= name in _NUMBER_OFFSETS or (adds and len(live) < edge_count)
+    linearity.has_offset |= name in _NUMBER_OFFSETS or (adds and len(live) < edge_count)
     if op in _PRODUCTS:
         linear = len(live) == 1
     elif op in _PRODUCT_PLUS:
@@ -98,5 +100,5 @@ def _judge(node: Any, live: list[int], edge_count: int, reading: Reading) -> Non
         linear = live == [0]
     else:
         linear = op in _LINEAR or op.startswith(_LINEAR_FAMILIES)
-    if not linear and reading.nonlinear_op is None:
-        reading.nonlinear_op = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op).lower()
+    if not linear and linearity.nonlinear_op is None:
+        linearity.nonlinear_op = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", op).lower()

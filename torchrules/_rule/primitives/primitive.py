@@ -12,7 +12,7 @@ from torchrules._events import Mode
 Seeds = Sequence[Tensor | None]
 
 
-def spread(tensors: Sequence[Tensor], present: Sequence[bool]) -> Seeds:
+def spread(tensors: Seeds, present: Sequence[bool]) -> Seeds:
     """The tensors in order, with `None` wherever one is not present."""
     remaining = iter(tensors)
     return [next(remaining) if is_present else None for is_present in present]

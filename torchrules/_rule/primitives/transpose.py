@@ -12,7 +12,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.announce import Quietly
 from torchrules._rule.primitives.deferred import refuse_if_any
-from torchrules._rule.primitives.linearity import read_graph
+from torchrules._rule.primitives.linearity import Linearity, read_graph
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.slots import Meta
 from torchrules._structures.dtypes import is_inexact
@@ -95,31 +95,35 @@ def transpose(
     variables: Variables,
     seeds: Seeds,
     refusal: Refusal,
-) -> Seeds:
-    """The transpose of `linear`, applied to `seeds`, after proving that it is linear."""
-    readings = []
+    known: Linearity | None = None,
+) -> tuple[Seeds, Linearity]:
+    """The transpose of `linear`, applied to `seeds`, and the proof that it is linear.
+
+    Unless that proof is `known` already, `linear` is given the level of its variables, to watch what it does to them.
+    """
+    linearity = known or Linearity()
 
     def inspected(zeros: Seeds, level: ReverseLevel) -> Seeds:
-        values = linear(zeros, level)
+        nonlocal linearity
+        values = linear(zeros, None if known else level)
         used = [value for value in values if value is not None]
-        reading = read_graph(filter(level.tracks, used))
-        if reading.nonlinear_op:
-            raise refusal(f"it applies `{reading.nonlinear_op}` to it")
-        reading.has_offset |= not all(map(level.tracks, used))
-        readings.append(reading)
+        linearity = known or read_graph(filter(level.tracks, used))
+        if linearity.nonlinear_op:
+            raise refusal(f"it applies `{linearity.nonlinear_op}` to it")
+        linearity.has_offset |= not all(map(level.tracks, used))
         return values
 
     found, at_zero = _gradients(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
     results: Seeds = [
         meta.zeros() if meta and result is None else result for meta, result in zip(variables, found)
     ]
-    if readings[0].has_offset:
+    if linearity.has_offset:
         for value in at_zero:
             if value is not None:
                 results = _unless(value.abs() > 0, refusal, "it returns something when that is zero", results)
-    if readings[0].needs_probe:
+    if linearity.needs_probe:
         results = probed(lambda probe: linear(probe, None), variables, seeds, results, refusal)
-    return results
+    return results, linearity
 
 
 def probed(

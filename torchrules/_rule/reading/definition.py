@@ -53,7 +53,7 @@ class Method:
 
     def proof(self) -> Proof:
         """What it may do as things stand now. It is first read when it is first needed, once helpers exist."""
-        if self._proof is None or not self._proof.holds():
+        if self._proof is None or (self._proof.facts and not self._proof.holds()):
             self._proof = Proof(self.function)
             #: For the fast path, whether it is closed, and the facts that this rests on.
             self.verdict = self._proof.is_closed, self._proof.facts

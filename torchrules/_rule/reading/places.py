@@ -64,6 +64,8 @@ class Entries(Place):
 
     def read(self) -> dict[Any, Any]:
         holder, keys = self.holder, self.keys
+        if keys is None and type(holder) is dict:
+            return holder.copy()
         items = dict.items(holder) if isinstance(holder, dict) else holder.items()
         return dict(items) if keys is None else {key: value for key, value in list(items) if key in keys}
 

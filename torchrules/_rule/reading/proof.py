@@ -22,7 +22,7 @@ from torchrules._rule.reading.ops import SMOOTH, Kind, kind_of, op_of
 from torchrules._rule.reading.reach import is_library
 from torchrules._rule.reading.slots import SYMBOLS
 from torchrules._structures import transforms
-from torchrules._structures.layout import Branch, Constant, Node
+from torchrules._structures.layout import Branch, Constant, Leaf, Node
 from torchrules._torch import op_schemas
 from torchrules._words import word_set
 
@@ -88,6 +88,8 @@ class Proof(Facts):
         self.keeps = False
         #: Whether it may change a list or a dict that it is given.
         self.may_mutate = False
+        #: For a derivative, what its graph showed in each form of call that must always run the same ops.
+        self.linearity: dict[Any, Any] = {}
         self._seen: list[Any] = []
         self.does = max([self._value(function), *map(_level_of_attribute, self.attributes)])
         self.may_mutate |= not self.attributes.isdisjoint(_MUTATORS)
@@ -179,16 +181,18 @@ class Proof(Facts):
 
 def is_plain_data(node: Node) -> bool:
     """Whether a structure is made only of tensors, immutable constants, built-in containers and records."""
-    if isinstance(node, Branch):
-        return is_container(node) and all(map(is_plain_data, node.children))
-    return not isinstance(node, Constant) or is_immutable(node.value)
+    nodes = [node]
+    for part in nodes:
+        if type(part) is Branch and is_container_type(part.cls):
+            nodes += part.children
+        elif type(part) is not Leaf and not (type(part) is Constant and is_immutable(part.value)):
+            return False
+    return True
 
 
-def is_container(node: Branch) -> bool:
-    """Whether using this part of a structure runs no user's code."""
-    return node.cls in (tuple, list, dict, types.SimpleNamespace) or (
-        node.cls is not None and is_record(node.cls)
-    )
+def is_container_type(cls: type | None) -> bool:
+    """Whether using an instance of the class runs no user's code."""
+    return cls in (tuple, list, dict, types.SimpleNamespace) or (cls is not None and is_record(cls))
 
 
 @functools.lru_cache(maxsize=256)

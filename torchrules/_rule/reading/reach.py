@@ -6,6 +6,7 @@ No result rests on the code doing any of it. The places are compared before and 
 import collections
 import functools
 import gc
+import itertools
 import sys
 import sysconfig
 import types
@@ -31,7 +32,7 @@ from torchrules._rule.reading.places import (
 from torchrules._structures.classes import classify
 from torchrules._structures.layout import ByReference
 from torchrules._torch import op_schemas
-from torchrules._torch.anatomy import is_empty_table
+from torchrules._torch.anatomy import empty_tables
 from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module
 from torchrules._torch.sharding import handle_types
 from torchrules._words import word_set
@@ -47,6 +48,7 @@ _IMPLIED = word_set("""
 """)
 #: With these, code can reach attributes that it does not name.
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
+_COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 
 
@@ -150,8 +152,12 @@ class Reach(Facts):
             return
         self._seen[id(obj)] = obj
         cls = type(obj)
-        if issubclass(cls, Tensor):
+        if cls in _COLLECTIONS:
+            self._take(_COLLECTIONS[cls](obj, obj), whole)
+        elif issubclass(cls, Tensor):
             self.tensors.append(obj)
+        elif issubclass(cls, torch.nn.Module):
+            self._visit_object(obj, True)
         elif issubclass(cls, (tuple, frozenset)):
             self._follow(obj, whole)
         elif cls is types.FunctionType:
@@ -174,7 +180,7 @@ class Reach(Facts):
         elif issubclass(cls, handle_types()):
             self.is_distributed = True
         elif classify(cls) != "atom" and not op_schemas.is_operator(obj):
-            self._visit_object(obj, whole or issubclass(cls, torch.nn.Module))
+            self._visit_object(obj, whole)
 
     def _visit_function(self, function: types.FunctionType, whole: bool) -> None:
         namespace = function.__globals__
@@ -211,7 +217,7 @@ class Reach(Facts):
     def _visit_object(self, obj: Any, whole: bool) -> None:
         cls = type(obj)
         self.is_blind |= is_compiled_module(cls) or issubclass(cls, torch.jit.ScriptFunction)
-        self._follow([cls], False)
+        self._pending.append((cls, False))
         if issubclass(cls, torch.jit.ScriptModule):
             self.tensors += obj.parameters()
             return
@@ -229,15 +235,21 @@ class Reach(Facts):
             self._follow([place.holder.__wrapped__] if isinstance(place, Memo) else (), False)
             return
         held = self._hold(place)
-        if isinstance(place, Entries) and isinstance(place.owner, torch.nn.Module):
-            held = {k: v for k, v in held.items() if k not in MEMBER_TABLES and not is_empty_table(k, v)}
+        if not held:
+            return
+        if isinstance(place.owner, torch.nn.Module) and place.holder is vars(place.owner):
+            held = dict(held)
+            for name in (*MEMBER_TABLES, *empty_tables(held)):
+                held.pop(name, None)
         self._follow(held.values() if isinstance(place, Entries) else held, whole)
 
     def _hold(self, place: Place) -> Any:
         held, holder = place.read(), place.holder
         self.contents.append((place, held))
         if isinstance(place, Items):
-            self.facts.append((functools.partial(place.same, held), holder, True))
+            self.facts.append(
+                (functools.partial(place.same, held), holder, True) if held else (len, holder, 0)
+            )
             return held
         # A script's globals come and go, so there the absent names are watched in place of the count.
         assert isinstance(place, Entries)
@@ -248,10 +260,8 @@ class Reach(Facts):
         else:
             is_exact = type(holder) in (dict, collections.OrderedDict) or not isinstance(holder, dict)
             look_up = holder.get if is_exact else functools.partial(dict.get, holder)
-            self.facts += [
-                (len, holder, len(holder)),
-                *((look_up, key, value) for key, value in held.items()),
-            ]
+            self.facts.append((len, holder, len(holder)))
+            self.facts += zip(itertools.repeat(look_up), held, held.values())
         return held
 
     def _is_read(self, module: Any) -> bool:

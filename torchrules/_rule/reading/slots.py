@@ -49,7 +49,10 @@ class Meta(NamedTuple):
 
 
 def meta_of(tensor: Tensor) -> Meta:
-    return Meta(tensor.shape, tensor.dtype, tensor.device, sharding_of(tensor))
+    sharding = None if type(tensor) in (Tensor, torch.nn.Parameter) else sharding_of(tensor)
+    return tuple.__new__(
+        Meta, (tensor.shape, tensor.dtype, tensor.device, sharding)
+    )  # Half the cost of `Meta()`.
 
 
 def or_zeros(seed: Tensor | None, meta: Meta | None) -> Tensor | None:

@@ -34,6 +34,8 @@ from torchrules._torch.functorch import ReverseLevel
 
 #: The same for every finite cotangent, so they do not make a derivative nonlinear.
 _TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
+#: What the shapes and dtypes of a method's arguments decide.
+_READS_FORM = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_complex"})
 
 _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
@@ -57,6 +59,8 @@ class Cut(NamedTuple):
 
 class HistoryWatcher(Watcher):
     is_careful = keeps_history = True
+    #: Whether Python has learnt more of a tensor than an argument's shape and dtype, and so may branch on values.
+    may_branch = False
 
     def __init__(
         self,
@@ -146,7 +150,12 @@ class HistoryWatcher(Watcher):
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:
         if not operands:
-            return self._learnt(super().see(op, operands, func, args, kwargs), frozenset())
+            result = super().see(op, operands, func, args, kwargs)
+            reads_form = op.name in _READS_FORM and any(own is arg for own in self.given for arg in args[:1])
+            self.may_branch |= not (reads_form or isinstance(result, Tensor))
+            for tensor in tensors_in((result,)):
+                self._learn(tensor, frozenset())
+            return result
         taint = frozenset().union(*map(self._taint_of, operands))
         moving = self.transposing is not None and any(map(self.transposing.tracks, operands))
         # A tensor that is changed in place may be about to lose the history that its cut must lead to.
@@ -157,6 +166,7 @@ class HistoryWatcher(Watcher):
         numbers = taken_as_numbers(func, args, kwargs) if may_take_numbers and op.name != "apply" else []
         result = super().see(op, operands, func, args, kwargs)
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
+        self.may_branch |= not (result is None or isinstance(result, Tensor))
 
         if op.kind in ESCAPES and op.name != "data":
             self.escaped |= taint
@@ -267,11 +277,6 @@ class HistoryWatcher(Watcher):
         ]:  # A transform that the method has opened will take these out.
             if id(layer) not in self._known:
                 self._known[id(layer)] = layer, taint
-
-    def _learnt(self, result: Any, taint: Taint) -> Any:
-        for tensor in tensors_in((result,)):
-            self._learn(tensor, taint)
-        return result
 
     def _spread(self, tensor: Tensor, taint: Taint) -> None:
         """After a change in place, every view of the same memory holds the new values."""

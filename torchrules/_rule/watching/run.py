@@ -35,8 +35,8 @@ class Run:
         #: What the method gets for each tensor.
         self.given = tensors
 
-    def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
-        return slot.build(inputs)
+    #: The value of a slot, around these tensors.
+    argument: Callable[[Slot, Sequence[Any]], Any] = staticmethod(Slot.build)
 
     def run(self, state: autocast.State, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         function = self.method.function
@@ -48,11 +48,9 @@ class Run:
         except RuntimeError as error:
             explain_failure(self.call.definition, self.method, error)
             raise
-        after = eager.versions(self.given)
-        for at in (
-            [at for at, version in enumerate(before) if after[at] != version] if before != after else ()
-        ):
-            self.note_change(at)
+        if (after := eager.versions(self.given)) != before:
+            for at in (at for at, version in enumerate(before) if after[at] != version):
+                self.note_change(at)
         return returned
 
     def may_change(self, at: int) -> bool:

@@ -22,13 +22,13 @@ def is_thin(cls: type[Tensor]) -> bool:
 
 def look_of(tensor: Tensor) -> Look:
     """The class and the attributes, which a transform's wrapper may be hiding."""
-    if type(tensor) is Tensor and eager.has_storage(tensor):
-        return Tensor, tensor.__dict__
+    if type(tensor) in (Tensor, torch.nn.Parameter) and eager.has_storage(tensor):
+        return type(tensor), tensor.__dict__
     layers = functorch.layers(tensor)
     cls = type(layers[-1]) if type(tensor) is Tensor else type(tensor)
-    if not is_thin(cls):
+    if cls is not Tensor and not is_thin(cls):
         return type(tensor), vars(tensor)
-    return cls, next((vars(layer) for layer in layers if vars(layer)), vars(tensor))
+    return cls, next(filter(None, map(vars, layers)), vars(tensor))
 
 
 def dressed(alias: Tensor, look: Look) -> Tensor:

@@ -16,7 +16,6 @@ from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Kind, Op, op_of, tens
 from torchrules._rule.reading.places import Change, changed_keys
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
-from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.memory import Lent, aliases, is_borrowed, lend
@@ -98,6 +97,7 @@ class Watcher(Run, TorchFunctionMode):
         call, tensors, self.is_eventful, self.looks = self.call, self.tensors, True, self.call.looks
         if call.attributes or call.outcome.effects.unreadable or not call.has_plain_arguments:
             self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
+            self.argument = self.loan.lend
             #: The ids of the plain tensors under those that ops have read.
             self.read: set[int] = set()
             self.is_careful = True
@@ -132,9 +132,6 @@ class Watcher(Run, TorchFunctionMode):
     def protects(self) -> bool:
         """A converted Function has the run of its arguments, as it does under autograd."""
         return not self.call.definition.is_converted
-
-    def argument(self, slot: Slot, inputs: Sequence[Any]) -> Any:
-        return self.loan.lend(slot, inputs) if self.loan else slot.build(inputs)
 
     def reaches(self) -> list[Reach]:
         return [self.reach, self.loan.reach] if self.loan else [self.reach]
@@ -182,7 +179,7 @@ class Watcher(Run, TorchFunctionMode):
         if is_dynamo_compiling() or self.inside_op or (func in ROUTINE and not self.is_careful):
             return func(*args, **kwargs) if kwargs else func(*args)
         op = op_of(func)
-        if func in ROUTINE and not self.is_careful:
+        if (func in ROUTINE and not self.is_careful) or (op.kind is Kind.METADATA and not self.keeps_history):
             return func(*args, **(kwargs or {}))
         return self.as_one_op(op, func, args, kwargs or {})
 
