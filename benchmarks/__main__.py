@@ -1,13 +1,20 @@
-"""python -m benchmarks [modes] [rules] [examples] [doctor] [scale]: print the tables of docs/figures.md."""
+"""python -m benchmarks [modes] [rules] [compiling] [examples] [doctor] [scale]: print the tables of docs/figures.md."""
 
 import argparse
 import platform
 
 import torch
 
-from benchmarks import doctor, examples, modes, rules, scale
+from benchmarks import compiling, doctor, examples, modes, rules, scale
 
-TABLES = {"modes": modes, "rules": rules, "examples": examples, "doctor": doctor, "scale": scale}
+TABLES = {
+    "modes": modes,
+    "rules": rules,
+    "compiling": compiling,
+    "examples": examples,
+    "doctor": doctor,
+    "scale": scale,
+}
 ON_EACH_DEVICE = ("rules", "doctor")
 
 

@@ -1,8 +1,11 @@
 """The same small functions as rules, and written by hand."""
 
+import dataclasses
+
 import numpy as np
 import torch
 
+import torchrules
 from torchrules import Rule, keep, opaque
 
 softplus = torch.nn.functional.softplus
@@ -137,9 +140,35 @@ class ClassicSin(torch.autograd.Function):
         return grad * ctx.saved_tensors[0].cos()
 
 
-class InADict(Rule):
-    def forward(inputs):
-        return softplus(inputs["x"])
+@dataclasses.dataclass
+class Pair:
+    x: torch.Tensor
+    y: torch.Tensor
 
-    def vjp(grad, inputs):
-        return {"x": grad * inputs["x"].sigmoid()}
+
+class Product(Rule):
+    def forward(pair):
+        return pair.x * pair.y
+
+    def vjp(grad, pair):
+        return Pair(grad * pair.y, grad * pair.x)
+
+
+class ClassicProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.save_for_backward(x, y)
+        return x * y
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, y = ctx.saved_tensors
+        return grad * y, grad * x
+
+
+class Recomputed(Rule):
+    def forward(module, x):
+        return module(x)
+
+    def vjp(grad, module, x):
+        return torchrules.vjp(lambda module, x: module(x), module, x)[1](grad)

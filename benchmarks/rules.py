@@ -4,16 +4,20 @@ import numpy as np
 import torch
 from torch import func
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.contenders import (
     Classic,
     ClassicKept,
+    ClassicProduct,
     ClassicSin,
     ClassicWithHelper,
     Complete,
-    InADict,
     Kept,
     OpaqueSin,
+    Pair,
+    Product,
+    Recomputed,
     Softplus,
     SoftplusJvp,
     SoftplusVjp,
@@ -24,12 +28,14 @@ from benchmarks.contenders import (
 from benchmarks.timing import Row, compare, interleaved, print_table
 
 
-def trained(function, x):
+def trained(function, x, *parameters):
     ones = torch.ones_like(x)
     x = x.detach().requires_grad_()
+    leaves = x, *parameters
 
     def step():
-        x.grad = None
+        for leaf in leaves:
+            leaf.grad = None
         function(x).backward(ones)
 
     return step
@@ -90,16 +96,20 @@ def eager_rows(device):
 def other_kinds_rows(device):
     """Rules that do more for their author than the classic Function beside them does."""
     x = torch.randn(16, device=device)
+    y = torch.randn_like(x).requires_grad_()
     kinds = {
-        "with `vjp` in place of `partials`": (SoftplusVjp.apply, Classic.apply),
-        "with a residual": (Kept.apply, ClassicKept.apply),
-        **({"with an opaque `forward`": (OpaqueSin.apply, ClassicSin.apply)} if device.type == "cpu" else {}),
-        "with a structure as input": (lambda x: InADict.apply({"x": x}), Classic.apply),
-        "with only `jvp` written": (SoftplusJvp.apply, Classic.apply),
+        "with `vjp` in place of `partials`": (SoftplusVjp.apply, Classic.apply, 1.15),
+        "with a residual": (Kept.apply, ClassicKept.apply, None),
+        "with a dataclass of two tensors as input": (
+            lambda x: Product.apply(Pair(x, y)),
+            lambda x: ClassicProduct.apply(x, y),
+            1.8,
+        ),
+        "with only `jvp` written": (SoftplusJvp.apply, Classic.apply, 2.0),
     }
-    for kind, (ours, theirs) in kinds.items():
-        rounds = interleaved({"rule": trained(ours, x), "classic Function": trained(theirs, x)})
-        yield compare(f"forward + backward, 16 elements, {kind}", rounds, "classic Function", None)
+    for kind, (ours, theirs, target) in kinds.items():
+        rounds = interleaved({"rule": trained(ours, x, y), "classic Function": trained(theirs, x, y)})
+        yield compare(f"forward + backward, 16 elements, {kind}", rounds, "classic Function", target)
     with torch.autocast(device.type):
         rounds = interleaved(
             {"rule": trained(Softplus.apply, x), "classic Function": trained(Classic.apply, x)}
@@ -108,6 +118,29 @@ def other_kinds_rows(device):
     peers = {"rule": SoftplusVjp.apply, "Function with all its rules": Complete.apply}
     rounds = interleaved({name: lambda f=f: func.jvp(f, (x,), (x,)) for name, f in peers.items()})
     yield compare("`jvp`, 16 elements, with only `vjp` written", rounds, "Function with all its rules", None)
+
+
+def opaque_rows(device):
+    for size, count, target in (("16", 16, None), ("1M", 1_000_000, 1.25)) if device.type == "cpu" else ():
+        x = torch.randn(count)
+        rounds = interleaved(
+            {"rule": trained(OpaqueSin.apply, x), "classic Function": trained(ClassicSin.apply, x)}
+        )
+        work = f"forward + backward, {size} elements, with an opaque NumPy `forward`"
+        yield compare(work, rounds, "classic Function", target)
+
+
+def module_rows(device):
+    nn = torch.nn
+    mlp = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).to(device)
+    x = torch.randn(64, 64, device=device)
+    peers = {
+        "rule": lambda x: Recomputed.apply(mlp, x),
+        "non-reentrant `checkpoint`": lambda x: checkpoint(mlp, x, use_reentrant=False),
+    }
+    rounds = interleaved({name: trained(f, x, *mlp.parameters()) for name, f in peers.items()})
+    work = "a 64-wide MLP as input, batch 64, recomputed with `torchrules.vjp`"
+    yield compare(work, rounds, "non-reentrant `checkpoint`", 1.5)
 
 
 def transform_rows(device):
@@ -120,7 +153,9 @@ def transform_rows(device):
     peers = {"rule": Softplus.apply, "Function with all its rules": Complete.apply}
     for work, transform in transforms.items():
         rounds = interleaved({name: lambda f=f, run=transform: run(f) for name, f in peers.items()})
-        yield compare(f"{work}, 16 elements", rounds, "Function with all its rules", 0.7)
+        yield compare(
+            f"{work}, 16 elements", rounds, "Function with all its rules", 0.6 if "vmap" in work else 0.7
+        )
 
     if device.type == "cpu":
         rows = torch.randn(1000, 4)
@@ -174,7 +209,15 @@ def compiled_rows(device):
 
 
 def main(device="cpu"):
-    groups = (eager_rows, transform_rows, transposition_rows, compiled_rows, other_kinds_rows)
+    groups = (
+        eager_rows,
+        other_kinds_rows,
+        opaque_rows,
+        module_rows,
+        transform_rows,
+        transposition_rows,
+        compiled_rows,
+    )
     print_table([row for group in groups for row in group(torch.device(device))])
 
 
