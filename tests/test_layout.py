@@ -4,6 +4,8 @@ import ast
 import collections
 import functools
 import graphlib
+import itertools
+import re
 from pathlib import Path
 
 import pytest
@@ -20,14 +22,18 @@ MODULES = {
 LAYERS = {
     "torchrules": "_errors _words _signatures _events _torch _differences _structures _rule _interop "
     "diagnostics testing _cli __main__",
-    "torchrules._rule": "markers module autocast reading primitives record watching leftovers in_place projection "
-    "forward written written_vmap host tickets trial hosted_forward hosted_derivative opaque_derivatives derivative "
-    "inlining call by_autograd generated fast keys compiled runner self_test base explain",
+    "torchrules._rule": "markers module autocast reading primitives record watching stale_attributes in_place "
+    "projection forward written opaque derivative inlining "
+    "call by_autograd generated fast keys compiled runner self_test base explain",
     "torchrules.diagnostics": "_model _sources _imports _statuses _notebook _record _findings _settings "
     "_triage _plain_answers _overview _session _report _block _magic _run",
     "torchrules.diagnostics._record": "facts weak_table op_kinds loss_terms sites measuring schedule "
     "taps inventory tracing passes rules crash recorder",
 }
+
+
+#: Any module under `_torch/` may name these. Each of their members still has one home.
+PRIVATE_MODULES = {"_C", "_dynamo", "_functorch", "eval_frame", "variables"}
 
 
 def imports(nodes):
@@ -129,6 +135,28 @@ def aliases_in(tree):
     return aliases
 
 
+def strings_in(tree):
+    """Those that code uses, as opposed to docstrings."""
+    docstrings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Expr)}
+    constants = (node for node in ast.walk(tree) if isinstance(node, ast.Constant) and node not in docstrings)
+    return [node.value for node in constants if isinstance(node.value, str)]
+
+
+def paths_in_strings(tree, aliases):
+    """Each path into torch that is spelt in a string, or as an owner in torch followed by a member's name."""
+    paths = [path for text in strings_in(tree) for path in re.findall(r"(?<![\w.])torch(?:\.\w+)+", text)]
+    for node in ast.walk(tree):
+        items = getattr(node, "elts", None) or (node.args if isinstance(node, ast.Call) else [])
+        for owner, name in itertools.pairwise(items):
+            if (
+                isinstance(name, ast.Constant)
+                and str(name.value).isidentifier()
+                and dotted_name(owner, aliases)
+            ):
+                paths.append(f"{dotted_name(owner, aliases)}.{name.value}")
+    return paths
+
+
 def private_torch_names(tree):
     """The last part of each private path into torch, and torch's private members on any object."""
     aliases = aliases_in(tree)
@@ -136,8 +164,10 @@ def private_torch_names(tree):
     owners = {owner for _, owner, _ in reads}
     paths = [name for name, _ in imports(ast.walk(tree))]
     paths += [dotted_name(node, aliases) or "" for node, _, _ in reads if node not in owners]
+    paths += paths_in_strings(tree, aliases)
     in_torch = [path.split(".") for path in paths if path.startswith("torch.")]
     members = {name for _, owner, name in reads if ast.unparse(owner).partition(".")[0] != "self"}
+    members |= {name for text in strings_in(tree) for name in re.findall(r"(?:^|[\w})]\.)(_\w+)", text)}
     return {parts[-1] for parts in in_torch if any(map(is_private, parts))} | (
         members & members_of_torch_classes()
     )
@@ -156,6 +186,12 @@ def private_torch_names(tree):
         ("getattr(torch._C, '_foo', None)", "_foo"),
         ("vars(torch.autograd)['_foo']", "_foo"),
         ("tensor._version", "_version"),
+        ("sys.modules.get('torch._foo')", "_foo"),
+        ("importlib.import_module('torch._x.y')", "y"),
+        ("POINT = torch.autograd, '_foo'", "_foo"),
+        ("patch(torch.autograd, '_foo', new)", "_foo"),
+        ("operator.attrgetter('_base')", "_base"),
+        ("SOURCE = '{}._version'", "_version"),
     ],
 )
 def test_a_private_name_is_seen_however_it_is_reached(source, name):
@@ -170,6 +206,7 @@ def test_each_private_torch_name_has_one_home():
     misplaced = [
         f"{name}: {modules}"
         for name, modules in homes.items()
-        if (len(modules) > 1 and name != "_C") or not all("._torch." in module for module in modules)
+        if (len(modules) > 1 and name not in PRIVATE_MODULES)
+        or not all("._torch." in module for module in modules)
     ]
     assert not misplaced, "\n".join(misplaced)

@@ -13,7 +13,7 @@ def listing(names: Iterable[str]) -> str:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A question and a space, or nothing."""
+    """A question that suggests the nearest known name, with a space after it; or "" if none is near."""
     return "".join(
         f"Did you mean `{nearest}`? " for nearest in difflib.get_close_matches(name, list(known), n=1)
     )

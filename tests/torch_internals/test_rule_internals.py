@@ -14,16 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torchrules import Rule, RuleError
 from torchrules._rule import self_test
 from torchrules._rule.primitives import dispatch
-from torchrules._torch import (
-    compiler,
-    dispatcher,
-    dynamo,
-    eager,
-    functorch,
-    lazy_copy,
-    op_schemas,
-    saved_hooks,
-)
+from torchrules._torch import compiler, dispatcher, dynamo, eager, functorch, op_schemas, saved_hooks
+from torchrules._torch.eager import copy_on_write
 
 
 def test_the_stack_of_transforms():
@@ -227,7 +219,7 @@ def test_a_backward_pass_says_whether_it_retains_the_graph():
 
 def test_a_lazy_copy_shares_memory_until_it_is_written_to():
     x = torch.ones(2, requires_grad=True) * 1
-    copy = lazy_copy.copy_on_write(x.detach(), x)
+    copy = copy_on_write(x.detach(), x)
     assert torch._C._data_address(copy) == torch._C._data_address(x) and not eager.shares_storage(copy, x)
     assert copy.add_(1).tolist() == [2, 2] and x.tolist() == [1, 1]
 

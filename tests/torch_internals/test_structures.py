@@ -8,7 +8,15 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from torchrules._structures.layout import Constant
-from torchrules._torch import containers, function_context, op_schemas, reflection, replays, saved_hooks
+from torchrules._torch import (
+    containers,
+    function_context,
+    op_schemas,
+    reflection,
+    replays,
+    saved_hooks,
+    sharding,
+)
 from torchrules._torch.frames import traced_whole_or_not_at_all
 
 
@@ -51,7 +59,7 @@ def test_evaluate_runs_while_tracing_and_guards_on_numbers():
 
     @torch.compile(fullgraph=True, backend="eager")
     def scaled(x, factor):
-        value, shape = reflection.evaluate(describe, Constant("float", factor), x)
+        value, shape = reflection.untraced(describe, Constant("float", factor), x)
         return x * value * shape[0]
 
     assert [scaled(torch.ones(2), factor)[0] for factor in (1.0, 2.0, 3.0)] == [2, 4, 6]
@@ -121,3 +129,10 @@ def test_a_context_records_what_a_function_tells_it():
     assert ctx.saved_tensors == (x, None)
     assert ctx.saved_for_forward == ctx.dirty_tensors == ctx.non_differentiable == (x,)
     assert not ctx.materialize_grads
+
+
+def test_torchs_private_packages_are_recognised():
+    assert containers.is_dynamos(torch.compile(lambda x: x, backend="eager").__globals__["__name__"])
+    assert not containers.is_dynamos(torch.nn.functional.relu.__module__)
+    assert sharding.is_distributed_binding(torch.distributed.ReduceOp)
+    assert not sharding.is_distributed_binding(torch.Generator)

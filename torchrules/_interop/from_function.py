@@ -9,14 +9,14 @@ from torch.autograd import Function
 
 from torchrules._errors import RuleError
 from torchrules._interop.functions.by_hand import with_defaults
-from torchrules._interop.functions.run import Application, Run
+from torchrules._interop.functions.run import Application, FunctionRun
 from torchrules._rule.base import Rule
 from torchrules._rule.markers import opaque
 from torchrules._rule.module import RuleModule
 from torchrules._torch import function_context
 from torchrules._torch.compiler import tracing
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.reflection import untraced
 
 _RULE = "_torchrules_rule"
 #: The rules that compiled code has asked for.
@@ -29,7 +29,7 @@ def from_function(function: type[Function]) -> type[Rule]:
     First-order reverse mode and vmap always work, and forward mode wherever `backward` is linear.
     Higher derivatives raise `RuleError`, since nothing says what the Function's `ctx` depends on.
     """
-    if torch.compiler.is_dynamo_compiling() and evaluate(_is_subclass, function, Function):
+    if torch.compiler.is_dynamo_compiling() and untraced(_is_subclass, function, Function):
         return as_rule(function, "from_function")  # type: ignore[no-any-return]
     if not _is_subclass(function, Function):
         raise RuleError(f"from_function takes a subclass of torch.autograd.Function, not {function!r}.")
@@ -43,7 +43,7 @@ def from_function(function: type[Function]) -> type[Rule]:
 
 
 def rule_behind(function: type) -> type[Rule] | None:
-    """`MyRule`, for `MyRule.function`."""
+    """The rule whose `.function` this is, if it is one."""
     rule = getattr(function, "rule", None)
     return rule if getattr(rule, "function", None) is function else None
 
@@ -55,12 +55,12 @@ def as_written(rule: Any) -> Any:
 
 def as_rule(rule: Any, taker: str) -> Any:
     """`from_function` for a Function, in a way that Dynamo can trace. `taker` is named in the error."""
-    if evaluate(_is_subclass, rule, Rule):
+    if untraced(_is_subclass, rule, Rule):
         return rule
-    if evaluate(_is_subclass, rule, Function):
+    if untraced(_is_subclass, rule, Function):
         if not torch.compiler.is_dynamo_compiling():
             return from_function(rule)
-        return getattr(_converted, evaluate(_convert, rule))
+        return getattr(_converted, untraced(_convert, rule))
     raise RuleError(f"{taker} takes a Rule or an autograd.Function, the class itself; not {rule!r}.")
 
 
@@ -93,12 +93,12 @@ def _make_rule(function: Any) -> type[Rule]:
     """An opaque rule whose residual is the Function's `ctx`."""
 
     def forward(*args: Any) -> Any:
-        return Run(function).forward(args)
+        return FunctionRun(function).forward(args)
 
-    def vjp(grad: Any, run: Run) -> Any:
+    def vjp(grad: Any, run: FunctionRun) -> Any:
         return run.vjp(grad)
 
-    def jvp(tangent: Any, run: Run) -> Any:
+    def jvp(tangent: Any, run: FunctionRun) -> Any:
         return run.jvp(tangent)
 
     members = {

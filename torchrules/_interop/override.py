@@ -19,14 +19,14 @@ from torchrules._interop.ops.call import OpCall
 from torchrules._interop.ops.composites import TRANSPARENT, expand, is_composite
 from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._rule.call import Call
-from torchrules._rule.primitives.ambient import Ambient
+from torchrules._rule.primitives.active_override import ActiveOverride
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
 from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.reflection import untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,7 +43,7 @@ class override:
     """
 
     def __init__(self, op: Callable[..., Any], rule: type, *, when: Callable[..., Any] | None = None) -> None:
-        if not evaluate(_is_op, op):
+        if not untraced(_is_op, op):
             raise RuleError(
                 f"torchrules.override cannot replace {op!r}, which is not one of torch's ops.\n"
                 "Pass a function such as torch.round or torch.nn.functional.relu."
@@ -51,7 +51,7 @@ class override:
         if when is not None and not callable(when):
             raise RuleError(f"when={when!r} must be a function of the op's arguments.")
         self._op, self._rule, self._when = op, as_rule(rule, "torchrules.override"), when
-        if changed := evaluate(_changed_input, self._rule):
+        if changed := untraced(_changed_input, self._rule):
             raise RuleError(
                 f"{rule.__name__} changes its input `{changed}` in place, which the op's callers do not expect.\n"
                 "Override with a rule that returns a new tensor. It serves the op's in-place spellings too."
@@ -98,8 +98,8 @@ class _Entry(NamedTuple):
     within: tuple[Any, ...]
 
 
-class _Overriding(Ambient):
-    """Only the innermost of these acts, for all the blocks, so that a rule runs free of every one."""
+class _Overriding(ActiveOverride):
+    """The mode that replaces ops. Only the innermost acts, for all the blocks, so a rule runs free of every one."""
 
     def __init__(self, entries: tuple[_Entry, ...], out_of_reach: str | None = None) -> None:
         self.entries = entries
@@ -124,14 +124,14 @@ class _Overriding(Ambient):
             self.enclosing.shadowed = self.enclosing_was_shadowed
 
     def is_live(self) -> bool:
-        """The engine carries modes into a backward pass, which may recompute code from outside the block."""
+        """Whether this mode should act. It does not in a backward pass that recomputes code from outside its block."""
         return not self.shadowed and (is_dynamo_compiling() or self.backward_pass == replays.backward_pass())
 
     def maker(self) -> Callable[..., TorchFunctionMode] | None:
         if not self.is_live():
             return None
         if is_dynamo_compiling():
-            evaluate(_carry_at_each_compiled_call)
+            untraced(_carry_at_each_compiled_call)
         return functools.partial(_replaying, tuple([(e.op, e.rule, e.when) for e in self.entries]))
 
     @traced_whole_or_not_at_all
@@ -139,7 +139,7 @@ class _Overriding(Ambient):
         kwargs = kwargs or {}
         if not self.is_live():
             return func(*args, **kwargs)
-        entries = [entry for entry in self.entries if evaluate(_spells, entry.op, func)]
+        entries = [entry for entry in self.entries if untraced(_spells, entry.op, func)]
         if not entries:
             return self.run_other_op(func, types, args, kwargs)
         if not self.is_exempt([entry.rule for entry in entries]):
@@ -150,13 +150,13 @@ class _Overriding(Ambient):
         return func(*args, **kwargs)
 
     def run_other_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """It is not overridden, but an op inside it may be."""
-        is_transparent = evaluate(_is_transparent, func, tuple(types))
-        is_composite = not is_transparent and evaluate(_is_composite, func, tuple(types))
-        if is_dynamo_compiling() and (is_composite or (is_transparent and evaluate(_hides_composite, func))):
+        """Run an op that is not overridden, looking inside it for one that is."""
+        is_transparent = untraced(_is_transparent, func, tuple(types))
+        is_composite = not is_transparent and untraced(_is_composite, func, tuple(types))
+        if is_dynamo_compiling() and (is_composite or (is_transparent and untraced(_hides_composite, func))):
             tensors: list[Tensor] = []
             call = take((self.maker(), args, kwargs), "override", tensors)
-            number = evaluate(
+            number = untraced(
                 _plan_composite, tuple([entry.op for entry in self.entries]), func, call, tensors
             )
             if number is not None:
@@ -173,7 +173,7 @@ class _Overriding(Ambient):
         return func(*args, **kwargs)
 
     def run_composite(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """An op that is written in C++, in terms of others."""
+        """Run an op that C++ composes of others, opening it if one of those is overridden."""
         try:
             expansion = expand(tuple(entry.op for entry in self.entries), func, args, kwargs)
         except NotImplementedError:
@@ -200,7 +200,7 @@ class _Overriding(Ambient):
                 f"Apply {rule.__name__} there by name, or leave that rule out of the block.",
             )
         if is_dynamo_compiling():
-            evaluate(_carry_at_each_compiled_call)
+            untraced(_carry_at_each_compiled_call)
         else:
             self.carry_into_replays()
         return call.run(rule)
@@ -208,7 +208,7 @@ class _Overriding(Ambient):
     def is_exempt(self, rules: list[Any]) -> bool:
         """Whether the op is called by one of these rules, applied by name, or by a compiled graph."""
         if is_dynamo_compiling():
-            return any(evaluate(_is_inlining, rule) for rule in rules)
+            return any(untraced(_is_inlining, rule) for rule in rules)
         inner = itertools.takewhile(lambda frame: frame not in self.outer_frames, replays.frames())
         codes = [frame.f_code for frame in inner]
         return replays.in_compiled_graph(codes) or any(
@@ -216,7 +216,7 @@ class _Overriding(Ambient):
         )
 
     def around(self, body: Callable[..., Any]) -> Callable[..., Any]:
-        """Torch sets this mode aside while it handles an op, and so for all of the op's body."""
+        """The body of a higher-order op, made to run under this mode, which torch has set aside."""
 
         def overridden(*args: Any, **kwargs: Any) -> Any:
             return replays.call_under(self, body, *args, **kwargs)
@@ -224,7 +224,7 @@ class _Overriding(Ambient):
         return overridden
 
     def carry_into_replays(self) -> None:
-        """A checkpoint will run this code again in backward, after the block has ended."""
+        """Arrange for each open checkpoint to recompute under these overrides, after the block has ended."""
         for site in _open_sites():
             outside = [entry for entry in self.entries if not any(site is other for other in entry.within)]
             if outside and not hasattr(site, _CARRIED):
@@ -246,7 +246,7 @@ def _changed_input(rule: Any) -> str | None:
 
 
 def _callers() -> set[FrameType]:
-    """Without this module's frames, which would make a cycle with the mode that they are creating."""
+    """The frames that are running, apart from this module's, which would make a cycle with the new mode."""
     return {frame for frame in replays.frames() if frame.f_globals is not globals()}
 
 
@@ -269,7 +269,7 @@ def _innermost_mode() -> _Overriding | None:
 
 
 def _carry_at_each_compiled_call() -> None:
-    """Compiled code under an uncompiled checkpoint runs no Python of ours but its guards."""
+    """Add a guard that carries the overrides into checkpoints, since compiled code runs no other Python of ours."""
 
     def carry() -> bool:
         mode = _innermost_mode()

@@ -42,7 +42,7 @@ class Usage:
                 self.has_island = True
 
     def precision(self, tensors: Sequence[Tensor]) -> Precision:
-        """For the derivative, given the inputs and results. Where `forward` mixed two, it is the higher."""
+        """The precision for the derivative, given the inputs and results. If `forward` mixed two, it is the higher."""
         if self.has_island:
             return Precision(widens=True)
         return Precision(self.lowered or state_for(self.entry, tensors))
@@ -66,12 +66,13 @@ def state() -> State:
 
 
 def under(wanted: State, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, made to run under this autocast state."""
     function = functools.partial(_run_uncached, function) if wanted else function
     return function if wanted == state() else functools.partial(_run_under, dict(wanted), function)
 
 
 def _run_uncached(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Torch 2.10 would keep a weight's cast that has no history, and give it to the caller's next op."""
+    """Run without autocast's cache, in which torch 2.10 would leave a weight's cast that has no history."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:

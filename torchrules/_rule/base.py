@@ -43,6 +43,8 @@ class _Compiled(staticmethod):  # type: ignore[type-arg]
 
 
 class _RuleMeta(type):
+    """Refuses instances, and recompiles a rule whenever a method or declaration is assigned."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> NoReturn:
         name = cls.__name__
         if "pytestmark" in vars(cls):  # pytest took the class for the thing being marked.
@@ -139,7 +141,7 @@ def _compile(rule: type) -> None:
 
 
 def _compile_again(rule: type) -> None:
-    """A method that is patched in later must not be silently ignored."""
+    """Compile a rule and its subclasses again, so that a method assigned later is not ignored."""
     # A class that is being put together member by member may be incomplete. Then `apply` says why.
     with contextlib.nullcontext() if "_runner" in vars(rule) else contextlib.suppress(RuleError):
         _compile(rule)

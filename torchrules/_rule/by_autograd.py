@@ -11,8 +11,7 @@ from torchrules._rule.markers import Kept
 from torchrules._rule.primitives.announce import announce, announced
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Primitive, Seeds
-from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.needs import Needs
+from torchrules._rule.reading.definition import Definition, Needs
 from torchrules._rule.reading.slots import take
 from torchrules._torch import eager, functorch
 from torchrules._torch.probes import active_transforms, transform_levels, unbatched, unobserved
@@ -20,7 +19,7 @@ from torchrules._torch.replays import backward_pass
 
 
 def run_forward(definition: Definition, values: Sequence[Any]) -> Any:
-    """Dynamo traces this."""
+    """The output of a `forward` that autograd differentiates, with its constants detached. Dynamo traces this."""
     given = []
     for name, value in zip(definition.arguments, values):
         if name in definition.nondifferentiable or (
@@ -72,7 +71,7 @@ def _has_tangent(output: Tensor) -> bool:
     return "Jvp" in outer or eager.split_dual(unbatched(output))[1] is not None
 
 
-class Tally(Primitive):
+class _Counted(Primitive):
     """The identity, announced as the rule. It counts the runs of a compiled graph, which has no hooks."""
 
     def __init__(self, rule: type, attach: Callable[..., Any], count: int) -> None:
@@ -91,12 +90,13 @@ class Tally(Primitive):
         return tangents
 
 
-def tallied(rule: type, attach: Callable[..., Any], outputs: list[Tensor]) -> list[Tensor]:
+def counted(rule: type, attach: Callable[..., Any], outputs: list[Tensor]) -> list[Tensor]:
+    """The outputs, passed through an identity that announces each run of the rule."""
     # An output that needs no gradient must not be given one.
     kinds = {output.requires_grad for output in outputs}
     chosen = [at for at, output in enumerate(outputs) if output.requires_grad or len(kinds) == 1]
     found = (
-        dict(zip(chosen, bind(Tally(rule, attach, len(chosen)), [outputs[at] for at in chosen])))
+        dict(zip(chosen, bind(_Counted(rule, attach, len(chosen)), [outputs[at] for at in chosen])))
         if chosen
         else {}
     )

@@ -11,16 +11,9 @@ from torch import Tensor
 
 from torchrules import _events
 from torchrules._errors import RuleError
-from torchrules._rule import (
-    autocast,
-    derivative,
-    forward,
-    hosted_forward,
-    in_place,
-    inlining,
-    leftovers,
-    projection,
-)
+from torchrules._rule import autocast, derivative, forward, in_place, inlining, projection
+from torchrules._rule.forward import run_written_vmap
+from torchrules._rule.opaque.forward import compute_opaquely
 from torchrules._rule.primitives.announce import announced, here
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
@@ -28,13 +21,13 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.proof import is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
-from torchrules._rule.watching.stand_ins import look_of
-from torchrules._rule.written_vmap import run_written_vmap
+from torchrules._rule.stale_attributes import stale_candidates
+from torchrules._rule.watching.stand_ins import appearance_of
 from torchrules._torch import compiler, eager, functorch
 
 
 def take_arguments(definition: Definition, values: Sequence[Any]) -> tuple[list[Slot], list[Tensor]]:
-    """`values` has one item for each of `definition.arguments`. Dynamo traces this."""
+    """Split one value for each of `definition.arguments` into slots and tensors. Dynamo traces this."""
     tensors: list[Tensor] = []
     slots = []
     for name, value in zip(definition.arguments, values):
@@ -55,11 +48,13 @@ def take_option(value: Any, name: str, tensors: list[Tensor]) -> Slot:
 
 
 class Call(Record):
+    """One application of a rule, as the primitive that autograd and the transforms see."""
+
     quiet = False
     #: Makes a context for the runs that are still to come. An `override` sets it.
     surround: Callable[[], AbstractContextManager[Any]] | None = None
 
-    def evaluate(self, tensors: Sequence[Tensor], values: Sequence[Any] = ()) -> list[Tensor]:
+    def apply(self, tensors: Sequence[Tensor], values: Sequence[Any] = ()) -> list[Tensor]:
         """The tensors of the output. `values` are the caller's own arguments, where those are at hand."""
         inputs = self._prepare(tensors, values)
         try:
@@ -88,13 +83,13 @@ class Call(Record):
         if self.traced:
             self.defers_forward, self.defers_derivative = inlining.choose(self)
         else:
-            self._note_looks(tensors)
+            self._note_appearances(tensors)
         if values and not self.has_plain_arguments:
             self.leaves, self.originals = tensors, {}
             for slot, value in zip(self.slots, values):
                 _note_originals(slot, value, self.originals)
             if self.grad_enabled and not (self.traced or self.is_transformed or self.has_plain_data):
-                self.leftovers = leftovers.candidates(self.slots, tensors)
+                self.maybe_stale = stale_candidates(self.structures(), tensors)
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
         inputs = list(tensors)
@@ -106,9 +101,9 @@ class Call(Record):
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
         return inputs
 
-    def _note_looks(self, tensors: Sequence[Tensor]) -> None:
-        self.looks = dict(enumerate(map(look_of, tensors)))
-        for cls, attributes in self.looks.values():
+    def _note_appearances(self, tensors: Sequence[Tensor]) -> None:
+        self.appearances = dict(enumerate(map(appearance_of, tensors)))
+        for cls, attributes in self.appearances.values():
             if attributes:
                 self.attributes = self.attributes.union(attributes)
             if cls is not Tensor and cls is not torch.nn.Parameter:
@@ -133,7 +128,7 @@ class Call(Record):
         self.forbidden = forbidden
 
     def _let_go(self) -> None:
-        """The graph must not keep the caller's inputs alive, only know them while they are."""
+        """Hold the caller's inputs only weakly from now on, since the graph must not keep them alive."""
         self.leaves, kept = (), {}
         for name, original in self.originals.items():
             if name in self.definition.options:
@@ -170,18 +165,19 @@ class Call(Record):
             self.needed = [at for at, is_wanted in enumerate(wanted) if is_wanted or at in self.needed]
 
     def incidental(self, inputs: Sequence[Tensor]) -> set[int]:
-        parts = {at for slot in self.slots for at in _in_structures(slot)}
+        parts = {at for slot in self.structures() for at in slot.indices}
         parts -= {index for _, index in self.outcome.kept_inputs}  # A residual is there both times.
         return {at for at in parts if not inputs[at].requires_grad or at in self.unlinked}
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
         if found is None:
-            is_hosted = self.definition.forward.opaque or self.defers_forward
-            found = (hosted_forward if is_hosted else forward).compute(self, inputs)
+            is_opaque = self.definition.forward.opaque or self.defers_forward
+            found = (compute_opaquely if is_opaque else forward.compute)(self, inputs)
         return self.conclude(inputs, *found)
 
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
+        """Record and check what `forward` gave, and return its results."""
         self.describe(list(map(meta_of, inputs)), list(map(meta_of, results)), outcome)
         if self.definition.partials:
             projection.check_elementwise(self)
@@ -190,6 +186,7 @@ class Call(Record):
         return results
 
     def describe(self, input_metas: list[Meta], result_metas: list[Meta], outcome: Outcome) -> None:
+        """Record the shapes and the outcome of `forward`, and choose the tensors to save for the derivative."""
         definition, count = self.definition, len(input_metas)
         self.input_metas, self.result_metas, self.outcome = input_metas, result_metas, outcome
         self.output_count = outcome.out.stop
@@ -199,7 +196,7 @@ class Call(Record):
                 kept += range(slot.start, slot.stop)
         kept += self.carried.indices if self.carried else ()
         kept += range(
-            count + (0 if "out" in definition.asked else self.output_count), count + len(result_metas)
+            count + (0 if "out" in definition.requested else self.output_count), count + len(result_metas)
         )
         if replaced := dict(outcome.kept_inputs):
             kept = sorted({*(at for at in kept if at - count not in replaced), *replaced.values()})
@@ -222,12 +219,6 @@ def holds_plain_data(slot: Slot) -> bool:
     if slot.kind == "tuple":
         return all(map(holds_plain_data, slot.rest))
     return is_plain_data(slot.rest.root) if slot.kind == "structure" else _is_plain(slot)
-
-
-def _in_structures(slot: Slot) -> list[int]:
-    if slot.kind == "tuple":
-        return [at for part in slot.rest for at in _in_structures(part)]
-    return list(slot.indices) if slot.kind == "structure" else []
 
 
 def _note_originals(slot: Slot, value: Any, originals: dict[str, Callable[[], Any]]) -> None:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule import autocast, forward, in_place, leftovers, opaque_derivatives, tickets
-from torchrules._rule.hosted_derivative import Direction, hosted
+from torchrules._rule import autocast, forward, in_place
+from torchrules._rule.opaque.derivative import Direction, derive_opaquely
+from torchrules._rule.opaque.marked import opaque_linear, opaque_partials, opaque_transposed
+from torchrules._rule.opaque.tickets import redeemed
 from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.deferred import fail_when_run
 from torchrules._rule.primitives.primitive import Seeds
@@ -18,10 +20,11 @@ from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.record import Record
+from torchrules._rule.stale_attributes import refuse_stale_gradients
 from torchrules._rule.watching.history import (
     COMMUNICATION_FIX,
     OPAQUE_FIX,
-    Cut,
+    HistoryCut,
     HistoryWatcher,
     not_transposed,
 )
@@ -39,9 +42,9 @@ MOST_FORMS = 256
 def vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
     """The inputs' gradients, given the results' cotangents."""
     if call.definition.consumes and in_place.is_last_use(call, cotangents):
-        call = call.but(is_last_use=True)
+        call = call.replace(is_last_use=True)
     gradients = _derive(call, _vjp, saved, cotangents, needs)
-    return leftovers.refuse_gradients(call, call.unlinked, gradients) if call.unlinked else gradients
+    return refuse_stale_gradients(call, call.unlinked, gradients) if call.unlinked else gradients
 
 
 def jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
@@ -52,14 +55,14 @@ def jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
 def _derive(
     call: Record, direction: Direction, saved: Sequence[Tensor], seeds: Seeds, needs: Sequence[bool]
 ) -> Seeds:
-    """Run one direction here, or on the host where a tracer or a vmap cannot follow it."""
+    """Run one direction of the derivative: here, or as plain Python where a tracer or a vmap cannot follow it."""
     traced = call.traced and tracing()
     if call.outcome.by_ticket:
         has_values = not traced and not any(
             tensor.is_meta for tensor in (*saved, *seeds) if tensor is not None
         )
         if has_values and not functorch.is_batched_anywhere(saved[-1]):
-            with tickets.redeemed(call, saved[-1]) as own:
+            with redeemed(call, saved[-1]) as own:
                 return direction(own, saved, seeds, needs)
     elif not (traced and call.defers_derivative):
         try:
@@ -73,12 +76,12 @@ def _derive(
             # A tracer differentiates all that it might be asked to. The error is due only if it is asked.
             witness = next(seed for seed in seeds if seed is not None)
             return fail_when_run(error, witness, [m and m.zeros() for m in _metas(call, direction, needs)])
-    return hosted(call, direction, saved, seeds, needs, _metas(call, direction, needs))
+    return derive_opaquely(call, direction, saved, seeds, needs, _metas(call, direction, needs))
 
 
 def _metas(call: Record, direction: Direction, needs: Sequence[bool]) -> list[Meta | None]:
     if direction is _vjp:
-        return [meta if need else None for meta, need in zip(call.input_metas, needs)]
+        return call.gradient_metas(needs)
     return [meta if is_inexact(meta) else None for meta in call.result_metas]
 
 
@@ -100,7 +103,7 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
     elif definition.vjp:
         gradients = derivation.guarded(derivation.as_written(definition.vjp), True)
     else:
-        gradients = derivation.guarded(derivation.transposed(_metas(call, _vjp, needs)), False)
+        gradients = derivation.guarded(derivation.transposed(call.gradient_metas(needs)), False)
     if not has_residuals:
         return gradients
     if call.recompute:
@@ -108,7 +111,7 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
         others = transpose.pull_back(again, _inputs_of(call, saved), needs, of_residuals)
     else:  # These are the zeros of a traced tripwire. If nothing used them, its error would be dropped.
         zero = sum(cotangent.real.sum() for cotangent in of_residuals if cotangent is not None)
-        others = [meta and meta.zeros() + zero for meta in _metas(call, _vjp, needs)]
+        others = [meta and meta.zeros() + zero for meta in call.gradient_metas(needs)]
     return [a if b is None else b if a is None else a + b for a, b in zip(gradients, others)]
 
 
@@ -130,7 +133,9 @@ def _jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds, needs: Sequence
     # These zeros are never used as values. They let a tripwire tell that a residual is being differentiated.
     metas = [None if at < count and outputs[at] else m for at, m in enumerate(_metas(call, _jvp, needs))]
     others: Seeds = [meta and meta.zeros() for meta in metas]
-    if call.recompute and (call.outcome.residuals or (call.outcome.constants and "out" in definition.asked)):
+    if call.recompute and (
+        call.outcome.residuals or (call.outcome.constants and "out" in definition.requested)
+    ):
         again = functools.partial(_residuals, call, None)
         pushed = transpose.push_forward(again, _inputs_of(call, saved), metas, tangents)
         others = [zero if tangent is None else tangent for zero, tangent in zip(others, pushed)]
@@ -142,12 +147,12 @@ def _inputs_of(call: Record, saved: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _residuals(call: Record, cotangents: Seeds | None, inputs: Sequence[Tensor]) -> Seeds:
-    """With `recompute = True`, the residuals and constants, in their places, from running `forward` under autograd."""
+    """Run `forward` again under autograd, for `recompute = True`. Returns its residuals and constants, by place."""
     method = call.definition.forward
     run = HistoryWatcher(call, method, inputs, range(len(inputs)), (), None)
     args, kwargs = call.arguments_for(method, [run.argument(slot, run.given) for slot in call.slots])
     results = forward.split(call, run.run(call.autocast, args, kwargs), method)[0]
-    constants = call.outcome.constants if "out" in call.definition.asked else ()
+    constants = call.outcome.constants if "out" in call.definition.requested else ()
     residuals = [
         each if at >= call.output_count or at in constants else None for at, each in enumerate(results)
     ]
@@ -173,13 +178,13 @@ class _Derivation:
         self.given = [tensor for tensor in (*saved, *seeds) if tensor is not None]
         self.is_higher = _may_be_differentiated(self.given)
         #: For each of the written method's results, the cuts that it depends on.
-        self.cuts: list[list[Cut]] = []
+        self.cuts: list[list[HistoryCut]] = []
         self.communicates, self.applies_rules = call.outcome.communicates, False
 
     def partials(self) -> list[Any]:
         if self.method.opaque:
             self._cut_everything(self.saved, len(self.needs))
-            return opaque_derivatives.partials(self.call, self.method, self.saved, self.needs)
+            return opaque_partials(self.call, self.method, self.saved, self.needs)
         written = Written(self.call, self.method, self.saved, self.needs, self.is_higher)
         partials = written.partials()
         self._note(written)
@@ -197,7 +202,7 @@ class _Derivation:
         refusal = functools.partial(_not_linear, self.call.definition, self.method)
         if self.method.opaque:
             self._cut_everything(self.saved, 1)
-            return opaque_derivatives.transposed(
+            return opaque_transposed(
                 self.call, self.method, self.saved, self.needs, variables, self.seeds, refusal
             )
         call, method = self.call, self.method
@@ -225,7 +230,9 @@ class _Derivation:
         if self.is_higher and self.communicates and not self.applies_rules:
             # Differentiating the derivative transposes it, which one rank cannot do.
             cuts = [
-                Cut(tensor, "a collective", COMMUNICATION_FIX) for tensor in self.given if is_inexact(tensor)
+                HistoryCut(tensor, "a collective", COMMUNICATION_FIX)
+                for tensor in self.given
+                if is_inexact(tensor)
             ]
             self.cuts, separately = [cuts], False
         if not self.is_higher or not any(self.cuts):
@@ -253,7 +260,7 @@ class _Derivation:
     def _linear(self, seeds: Seeds, level: ReverseLevel | None) -> Seeds:
         call, method = self.call, self.method
         if method.opaque:
-            return opaque_derivatives.as_written(call, method, self.saved, self.needs, seeds)
+            return opaque_linear(call, method, self.saved, self.needs, seeds)
         written = Written(call, method, self.saved, self.needs, self.is_higher, level)
         results = written.linear(seeds)
         if written.blind_op:
@@ -269,7 +276,7 @@ class _Derivation:
 
     def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
         self.cuts = [
-            [Cut(source, "an opaque method", OPAQUE_FIX) for source in sources if is_inexact(source)]
+            [HistoryCut(source, "an opaque method", OPAQUE_FIX) for source in sources if is_inexact(source)]
         ] * count
 
 

@@ -94,7 +94,7 @@ def _higher_order(definition: Definition) -> str:
     if opaque:
         return f"unavailable: {listing(opaque)} is opaque"
     account = f"derived by differentiating {listing(method.name for method in definition.derivatives)}"
-    reads_constants = bool(definition.constant_outputs and "out" in definition.asked)
+    reads_constants = bool(definition.constant_outputs and "out" in definition.requested)
     kinds = ["residual"] * bool(definition.residuals) + ["constant output"] * reads_constants
     if kinds and definition.recompute:
         return f"{account}, and `forward` again for the {'s and '.join(kinds)}s"
@@ -132,7 +132,7 @@ def _saved_names(definition: Definition) -> str:
     if definition.by_autograd:
         return "whatever forward's ops save"
     names = [name for name in definition.inputs if definition.saves(name, definition.residuals)]
-    names += ["out"] if "out" in definition.asked else []
+    names += ["out"] if "out" in definition.requested else []
     return listing([*names, *definition.residuals]) or "nothing"
 
 
@@ -171,7 +171,7 @@ class _Trial:
         values = definition.gather(self._inputs_at(point), self._options())
         slots, tensors = take_arguments(definition, values)
         call = Call(definition, runner.attach, slots)
-        call.evaluate(tensors, values)
+        call.apply(tensors, values)
         paths, metas = [*call.input_paths(), *call.result_paths()], [*call.input_metas, *call.result_metas]
         size = sum(math.prod(metas[at].shape) * metas[at].dtype.itemsize for at in call.kept)
         each = [f"`{paths[at]}` {tuple(metas[at].shape)}" for at in call.kept]

@@ -1,4 +1,4 @@
-"""Run the user's `forward`, and read what it returned."""
+"""Run the user's `forward`, or the `vmap` that stands for it on a batch, and read what it returned."""
 
 import functools
 import sys
@@ -25,9 +25,10 @@ from torchrules._rule.reading.slots import (
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.memory import aliases, is_same_memory
-from torchrules._rule.watching.run import Run
+from torchrules._rule.watching.run import MethodRun
+from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.layout import Constant
-from torchrules._structures.search import reaches_tensors
+from torchrules._torch import functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.functorch import outlived_its_transform
 from torchrules._words import listing
@@ -38,10 +39,10 @@ def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outco
     return examine(*invoke(call, call.definition.forward, inputs))
 
 
-def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[Run, Any]:
+def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[MethodRun, Any]:
     """Run a method that takes `forward`'s arguments after `leading`."""
     is_closed = call.is_closed(method) and (not call.autocast or call.has_known_precision(inputs))
-    kind = Run if is_closed else ForwardWatcher
+    kind = MethodRun if is_closed else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
     args, kwargs = call.arguments_for(method, [run.argument(slot, run.given) for slot in call.slots])
     if not call.writable:
@@ -50,7 +51,7 @@ def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any
         return run, run.run(call.autocast, [*leading, *args], kwargs)
 
 
-def examine(run: Run, returned: Any) -> tuple[list[Tensor], Outcome]:
+def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     """The tensors in what `forward` returned, with all that was seen of the run."""
     call = run.call
     results, outcome = split(call, returned, run.method, run.reaches)
@@ -65,8 +66,8 @@ def examine(run: Run, returned: Any) -> tuple[list[Tensor], Outcome]:
     else:
         own = {at: results[at] for at, _ in (*outcome.changed, *outcome.kept_inputs)}
         results = [own.get(at, result) for at, result in enumerate(run.finish(results))]
-        if call.leftovers:
-            call.unlinked = [index for index in call.leftovers if not run.has_read(index)]
+        if call.maybe_stale:
+            call.unlinked = [index for index in call.maybe_stale if not run.has_read(index)]
         effects, leaves_numbers = run.effects()
         left_torch = run.left_torch
         plain = "a Python or NumPy value that forward left outside its results" if leaves_numbers else None
@@ -81,7 +82,7 @@ def examine(run: Run, returned: Any) -> tuple[list[Tensor], Outcome]:
     return results, outcome
 
 
-def _with_inputs_found(run: Run, results: list[Tensor], outcome: Outcome) -> Outcome:
+def _with_inputs_found(run: MethodRun, results: list[Tensor], outcome: Outcome) -> Outcome:
     """The outcome, with the outputs and residuals that are inputs."""
     changed = changed_inputs(run, results[: outcome.out.stop])
     run.accept_changes(overwritten := [index for _, index in changed])
@@ -91,7 +92,7 @@ def _with_inputs_found(run: Run, results: list[Tensor], outcome: Outcome) -> Out
     return outcome._replace(kept_inputs=kept, changed=changed)
 
 
-def _separate_consumed(run: Run, results: list[Tensor], outcome: Outcome) -> None:
+def _separate_consumed(run: MethodRun, results: list[Tensor], outcome: Outcome) -> None:
     """Give each residual that is to be overwritten memory of its own."""
     for name, slot in outcome.residuals:
         for at in slot.indices if name in run.call.definition.consumes else ():
@@ -99,7 +100,7 @@ def _separate_consumed(run: Run, results: list[Tensor], outcome: Outcome) -> Non
                 results[at] = results[at].clone()
 
 
-def changed_inputs(run: Run, outputs: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
+def changed_inputs(run: MethodRun, outputs: Sequence[Tensor]) -> tuple[tuple[int, int], ...]:
     """Each writable input that is returned, as its position among the outputs and its index."""
     found: dict[int, int] = {}
     for index in (index for index in run.call.writable if index < run.call.input_slots[-1].stop):
@@ -115,7 +116,7 @@ def new_ticket(number: int) -> Tensor:
 def split(
     call: Record, returned: Any, method: Method, reaches: Callable[[], list[Reach]] = list
 ) -> tuple[list[Tensor], Outcome]:
-    """The output's tensors, then those of the residuals that a derivative asks for."""
+    """Split what `forward` returned into tensors and an outcome: the output first, then the requested residuals."""
     definition = call.definition
     if isinstance(returned, Tensor) and not (definition.residuals or definition.constant_outputs):
         return [returned], ONE_TENSOR
@@ -174,7 +175,7 @@ def _is_untouched(reaches: Callable[[], list[Reach]], part: Any) -> bool:
 
 
 def _holds_buffer(reaches: Callable[[], list[Reach]], part: Any) -> bool:
-    """Whether it is, or lists, an array that the next `forward` can write over."""
+    """Whether a residual is, or lists, an array that the next `forward` can write over."""
     numpy = sys.modules.get("numpy")
     arrays = [place.holder for reach in reaches() for place in reach.arrays]
     pending, seen = [part] if numpy and arrays else [], set()
@@ -189,16 +190,81 @@ def _holds_buffer(reaches: Callable[[], list[Reach]], part: Any) -> bool:
 
 
 def plain_residual(call: Record, outcome: Outcome) -> str | None:
-    """Names the first thing that a derivative asks for which holds real numbers outside any tensor."""
+    """The first requested value that holds real numbers outside any tensor, in words; or `None`."""
 
     def is_plain(slot: Slot) -> bool:
-        if slot.kind == "tuple":
-            return any(map(is_plain, slot.rest))
         if slot.kind == "constant":
             values = slot.rest if isinstance(slot.rest, tuple) else (slot.rest,)
             is_given = any(slot.rest is own.rest for own in call.slots)
             return not is_given and any(layout_holds_real_numbers(Constant("", value)) for value in values)
         return slot.kind == "structure" and layout_holds_real_numbers(slot.rest.root, has_whole_parts=True)
 
-    asked = [*outcome.residuals, *([("out", outcome.out)] if "out" in call.definition.asked else [])]
-    return next((f"a Python or NumPy value in `{name}`" for name, slot in asked if is_plain(slot)), None)
+    asked = [*outcome.residuals, *([("out", outcome.out)] if "out" in call.definition.requested else [])]
+    return next(
+        (f"a Python or NumPy value in `{name}`" for name, slot in asked if any(map(is_plain, slot.parts()))),
+        None,
+    )
+
+
+def run_written_vmap(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome] | None:
+    """The results of the written `vmap`, which stands for `forward` on a batch; or `None` if it cannot serve."""
+    definition, method = call.definition, call.definition.methods["vmap"]
+    if not functorch.depth() or call.defers_forward or (definition.residuals and call.differentiated):
+        return None  # Only `forward` gives residuals.
+    if call.writable:
+        return None  # Only `forward` is known to return the inputs that it changes.
+    if (method.opaque or definition.forward.opaque) and (call.traced or functorch.depth() > 1):
+        return None  # It may need plain tensors.
+    level = functorch.innermost().level()
+    bare, dims = zip(*(functorch.unbatch(tensor, level) for tensor in inputs))
+    split_at = call.input_slots[-1].stop
+    if all(dim is None for dim in dims) or any(dim is not None for dim in dims[split_at:]):
+        return None  # `in_dims` has no place for a batched option.
+    in_dims = [slot.build_seed(dims) for slot in call.input_slots]
+    if definition.packed_input:
+        in_dims = [*in_dims[:-1], *in_dims[-1]]
+    layer = functorch.step_out()
+    try:
+        run, returned = invoke(call, method, bare, tuple(in_dims))
+        if type(returned) is not tuple or len(returned) != 2:
+            raise definition.mistake(
+                method, f"returned {describe(returned)}.", "Return the pair (out, out_dims)."
+            )
+        results, outcome = examine(run, returned[0])
+    finally:
+        functorch.step_in(layer)
+    outputs = results[: outcome.out.stop]
+    out_dims = _out_dims(outcome.out, returned[1])
+    size = next(tensor.shape[dim] for tensor, dim in zip(bare, dims) if dim is not None)
+    if len(out_dims) != len(outputs) or not all(
+        _is_batch_dim(o, dim, size) for o, dim in zip(outputs, out_dims)
+    ):
+        raise definition.mistake(
+            method,
+            f"returned out_dims={returned[1]!r} for outputs of shape {[tuple(o.shape) for o in outputs]}.",
+            f"For each output give the dimension that holds the batch of {size}, or None.",
+        )
+    wrapped = [
+        o if dim is None else functorch.batch(o, dim % o.dim(), level) for o, dim in zip(outputs, out_dims)
+    ]
+    if outcome.effects.side_doors and call.differentiated:
+        return None  # What it left there is the whole batch's.
+    return [*wrapped, *results[len(results) - outcome.has_ticket :]], outcome._replace(
+        residuals=(), kept_inputs=()
+    )
+
+
+def _out_dims(slot: Slot, given: Any) -> list[Any]:
+    if isinstance(given, dict):
+        given = list(given.values())
+    if not isinstance(given, (tuple, list)):
+        return [given] * len(slot.indices)
+    if slot.kind == "tuple" and len(given) == len(slot.rest):
+        return [dim for part, dims in zip(slot.rest, given) for dim in _out_dims(part, dims)]
+    return list(given)
+
+
+def _is_batch_dim(tensor: Tensor, dim: Any, size: int) -> bool:
+    return dim is None or (
+        isinstance(dim, int) and -tensor.dim() <= dim < tensor.dim() and tensor.shape[dim] == size
+    )

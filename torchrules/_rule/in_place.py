@@ -13,7 +13,7 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.slots import Slot, meta_of
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases
-from torchrules._rule.watching.run import Run
+from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
 
@@ -64,8 +64,8 @@ def _needs_copy(call: Record, at: int, tensors: Sequence[Tensor], inputs: Sequen
 
 
 @contextlib.contextmanager
-def layouts_kept(run: Run) -> Iterator[None]:
-    """Around `forward`. A new shape would be lost, unless it is given to the caller's very tensor, and is state."""
+def layouts_kept(run: MethodRun) -> Iterator[None]:
+    """Raise if `forward` changes the shape or strides of an argument, where the caller would not get that change."""
     call = run.call
     is_direct = not (call.traced or call.is_transformed or run.method.opaque)
     fixed = [at for at in call.writable if not (is_direct and at in call.state and at not in call.copied)]

@@ -59,11 +59,9 @@ def reads_attributes(definition: Definition, slots: Sequence[Slot]) -> set[str] 
 
 
 def argument_proofs(slots: Sequence[Slot]) -> Iterator[Proof]:
-    """For the code that the arguments bring with them."""
-    for slot in slots:
-        if slot.kind == "tuple":
-            yield from argument_proofs(slot.rest)
-        elif slot.kind == "structure":
+    """The proofs for the code that the arguments bring with them."""
+    for slot in (part for each in slots for part in each.parts()):
+        if slot.kind == "structure":
             yield from _proofs_in(slot.rest.root)
         elif slot.kind == "constant":
             yield Proof(slot.rest)

@@ -109,7 +109,7 @@ def _remember(value: Any) -> str:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        """A function with defaults is a structure, whose template pickles as the function's name."""
+        """Pickle the template of a function that has defaults by that function's name."""
         original = obj.__globals__.get(obj.__name__) if inspect.isfunction(obj) else None
         if inspect.isfunction(original) and original is not obj and original.__code__ is obj.__code__:
             return _template, (original,)
@@ -117,7 +117,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _template(function: Any) -> Any:
-    """Exported programs name this function, so it cannot move."""
+    """The template of a function. Exported programs name this one, so it cannot move."""
     return template_of(function.__code__, function.__globals__)
 
 
@@ -140,7 +140,7 @@ def _unpickled(rule: str, text: str | None) -> Any:
 
 
 def _fingerprint(rule: type) -> str:
-    """Tells apart the rules that one factory made, by the constants that they captured."""
+    """A digest of the constants that a rule captured, which tells apart the rules that one factory made."""
     functions = [inspect.unwrap(method) for name in METHODS if callable(method := getattr(rule, name, None))]
     cells = [
         cell.cell_contents for function in functions for cell in getattr(function, "__closure__", None) or ()

@@ -63,7 +63,7 @@ def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[
 
 
 def gradient_for(call: Record, method: Method, value: Any, index: int) -> Tensor:
-    """`value` summed over broadcast dimensions, and in the input's dtype."""
+    """The gradient of one input: `value` summed over broadcast dimensions, and in that input's dtype."""
     meta = call.input_metas[index]
     if not isinstance(value, Tensor):
         if value != 0:
@@ -82,7 +82,7 @@ def gradient_for(call: Record, method: Method, value: Any, index: int) -> Tensor
 
 
 def partial_for(call: Record, method: Method, value: Any, index: int) -> Any:
-    """`value`, if it broadcasts to the output."""
+    """The partial derivative for one input, after checking that it broadcasts to the output."""
     shape = call.result_metas[0].shape
     if isinstance(value, Tensor) and value.shape != shape and not expands(value.shape, shape):
         raise call.definition.mistake(
@@ -173,7 +173,7 @@ def _not_a_tensor(call: Record, method: Method, value: Any, path: str) -> RuleEr
 
 
 def check_elementwise(call: Record) -> None:
-    """`partials` means something only if each output element has its own inputs."""
+    """Raise unless the output has the broadcast shape of the inputs, which `partials` relies on."""
     definition, out = call.definition, call.result_metas[0]
     assert definition.partials
     if call.outcome.out.kind != "tensor":

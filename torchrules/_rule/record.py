@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchrules._rule.autocast import HALVES, Precision, State
 from torchrules._rule.primitives.primitive import Primitive, Seeds
-from torchrules._rule.reading.definition import Definition, Method
-from torchrules._rule.reading.needs import Needs
+from torchrules._rule.reading.definition import Definition, Method, Needs
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import Meta, Slot
 from torchrules._structures.dtypes import is_inexact
@@ -17,7 +16,7 @@ from torchrules._structures.dtypes import is_inexact
 R = TypeVar("R", bound="Record")
 
 #: A tensor's class and its Python attributes.
-Look = tuple[type[Tensor], dict[str, Any]]
+Appearance = tuple[type[Tensor], dict[str, Any]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -63,6 +62,8 @@ ONE_TENSOR = Outcome(Slot("tensor", 0, 1))
 
 
 class Record(Primitive):
+    """The circumstances of one call and what its `forward` did, which each step of the call reads."""
+
     # Set by `forward`.
     outcome: Outcome = ONE_TENSOR
     input_metas: list[Meta]
@@ -92,7 +93,7 @@ class Record(Primitive):
     #: Whether a derivative is being run a second time, to be differentiated.
     repeats = False
     #: The inputs that are `unlinked` if `forward` does not read them.
-    leftovers: Sequence[int] = ()
+    maybe_stale: Sequence[int] = ()
     #: The inputs that `forward` must not use, because they are part of an option and need a gradient.
     forbidden: Sequence[int] = ()
     #: The inputs that are being differentiated, at any level.
@@ -106,8 +107,8 @@ class Record(Primitive):
     #: Whether nothing will need the residuals after this run of the derivative.
     is_last_use = False
     #: What each input looked like to the caller, by index.
-    looks: Mapping[int, Look] = {}
-    #: In compiled code, the structure that holds `looks`. Its tensors follow the arguments'.
+    appearances: Mapping[int, Appearance] = {}
+    #: In compiled code, the structure that holds `appearances`. Its tensors follow the arguments'.
     carried: Slot | None = None
     #: The caller's own structures, by name, to which a method's writes go.
     originals: Mapping[str, Callable[[], Any]] = {}
@@ -139,7 +140,7 @@ class Record(Primitive):
         return is_harmless and proof.does <= most and self.attributes.isdisjoint(proof.attributes)
 
     def has_known_precision(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether, for a closed `forward` under autocast, the dtypes of its inputs and results tell enough."""
+        """Whether the precision of a closed `forward` under autocast can be told from its inputs and results."""
         return bool(self.definition.partials) or any(tensor.dtype in HALVES for tensor in inputs)
 
     def is_pure(self, *methods: Method) -> bool:
@@ -163,10 +164,13 @@ class Record(Primitive):
             at for name, slot in pairs if name not in self.definition.nondifferentiable for at in slot.indices
         ]
 
+    def structures(self) -> list[Slot]:
+        """The slots of the arguments, and of the items of `*xs`, that are structures."""
+        return [part for slot in self.slots for part in slot.parts() if part.kind == "structure"]
+
     def frozen(self) -> list[int]:
         """The indices of the buffers and frozen parameters in the arguments."""
-        structures = [slot for slot in self.slots if slot.kind == "structure"]
-        return [at for slot in structures for at, flag in zip(slot.indices, slot.rest.frozen) if flag]
+        return [at for slot in self.structures() for at, flag in zip(slot.indices, slot.rest.frozen) if flag]
 
     def needs(self, indices: Sequence[int]) -> Needs:
         """What a method is told when the gradients of the tensors at these indices are wanted."""
@@ -184,6 +188,10 @@ class Record(Primitive):
         pairs = zip(self.definition.inputs, self.seen_slots)
         each = tuple([None if name in constant else slot.build_seed(tangents) for name, slot in pairs])
         return each[0] if len(each) == 1 else each
+
+    def gradient_metas(self, needs: Sequence[bool]) -> list[Meta | None]:
+        """For each input its meta, if it needs a gradient."""
+        return [meta if need else None for meta, need in zip(self.input_metas, needs)]
 
     def output_metas(self) -> list[Meta | None]:
         """For each output its meta, if it has a derivative."""
@@ -207,7 +215,7 @@ class Record(Primitive):
             "ticket"
         ] * self.outcome.has_ticket
 
-    def but(self: R, **changes: Any) -> R:
+    def replace(self: R, **changes: Any) -> R:
         """A copy with these fields changed."""
         twin = object.__new__(type(self))
         twin.__dict__ = {**self.__dict__, **changes}

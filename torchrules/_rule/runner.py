@@ -11,13 +11,12 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule import generated, inlining
-from torchrules._rule.by_autograd import count_runs, run_forward, tallied
+from torchrules._rule.by_autograd import count_runs, counted, run_forward
 from torchrules._rule.call import Call, take_arguments
-from torchrules._rule.compiled import erased
-from torchrules._rule.compiled.exported import apply_as_op
+from torchrules._rule.compiled.exported import apply_as_op, apply_erased, is_erasing
 from torchrules._rule.compiled.traced import apply_traced
 from torchrules._rule.fast import fast_path
-from torchrules._rule.primitives.ambient import under_ambient, with_ambient
+from torchrules._rule.primitives.active_override import under_override, with_override
 from torchrules._rule.primitives.announce import here
 from torchrules._rule.primitives.nodes import make_attach, make_facade
 from torchrules._rule.reading.blame import without_library_frames
@@ -55,6 +54,8 @@ class _Routes(dict[tuple[type, ...], Callable[..., Any]]):
 
 
 class Runner:
+    """Holds what is generated for one rule, and sends each call to a compiler, an export or plain autograd."""
+
     def __init__(self, definition: Definition, replaces: "Runner | None") -> None:
         self.definition = definition
         # Shared with the runner that this replaces, so that an earlier alias of `apply` follows the change.
@@ -124,37 +125,37 @@ class Runner:
         values: Sequence[Any] = (),
         carried: Slot | None = None,
     ) -> tuple[list[Tensor], Slot]:
-        """The output's tensors, and how they fit together."""
+        """Apply the rule to arguments that are taken apart. Returns the output's tensors, and how they fit together."""
         traced = compiler.tracing()
-        has_ambient = len(slots) > len(self.definition.arguments)
+        has_override = len(slots) > len(self.definition.arguments)
         outer = watcher.current()
         is_recorded = traced and (
             torch.compiler.is_exporting() or (compiler.recording_for_others() and not outer)
         )
-        if (traced or eager.jit_tracing()) and erased.is_wanted():
+        if (traced or eager.jit_tracing()) and is_erasing():
             self._refuse_lost_attributes(slots, [], carried)
-            return erased.apply_erased(self.definition, slots, tensors)
+            return apply_erased(self.definition, slots, tensors)
         if is_recorded or eager.jit_tracing():
             self.announce_traced()
             self._refuse_lost_attributes(slots, tensors, carried)
             attribute = min(self._attributes_read(slots, [*map(compiler.real_behind, tensors)]), default=None)
-            slots = slots if has_ambient else with_ambient(slots, tensors)
+            slots = slots if has_override else with_override(slots, tensors)
             return apply_as_op(self.definition.rule, slots, tensors, attribute=attribute)
         if traced and eager.in_dual_level() and not (functorch.depth() or outer or carried):
             # A tracer does not see the tangents that its graph's inputs will carry.
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
-        if has_ambient:
-            return under_ambient(functools.partial(self.run, carried=carried), slots, tensors)
+        if has_override:
+            return under_override(functools.partial(self.run, carried=carried), slots, tensors)
         call = Call(self.definition, self.attach, slots)
         call.carried = carried
         if outer is None:
-            return call.evaluate(tensors, values), call.outcome.out
-        return outer.apply(lambda *given: call.evaluate(given, values), tensors), call.outcome.out
+            return call.apply(tensors, values), call.outcome.out
+        return outer.apply(lambda *given: call.apply(given, values), tensors), call.outcome.out
 
     def _refuse_lost_attributes(
         self, slots: Sequence[Slot], tensors: list[Tensor], carried: Slot | None
     ) -> None:
-        """A recorded graph holds its parameters themselves, but computes every other tensor anew."""
+        """Raise if a method may read a tensor attribute that a recorded graph loses. Only parameters keep theirs."""
         names = self._attributes_read(slots, [t for t in tensors if not isinstance(t, torch.nn.Parameter)])
         if names or carried:
             what = f"the attribute `{min(names)}`" if names else "the class or an attribute"
@@ -183,7 +184,7 @@ class Runner:
         outputs: list[Tensor] = []
         slot = take(out, "out", outputs)
         if compiler.tracing():
-            return slot.build(tallied(definition.rule, self.attach, outputs))
+            return slot.build(counted(definition.rule, self.attach, outputs))
         count_runs(definition.rule, outputs)
         return out
 

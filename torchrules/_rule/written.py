@@ -12,8 +12,8 @@ from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import or_zeros
 from torchrules._rule.record import Record
-from torchrules._rule.watching.history import Cut, HistoryWatcher
-from torchrules._rule.watching.run import Run, by_place
+from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
+from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._structures.matching import ReadingGradient
@@ -25,7 +25,7 @@ class Written:
     """One run of a written derivative, which `is_higher` if its result may be differentiated in turn."""
 
     #: For each result, the cuts that it depends on.
-    cuts: list[list[Cut]] = []
+    cuts: list[list[HistoryCut]] = []
     #: The first op that used the transposed variables in a way that autograd does not see.
     blind_op: str | None = None
     communicates = applies_rules = False
@@ -45,7 +45,7 @@ class Written:
         self.is_higher, self.transposing = is_higher, transposing
 
     def partials(self) -> list[Any]:
-        """A tensor or a number for each input that needs one."""
+        """The partial derivative, a tensor or a number, for each input that needs one."""
         return self.read(*self._invoke(()))
 
     def linear(self, seeds: Seeds) -> Seeds:
@@ -60,7 +60,7 @@ class Written:
         with ReadingGradient() if is_vjp else dual_level_shared():
             return self.read(*self._invoke(filled))
 
-    def read(self, run: Run, returned: Any) -> list[Any]:
+    def read(self, run: MethodRun, returned: Any) -> list[Any]:
         """What the method returned, checked and fitted to the inputs or outputs that it belongs to."""
         call, method = self.call, self.method
         if method.name == "jvp":
@@ -76,7 +76,7 @@ class Written:
             self.may_branch = run.may_branch
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
 
-    def _invoke(self, seeds: Seeds) -> tuple[Run, Any]:
+    def _invoke(self, seeds: Seeds) -> tuple[MethodRun, Any]:
         call, method, count = self.call, self.method, len(seeds)
         run = self._start([*seeds, *self.saved], [*[SEED] * count, *call.kept])
         every = by_place(call.kept, run.given[count:], len(call.input_metas) + len(call.result_metas))
@@ -95,7 +95,7 @@ class Written:
                 kwargs.update(value if parameter.kind is parameter.VAR_KEYWORD else {parameter.name: value})
         return run, run.run(call.outcome.precision.autocast, args, kwargs)
 
-    def _start(self, tensors: Seeds, places: Sequence[int]) -> Run:
+    def _start(self, tensors: Seeds, places: Sequence[int]) -> MethodRun:
         call, method, outcome = self.call, self.method, self.call.outcome
         tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
         tensors = in_place.expendable(call, tensors, places) if call.definition.consumes else tensors
@@ -105,12 +105,12 @@ class Written:
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif not call.is_closed(method):
             return Watcher(call, method, tensors, places, self._wanted())
-        return Run(call, method, tensors, places)
+        return MethodRun(call, method, tensors, places)
 
     def _wanted(self) -> list[int]:
         return [*self.call.tracked, *(index for index, need in enumerate(self.needs) if need)]
 
-    def _value_of(self, run: Run, name: str, every: list[Any], default: Any) -> Any:
+    def _value_of(self, run: MethodRun, name: str, every: list[Any], default: Any) -> Any:
         call, definition = self.call, self.call.definition
         if name in definition.arguments:
             return run.argument(call.seen_slots[definition.arguments.index(name)], every)

@@ -1,23 +1,26 @@
-"""A function's arguments and results, split into the tensors that torch.func differentiates and the rest."""
+"""A function of structures, as torch.func needs it: from the tensors that it differentiates to tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.layout import contains
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.anatomy import is_thin
+from torchrules._torch.reflection import untraced
 
 #: A user's tensor subclass and an instance's attributes, both of which torch.func's wrappers lose.
 Subclass = tuple[type[Tensor], dict[str, Any]]
 
 
 class Argument:
-    """`active` numbers the leaves that are differentiated."""
+    """One argument, taken apart. `active` numbers the leaves that are differentiated."""
 
     def __init__(self, obj: object, name: str, *, differentiated: bool = True) -> None:
         self.leaves, self.layout = flatten(obj, name)
@@ -100,13 +103,13 @@ def _dense(value: Tensor | int | None, like: Tensor, path: str) -> Tensor:
 
 def _subclass_of(tensor: Tensor) -> Subclass | None:
     cls = type(tensor)
-    if cls is Tensor or cls is torch.nn.Parameter or not evaluate(_is_thin_subclass, cls):
+    if cls is Tensor or cls is torch.nn.Parameter or not untraced(_is_thin_subclass, cls):
         return None
     return cls, {} if torch.compiler.is_dynamo_compiling() else dict(vars(tensor))
 
 
 def _is_thin_subclass(cls: type[Tensor]) -> bool:
-    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__ and not issubclass(cls, torch.nn.Parameter)
+    return is_thin(cls) and not issubclass(cls, torch.nn.Parameter)
 
 
 def _as_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
@@ -116,3 +119,39 @@ def _as_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
     if subclass[1]:
         vars(restored).update(subclass[1])
     return restored
+
+
+class FlatCall:
+    """`f` as a function of lists of tensors, one list an argument."""
+
+    result: Result
+    aux: Result
+
+    def __init__(self, f: Callable[..., Any], arguments: list[Argument], has_aux: bool) -> None:
+        self.f = f
+        self.arguments = arguments
+        self.has_aux = has_aux
+        self.avoids_onednn = not (is_dynamo_compiling() or torch.is_grad_enabled()) and any(
+            contains(argument.layout.root, torch.nn.LSTM) for argument in arguments
+        )
+
+    def primals(self) -> list[list[Tensor]]:
+        return [argument.primals() for argument in self.arguments]
+
+    def run(self, primals: list[list[Tensor]]) -> tuple[list[Tensor], tuple[list[Tensor], ...]]:
+        """The outputs to differentiate; then the other outputs, and both kinds of tensor in `aux`."""
+        args = [argument.around(group) for argument, group in zip(self.arguments, primals)]
+        out = self._without_onednn(args) if self.avoids_onednn else self.f(*args)
+        aux = None
+        if self.has_aux:
+            if not isinstance(out, tuple) or len(out) != 2:
+                raise RuleError("With has_aux=True the function must return a pair, (output, aux).")
+            out, aux = out
+        self.result, self.aux = Result(out), Result(aux)
+        return self.result.inexact, (self.result.exact, self.aux.inexact, self.aux.exact)
+
+    def _without_onednn(self, args: list[Any]) -> Any:
+        """Call `f` without oneDNN, whose LSTM saves nothing for backward if grad mode is off outside the transform."""
+        flags: Any = torch.backends.mkldnn.flags
+        with flags(enabled=False, deterministic=None, allow_tf32=None, fp32_precision=None):
+            return self.f(*args)

@@ -1,14 +1,17 @@
-"""Which kind of structure a class makes."""
+"""Which kind of structure a class makes, and which tensors hide in an object that cannot be taken apart."""
 
 import collections
 import enum
 import functools
+import gc
 import logging
 import numbers
 import types
 import weakref
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchrules._structures.layout import ByReference
 from torchrules._torch import containers
@@ -42,7 +45,7 @@ EXACT: dict[type, str] = {
 
 
 def classify(cls: type) -> str:
-    """A key of `kinds.KINDS`; or "tensor", "atom", or for what cannot be taken apart "sealed" or "compiled"."""
+    """The class's kind: a key of `KINDS`, "tensor", "atom", or if it cannot be split "sealed" or "compiled"."""
     if cls in EXACT:
         return EXACT[cls]
     return "registered" if containers.is_registered(cls) else _classify_by_ancestry(cls)
@@ -70,3 +73,30 @@ def _classify_by_ancestry(cls: type) -> str:
     except TypeError:  # Some of its state is in C.
         return "sealed"
     return "sealed" if cls is object else "object"
+
+
+def reaches_tensors(obj: object) -> bool:
+    return bool(_tensors_within(obj))
+
+
+def hides_tensors(obj: object) -> bool:
+    """Whether an object refers to tensors, apart from the constants that a callable such as a memo may hold."""
+    return any(tensor.requires_grad or not callable(obj) for tensor in _tensors_within(obj))
+
+
+def _tensors_within(obj: object) -> list[Tensor]:
+    """The tensors that the garbage collector finds from an object, without going through globals."""
+    pending: list[Any] = [obj]
+    seen, tensors = {id(obj)}, []
+    while pending:
+        current = pending.pop()
+        if type(current) is types.FunctionType:
+            seen |= {id(getattr(current, name)) for name in ("__globals__", "__builtins__")}
+        kind = classify(type(current))
+        if kind == "tensor":
+            tensors.append(current)
+        elif kind not in ("atom", "weak") and type(current) is not types.FrameType:
+            fresh = [other for other in gc.get_referents(current) if id(other) not in seen]
+            seen.update(map(id, fresh))
+            pending += fresh
+    return tensors

@@ -55,7 +55,7 @@ class _Tuple(Kind):
     def split(self, obj: Any) -> tuple[Any, Parts]:
         if type(obj) is tuple:
             return None, _items(obj)
-        fields = reflection.evaluate(_field_names, type(obj))
+        fields = reflection.untraced(_field_names, type(obj))
         if fields is None:
             return None, {**_items(obj), **_attributes(obj)}
         return "named", {**{("field", name): value for name, value in zip(fields, obj)}, **_attributes(obj)}

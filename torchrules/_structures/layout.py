@@ -77,6 +77,15 @@ def holds_tensors(node: Node) -> bool:
     return node.holds_tensors if isinstance(node, Branch) else not isinstance(node, Constant)
 
 
+def walk(node: Node) -> list[Node]:
+    """The node and all those under it, parents first."""
+    nodes = [node]
+    for each in nodes:
+        if isinstance(each, Branch):
+            nodes += each.children
+    return nodes
+
+
 def contains(node: Node, cls: type) -> bool:
     """Whether some part that holds tensors is an instance of `cls`."""
     if not isinstance(node, Branch) or not node.holds_tensors:

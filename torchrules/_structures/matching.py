@@ -16,7 +16,7 @@ from torchrules._torch.reflection import identify
 
 Value = Tensor | complex | None
 #: What stands in one place of a leaf: the value, its path, and whether that is inside a module.
-Place = tuple[Value, str, bool]
+Occurrence = tuple[Value, str, bool]
 
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
 
@@ -65,7 +65,7 @@ def leaves_like(
     but a total that `torchrules.vjp` made, or that a module repeats, counts once. In a `tangent` the
     places must agree. With `numbers` a leaf may be any number, as a partial derivative may.
     """
-    found: list[list[Place]] = [[] for _ in layout.paths]
+    found: list[list[Occurrence]] = [[] for _ in layout.paths]
     _collect(layout.root, obj, name, False, found)
     values = []
     for places in found:
@@ -80,7 +80,7 @@ def leaves_like(
     return values
 
 
-def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Place]]) -> None:
+def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[Occurrence]]) -> None:
     kind, type_name, _ = ("tensor", "", 0) if isinstance(obj, Tensor) else identify(obj, classify)
     absent = obj is None or (type_name in ("int", "float") and obj == 0)
     if isinstance(node, Leaf):
@@ -104,8 +104,10 @@ def _collect(node: Node, obj: Any, path: str, in_module: bool, found: list[list[
                 _collect(child, parts[key], path + step_text(key), in_module, found)
 
 
-def _collect_by_name(module: Branch, values: dict[Any, Any], path: str, found: list[list[Place]]) -> None:
-    """The names are those of `named_parameters`, which gives a tied parameter only one of its own."""
+def _collect_by_name(
+    module: Branch, values: dict[Any, Any], path: str, found: list[list[Occurrence]]
+) -> None:
+    """Collect a module's gradient from a dict whose keys are those of `named_parameters`."""
     for name, value in values.items():
         node: Node | None = module
         for step in str(name).split("."):
@@ -141,7 +143,7 @@ def _mismatch(path: str, expected: str, obj: object) -> RuleError:
     )
 
 
-def _whole_gradient(places: list[Place]) -> Value:
+def _whole_gradient(places: list[Occurrence]) -> Value:
     shares: list[Tensor] = []
     for value, _, in_module in places:
         if isinstance(value, Tensor):
@@ -157,8 +159,8 @@ def _whole_gradient(places: list[Place]) -> Value:
     return sum(terms[1:], terms[0]) if terms else 0
 
 
-def _refuse_ambiguous(shares: list[Tensor], places: list[Place]) -> None:
-    """Shares are added, which is wrong if each may already be the whole."""
+def _refuse_ambiguous(shares: list[Tensor], places: list[Occurrence]) -> None:
+    """Raise if the places of a tied tensor may each hold its whole gradient, so that adding them is wrong."""
     paths = " and ".join([f"`{path}`" for _, path, _ in places])
     if any(share.shape != shares[0].shape for share in shares):  # Adding would count one many times.
         raise RuleError(f"{paths} belong to one tensor, but differ in shape.\nGive each that tensor's shape.")
@@ -175,7 +177,7 @@ def _refuse_ambiguous(shares: list[Tensor], places: list[Place]) -> None:
         )
 
 
-def _common_tangent(places: list[Place]) -> Value:
+def _common_tangent(places: list[Occurrence]) -> Value:
     first, first_path, _ = places[0]
     for value, path, _ in places[1:]:
         if value is not first and not _known_equal(value, first):

@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
-from torchrules._structures.arguments import Argument
-from torchrules._structures.flat_call import FlatCall
+from torchrules._structures.arguments import Argument, FlatCall
 from torchrules._torch import saved_hooks
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate
+from torchrules._torch.reflection import untraced
 
 Unused = Literal["zeros", "raise"]
 
@@ -173,7 +172,7 @@ def _transform(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _note_reached(value: Tensor, primals: list[Tensor], reached: list[bool]) -> None:
     """By the end of the backward pass, `reached` says of each primal whether a gradient came to it."""
     if is_dynamo_compiling():
-        reached.extend(evaluate(_dependence, value, primals))
+        reached.extend(untraced(_dependence, value, primals))
         return
     for index, primal in enumerate(primals):
         reached.append(False)

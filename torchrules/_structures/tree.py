@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._structures.classes import classify
+from torchrules._structures.classes import classify, hides_tensors, reaches_tensors
 from torchrules._structures.kinds import KINDS, REFERRING, referent
 from torchrules._structures.layout import (
     Backlink,
@@ -20,10 +20,9 @@ from torchrules._structures.layout import (
     holds_tensors,
     step_text,
 )
-from torchrules._structures.search import hides_tensors, reaches_tensors
 from torchrules._torch.containers import REGISTER
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate, identify, identify_each
+from torchrules._torch.reflection import identify, identify_each, untraced
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
@@ -118,7 +117,7 @@ class _Flattening:
                 f"`{self.name}{path}` is a compiled module ({type_name}), which cannot be rebuilt around "
                 "other tensors.\nPass the module that it was compiled from, and compile the caller instead."
             )
-        if evaluate(hides_tensors, obj):
+        if untraced(hides_tensors, obj):
             raise self.cannot_rebuild(path, type_name, "it holds tensors and cannot be copied")
         return Constant(type_name, obj)
 
@@ -191,7 +190,7 @@ class _Flattening:
         target, kind, referrers = self.open[identity]
         if KINDS[kind].allocates and self.referrers > referrers:
             return Backlink(target)
-        if identity not in self.tensor_free and evaluate(reaches_tensors, obj):
+        if identity not in self.tensor_free and untraced(reaches_tensors, obj):
             raise self.cannot_rebuild(
                 path, type_name, f"it is `{self.name}{target}` again, which makes a cycle"
             )

@@ -6,9 +6,16 @@ import types
 import weakref
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 T = TypeVar("T")
 
 _templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
+
+
+def is_thin(cls: type[Tensor]) -> bool:
+    """Whether a tensor class only adds Python to ordinary tensors, so that any tensor can be viewed as one."""
+    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def slots_of(cls: type) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def is_decomposed(op: Any) -> bool:
 
 @contextlib.contextmanager
 def off_the_record() -> Iterator[None]:
-    """Ops run on fake tensors, and leave no trace in the graph that is being built."""
+    """Run ops on fake tensors, leaving no trace in the graph that is being built."""
     with checked():
         from torch._subclasses.functional_tensor import disable_functional_mode
         from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
@@ -132,7 +132,7 @@ def unknowns_in(sizes: Iterable[Any]) -> set[str]:
 
 @contextlib.contextmanager
 def like_a_fake_kernel(op: Any) -> Iterator[None]:
-    """`torch.library.get_ctx()` works, as in the fake kernel of this op. The sizes it makes are in no graph."""
+    """Make `torch.library.get_ctx()` work as in this op's fake kernel. The sizes that it makes are in no graph."""
     mode = _C._get_dispatch_mode(_FAKE)
     with set_ctx_getter(lambda: FakeImplCtx(mode, op)):
         yield
@@ -144,7 +144,7 @@ def below_autograd() -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def autograd_restored() -> Iterator[None]:
-    """Inside an op's kernel autograd is switched off. The user's code may want it for its own ends."""
+    """Switch autograd back on inside an op's kernel, where the user's code may want it."""
     keys = _C.DispatchKey
     excluded = _C._dispatch_tls_local_exclude_set()
     for key in (
@@ -159,7 +159,7 @@ def autograd_restored() -> Iterator[None]:
 
 
 def dispatch_restored() -> contextlib.AbstractContextManager[Any]:
-    """Inside an op's kernel, any of autograd, torch.func and lazy conjugation may be off. Only autocast stays so."""
+    """Switch autograd, torch.func and lazy conjugation back on inside an op's kernel. Autocast stays off."""
     excluded = _AUTOCAST & _C._dispatch_tls_local_exclude_set()
     included = _C._dispatch_tls_local_include_set().add(_C.DispatchKey.ADInplaceOrView)
     return _C._ForceDispatchKeyGuard(included, excluded)  # type: ignore[no-any-return]
@@ -177,7 +177,7 @@ def real_tensors_allowed() -> Iterator[None]:
 
 
 def unread_values_ignored() -> contextlib.AbstractContextManager[Any]:
-    """Dynamo wants every `.item()` to show in a node's result. Ours are traced again later, op by op."""
+    """Keep Dynamo from demanding that each `.item()` shows in a result. Ours are traced again later, op by op."""
     mode = _C._get_dispatch_mode(_FAKE)
     if mode is None or mode.shape_env is None or _C._get_dispatch_mode(_PROXY) is not None:
         return contextlib.nullcontext()

@@ -20,6 +20,11 @@ def is_compiled_module(cls: type) -> bool:
     return issubclass(cls, torch.jit.ScriptModule) or bool(frames and issubclass(cls, frames.OptimizedModule))
 
 
+def is_dynamos(module: str) -> bool:
+    """Whether the Python module of this name is part of Dynamo, whose functions run compiled code."""
+    return module.startswith("torch._dynamo")
+
+
 def is_registered(cls: type) -> bool:
     return cls in _pytree.SUPPORTED_NODES
 

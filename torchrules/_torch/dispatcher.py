@@ -77,7 +77,7 @@ def _safe_softmax(scores: torch.Tensor, dim: int, dtype: torch.dtype | None = No
 
 @contextlib.contextmanager
 def composites_whole() -> Iterator[None]:
-    """No mode or transform that is open sees an op, and a new dispatch mode sees composites as they are called."""
+    """Hide ops from every open mode and transform, so that a new dispatch mode sees composites as called."""
     with checked():
         from torch.utils._python_dispatch import _disable_current_modes
 
@@ -87,7 +87,7 @@ def composites_whole() -> Iterator[None]:
 
 @contextlib.contextmanager
 def writes_simulated() -> Iterator[list[torch.Tensor]]:
-    """Under a fake mode, which runs some ops on real tensors for real. Lists what is written to, even by a view."""
+    """Keep a fake mode from really writing to real tensors, and list what is written to, even through a view."""
     written: list[torch.Tensor] = []
     bases: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     mode: Any = active_fake_mode()
@@ -115,7 +115,7 @@ def writes_simulated() -> Iterator[list[torch.Tensor]]:
 
 
 def constants_spelt_out() -> Dispatched:
-    """Each real tensor that an op is given is made anew by ops, since lowering cannot give a program a constant."""
+    """A mode that makes each real tensor anew from ops, since lowering cannot give a program a constant."""
     made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def spelt(tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,7 @@ from torchrules._torch.eager import version
 
 
 def dynamo_is_tracing() -> bool:
-    """Unlike `is_dynamo_compiling`, also true in the code that Dynamo runs for real on fake tensors."""
+    """Whether Dynamo is tracing. Unlike `is_dynamo_compiling`, it holds in code that runs on fake tensors too."""
     if not tracing():
         return False
     with checked():
@@ -163,4 +163,4 @@ def keep_out_of_disk_cache() -> None:
 
 @torch.fx.node.has_side_effect
 def _uncacheable() -> None:
-    """The cache passes over any graph that calls a function it does not know."""
+    """Do nothing. The disk cache passes over any graph that calls a function it does not know."""

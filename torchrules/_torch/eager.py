@@ -10,6 +10,7 @@ from torch import Tensor
 from torch._functorch import eager_transforms
 from torch.autograd import forward_ad
 
+from torchrules._torch.compiler import dispatch_modes
 from torchrules._torch.functorch import (
     GRAD,
     JVP,
@@ -26,7 +27,8 @@ from torchrules._torch.functorch import (
 )
 
 _C: Any = torch._C
-_engine: Any = torch.autograd.Variable._execution_engine
+#: A handle of our own on the one engine, which no tool has patched.
+_engine = _C._ImperativeEngine()
 
 #: The module behind `torch.func`'s derivatives.
 FUNC_MODULE: Any = eager_transforms
@@ -37,7 +39,7 @@ assert_on_device = torch._assert_async
 
 
 def any_autocast_with_mps() -> bool:
-    """Torch's own test leaves MPS out."""
+    """Whether autocast is on for any device, MPS included, which torch's own test leaves out."""
     return _any_autocast() or torch.is_autocast_enabled("mps")
 
 
@@ -74,7 +76,7 @@ def gradients_of(output: Tensor, cotangent: Tensor, leaves: tuple[Tensor, ...]) 
 
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:
-    """Each grows with a change in place. An inference tensor keeps no count."""
+    """The count of changes in place to each tensor. An inference tensor keeps none, and gives 0."""
     counts = []
     for tensor in tensors:
         while tensor is not None and level_of(tensor) != -1:
@@ -108,7 +110,7 @@ def in_dual_level() -> bool:
 
 @contextlib.contextmanager
 def dual_level_restored() -> Iterator[None]:
-    """A compiled graph opens the dual level in C++ alone. This tells Python of it."""
+    """Tell Python of the dual level that a compiled graph has opened in C++ alone."""
     before = forward_ad._current_level
     forward_ad._current_level = 0
     try:
@@ -177,7 +179,37 @@ def is_zero_placeholder(tensor: Tensor) -> bool:
 
 
 def plain(tensor: Tensor) -> Tensor:
-    """Detached, with real memory that means what it says, as NumPy and raw kernels expect."""
+    """The tensor detached, with real memory that holds its values, as NumPy and raw kernels expect."""
     if tensor._is_zerotensor():
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     return tensor.detach().resolve_conj().resolve_neg()
+
+
+def copy_on_write(tensor: Tensor, owner: Tensor) -> Tensor:
+    """A copy of a tensor that lives in the memory of `owner`.
+
+    Whichever is written to first moves to a new address. So the copy is made at once wherever something may know the
+    old one: NumPy, another process, a parameter's optimizer, or a device's streams and graphs. Torch cannot
+    `resize_` such memory, but refuses that anyway for a tensor that requires grad.
+    """
+    is_plain = type(tensor) is Tensor and tensor.is_cpu and has_storage(tensor) and not dispatch_modes()
+    is_parameter = any(isinstance(each, torch.nn.Parameter) for each in (owner, view_base(owner)))
+    if not is_plain or is_parameter or not owner.requires_grad:
+        return tensor.clone()
+    storage = tensor.untyped_storage()
+    if not storage.resizable() or storage.is_shared() or tensor.is_nested or _may_overlap(tensor):
+        return tensor.clone()
+    try:
+        return torch._lazy_clone(tensor)
+    except RuntimeError:  # Its memory comes from another allocator.
+        return tensor.clone()
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether two of its elements may have one address, so that it could not be changed in place."""
+    extent = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < extent:
+            return True
+        extent += stride * (size - 1)
+    return False

@@ -42,7 +42,7 @@ def run_forward(function: Any, ctx: Context, args: Sequence[Any]) -> Any:
 
 
 def backward_of(function: Any) -> Callable[..., Any]:
-    """Without `once_differentiable`, which would hide from autograd that it is linear."""
+    """A Function's backward without `once_differentiable`, which would hide from autograd that it is linear."""
     backward = function.vjp if overrides(function, "vjp") else function.backward
     while inspect.isfunction(backward) and backward.__globals__ is vars(torch.autograd.function):
         if not hasattr(backward, "__wrapped__"):

@@ -144,7 +144,7 @@ def unbatch_legacy(
 
 
 def _legacy_level(tensor: Tensor) -> int:
-    """Its innermost. Removing a level that it does not have leaves it batched, with a new dimension of one."""
+    """The tensor's innermost legacy level. Removing one that it lacks leaves it batched, with a new dimension."""
     removed = {level: torch._remove_batch_dim(tensor, level, 1, 0) for level in range(1, _DEEPEST_LEGACY)}
     return max(
         (level for level, each in removed.items() if not is_legacy_batched(each) or len(each) != 1), default=1

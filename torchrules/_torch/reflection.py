@@ -45,13 +45,13 @@ def identify_each(objects: Sequence[Any], classify: Callable[[type], str]) -> Se
     return [(classify(type(obj)), type(obj).__name__, id(obj)) for obj in objects]
 
 
-def evaluate(function: Callable[..., T], *args: Any) -> T:
+def untraced(function: Callable[..., T], *args: Any) -> T:
     """Run `function` for real, even while tracing: on fake tensors, and to a result made of literals.
 
     Unlike `assume_constant_result`, this sees into named tuples, and guards on symbolic numbers.
     """
     if is_dynamo_compiling():
-        return symbolically("evaluate", function, *args)  # type: ignore[no-any-return]
+        return symbolically("untraced", function, *args)  # type: ignore[no-any-return]
     return function(*args)
 
 

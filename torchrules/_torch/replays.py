@@ -34,7 +34,7 @@ def active_modes() -> list[Any]:
 
 
 def call_under(mode: TorchFunctionMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For a mode's own handler, during which torch has taken it off the stack."""
+    """Call a function under a mode, from that mode's own handler, during which torch has set it aside."""
     if torch.compiler.is_dynamo_compiling():
         symbolically("push_mode", mode)
     else:
@@ -61,7 +61,7 @@ def inlined_code() -> list[types.CodeType]:
 
 
 def in_compiled_graph(codes: list[types.CodeType]) -> bool:
-    """A graph runs under the caller's modes, though they had their say when it was traced."""
+    """Whether a compiled graph is running. The caller's modes had their say on it when it was traced."""
     return any(code.co_filename.endswith(_RUNTIME) for code in codes) and not torch.compiler.is_exporting()
 
 

@@ -21,6 +21,11 @@ def handle_types() -> tuple[type, ...]:
     return torch.distributed.ProcessGroup, DeviceMesh
 
 
+def is_distributed_binding(cls: type) -> bool:
+    """Whether it is one of the C++ classes behind `torch.distributed`, such as `ReduceOp`."""
+    return str(cls.__module__).startswith("torch._C._distributed")
+
+
 class Sharding(NamedTuple):
     """How a DTensor lies on its ranks."""
 
@@ -28,7 +33,7 @@ class Sharding(NamedTuple):
     placements: tuple[Any, ...]
 
     def summed(self) -> "Sharding":
-        """The same with no sum pending, which is how a derivative of such a tensor can always be laid out."""
+        """This sharding with no sum pending, which is how a derivative of such a tensor can always be laid out."""
         replicated = sys.modules[_DTENSOR].Replicate()
         return Sharding(self.mesh, tuple(replicated if p.is_partial() else p for p in self.placements))
 

@@ -94,7 +94,7 @@ def _identify_each(tx: Any, objects: Any, classify: Any) -> Any:
     return tuple(_identify(tx, obj.realize(), classify) for obj in objects.items)
 
 
-def _evaluate(tx: Any, function: Any, *args: Any) -> Any:
+def _untraced(tx: Any, function: Any, *args: Any) -> Any:
     try:
         examples = [_example(arg) for arg in args]
     except NotImplementedError:
@@ -134,7 +134,7 @@ def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
     """A tensor's Python attributes, if it is of a subclass or has one of the `wanted` names, which may be any."""
     names, source = wanted.as_python_constant(), tensor.source
     real = value_at(tx.output, source) if source and source.subguards_allowed() else None
-    if not isinstance(real, Tensor) or type(real).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+    if not isinstance(real, Tensor) or not anatomy.is_thin(type(real)):
         real = None
 
     def stored(value: Any) -> set[str]:
@@ -155,7 +155,7 @@ def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
     assigned = tx.output.side_effects.store_attr_mutations.get(tensor, {})
     found.update({key: value for key, value in assigned.items() if not hasattr(Tensor, key)})
     cls = _type_of(tensor)
-    is_thin = cls not in (Tensor, torch.nn.Parameter) and cls.__torch_dispatch__ is Tensor.__torch_dispatch__
+    is_thin = cls not in (Tensor, torch.nn.Parameter) and anatomy.is_thin(cls)
     is_seen = names is None or any(hasattr(cls, key) and not hasattr(Tensor, key) for key in names)
     return found if found or (is_thin and is_seen) else None
 
@@ -303,7 +303,7 @@ _TWINS: dict[str, Any] = {
     "identify_each": _identify_each,
     "split_module": _split_module,
     "add_empty_tables": _add_empty_tables,
-    "evaluate": _evaluate,
+    "untraced": _untraced,
     "attributes": _attributes,
     "tensor_attributes": _tensor_attributes,
     "set_attributes": _set_attributes,

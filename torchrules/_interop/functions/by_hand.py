@@ -1,16 +1,23 @@
-"""What autograd does around a Function's methods, for callers that run them by hand."""
+"""What autograd does around a Function's methods and with its `ctx`, for callers that run them by hand."""
 
-from collections.abc import Sequence
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
+from torchrules._rule.reading.ops import tensors_in
 from torchrules._rule.reading.slots import Meta
+from torchrules._rule.watching.memory import aliases
+from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._signatures import signature
+from torchrules._structures.classes import classify
 from torchrules._structures.dtypes import is_inexact
-from torchrules._torch import function_context
+from torchrules._torch import function_context, functorch
 from torchrules._torch.function_context import Context
 
 
@@ -23,7 +30,7 @@ def is_inexact_tensor(value: object) -> bool:
 
 
 def with_defaults(function: Any, args: Sequence[Any]) -> Sequence[Any]:
-    """As `Function.apply` fills them in, for `setup_context`."""
+    """The arguments with their defaults, as `Function.apply` fills them in for `setup_context`."""
     if not function_context.overrides(function, "setup_context"):
         return args
     bound = signature(function.forward).bind(*args)
@@ -56,3 +63,72 @@ def run_backward(function: Any, ctx: Context, grads: Sequence[Tensor | None]) ->
             "Return one for each argument of forward, with None for those that have none."
         )
     return found[:count]
+
+
+class ReusableContext:
+    """A `ctx` that serves a run of backward for each row of a Jacobian, though backward may use it up."""
+
+    def __init__(self, ctx: Context, arguments: Sequence[Tensor], others: Sequence[Tensor]) -> None:
+        """`others` are the tensors from outside that the Function can reach. Writes to them must take effect."""
+        self._ctx = ctx
+        found: list[Tensor] = []
+        _mapped(vars(ctx), found.append, lambda array: array)
+        #: The tensors that it holds which are the memory of an argument.
+        self.arguments = [held for held in found if any(aliases(held, each) for each in arguments)]
+        self._callers = [
+            *self.arguments,
+            *(held for held in found if any(aliases(held, each) for each in others)),
+        ]
+        self._was_used = False
+        held = [tensor for tensor in tensors_in(vars(ctx).values()) if tensor.requires_grad]
+        self._holds_graph = not all(tensor.is_leaf for tensor in held)
+        #: A backward that calls `.backward()` and reads their `.grad` must find it empty each time.
+        self._accumulators = [t for t in held if type(t) is Tensor and t.is_leaf and t.grad is None]
+
+    def fresh(self, is_probe: bool = False) -> Context:
+        """A `ctx` for one run of backward. A probe, which no user asked for, gets copies of the caller's tensors."""
+
+        def spare(tensor: Tensor) -> Tensor:
+            is_callers = among(tensor, self._callers)
+            is_in_graph = tensor.requires_grad and (self._holds_graph or not is_callers)
+            if is_in_graph or (is_callers and not is_probe):
+                return tensor
+            with functorch.Outside():  # A probe may run under a transform, which forbids `requires_grad_`.
+                return with_appearance(tensor.detach().clone(), appearance_of(tensor)).requires_grad_(
+                    tensor.requires_grad
+                )
+
+        for tensor in self._accumulators:
+            tensor.grad = None
+        ctx = copy.copy(self._ctx)
+        for name, value in list(vars(ctx).items()):
+            # The first run gets the containers themselves, since one may be the caller's own, such as a log.
+            gets_original = not self._was_used and not isinstance(value, (Tensor, tuple))
+            vars(self._ctx if gets_original else ctx)[name] = _mapped(
+                value, spare, lambda array: array.copy()
+            )
+        self._was_used = True
+        return ctx
+
+    def keeping_graphs(self) -> contextlib.AbstractContextManager[Any]:
+        """A context for backward in which autograd keeps any graph that forward left on the `ctx`."""
+        return _RetainingGraphs() if self._holds_graph else contextlib.nullcontext()
+
+
+def _mapped(value: Any, tensor: Callable[[Tensor], Any], array: Callable[[Any], Any]) -> Any:
+    """A copy of the containers in `value`, with its tensors and arrays changed by these functions."""
+    if isinstance(value, Tensor):
+        return tensor(value)
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(item, tensor, array) for item in value)
+    if type(value) is dict:
+        return {key: _mapped(item, tensor, array) for key, item in value.items()}
+    return array(value) if classify(type(value)) == "array" else value
+
+
+class _RetainingGraphs(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            kwargs = {**kwargs, "retain_graph": True}
+        return func(*args, **kwargs)

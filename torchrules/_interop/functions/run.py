@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._interop.functions.by_hand import (
+    ReusableContext,
     among,
     as_tuple,
     is_differentiable,
@@ -16,17 +17,16 @@ from torchrules._interop.functions.by_hand import (
     seed_for,
     with_defaults,
 )
-from torchrules._interop.functions.forward_mode import transposed_backward
-from torchrules._interop.functions.reusable_context import ReusableContext
 from torchrules._rule.markers import Kept
+from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.projection import cast_like
-from torchrules._rule.reading.slots import Slot, meta_of, take
+from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
-from torchrules._rule.watching.memory import Lent, aliases
-from torchrules._rule.watching.stand_ins import dressed, look_of
-from torchrules._rule.watching.writes import Loan
+from torchrules._rule.watching.memory import SharedMemory, aliases
+from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
+from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, ByReference
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
@@ -79,12 +79,14 @@ def _takes_part(argument: object) -> bool:
     )
 
 
-class Run(ByReference):
+class FunctionRun(ByReference):
+    """One run of a Function's forward, which is the residual of its rule and gives both derivatives."""
+
     def __init__(self, function: Any) -> None:
         self._function = function
 
     def forward(self, arguments: Sequence[Any]) -> Kept:
-        """`arguments` are an application and its leaves; or in a graph, the Function's own."""
+        """Run the Function on an application and its leaves; or in a graph, on the Function's own arguments."""
         application = arguments[0] if arguments and isinstance(arguments[0], Application) else None
         if application:
             slot, given = application.slot, list(arguments[1:])
@@ -94,7 +96,10 @@ class Run(ByReference):
         #: How many arguments the rule has in a graph.
         self._count = None if application else len(arguments)
         tracked = [is_inexact(tensor) and tensor.requires_grad for tensor in given]
-        leaves = [dressed(t.detach(), look_of(t)).requires_grad_(need) for t, need in zip(given, tracked)]
+        leaves = [
+            with_appearance(t.detach(), appearance_of(t)).requires_grad_(need)
+            for t, need in zip(given, tracked)
+        ]
         args = self._lend(slot, leaves, application)
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         #: For each argument, the number of the leaf that it is.
@@ -134,29 +139,29 @@ class Run(ByReference):
         """The Function's arguments. Its `ctx` may hold those that are copies, and write to them in backward."""
         holders = application.holders if application else {}
         whole = [holders.get(at) for at in range(len(slot.rest.root.keys))]
-        self._loan = Loan({"args": lambda: whole} if application else {})
-        args = list(self._loan.lend(slot, leaves))
+        self._structures = StructureArguments({"args": lambda: whole} if application else {})
+        args = list(self._structures.lend(slot, leaves))
         given = application.given if application else {}
         self._has_copies = any(isinstance(part, Branch) for part in slot.rest.root.children)
         if not self._has_copies:
-            self._loan = Loan({})
+            self._structures = StructureArguments({})
         return [given.get(at, arg) for at, arg in enumerate(args)]
 
     def _settled(self, work: Callable[[], Any], tensors: Sequence[Tensor]) -> Any:
         """Run a method that can reach these arguments. Its writes reach the caller, or are refused."""
         in_graph = self._count is not None and not tracing()
         lent = [
-            Lent(0, t, t.detach().clone() if t.is_cpu else t, False, eager.version(t))
+            SharedMemory(0, t, t.detach().clone() if t.is_cpu else t, False, eager.version(t))
             for t in tensors
             if in_graph
         ]
         if self._has_copies:
-            self._loan.start(frozenset())
-            self._loan.catch_up()
-            self._loan.start(frozenset())
+            self._structures.start(frozenset())
+            self._structures.catch_up()
+            self._structures.start(frozenset())
         result = work()
         if self._has_copies:
-            self._loan.settle(self._lost_write, lambda old, now: False)
+            self._structures.settle(self._lost_write, lambda old, now: False)
         if any(
             each.was_changed_by_torch() or (each.exposed.is_cpu and each.was_overwritten()) for each in lent
         ):
@@ -267,3 +272,37 @@ class Run(ByReference):
                 f"`{self._nested[0]}` needs a gradient, but {name} gives none to a tensor inside an argument.\n"
                 "Pass it as an argument of its own, or freeze it."
             )
+
+
+def transposed_backward(
+    name: str,
+    backward: Callable[[Seeds], Seeds],
+    inputs: Sequence[Meta],
+    outputs: Sequence[Meta | None],
+    tangents: Seeds,
+) -> Seeds:
+    """The tangent of each output, from the transpose of `backward`. In `outputs`, a constant is `None`."""
+
+    def refusal(why: str) -> RuleError:
+        return RuleError(
+            f"{name}.backward must be linear in its gradients for forward mode to be "
+            f"derived from it, but {why}.\nGive the Function a `jvp`, or keep it out of forward mode."
+        )
+
+    def dense(values: Seeds) -> list[Tensor]:
+        return [meta.zeros() if value is None else value for value, meta in zip(values, inputs)]
+
+    def pull(cotangents: Seeds) -> Seeds:
+        return dense(backward(cotangents))
+
+    if not (transpose.real_size(outputs) and transpose.real_size(inputs)):
+        return [meta and meta.zeros() for meta in outputs]
+    try:
+        found, _ = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
+        return transpose.probed(pull, outputs, tangents, found, refusal)
+    except (RuleError, RuntimeError, TypeError) as error:  # Autograd cannot follow it, as through NumPy.
+        if transpose.real_size(outputs) * transpose.real_size(inputs) > transpose.MATRIX_LIMIT:
+            raise refusal(f"that cannot be shown for inputs this large ({error})") from error
+    with torch.no_grad():
+        matrix = transpose.matrix_of(pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal)
+    return transpose.times(matrix, tangents, inputs, outputs)

@@ -36,15 +36,6 @@ _USUAL_NAMES = {
 }
 
 
-def fetch(source: Source, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    place, key = source
-    if place == "args":
-        return args[key]
-    if place == "rest":
-        return tuple(args[key:])
-    return kwargs[key] if place == "kwargs" else key
-
-
 @functools.lru_cache(maxsize=1024)
 def read_call(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tuple[Bound, ...] | None:
     """The parameters of a call of `func`, in `op`'s order; or `None` if no signature fits it."""
@@ -95,7 +86,7 @@ def _asks_for(rule_input: inspect.Parameter, name: str) -> bool:
 
 
 def _signatures(func: Callable[..., Any], spelling: Spelling, count: int) -> list[Signature]:
-    """Python's if it is telling, else the registry's, else one that takes `count` arguments as they come."""
+    """The signatures to try: Python's if it has names, else the registry's, else one of `count` plain arguments."""
     if inspect.isfunction(func) and not hasattr(func, "__wrapped__") and not spelling.reflected:
         written = signature_of(func).parameters.values()
         if all(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in written):
@@ -112,7 +103,7 @@ def _from_python(written: inspect.Parameter) -> Parameter:
 
 
 def _in_order_of(op: Any, signature: Signature) -> Sequence[Parameter]:
-    """Two spellings may differ in order, as `torch.embedding` and `functional.embedding` do."""
+    """The parameters in `op`'s order, which another spelling, such as `functional.embedding`, may not share."""
     spelling = spellings_of(op).get(op)
     by_name = {_usual(p.name): p for p in signature}
     if spelling is None or len(by_name) < len(signature):
@@ -162,14 +153,14 @@ def _bind_positions(
 
 
 def _spreads_a_sequence(slots: Sequence[Parameter], types: Types) -> bool:
-    """As `x.permute(1, 0)` and `x.view(-1)` do, but not `x.sum(1)`."""
+    """Whether a sequence is given item by item, as in `x.permute(1, 0)` and `x.view(-1)` but not `x.sum(1)`."""
     if len(slots) != 2 or len(types) < 2 or slots[1].takes != "sequence":
         return False
     return len(types) > 2 or (issubclass(types[1], int) and slots[1].name != "dim")
 
 
 def _accepts(parameter: Parameter, cls: type, numbers: bool) -> bool:
-    """With `numbers`, an operand of arithmetic need not be a tensor."""
+    """Whether a parameter takes this type. With `numbers`, an operand of arithmetic need not be a tensor."""
     is_tensor = hasattr(cls, "__torch_function__")
     if parameter.takes != "tensor":
         return not is_tensor or parameter.takes != "sequence"

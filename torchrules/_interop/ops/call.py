@@ -13,41 +13,48 @@ from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._signatures import signature
 from torchrules._torch import op_schemas
 from torchrules._torch.anatomy import named
-from torchrules._torch.reflection import evaluate, split_function
+from torchrules._torch.reflection import split_function, untraced
 
 
 class OpCall:
+    """One call of an overridden op, in whichever spelling."""
+
     def __init__(self, op: Any, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         keywords = tuple([(name, type(value)) for name, value in kwargs.items()])
         self.form = op, func, tuple([type(arg) for arg in args]), keywords
-        self.reflected, self.in_place, self.changes_view = evaluate(_traits, op, func)
+        self.reflected, self.in_place, self.changes_view = untraced(_traits, op, func)
 
     def fetch(self, source: binding.Source) -> Any:
-        return binding.fetch(source, self.args, self.kwargs)
+        place, key = source
+        if place == "args":
+            return self.args[key]
+        if place == "rest":
+            return tuple(self.args[key:])
+        return self.kwargs[key] if place == "kwargs" else key
 
     def passes(self, when: Callable[..., Any]) -> bool:
-        """`when` gets the arguments as they were written, or else as many as it takes, in the op's order."""
+        """Whether `when` accepts the call. It gets the arguments as written if they fit, or else in the op's order."""
         args = self.args[::-1] if self.reflected else self.args
         kwargs = {name: value for name, value in self.kwargs.items() if name not in binding.PLUMBING}
         # A closure made in compiled code has no signature to read, but its template has.
         template, parts = split_function(when) if inspect.isfunction(when) else (None, {})
         readable, defaults = (when, 0) if template is None else (template, len(named(parts, "default")))
-        fits, count = evaluate(_fits, readable, defaults, len(args), tuple(kwargs))
-        parameters = None if fits else evaluate(_read_call, self.form)
+        fits, count = untraced(_fits, readable, defaults, len(args), tuple(kwargs))
+        parameters = None if fits else untraced(_read_call, self.form)
         if parameters is None:
             return bool(when(*args, **kwargs))
         return bool(when(*[self.fetch(source) for _, source, _, _ in parameters[:count]]))
 
     def run(self, rule: Any) -> Any:
-        if evaluate(_read_call, self.form) is None:
+        if untraced(_read_call, self.form) is None:
             given = ", ".join([f"{len(self.args)} positional", *[f"`{key}`" for key in self.kwargs]])
             raise self.error(
                 rule,
                 f"cannot take the arguments of this call ({given})",
                 "Assign the result instead of passing out=, or leave the call out with when=.",
             )
-        sources, named_sources, left = evaluate(_plan_call, rule, self.form)
+        sources, named_sources, left = untraced(_plan_call, rule, self.form)
         for parameter, source, default in left:
             value = self.fetch(source)
             is_idle = (
@@ -69,17 +76,17 @@ class OpCall:
         target = self.args[0] if self.args else self.kwargs["input"]
         before = target.clone()  # The derivative may need the value that is about to be overwritten.
         out = rule.apply(*[before if value is target else value for value in inputs], **options)
-        if self.changes_view or out.shape != target.shape or not evaluate(_can_cast, out.dtype, target.dtype):
+        if self.changes_view or out.shape != target.shape or not untraced(_can_cast, out.dtype, target.dtype):
             raise self.error(
                 rule, "its result cannot be written in place", "Call the op without the underscore."
             )
         return target.copy_(out)
 
     def error(self, rule: type, problem: str, fix: str) -> RuleError:
-        return RuleError(f"{rule.__name__} overrides `{evaluate(name_of, self.op)}`, but {problem}.\n{fix}")
+        return RuleError(f"{rule.__name__} overrides `{untraced(name_of, self.op)}`, but {problem}.\n{fix}")
 
 
-# `evaluate` takes plain functions, and returns literals.
+# `untraced` takes plain functions, and returns literals.
 
 
 def _traits(op: Any, func: Any) -> tuple[bool, bool, bool]:

@@ -83,7 +83,7 @@ class Spelling(NamedTuple):
 
 @functools.cache
 def spellings_of(op: Any) -> dict[Any, Spelling]:
-    """By the function that a torch function mode is given. Empty if no mode would ever see `op`."""
+    """The op's spellings, by the function that a torch function mode is given. Empty if no mode sees `op`."""
     name = name_of(op)
     found: dict[Any, Spelling] = {}
     for synonym in next((group for group in _SYNONYMS if name in group), [name]):

@@ -1,7 +1,8 @@
-"""The op that stands for a rule in an exported program, and keeps its derivative there."""
+"""The op that stands for a rule in an exported program and keeps its derivative, or is replaced by its `forward`."""
 
 import functools
 import json
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,12 +12,15 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule import autocast, in_place, keys
+from torchrules._rule.by_autograd import plain_forward
 from torchrules._rule.call import Call
-from torchrules._rule.compiled import erased
-from torchrules._rule.primitives.ambient import under_ambient
+from torchrules._rule.primitives.active_override import under_override
 from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
-from torchrules._rule.reading.slots import Slot
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.failures import explain_failure
+from torchrules._rule.reading.slots import Slot, take
+from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_coarse, is_inexact
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.eager import is_tracked
@@ -33,7 +37,7 @@ def apply_as_op(
     stays: bool = False,
     attribute: str | None = None,
 ) -> tuple[list[Tensor], Slot]:
-    """With `stays`, even a compiler leaves the op in its graph, unless it must differentiate it."""
+    """Apply a rule as one op. With `stays`, even a compiler leaves that in its graph, unless it differentiates it."""
     key, sizes = keys.encode(rule, slots, stays, attribute)
     results, out = torch.ops.torchrules.apply(key, tensors, sizes), _latest.out
     for at, index in _latest.changed:
@@ -60,7 +64,7 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     state = keys.autocast_of(_fields(key)) or autocast.state()
     apply: Callable[..., list[Tensor]] = functools.partial(autocast.under(state, _apply), rule)
     if len(slots) > len(runner.definition.arguments):
-        return under_ambient(apply, slots, tensors)
+        return under_override(apply, slots, tensors)
     return apply(slots, tensors)
 
 
@@ -69,7 +73,7 @@ def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tens
     call = Call(runner.definition, runner.attach, slots)
     # The op changes nothing. It works on copies, and returns those after the outputs.
     copies = {index: tensors[index].clone() for index in in_place.declared(runner.definition, slots)}
-    outputs = call.evaluate([copies.get(index, tensor) for index, tensor in enumerate(tensors)])
+    outputs = call.apply([copies.get(index, tensor) for index, tensor in enumerate(tensors)])
     # One layout on every path, since the graph around the op was traced for it.
     results = [result.contiguous() for result in (*outputs, *(c.detach().clone() for c in copies.values()))]
     state = set(call.state).difference(index for _, index in call.outcome.changed)
@@ -105,7 +109,7 @@ def _erased(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
             "sight when a program is decomposed.\nPass that value as an option."
         )
     copies = {index: tensors[index].clone() for index in in_place.declared(definition, slots)}
-    apply = autocast.under(keys.autocast_of(fields) or autocast.state(), erased.apply_erased)
+    apply = autocast.under(keys.autocast_of(fields) or autocast.state(), apply_erased)
     with dispatcher.constants_spelt_out():
         outputs, _ = apply(definition, slots, [copies.get(at, tensor) for at, tensor in enumerate(tensors)])
     return [result.contiguous() for result in (*outputs, *copies.values())]
@@ -116,7 +120,7 @@ def _is_lowering() -> bool:
 
 
 def _autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    if compiler.tracing() and erased.is_wanted():  # Here its ops are still to be made functional.
+    if compiler.tracing() and is_erasing():  # Here its ops are still to be made functional.
         return _erased(key, tensors, sizes)
     # Lowering an exported program must not replace the rule by its forward: it may yet be trained.
     stays = (
@@ -136,7 +140,7 @@ def _without_autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list
 
 
 def _lowered(rule: str, sources: list[Tensor]) -> Tensor:
-    if compiler.tracing() and erased.is_wanted():
+    if compiler.tracing() and is_erasing():
         return _zero(rule, sources)
     if (_is_lowering() or compiler.recording_for_others()) and not functorch.depth():
         with compiler.below_autograd():
@@ -163,3 +167,40 @@ library.impl("apply", _open, compiler.BEFORE_TRANSFORMS)
 library.impl("apply", _autograd, "Autograd")
 library.impl("apply", _without_autograd, "CompositeExplicitAutograd")
 torch.library.register_fake("torchrules::apply", _without_autograd, lib=library)
+
+
+def is_erasing() -> bool:
+    """Whether the graph that is being made is for ONNX, or is being given `decompositions()`."""
+    is_for_onnx = "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+    return is_for_onnx or compiler.is_decomposed(torch.ops.torchrules.apply.default)
+
+
+def apply_erased(
+    definition: Definition, slots: Sequence[Slot], tensors: list[Tensor]
+) -> tuple[list[Tensor], Slot]:
+    """The output's tensors and how they fit together, from `forward` alone."""
+    if len(slots) > len(definition.arguments):
+        return under_override(functools.partial(apply_erased, definition), slots, tensors)
+    if definition.forward.opaque:
+        raise definition.error(
+            definition.forward,
+            "is opaque, so it cannot be turned into torch's ops for ONNX or for decompositions().",
+            "Export a model that calls the Function itself."
+            if definition.is_converted
+            else "Export a rule whose forward is written in torch ops or registered custom ops, and is not opaque.",
+        )
+    for tensor, real in zip(tensors, map(compiler.real_behind, tensors)):
+        if real is not tensor:
+            with_appearance(tensor, appearance_of(real))
+    values: list[Any] = [slot.build(tensors) for slot in slots]
+    try:
+        with torch.no_grad(), compiler.real_tensors_allowed():
+            out = plain_forward(definition, values, definition.no_needs)
+    except RuntimeError as error:
+        explain_failure(definition, definition.forward, error)
+        raise
+    results: list[Tensor] = []
+    slot = take(out, "out", results, ties=False)
+    # As ever, changing an output in place must change no other tensor.
+    own = {id(tensors[at]) for at in in_place.declared(definition, slots)}
+    return [result if id(result) in own else result.clone() for result in results], slot

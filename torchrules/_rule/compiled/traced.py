@@ -17,9 +17,9 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule import inlining
-from torchrules._rule.by_autograd import run_forward, tallied
+from torchrules._rule.by_autograd import counted, run_forward
 from torchrules._rule.call import take_arguments, take_option
-from torchrules._rule.primitives.ambient import with_ambient
+from torchrules._rule.primitives.active_override import with_override
 from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.reading.blame import shown_as_rule_error
 from torchrules._rule.reading.definition import Definition
@@ -28,7 +28,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import compiler, dynamo, eager
 from torchrules._torch.frames import traced_whole_or_not_at_all
-from torchrules._torch.reflection import evaluate, symbolically
+from torchrules._torch.reflection import symbolically, untraced
 
 
 class _Plan:
@@ -47,7 +47,7 @@ class _Plan:
 
 
 class _SharedState:
-    """What both a rule and the function that is compiled around it use. That function reads it before the rule runs."""
+    """Refuses a rule's change to state that the compiled function around it has already read."""
 
     def __init__(self, definition: Definition, reach: Reach) -> None:
         self._definition = definition
@@ -103,40 +103,40 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
     in_dual_level = eager.in_dual_level()
     if definition.by_autograd:
         out = run_forward(definition, values)
-        number = evaluate(_plan, rule, [], None, in_dual_level, counting)
+        number = untraced(_plan, rule, [], None, in_dual_level, counting)
         if not counting:
             return out
         outputs: list[Tensor] = []
-        return take(out, "out", outputs).build(_tally(number, outputs))
+        return take(out, "out", outputs).build(_counted(number, outputs))
 
     slots, tensors = take_arguments(definition, values)
     numbers: list[Any] = []
     planned = [_without_numbers(slot, numbers) for slot in slots]
-    carried = _carry_looks(rule, planned, tensors)
-    number = evaluate(_plan, rule, list(with_ambient(planned, tensors)), carried, in_dual_level, counting)
+    carried = _carry_appearances(rule, planned, tensors)
+    number = untraced(_plan, rule, list(with_override(planned, tensors)), carried, in_dual_level, counting)
     results = _run(number, tensors, numbers)
-    form = evaluate(_form_of_output, number)
+    form = untraced(_form_of_output, number)
     if form == "tensor":
         return results[0]
     return tuple(results) if form == "tensors" else getattr(_layouts, form).build(results)
 
 
-def _carry_looks(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:
+def _carry_appearances(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:
     """The tensors' classes and attributes, which the compiler's stand-ins lack, where a method may look at them."""
-    names = evaluate(_attributes_read, rule, slots)
-    is_exporting = evaluate(_is_exporting)
-    looks = {}
+    names = untraced(_attributes_read, rule, slots)
+    is_exporting = untraced(_is_exporting)
+    appearances = {}
     for index, tensor in enumerate(list(tensors)):
         if is_exporting and isinstance(tensor, torch.nn.Parameter):
             continue  # An exported program holds the parameter itself.
         attributes = symbolically("tensor_attributes", tensor, names)
         if attributes is not None:
-            looks[index] = type(tensor), attributes
-    return take_option(looks, "attributes", tensors) if looks else None
+            appearances[index] = type(tensor), attributes
+    return take_option(appearances, "attributes", tensors) if appearances else None
 
 
 def _is_exporting() -> bool:
-    """Asked outside the trace, since in torch 2.10 traced code is always told that it is being exported."""
+    """Whether this is an export. It is asked outside the trace, in which torch 2.10 always says yes."""
     return torch.compiler.is_exporting()
 
 
@@ -146,7 +146,7 @@ def _attributes_read(rule: Any, slots: list[Slot]) -> tuple[str, ...] | None:
 
 
 def _without_numbers(slot: Slot, numbers: list[Any]) -> Slot:
-    """Numbers travel through the graph, so that one that keeps changing does not recompile it."""
+    """The slot with its numbers moved to `numbers`, which travel through the graph and so recompile nothing."""
     if slot.kind == "tuple":
         return Slot(
             "tuple", slot.start, slot.stop, tuple([_without_numbers(part, numbers) for part in slot.rest])
@@ -164,9 +164,9 @@ def _with_numbers(slot: Slot, numbers: Sequence[Any]) -> Slot:
 
 
 def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: bool, counting: bool) -> int:
-    """Dynamo guards the graph on each argument, which is all that `counting` is here for."""
+    """Plan one call site, and return its number. `counting` is passed only so that Dynamo guards on it."""
     # Not at import, which would then take a second longer for those who never compile.
-    torch.compiler.allow_in_graph([_run, _tally])
+    torch.compiler.allow_in_graph([_run, _counted])
     if dynamo.may_lose_tangents():
         raise _RuleErrorWhileTracing(
             f"{rule.__name__} is being compiled inside a dual level, but this backend's kernels lose tangents.\n"
@@ -225,6 +225,6 @@ def _form_of_output(number: int) -> str:
     return f"of_{number}"
 
 
-def _tally(number: int, outputs: list[Tensor]) -> list[Tensor]:
+def _counted(number: int, outputs: list[Tensor]) -> list[Tensor]:
     runner = _plans[number].runner
-    return tallied(runner.definition.rule, runner.attach, list(outputs))
+    return counted(runner.definition.rule, runner.attach, list(outputs))

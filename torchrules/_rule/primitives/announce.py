@@ -21,6 +21,8 @@ here = _Here()
 
 
 class Quietly:
+    """A block in which no run of a rule is announced."""
+
     def __enter__(self) -> None:
         self._before, here.quiet = here.quiet, True
 
@@ -34,7 +36,7 @@ def announce(rule: type, mode: _events.Mode) -> None:
 
 
 def announced(rule: type, mode: _events.Mode, work: Callable[[], Seeds], outputs: Callable[[], int]) -> Seeds:
-    """`work`, counted as a run. In a graph the count is tied to its results; of `forward`'s, to the `outputs`."""
+    """Do `work`, and announce it as a run. In a graph the count is tied to its results, or to `forward`'s outputs."""
     if tracing():
         results = work()
         count = outputs() if mode in ("forward", "vmap") else len(results)

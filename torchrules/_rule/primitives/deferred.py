@@ -127,7 +127,7 @@ def refuse_if_any(name: str, fault: Tensor, error: Callable[[], RuleError], resu
 
 
 def _refuse_if_any(error: Callable[[], RuleError], fault: Tensor) -> None:
-    """A read would stall a device and break its graph capture, so once a check has passed, the device asserts it."""
+    """Raise if `fault` has a true element. Reading would stall a device, so after one pass the device asserts it."""
     message = "" if fault.is_cpu or fault.is_mps else str(error())
     if message in _passed or (message and is_capturing_stream()):
         assert_on_device(~fault.any(), message)
@@ -144,7 +144,7 @@ def tied_to(zero: Tensor, result: Tensor) -> Tensor:
 
 
 def fail_when_run(error: RuleError, witness: Tensor, results: Seeds) -> Seeds:
-    """A tracer differentiates all that it might be asked to. The error is due only if it is asked."""
+    """`results`, made to raise when the graph computes them. A tracer differentiates more than may be asked for."""
     message = str(error)
 
     def fail(values: Tensor) -> None:

@@ -11,8 +11,8 @@ from torchrules._errors import RuleError
 from torchrules._rule.primitives.batching import Batched
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._torch import eager, functorch
+from torchrules._torch.eager import copy_on_write
 from torchrules._torch.functorch import step_in, step_out, unwrap_if_dead
-from torchrules._torch.lazy_copy import copy_on_write
 
 
 def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -35,11 +35,13 @@ def bind(primitive: Primitive, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 def saved_of(primitive: Primitive, inputs: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+    """The inputs and results that the derivatives need."""
     every = [*inputs, *results]
     return [every[at].clone() if at in primitive.state else every[at] for at in primitive.kept]
 
 
 def pushed_forward(primitive: Primitive, saved: Sequence[Tensor], tangents: Seeds) -> Seeds:
+    """The tangents of the results, each in memory of its own."""
     found = primitive.run("jvp", partial(primitive.jvp, saved, tangents))
     # A later change in place to an output changes its tangent too, which must then be no other's.
     others = [functorch.raw(tensor) for tensor in (*saved, *tangents) if tensor is not None]
@@ -129,7 +131,7 @@ def _under_grad(primitive: Primitive, tensors: list[Tensor], transform: Any) -> 
 
 
 def _with_residuals_apart(primitive: Primitive, inputs: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    """Each wrapper counts its own changes, so a residual would miss one to an input or output in its memory."""
+    """`results`, with a copy of each residual in an input's or output's memory, whose changes it would not count."""
     count = primitive.output_count
     visible = [functorch.raw(tensor) for tensor in (*inputs, *results[:count])]
 
@@ -141,7 +143,7 @@ def _with_residuals_apart(primitive: Primitive, inputs: list[Tensor], results: l
 
 
 def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:
-    """The tangent is computed one level down, so outer transforms differentiate it like any other code."""
+    """Apply under a forward-mode transform. The tangent is computed one level down, where outer ones see it."""
     level = transform.level()
     pairs = [eager.split_dual(t) if functorch.level_of(t) == level else (t, None) for t in tensors]
     primals = [functorch.untrack(primal, level) for primal, _ in pairs]

@@ -75,7 +75,7 @@ def read_graph(outputs: Iterable[Tensor]) -> Linearity:
 
 @functools.lru_cache(maxsize=1024)
 def _names_of(node_name: str) -> tuple[str, str]:
-    """`MulBackward0` and `Mul`."""
+    """The node's name and its op's, such as `MulBackward0` and `Mul`."""
     name = node_name.rpartition("::")[2]
     return name, re.sub(r"Backward\d+(_copy)?$", "", name)
 

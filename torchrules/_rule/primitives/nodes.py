@@ -21,7 +21,7 @@ class _FacadeMeta(type(torch.autograd.Function)):  # type: ignore[misc]
 
 
 def make_attach(name: str, rule: type | None, **methods: Any) -> Callable[..., Any]:
-    """Gives finished results a node called `<name>Backward`: `attach((primitive, results), *inputs)`."""
+    """The function `attach((primitive, results), *inputs)`, which gives results a node called `<name>Backward`."""
     methods = {"forward": _adopt, "backward": _backward, "jvp": _jvp, **methods}
     return eager.node_maker(
         name, {**{key: staticmethod(method) for key, method in methods.items()}, **generated_for(rule)}
@@ -29,7 +29,7 @@ def make_attach(name: str, rule: type | None, **methods: Any) -> Callable[..., A
 
 
 def make_facade(rule: type, apply: Callable[..., Any]) -> type[torch.autograd.Function]:
-    """`MyRule.function`."""
+    """The `autograd.Function` that `MyRule.function` is."""
     names = {"__module__": rule.__module__, "__qualname__": f"{rule.__qualname__}.function"}
     members = {"apply": staticmethod(apply), **names, **generated_for(rule)}
     return _FacadeMeta(rule.__name__, (torch.autograd.Function,), members)

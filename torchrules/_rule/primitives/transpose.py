@@ -52,7 +52,7 @@ def push_forward(
     results: Variables,
     tangents: Seeds,
 ) -> Seeds:
-    """The tangents of its results, as the transpose of `pull_back`."""
+    """The tangents of the results of `function`, computed as the transpose of `pull_back`."""
     needs = [tangent is not None for tangent in tangents]
     zeros = [meta and meta.zeros() for meta in results]
     return _gradients(lambda seeds, level: pull_back(function, point, needs, seeds), zeros, tangents)[0]
@@ -179,7 +179,7 @@ def matrix_of(
 
 
 def times(matrix: Tensor, seeds: Seeds, images: Variables, variables: Variables) -> Seeds:
-    """The transpose of the map that `matrix_of` gave this for, applied to `seeds`."""
+    """Apply to `seeds` the transpose of the map whose matrix `matrix_of` gave."""
     dense = [meta and (meta.zeros() if seed is None else seed) for meta, seed in zip(images, seeds)]
     with _full_precision(matrix):
         found = _from_vector(torch.mv(matrix, _to_vector(dense, matrix.dtype)), variables)

@@ -23,7 +23,7 @@ def _reduce(error: BaseException) -> tuple[object, ...]:
 
 
 def shown_as_rule_error(kind: type[E]) -> type[E]:
-    """Users need to know of one exception only."""
+    """Make a subclass print and pickle as `RuleError`, the one exception that users need to know."""
     kind.__name__ = kind.__qualname__ = RuleError.__name__
     kind.__module__ = RuleError.__module__
     kind.__reduce__ = _reduce  # type: ignore[method-assign, assignment]
@@ -55,7 +55,7 @@ def blamed(culprit: Any, problem: str, fix: str, kind: type[RuleError] = RuleErr
 
 
 def without_library_frames(error: E) -> E:
-    """The error, to raise again, if the user's code raised it or is blamed for it. Our own faults keep theirs."""
+    """The error without our frames in its traceback, unless it is a fault of our own."""
     places = []
     entry = error.__traceback__
     while entry is not None:

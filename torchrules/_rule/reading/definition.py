@@ -10,11 +10,27 @@ from typing import Any
 from torchrules._errors import RuleError
 from torchrules._rule.markers import is_elementwise, is_opaque
 from torchrules._rule.reading.blame import Mistake, blamed
-from torchrules._rule.reading.needs import Needs
 from torchrules._rule.reading.proof import Proof
 from torchrules._rule.reading.reach import Reach
 from torchrules._signatures import signature
 from torchrules._torch.function_context import without_amp_context
+from torchrules._words import listing
+
+
+class Needs:
+    """`needs.x` is true when the gradient of the input `x` is wanted. A method gets one for its parameter `needs`."""
+
+    def __init__(self, rule: str, wanted: dict[str, bool]) -> None:
+        vars(self).update(wanted, _Needs__rule=rule)
+
+    def __getattr__(self, name: str) -> bool:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        known = listing(key for key in vars(self) if key != "_Needs__rule")
+        raise RuleError(
+            f"{self.__rule} reads `needs.{name}`, but has no such input.\nThe inputs are {known}."
+        )
+
 
 DERIVATIVES = ("partials", "vjp", "jvp")
 METHODS = ("forward", *DERIVATIVES, "output_like", "vmap")
@@ -23,7 +39,7 @@ FLAGS = ("surrogate", "recompute", "random", "materialize_grads")
 DECLARATIONS = (*NAME_LISTS, *FLAGS, "derivative")
 RESERVED = ("out", "needs", "grad", "tangent", "in_dims", "self", "cls", "ctx")
 
-_Kind = inspect.Parameter
+_Parameter = inspect.Parameter
 
 
 class Method:
@@ -41,7 +57,7 @@ class Method:
                 f"Write it as a function: `def {name}(...)`."
             ) from None
         self.name = name
-        filled = [p for p in parameters if (p.name, p.kind) == ("needs", _Kind.KEYWORD_ONLY)]
+        filled = [p for p in parameters if (p.name, p.kind) == ("needs", _Parameter.KEYWORD_ONLY)]
         #: Whether a method that takes `forward`'s arguments takes `needs` too, which the caller never passes.
         self.takes_needs = bool(filled) and name not in DERIVATIVES
         self.parameters = tuple(p for p in parameters if not (self.takes_needs and p is filled[0]))
@@ -52,7 +68,7 @@ class Method:
         self._proof: Proof | None = None
 
     def proof(self) -> Proof:
-        """What it may do as things stand now. It is first read when it is first needed, once helpers exist."""
+        """The proof of what the method may do now. It is made on first use, once its helpers exist."""
         if self._proof is None or (self._proof.facts and not self._proof.holds()):
             self._proof = Proof(self.function)
             #: For the fast path, whether it is closed, and the facts that this rests on.
@@ -73,12 +89,12 @@ class Definition:
         self.takes_needs = any(method.takes_needs for method in self.methods.values())
 
         parameters = self.forward.parameters
-        self.inputs = tuple(p.name for p in parameters if p.kind < _Kind.KEYWORD_ONLY)
-        self.options = tuple(p.name for p in parameters if p.kind >= _Kind.KEYWORD_ONLY)
+        self.inputs = tuple(p.name for p in parameters if p.kind < _Parameter.KEYWORD_ONLY)
+        self.options = tuple(p.name for p in parameters if p.kind >= _Parameter.KEYWORD_ONLY)
         self.arguments = self.inputs + self.options
         #: The names of `*xs` and of `**options`.
-        self.packed_input = next((p.name for p in parameters if p.kind is _Kind.VAR_POSITIONAL), None)
-        self.packed_option = next((p.name for p in parameters if p.kind is _Kind.VAR_KEYWORD), None)
+        self.packed_input = next((p.name for p in parameters if p.kind is _Parameter.VAR_POSITIONAL), None)
+        self.packed_option = next((p.name for p in parameters if p.kind is _Parameter.VAR_KEYWORD), None)
 
         declared: Any = rule
         constants, self.mutates, self.consumes = (_names(rule, name) for name in NAME_LISTS)
@@ -95,10 +111,12 @@ class Definition:
         self.by_autograd = declared.derivative == "autograd" and not self.derivatives
 
         asked = [parameter for method in self.derivatives for parameter in method.asks]
-        self.asked = frozenset(parameter.name for parameter in asked)
+        self.requested = frozenset(parameter.name for parameter in asked)
         #: What the derivatives expect `forward` to keep.
-        self.residuals = tuple(sorted(self.asked - {*self.arguments, "out", "needs"}))
-        self.required = frozenset(parameter.name for parameter in asked if parameter.default is _Kind.empty)
+        self.residuals = tuple(sorted(self.requested - {*self.arguments, "out", "needs"}))
+        self.required = frozenset(
+            parameter.name for parameter in asked if parameter.default is _Parameter.empty
+        )
         #: Whether its results are known to be one new tensor, of the inputs' broadcast shape.
         self.has_broadcast_output = bool(self.partials) and not (self.residuals or self.mutates)
         #: Whether `from_function` made it.
@@ -124,7 +142,7 @@ class Definition:
         return self.last_reach
 
     def whole_reach(self) -> Reach:
-        """`reach`, through the code of other installed packages too."""
+        """What its methods can get hold of, through the code of other installed packages too."""
         if self._whole_reach is None or not self._whole_reach.holds():
             self._whole_reach = Reach([method.function for method in self.methods.values()], None)
         return self._whole_reach
@@ -135,25 +153,25 @@ class Definition:
 
     def saves(self, argument: str, residuals: object) -> bool:
         """Whether the derivatives need this argument, after a `forward` that kept these residuals."""
-        reads_constants = self.constant_outputs and "out" in self.asked
-        return argument in self.asked or bool(self.recompute and (residuals or reads_constants))
+        reads_constants = self.constant_outputs and "out" in self.requested
+        return argument in self.requested or bool(self.recompute and (residuals or reads_constants))
 
     def error(self, method: Method, problem: str, fix: str) -> RuleError:
-        """`problem` continues a sentence that starts with the method's full name."""
+        """An error that blames a method. `problem` continues a sentence that starts with its full name."""
         return blamed(method.function, f"{self.name}.{method.name} {problem}", fix)
 
     def mistake(self, method: Method, problem: str, fix: str) -> RuleError:
-        """`error`, for a method that returned or changed what it must not."""
+        """An error for a method that returned or changed what it must not."""
         return blamed(method.function, f"{self.name}.{method.name} {problem}", fix, Mistake)
 
     def gather(self, args: list[Any], kwargs: dict[str, Any]) -> list[Any]:
-        """From what `forward` is called with to one value for each of `arguments`."""
+        """One value for each of `arguments`, from the arguments of a call of `forward`."""
         bound = inspect.Signature(self.forward.parameters).bind(*args, **kwargs)
         bound.apply_defaults()
         return list(bound.arguments.values())
 
     def spread(self, values: list[Any]) -> tuple[list[Any], dict[str, Any]]:
-        """From one value for each of `arguments` to what `forward` is called with."""
+        """The arguments of a call of `forward`, from one value for each of `arguments`."""
         if not self.options and not self.packed_input:
             return values, {}
         count = len(self.inputs)

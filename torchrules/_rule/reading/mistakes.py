@@ -30,7 +30,7 @@ _FIRST = {"vjp": "grad", "jvp": "tangent", "vmap": "in_dims"}
 
 
 def check_members(rule: type, members: dict[str, Any]) -> None:
-    """Look for misspellings, and for habits from `autograd.Function`, in the body of a class."""
+    """Appearance for misspellings, and for habits from `autograd.Function`, in the body of a class."""
     for name, member in members.items():
         if name in _HABITS:
             raise blamed(member, f"{rule.__name__} defines `{name}`, which a Rule never uses.", _HABITS[name])
@@ -57,7 +57,7 @@ def check_definition(definition: Definition) -> None:
 
 
 def check_residuals(definition: Definition, kept: Iterable[str]) -> None:
-    """`kept` must shadow nothing, and hold all that the derivatives ask for."""
+    """Raise if a kept name shadows another, or if a derivative asks for a name that is not known."""
     known = [*definition.arguments, "out", "needs"]
     for name in kept:
         if name in definition.arguments or name in RESERVED:

@@ -15,7 +15,7 @@ from torchrules._torch import dispatcher, functorch, op_schemas
 from torchrules._words import word_set
 
 
-class Kind(enum.Enum):
+class OpKind(enum.Enum):
     #: Computes tensors from its operands, and does nothing else.
     PLAIN = enum.auto()
     #: Reads no value of any operand.
@@ -33,25 +33,25 @@ class Kind(enum.Enum):
     UNKNOWN = enum.auto()
 
 
-ESCAPES = (Kind.NUMBERS, Kind.MEMORY, Kind.ADDRESS)
+ESCAPES = (OpKind.NUMBERS, OpKind.MEMORY, OpKind.ADDRESS)
 
 #: What torch's registry does not tell.
 _LISTED = {
-    Kind.METADATA: """
+    OpKind.METADATA: """
         shape size dim ndim ndimension numel nelement __len__ dtype device layout stride storage_offset itemsize
         element_size nbytes names get_device result_type is_same_size is_contiguous is_complex is_floating_point
         is_conj is_neg is_signed is_inference is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mps is_xpu
         _version _base _is_zerotensor _set_grad_enabled __repr__ __format__ __hash__
     """,
-    Kind.PLAIN: """
+    OpKind.PLAIN: """
         T H float double half bfloat16 bool int long short char byte cfloat cdouble cpu cuda type new_tensor
         tensor as_tensor broadcast_shapes normalize interpolate cross_entropy softmin softsign tanhshrink
     """,
-    Kind.NUMBERS: "item tolist __float__ __complex__ _local_scalar_dense",
-    Kind.MEMORY: "numpy __array__ __dlpack__ data",
-    Kind.ADDRESS: "data_ptr const_data_ptr untyped_storage storage __cuda_array_interface__ __reduce_ex__",
-    Kind.AUTOGRAD: "requires_grad requires_grad= requires_grad_ grad grad= grad_fn is_leaf backward detach_ data=",
-    Kind.RANDOM: """
+    OpKind.NUMBERS: "item tolist __float__ __complex__ _local_scalar_dense",
+    OpKind.MEMORY: "numpy __array__ __dlpack__ data",
+    OpKind.ADDRESS: "data_ptr const_data_ptr untyped_storage storage __cuda_array_interface__ __reduce_ex__",
+    OpKind.AUTOGRAD: "requires_grad requires_grad= requires_grad_ grad grad= grad_fn is_leaf backward detach_ data=",
+    OpKind.RANDOM: """
         fractional_max_pool2d fractional_max_pool3d dropout1d dropout2d dropout3d gumbel_softmax
     """,
 }
@@ -84,11 +84,11 @@ _NUMBERS: dict[Any, list[int]] = {}
 class Op(NamedTuple):
     #: An attribute's own name when it is read, and with `=` after it when it is assigned.
     name: str
-    kind: Kind
+    kind: OpKind
 
     def operands(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         """The tensors on whose values the result depends."""
-        if self.kind is Kind.METADATA or self.name in ("requires_grad", "grad_fn", "is_leaf"):
+        if self.kind is OpKind.METADATA or self.name in ("requires_grad", "grad_fn", "is_leaf"):
             return []
         if self.name in _READS_FIRST:
             return tensors_in(args[:1])
@@ -98,16 +98,16 @@ class Op(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def kind_of(name: str) -> Kind:
+def kind_of(name: str) -> OpKind:
     """The kind of torch's function, or the tensor's method or attribute, of this name."""
     if name in _KINDS:
         return _KINDS[name]
     if name.startswith("__") and hasattr(Tensor, name):
-        return Kind.PLAIN
+        return OpKind.PLAIN
     packet = op_schemas.aten_packet(name)
     if packet is None or not op_schemas.has_tensors(packet):
-        return Kind.UNKNOWN
-    return Kind.RANDOM if op_schemas.may_draw(packet) else Kind.PLAIN
+        return OpKind.UNKNOWN
+    return OpKind.RANDOM if op_schemas.may_draw(packet) else OpKind.PLAIN
 
 
 @functools.lru_cache(maxsize=4096)
@@ -120,8 +120,8 @@ def op_of(func: Any) -> Op:
     home = getattr(func, "__module__", None) or "torch"
     is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch.distributed")
     if not is_torchs or (op_schemas.is_operator(func) and not op_schemas.is_aten(func)):
-        return Op(name, Kind.UNKNOWN)
-    if kind_of(name) in (Kind.PLAIN, Kind.METADATA):
+        return Op(name, OpKind.UNKNOWN)
+    if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA):
         ROUTINE.add(func)
     return Op(name, kind_of(name))
 

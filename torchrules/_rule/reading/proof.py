@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from torchrules._rule.markers import MARK, keep
-from torchrules._rule.reading.code import Facts, Step, read_code
-from torchrules._rule.reading.ops import SMOOTH, Kind, kind_of, op_of
+from torchrules._rule.reading.bytecode import Facts, Step, read_code
+from torchrules._rule.reading.ops import SMOOTH, OpKind, kind_of, op_of
 from torchrules._rule.reading.reach import is_library
 from torchrules._rule.reading.slots import SYMBOLS
 from torchrules._structures import transforms
-from torchrules._structures.layout import Branch, Constant, Leaf, Node
+from torchrules._structures.layout import Branch, Constant, Node, walk
 from torchrules._torch import op_schemas
 from torchrules._words import word_set
 
@@ -44,14 +44,14 @@ class Does(enum.IntEnum):
 
 
 _LEVELS = {
-    Kind.METADATA: Does.SMOOTH,
-    Kind.PLAIN: Does.OPS,
-    Kind.NUMBERS: Does.NUMBERS,
-    Kind.MEMORY: Does.PURE,
-    Kind.ADDRESS: Does.PURE,
-    Kind.AUTOGRAD: Does.PURE,
-    Kind.RANDOM: Does.RANDOM,
-    Kind.UNKNOWN: Does.ANYTHING,
+    OpKind.METADATA: Does.SMOOTH,
+    OpKind.PLAIN: Does.OPS,
+    OpKind.NUMBERS: Does.NUMBERS,
+    OpKind.MEMORY: Does.PURE,
+    OpKind.ADDRESS: Does.PURE,
+    OpKind.AUTOGRAD: Does.PURE,
+    OpKind.RANDOM: Does.RANDOM,
+    OpKind.UNKNOWN: Does.ANYTHING,
 }
 _BUILTINS = word_set("""
     abs all any bool dict divmod enumerate int isinstance len list max min pow range reversed slice sorted sum
@@ -126,7 +126,7 @@ class Proof(Facts):
         return Does.ANYTHING if is_builtin else self._function(value)
 
     def _function(self, function: Any, *owner: Any) -> Does:
-        """With `owner`, the function is a method that is bound to it."""
+        """What a Python function may do. With `owner`, it is a method that is bound to that."""
         if type(function) is not types.FunctionType or vars(function).keys() - {MARK}:
             return Does.ANYTHING
         identity = (id(function), *map(id, owner))
@@ -160,7 +160,7 @@ class Proof(Facts):
         return max(levels)
 
     def _chain(self, value: Any, path: tuple[Step, ...]) -> Does:
-        """Follow plain lookups to the value that the code uses. Nothing on the way gets into its hands."""
+        """What the code may do with the value that a chain of plain lookups leads to."""
         owner = None
         for at, (step, key) in enumerate(path):
             if is_immutable(value) or inspect.isroutine(value):
@@ -181,11 +181,11 @@ class Proof(Facts):
 
 def is_plain_data(node: Node) -> bool:
     """Whether a structure is made only of tensors, immutable constants, built-in containers and records."""
-    nodes = [node]
-    for part in nodes:
-        if type(part) is Branch and is_container_type(part.cls):
-            nodes += part.children
-        elif type(part) is not Leaf and not (type(part) is Constant and is_immutable(part.value)):
+    for part in walk(node):
+        if isinstance(part, Branch):
+            if not is_container_type(part.cls):
+                return False
+        elif isinstance(part, Constant) and not is_immutable(part.value):
             return False
     return True
 
@@ -255,8 +255,8 @@ def _is_stored(owner: Any, name: str) -> bool:
     return isinstance(member, plain) or not hasattr(type(member), "__get__")
 
 
-def _level_of(name: str, kind: Kind) -> Does:
-    return Does.SMOOTH if kind is Kind.PLAIN and name in SMOOTH else _LEVELS[kind]
+def _level_of(name: str, kind: OpKind) -> Does:
+    return Does.SMOOTH if kind is OpKind.PLAIN and name in SMOOTH else _LEVELS[kind]
 
 
 def _level_of_attribute(name: str) -> Does:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule.reading.code import Facts, read_code
+from torchrules._rule.reading.bytecode import Facts, read_code
 from torchrules._rule.reading.places import (
     Change,
     Elements,
@@ -33,8 +33,8 @@ from torchrules._structures.classes import classify
 from torchrules._structures.layout import ByReference
 from torchrules._torch import op_schemas
 from torchrules._torch.anatomy import empty_tables
-from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module
-from torchrules._torch.sharding import handle_types
+from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module, is_dynamos
+from torchrules._torch.sharding import handle_types, is_distributed_binding
 from torchrules._words import word_set
 
 #: Their code keeps no state of the user's. In a test, every `assert` leads into the last.
@@ -104,7 +104,7 @@ class Reach(Facts):
 
     @staticmethod
     def is_same(a: Any, b: Any) -> bool:
-        """An equal float that is another object has been assigned."""
+        """Whether two values count as one. Only integers do by value: an equal float has still been assigned."""
         return type(a) is int and type(b) is int and a == b
 
     def changes(self) -> list[Change]:
@@ -123,7 +123,7 @@ class Reach(Facts):
         return False
 
     def among(self, used: Mapping[int, Collection[Any] | None]) -> tuple[list[Place], list[Tensor]]:
-        """What the code can see of these: by an object's id, some of its keys, or `None` for all of it."""
+        """The places and tensors that the code can see among `used`, which maps an id to keys, or to `None` for all."""
         places: list[Place] = []
         for place, _ in self.contents:
             owners = (place.owner, place.holder, getattr(place.holder, "obj", None))
@@ -166,7 +166,7 @@ class Reach(Facts):
             self.is_distributed |= obj.__name__.startswith("torch.distributed")
             self._by_name.append((Entries(obj, vars(obj), self._names), self._is_read(obj.__name__)))
         elif issubclass(cls, type):
-            self.is_distributed |= str(obj.__module__).startswith("torch._C._distributed")
+            self.is_distributed |= is_distributed_binding(obj)
             if self._is_read(obj.__module__):
                 self._by_name.append((Entries(obj, vars(obj), self._names), True))
                 self._follow(obj.__bases__, False)
@@ -189,7 +189,7 @@ class Reach(Facts):
             self._follow([vars(function)["_applies"]], False)
             return
         self.is_distributed |= home.startswith("torch.distributed")
-        self.is_blind |= home.startswith("torch._dynamo")
+        self.is_blind |= is_dynamos(home)
         if self._is_read(home):
             code = read_code(self.attribute(function, "__code__"))
             names = code.names
@@ -205,7 +205,7 @@ class Reach(Facts):
                 sys.modules[name] for name in names if name in sys.modules and name not in namespace
             ]:
                 self._follow(imported if code.has_effects else (), False)
-        elif not function.__closure__ or home.startswith("torch._dynamo"):
+        elif not function.__closure__ or is_dynamos(home):
             self._follow([getattr(function, "__wrapped__", None)], whole)
             return
         *cells, attributes = places_of(function)

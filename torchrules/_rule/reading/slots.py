@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._structures.dtypes import is_inexact
-from torchrules._structures.layout import Branch, Constant, Leaf, Node
+from torchrules._structures.layout import Branch, Constant, Leaf, Node, walk
 from torchrules._structures.matching import leaves_like
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch.sharding import Sharding, sharding_of
@@ -38,7 +38,7 @@ class Meta(NamedTuple):
         return torch.zeros(self.shape, dtype=self.dtype, device=self.device)
 
     def summed(self) -> "Meta":
-        """For a derivative of this tensor. A DTensor's has no sum pending."""
+        """The meta of a derivative of this tensor, in which a DTensor has no sum pending."""
         return self._replace(sharding=self.sharding.summed()) if self.sharding else self
 
     def broadcast_zeros(self) -> Tensor:
@@ -99,18 +99,24 @@ class Slot(NamedTuple):
             return rebuild(layout, [seeds[s] if type(s) is int else torch.zeros_like(s) for s in sources])
         return self.build(seeds) if self.stop > self.start else None
 
+    def parts(self) -> list["Slot"]:
+        """The slots that a tuple is made of, however deep; or else this slot alone."""
+        return [part for slot in self.rest for part in slot.parts()] if self.kind == "tuple" else [self]
+
+    def nodes(self) -> list[Node]:
+        """The nodes of the layouts of its structures, and a node for each of its constants."""
+        roots = [
+            s.rest.root if s.kind == "structure" else Constant("", s.rest)
+            for s in self.parts()
+            if s.kind != "tensor"
+        ]
+        return [node for root in roots for node in walk(root)]
+
     def code(self) -> list[Any]:
         """The classes, functions and other constants in the value."""
-        if self.kind == "tuple":
-            return [each for slot in self.rest for each in slot.code()]
-        nodes, found = [self.rest.root] if self.kind == "structure" else [Constant("", self.rest)], []
-        for node in nodes:
-            if isinstance(node, Branch):
-                found += [node.cls, node.context]
-                nodes += node.children
-            elif isinstance(node, Constant):
-                found.append(node.value)
-        return found
+        nodes = self.nodes()
+        branches = [each for node in nodes if isinstance(node, Branch) for each in (node.cls, node.context)]
+        return [*branches, *(node.value for node in nodes if isinstance(node, Constant))]
 
     def paths(self, name: str) -> list[str]:
         if self.kind == "tuple":
@@ -133,7 +139,7 @@ class Slot(NamedTuple):
             if step not in names and not (is_position and -len(names) <= step < len(names)):
                 return None
             node = node.children[step if is_position else names.index(step)]
-        return [self.start + number for number in _leaves_under(node)]
+        return [self.start + leaf.number for leaf in walk(node) if isinstance(leaf, Leaf)]
 
     def read(self, derivative: Any, name: str, partial: bool = False) -> list[Any]:
         """What a derivative of this value holds for each of its tensors. A `partial` one may hold numbers."""
@@ -158,12 +164,6 @@ class Slot(NamedTuple):
         return [leaf for at, (slot, part) in parts for leaf in slot.read(part, f"{name}[{at}]", partial)]
 
 
-def _leaves_under(node: Any) -> list[int]:
-    if isinstance(node, Branch):
-        return [number for child in node.children for number in _leaves_under(child)]
-    return [node.number] if isinstance(node, Leaf) else []
-
-
 def take(
     value: Any,
     name: str,
@@ -171,7 +171,7 @@ def take(
     ties: bool = True,
     whole: Callable[[Any], bool] | None = None,
 ) -> Slot:
-    """Append the tensors of `value` to `tensors`. The parts that are `whole` are not looked into."""
+    """Append the tensors of `value` to `tensors`, and return its slot. Parts that are `whole` stay constants."""
     start = len(tensors)
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -184,7 +184,7 @@ def take(
 
 
 def take_each(values: Sequence[Any], name: str, tensors: list[Tensor], ties: bool = True) -> Slot:
-    """`take` for `*xs` and for a tuple of outputs, where a tensor that is repeated counts each time."""
+    """Take each item of `*xs`, or of a tuple of outputs, on its own, so that a repeated tensor counts each time."""
     start = len(tensors)
     slots = tuple([take(value, f"{name}[{at}]", tensors, ties) for at, value in enumerate(values)])
     return Slot("tuple", start, len(tensors), slots)

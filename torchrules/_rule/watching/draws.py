@@ -63,7 +63,7 @@ class RandomState:
 
 
 def _accelerators() -> list[torch.device]:
-    """Those that are in use. Asking one that is not would start it."""
+    """The accelerators that are in use. Asking an unused one for its state would start it."""
     kind = torch.accelerator.current_accelerator()
     backend = None if kind is None else torch.get_device_module(kind)
     if kind is None or backend is None or not getattr(backend, "is_initialized", backend.is_available)():

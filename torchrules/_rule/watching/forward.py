@@ -1,7 +1,7 @@
 """Watch `forward`: for tensors that reach it other than as inputs, and for what it leaves behind."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import CASTS, ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.ops import CASTS, ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
@@ -31,6 +31,8 @@ _NO_VALUES = (Tensor, int, str, type(None), torch.Size, torch.dtype, torch.devic
 
 
 class ForwardWatcher(Watcher):
+    """Watches `forward`, and tells the tensors that it computes from those that it captures."""
+
     #: The tensors from outside that ops have used, by id.
     _outsiders: dict[int, Tensor] = {}
     #: The ids of what it has computed from no input.
@@ -82,7 +84,7 @@ class ForwardWatcher(Watcher):
                         derived.update(map(id, tensors_in((result,))))
                     return result
         op = op_of(func)
-        if op.kind is Kind.METADATA:
+        if op.kind is OpKind.METADATA:
             return func(*args, **(kwargs or {}))
         return self.as_one_op(op, func, args, kwargs or {})
 
@@ -116,7 +118,7 @@ class ForwardWatcher(Watcher):
                 self._written = [*self._written, tensor]
             if is_derived:
                 self.derived.add(id(tensor))
-            elif not is_in_place or op.kind is Kind.AUTOGRAD:
+            elif not is_in_place or op.kind is OpKind.AUTOGRAD:
                 self.derived.discard(id(tensor))
                 self._constants = self._constants or set()
                 self._constants.add(id(tensor))
@@ -131,7 +133,7 @@ class ForwardWatcher(Watcher):
         return id(tensor) in self.derived or (self._has_transformed and id(tensor) not in self._constants)
 
     def _admit(self, tensor: Tensor, on_purpose: bool) -> Tensor:
-        """The tensor as `forward` can use it, if it is its own or a constant."""
+        """The tensor as `forward` can use it. Raises if it is a captured one that is being differentiated."""
         call, bare = self.call, functorch.raw(tensor)
         for index in () if on_purpose else call.forbidden:
             if bare is functorch.raw(self.given[index]):
@@ -178,7 +180,7 @@ class ForwardWatcher(Watcher):
             self._earlier, self.reach = self.reach.changes(), self.call.definition.reach()
             self._note_values()
         is_outsider = any(aliases(tensor, other) for other in self.outsiders())
-        if op.kind is not Kind.NUMBERS and op.name != "data" and is_outsider and self._may_leave_doors():
+        if op.kind is not OpKind.NUMBERS and op.name != "data" and is_outsider and self._may_leave_doors():
             self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
 
     def _note_values(self) -> None:
@@ -186,7 +188,7 @@ class ForwardWatcher(Watcher):
             self._values = [pair for reach in self.reaches() for pair in reach.values()]
 
     def _may_leave_doors(self) -> bool:
-        """Whether a derivative that can be differentiated might find what `forward` leaves somewhere."""
+        """Whether a derivative that can be differentiated might find a tensor that `forward` leaves outside."""
         derivatives = self.call.definition.derivatives
         return self.call.differentiated and not tracing() and not all(method.opaque for method in derivatives)
 
@@ -204,7 +206,7 @@ class ForwardWatcher(Watcher):
     def finish(self, results: list[Any]) -> list[Any]:
         # A captured tensor that is returned as it is meets no op.
         results = [self._admit(result, False) for result in results]
-        if self.loan:
+        if self.structures:
             self.read.update(id(functorch.raw(result)) for result in results)
         if self.is_eventful and any(reach.is_blind for reach in self.reaches()):
             for tensor in self.reach.tensors:
@@ -225,7 +227,7 @@ class ForwardWatcher(Watcher):
         if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
             sources = [place.holder for place in call.definition.reach().generators]
             self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}
-        if not self.loan:  # Then the inputs had no attributes.
+        if not self.structures:  # Then the inputs had no attributes.
             found += [
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
@@ -245,14 +247,14 @@ class ForwardWatcher(Watcher):
         doors += [tensor for tensor in Reach((), frozenset(), earlier).tensors if id(tensor) in self.derived]
         why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
         effects = Effects(self.draws, doors, [(t, why) for t in doors if functorch.is_batched_anywhere(t)])
-        if self.loan and self.writes:
+        if self.structures and self.writes:
             self._note_edits(effects)
         if not (effects.draws or effects.side_doors or effects.edited):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)
 
     def _written_values(self) -> list[Change]:
-        """Writing the values that were there already leaves no trace, so an array once written counts for good."""
+        """The outside arrays that `forward` has ever written to, since writing equal values leaves no trace."""
         scratch = self.call.definition.scratch
         scratch.update({id(change.place.holder): change.place.holder for change in changes(self._values)})
         return [Change(place, held, held) for place, held in self._values if id(place.holder) in scratch]
@@ -271,19 +273,21 @@ class ForwardWatcher(Watcher):
         written = [c for c in found if any(map(holds_real_numbers, c.place.new_values(c.before, c.after)))]
         if not written:
             return False
-        asked = [value for slot, value in self.loan.lent if self._is_asked(slot)] if self.loan else []
+        asked = (
+            [value for slot, value in self.structures.lent if self._is_asked(slot)] if self.structures else []
+        )
         asked += [vars(tensor) for tensor in self.given]
         seen = Reach([method.function for method in definition.derivatives], definition.homes, asked)
         return any(seen.covers(change) for change in written)
 
     def _is_asked(self, slot: Slot) -> bool:
         pairs = zip(self.call.definition.arguments, self.call.slots)
-        return any(name in self.call.definition.asked and slot in _parts_of(own) for name, own in pairs)
+        return any(name in self.call.definition.requested and slot in own.parts() for name, own in pairs)
 
     def _note_edits(self, effects: Effects) -> None:
-        """The derivative sees the structures as `forward` left them, as it would through a `ctx`."""
-        assert self.loan
-        values = {id(slot): value for slot, value in self.loan.lent}
+        """Record the structures as `forward` left them, which is how the derivative will see them."""
+        assert self.structures
+        values = {id(slot): value for slot, value in self.structures.lent}
         indices = {id(tensor): index for index, tensor in enumerate(self.given)}
 
         def edited(slot: Slot) -> Slot:
@@ -310,17 +314,11 @@ class ForwardWatcher(Watcher):
 
         named = enumerate(zip(self.call.definition.arguments, self.call.slots))
         effects.edited = {
-            at: edited(slot) for at, (name, slot) in named if name in self.call.definition.asked
+            at: edited(slot) for at, (name, slot) in named if name in self.call.definition.requested
         }
 
 
 never_compile(ForwardWatcher.__torch_function__)
-
-
-def _parts_of(slot: Slot) -> Iterator[Slot]:
-    yield slot
-    for part in slot.rest if slot.kind == "tuple" else ():
-        yield from _parts_of(part)
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:

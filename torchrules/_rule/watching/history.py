@@ -17,8 +17,8 @@ from torchrules._rule.reading.ops import (
     ESCAPES,
     PIECEWISE_CONSTANT,
     SMOOTH,
-    Kind,
     Op,
+    OpKind,
     taken_as_numbers,
     tensors_in,
 )
@@ -49,8 +49,8 @@ Taint = frozenset[int]
 Level = tuple[int, bool]
 
 
-class Cut(NamedTuple):
-    """Differentiating `source` further means differentiating through the cut."""
+class HistoryCut(NamedTuple):
+    """A place where `source` lost its history, so that no higher derivative may pass through it."""
 
     source: Tensor
     through: str
@@ -58,6 +58,8 @@ class Cut(NamedTuple):
 
 
 class HistoryWatcher(Watcher):
+    """Watches a derivative, and follows each value that loses its history to the results that depend on it."""
+
     is_careful = keeps_history = True
     #: Whether Python has learnt more of a tensor than an argument's shape and dtype, and so may branch on values.
     may_branch = False
@@ -74,7 +76,7 @@ class HistoryWatcher(Watcher):
         super().__init__(call, method, tensors, places, wanted)
         self.transposing = transposing
         self.grad_enabled = torch.is_grad_enabled()
-        self.cuts: list[Cut] = []
+        self.cuts: list[HistoryCut] = []
         #: Cuts into Python, NumPy or compiled code, from where a value may come back as anything.
         self.escaped: Taint = frozenset()
         #: The first op that used the transposed variables in a way that autograd does not see.
@@ -96,7 +98,7 @@ class HistoryWatcher(Watcher):
         self._note_residuals()
 
     def _note_residuals(self) -> None:
-        """The cuts that were made in `forward`."""
+        """Record a cut for each residual and constant output, since `forward` made them without history."""
         call, outcome = self.call, self.call.outcome
         results = by_place(self.places, self.given)[len(call.input_metas) :]
         named = {at: f"the residual `{name}`" for name, slot in outcome.residuals for at in slot.indices}
@@ -110,7 +112,7 @@ class HistoryWatcher(Watcher):
         if outcome.plain:
             self.escaped |= self._cut(self._ticket, outcome.plain, _FROM_INPUTS)
 
-    def cuts_behind(self, value: object) -> list[Cut]:
+    def cuts_behind(self, value: object) -> list[HistoryCut]:
         found = self.escaped
         if isinstance(value, Tensor):
             # One that no op of the method made may be the sum of a tied tensor's shares.
@@ -119,14 +121,14 @@ class HistoryWatcher(Watcher):
         return [self.cuts[number] for number in sorted(found)]
 
     def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Compiled code can use a plain tensor's memory with no op to show it, so here its calls are seen too."""
+        """Run the method, also watching for calls of compiled code, which can use a tensor's memory with no op."""
         is_wrapped = any(transform.key() != functorch.VMAP for transform in functorch.stack())
         if is_wrapped or tracing() or self.call.is_pure(self.method):
             return super().call_method(function, args, kwargs)
         profiler = sys.getprofile()
         if profiler is not None and not _can_be_restored(profiler):
             self._escape_all(
-                "code that cannot be watched while a profiler runs", "Run it without the profiler."
+                "code that cannot be watched while a profiler runs", "MethodRun it without the profiler."
             )
             return super().call_method(function, args, kwargs)
         sys.setprofile(self._see_call)
@@ -162,7 +164,7 @@ class HistoryWatcher(Watcher):
         sources = (
             [args[0].clone()] if op.name in ("detach_", "requires_grad_", "requires_grad=") else operands
         )
-        may_take_numbers = op.name not in SMOOTH and op.kind in (Kind.PLAIN, Kind.RANDOM)
+        may_take_numbers = op.name not in SMOOTH and op.kind in (OpKind.PLAIN, OpKind.RANDOM)
         numbers = taken_as_numbers(func, args, kwargs) if may_take_numbers and op.name != "apply" else []
         result = super().see(op, operands, func, args, kwargs)
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
@@ -223,7 +225,7 @@ class HistoryWatcher(Watcher):
         )
         detached = [tensor for tensor in operands if lost and not lost.isdisjoint(self._levels_of(tensor))]
         how = "`autograd.grad` without create_graph" if op.name == "grad" else f"`{op.name.rstrip('=')}`"
-        if op.kind is Kind.UNKNOWN and not detached and dispatcher.lacks_derivative(inexact):
+        if op.kind is OpKind.UNKNOWN and not detached and dispatcher.lacks_derivative(inexact):
             detached = operands
         return self._cut(detached, f"a value detached by {how}", _WORK_IN_TORCH)
 
@@ -253,7 +255,7 @@ class HistoryWatcher(Watcher):
         return self._known[id(tensor)][1]
 
     def _taint_of_stranger(self, tensor: Tensor) -> Taint:
-        """For a tensor that no op was seen to make: a constant, a wrapper, an alias, or what `forward` left."""
+        """The cuts behind a tensor that no op was seen to make: a constant, a wrapper, an alias, or a side door."""
         if not is_inexact(tensor):
             return frozenset()
         if any(aliases(door, tensor) for door in self.call.outcome.effects.side_doors):
@@ -279,7 +281,7 @@ class HistoryWatcher(Watcher):
                 self._known[id(layer)] = layer, taint
 
     def _spread(self, tensor: Tensor, taint: Taint) -> None:
-        """After a change in place, every view of the same memory holds the new values."""
+        """Give the cuts of a tensor that was changed in place to every view of its memory."""
         for key, (other, own) in self._known.items():
             if aliases(other, tensor):
                 self._known[key] = other, own | taint
@@ -289,7 +291,7 @@ class HistoryWatcher(Watcher):
 
     def _cut(self, sources: Sequence[Tensor], through: str, fix: str) -> Taint:
         first = len(self.cuts)
-        self.cuts += [Cut(source, through, fix) for source in sources if is_inexact(source)]
+        self.cuts += [HistoryCut(source, through, fix) for source in sources if is_inexact(source)]
         return frozenset(range(first, len(self.cuts)))
 
 
@@ -303,12 +305,12 @@ def not_transposed(call: Record, method: Method) -> RuleError:
 
 
 def _inside_function() -> bool:
-    """Both kinds of differentiation are off only inside an `autograd.Function`."""
+    """Whether an `autograd.Function` is running, which alone switches both kinds of differentiation off."""
     return not (torch.is_grad_enabled() or eager.tangents_enabled() or torch.is_inference_mode_enabled())
 
 
 def _can_be_restored(profiler: Any) -> bool:
-    """Python hands back a profiler that is written in C as an object that it cannot install again."""
+    """Whether `sys.setprofile` can install this profiler again. It cannot for most that are written in C."""
     return isinstance(getattr(profiler, "__func__", profiler), type(_can_be_restored)) or hasattr(
         profiler, "enable"
     )

@@ -11,7 +11,7 @@ from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
 
 
-class Lent(NamedTuple):
+class SharedMemory(NamedTuple):
     """An argument's memory, as NumPy or other foreign code gets it."""
 
     at: int
@@ -34,14 +34,14 @@ class Lent(NamedTuple):
             self.exposed.data.copy_(self.before)
 
 
-def lend(at: int, tensor: Tensor, is_data: bool, is_address: bool) -> Lent | None:
+def lend(at: int, tensor: Tensor, is_data: bool, is_address: bool) -> SharedMemory | None:
     """What a method gets for `.data`, an address or an array of an argument, if that can be checked afterwards."""
     has_memory = functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
     if not (is_data or (has_memory and tensor.is_cpu)):
         return None
     copy = eager.plain(tensor).clone() if has_memory else tensor.detach().clone()
     # Code may tell tensors apart by their addresses, so it gets the true one.
-    return Lent(at, tensor, copy, False) if is_address else Lent(at, copy, tensor, True)
+    return SharedMemory(at, tensor, copy, False) if is_address else SharedMemory(at, copy, tensor, True)
 
 
 def aliases(a: Tensor, b: Tensor) -> bool:

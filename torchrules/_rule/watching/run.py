@@ -16,7 +16,7 @@ from torchrules._rule.watching.stand_ins import SEED
 from torchrules._torch import eager
 
 
-class Run:
+class MethodRun:
     """A run of a closed method. It can do no harm but change an argument in place, which torch counts."""
 
     #: The positions in `given` of the tensors that it may change, and has.

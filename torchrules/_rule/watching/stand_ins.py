@@ -7,20 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule.record import Look
+from torchrules._rule.record import Appearance
 from torchrules._torch import eager, functorch
+from torchrules._torch.anatomy import is_thin
 from torchrules._torch.compiler import tracing
 
 #: The place of a tangent or a cotangent. Any other tensor's is its index among the inputs and results.
 SEED = -1
 
 
-def is_thin(cls: type[Tensor]) -> bool:
-    """Whether its instances are ordinary tensors underneath, which another tensor can be dressed up as."""
-    return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def look_of(tensor: Tensor) -> Look:
+def appearance_of(tensor: Tensor) -> Appearance:
     """The class and the attributes, which a transform's wrapper may be hiding."""
     if type(tensor) in (Tensor, torch.nn.Parameter) and eager.has_storage(tensor):
         return type(tensor), tensor.__dict__
@@ -31,7 +27,7 @@ def look_of(tensor: Tensor) -> Look:
     return cls, next(filter(None, map(vars, layers)), vars(tensor))
 
 
-def dressed(alias: Tensor, look: Look) -> Tensor:
+def with_appearance(alias: Tensor, look: Appearance) -> Tensor:
     """An alias that nobody else holds, with this look. The attributes are shared, so that no write is lost."""
     cls, attributes = look
     if not is_thin(type(alias)):
@@ -49,7 +45,7 @@ def dressed(alias: Tensor, look: Look) -> Tensor:
 
 
 def stand_ins(
-    tensors: Sequence[Any], places: Sequence[int], looks: Mapping[int, Look], keeps_history: bool
+    tensors: Sequence[Any], places: Sequence[int], appearances: Mapping[int, Appearance], keeps_history: bool
 ) -> list[Any]:
     """What a method gets for each tensor. Autograd inside it finds them independent, however they were computed.
 
@@ -57,7 +53,7 @@ def stand_ins(
     """
     given: list[Any] = []
     for tensor, place in zip(tensors, places):
-        look = looks.get(place) if looks else None
+        look = appearances.get(place) if appearances else None
         if tensor is None or (look and look[1] is not tensor.__dict__):
             is_fit = tensor is None
         elif place == SEED or not tensor.requires_grad:
@@ -66,31 +62,36 @@ def stand_ins(
             is_fit = tensor.is_leaf and not keeps_history
             for other in given:
                 is_fit = is_fit and other is not tensor
-        given.append(tensor if is_fit else _alias(tensor, look or _own_look(tensor), keeps_history))
+        given.append(tensor if is_fit else _alias(tensor, look or _own_appearance(tensor), keeps_history))
     return given
 
 
-def _alias(tensor: Tensor, look: Look, keeps_history: bool) -> Tensor:
+def _alias(tensor: Tensor, look: Appearance, keeps_history: bool) -> Tensor:
     if not keeps_history and not functorch.depth():
-        return dressed(tensor.detach(), look).requires_grad_(tensor.requires_grad)
+        return with_appearance(tensor.detach(), look).requires_grad_(tensor.requires_grad)
     if tensor.layout is not torch.strided:
         return tensor
     with torch.enable_grad():
-        return dressed(tensor.view_as(tensor), look)
+        return with_appearance(tensor.view_as(tensor), look)
 
 
 def plain_stand_ins(
-    tensors: Sequence[Any], places: Sequence[int], looks: Mapping[int, Look], copied: Sequence[int]
+    tensors: Sequence[Any],
+    places: Sequence[int],
+    appearances: Mapping[int, Appearance],
+    copied: Sequence[int],
 ) -> list[Any]:
     """What an opaque method gets. It cannot reach the caller's memory at the `copied` positions."""
     given: list[Any] = []
     for at, (tensor, place) in enumerate(zip(tensors, places)):
         if tensor is not None:
             new = eager.plain(tensor)
-            tensor = dressed(new.clone() if at in copied else new, looks.get(place) or _own_look(tensor))
+            tensor = with_appearance(
+                new.clone() if at in copied else new, appearances.get(place) or _own_appearance(tensor)
+            )
         given.append(tensor)
     return given
 
 
-def _own_look(tensor: Tensor) -> Look:
+def _own_appearance(tensor: Tensor) -> Appearance:
     return type(tensor), tensor.__dict__ if is_thin(type(tensor)) or not tracing() else {}

@@ -12,16 +12,16 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Kind, Op, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import Change, changed_keys
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.memory import Lent, aliases, is_borrowed, lend
-from torchrules._rule.watching.run import Run, by_place
+from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend
+from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.stand_ins import plain_stand_ins, stand_ins
-from torchrules._rule.watching.writes import Loan
+from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import note_autograd
 from torchrules._torch import dispatcher, eager, functorch
@@ -30,11 +30,11 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
 
-_APPLY = Op("apply", Kind.PLAIN)
+_APPLY = Op("apply", OpKind.PLAIN)
 
 
-class Watcher(Run, TorchFunctionMode):
-    """Sees each op once, from outside. A rule that the method applies counts as one op."""
+class Watcher(MethodRun, TorchFunctionMode):
+    """A run of a method that sees each of its ops once. A rule that the method applies counts as one op."""
 
     #: Whether anything has happened that `finish` must look into.
     is_eventful = False
@@ -51,9 +51,9 @@ class Watcher(Run, TorchFunctionMode):
     left_torch = False
     #: What the method has assigned to in its arguments.
     writes: Sequence[Change] = ()
-    loan: Loan | None = None
-    _lent: Sequence[Lent] = ()
-    #: The positions in `_lent` of the copies whose originals were used afterwards.
+    structures: StructureArguments | None = None
+    _shared: Sequence[SharedMemory] = ()
+    #: The positions in `_shared` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
     #: In compiled code, the attributes that each tensor had.
     _attributes: Sequence[dict[str, Any]] = ()
@@ -74,7 +74,7 @@ class Watcher(Run, TorchFunctionMode):
         self.reach = reach = call.definition.reach()
         is_simple = call.has_plain_arguments and not (call.attributes or call.outcome.effects.unreadable)
         if is_simple and not (method.opaque or reach.is_notable):
-            self.given = stand_ins(tensors, places, call.looks, self.keeps_history)
+            self.given = stand_ins(tensors, places, call.appearances, self.keeps_history)
         else:
             self._prepare_for_more()
         if call.defers_forward if method.name == "forward" else call.defers_derivative:
@@ -93,25 +93,34 @@ class Watcher(Run, TorchFunctionMode):
         return type(cls.__name__, (cls,), members)
 
     def _prepare_for_more(self) -> None:
-        """For a run in which there is more to see than ops."""
-        call, tensors, self.is_eventful, self.looks = self.call, self.tensors, True, self.call.looks
+        """Prepare a run in which there is more to see than ops: structures, attributes or opaque memory."""
+        call, tensors, self.is_eventful, self.appearances = (
+            self.call,
+            self.tensors,
+            True,
+            self.call.appearances,
+        )
         if call.attributes or call.outcome.effects.unreadable or not call.has_plain_arguments:
-            self.loan = Loan(call.originals, call.leaves if self.method.name == "forward" else ())
-            self.argument = self.loan.lend
+            self.structures = StructureArguments(
+                call.originals, call.leaves if self.method.name == "forward" else ()
+            )
+            self.argument = self.structures.lend
             #: The ids of the plain tensors under those that ops have read.
             self.read: set[int] = set()
             self.is_careful = True
             if call.carried:
-                self.looks = self.loan.lend(call.carried, by_place(self.places, tensors))
+                self.appearances = self.structures.lend(call.carried, by_place(self.places, tensors))
         if not self.method.opaque:
-            self.given = stand_ins(tensors, self.places, self.looks, self.keeps_history)
+            self.given = stand_ins(tensors, self.places, self.appearances, self.keeps_history)
             return
         on_cpu = [at for at, tensor in enumerate(tensors) if tensor is not None and tensor.is_cpu]
         copied = [at for at in on_cpu if not self.may_change(at)]
-        self.given = given = plain_stand_ins(tensors, self.places, self.looks, copied)
-        self._lent = [Lent(at, given[at], tensors[at], True, eager.version(given[at])) for at in copied]
-        self._lent += [
-            Lent(at, given[at], given[at].clone(), False) for at in on_cpu if self._must_return(at)
+        self.given = given = plain_stand_ins(tensors, self.places, self.appearances, copied)
+        self._shared = [
+            SharedMemory(at, given[at], tensors[at], True, eager.version(given[at])) for at in copied
+        ]
+        self._shared += [
+            SharedMemory(at, given[at], given[at].clone(), False) for at in on_cpu if self._must_return(at)
         ]
 
     def _must_return(self, at: int) -> bool:
@@ -119,22 +128,22 @@ class Watcher(Run, TorchFunctionMode):
         return self.method.name == "forward" and at in self.call.writable and at not in self.call.state
 
     def accept_changes(self, returned: Sequence[int]) -> None:
-        allowed = [lent for lent in self._lent if self._must_return(lent.at) and lent.at not in returned]
+        allowed = [lent for lent in self._shared if self._must_return(lent.at) and lent.at not in returned]
         self.overwritten = [*self.overwritten, *(lent.at for lent in allowed if lent.was_overwritten())]
         super().accept_changes(returned)
 
     def index_of(self, tensor: Tensor) -> int | None:
         at = super().index_of(tensor)
-        is_scratch = any(lent.at == at and lent.was_overwritten() for lent in self._lent)
+        is_scratch = any(lent.at == at and lent.was_overwritten() for lent in self._shared)
         return None if is_scratch else at
 
     @property
     def protects(self) -> bool:
-        """A converted Function has the run of its arguments, as it does under autograd."""
+        """Whether the caller's tensors are guarded. A converted Function may change them, as under autograd."""
         return not self.call.definition.is_converted
 
     def reaches(self) -> list[Reach]:
-        return [self.reach, self.loan.reach] if self.loan else [self.reach]
+        return [self.reach, self.structures.reach] if self.structures else [self.reach]
 
     def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_eventful:
@@ -151,11 +160,11 @@ class Watcher(Run, TorchFunctionMode):
             undo()
 
     def surround(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Also see what no op shows: writes to arguments, other generators, and collectives called in C++."""
+        """Run the method, also seeing what no op shows: writes to arguments, other generators, and C++ collectives."""
         self.inside_op = True
-        if self.loan:
-            attributes = [attributes for _, attributes in self.looks.values()]
-            self.loan.start(self.call.definition.homes, attributes)
+        if self.structures:
+            attributes = [attributes for _, attributes in self.appearances.values()]
+            self.structures.start(self.call.definition.homes, attributes)
         reaches = self.reaches()
         sources = [place.holder for reach in reaches for place in reach.generators]
         if any(reach.is_blind for reach in reaches):
@@ -173,13 +182,15 @@ class Watcher(Run, TorchFunctionMode):
         return returned
 
     def note_start(self) -> None:
-        """Called just before a method that is surrounded."""
+        """Take note of anything more that `surround` should compare afterwards."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or self.inside_op or (func in ROUTINE and not self.is_careful):
             return func(*args, **kwargs) if kwargs else func(*args)
         op = op_of(func)
-        if (func in ROUTINE and not self.is_careful) or (op.kind is Kind.METADATA and not self.keeps_history):
+        if (func in ROUTINE and not self.is_careful) or (
+            op.kind is OpKind.METADATA and not self.keeps_history
+        ):
             return func(*args, **(kwargs or {}))
         return self.as_one_op(op, func, args, kwargs or {})
 
@@ -191,13 +202,13 @@ class Watcher(Run, TorchFunctionMode):
             self.inside_op = False
 
     def apply(self, run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Another rule, which the method applies to these tensors."""
+        """Run another rule, which the method applies to these tensors, as one op."""
         self.applies_rules = True
-        outer, _here.outer = _here.outer, self
+        outer, _applying.outer = _applying.outer, self
         try:
             return self.as_one_op(_APPLY, run, tensors, {})  # type: ignore[no-any-return]
         finally:
-            _here.outer = outer
+            _applying.outer = outer
 
     def see(
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
@@ -207,16 +218,16 @@ class Watcher(Run, TorchFunctionMode):
             self._note_reads(operands)
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
-            args = args if op.kind is Kind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
-        elif op.kind is Kind.AUTOGRAD:
+            args = args if op.kind is OpKind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
+        elif op.kind is OpKind.AUTOGRAD:
             return self._use_autograd(op, func, args, kwargs)
-        elif op.kind in (Kind.RANDOM, Kind.UNKNOWN):
+        elif op.kind in (OpKind.RANDOM, OpKind.UNKNOWN):
             return self._run_unknown(op, func, args, kwargs)
         return func(*args, **kwargs)
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Carry out one op as it reaches torch's dispatcher."""
-        if dispatcher.communicates(op) and _here.outer is not self:
+        if dispatcher.communicates(op) and _applying.outer is not self:
             self.note_collective(tensors_in(args))
             for tensor in tensors_in(args[:1]) if op.overloadpacket.__name__.endswith("_") else ():
                 if (at := self.position_of(tensor)) is not None and not self._has_copy(at):
@@ -250,19 +261,19 @@ class Watcher(Run, TorchFunctionMode):
                 "Return that gradient. torchrules.vjp gives it, also for a module.",
             )
         if self.is_eventful:
-            self._check_lent(results)
+            self._check_shared(results)
             self.check_draws()
-            if self.loan:
-                self.writes = self.loan.settle(self._lost_write, self._is_stale)
-            if (outer := _here.outer) is not None:
+            if self.structures:
+                self.writes = self.structures.settle(self._lost_write, self._is_stale)
+            if (outer := _applying.outer) is not None:
                 outer.absorb(self)
-        if self.method.proof().does is not Does.ANYTHING and self.loan is None:
+        if self.method.proof().does is not Does.ANYTHING and self.structures is None:
             return results
         held = [*self.call.definition.reach().tensors, *self.outsiders()]
         return [result.clone() if is_borrowed(result, held) else result for result in results]
 
     def absorb(self, inner: "Watcher") -> None:
-        """What a rule did that this method applied."""
+        """Count the draws and collectives of a rule that this method applied as its own."""
         self.communicates |= inner.communicates
         for source, states in inner.draws.items():
             self.draws = {**self.draws, source: self.draws.get(source, set()) | states}
@@ -279,13 +290,13 @@ class Watcher(Run, TorchFunctionMode):
 
     def _note_reads(self, operands: list[Tensor]) -> None:
         for tensor in operands:
-            if self.loan:
+            if self.structures:
                 self.read.add(id(functorch.raw(tensor)))
             for hidden, why in self.call.outcome.effects.unreadable:
                 if aliases(hidden, tensor):
                     fix = "Have forward return what the derivative needs with torchrules.keep."
                     raise self.call.definition.error(self.method, f"reads {why}.", fix)
-            for number, lent in enumerate(self._lent):
+            for number, lent in enumerate(self._shared):
                 if lent.is_copy and aliases(lent.before, tensor):
                     self._diverged |= {number}
 
@@ -295,19 +306,19 @@ class Watcher(Run, TorchFunctionMode):
         if at is None or self._has_copy(at) or (self.may_change(at) and not self._must_return(at)):
             return tensor
         if (
-            lent := lend(at, tensor, op.name == "data", op.kind is Kind.ADDRESS or self.may_change(at))
+            lent := lend(at, tensor, op.name == "data", op.kind is OpKind.ADDRESS or self.may_change(at))
         ) is None:
             return tensor
-        self.is_careful, self._lent = True, [*self._lent, lent]
+        self.is_careful, self._shared = True, [*self._shared, lent]
         return lent.exposed
 
     def _has_copy(self, at: int) -> bool:
         return self.method.opaque and self.given[at].is_cpu
 
-    def _check_lent(self, results: list[Any]) -> None:
-        """A copy may serve as scratch space. Any other write would damage the caller's tensor, or be lost."""
+    def _check_shared(self, results: list[Any]) -> None:
+        """Raise if the method wrote to an argument's memory, other than to a copy that served as scratch space."""
         tensors = tensors_in(results)
-        for number, lent in enumerate(self._lent):
+        for number, lent in enumerate(self._shared):
             if self.may_change(lent.at):
                 continue
             if lent.was_changed_by_torch():
@@ -359,7 +370,7 @@ class Watcher(Run, TorchFunctionMode):
         return result
 
     def _restore_later(self, tensor: Tensor, name: str) -> bool:
-        """Whether this is the first time."""
+        """Arrange to put an attribute of the tensor back. Returns whether that was not arranged yet."""
         if any(undo.args[0] is tensor and undo.args[1] == name for undo in self.undo):
             return False
         self.undo = [*self.undo, functools.partial(setattr, tensor, name, getattr(tensor, name))]
@@ -368,7 +379,7 @@ class Watcher(Run, TorchFunctionMode):
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
         before = draws.states(sources)
-        if op.kind is Kind.UNKNOWN and _is_distributed():
+        if op.kind is OpKind.UNKNOWN and _is_distributed():
             with dispatcher.Dispatched(self.dispatched):
                 result = func(*args, **kwargs)
         else:
@@ -382,7 +393,7 @@ class Watcher(Run, TorchFunctionMode):
                 self.draws = {**self.draws, source: self.draws.get(source, set()) | {new}}
 
     def check_draws(self) -> None:
-        """A draw that ends where none of `forward`'s did is another draw."""
+        """Raise if the method drew other random numbers than `forward` did from the same generator."""
         earlier = self.call.outcome.effects.draws
         for source, states in self.draws.items():
             if (source in earlier or self.call.repeats) and not states <= earlier.get(source, set()):
@@ -409,17 +420,17 @@ class Watcher(Run, TorchFunctionMode):
 never_compile(Watcher.__torch_function__)
 
 
-class _Here(threading.local):
+class _Applying(threading.local):
     #: The watcher of the method that is applying a rule just now.
     outer: Watcher | None = None
 
 
-_here = _Here()
+_applying = _Applying()
 
 
 def enclosing() -> Watcher | None:
     """The watcher of the method that applied the rule which is running."""
-    return _here.outer
+    return _applying.outer
 
 
 def current() -> Watcher | None:

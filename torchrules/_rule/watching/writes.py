@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule.reading.code import is_same
+from torchrules._rule.reading.bytecode import is_same
 from torchrules._rule.reading.places import (
     ABSENT,
     Change,
@@ -30,8 +30,8 @@ Refusal = Callable[[str, str], RuleError]
 IsStale = Callable[[Tensor, Any], bool]
 
 
-class Loan:
-    """The structures that one run of a method is given."""
+class StructureArguments:
+    """The structures that one run of a method is given, and the writes that it makes to them."""
 
     def __init__(self, originals: Mapping[str, Callable[[], Any]], leaves: Sequence[Tensor] = ()) -> None:
         """Where the tensors are still the caller's own `leaves`, the method gets the originals."""
@@ -41,6 +41,7 @@ class Loan:
         self.lent: list[tuple[Slot, Any]] = []
 
     def lend(self, slot: Slot, tensors: Sequence[Any]) -> Any:
+        """The value that the method gets for a slot: the caller's own object if possible, or else a copy."""
         if slot.kind == "tuple":
             return tuple([self.lend(part, tensors) for part in slot.rest])
         if slot.kind == "tensor":

@@ -8,32 +8,41 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule import autocast, forward, host, tickets, trial
-from torchrules._rule.primitives.ambient import ambient_maker
+from torchrules._rule import autocast, forward
+from torchrules._rule.opaque.run import (
+    Batch,
+    Task,
+    for_each_example,
+    run_opaquely,
+    unlike_examples,
+    unpredicted,
+)
+from torchrules._rule.opaque.tickets import SideState, Stub, attach_stubs
+from torchrules._rule.opaque.trial import run_trial
+from torchrules._rule.primitives.active_override import override_maker
 from torchrules._rule.reading.proof import is_immutable
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
 from torchrules._rule.record import NO_EFFECTS, Outcome, Record
-from torchrules._rule.watching.run import Run
+from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.layout import Branch, Constant
 from torchrules._torch import compiler, functorch, saved_hooks
 
 
-def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+def compute_opaquely(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+    """`forward.compute`, as Python on plain tensors."""
     definition, method = call.definition, call.definition.forward
     elementwise = call.differentiable() if method.elementwise else ()
     expands = not definition.partials or bool(definition.residuals)
-    task = host.Task(
-        definition, method, method.opaque, elementwise, expands, call.random, writes=call.writable
-    )
-    job = functools.partial(_job, call, task, ambient_maker() if compiler.tracing() else None)
-    return host.on_host(task, job, inputs, functools.partial(_predict, call, inputs))
+    task = Task(definition, method, method.opaque, elementwise, expands, call.random, writes=call.writable)
+    job = functools.partial(_job, call, task, override_maker() if compiler.tracing() else None)
+    return run_opaquely(task, job, inputs, functools.partial(_predict, call, inputs))
 
 
 def _job(
     call: Record,
-    task: host.Task,
-    ambient: Callable[..., Any] | None,
-    batches: list[host.Batch],
+    task: Task,
+    make_override: Callable[..., Any] | None,
+    batches: list[Batch],
     predicted: Outcome | None,
     tensors: list[Tensor],
 ) -> tuple[list[Tensor], Outcome]:
@@ -49,23 +58,27 @@ def _job(
         ]
         data = [
             *(original() for original in call.originals.values()),
-            *(look[1] for look in call.looks.values()),
+            *(look[1] for look in call.appearances.values()),
         ]
-        side_state = tickets.SideState(
+        side_state = SideState(
             [*functions, *(slot.rest for slot in call.slots if slot.kind == "constant")], data, also
         )
-    stubs: list[tickets.Stub] = []
+    stubs: list[Stub] = []
 
     def example(inputs: list[Tensor]) -> tuple[list[Tensor], Outcome]:
         results, outcome = forward.compute(call, inputs)
-        stubs.append(tickets.Stub(outcome, side_state))
+        stubs.append(Stub(outcome, side_state))
         return [*results[: len(results) - outcome.has_ticket], forward.new_ticket(stubs[-1].number)], outcome
 
     # A derivative that was traced without an override cannot follow it into an opaque method.
-    with ambient(f"{call.name}.forward" if task.loops else None) if ambient else contextlib.nullcontext():
-        (*results, ticket), (outcome, *others) = host.for_each_example(task, example, batches, tensors)
+    with (
+        make_override(f"{call.name}.forward" if task.loops else None)
+        if make_override
+        else contextlib.nullcontext()
+    ):
+        (*results, ticket), (outcome, *others) = for_each_example(task, example, batches, tensors)
     if not all(_alike(_as_returned(other), _as_returned(outcome)) for other in others):
-        raise host.unlike_examples(task)
+        raise unlike_examples(task)
     reads_effects = any(not call.is_pure(method) or method.proof().rules for method in definition.derivatives)
     expected = predicted or outcome
     is_uniform = not (definition.is_converted or (side_state and side_state.varies)) and all(
@@ -82,14 +95,14 @@ def _job(
         call.differentiated
         and not ((is_uniform or predicted.by_ticket) and {*predicted.kept_inputs} <= {*kept})
     ):
-        raise host.unpredicted(task, "returned another structure than the compiler was told to expect.")
+        raise unpredicted(task, "returned another structure than the compiler was told to expect.")
     else:
         outcome = predicted
     if not outcome.has_ticket:
         return results, outcome
     if not outcome.by_ticket or is_uniform:
         return [*results, torch.zeros_like(ticket)], outcome
-    tickets.hold(ticket, stubs)
+    attach_stubs(ticket, stubs)
     with saved_hooks.set_aside() as hooks:
         if predicted is None and (batches or hooks or call.is_transformed):  # The ticket may be copied.
             call.stubs = stubs
@@ -148,7 +161,7 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     is_told = definition.forward.opaque and not definition.is_converted
     with functorch.Outside(), compiler.off_the_record():
         blanks = [meta_of(tensor).zeros() for tensor in inputs]
-        results, outcome = _as_told(call, blanks) if is_told else trial.run(call, inputs, blanks)
+        results, outcome = _as_told(call, blanks) if is_told else run_trial(call, inputs, blanks)
     metas = [meta_of(result) for result in results[: len(results) - outcome.has_ticket]]
     plain = outcome.plain or (forward.plain_residual(call, outcome) if is_told else None)
     if not call.differentiated:
@@ -176,7 +189,7 @@ def _as_told(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outc
             + " For an input that forward changes, return that input." * bool(definition.mutates),
         )
     args, kwargs = call.arguments_for(method, [slot.build(inputs) for slot in call.slots])
-    run = Run(call, method, inputs, range(len(inputs)))
+    run = MethodRun(call, method, inputs, range(len(inputs)))
     with compiler.like_a_fake_kernel(torch.ops.torchrules.run.default):
         results, outcome = forward.split(call, run.run(call.autocast, args, kwargs), method)
     for name in definition.residuals:

@@ -17,19 +17,17 @@ from torchrules._rule.record import Record
 from torchrules._structures.layout import Branch, Leaf, Node
 
 
-def candidates(slots: Sequence[Slot], tensors: Sequence[Tensor]) -> list[int]:
+def stale_candidates(structures: Sequence[Slot], tensors: Sequence[Tensor]) -> list[int]:
     """The indices of the tensors with a history that are plain attributes of a module."""
     found: list[int] = []
-    for slot in slots:
-        if slot.kind == "tuple":
-            found += candidates(slot.rest, tensors)
-        elif slot.kind == "structure" and not all(tensors[index].is_leaf for index in slot.indices):
+    for slot in structures:
+        if not all(tensors[index].is_leaf for index in slot.indices):
             indices = {slot.start + number for number in _attributes(slot.rest.root, False)}
             found += [index for index in indices if not tensors[index].is_leaf]
     return found
 
 
-def refuse_gradients(call: Record, indices: Sequence[int], gradients: Seeds) -> Seeds:
+def refuse_stale_gradients(call: Record, indices: Sequence[int], gradients: Seeds) -> Seeds:
     """`gradients`, if those that have nowhere to go are zero."""
     for index in indices:
         if (gradient := gradients[index]) is not None:

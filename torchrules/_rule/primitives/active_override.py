@@ -15,7 +15,7 @@ from torchrules._torch.replays import active_modes
 T = TypeVar("T")
 
 
-class Ambient(TorchFunctionMode):
+class ActiveOverride(TorchFunctionMode):
     """A mode that must also act inside the rules that are applied under it."""
 
     def maker(self) -> Callable[..., TorchFunctionMode] | None:
@@ -26,21 +26,21 @@ class Ambient(TorchFunctionMode):
         raise NotImplementedError
 
 
-def with_ambient(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
-    """Dynamo traces this."""
-    maker = ambient_maker()
+def with_override(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
+    """The slots, with one more for the override that is active, if there is one. Dynamo traces this."""
+    maker = override_maker()
     return slots if maker is None else [*slots, take(maker, "override", tensors)]
 
 
-def under_ambient(
+def under_override(
     run: Callable[[Sequence[Slot], list[Tensor]], T], slots: Sequence[Slot], tensors: list[Tensor]
 ) -> T:
-    """`run` on the arguments, under the mode in the last slot."""
+    """Call `run` on the arguments, under the override that the last slot holds."""
     with slots[-1].build(tensors)():
         return run(slots[:-1], tensors[: slots[-1].start])
 
 
-def ambient_maker() -> Callable[..., TorchFunctionMode] | None:
-    """What makes the innermost such mode again, if one is open."""
-    modes = [mode for mode in active_modes() if isinstance(mode, Ambient)]
+def override_maker() -> Callable[..., TorchFunctionMode] | None:
+    """The callable that makes the innermost active override again, if there is one."""
+    modes = [mode for mode in active_modes() if isinstance(mode, ActiveOverride)]
     return modes[-1].maker() if modes else None

@@ -19,7 +19,7 @@ from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.sharding import sharding_of
 
 
-def run(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
+def run_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[list[Tensor], Outcome]:
     """Run `forward` on fake tensors, and undo whatever it leaves behind."""
     if any(compiler.is_wrapper_subclass(raw) and not sharding_of(raw) for raw in map(functorch.raw, inputs)):
         raise untraceable(call, "it takes a tensor subclass and is not pure")
@@ -27,7 +27,7 @@ def run(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> tuple[l
     reach = call.definition.whole_reach()
     try:
         with _undone([reach, arguments]) as written, dispatcher.writes_simulated() as overwritten:
-            found = forward.compute(call.but(leaves=(), originals={}), blanks)
+            found = forward.compute(call.replace(leaves=(), originals={}), blanks)
     except RuleError:
         raise
     except Exception as error:
@@ -64,7 +64,7 @@ class _ShapeGuard:
                 torch.no_grad(),
             ):
                 blanks = [meta.zeros() for meta in self._inputs]
-                if _metas(run(self._call, blanks, blanks)[0]) != self._results:
+                if _metas(run_trial(self._call, blanks, blanks)[0]) != self._results:
                     return False
         self._reach = reach
         return True
@@ -76,7 +76,7 @@ def _metas(tensors: Sequence[Tensor]) -> list[Meta]:
 
 @contextlib.contextmanager
 def _undone(reaches: list[Reach]) -> Iterator[list[Any]]:
-    """Afterwards the list holds the changes that were undone, apart from draws and memos."""
+    """Undo the changes that a block makes to what is reached, and list them, apart from draws and memos."""
     written: list[Any] = []
     held = [pair for reach in reaches for pair in (*reach.contents, *reach.values())]
     harmless = [(place, place.read()) for reach in reaches for place in (*reach.generators, *reach.memos)]

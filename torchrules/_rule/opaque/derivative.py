@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrules._rule import host, tickets
-from torchrules._rule.primitives.ambient import ambient_maker
+from torchrules._rule.opaque.run import Task, job_of, run_opaquely
+from torchrules._rule.opaque.tickets import redeemed
+from torchrules._rule.primitives.active_override import override_maker
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.nodes import make_attach
 from torchrules._rule.primitives.primitive import Primitive, Seeds, spread
@@ -23,7 +24,7 @@ Direction = Callable[[Record, Sequence[Tensor], Seeds, Sequence[bool]], Seeds]
 Function = Callable[[bool, Sequence[Tensor]], Seeds]
 
 
-def hosted(
+def derive_opaquely(
     call: Record,
     direction: Direction,
     saved: Sequence[Tensor],
@@ -31,11 +32,11 @@ def hosted(
     needs: Sequence[bool],
     metas: Sequence[Meta | None],
 ) -> Seeds:
-    """What `direction` gives, which is a tensor wherever `metas` has one."""
+    """Run one direction of the derivative as plain Python. It gives a tensor wherever `metas` has one."""
     ticket = len(saved) - 1 if call.outcome.by_ticket else None
-    task = host.Task(call.definition, call.definition.derivatives[0], loops=False, ticket=ticket)
-    ambient = ambient_maker() if tracing() else None
-    function = functools.partial(_derive, call, direction, needs, _present(seeds), ambient)
+    task = Task(call.definition, call.definition.derivatives[0], loops=False, ticket=ticket)
+    make_override = override_maker() if tracing() else None
+    function = functools.partial(_derive, call, direction, needs, _present(seeds), make_override)
     return _apply(task, function, saved, seeds, metas)
 
 
@@ -44,27 +45,27 @@ def _derive(
     direction: Direction,
     needs: Sequence[bool],
     present: Sequence[bool],
-    ambient: Callable[..., Any] | None,
+    make_override: Callable[..., Any] | None,
     repeats: bool,
     tensors: Sequence[Tensor],
 ) -> Seeds:
     saved, seeds = tensors[: len(call.kept)], spread(tensors[len(call.kept) :], present)
-    own = tickets.redeemed(call, saved[-1]) if call.outcome.by_ticket else contextlib.nullcontext(call)
-    with own as call, ambient() if ambient else contextlib.nullcontext():
-        return direction(call.but(repeats=repeats), saved, seeds, needs)
+    own = redeemed(call, saved[-1]) if call.outcome.by_ticket else contextlib.nullcontext(call)
+    with own as call, make_override() if make_override else contextlib.nullcontext():
+        return direction(call.replace(repeats=repeats), saved, seeds, needs)
 
 
-class _Hosted(Primitive):
-    attach = staticmethod(make_attach("HostedDerivative", None))
+class _OpaqueDerivative(Primitive):
+    attach = staticmethod(make_attach("OpaqueDerivative", None))
 
-    def __init__(self, task: host.Task, function: Function, metas: list[Meta]) -> None:
+    def __init__(self, task: Task, function: Function, metas: list[Meta]) -> None:
         self.name, self.task, self.function, self.metas = task.definition.name, task, function, metas
         self.output_count = len(metas)
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         self.kept, self.input_metas = range(len(inputs)), list(map(meta_of, inputs))
-        job = functools.partial(_job, self.task, self.function)
-        return host.on_host(self.task, job, inputs, lambda: (self.metas, None))[0]
+        job = functools.partial(job_of, self.task, functools.partial(_first_run, self.function))
+        return run_opaquely(self.task, job, inputs, lambda: (self.metas, None))[0]
 
     def vjp(self, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
         function = functools.partial(_pulled, self.function, needs, _present(cotangents))
@@ -77,21 +78,16 @@ class _Hosted(Primitive):
 
 
 def _apply(
-    task: host.Task, function: Function, saved: Sequence[Tensor], seeds: Seeds, metas: Sequence[Meta | None]
+    task: Task, function: Function, saved: Sequence[Tensor], seeds: Seeds, metas: Sequence[Meta | None]
 ) -> Seeds:
     wanted = [meta.summed() for meta in metas if meta]
-    primitive = _Hosted(task, functools.partial(_dense, function, metas), wanted)
+    primitive = _OpaqueDerivative(task, functools.partial(_dense, function, metas), wanted)
     results = bind(primitive, [*saved, *(seed for seed in seeds if seed is not None)]) if wanted else []
     return spread(results, _present(metas))
 
 
-def _job(
-    task: host.Task, function: Function, batches: list[host.Batch], predicted: None, tensors: list[Tensor]
-) -> tuple[list[Tensor], Any]:
-    def work(example: list[Tensor]) -> tuple[Any, None]:
-        return function(False, example), None
-
-    return host.for_each_example(task, work, batches, tensors)
+def _first_run(function: Function, tensors: list[Tensor]) -> tuple[Any, None]:
+    return function(False, tensors), None
 
 
 def _dense(

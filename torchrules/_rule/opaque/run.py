@@ -54,7 +54,7 @@ class Task(NamedTuple):
         return self.definition.error(self.method, problem, fix)
 
 
-def on_host(
+def run_opaquely(
     task: Task,
     job: Callable[[list[Batch], Any, list[Tensor]], tuple[list[Tensor], Any]],
     tensors: Sequence[Tensor],
@@ -97,6 +97,11 @@ def on_host(
     for level, is_vmap in levels:
         results = [functorch.batch(r, 0, level) if is_vmap else functorch.track(r, level) for r in results]
     return results, description
+
+
+def job_of(task: Task, work: Work, batches: list[Batch], predicted: None, tensors: list[Tensor]) -> Any:
+    """The job that does `work` for each example, and needs no prediction."""
+    return for_each_example(task, work, batches, tensors)
 
 
 def for_each_example(
@@ -266,7 +271,7 @@ def unpredicted(task: Task, problem: str) -> RuleError:
 
 
 def _fits(task: Task, found: dict[Unknown, int], tensor: Tensor, meta: Meta) -> bool:
-    """`found` holds the size that each unknown one first turned out to be."""
+    """Whether a result is as predicted. `found` holds the size that each unknown one first turned out to be."""
     pairs = zip(meta.shape, tensor.shape)
     shape = [found.setdefault(told, size) if isinstance(told, Unknown) else told for told, size in pairs]
     is_alike = tensor.dim() == len(meta.shape) and list(tensor.shape) == shape

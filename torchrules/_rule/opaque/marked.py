@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._rule import host
+from torchrules._rule.opaque.run import Task, job_of, run_opaquely
 from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.primitive import Seeds, spread
 from torchrules._rule.reading.definition import Method
@@ -17,7 +17,9 @@ from torchrules._rule.watching.history import not_transposed
 from torchrules._rule.written import Written
 
 
-def partials(call: Record, method: Method, saved: Sequence[Tensor], needs: Sequence[bool]) -> list[Any]:
+def opaque_partials(
+    call: Record, method: Method, saved: Sequence[Tensor], needs: Sequence[bool]
+) -> list[Any]:
     def work(own: Record, tensors: list[Tensor]) -> Seeds:
         out = own.result_metas[0]
         found = Written(own, method, tensors, needs).partials()
@@ -30,7 +32,7 @@ def partials(call: Record, method: Method, saved: Sequence[Tensor], needs: Seque
     return list(_run(call, method, work, saved, [call.result_metas[0] if need else None for need in needs]))
 
 
-def as_written(
+def opaque_linear(
     call: Record, method: Method, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds
 ) -> Seeds:
     present = [seed is not None for seed in seeds]
@@ -44,7 +46,7 @@ def as_written(
     return _run(call, method, work, tensors, _result_metas(call, method, needs))
 
 
-def transposed(
+def opaque_transposed(
     call: Record,
     method: Method,
     saved: Sequence[Tensor],
@@ -53,7 +55,7 @@ def transposed(
     seeds: Seeds,
     refusal: transpose.Refusal,
 ) -> Seeds:
-    """Autograd cannot see the map, so its matrix is built, from one call for each row."""
+    """Transpose an opaque derivative by building its matrix, from one call for each row."""
     images = _result_metas(call, method, needs)
     shape = transpose.real_size(variables), transpose.real_size(images)
     if shape[0] * shape[1] > transpose.MATRIX_LIMIT:
@@ -83,9 +85,7 @@ def transposed(
 
 
 def _result_metas(call: Record, method: Method, needs: Sequence[bool]) -> list[Meta | None]:
-    if method.name == "vjp":
-        return [meta if need else None for meta, need in zip(call.input_metas, needs)]
-    return call.output_metas()
+    return call.gradient_metas(needs) if method.name == "vjp" else call.output_metas()
 
 
 def _run(
@@ -96,7 +96,7 @@ def _run(
     metas: Sequence[Meta | None],
     whole: bool = True,
 ) -> Seeds:
-    """`work(call, tensors)` on the host. With `whole`, an elementwise method gets a whole batch in one call."""
+    """Run `work(call, tensors)` on plain tensors. With `whole`, an elementwise method gets a batch in one call."""
     wanted = [meta.summed() for meta in metas if meta]
     varied = call.differentiable()
     own = [call.input_metas[index] for index in varied] + call.result_metas
@@ -109,7 +109,7 @@ def _run(
     elementwise = (
         [at for at in range(len(tensors) + 1) if at not in constants] if whole and method.elementwise else ()
     )
-    task = host.Task(call.definition, method, elementwise=elementwise, expands=True)
+    task = Task(call.definition, method, elementwise=elementwise, expands=True)
 
     def example(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
         sizes = tensors[-1].shape[: tensors[-1].dim() - rank]
@@ -119,17 +119,13 @@ def _run(
             r.reshape(*sizes, *meta.shape) for r, meta in zip(results, wanted)
         ] if sizes else results, None
 
-    job = functools.partial(_job, task, example)
-    found, _ = host.on_host(task, job, [*tensors, probe], lambda: (wanted, None))
+    job = functools.partial(job_of, task, example)
+    found, _ = run_opaquely(task, job, [*tensors, probe], lambda: (wanted, None))
     return spread(found, [meta is not None for meta in metas])
-
-
-def _job(task: host.Task, work: host.Work, batches: list[host.Batch], _: None, tensors: list[Tensor]) -> Any:
-    return host.for_each_example(task, work, batches, tensors)
 
 
 def _over_batch(call: Record, sizes: Sequence[int], rank: int) -> Record:
     def widened(metas: list[Meta]) -> list[Meta]:
         return [m._replace(shape=torch.Size((*sizes, *[1] * (rank - len(m.shape)), *m.shape))) for m in metas]
 
-    return call.but(input_metas=widened(call.input_metas), result_metas=widened(call.result_metas))
+    return call.replace(input_metas=widened(call.input_metas), result_metas=widened(call.result_metas))

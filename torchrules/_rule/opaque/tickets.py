@@ -42,7 +42,7 @@ class SideState:
         return any(len(held) > 1 for _, held in self._history.values())
 
     def note_run(self) -> int:
-        """Call it after each forward. Returns that run's number."""
+        """Record what the `forward` that has just run left behind. Returns that run's number."""
         run, self._runs = self._runs, self._runs + 1
         is_still = all(reach.holds() for reach in self._reaches)
         for place, held in self._history.values():
@@ -68,7 +68,7 @@ class SideState:
 
     @contextlib.contextmanager
     def as_left_by(self, run: int) -> Iterator[None]:
-        """Around a derivative of that run. Afterwards the places hold the latest again, with what it changed."""
+        """Put back what that run left, for its derivative. Afterwards restore the latest, with its changes."""
         swaps = []
         for place, held in self._history.values():
             if len(held) > 1:
@@ -109,17 +109,17 @@ class Stub:
         _stubs[self.number] = self
 
 
-def hold(ticket: Tensor, stubs: Sequence[Stub]) -> None:
+def attach_stubs(ticket: Tensor, stubs: Sequence[Stub]) -> None:
     vars(ticket.untyped_storage())["stubs"] = stubs
 
 
 @contextlib.contextmanager
 def redeemed(call: Record, ticket: Tensor) -> Iterator[Record]:
-    """The call as the ticket's run of `forward` left it."""
+    """Give the call as the ticket's run of `forward` left it."""
     with functorch.Outside():
         number = int(functorch.raw(ticket).detach())
     if not number:  # That run went as predicted, and left nothing.
-        yield call.but(outcome=call.outcome._replace(by_ticket=False))
+        yield call.replace(outcome=call.outcome._replace(by_ticket=False))
         return
     stub = _stubs.get(number)
     if stub is None:
@@ -128,4 +128,6 @@ def redeemed(call: Record, ticket: Tensor) -> Iterator[Record]:
             "Leave the call uncompiled, or out of the saved-tensor hooks."
         )
     with stub.side_state.as_left_by(stub.run) if stub.side_state else contextlib.nullcontext():
-        yield call.but(outcome=stub.outcome._replace(has_ticket=True, kept_inputs=call.outcome.kept_inputs))
+        yield call.replace(
+            outcome=stub.outcome._replace(has_ticket=True, kept_inputs=call.outcome.kept_inputs)
+        )
