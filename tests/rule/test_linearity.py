@@ -62,7 +62,10 @@ LINEAR = [
 def test_transpose(linear):
     rule = type("Linear", (Rule,), {"forward": lambda x: x * 1, "vjp": lambda grad: linear(grad)})
     matrix = torch.stack([linear(basis.view(4, 4)).flatten() for basis in torch.eye(16, dtype=A.dtype)])
-    assert_close(func.jacfwd(rule.apply)(A).reshape(16, 16), matrix)
+    mirrored = by_jvp(lambda tangent: linear(tangent))
+    for _ in range(3):  # Later calls may rest on the first one's proof.
+        assert_close(func.jacfwd(rule.apply)(A).reshape(16, 16), matrix)
+        assert_close(pulled(mirrored, A).flatten(), matrix.sum(1))
 
 
 def by_jvp(jvp, forward=lambda x, *, k=1: x * 1):
