@@ -135,4 +135,5 @@ def test_torchs_private_packages_are_recognised():
     assert containers.is_dynamos(torch.compile(lambda x: x, backend="eager").__globals__["__name__"])
     assert not containers.is_dynamos(torch.nn.functional.relu.__module__)
     assert sharding.is_distributed_binding(torch.distributed.ReduceOp)
+    assert sharding.is_distributed_binding(torch._C._distributed_c10d.Reducer)
     assert not sharding.is_distributed_binding(torch.Generator)

@@ -22,8 +22,8 @@ def handle_types() -> tuple[type, ...]:
 
 
 def is_distributed_binding(cls: type) -> bool:
-    """Whether it is one of the C++ classes behind `torch.distributed`, such as `ReduceOp`."""
-    return str(cls.__module__).startswith("torch._C._distributed")
+    """Whether it is a class of `torch.distributed`, or one of the C++ classes behind that."""
+    return str(cls.__module__).startswith(("torch.distributed.distributed_c10d", "torch._C._distributed"))
 
 
 class Sharding(NamedTuple):
