@@ -23,8 +23,8 @@ LAYERS = {
     "torchrules._rule": "markers module autocast reading primitives record watching leftovers in_place projection "
     "forward written written_vmap host tickets trial hosted_forward hosted_derivative opaque_derivatives derivative "
     "inlining call by_autograd generated fast keys compiled runner self_test base explain",
-    "torchrules.diagnostics": "_model _sources _imports _statuses _notebook _record _findings _settings "
-    "_triage _plain_answers _overview _session _report _block _magic _run",
+    "torchrules.diagnostics": "_model _sources _imports _statuses _record _analysis _writing _findings "
+    "_settings _triage _overview _session _report _block _magic _run",
     "torchrules.diagnostics._record": "facts weak_table op_kinds loss_terms sites measuring schedule "
     "taps inventory tracing passes rules crash recorder",
 }

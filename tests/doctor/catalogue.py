@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tests.doctor.running import examine, examine_processes, run_script
+from torchrules.diagnostics._analysis import Effect, Sign
 from torchrules.diagnostics._findings import CODES
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
 from torchrules.diagnostics._report.text import render_findings
 
 ROOT = Path(__file__).parents[2]

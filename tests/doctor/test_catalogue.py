@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 
@@ -52,11 +51,7 @@ def test_explanations_need_no_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_causes_import_only_their_helpers_and_helpers_only_those_before_them():
-    helpers = ["_source", "_analysis", "_writing"]
-    paths = list((ROOT / "torchrules/diagnostics/_findings").rglob("[a-z]*.py"))
-    assert len(paths) > len(CODES)
-    for path in paths:
-        folder = path.parent.name
-        allowed = helpers[: helpers.index(folder) + 1] if folder in helpers else helpers
-        assert set(re.findall(r"\._findings\.(\w+)", path.read_text())) <= set(allowed), path
+def test_no_cause_imports_another():
+    paths = list((ROOT / "torchrules/diagnostics/_findings").glob("[a-z]*.py"))
+    assert len(paths) == len(CODES)
+    assert [path.name for path in paths if "._findings" in path.read_text()] == []

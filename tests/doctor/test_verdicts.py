@@ -12,7 +12,7 @@ from tests.doctor.catalogue import CATALOGUE, examine_example
 from tests.doctor.running import alarms, examine
 from torchrules import Rule
 from torchrules.diagnostics import _findings
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
+from torchrules.diagnostics._analysis import Effect, Sign
 
 X, LABELS = torch.linspace(-1, 1, 32).view(8, 4).sin(), torch.arange(8) % 3
 
@@ -317,7 +317,7 @@ def test_findings_do_not_depend_on_the_order_of_the_causes(monkeypatch):
 
 def test_a_sign_lowers_only_the_rows_that_list_it():
     assert {sign for effect in Effect for sign in effect.unless} == set(Sign)
-    assert Effect.STARVED.judge([Sign.EVAL_MODE]) == ("note", Sign.EVAL_MODE)
+    assert Effect.NO_GRADIENT.judge([Sign.EVAL_MODE]) == ("note", Sign.EVAL_MODE)
     assert Effect.WRONG.judge([Sign.EVAL_MODE, Sign.LIBRARY]) == ("error", None)
 
 

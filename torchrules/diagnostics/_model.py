@@ -27,8 +27,9 @@ MODES: tuple[Mode, ...] = get_args(Mode)
 
 
 class _Record:
+    """A part of a report, which can also be indexed by key as the JSON is."""
+
     def __getitem__(self, key: str) -> Any:
-        """Let code that was written against the JSON read these objects too."""
         return vars(self)[key]
 
 
@@ -159,6 +160,7 @@ class Report(_Record):
 
 
 def alarms(findings: Iterable[Finding], least: Severity = "warning") -> list[Finding]:
+    """The findings that are at least as grave as `least`."""
     return [finding for finding in findings if SEVERITIES.index(finding.severity) <= SEVERITIES.index(least)]
 
 
@@ -188,3 +190,9 @@ def with_several_terms(report: Report) -> list[Loss]:
 def add_counts(total: RuleCounts, more: RuleCounts) -> None:
     for mode in MODES:
         setattr(total, mode, None if None in (total[mode], more[mode]) else total[mode] + more[mode])
+
+
+def counted(number: int, noun: str) -> str:
+    """The number with its noun: `1 pass`, `2 passes`."""
+    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
+    return f"{number:,} {noun if number == 1 else plural}"

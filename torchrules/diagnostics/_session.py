@@ -9,15 +9,19 @@ import torch
 
 from torchrules._events import Mode
 from torchrules._torch.probes import unobserved
-from torchrules.diagnostics import _plain_answers
-from torchrules.diagnostics._findings import Question, case_of, diagnose
+from torchrules.diagnostics._analysis import Effect, Question
+from torchrules.diagnostics._analysis.rules import is_recorded
+from torchrules.diagnostics._findings import CODES, analyse, diagnose
 from torchrules.diagnostics._findings.ranks_diverge import Replica, replicas
-from torchrules.diagnostics._model import Finding, Report, RuleCounts
+from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
+from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Run, Value
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
 from torchrules.diagnostics._record.taps.counting import RunCounter
+from torchrules.diagnostics._writing import Fault, locate, places, wording
+from torchrules.diagnostics._writing.resolver import finding_of
 
 #: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
 FIRST_ANNOUNCEMENT = 8
@@ -30,7 +34,10 @@ _COMPILED = "the inside of compiled code; run with TORCH_COMPILE_DISABLE=1 to se
 
 
 class Session:
-    """Sessions nest. A fault in one ends its recording and sets `Report.failure`; the script goes on."""
+    """Records one run and diagnoses it. Sessions nest.
+
+    An exception in the doctor ends the recording and sets `Report.failure`, and the script goes on.
+    """
 
     def __init__(
         self,
@@ -97,13 +104,17 @@ class Session:
             run.could_not_see(_COMPILED)
         if not run.backward_passes and not run.differentiated_otherwise and not run.cut_short:
             run.could_not_see("any gradient, since no backward pass ran in this process")
-        self._own_up_to_the_rest()
-        case = case_of(run)
-        report.findings, report.terms, self.replicas = diagnose(case), term_tables(case), list(replicas(case))
+        self._list_unchecked()
+        analysis = analyse(run)
+        report.findings, report.terms, self.replicas = (
+            diagnose(analysis),
+            term_tables(analysis),
+            list(replicas(analysis)),
+        )
         report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
 
-    def _own_up_to_the_rest(self) -> None:
-        """List the custom derivatives that ran and were not compared with anything, and absent packages."""
+    def _list_unchecked(self) -> None:
+        """Add to the report the derivatives that ran uncompared, and the `source` packages that were never met."""
         rules = [
             self._recorder.rules.of(cls) for cls, runs in self.counts().items() if runs.vjp != 0 or runs.jvp
         ]
@@ -123,29 +134,29 @@ class Session:
         return self._counter.counts()
 
     def why_not(self, rule: type) -> list[Finding]:
-        """Why this rule's derivative has not run so far."""
+        """The findings that say why this rule's derivative has not run so far."""
         facts = self._recorder.rules.of(rule)
         found = [
             each
             for each in self._ask(Question(rule=facts))
             if facts.name in each.subjects or facts.name in each.message
         ]
-        return found or [_plain_answers.plain_reason_for_rule(facts)]
+        return found or [_plain_reason_for_rule(facts)]
 
     def why_no_gradient(self, tensors: Iterable[torch.Tensor]) -> list[Finding]:
-        """Why these tensors have had no gradient so far, or one that is not finite."""
+        """The findings that say why these tensors have had no gradient so far, or one that is not finite."""
         recorder, tensors = self._recorder, list(tensors)
         leaves = [recorder.leaves.enlist(recorder.leaves.of(tensor)) for tensor in tensors if tensor.is_leaf]
         with unobserved():
             others = [recorder.values.known(tensor) for tensor in tensors if not tensor.is_leaf]
         found = self._ask(Question(leaves=frozenset(leaves)))
-        return _plain_answers.about_leaves(found, leaves, others, self._run)
+        return _about_leaves(found, leaves, others, self._run)
 
     def _ask(self, question: Question | None) -> list[Finding]:
         try:
             with unobserved():
                 self._recorder.settle(frames_from(sys._getframe())[::-1])
-            return diagnose(case_of(self._run, question))
+            return diagnose(analyse(self._run, question))
         except Exception as fault:
             self._fail(fault)
             return []
@@ -161,7 +172,7 @@ class Session:
 
     def _announce(self, listener: Callable[[Finding], None]) -> None:
         try:
-            for finding in diagnose(case_of(self._run)):
+            for finding in diagnose(analyse(self._run)):
                 key = finding.code, finding.location and (finding.location.file, finding.location.line)
                 if finding.severity == "error" and key not in self._announced:
                     self._announced.add(key)
@@ -174,3 +185,48 @@ class Session:
             self._failure = "".join(traceback.format_exception(fault))
             self._recorder.stop()
             self._counter.stop()
+
+
+def _plain_reason_for_rule(rule: RuleFacts) -> Finding:
+    """The plain fact about a rule whose derivative has not run, for when no cause applies."""
+    name = rule.name
+    call = next(reversed(rule.calls.values()), None)
+    if call is None:
+        hint = f"call {name}.apply in the code under test"
+        return _plain("rule-skipped", [name], f"{name} is never applied", hint, places.of_rule(rule))
+    switch = None
+    if call.grad_off is not None:
+        code, fact = "rule-not-recorded", "is applied with grad mode off"
+        hint = "apply it outside the block"
+        switch = locate(call.grad_off.site, "grad mode is turned off here")
+    elif not is_recorded(call):
+        code, fact = "rule-input-cut", "is given no input that requires grad"
+        hint = "make an input require grad"
+    else:
+        code, fact = "rule-output-unused", "is applied, but no backward pass reaches it"
+        hint = "call backward on a loss that uses it"
+    return _plain(code, [name], f"{name} {fact}", hint, places.of_call(call), switch, places.of_rule(rule))
+
+
+def _about_leaves(
+    found: list[Finding], leaves: list[Leaf], non_leaves: list[Value | None], run: Run
+) -> list[Finding]:
+    """The findings that name the leaves; failing that, any error or warning, which may be the cause."""
+    names = set(wording.leaf_names(leaves))
+    answers = [finding for finding in found if not names.isdisjoint(finding.subjects)]
+    answers += [_not_a_leaf(value) for value in non_leaves if value]
+    if answers:
+        return answers
+    if not run.backward_passes:
+        hint = "call backward on the loss"
+        return [_plain("no-backward", sorted(names), "no backward pass ran", hint, None)]
+    return [finding for finding in found if finding.severity != "note"]
+
+
+def _not_a_leaf(value: Value) -> Finding:
+    hint = "ask about the leaf that it was computed from, or call retain_grad()"
+    return _plain("non-leaf", [], "the tensor is not a leaf", hint, locate(value.site, "it is computed here"))
+
+
+def _plain(code: str, names: list[str], message: str, hint: str, *shown: Location | None) -> Finding:
+    return finding_of(CODES[code], Fault(Effect.NO_GRADIENT, message, hint, shown[0], shown[1:], names=names))

@@ -4,33 +4,20 @@ That happens when two optimizers hold a parameter, when one lists it twice or st
 twice from one loss.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import optimizer_name, seen_in, steps_at
+from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for (first, second), leaves, repeats in case.ledger.occurrences("reapplied"):
+def check(analysis: Analysis) -> Faults:
+    for (first, second), leaves, repeats in analysis.ledger.occurrences("reapplied"):
         one, other = first.optimizer, second.optimizer
-        made = [
-            locate_stack(each.born, "this optimizer holds it")
-            for each in (other, one)
-            if each and one is not other
-        ]
         if one is other:
-            reason, hint = (
-                "no backward pass runs between two steps",
-                "step once for each gradient, and then clear it",
-            )
+            reason, made = "no backward pass runs between two steps", []
+            hint = "step once for each gradient, and then clear it"
         else:
-            reason, hint = (
-                "two optimizers hold it",
-                "give each parameter to one optimizer, or clear it between them",
-            )
+            reason = "two optimizers hold it"
+            made = [locate(each.born, "this optimizer holds it") for each in (other, one) if each]
+            hint = "give each parameter to one optimizer, or clear it between them"
         yield Fault(
             Effect.MISAPPLIED,
             Says("is updated twice with one gradient", reason),
@@ -38,9 +25,9 @@ def check(case: Case) -> Iterator[Fault]:
             locate(second.site, "this applies it again"),
             [locate(first.site, "it is applied here first"), *made],
             leaves,
-            evidence=[seen_in(len(repeats))],
+            evidence=[wording.seen_in(len(repeats))],
         )
-    for (first, second, _), leaves, repeats in case.ledger.occurrences("same loss"):
+    for (first, second, _), leaves, repeats in analysis.ledger.occurrences("same loss"):
         yield Fault(
             Effect.MISAPPLIED,
             Says("gets the gradient of one loss twice"),
@@ -48,18 +35,21 @@ def check(case: Case) -> Iterator[Fault]:
             locate(second.site, "this adds the same gradient again"),
             [locate(first.site, "backward ran from this loss here")],
             leaves,
-            evidence=[seen_in(len(repeats))],
+            evidence=[wording.seen_in(len(repeats))],
         )
-    for optimizer in case.run.optimizers:
+    for optimizer in analysis.run.optimizers:
         if leaves := [leaf for leaf in optimizer.leaves if leaf.events["listed twice"]]:
             yield Fault(
                 Effect.MISAPPLIED,
-                Says("is updated twice with one gradient", f"{optimizer_name(optimizer)} lists it twice"),
+                Says(
+                    "is updated twice with one gradient",
+                    f"{wording.optimizer_name(optimizer)} lists it twice",
+                ),
                 "list each parameter once, as one module's parameters() does",
-                locate_stack(optimizer.born, "it is given twice here") or steps_at(optimizer),
-                [steps_at(optimizer)],
+                locate(optimizer.born, "it is given twice here") or places.of_step(optimizer),
+                [places.of_step(optimizer)],
                 leaves,
             )
 
 
-CAUSE = Cause("applied-twice", "grad-wrong", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("applied-twice", "grad-wrong", "handling", __doc__, check=check)

@@ -9,17 +9,13 @@ surrogate: that is listed as not checked, or with `--verify` is a note. A differ
 A class with `surrogate = True` is not compared.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import argument_name, backward_returns_at, defined_at
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._record.facts import Comparison, Mistake, RuleFacts
+from torchrules.diagnostics._writing import Cause, Fault, Faults, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
         found = [each for each in rule.comparisons or () if each.order == 1]
         if not found:
             continue
@@ -28,14 +24,14 @@ def check(case: Case) -> Iterator[Fault]:
         first = (
             plain[0] if 2 * len(plain) >= len(found) else next(each for each in found if each not in plain)
         )
+        argument = wording.argument_name(rule, first.argument)
         slopes = f"it gives {first.claimed:.3g}, and finite differences give {first.measured:.3g}"
         yield Fault(
             Effect.WRONG,
-            f"{rule.name}'s derivative for {argument_name(rule, first.argument)} disagrees with finite differences",
+            f"{rule.name}'s derivative for {argument} disagrees with finite differences",
             _hint(first, rule),
-            backward_returns_at(rule, "this is not the derivative of forward"),
-            [defined_at(rule)],
-            names=[rule.name],
+            places.of_derivative(rule, "this is not the derivative of forward"),
+            rule=rule,
             evidence=[f"along one direction {slopes}"],
             signs=[first.surrogate and Sign.SURROGATE, first.is_slight and Sign.SLIGHT],
         )
@@ -52,11 +48,12 @@ _MISTAKES: dict[Mistake, str] = {
 
 def _hint(comparison: Comparison, rule: RuleFacts) -> str:
     if comparison.surrogate:
-        return "check the formula; if it is, `surrogate = True` in the class says so"
+        return "check the formula; to declare a surrogate, set `surrogate = True` in the class"
     if comparison.mistake == "factor":
         return f"a constant factor is off: it is {comparison.detail:.3g} times what it should be"
     if comparison.mistake == "swapped":
-        return f"the results are swapped: its gradient is returned for {argument_name(rule, int(comparison.detail))}"
+        other = wording.argument_name(rule, int(comparison.detail))
+        return f"the results are swapped: its gradient is returned for {other}"
     if comparison.mistake:
         return _MISTAKES[comparison.mistake]
     if comparison.stateful:
@@ -64,4 +61,4 @@ def _hint(comparison: Comparison, rule: RuleFacts) -> str:
     return "check the formula against each op of forward; if it differs on purpose, set `surrogate = True` in the class"
 
 
-CAUSE = Cause("backward-disagrees", "grad-wrong", Rank.VALUE, __doc__, check=check)
+CAUSE = Cause("backward-disagrees", "grad-wrong", "value", __doc__, check=check)

@@ -8,50 +8,34 @@ A `torchrules.Rule` with no derivative is refused when the class is defined.
 
 import difflib
 import re
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate_definition
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import (
-    backward_ran_at,
-    defined_at,
-    first_applied_at,
-    inside_rule,
-)
+from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._writing import Cause, Fault, Faults, places
 
 _OTHER_METHODS = ("forward", "setup_context", "jvp", "vmap")
 
 
-def check(case: Case) -> Iterator[Fault]:
-    crash = case.run.crash
+def check(analysis: Analysis) -> Faults:
+    crash = analysis.run.crash
     if crash is None or crash.rule is None or crash.method != "backward":
         return
-    rule, ran = crash.rule, backward_ran_at(crash)
+    rule, ran = crash.rule, places.of_backward(crash)
     if op := re.search(r"backward through (\S+) but no autograd formula", crash.message):
         hint = "give it one with register_autograd, or call it from a torchrules.Rule"
-        place = first_applied_at(rule, "backward stops at this op") or ran
+        place = places.of_first_call(rule, "backward stops at this op") or ran
         yield Fault(
             Effect.FAILED, f"the custom op {op[1]} has no backward", hint, place, [ran], names=[op[1]]
         )
     elif rule.whose != "torch" and rule.methods.keys().isdisjoint(("backward", "vjp")):
         message, hint = f"{rule.name} has no backward", "add a static method backward(ctx, grad) to the class"
-        place = defined_at(rule)
+        place = places.of_rule(rule)
         unknown = [name for name in rule.methods if name not in _OTHER_METHODS]
         if near := difflib.get_close_matches("backward", unknown, n=1, cutoff=0.5):
             message, hint = f"{message}, only `{near[0]}`", f"rename `{near[0]}` to `backward`"
-            place = locate_definition(rule.methods[near[0]], "autograd never calls this")
-        related = [defined_at(rule), ran]
+            place = places.of_function(rule.methods[near[0]], "autograd never calls this")
         yield Fault(
-            Effect.FAILED,
-            message,
-            hint,
-            inside_rule(rule, place),
-            related,
-            names=[rule.name],
-            explains=[rule],
+            Effect.FAILED, message, hint, places.inside_rule(rule, place), [ran], rule=rule, explains=[rule]
         )
 
 
-CAUSE = Cause("backward-missing", "rule-bypassed", Rank.BYPASS, __doc__, check=check)
+CAUSE = Cause("backward-missing", "rule-bypassed", "bypass", __doc__, check=check)

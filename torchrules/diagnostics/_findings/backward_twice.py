@@ -5,46 +5,31 @@ computed once before the loop; or two losses share a forward pass. `retain_graph
 only in the last case.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.failures import (
-    NOT_TRACED,
-    carried_at,
-    carried_over,
-    crossing,
-    failure_of,
-    is_made_once,
-)
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at
+from torchrules.diagnostics._analysis import Analysis, Effect, graph
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Backprop
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    during = case.fatal
+def check(analysis: Analysis) -> Faults:
+    during = analysis.fatal
     if during is None or "backward through the graph a second time" not in during.error:
         return
     freed = [value for value in during.freed if value.backprop]
     spent = next((root.backprop for root in during.roots if root.backprop), None)
-    ran = backward_ran_at(during)
+    ran = places.of_backward(during)
     if spent:
         message, hint = "backward runs twice from one loss", "compute the loss again, or call backward once"
         place, related = ran, [_freed_at(spent), locate(during.roots[0].site, "the loss is made here")]
-    elif carried := carried_over(during, *freed):
+    elif carried := graph.carried_over(during, *freed):
         user, old = carried
         message = "a tensor is carried into the next step with a graph that backward has freed"
-        hint = (
-            "compute it inside the loop"
-            if is_made_once(during, old)
-            else "detach it between steps; of a loss, keep .item()"
-        )
-        place = carried_at(during, user, old)
+        hint = "detach it between steps; for a loss, keep its .item()"
+        if graph.is_made_once(during, old):
+            hint = "compute it inside the loop"
+        place = places.of_carrying(during, user, old)
         related = [locate(user.site, "it is used here"), locate(old.site, "it is made here"), ran]
-    elif shared := crossing(during, freed, lambda value: value.backprop is not None):
+    elif shared := graph.crossing(during, freed, lambda value: value.backprop is not None):
         user, old = shared
         message = "two losses share a part of their graph, and the first backward pass has freed it"
         hint = "detach it for the loss that must not train it; if both must, call backward once, on their sum"
@@ -57,14 +42,12 @@ def check(case: Case) -> Iterator[Fault]:
     else:
         message, place, related = "backward comes to a graph that an earlier pass has freed", ran, []
         hint = "detach what is kept from one step to the next"
-    evidence = [None if during.traced else NOT_TRACED]
-    yield Fault(
-        Effect.FAILED, message, hint, place or ran, related, evidence=evidence, explains=failure_of(case)
-    )
+    evidence = [None if during.traced else wording.NOT_TRACED]
+    yield Fault(Effect.FAILED, message, hint, place or ran, related, evidence=evidence)
 
 
 def _freed_at(backprop: Backprop) -> Location | None:
-    return locate_stack(backprop.stack, "this frees the graph")
+    return locate(backprop.stack, "this frees the graph")
 
 
-CAUSE = Cause("backward-twice", "backward-failed", Rank.RECOMPUTATION, __doc__, check=check)
+CAUSE = Cause("backward-twice", "backward-failed", "crash or checkpoint", __doc__, check=check)

@@ -7,24 +7,21 @@ Make the tensor an argument. A `torchrules.Rule` accepts modules and closures as
 error for any tensor that it would lose.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.wording import applied_at
+from torchrules.diagnostics._analysis import Blame, Cut, rules
+from torchrules.diagnostics._writing import Cause, locate, places
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = custom_call(cut.value)
+    call = rules.custom_call(cut.value)
     if call is None or cut.source not in call.captured or call.grad_off:
         return None
     name = call.rule.name
     return Blame(
         locate(call.captured[cut.source] or cut.site, "autograd has no edge to a tensor used here"),
         f"pass the tensor to {name}.apply and return its gradient from backward",
-        [applied_at(call)],
+        [places.of_call(call)],
         message=f"{name}.forward uses a tensor that is not one of its arguments",
     )
 
 
-CAUSE = Cause("captured-tensor", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)
+CAUSE = Cause("captured-tensor", "grad-none", "cut by a call", __doc__, blame=blame)

@@ -5,29 +5,24 @@ or after the last does nothing. One before `unscale_` compares scaled gradients 
 each batch shrinks the earlier batches again and again.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.ledger import shrinkage
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import seen_in
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
+from torchrules.diagnostics._analysis.ledger import shrinkage
 from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 _ORDER = "clip once, after the last backward pass and before the step"
 #: A limit that was multiplied by the scale on purpose shrinks gradients less than this.
 _UNSCALED_LIMIT = 30
 
 
-def check(case: Case) -> Iterator[Fault]:
-    ledger = case.ledger
+def check(analysis: Analysis) -> Faults:
+    ledger = analysis.ledger
     late = [
         each for each in ledger.occurrences("clipped late") if each.entries[1].site not in ledger.timely_clips
     ]
     for (step, clip), leaves, _ in late:
         yield Fault(
-            Effect.IN_VAIN,
+            Effect.WASTED,
             "the gradients are clipped after the step has applied them, so every update is unclipped",
             _ORDER,
             locate(clip.site, "this comes too late"),
@@ -35,7 +30,7 @@ def check(case: Case) -> Iterator[Fault]:
             signs=[all(shrinkage(each) == 1 for each in ledger.clips[clip.site]) and Sign.NO_EFFECT],
             about=leaves,
         )
-    yield from _of_nothing(case, ledger.timely_clips | {each.entries[1].site for each in late})
+    yield from _of_nothing(analysis, ledger.timely_clips | {each.entries[1].site for each in late})
     for (clip, unscale, _), leaves, repeats in ledger.occurrences("clipped scaled"):
         if (factor := max(shrinkage(each[0]) for each in repeats)) > _UNSCALED_LIMIT:
             yield Fault(
@@ -60,21 +55,22 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-def _of_nothing(case: Case, explained: set[Site | None]) -> Iterator[Fault]:
-    applied = [leaf for leaves in case.ledger.applied.values() for leaf in leaves]
-    for site, clips in case.ledger.clips.items():
+def _of_nothing(analysis: Analysis, explained: set[Site | None]) -> Faults:
+    """The faults of clips that never meet a gradient, apart from those at the `explained` lines."""
+    applied = [leaf for leaves in analysis.ledger.applied.values() for leaf in leaves]
+    for site, clips in analysis.ledger.clips.items():
         leaves = {leaf for clip in clips for leaf in clip.before}
         # The parameters of a part that is frozen or never runs rightly have nothing to clip.
         if site in explained or len(clips) < 2 or not applied or (leaves and leaves.isdisjoint(applied)):
             continue
         hint = _ORDER if leaves else "pass a list: parameters() is a generator, and can be read only once"
         yield Fault(
-            Effect.IN_VAIN,
+            Effect.WASTED,
             "there are no gradients when they are clipped, so every update is unclipped",
             hint,
             locate(site, "backward has not run yet" if leaves else "this is given no parameters"),
-            evidence=[seen_in(len(clips))],
+            evidence=[wording.seen_in(len(clips))],
         )
 
 
-CAUSE = Cause("clip-out-of-order", "grad-wrong", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("clip-out-of-order", "grad-wrong", "handling", __doc__, check=check)

@@ -6,9 +6,8 @@ gradient stops at that leaf, and never gets to what the numbers came from.
 To run a module with computed weights, use `torch.func.functional_call(module, weights, args)`.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
+from torchrules.diagnostics._analysis import Blame, Cut
+from torchrules.diagnostics._writing import Cause, locate
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -25,4 +24,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause("copied-values", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)
+CAUSE = Cause("copied-values", "grad-none", "cut by a call", __doc__, blame=blame)

@@ -7,36 +7,24 @@ only a warning, or in a library a note.
 
 import ast
 import re
-from collections.abc import Iterator
 from types import CodeType
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import (
-    definition_of,
-    last_name,
-    locate_definition,
-    locate_node,
-    nodes_in,
-    parameters_of,
-)
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import defined_at, inside_rule
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign, rules, syntax
 from torchrules.diagnostics._model import Location
+from torchrules.diagnostics._writing import Cause, Fault, Faults, places
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
-        code = rule.methods.get("backward") or rule.methods.get("vjp")
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
+        code = rules.backward_code(rule)
         if rule.events["cotangent changed"] and code is not None:
             is_its_own = rule.events["cotangent its own"] and not rule.events["cotangent shared"]
             yield Fault(
                 Effect.FRAGILE if is_its_own else Effect.WRONG,
                 f"{rule.name}.backward changes its incoming gradient in place",
                 "compute a new tensor, with masked_fill or torch.where, or clone the gradient first",
-                inside_rule(rule, _mutation(code)),
-                [defined_at(rule)],
-                names=[rule.name],
+                places.inside_rule(rule, _mutation(code)),
+                rule=rule,
                 evidence=[
                     "nothing else held that tensor in the passes that were traced" if is_its_own else None
                 ],
@@ -47,18 +35,18 @@ def check(case: Case) -> Iterator[Fault]:
 def _mutation(code: CodeType) -> Location:
     """The first write in place to a gradient by its own name, or failing that to anything."""
     note = "other branches of the graph may hold this same tensor"
-    function = definition_of(code)
-    writes = [(node, target) for node in nodes_in(function) if (target := _written_by(node))]
+    function = syntax.definition_of(code)
+    writes = [(node, target) for node in syntax.nodes_in(function) if (target := _written_by(node))]
     if function is None or not writes:
-        return locate_definition(code, note)
-    gradients = set(parameters_of(function)[1:])
+        return places.of_function(code, note)
+    gradients = set(syntax.parameters_of(function)[1:])
     direct = [node for node, target in writes if _variable_under(target) in gradients]
     first = min(direct or [node for node, _ in writes], key=lambda node: getattr(node, "lineno", 0))
-    return locate_node(code.co_filename, first, note)
+    return places.of_node(code.co_filename, first, note)
 
 
 def _written_by(node: ast.AST) -> ast.AST | None:
-    """The `x` of `x[...] = y`, `x += y` or `x.add_(y)`."""
+    """The target that the node changes in place: the `x` of `x[...] = y`, `x += y` or `x.add_(y)`."""
     if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript):
         return node.targets[0]
     if isinstance(node, ast.AugAssign):
@@ -71,7 +59,7 @@ def _written_by(node: ast.AST) -> ast.AST | None:
 def _variable_under(target: ast.AST) -> str:
     while isinstance(target, ast.Subscript | ast.Attribute):
         target = target.value
-    return last_name(target)
+    return syntax.last_name(target)
 
 
-CAUSE = Cause("cotangent-mutated", "grad-wrong", Rank.VALUE, __doc__, check=check)
+CAUSE = Cause("cotangent-mutated", "grad-wrong", "value", __doc__, check=check)

@@ -7,30 +7,28 @@ Run it again with `TORCH_COMPILE_DISABLE=1`, or with `--trace all`, to get the l
 
 import ast
 import re
-from collections.abc import Collection, Iterator
 from typing import TypeGuard
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.flow import Flow
-from torchrules.diagnostics._findings._source.syntax import (
-    Function,
-    attributes_in,
-    locate,
-    locate_node,
-    methods_of,
-    nodes_in,
-    tree_of,
-    variables_in,
-)
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
-from torchrules.diagnostics._findings._writing.cuts import how_long_starved
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at
+from torchrules._words import word_set
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, syntax
+from torchrules.diagnostics._analysis.escapes import Flow
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, Pass, Site, user_sites
+from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
+from torchrules.diagnostics._writing import (
+    Cause,
+    Fault,
+    Faults,
+    Says,
+    group_by_blame,
+    locate,
+    places,
+    wording,
+)
 
 _IF_COMPILED = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the line"
+#: Attributes that usually cut a graph.
+_CUTTING = word_set("detach data item tolist numpy argmax argmin long int tensor")
+_NOTE = "the graph is probably cut here"
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -44,54 +42,53 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(suspect or inside, hint, [inside])
 
 
-def check(case: Case) -> Iterator[Fault]:
-    if case.run.compiled_calls and not case.fatal:
-        yield from _cuts_in_compiled_code(case)
-    if case.fatal and case.fatal.graphless and not case.cuts:
-        yield _loss_without_graph(case.fatal, case)
+def check(analysis: Analysis) -> Faults:
+    if analysis.run.compiled_calls and not analysis.fatal:
+        yield from _cuts_in_compiled_code(analysis)
+    if analysis.fatal and analysis.fatal.graphless and not analysis.cuts:
+        yield _loss_without_graph(analysis.fatal, analysis)
 
 
-def _loss_without_graph(fatal: Pass, case: Case) -> Fault:
+def _loss_without_graph(fatal: Pass, analysis: Analysis) -> Fault:
     hint = "check that the loss is computed from the model's output, and from tensors that require grad"
     suspect = None
-    if case.run.compiled_calls:
+    if analysis.run.compiled_calls:
         hint = _IF_COMPILED
     elif fatal.index > 1 and not fatal.traced:
         hint = "run the doctor with --trace all to see where this step lost its graph"
-        suspect = _new_cut(fatal, case)
+        suspect = _new_cut(fatal, analysis)
     return Fault(
         Effect.FAILED,
         "the loss has no graph",
         hint,
-        suspect or backward_ran_at(fatal),
-        [backward_ran_at(fatal)],
+        suspect or places.of_backward(fatal),
+        [places.of_backward(fatal)],
         evidence=["probable: this step was not traced, and that line is new in it" if suspect else None],
         about=[fatal],
-        explains=case.starved,
+        explains=analysis.missing,
     )
 
 
-def _new_cut(fatal: Pass, case: Case) -> Location | None:
+def _new_cut(fatal: Pass, analysis: Analysis) -> Location | None:
     """An expression that would cut a graph, feeds the loss, and was not seen to run while all was well."""
     sites = user_sites(fatal.stack)
-    escapes = (escape for during in case.passes for escape in during.escapes)
-    traced = {value.site for value in (*case.loss_values(), *escapes) if value.site}
+    escapes = (escape for during in analysis.passes for escape in during.escapes)
+    traced = {value.site for value in (*analysis.loss_values(), *escapes) if value.site}
     files = {site.code.co_filename for site in (*sites, *traced)}
     innocent = {(site.code.co_filename, site.line) for site in traced}
-    return cut_before(sites[0], files, innocent) if sites else None
+    for file in sorted(files) if sites else ():
+        for node in filter(_looks_like_a_cut, syntax.nodes_in(syntax.tree_of(file))):
+            if (file, node.lineno) not in innocent and Flow([node], [], files).reaches(sites[0]):
+                return places.of_node(file, node, _NOTE)
+    return None
 
 
-def _cuts_in_compiled_code(case: Case) -> Iterator[Fault]:
-    """A compiled graph leaves out what gets no gradient, so that it looks merely unused."""
-    for found, leaves in group_by_blame(case.unused, _blame_for_unseen):
-        evidence = [how_long_starved(leaves), "probable: compiled code is not traced, so its source was read"]
-        yield Fault(
-            Effect.UNUSED,
-            Says("gets no gradient"),
-            found.hint,
-            found.location,
-            leaves=leaves,
-            evidence=evidence,
+def _cuts_in_compiled_code(analysis: Analysis) -> Faults:
+    """The faults of leaves that look unused because a compiled graph leaves out what gets no gradient."""
+    for found, leaves in group_by_blame(analysis.unused, _blame_for_unseen):
+        doubt = "probable: compiled code is not traced, so its source was read"
+        yield Fault.of(
+            found, Effect.UNUSED, Says("gets no gradient"), leaves, wording.how_long_missing(leaves), doubt
         )
 
 
@@ -107,52 +104,36 @@ def _suspect(leaf: Leaf) -> Location | None:
     if leaf.owner is None:
         return None
     holders = [(leaf.owner, leaf.attribute), *((each.parent, each.attribute) for each in leaf.owner.lineage)]
-    found = (cut_after(holder.cls, name) for holder, name in holders if holder and holder.whose == "user")
+    found = (_cut_after(holder.cls, name) for holder, name in holders if holder and holder.whose == "user")
     return next(filter(None, found), None)
 
 
-_CUTTING = frozenset(
-    {"detach", "data", "item", "tolist", "numpy", "argmax", "argmin", "long", "int", "tensor"}
-)
-_NOTE = "the graph is probably cut here"
-
-
-def cut_after(cls: type, attribute: str) -> Location | None:
+def _cut_after(cls: type, attribute: str) -> Location | None:
     """The first statement that seems to cut what came from `self.attribute`."""
-    for code, function in methods_of(cls):
+    for code, function in syntax.methods_of(cls):
         if function.name != "__init__" and (node := _cut_in(function, attribute)):
-            return locate_node(code.co_filename, node, _NOTE)
+            return places.of_node(code.co_filename, node, _NOTE)
     return None
 
 
-def _cut_in(function: Function, attribute: str) -> ast.AST | None:
-    """Looks only at the statements that always run."""
+def _cut_in(function: syntax.Function, attribute: str) -> ast.AST | None:
+    """The first seeming cut of `self.attribute` among the function's statements that always run."""
     carriers: set[str] = set()
 
     def carries(node: ast.AST) -> bool:
-        return bool(carriers & variables_in(node) or attributes_in(node, attribute))
+        return bool(carriers & syntax.variables_in(node) or syntax.attributes_in(node, attribute))
 
     for statement in function.body:
         if isinstance(statement, ast.With):
             switch = statement.items[0].context_expr
-            if re.search("no_grad|inference_mode", ast.dump(switch)) and carriers & variables_in(statement):
+            turns_grad_off = re.search("no_grad|inference_mode", ast.dump(switch))
+            if turns_grad_off and carriers & syntax.variables_in(statement):
                 return switch
         elif isinstance(statement, ast.Assign | ast.AugAssign | ast.Return) and carries(statement):
             for node in ast.walk(statement):
                 if _looks_like_a_cut(node) and carries(node.value):
                     return node
-            carriers |= variables_in(statement, ast.Store)
-    return None
-
-
-def cut_before(
-    target: Site, files: Collection[str], innocent: Collection[tuple[str, int]]
-) -> Location | None:
-    """An expression that would cut a graph, and whose value flows to `target`, outside the innocent lines."""
-    for file in sorted(files):
-        for node in filter(_looks_like_a_cut, nodes_in(tree_of(file))):
-            if (file, node.lineno) not in innocent and Flow([node], [], files).reaches(target):
-                return locate_node(file, node, _NOTE)
+            carriers |= syntax.variables_in(statement, ast.Store)
     return None
 
 
@@ -160,4 +141,4 @@ def _looks_like_a_cut(node: ast.AST) -> TypeGuard[ast.Attribute]:
     return isinstance(node, ast.Attribute) and (node.attr in _CUTTING or isinstance(node.value, ast.Compare))
 
 
-CAUSE = Cause("cut-out-of-sight", "grad-none", Rank.CUT_UNSEEN, __doc__, check=check, blame=blame)
+CAUSE = Cause("cut-out-of-sight", "grad-none", "cut unseen", __doc__, check=check, blame=blame)

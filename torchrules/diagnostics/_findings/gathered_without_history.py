@@ -4,10 +4,9 @@
 them alone trains nothing before the collective.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
+from torchrules.diagnostics._analysis import Blame, Cut
 from torchrules.diagnostics._record.op_kinds import GATHERS
+from torchrules.diagnostics._writing import Cause, locate
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -17,4 +16,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "the results have no graph"), hint)
 
 
-CAUSE = Cause("gathered-without-history", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)
+CAUSE = Cause("gathered-without-history", "grad-none", "cut by a call", __doc__, blame=blame)

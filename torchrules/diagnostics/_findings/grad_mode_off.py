@@ -8,17 +8,12 @@ To freeze a backbone, call `requires_grad_(False)` on it, or leave it out of the
 
 import ast
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import beneath, definition_of, locate, locate_node
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, syntax
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import GradSwitch
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -35,13 +30,13 @@ def blame(cut: Cut) -> Blame | None:
     return replace(found, may_freeze=switch.kind != "set_grad_enabled")
 
 
-def check(case: Case) -> Iterator[Fault]:
-    """Grad mode that is still off at a backward pass shows even when that pass was not traced."""
-    fatal = case.fatal
-    if fatal and fatal.grad_off and not case.cuts:
-        leaves, switch = list(case.starved), fatal.grad_off
+def check(analysis: Analysis) -> Faults:
+    """Find grad mode still off at a failed backward pass, which shows even if that pass was not traced."""
+    fatal = analysis.fatal
+    if fatal and fatal.grad_off and not analysis.cuts:
+        leaves, switch = list(analysis.missing), fatal.grad_off
         message = Says("gets no gradient") if leaves else "the loss has no graph"
-        place, related = _switch_location(switch), [backward_ran_at(fatal)]
+        place, related = _switch_location(switch), [places.of_backward(fatal)]
         yield Fault(
             Effect.FAILED, message, _hint(switch), place, related, leaves, about=[fatal], explains=[fatal]
         )
@@ -50,16 +45,12 @@ def check(case: Case) -> Iterator[Fault]:
 def _switch_location(switch: GradSwitch) -> Location | None:
     note = "grad mode is turned off here"
     place = locate(switch.site, note)
-    if (
-        switch.decorated
-        and (code := switch.decorated.code)
-        and (function := definition_of(code))
-        and (decorators := function.decorator_list)
-    ):
-        named = (each for each in decorators if re.search("grad|inference", ast.dump(each)))
-        decorator = locate_node(code.co_filename, next(named, decorators[0]), note)
-        return beneath(place, decorator) if switch.decorated.whose == "library" else decorator
-    return place
+    decorated = switch.decorated
+    if not (decorated and (function := syntax.definition_of(decorated.code)) and function.decorator_list):
+        return place
+    named = (each for each in function.decorator_list if re.search("grad|inference", ast.dump(each)))
+    decorator = places.of_node(decorated.code.co_filename, next(named, function.decorator_list[0]), note)
+    return places.beneath(place, decorator) if decorated.whose == "library" else decorator
 
 
 def _hint(switch: GradSwitch) -> str:
@@ -68,4 +59,4 @@ def _hint(switch: GradSwitch) -> str:
     return f"run this outside {switch.kind} in training"
 
 
-CAUSE = Cause("grad-mode-off", "grad-none", Rank.CUT_BY_GRAD_MODE, __doc__, check=check, blame=blame)
+CAUSE = Cause("grad-mode-off", "grad-none", "cut by grad mode", __doc__, check=check, blame=blame)

@@ -4,27 +4,22 @@ Autograd casts the gradient without a word. A wider dtype, often from NumPy, cos
 narrower one loses precision. This is always a note.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_returns_at, defined_at
+from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._writing import Cause, Fault, Faults, places
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
         if rule.events["other dtype"] and rule.whose == "user":
             expected, returned = rule.events["other dtype"].detail
             yield Fault(
                 Effect.CAST,
                 f"{rule.name}.backward returns {returned} for an input of {expected}",
                 "compute the gradient in the input's dtype, or cast it with .to(x.dtype)",
-                backward_returns_at(rule, "autograd casts this"),
-                [defined_at(rule)],
-                names=[rule.name],
+                places.of_derivative(rule, "autograd casts this"),
+                rule=rule,
                 about=[rule],
             )
 
 
-CAUSE = Cause("gradient-dtype", "unstable", Rank.ABSENCE, __doc__, check=check)
+CAUSE = Cause("gradient-dtype", "unstable", "absence", __doc__, check=check)

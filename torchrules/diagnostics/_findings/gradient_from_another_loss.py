@@ -7,25 +7,20 @@ It is a note for a trunk that comes before the other optimizer's parameters, and
 input's gradient, since both may be meant to train on the two losses.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import cleared_at, optimizer_name, seen_in
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._record.facts import Handling, Leaf
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for (source, other, step), leaves, repeats in case.ledger.occurrences("foreign"):
+def check(analysis: Analysis) -> Faults:
+    for (source, other, step), leaves, repeats in analysis.ledger.occurrences("foreign"):
         if other.optimizer:
-            is_behind = case.feeds(set(other.optimizer.leaves), set(leaves))
-            purpose = f"the loss of {optimizer_name(other.optimizer)}"
+            is_behind = analysis.feeds(set(other.optimizer.leaves), set(leaves))
+            purpose = f"the loss of {wording.optimizer_name(other.optimizer)}"
             yield _fault(
                 purpose, source, step, leaves, len({each[-1] for each in repeats}), is_meant=not is_behind
             )
-    for (source, following, step), leaves, repeats in case.ledger.occurrences("probed"):
+    for (source, following, step), leaves, repeats in analysis.ledger.occurrences("probed"):
         purpose = "a pass that is run for an input's gradient"
         yield _fault(purpose, source, step, leaves, len(repeats), is_meant=following.stack != source.stack)
 
@@ -40,12 +35,12 @@ def _fault(
         locate(source.site, "this leaves a gradient that nothing clears"),
         [
             locate(step.site, "it is applied here"),
-            cleared_at(step.optimizer, "this is too early") if step.optimizer else None,
+            places.of_clearing(step.optimizer, "this clears the gradients too early"),
         ],
         leaves,
-        evidence=[seen_in(steps)],
+        evidence=[wording.seen_in(steps)],
         signs=[is_meant and Sign.SHARED],
     )
 
 
-CAUSE = Cause("gradient-from-another-loss", "grad-wrong", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("gradient-from-another-loss", "grad-wrong", "handling", __doc__, check=check)

@@ -7,17 +7,12 @@ A gradient that the script scales down between steps, as a momentum, is left alo
 the weights is a note: sharpness-aware training must clear it, and adversarial training must not.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import cleared_at, seen_in
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for (first, backward, step), leaves, repeats in case.ledger.occurrences("stale"):
+def check(analysis: Analysis) -> Faults:
+    for (first, backward, step), leaves, repeats in analysis.ledger.occurrences("stale"):
         optimizer = step.optimizer
         clearing = (
             f"call {optimizer.name or 'optimizer'}.zero_grad()" if optimizer else "set each .grad to None"
@@ -30,12 +25,12 @@ def check(case: Case) -> Iterator[Fault]:
             [
                 locate(first.site, "they are used here first") if first.site is not step.site else None,
                 locate(step.site, "they are applied here"),
-                cleared_at(optimizer, "this does not clear them in time") if optimizer else None,
+                places.of_clearing(optimizer, "this does not clear them in time"),
             ],
             leaves,
-            evidence=[seen_in(len(repeats))],
+            evidence=[wording.seen_in(len(repeats))],
             signs=[first.optimizer is None and optimizer is not None and Sign.PERTURBED],
         )
 
 
-CAUSE = Cause("gradients-not-cleared", "grad-wrong", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("gradients-not-cleared", "grad-wrong", "handling", __doc__, check=check)

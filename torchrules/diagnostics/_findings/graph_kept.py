@@ -1,61 +1,45 @@
 """The graphs of past steps stay alive, and pile up.
 
 A tensor holds the whole graph behind it. `total += loss`, `losses.append(loss)` and a running average of activations
-each keep one more with every step or evaluated batch,
-so memory grows until the total or the list is dropped.
+each keep one more with every step or evaluated batch, so memory grows until they are dropped.
 
 Keep `loss.item()` or `loss.detach()`.
 """
 
 import ast
 import re
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.ancestry import (
-    ancestry,
-    is_connected,
-    leaves_behind,
-    tracked_parents,
-)
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._analysis.terms import repeated_forward_passes
-from torchrules.diagnostics._findings._source.syntax import (
-    attributes_in,
-    definition_of,
-    last_name,
-    locate,
-    locate_node,
-    nodes_in,
-    tree_of,
-)
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import inside_rule
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Pile, Site, Value, user_sites
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
-#: A pile counts once it has grown in this many steps in a row.
+#: Kept graphs are reported once their number has grown in this many steps in a row.
 _ENOUGH_STEPS = 4
 
 
-def check(case: Case) -> Iterator[Fault]:
-    faults = (_fault(site, pile, case) for site, pile in case.run.piles.items() if _keeps_growing(pile))
+def check(analysis: Analysis) -> Faults:
+    faults = (
+        _fault(site, pile, analysis) for site, pile in analysis.run.piles.items() if _keeps_growing(pile)
+    )
     found = [fault for fault in faults if fault]
     # A kept graph also keeps what its nodes saved, which no variable holds.
     yield from [fault for fault, is_held in found if is_held] or [fault for fault, _ in found[-1:]]
-    yield from _in_evaluation(case)
+    yield from _in_evaluation(analysis)
 
 
-def _in_evaluation(case: Case) -> Iterator[Fault]:
-    for tip in case.run.tips.values():
+def _in_evaluation(analysis: Analysis) -> Faults:
+    """The faults of totals that keep the graph of every evaluated batch."""
+    for tip in analysis.run.tips.values():
         total = next(reversed(tip.latest))
-        if total.scalar and not (total.feeds or total.backprop) and (parts := repeated_forward_passes(total)):
-            adding = next(each for each in ancestry([total], is_connected) if len(tracked_parents(each)) > 1)
+        is_unused = total.scalar and not (total.feeds or total.backprop)
+        if is_unused and (parts := losses.repeated_forward_passes(total)):
+            adding = next(each for each in graph.connected([total]) if len(graph.tracked_parents(each)) > 1)
             yield Fault(
                 Effect.LEAK,
                 "a total keeps the graph of every batch alive, and no backward pass uses them",
                 "evaluate under torch.no_grad(), or add the .item() of each",
-                locate(adding.site, "this keeps one more"),
+                locate(adding.site, "this keeps one more graph"),
                 [locate(parts[0].site, "it is made here")],
                 evidence=[
                     f"the graphs of {len(parts)} batches were alive at once, with all their activations"
@@ -70,38 +54,32 @@ def _keeps_growing(pile: Pile) -> bool:
     return max(grew.streak, grew.longest) >= _ENOUGH_STEPS and not is_bounded
 
 
-def _fault(site: Site, pile: Pile, case: Case) -> tuple[Fault, bool] | None:
-    values = ancestry([pile.newest], is_connected)
+def _fault(site: Site, pile: Pile, analysis: Analysis) -> tuple[Fault, bool] | None:
+    """The fault of one line's kept graphs, and whether it is known what holds them."""
+    values = graph.connected([pile.newest])
     is_freed = pile.backprop is not None and not pile.backprop.retains_graph
     # A graph whose weights have been stepped since cannot be used any more.
-    is_outdated = any(leaf.steps["applied"].times >= pile.most - 1 for leaf in leaves_behind(pile.newest))
+    is_outdated = any(
+        leaf.steps["applied"].times >= pile.most - 1 for leaf in graph.leaves_behind(pile.newest)
+    )
     if pile.changes["shrank"] and not is_freed:
         return None  # It is unrolled over several steps, and then let go.
-    link = next(
-        (value for value in values if any(_is_a_link(value, parent) for parent in value.parents)), None
-    )
-    hint, rule = (
-        "keep its .item() or .detach() in its place",
-        pile.newest.call.rule if pile.newest.call else None,
-    )
+    link = next((each for each in values if any(_is_a_link(each, parent) for parent in each.parents)), None)
+    rule = pile.newest.call.rule if pile.newest.call else None
     is_a_cycle = bool(rule and rule.events["output on ctx"] and not (pile.name or link))
+    hint = "keep its .item() or .detach() in its place"
     if link is not None:
         site = link.site or site
         place = locate(site, "this joins each step's graph to those before it")
     elif rule and is_a_cycle:
-        attribute = rule.events["output on ctx"].detail
-        code, hint = (
-            rule.methods["forward"],
-            "pass an output to ctx.save_for_backward: as an attribute it holds itself",
-        )
-        stores = [
-            node for node in attributes_in(definition_of(code), attribute) if isinstance(node.ctx, ast.Store)
-        ]
-        place = inside_rule(
-            rule, locate_node(code.co_filename, stores[0], "this makes a cycle") if stores else None
+        hint = "pass an output to ctx.save_for_backward: as an attribute of ctx it makes a reference cycle"
+        code = rule.methods["forward"]
+        stores = syntax.stores_to(syntax.definition_of(code), rule.events["output on ctx"].detail)
+        place = places.inside_rule(
+            rule, places.of_node(code.co_filename, stores[0], "this makes a cycle") if stores else None
         )
     else:
-        place = _stored_at(pile, case) or locate(site, "each of these is kept, with its graph")
+        place = _stored_at(pile, analysis) or locate(site, "each of these is kept, with its graph")
     fault = Fault(
         Effect.LEAK,
         "the graph of every step is kept alive" + (f" by {pile.name.partition('[')[0]}" if pile.name else ""),
@@ -121,30 +99,33 @@ def _fault(site: Site, pile: Pile, case: Case) -> tuple[Fault, bool] | None:
 def _is_a_link(value: Value, parent: Value) -> bool:
     """Whether the op takes in a result that itself comes from an earlier step."""
     return (
-        is_connected(value, parent)
+        graph.is_connected(value, parent)
         and not parent.leaf
         and parent.epoch < value.epoch
         and (parent.generations > 0 or parent.site is value.site)
     )
 
 
-def _stored_at(pile: Pile, case: Case) -> Location | None:
-    """The line that puts something into the container. No op shows that."""
+def _stored_at(pile: Pile, analysis: Analysis) -> Location | None:
+    """The line that stores into the container that keeps the graphs. No op shows it, so the source is read."""
     if pile.name is None:
         return None
     container = pile.name.partition("[")[0].rpartition(".")[2]
-    sites = [site for during in case.passes for site in user_sites(during.stack)]
+    sites = [site for during in analysis.passes for site in user_sites(during.stack)]
     files = dict.fromkeys(site.code.co_filename for site in (pile.newest.site, *sites) if site)
     keys = set(re.findall(r"\['(.*?)'\]", pile.name))
     stores = [
-        (file, node) for file in files for node in nodes_in(tree_of(file)) if _stores_into(node, container)
+        (file, node)
+        for file in files
+        for node in syntax.nodes_in(syntax.tree_of(file))
+        if _stores_into(node, container)
     ]
-    stores.sort(
-        key=lambda store: (
-            not keys & {each.value for each in ast.walk(store[1]) if isinstance(each, ast.Constant)}
-        )
-    )
-    return locate_node(*stores[0], "this keeps a tensor, and with it its graph") if stores else None
+    stores.sort(key=lambda store: keys.isdisjoint(_constants_in(store[1])))
+    return places.of_node(*stores[0], "this keeps a tensor, and with it its graph") if stores else None
+
+
+def _constants_in(node: ast.AST) -> set[object]:
+    return {each.value for each in ast.walk(node) if isinstance(each, ast.Constant)}
 
 
 def _stores_into(node: ast.AST, container: str) -> bool:
@@ -154,8 +135,8 @@ def _stores_into(node: ast.AST, container: str) -> bool:
             | ast.Assign([ast.Subscript(target)])
             | ast.AugAssign(target)
         ):
-            return any(last_name(each) == container for each in ast.walk(target))
+            return any(syntax.last_name(each) == container for each in ast.walk(target))
     return False
 
 
-CAUSE = Cause("graph-kept", "graph-leak", Rank.WASTE, __doc__, check=check)
+CAUSE = Cause("graph-kept", "graph-leak", "waste", __doc__, check=check)

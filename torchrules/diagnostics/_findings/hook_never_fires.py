@@ -4,38 +4,34 @@ The tensor may be a copy or a view of the one that the loss uses, or its backwar
 intermediate result that a compiled function returns is a dead end too: inside, its backward is one node.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._analysis import Analysis, Effect, graph
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for site, hook in case.run.hooks.items():
+def check(analysis: Analysis) -> Faults:
+    run = analysis.run
+    for site, hook in run.hooks.items():
         value = hook.value
         is_late = value.backprop is not None and value.backprop.index <= hook.since
-        has_had_its_turn = case.run.backward_passes > hook.since + case.run.cut_short or (
-            is_late and not case.run.is_excerpt
+        has_had_its_turn = run.backward_passes > hook.since + run.cut_short or (
+            is_late and not run.is_excerpt
         )
-        if hook.fired or case.fatal or not has_had_its_turn:
+        if hook.fired or analysis.fatal or not has_had_its_turn:
             continue
         if is_late:
             hint = "register it before backward runs"
-        elif case.run.compiled_calls and (value.call or value.site is None):
+        elif run.compiled_calls and (value.call or value.site is None):
             hint = "compile the parts before and after the tensor separately, or register the hook inside the function"
         else:
             hint = "register it on the very tensor that the loss is computed from, not on a slice, a view or a copy"
         yield Fault(
-            Effect.IN_VAIN,
+            Effect.WASTED,
             "this hook is never given a gradient",
             hint,
             locate(site, "no gradient passes through this tensor"),
             [locate(value.site, "the tensor is made here")],
-            about=leaves_behind(value),
+            about=graph.leaves_behind(value),
         )
 
 
-CAUSE = Cause("hook-never-fires", "grad-none", Rank.WASTE, __doc__, check=check)
+CAUSE = Cause("hook-never-fires", "grad-none", "waste", __doc__, check=check)

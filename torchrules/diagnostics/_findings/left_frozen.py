@@ -6,33 +6,30 @@ undone, so without the matching `requires_grad_(True)` the discriminator stops l
 A part that is frozen for good, and shares its loss with what is still trained, is not reported.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import frozen_at, step_name, steps_at
+from torchrules.diagnostics._analysis import Analysis, Effect, parameters
 from torchrules.diagnostics._record.facts import OptimizerFacts, Pass, Stack
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for optimizer in case.run.optimizers:
+def check(analysis: Analysis) -> Faults:
+    for optimizer in analysis.run.optimizers:
         leaves = optimizer.leaves
-        others = [other for other in case.run.optimizers if other is not optimizer and other.steps]
+        others = [other for other in analysis.run.optimizers if other is not optimizer and other.steps]
         was_trainable = any(leaf.events["frozen"].site or leaf.steps["applied"] for leaf in leaves)
         if not others or not was_trainable or any(leaf.trainable for leaf in leaves):
             continue
         theirs = {stack for other in others for stack in other.applied}
         own = optimizer.applied.keys() - theirs
-        if case.fatal and _failed_on_its_turn(case.fatal, optimizer, own, others):
+        if analysis.fatal and _failed_on_its_turn(analysis.fatal, optimizer, own, others):
             # The others' parameters are rightly cut off from this loss.
-            yield replace(_fault(optimizer, case.fatal), explains=[case.fatal, *case.starved])
-        # Such a slip takes effect at the first turn of another optimizer. Later, a phase has ended.
-        elif not any(each.stack in theirs and each.index < _last_applied(optimizer) for each in case.passes):
-            yield from (_fault(optimizer, during) for during in _in_vain(optimizer, own, case)[:1])
+            yield replace(_fault(optimizer, analysis.fatal), explains=[analysis.fatal, *analysis.missing])
+        # A forgotten unfreeze shows at the other optimizer's first turn. A later freeze only ends a phase.
+        elif not any(
+            each.stack in theirs and each.index < _last_applied(optimizer) for each in analysis.passes
+        ):
+            yield from (_fault(optimizer, during) for during in _wasted_passes(optimizer, own, analysis)[:1])
 
 
 def _failed_on_its_turn(
@@ -48,11 +45,11 @@ def _failed_on_its_turn(
     return was_just_cleared(optimizer) and not any(map(was_just_cleared, others))
 
 
-def _in_vain(optimizer: OptimizerFacts, own: set[Stack], case: Case) -> list[Pass]:
-    """The backward passes that only this optimizer ever applied, if they and its steps go on."""
+def _wasted_passes(optimizer: OptimizerFacts, own: set[Stack], analysis: Analysis) -> list[Pass]:
+    """This optimizer's own backward passes since its leaves were frozen, if it goes on stepping."""
     frozen_after = _last_applied(optimizer)
-    goes_on = optimizer.last_step_after - frozen_after > LATE_STEPS
-    return [each for each in case.passes if goes_on and each.stack in own and each.index > frozen_after]
+    goes_on = optimizer.last_step_after - frozen_after > parameters.LATE_STEPS
+    return [each for each in analysis.passes if goes_on and each.stack in own and each.index > frozen_after]
 
 
 def _last_applied(optimizer: OptimizerFacts) -> int:
@@ -60,15 +57,15 @@ def _last_applied(optimizer: OptimizerFacts) -> int:
 
 
 def _fault(optimizer: OptimizerFacts, during: Pass) -> Fault:
-    backward = locate_stack(during.stack, "still frozen in this backward pass")
+    backward = locate(during.stack, "still frozen in this backward pass")
     return Fault(
-        Effect.STARVED,
-        Says("gets no gradient", f"frozen, and not unfrozen for {step_name(optimizer)}"),
+        Effect.NO_GRADIENT,
+        Says("gets no gradient", f"frozen, and not unfrozen for {wording.step_name(optimizer)}"),
         "call requires_grad_(True) again before the forward pass that trains it",
-        frozen_at(optimizer.leaves) or backward,
-        [backward, steps_at(optimizer)],
+        places.of_freezing(optimizer.leaves) or backward,
+        [backward, places.of_step(optimizer)],
         optimizer.leaves,
     )
 
 
-CAUSE = Cause("left-frozen", "grad-none", Rank.OPTIMIZER_TURN, __doc__, check=check)
+CAUSE = Cause("left-frozen", "grad-none", "optimizer turn", __doc__, check=check)

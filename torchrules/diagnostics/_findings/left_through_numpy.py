@@ -6,10 +6,8 @@ Most of NumPy has a twin in `torch`, `torch.fft`, `torch.linalg` or `torch.speci
 a `torchrules.Rule`, mark its `forward` with `@torchrules.opaque`, and give the derivative.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.wording import cut_at, returns_at
+from torchrules.diagnostics._analysis import Blame, Cut
+from torchrules.diagnostics._writing import Cause, locate, places
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -17,10 +15,10 @@ def blame(cut: Cut) -> Blame | None:
     if escape is None:
         return None
     return Blame(
-        cut_at(cut),
+        places.of_cut(cut),
         "use torch's own functions, or wrap the NumPy or SciPy code in a torchrules.Rule with an opaque forward",
-        [returns_at(cut), locate(escape.site, "the value leaves for NumPy here")],
+        [places.of_reentry(cut), locate(escape.site, "the value leaves for NumPy here")],
     )
 
 
-CAUSE = Cause("left-through-numpy", "grad-none", Rank.CUT_BY_LEAVING_TORCH, __doc__, blame=blame)
+CAUSE = Cause("left-through-numpy", "grad-none", "cut by leaving torch", __doc__, blame=blame)

@@ -5,10 +5,8 @@
 Compute the loss from tensors, and convert only what you log.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
-from torchrules.diagnostics._findings._writing.wording import cut_at, returns_at
+from torchrules.diagnostics._analysis import Blame, Cut
+from torchrules.diagnostics._writing import Cause, locate, places
 
 _SPELLINGS = {
     "item": ".item()",
@@ -27,7 +25,9 @@ def blame(cut: Cut) -> Blame | None:
     hint = f"keep the tensor here, and use {_SPELLINGS[escape.op]} only for logging"
     if escape.op == "__float__":
         hint = "keep the tensor: use torch's functions in place of float() and math, and torch.stack to join scalars"
-    return Blame(cut_at(cut), hint, [returns_at(cut), locate(escape.site, "the value leaves torch here")])
+    return Blame(
+        places.of_cut(cut), hint, [places.of_reentry(cut), locate(escape.site, "the value leaves torch here")]
+    )
 
 
-CAUSE = Cause("left-through-python", "grad-none", Rank.CUT_BY_LEAVING_TORCH, __doc__, blame=blame)
+CAUSE = Cause("left-through-python", "grad-none", "cut by leaving torch", __doc__, blame=blame)

@@ -5,18 +5,13 @@ them again, and skips a step that overflowed. `optimizer.step()` does neither. A
 gradients that the script has unscaled itself, come out thousands of times too small.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.ledger import Irregularity
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import seen_in
+from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._analysis.ledger import Irregularity
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for (backward, step), leaves, repeats in case.ledger.occurrences("scaled"):
+def check(analysis: Analysis) -> Faults:
+    for (backward, step), leaves, repeats in analysis.ledger.occurrences("scaled"):
         name = (step.optimizer and step.optimizer.name) or "optimizer"
         yield Fault(
             Effect.MISAPPLIED,
@@ -25,14 +20,14 @@ def check(case: Case) -> Iterator[Fault]:
             locate(step.site, "nothing has unscaled them"),
             [locate(backward.site, "the loss is scaled for this pass")],
             leaves,
-            evidence=[seen_in(len(repeats))],
+            evidence=[wording.seen_in(len(repeats))],
         )
     too_small: tuple[tuple[Irregularity, str, str], ...] = (
         ("never scaled", "this loss is not scaled", "call scaler.scale(loss).backward() for every loss"),
         ("unscaled twice", "this has unscaled them already", "call scaler.unscale_(optimizer) in its place"),
     )
     for kind, note, hint in too_small:
-        for (first, unscale, _), leaves, repeats in case.ledger.occurrences(kind):
+        for (first, unscale, _), leaves, repeats in analysis.ledger.occurrences(kind):
             yield Fault(
                 Effect.MISAPPLIED,
                 Says("gets a gradient that is divided by the loss scale once too often"),
@@ -40,8 +35,8 @@ def check(case: Case) -> Iterator[Fault]:
                 locate(first.site, note),
                 [locate(unscale.site, "the scaler divides them here")],
                 leaves,
-                evidence=[seen_in(len(repeats))],
+                evidence=[wording.seen_in(len(repeats))],
             )
 
 
-CAUSE = Cause("loss-scale-mismatch", "grad-wrong", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("loss-scale-mismatch", "grad-wrong", "handling", __doc__, check=check)

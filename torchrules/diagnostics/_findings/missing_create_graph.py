@@ -9,26 +9,14 @@ In the inner update of meta-learning it is a note, since the first-order form is
 
 from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.ancestry import (
-    STOPS,
-    ancestry,
-    leaves_behind,
-    parameters_used_by,
-    tracked_parents,
-)
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._analysis.terms import constant_terms
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, Sign, graph, losses
 from torchrules.diagnostics._record.facts import Pass, Value
 from torchrules.diagnostics._record.op_kinds import ADDS, SUMS
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 _HINT = "pass create_graph=True, so that the gradient can be differentiated in its turn"
-#: They say that a gradient is meant as a constant.
-_DELIBERATE = STOPS | {"sign"}
+#: The ops that show that a gradient is meant as a constant.
+_DELIBERATE = graph.STOPS | {"sign"}
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -37,27 +25,27 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "the result has no graph"), _HINT)
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for during in case.training:
-        values = case.history(during).values
+def check(analysis: Analysis) -> Faults:
+    for during in analysis.training:
+        values = analysis.values_in(during)
         if not any(map(_is_a_gradient, values)):
             continue
-        terms = [term for term, _ in constant_terms(during) if term.scalar]
+        terms = [term for term, _ in losses.constant_terms(during) if term.scalar]
         penalties = [gradient for term in terms for gradient in _constant_gradients_in([term])]
         residuals = [
             gradient for gradient in _in_a_residual(values) if _is_of_a_trained_model(gradient, during)
         ]
-        later = [each for each in case.passes_like(during) if each.index > during.index]
-        # One that is a term of a later step too was stored, as a Fisher matrix is.
-        terms_later = [term for each in later[:1] for term, _ in constant_terms(each)]
-        kept = set(ancestry(terms_later, lambda _, parent: not parent.tracked))
+        later = [each for each in analysis.passes_like(during) if each.index > during.index]
+        # A gradient that is in a later step's loss too was stored, as a Fisher matrix is.
+        terms_later = [term for each in later[:1] for term, _ in losses.constant_terms(each)]
+        kept = set(graph.ancestry(terms_later, lambda _, parent: not parent.tracked))
         for gradient in (each for each in (*penalties, *residuals) if each not in kept):
             yield Fault(
                 Effect.WEAKENED,
                 "a gradient is used in the loss as a constant, so nothing is trained through it",
                 _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)",
                 locate(gradient.site, "the result has no graph"),
-                [backward_ran_at(during)],
+                [places.of_backward(during)],
             )
         for gradient in _in_an_inner_update(during):
             yield Fault(
@@ -65,7 +53,7 @@ def check(case: Case) -> Iterator[Fault]:
                 "an update inside the loss uses a gradient as a constant, so its second-order terms are left out",
                 _HINT,
                 locate(gradient.site, "the result has no graph"),
-                [backward_ran_at(during)],
+                [places.of_backward(during)],
                 signs=[Sign.FIRST_ORDER],
             )
 
@@ -74,17 +62,18 @@ def _in_an_inner_update(during: Pass) -> Iterator[Value]:
     """The gradients in `w - lr * g`, where the loss is differentiated through the very `w` that they were taken for."""
     for update in (value for value in during.reached if value.op in ADDS):
         constants = [parent for parent in update.parents if parent.live and not parent.tracked]
-        behind = ancestry(constants, lambda value, parent: not parent.tracked and not _is_deliberate(value))
+        behind = graph.ancestry(
+            constants, lambda value, parent: not parent.tracked and not _is_deliberate(value)
+        )
         for gradient in (each for each in behind if not each.tracked):
-            is_own = gradient.derivative and not gradient.derivative.inputs.isdisjoint(
-                tracked_parents(update)
-            )
-            if is_own and any(leaf.optimizers for leaf in leaves_behind(update)):
+            inputs = gradient.derivative.inputs if gradient.derivative else ()
+            is_own = any(parent in inputs for parent in graph.tracked_parents(update))
+            if is_own and any(leaf.optimizers for leaf in graph.leaves_behind(update)):
                 yield gradient
 
 
 def _is_a_gradient(value: Value) -> bool:
-    """A result of `autograd.grad`, or a `.grad`."""
+    """Whether the value is a result of `autograd.grad`, or a `.grad`."""
     return value.derivative is not None or value.op == "grad"
 
 
@@ -94,27 +83,29 @@ def _constant_gradients_in(values: list[Value]) -> list[Value]:
 
     # The pass that makes a gradient ends an epoch. One from before that was stored, as a Fisher matrix is.
     oldest = values[0].epoch - 1
-    behind = ancestry(values, carries)
+    behind = graph.ancestry(values, carries)
     return [
         value for value in behind if _is_a_gradient(value) and not value.tracked and value.epoch >= oldest
     ]
 
 
 def _is_deliberate(value: Value) -> bool:
-    """`autograd.functional` detaches its results itself, within the one call that the user wrote."""
+    """Whether the user stopped the gradient, unlike `autograd.functional`, which detaches its own results."""
     if value.op not in _DELIBERATE:
         return False
-    same_call = ancestry([value], lambda _, parent: parent.site is value.site)
+    same_call = graph.ancestry([value], lambda _, parent: parent.site is value.site)
     return not any(each.derivative for each in same_call)
 
 
 def _in_a_residual(values: list[Value]) -> list[Value]:
-    """Derivatives with respect to an input that go into the loss. An adversarial example goes into the model."""
+    """The derivatives with respect to an input that go into the loss, and not into the model as an attack's do."""
     constants = _constants_after_the_model(loss=values[0])
     if not constants:
         return []
-    layers = filter(parameters_used_by, values)
-    into_model = set(ancestry(parent for layer in layers for parent in layer.parents if not parent.tracked))
+    layers = filter(graph.parameters_used_by, values)
+    into_model = set(
+        graph.ancestry(parent for layer in layers for parent in layer.parents if not parent.tracked)
+    )
     return [
         each for each in _constant_gradients_in(constants) if _is_of_an_input(each) and each not in into_model
     ]
@@ -122,19 +113,19 @@ def _in_a_residual(values: list[Value]) -> list[Value]:
 
 def _constants_after_the_model(loss: Value) -> list[Value]:
     def is_after_the_model(value: Value, parent: Value) -> bool:
-        return parent.tracked and not parameters_used_by(value) and not value.call
+        return parent.tracked and not graph.parameters_used_by(value) and not value.call
 
     found = []
-    for value in ancestry([loss], is_after_the_model):
+    for value in graph.ancestry([loss], is_after_the_model):
         # As a factor, a constant gradient is a weight or a preconditioner, and shapes the gradient as it is.
-        if (value.op in SUMS or "loss" in value.op) and not parameters_used_by(value):
+        if (value.op in SUMS or "loss" in value.op) and not graph.parameters_used_by(value):
             found += [parent for parent in value.parents if not parent.tracked and not parent.scalar]
     return found
 
 
 def _is_of_a_trained_model(gradient: Value, during: Pass) -> bool:
-    """The slope of some other model is only a target, as in classifier guidance."""
-    behind = leaves_behind(*gradient.parents)
+    """Whether the gradient is of a model that this pass trains. Another's is a target, as in guidance."""
+    behind = graph.leaves_behind(*gradient.parents)
     return any(leaf in during.received and (leaf.is_parameter or leaf.optimizers) for leaf in behind)
 
 
@@ -143,4 +134,4 @@ def _is_of_an_input(gradient: Value) -> bool:
     return derivative is not None and derivative.of_leaves and not derivative.of_parameters
 
 
-CAUSE = Cause("missing-create-graph", "grad-wrong", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)
+CAUSE = Cause("missing-create-graph", "grad-wrong", "cut by a call", __doc__, check=check, blame=blame)

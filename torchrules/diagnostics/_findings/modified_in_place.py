@@ -5,60 +5,46 @@ optimizer's step all change a tensor in place, and torch then refuses to use it.
 changed the tensor and the line that had saved it.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.failures import (
-    NOT_TRACED,
-    carried_at,
-    carried_over,
-    failure_of,
-    site_of_origin,
-)
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at, leaf_name, op_name, step_name
+from torchrules.diagnostics._analysis import Analysis, Effect, graph
 from torchrules.diagnostics._record.facts import Origin, Overwritten, Write
 from torchrules.diagnostics._record.op_kinds import node_kind
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    during = case.fatal
+def check(analysis: Analysis) -> Faults:
+    during = analysis.fatal
     if during is None or "modified by an inplace operation" not in during.error:
         return
     found = during.overwritten or Overwritten(Origin("", None), None, None, True)
     saver, leaf, write = found.saver.value, found.leaf, found.write
-    op = op_name(saver) if saver else node_kind(found.saver.node) or "an op"
-    what = leaf_name(leaf) if leaf else "a tensor"
-    saved = locate(site_of_origin(found.saver, case.run), f"{op} saves it here, for its derivative")
+    op = wording.op_name(saver) if saver else node_kind(found.saver.node) or "an op"
+    what = wording.leaf_name(leaf) if leaf else "a tensor"
+    saved = locate(graph.site_of_origin(found.saver, analysis.run), f"{op} saves it here, for its derivative")
     stepped = [each for each in leaf.optimizers if each.steps] if leaf and found.missed_a_write else []
-    related, evidence = [saved, backward_ran_at(during)], [None if during.traced else NOT_TRACED]
-    changed = f"{what} was changed in place after {op} had saved it for backward"
+    related, evidence = [saved, places.of_backward(during)], [None if during.traced else wording.NOT_TRACED]
+    message = f"{what} was changed in place after {op} had saved it for backward"
     if stepped:
         optimizer = max(stepped, key=lambda each: each.last_step_after)
-        message = f"{step_name(optimizer)} changed {what} before a backward pass that needs its old values"
+        message = (
+            f"{wording.step_name(optimizer)} changed {what} before a backward pass that needs its old values"
+        )
         place = locate(optimizer.step_site, "this changes it in place")
         hint = "run every backward pass before the step, or compute this loss again after it"
-        if saver and (carried := carried_over(during, saver)):
-            place, related = carried_at(during, *carried), [place, *related]
+        if saver and (carried := graph.carried_over(during, saver)):
+            place, related = places.of_carrying(during, *carried), [place, *related]
             hint = (
                 "detach what is carried into the next step, or compute it again; then drop retain_graph=True"
             )
     elif write:
-        message = changed
         place, hint = locate(write.site, "this changes it in place"), _hint(write)
     else:
-        message, place = changed, saved or related[1]
+        place = saved or related[1]
         hint = "clone the tensor before it is changed"
-        evidence.append(
-            "the write was made by no op that the doctor sees, as in compiled code or a collective"
-            if during.traced
-            else None
-        )
-    yield Fault(
-        Effect.FAILED, message, hint, place or saved, related, evidence=evidence, explains=failure_of(case)
-    )
+        if during.traced:
+            evidence.append(
+                "the write was made by no op that the doctor sees, as in compiled code or a collective"
+            )
+    yield Fault(Effect.FAILED, message, hint, place or saved, related, evidence=evidence)
 
 
 def _hint(write: Write) -> str:
@@ -71,4 +57,4 @@ def _hint(write: Write) -> str:
     return f"use {write.op.removesuffix('_')} in place of {write.op}, or change a clone"
 
 
-CAUSE = Cause("modified-in-place", "backward-failed", Rank.RECOMPUTATION, __doc__, check=check)
+CAUSE = Cause("modified-in-place", "backward-failed", "crash or checkpoint", __doc__, check=check)

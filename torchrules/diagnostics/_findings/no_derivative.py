@@ -6,33 +6,27 @@ an argument as a plain number, such as the slope of `leaky_relu` or the fill val
 Use a smooth form, or give the op a surrogate derivative with a `torchrules.Rule`.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import op_name
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, wording
 
 _COMPARISONS = frozenset({"gt", "ge", "lt", "le", "eq", "ne", "greater", "less"})
 _CHOICES = frozenset({"max", "min", "topk", "sort", "multinomial"})
 _CASTS = frozenset({"long", "int", "short", "char", "byte", "bool", "to", "type", "type_as"})
 
 
-def check(case: Case) -> Iterator[Fault]:
-    value = case.fatal.unimplemented if case.fatal else None
-    if value is not None and case.crashed_with("not implemented"):
+def check(analysis: Analysis) -> Faults:
+    value = analysis.fatal.unimplemented if analysis.fatal else None
+    if value is not None and analysis.crashed_with("not implemented"):
         yield Fault(
             Effect.FAILED,
-            f"torch has no derivative for {op_name(value)}",
+            f"torch has no derivative for {wording.op_name(value)}",
             "detach its input if no gradient is wanted there, or give it a derivative with a torchrules.Rule",
             locate(value.site, "backward stops at this op"),
         )
 
 
 def blame(cut: Cut) -> Blame:
-    op = op_name(cut.value)
+    op = wording.op_name(cut.value)
     note = f"{op} has no derivative"
     if op in _COMPARISONS:
         note = "a comparison has no derivative"
@@ -48,4 +42,4 @@ def blame(cut: Cut) -> Blame:
     return Blame(locate(cut.site, note), hint)
 
 
-CAUSE = Cause("no-derivative", "grad-none", Rank.NO_DERIVATIVE, __doc__, check=check, blame=blame)
+CAUSE = Cause("no-derivative", "grad-none", "no derivative", __doc__, check=check, blame=blame)

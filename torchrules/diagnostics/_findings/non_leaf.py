@@ -6,26 +6,21 @@ tensor with a history, whose gradient passes on to the old one.
 Update in place under `torch.no_grad()`, and make a tensor require grad only after it has its final form.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.ancestry import leaves_behind
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._analysis import Analysis, Effect, graph
 from torchrules.diagnostics._record.facts import Value
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for read, (value, name) in case.run.non_leaf_reads.items():
+def check(analysis: Analysis) -> Faults:
+    for read, (value, name) in analysis.run.non_leaf_reads.items():
         yield Fault(
-            Effect.STARVED,
+            Effect.NO_GRADIENT,
             f"{name or 'the tensor'} is not a leaf, so its .grad is None",
             _hint(value),
             locate(value.site or read, "this makes a new tensor, which is not a leaf"),
             [locate(read, "its .grad is read here")],
             names=[name] if name else [],
-            explains=[leaf for leaf in leaves_behind(value) if not leaf.optimizers],
+            explains=[leaf for leaf in graph.leaves_behind(value) if not leaf.optimizers],
         )
 
 
@@ -37,4 +32,4 @@ def _hint(value: Value) -> str:
     )
 
 
-CAUSE = Cause("non-leaf", "grad-none", Rank.WRONG_TENSOR, __doc__, check=check)
+CAUSE = Cause("non-leaf", "grad-none", "wrong tensor", __doc__, check=check)

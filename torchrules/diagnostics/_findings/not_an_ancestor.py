@@ -4,22 +4,17 @@ A slice, view or copy of the input is a new tensor. Unless the output was comput
 there is no gradient for it, and `allow_unused=True` turns the error into a quiet `None`.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.ancestry import ancestry, leaves_used_by, parameters_used_by
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
+from torchrules.diagnostics._analysis import Analysis, Effect, graph
 from torchrules.diagnostics._record.facts import Leaf, Pass, Value, user_site
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.
 _TRANSFORM_DEPTH = 4
 _ASKED = "its gradient is asked for here"
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for during in case.passes:
+def check(analysis: Analysis) -> Faults:
+    for during in analysis.passes:
         unanswered = {
             value: leaf
             for value, leaf in during.asked.items()
@@ -27,50 +22,52 @@ def check(case: Case) -> Iterator[Fault]:
         }
         if not unanswered:
             continue
-        if any("_functorch" in site.code.co_filename for site in during.stack[:_TRANSFORM_DEPTH]):
-            yield from _ignored_parameters(list(unanswered.values()), during, case)
+        if graph.is_under_torch_func(during.stack[:_TRANSFORM_DEPTH]):
+            yield from _ignored_parameters(list(unanswered.values()), during, analysis)
         else:
-            yield from _wrong_inputs(unanswered, during, case)
+            yield from _wrong_inputs(unanswered, during, analysis)
 
 
-def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, case: Case) -> Iterator[Fault]:
-    used = set(case.history(during).values)
+def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, analysis: Analysis) -> Faults:
+    used = set(analysis.values_in(during))
     gave_nothing = during.failed or not during.received
     for value, leaf in unanswered.items():
         if value in used or leaf.is_parameter:
             continue
-        is_slice_or_copy = not used.isdisjoint(ancestry([value]))
+        is_slice_or_copy = not used.isdisjoint(graph.ancestry([value]))
         required_grad_too_late = not value.used or value.serial > max(root.serial for root in during.roots)
         if is_slice_or_copy or (required_grad_too_late and gave_nothing):
             name = f"`{leaf.name}`" if leaf.name else "this input"
             yield Fault(
-                Effect.STARVED,
+                Effect.NO_GRADIENT,
                 f"the output was not computed from {name}, so autograd.grad has no gradient for it",
                 "compute the output from this very tensor, or ask for the original and index the result",
                 locate(value.site or user_site(during.stack), "the output does not depend on this tensor"),
-                [locate_stack(during.stack, _ASKED)],
+                [locate(during.stack, _ASKED)],
                 names=[leaf.name] if leaf.name else [],
                 about=[leaf],
                 explains=[leaf],
             )
 
 
-def _ignored_parameters(asked: list[Leaf], during: Pass, case: Case) -> Iterator[Fault]:
-    """`torch.func` gives zeros for an unused argument. That is a mistake if the module's own stood in for it."""
-    values = case.history(during).values
+def _ignored_parameters(asked: list[Leaf], during: Pass, analysis: Analysis) -> Faults:
+    """The fault of a `torch.func` call that ignores its argument and uses the module's own parameters."""
+    values = analysis.values_in(during)
     if during.received or any(value.derivative for value in values):
         return
     shapes = {leaf.shape for leaf in asked}
-    layers = [value for value in values if any(leaf.shape in shapes for leaf in parameters_used_by(value))]
-    if shapes == {leaf.shape for layer in layers for leaf in leaves_used_by(layer)}:
+    layers = [
+        value for value in values if any(leaf.shape in shapes for leaf in graph.parameters_used_by(value))
+    ]
+    if shapes == {leaf.shape for layer in layers for leaf in graph.leaves_used_by(layer)}:
         yield Fault(
-            Effect.STARVED,
+            Effect.NO_GRADIENT,
             "the function uses the module's own parameters and not its argument, so every gradient is zero",
             "call the module as torch.func.functional_call(module, parameters, inputs)",
             locate(layers[0].site, "this does not use the argument"),
-            [locate_stack(during.stack, _ASKED)],
+            [locate(during.stack, _ASKED)],
             asked,
         )
 
 
-CAUSE = Cause("not-an-ancestor", "grad-none", Rank.WRONG_TENSOR, __doc__, check=check)
+CAUSE = Cause("not-an-ancestor", "grad-none", "wrong tensor", __doc__, check=check)

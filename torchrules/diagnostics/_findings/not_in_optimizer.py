@@ -8,68 +8,63 @@ Modules in eval mode are left alone, and parts that look frozen on purpose get a
 """
 
 import functools
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame
-from torchrules.diagnostics._findings._analysis.leaves import (
-    is_in_eval_mode,
-    leaves_under,
-    models_of,
-    orphans,
-)
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by_blame
-from torchrules.diagnostics._findings._writing.wording import made_at, module_name
+from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, user_site
+from torchrules.diagnostics._writing import (
+    Cause,
+    Fault,
+    Faults,
+    Says,
+    group_by_blame,
+    locate,
+    places,
+    wording,
+)
 
 
-def check(case: Case) -> Iterator[Fault]:
-    trained = [leaf for leaf in case.run.leaves if leaf.steps["applied"]]
-    vessels = _vessels(case)
-    found = [leaf for leaf in orphans(case.run) if leaf not in vessels]
-    if not found or not models_of(trained):
+def check(analysis: Analysis) -> Faults:
+    trained = [leaf for leaf in analysis.run.leaves if leaf.steps["applied"]]
+    targets = _copy_targets(analysis)
+    found = [leaf for leaf in parameters.left_out_of_optimizers(analysis.run) if leaf not in targets]
+    if not found or not parameters.models_of(trained):
         return  # Only an input is being optimised, as in an attack or a style transfer.
-    for blame, leaves in group_by_blame(found, _Training(case, found, trained).blame):
-        says = Says("is never updated", blame.message)
-        yield Fault(
-            Effect.LEFT_OUT, says, blame.hint, blame.location, blame.related, leaves, signs=[blame.sign]
-        )
+    for blame, leaves in group_by_blame(found, _Training(analysis, found, trained).blame):
+        yield Fault.of(blame, Effect.LEFT_OUT, Says("is never updated", blame.message), leaves)
 
 
-def _vessels(case: Case) -> set[Leaf]:
-    """Layers that computed weights are copied into. That cut is the fault, and they are not meant to be trained."""
-    written = (cut.first_op({"overwrite"}) for cut in case.cuts)
+def _copy_targets(analysis: Analysis) -> set[Leaf]:
+    """The leaves of layers that computed weights are copied into. `copied-values` reports those."""
+    written = (cut.first_op({"overwrite"}) for cut in analysis.cuts)
     filled = [value.leaf for value in written if value and value.leaf]
     return {*filled, *(sibling for leaf in filled if leaf.owner for sibling in leaf.owner.leaves)}
 
 
 class _Training:
-    """What is trained and what is not, to tell why a leaf was left out."""
+    """Compares the leaves that were left out with those that are trained, to tell why they were."""
 
-    def __init__(self, case: Case, left_out: list[Leaf], trained: list[Leaf]) -> None:
-        self._feeds = case.feeds
+    def __init__(self, analysis: Analysis, left_out: list[Leaf], trained: list[Leaf]) -> None:
+        self._feeds = analysis.feeds
         self._left_out = set(left_out)
         self._trained = set(trained)
-        self._trained_models = models_of(trained)
-        self._optimizer = _intended_optimizer(case, left_out, trained)
-        self._optimizer_made = locate_stack(self._optimizer.born, "the optimizer is made here, without it")
+        self._trained_models = parameters.models_of(trained)
+        self._optimizer = _intended_optimizer(analysis, left_out, trained)
+        self._optimizer_made = locate(self._optimizer.born, "the optimizer is made here, without it")
         self._sign = functools.cache(self._find_sign)
 
     def blame(self, leaf: Leaf) -> Blame | None:
-        if is_in_eval_mode(leaf):
+        if parameters.is_in_eval_mode(leaf):
             return None  # A teacher, or a network that scores the output.
         return self._out_of_reach(leaf) or self._not_given(leaf)
 
     def _out_of_reach(self, leaf: Leaf) -> Blame | None:
-        """`model.parameters()` could not have given it to the optimizer."""
-        made, optimizer = made_at(leaf), self._optimizer_made
+        """The blame for a leaf that `model.parameters()` could not have given to the optimizer."""
+        made, optimizer = places.of_leaf(leaf), self._optimizer_made
         is_registered = leaf.owner is not None and leaf.owner.root in self._trained_models
         if not is_registered and leaf.keeper and leaf.keeper.root in self._trained_models:
             hint = "keep layers in nn.ModuleList or nn.ModuleDict, and tensors in nn.Parameter or nn.ParameterList"
             return Blame(
-                made or optimizer, hint, [optimizer], f"not registered in {module_name(leaf.keeper)}"
+                made or optimizer, hint, [optimizer], f"not registered in {wording.module_name(leaf.keeper)}"
             )
         if not is_registered and leaf.born_in and not any(s.code.co_name == "deepcopy" for s in leaf.born):
             return Blame(made, "make the layer once, in __init__", message="made anew in each forward pass")
@@ -83,9 +78,10 @@ class _Training:
         return None
 
     def _not_given(self, leaf: Leaf) -> Blame | None:
+        """The blame for a leaf that the script could have given to the optimizer."""
         if leaf.gradients.times == 1:
             return None
-        made = made_at(leaf)
+        made = places.of_leaf(leaf)
         place = self._optimizer_made or made
         if leaf.events["frozen"]:
             hint = "pass it to optimizer.add_param_group when it is unfrozen, or give the optimizer every parameter"
@@ -97,7 +93,7 @@ class _Training:
         return Blame(place, hint, [made], "the gradients arrive, but no optimizer applies them", sign)
 
     def _find_sign(self, model: ModuleFacts) -> Sign | None:
-        leaves = leaves_under(model)
+        leaves = parameters.leaves_under(model)
         left_out = self._left_out.intersection(leaves)
         layers = [
             each for each in model.family() if not each.children and not left_out.isdisjoint(each.leaves)
@@ -114,11 +110,11 @@ class _Training:
         return Sign.FIXED_FEATURES if len(left_out) >= len(trained) and not comes_later else None
 
 
-def _intended_optimizer(case: Case, left_out: list[Leaf], trained: list[Leaf]) -> OptimizerFacts:
-    """Of two that hold the same tensors, the one that steps after the others' passes, or else the later."""
+def _intended_optimizer(analysis: Analysis, left_out: list[Leaf], trained: list[Leaf]) -> OptimizerFacts:
+    """The optimizer that should hold the left-out leaves: one that steps after their pass, or the latest."""
     candidates = max((leaf.optimizers for leaf in trained), key=len)
-    feeding = {during.stack for during in case.passes if not during.received.isdisjoint(left_out)}
+    feeding = {during.stack for during in analysis.passes if not during.received.isdisjoint(left_out)}
     return next((each for each in reversed(candidates) if feeding & each.follows), candidates[-1])
 
 
-CAUSE = Cause("not-in-optimizer", "not-updated", Rank.ABSENCE, __doc__, check=check)
+CAUSE = Cause("not-in-optimizer", "not-updated", "absence", __doc__, check=check)

@@ -5,27 +5,11 @@ With several optimizers, each needs its own. A learning rate that is zero for th
 """
 
 import ast
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import is_an_input_that_is_read
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import (
-    Function,
-    attributes_in,
-    definition_of,
-    function_around,
-    last_name,
-    locate,
-    locate_node,
-    locate_stack,
-    tree_of,
-    variables_in,
-)
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import cleared_at, optimizer_name, step_name, steps_at
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters, syntax
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, Run, user_sites
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 #: Passes or steps that may go by with no update, in a warm-up or while gradients accumulate.
 _PATIENCE = 8
@@ -35,77 +19,78 @@ _TURNS_TO_WAIT = 12
 _PAUSE_FACTOR = 3
 
 
-def check(case: Case) -> Iterator[Fault]:
-    yield from _without_rate(case)
-    for optimizer in case.run.optimizers:
+def check(analysis: Analysis) -> Faults:
+    yield from _without_rate(analysis)
+    for optimizer in analysis.run.optimizers:
         # A trainer that skips the steps that overflow is right to.
-        may_skip = optimizer.events["scaler step"] or any(
-            leaf.gradients["nonfinite"].streak for leaf in optimizer.leaves
-        )
-        if not may_skip and (leaves := _left_waiting(optimizer, case)):
-            yield _not_stepping(optimizer, leaves, case)
+        overflows = any(leaf.gradients["nonfinite"].streak for leaf in optimizer.leaves)
+        may_skip = overflows or optimizer.events["scaler step"]
+        if not may_skip and (leaves := _left_waiting(optimizer, analysis)):
+            yield _not_stepping(optimizer, leaves, analysis)
 
 
-def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], case: Case) -> Fault:
-    made, cleared = locate_stack(optimizer.born, "this optimizer does not step"), cleared_at(optimizer)
-    step = locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, case)
+def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], analysis: Analysis) -> Fault:
+    made, cleared = locate(optimizer.born, "this optimizer does not step"), places.of_clearing(optimizer)
+    step = locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, analysis)
     state = (
         f"has not run since backward pass {optimizer.last_step_after}" if optimizer.steps else "never runs"
     )
-    if is_excerpt := _may_step_elsewhere(optimizer, case.run):
+    if is_excerpt := _may_step_elsewhere(optimizer, analysis.run):
         step, state = None, "does not run in the code that was watched"
     return Fault(
         Effect.NOT_APPLIED,
-        Says("is not updated", f"{step_name(optimizer)} {state}"),
+        Says("is not updated", f"{wording.step_name(optimizer)} {state}"),
         f"call {optimizer.name or 'optimizer'}.step() after backward, in every process",
         step or made or cleared,
         [made, cleared],
         leaves,
-        evidence=[f"seen after {case.run.backward_passes} backward passes"],
+        evidence=[f"seen after {analysis.run.backward_passes} backward passes"],
         signs=[is_excerpt and Sign.EXCERPT],
     )
 
 
 def _may_step_elsewhere(optimizer: OptimizerFacts, run: Run) -> bool:
-    """Unless the watched code itself throws away the gradients meant for it."""
+    """Whether the optimizer may step outside the watched block, since that does not discard its gradients."""
     is_in_use = bool(optimizer.born or optimizer.steps or optimizer.events["own zero_grad"])
     return run.is_excerpt and not (is_in_use and len(optimizer.recent_discards) > 1)
 
 
-def _left_waiting(optimizer: OptimizerFacts, case: Case) -> list[Leaf]:
+def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[Leaf]:
+    """The optimizer's leaves that have gradients for which a step is overdue."""
     waiting = [leaf for leaf in optimizer.leaves if leaf.gradients.last > optimizer.last_step_after]
     if optimizer.steps:
-        return waiting if _has_stopped(optimizer, case.run) else []
+        return waiting if _has_stopped(optimizer, analysis.run) else []
     # An attack or a saliency map reads an input's gradient, and fills those of the parameters only in passing.
-    feeding = {during.stack for during in case.passes if not during.received.isdisjoint(waiting)}
-    probing = {during.stack for during in case.passes if any(map(is_an_input_that_is_read, during.received))}
+    feeding = {during.stack for during in analysis.passes if not during.received.isdisjoint(waiting)}
+    probing = {
+        during.stack
+        for during in analysis.passes
+        if any(map(parameters.is_an_input_that_is_read, during.received))
+    }
     if feeding and feeding <= probing:
         return []
     # Gradients that were cleared show that a step was due. Without that, they may be accumulating.
     discards = len(optimizer.recent_discards)
-    enough_discards = _TURNS_TO_WAIT if len(case.run.optimizers) > 1 else 2
-    if case.run.cut_short and discards < enough_discards:
+    enough_discards = _TURNS_TO_WAIT if len(analysis.run.optimizers) > 1 else 2
+    if analysis.run.cut_short and discards < enough_discards:
         return []
     enough_gradients = 2 if discards else 3
     return [
         leaf
         for leaf in waiting
-        if leaf.gradients.times >= enough_gradients and _nothing_updates(leaf, case.run)
+        if leaf.gradients.times >= enough_gradients and _nothing_updates(leaf, analysis.run)
     ]
 
 
 def _nothing_updates(leaf: Leaf, run: Run) -> bool:
     change_would_show = leaf.values.times > 0 or not run.compiled_calls
-    return (
-        change_would_show
-        and leaf.values["changed"].times == 0
-        and not any(other.steps for other in leaf.optimizers)
-    )
+    is_stepped = any(other.steps for other in leaf.optimizers)
+    return change_would_show and not leaf.values["changed"] and not is_stepped
 
 
 def _has_stopped(optimizer: OptimizerFacts, run: Run) -> bool:
-    """Training goes on at the same line, and nothing is updated any more."""
-    takes_saliency = any(map(is_an_input_that_is_read, run.leaves))
+    """Whether backward passes go on at a line whose gradients were once applied, and no optimizer steps."""
+    takes_saliency = any(map(parameters.is_an_input_that_is_read, run.leaves))
     if takes_saliency or run.compiled_calls:
         return False
     pause = run.backward_passes - max(other.last_step_after for other in run.optimizers)
@@ -113,48 +98,48 @@ def _has_stopped(optimizer: OptimizerFacts, run: Run) -> bool:
     return same_line and pause > max(_PATIENCE, _PAUSE_FACTOR * optimizer.longest_pause)
 
 
-def _written_step(optimizer: OptimizerFacts, case: Case) -> Location | None:
+def _written_step(optimizer: OptimizerFacts, analysis: Analysis) -> Location | None:
     """A `.step` in the source that never ran: under a condition, or without its parentheses."""
     if not optimizer.name:
         return None
     variable = optimizer.name.rpartition(".")[2]
-    stepped = (other.step_site for other in case.run.optimizers if other.step_site)
+    stepped = (other.step_site for other in analysis.run.optimizers if other.step_site)
     ran = {(site.code.co_filename, site.line) for site in stepped}
-    training = {site.code for during in case.run.passes for site in user_sites(during.stack)}
-    running = set(map(definition_of, training))
+    training = {site.code for during in analysis.run.passes for site in user_sites(during.stack)}
+    running = set(map(syntax.definition_of, training))
     for file in sorted({code.co_filename for code in training}):
-        for node in attributes_in(tree_of(file), "step"):
-            is_ours = last_name(node.value) == variable and not _is_anothers_local(node.value, running)
+        for node in syntax.attributes_in(syntax.tree_of(file), "step"):
+            is_ours = syntax.last_name(node.value) == variable and not _is_anothers_local(node.value, running)
             if is_ours and (file, node.lineno) not in ran:
-                return locate_node(file, node, "this is never called")
+                return places.of_node(file, node, "this is never called")
     return None
 
 
-def _is_anothers_local(name: ast.AST, running: set[Function | None]) -> bool:
-    """A function that takes no part in this training may have its own optimizer of the same name."""
-    function = function_around(name)
+def _is_anothers_local(name: ast.AST, running: set[syntax.Function | None]) -> bool:
+    """Whether the name is a local of a function outside this training, and so another optimizer."""
+    function = syntax.function_around(name)
     if not isinstance(name, ast.Name) or function is None or function in running:
         return False
-    return name.id in variables_in(function, ast.Store)
+    return name.id in syntax.variables_in(function, ast.Store)
 
 
-def _without_rate(case: Case) -> Iterator[Fault]:
-    """One optimizer or group may be held at zero on purpose, but not all of them for a whole run."""
-    stepping = [optimizer for optimizer in case.run.optimizers if optimizer.steps]
-    if case.run.cut_short or any(optimizer.events["nonzero rate"] for optimizer in stepping):
+def _without_rate(analysis: Analysis) -> Faults:
+    """The faults of a run in which every learning rate is always zero. One alone may be so on purpose."""
+    stepping = [optimizer for optimizer in analysis.run.optimizers if optimizer.steps]
+    if analysis.run.cut_short or any(optimizer.events["nonzero rate"] for optimizer in stepping):
         return
     for optimizer in stepping:
         leaves = [leaf for leaf in optimizer.leaves if leaf.steps["applied"]]
         if leaves and optimizer.steps >= _PATIENCE:
             yield Fault(
                 Effect.NOT_APPLIED,
-                Says("is not updated", f"{optimizer_name(optimizer)} has a learning rate of zero"),
+                Says("is not updated", f"{wording.optimizer_name(optimizer)} has a learning rate of zero"),
                 "check lr, and that a scheduler which starts at zero is stepped",
-                locate_stack(optimizer.born, "this optimizer changes nothing"),
-                [steps_at(optimizer)],
+                locate(optimizer.born, "this optimizer changes nothing"),
+                [places.of_step(optimizer)],
                 leaves,
                 evidence=[f"seen in {optimizer.steps} of {optimizer.steps} optimizer steps"],
             )
 
 
-CAUSE = Cause("optimizer-idle", "not-updated", Rank.ABSENCE, __doc__, check=check)
+CAUSE = Cause("optimizer-idle", "not-updated", "absence", __doc__, check=check)

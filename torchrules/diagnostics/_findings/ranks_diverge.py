@@ -13,17 +13,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import leaves_under
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack, methods_of
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.resolver import finding_of
-from torchrules.diagnostics._findings._writing.wording import leaf_name, made_at, names_of, steps_at
-from torchrules.diagnostics._model import Finding, Location
+from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters, syntax
+from torchrules.diagnostics._model import Finding
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Site, user_sites
+from torchrules.diagnostics._writing import Cause, Fault, locate, places, wording
+from torchrules.diagnostics._writing.resolver import finding_of
 
-Verdict = Literal["not averaged", "start apart", "step apart"]
+Divergence = Literal["not averaged", "start apart", "step apart"]
 _ENOUGH_STEPS = 3
 #: Averaged gradients agree at least this well.
 _ROUNDING = 1e-6
@@ -31,7 +27,7 @@ _ROUNDING = 1e-6
 
 @dataclass
 class Replica:
-    """One rank's copy of a parameter, with what that rank would report for each verdict."""
+    """One rank's copy of a parameter, with what that rank would report for each kind of divergence."""
 
     name: str
     shape: tuple[int, ...]
@@ -39,30 +35,22 @@ class Replica:
     group: tuple[int, ...] | None
     #: By step, the fingerprints of its values and of its gradient.
     steps: dict[int, tuple[float, float]]
-    findings: dict[Verdict, Finding]
+    findings: dict[Divergence, Finding]
 
 
-def replicas(case: Case) -> Iterator[Replica]:
-    for leaf, readings in case.run.replicas.items():
-        steps = {
-            step: (a.size, b.size)
-            for step, (a, b) in readings.items()
-            if a.size is not None and b.size is not None
-        }
+def replicas(analysis: Analysis) -> Iterator[Replica]:
+    """What this rank gives to the comparison between ranks."""
+    for leaf, readings in analysis.run.replicas.items():
+        sizes = {step: (values.size, gradient.size) for step, (values, gradient) in readings.items()}
+        steps = {step: (a, b) for step, (a, b) in sizes.items() if a is not None and b is not None}
         wrapper = _wrapper_of(leaf)
-        findings = {
-            verdict: finding_of(CAUSE, fault) for verdict, fault in _faults(leaf, wrapper, case).items()
-        }
-        yield Replica(
-            leaf_name(leaf),
-            leaf.shape,
-            wrapper.averages.ranks if wrapper and wrapper.averages else None,
-            steps,
-            findings,
-        )
+        group = wrapper.averages.ranks if wrapper and wrapper.averages else None
+        faults = {kind: _fault(leaf, blame) for kind, blame in _blames(leaf, wrapper, analysis).items()}
+        findings = {kind: finding_of(CAUSE, fault) for kind, fault in faults.items()}
+        yield Replica(wording.leaf_name(leaf), leaf.shape, group, steps, findings)
 
 
-def judge(copies: list[Replica]) -> Verdict | None:
+def divergence_of(copies: list[Replica]) -> Divergence | None:
     """How the copies of one parameter differ, unless they are alike or have come together again."""
     common = sorted(set.intersection(*(set(copy.steps) for copy in copies)))
     if len(copies) < 2 or len(common) < _ENOUGH_STEPS:
@@ -81,7 +69,7 @@ def judge(copies: list[Replica]) -> Verdict | None:
 
 
 def _wrapper_of(leaf: Leaf) -> ModuleFacts | None:
-    """The `DistributedDataParallel` that is set to average it."""
+    """The `DistributedDataParallel` that is set to average the leaf's gradient."""
     around = leaf.owner.lineage if leaf.owner else []
     for depth, module in enumerate(around):
         path = ".".join([*(each.attribute for each in reversed(around[: depth - 1])), leaf.attribute])
@@ -90,80 +78,55 @@ def _wrapper_of(leaf: Leaf) -> ModuleFacts | None:
     return None
 
 
-def _faults(leaf: Leaf, wrapper: ModuleFacts | None, case: Case) -> dict[Verdict, Fault]:
-    optimizer = leaf.optimizers[0]
-    model = leaves_under(leaf.owner.root) if leaf.owner else [leaf]
-    name, step = names_of(each for each in model if each.trainable) or leaf_name(leaf), steps_at(optimizer)
+def _fault(leaf: Leaf, blame: Blame) -> Fault:
+    model = parameters.leaves_under(leaf.owner.root) if leaf.owner else [leaf]
+    name = wording.names_of(each for each in model if each.trainable) or wording.leaf_name(leaf)
+    message = f"the ranks train different copies of {name}: {blame.message}"
+    step = places.of_step(leaf.optimizers[0])
+    return Fault(
+        Effect.DIVERGED, message, blame.hint, blame.location or step, [step], names=[name], signs=[blame.sign]
+    )
 
-    def fault(reason: str, hint: str, place: Location | None, sign: object = None) -> Fault:
-        return Fault(
-            Effect.DIVERGED,
-            f"the ranks train different copies of {name}: {reason}",
-            hint,
-            place or step,
-            [step],
-            names=[name],
-            signs=[sign],
-        )
 
-    during = next((each for each in reversed(case.passes) if leaf in each.received), None)
-    if wrapper is None and (reduced := leaf.events["grad reduced"]):
-        hint = "all_reduce each .grad itself, in place, after the step's last backward pass, and wait for it"
-        place = locate(reduced.site, "the step does not get what this reduces")
-        unaveraged = fault("its gradients differ in spite of all_reduce", hint, place)
-    elif wrapper is None or wrapper.averages is None:
-        is_beside_one = any(map(_wrapper_of, optimizer.leaves))
-        hint = "put it inside the module that DistributedDataParallel wraps, or all_reduce its gradient before the step"
-        unaveraged = fault(
-            "nothing averages its gradients",
-            hint,
-            made_at(leaf) if is_beside_one else None,
-            not is_beside_one and Sign.OWN_AVERAGING,
-        )
-    elif bypass := during and _bypass(wrapper, during):
-        hint = "call the wrapper, and not its .module, in each forward pass that is trained on"
-        unaveraged = fault(
-            "its gradients are never averaged",
-            hint,
-            locate(bypass, "this goes round DistributedDataParallel"),
-        )
-    else:
-        hint = (
-            "run each step's last forward and backward outside no_sync(), and wrap the model once it is whole"
-        )
-        place = locate_stack(during.stack if during else (), "this leaves each rank its own gradients")
-        unaveraged = fault(
-            "its gradients are not averaged", hint, place, wrapper.averages.has_hook and Sign.OWN_AVERAGING
-        )
+def _blames(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysis) -> dict[Divergence, Blame]:
+    broadcast = "broadcast the weights from one rank, after any loading"
+    same_optimizer = "give every rank the same learning rate and optimizer state"
     return {
-        "not averaged": unaveraged,
-        "start apart": fault(
-            "they start from different weights",
-            "broadcast the weights from one rank, after any loading",
-            made_at(leaf),
-        ),
-        "step apart": fault(
-            "the same gradient moves them differently",
-            "give every rank the same learning rate and optimizer state",
-            step,
-        ),
+        "not averaged": _why_not_averaged(leaf, wrapper, analysis),
+        "start apart": Blame(places.of_leaf(leaf), broadcast, message="they start from different weights"),
+        "step apart": Blame(None, same_optimizer, message="the same gradient moves them differently"),
     }
 
 
+def _why_not_averaged(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysis) -> Blame:
+    if wrapper is None and (reduced := leaf.events["grad reduced"]):
+        hint = "all_reduce each .grad itself, in place, after the step's last backward pass, and wait for it"
+        place = locate(reduced.site, "the step does not get what this reduces")
+        return Blame(place, hint, message="its gradients differ in spite of all_reduce")
+    if wrapper is None or wrapper.averages is None:
+        hint = "put it inside the module that DistributedDataParallel wraps, or all_reduce its gradient before the step"
+        others_are_wrapped = any(map(_wrapper_of, leaf.optimizers[0].leaves))
+        place, sign = (places.of_leaf(leaf), None) if others_are_wrapped else (None, Sign.OWN_AVERAGING)
+        return Blame(place, hint, message="nothing averages its gradients", sign=sign)
+    during = next((each for each in reversed(analysis.passes) if leaf in each.received), None)
+    if bypass := during and _bypass(wrapper, during):
+        hint = "call the wrapper, and not its .module, in each forward pass that is trained on"
+        place = locate(bypass, "this goes round DistributedDataParallel")
+        return Blame(place, hint, message="its gradients are never averaged")
+    hint = "run each step's last forward and backward outside no_sync(), and wrap the model once it is whole"
+    place = locate(during.stack if during else (), "this leaves each rank its own gradients")
+    sign = Sign.OWN_AVERAGING if wrapper.averages.has_hook else None
+    return Blame(place, hint, message="its gradients are not averaged", sign=sign)
+
+
 def _bypass(wrapper: ModuleFacts, during: Pass) -> Site | None:
-    """Where the module inside was called for this pass, if the wrapper was not."""
-    inside = [each for each in during.reached if each.module and wrapper in each.module.lineage[1:]]
+    """The line that called the wrapped module directly for this pass, if the wrapper was not called."""
+    inside = [each.module for each in during.reached if each.module and wrapper in each.module.lineage[1:]]
     if not inside or wrapper.last_called >= during.previous:
         return None
-    own = {code for module in wrapper.family() for code, _ in methods_of(module.cls)}
-    stacks = (
-        module.call_stack
-        for each in inside
-        if each.module
-        for module in each.module.lineage
-        if module is not wrapper
-    )
+    own = {code for module in wrapper.family() for code, _ in syntax.methods_of(module.cls)}
+    stacks = (module.call_stack for each in inside for module in each.lineage if module is not wrapper)
     return next((site for stack in stacks for site in user_sites(stack) if site.code not in own), None)
 
 
-CAUSE = Cause("ranks-diverge", "grad-wrong", Rank.HANDLING, __doc__)
+CAUSE = Cause("ranks-diverge", "grad-wrong", "handling", __doc__)

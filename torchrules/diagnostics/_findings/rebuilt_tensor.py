@@ -6,9 +6,8 @@ does not reconnect it: it only hides the error.
 Assemble matrices with `torch.stack`, and change dtype or device with `.to(...)`.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
+from torchrules.diagnostics._analysis import Blame, Cut
+from torchrules.diagnostics._writing import Cause, locate
 
 _CONSTRUCTORS = frozenset({"tensor", "as_tensor", "asarray", "new_tensor", "Parameter", "Variable"})
 
@@ -22,4 +21,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "this copies the values and starts a new graph"), hint)
 
 
-CAUSE = Cause("rebuilt-tensor", "grad-none", Rank.CUT_BY_AN_OP, __doc__, blame=blame)
+CAUSE = Cause("rebuilt-tensor", "grad-none", "cut by an op", __doc__, blame=blame)

@@ -6,22 +6,18 @@ every step, so does the graph, until Dynamo gives up and runs the code eagerly.
 
 import ast
 import re
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import expression_at, last_name, locate, nodes_in
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import defined_at
+from torchrules.diagnostics._analysis import Analysis, Effect, syntax
 from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: Once is normal: Dynamo compiles a second time to make a number dynamic.
 _ENOUGH_RECOMPILES = 2
 _GUARDS_ON_TENSORS = re.compile("size mismatch|stride mismatch|GLOBAL_STATE|requires_grad|dtype mismatch")
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
         if not (event := rule.events["retraced"]):
             continue
         site, (times, reasons) = event.site, event.detail
@@ -34,16 +30,15 @@ def check(case: Case) -> Iterator[Fault]:
                 f"{rule.name} keeps recompiling the graph ({times} times)",
                 "pass the value that changes as a tensor, and not as a Python value or class attribute",
                 locate(site, "compiled again for each new value"),
-                [defined_at(rule)],
-                names=[rule.name],
+                rule=rule,
                 evidence=[f"Dynamo's guard: {own[-1].splitlines()[0].strip()}"],
             )
 
 
 def _names_in_calls(site: Site | None) -> set[str]:
-    statement = expression_at(site) if site else None
-    calls = [node for node in nodes_in(statement) if isinstance(node, ast.Call)]
-    return {last_name(node) for call in calls for node in ast.walk(call)} - {"self"}
+    statement = syntax.expression_at(site) if site else None
+    calls = [node for node in syntax.nodes_in(statement) if isinstance(node, ast.Call)]
+    return {syntax.last_name(node) for call in calls for node in ast.walk(call)} - {"self"}
 
 
 def _is_about(names: set[str], guard: str) -> bool:
@@ -51,4 +46,4 @@ def _is_about(names: set[str], guard: str) -> bool:
     return not _GUARDS_ON_TENSORS.search(guard) and not names.isdisjoint(re.findall(r"\w+", guard))
 
 
-CAUSE = Cause("recompiles", "unstable", Rank.ABSENCE, __doc__, check=check)
+CAUSE = Cause("recompiles", "unstable", "absence", __doc__, check=check)

@@ -6,35 +6,30 @@ that are not restored, read a loop variable, which by then has its last value, o
 The doctor compares a sample of each tensor, both times. A difference under 4% is a note.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by
-from torchrules.diagnostics._findings._writing.wording import leaf_name
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._record.facts import Recomputation, Site
+from torchrules.diagnostics._writing import Cause, Fault, Faults, group_by, locate, wording
 
 #: Kernels that add in any order stay within the larger of this distance and this multiple of their precision.
 _NOISE, _ROUNDINGS = 1e-3, 4
 _SLIGHT = 0.04
 
 
-def check(case: Case) -> Iterator[Fault]:
-    differing = [each for each in case.run.recomputations if _differences(each)]
+def check(analysis: Analysis) -> Faults:
+    differing = [each for each in analysis.run.recomputations if _differences(each)]
     for site, group in group_by(differing, lambda each: each.site).items():
         worst = max(group, key=lambda each: max(size for _, size in _differences(each)))
         first, distance = _differences(worst)[0][0], max(size for _, size in _differences(worst))
-        starved = [leaf for cut in case.cuts if cut.site is site for leaf in cut.leaves]
+        missing = [leaf for cut in analysis.cuts if cut.site is site for leaf in cut.leaves]
         yield Fault(
-            Effect.FAILED if case.crashed_with("torch.utils.checkpoint") else Effect.WRONG,
+            Effect.FAILED if analysis.crashed_with("torch.utils.checkpoint") else Effect.WRONG,
             "a checkpoint recomputes other values than its forward pass gave, so the gradients are of another function",
             _hint(worst),
             locate(site, "its function gives something else in backward"),
             [locate(first, "the first difference shows here")],
             evidence=[_evidence(worst, distance)],
             signs=[distance < _SLIGHT and Sign.SLIGHT],
-            explains=[*starved],
+            explains=missing,
         )
 
 
@@ -45,7 +40,7 @@ def _differences(recomputation: Recomputation) -> list[tuple[Site | None, float]
 
 def _evidence(recomputation: Recomputation, distance: float) -> str:
     if recomputation.replaced:
-        first, second = map(leaf_name, recomputation.replaced)
+        first, second = map(wording.leaf_name, recomputation.replaced)
         return f"the forward pass used {first}, and the recomputation {second}"
     return f"the two differ by {min(distance, 1):.0%}"
 
@@ -59,4 +54,4 @@ def _hint(recomputation: Recomputation) -> str:
     return f"pass in what changes between the two runs: a flag, a cache, a draw from another generator; or {bind}"
 
 
-CAUSE = Cause("recomputation-differs", "grad-wrong", Rank.RECOMPUTATION, __doc__, check=check)
+CAUSE = Cause("recomputation-differs", "grad-wrong", "crash or checkpoint", __doc__, check=check)

@@ -9,9 +9,8 @@ A function that reads a loop variable is recomputed with its last value. Bind th
 checkpoint is right without that.
 """
 
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Rank
+from torchrules.diagnostics._analysis import Blame, Cut
+from torchrules.diagnostics._writing import Cause, locate
 
 
 def blame(cut: Cut) -> Blame | None:
@@ -34,4 +33,4 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, note), hint)
 
 
-CAUSE = Cause("reentrant-checkpoint", "grad-none", Rank.CUT_BY_A_CALL, __doc__, blame=blame)
+CAUSE = Cause("reentrant-checkpoint", "grad-none", "cut by a call", __doc__, blame=blame)

@@ -7,15 +7,9 @@ ops. Exporting for inference alone is fine, and is not reported.
 A `torchrules.Rule` keeps its derivative under compile and export.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.rules import rules_fired_in
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at, defined_at
+from torchrules.diagnostics._analysis import Analysis, Effect, rules
 from torchrules.diagnostics._record.facts import Pass, RuleFacts
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 _TOOLS = {"compile": "torch.compile around torch.func", "export": "torch.export", "fx": "torch.fx"}
 _HINTS = {
@@ -25,11 +19,11 @@ _HINTS = {
 }
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
         if not rule.dropped or not rule.has_derivative:
             continue
-        during = _pass_through_a_program(rule, case)
+        during = _pass_through_a_program(rule, analysis)
         # An exported or traced program does no harm unless it is trained afterwards.
         harmful = [
             each for each in rule.dropped if each.tool == "compile" or (during and each.epoch < during.index)
@@ -45,19 +39,19 @@ def check(case: Case) -> Iterator[Fault]:
             f"{_TOOLS[dropping.tool]} drops {rule.name}'s backward and differentiates its forward instead",
             _HINTS[dropping.tool].format(rule.name),
             preferred or call or tracing,
-            [call, defined_at(rule), backward_ran_at(during) if during else tracing],
+            [call, places.of_rule(rule), places.of_backward(during) if during else tracing],
             names=[rule.name],
-            explains=[rule, *case.victims(case.run.leaves)],
+            explains=[rule, *analysis.missing_or_zero(analysis.run.leaves)],
         )
 
 
-def _pass_through_a_program(rule: RuleFacts, case: Case) -> Pass | None:
+def _pass_through_a_program(rule: RuleFacts, analysis: Analysis) -> Pass | None:
     """One in which the rule's derivative did not run."""
-    for during in case.passes:
-        modules = (value.module for value in case.history(during).values if value.tracked and value.module)
-        if any(module.is_program for module in modules) and rule not in rules_fired_in(during):
+    for during in analysis.passes:
+        modules = (value.module for value in analysis.values_in(during) if value.tracked and value.module)
+        if any(module.is_program for module in modules) and rule not in rules.rules_fired_in(during):
             return during
     return None
 
 
-CAUSE = Cause("rule-dropped", "rule-bypassed", Rank.BYPASS, __doc__, check=check)
+CAUSE = Cause("rule-dropped", "rule-bypassed", "bypass", __doc__, check=check)

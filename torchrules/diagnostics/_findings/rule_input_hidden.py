@@ -6,22 +6,16 @@ gradient, and if there are no others, `backward` never runs.
 Unpack the container and return one gradient for each tensor. A `torchrules.Rule` accepts any structure.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.rules import custom_call
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.cuts import faults_inside_rules
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, rules
+from torchrules.diagnostics._writing import Cause, Faults, cut_faults, locate
 
 
-def check(case: Case) -> Iterator[Fault]:
-    return faults_inside_rules(case, blame)
+def check(analysis: Analysis) -> Faults:
+    return cut_faults.inside_rules(analysis, blame)
 
 
 def blame(cut: Cut) -> Blame | None:
-    call = custom_call(cut.value)
+    call = rules.custom_call(cut.value)
     if call is None or cut.source not in call.hidden or call.rule.is_rule or call.grad_off:
         return None
     name = call.rule.name
@@ -32,4 +26,4 @@ def blame(cut: Cut) -> Blame | None:
     )
 
 
-CAUSE = Cause("rule-input-hidden", "rule-bypassed", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)
+CAUSE = Cause("rule-input-hidden", "rule-bypassed", "cut by a call", __doc__, check=check, blame=blame)

@@ -7,24 +7,19 @@ In `x + (MyRule.apply(x) - x).detach()` the gradient is meant to go round the ru
 does an output that is detached to be the target for the rule's own input.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Cut
-from torchrules.diagnostics._findings._analysis.rules import idle_call_among, is_recorded
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.cuts import rule_cut_faults
+from torchrules.diagnostics._analysis import Analysis, Cut, rules
 from torchrules.diagnostics._record.facts import RuleCall
+from torchrules.diagnostics._writing import Cause, Faults, cut_faults
 
 
-def check(case: Case) -> Iterator[Fault]:
-    return rule_cut_faults(
-        case, _call_before, lambda call, _: is_recorded(call), "its output is cut from the loss"
+def check(analysis: Analysis) -> Faults:
+    return cut_faults.around_rules(
+        analysis, _call_before, lambda call, _: rules.is_recorded(call), "its output is cut from the loss"
     )
 
 
 def _call_before(cut: Cut) -> RuleCall | None:
-    return None if cut.value.call or cut.value.derivative else idle_call_among(cut.behind, cut)
+    return None if cut.value.call or cut.value.derivative else rules.idle_call_among(cut.behind, cut)
 
 
-CAUSE = Cause("rule-output-cut", "rule-bypassed", Rank.CUT_AROUND_A_RULE, __doc__, check=check)
+CAUSE = Cause("rule-output-cut", "rule-bypassed", "cut around a rule", __doc__, check=check)

@@ -7,40 +7,42 @@ hooks. `nn.MultiheadAttention` reads `out_proj.weight` without calling `out_proj
 Call the module itself, or register the rule with `torch.nn.utils.parametrize`.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_used_by
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame
-from torchrules.diagnostics._findings._analysis.leaves import is_chosen_from
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate, locate_assignment
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, group_by, group_by_blame
-from torchrules.diagnostics._findings._writing.wording import defined_at, listing, module_name
+from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, graph, parameters
 from torchrules.diagnostics._record.facts import Mention, ModuleFacts, Value
+from torchrules.diagnostics._writing import (
+    Cause,
+    Fault,
+    Faults,
+    group_by,
+    group_by_blame,
+    locate,
+    places,
+    wording,
+)
 
 
-def check(case: Case) -> Iterator[Fault]:
-    if not case.passes or case.run.compiled_calls:
+def check(analysis: Analysis) -> Faults:
+    if not analysis.passes or analysis.run.compiled_calls:
         return
-    mentions = {module: module.mention for module in case.run.modules if module.mention}
+    mentions = {module: module.mention for module in analysis.run.modules if module.mention}
     for rule, modules in group_by(mentions, lambda module: mentions[module].rule).items():
-        for blame, skipped in group_by_blame(modules, lambda module: _blame(module, mentions[module], case)):
-            names = list(map(module_name, skipped))
+        for blame, skipped in group_by_blame(modules, lambda each: _blame(each, mentions[each], analysis)):
+            names = list(map(wording.module_name, skipped))
             place = locate(mentions[skipped[0]].site, "the rule would be applied here")
             yield Fault(
                 Effect.WEAKENED,
-                f"{rule.name} is not applied in {listing(names)}: {blame.message}",
+                f"{rule.name} is not applied in {wording.listing(names)}: {blame.message}",
                 blame.hint,
                 blame.location,
-                [defined_at(rule), place, *blame.related],
-                names=[rule.name, *names],
+                [place, *blame.related],
+                rule=rule,
+                names=names,
                 signs=[blame.sign],
                 explains=[rule],
             )
 
 
-def _blame(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
+def _blame(module: ModuleFacts, mention: Mention, analysis: Analysis) -> Blame | None:
     if module.calls is None:
         return None  # Its calls cannot be seen.
     direct, fused = module.events["forward called"], module.events["fused"]
@@ -54,12 +56,12 @@ def _blame(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
     if fused or module.calls or direct or module.parent is None:
         return None
     if module.leaves:
-        return _only_read(module, mention, case)
-    return _never_called(module, module.parent, case) if mention.rule.counts.forward == 0 else None
+        return _only_read(module, mention, analysis)
+    return _never_called(module, module.parent, analysis) if mention.rule.counts.forward == 0 else None
 
 
-def _only_read(module: ModuleFacts, mention: Mention, case: Case) -> Blame | None:
-    reader = _reader(module, case)
+def _only_read(module: ModuleFacts, mention: Mention, analysis: Analysis) -> Blame | None:
+    reader = _reader(module, analysis)
     if reader is None:
         return None
     read = locate(reader.site, "its parameters are used here without a call")
@@ -72,29 +74,29 @@ def _only_read(module: ModuleFacts, mention: Mention, case: Case) -> Blame | Non
     )
 
 
-def _reader(module: ModuleFacts, case: Case) -> Value | None:
+def _reader(module: ModuleFacts, analysis: Analysis) -> Value | None:
     """An op that used the module's parameters on their way into a loss, outside any module that shares them."""
     own = set(module.leaves)
     if not any(leaf.gradients.times for leaf in own):
         return None
-    for during in case.passes:
-        users = [value for value in during.reached if not own.isdisjoint(leaves_used_by(value))]
+    for during in analysis.passes:
+        users = [value for value in during.reached if not own.isdisjoint(graph.leaves_used_by(value))]
         is_shared = any(value.module and not own.isdisjoint(value.module.leaves) for value in users)
         if users and not is_shared and not any(value.call for value in users):
-            return min(users, key=by_age)
+            return min(users, key=graph.by_age)
     return None
 
 
-def _never_called(module: ModuleFacts, parent: ModuleFacts, case: Case) -> Blame | None:
+def _never_called(module: ModuleFacts, parent: ModuleFacts, analysis: Analysis) -> Blame | None:
     in_list = parent.container == "list" and any(child.calls for child in parent.children)
     holder, attribute = (parent.parent, parent.attribute) if in_list else (parent, module.attribute)
-    if holder is None or not holder.calls or holder.whose != "user" or case.run.cut_short:
+    if holder is None or not holder.calls or holder.whose != "user" or analysis.run.cut_short:
         return None
-    made = locate_assignment(holder.cls, attribute, "it is made here and never used")
+    made = places.of_assignment(holder.cls, attribute, "it is made here and never used")
     if made is None:
         return None
-    sign = Sign.NOT_CHOSEN if parent.container and is_chosen_from(parent) else None
+    sign = Sign.NOT_CHOSEN if parent.container and parameters.is_chosen_from(parent) else None
     return Blame(made, "call it in forward", message="it is never called", sign=sign)
 
 
-CAUSE = Cause("rule-skipped", "rule-bypassed", Rank.BYPASS, __doc__, check=check)
+CAUSE = Cause("rule-skipped", "rule-bypassed", "bypass", __doc__, check=check)

@@ -6,21 +6,14 @@ encoder then learns from the KL term alone.
 Use `.rsample()`. Policy gradients, which score the sample with `log_prob`, are not reported.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.ancestry import by_age, leaves_behind, tracked_parents
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.cut import Blame, Cut
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at
+from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, graph
 from torchrules.diagnostics._record.facts import Value
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places
 
 _HINT = "draw with .rsample(), or as mean + std * torch.randn_like(std); for a discrete choice use F.gumbel_softmax"
-#: In the file names of the distributions that have no `rsample`.
+#: Words in the file names of the distributions that have no `rsample`.
 _DISCRETE = ("bernoulli", "categorical", "poisson", "binomial", "geometric", "multinomial")
-#: How `log_prob` first combines a sample with its distribution's parameters.
+#: The ops by which `log_prob` first combines a sample with its distribution's parameters.
 _SCORING = frozenset({"sub", "rsub", "__rsub__", "xlogy"})
 
 
@@ -28,17 +21,17 @@ def blame(cut: Cut) -> Blame | None:
     return Blame(locate(cut.site, "the sample has no graph"), _HINT) if cut.is_inside("sample") else None
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for during in case.training:
-        values = case.history(during).values
+def check(analysis: Analysis) -> Faults:
+    for during in analysis.training:
+        values = analysis.values_in(during)
         draws = [value for value in values if _is_continuous_draw(value) and value.epoch == values[0].epoch]
         for site, alike in group_by(draws, lambda draw: draw.site).items():
-            behind = leaves_behind(*tracked_parents(alike[-1]))
-            trained = [leaf for leaf in behind if leaf in during.received and case.is_trained(leaf)]
+            behind = graph.leaves_behind(*graph.tracked_parents(alike[-1]))
+            trained = [leaf for leaf in behind if leaf in during.received and analysis.is_trained(leaf)]
             if trained and _feeds_a_layer_unscored(alike, values):
                 place = locate(site, "the sample does not pass a gradient to its distribution")
                 says = Says("gets no gradient through this sample")
-                yield Fault(Effect.WEAKENED, says, _HINT, place, [backward_ran_at(during)], trained)
+                yield Fault(Effect.WEAKENED, says, _HINT, place, [places.of_backward(during)], trained)
 
 
 def _is_continuous_draw(value: Value) -> bool:
@@ -53,10 +46,10 @@ def _is_continuous_draw(value: Value) -> bool:
 def _feeds_a_layer_unscored(draws: list[Value], values: list[Value]) -> bool:
     """A score-function estimator takes the sample's distance from its mean, and rightly holds it constant."""
     carried, feeds_layer = set(draws), False
-    for value in sorted(values, key=by_age):
+    for value in sorted(values, key=graph.by_age):
         if value in carried or carried.isdisjoint(value.parents):
             continue
-        others = [parent for parent in tracked_parents(value) if parent not in carried]
+        others = [parent for parent in graph.tracked_parents(value) if parent not in carried]
         if others and value.op in _SCORING:
             return False
         if any(parent.leaf and parent.leaf.is_parameter for parent in others):
@@ -66,4 +59,4 @@ def _feeds_a_layer_unscored(draws: list[Value], values: list[Value]) -> bool:
     return feeds_layer
 
 
-CAUSE = Cause("sample-without-gradient", "grad-wrong", Rank.CUT_BY_A_CALL, __doc__, check=check, blame=blame)
+CAUSE = Cause("sample-without-gradient", "grad-wrong", "cut by a call", __doc__, check=check, blame=blame)

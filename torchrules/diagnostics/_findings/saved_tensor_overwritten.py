@@ -4,39 +4,32 @@ Torch refuses a saved tensor that was changed in place, but `.data` and kernels 
 then taken at the new values. A `backward` that reuses its input's memory does the same to the op that made that input.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_returns_at, op_name
+from torchrules.diagnostics._analysis import Analysis, Effect
 from torchrules.diagnostics._record.facts import Write
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for found in case.run.hidden_writes.values():
-        op, writer = op_name(found.saver), found.writer
+def check(analysis: Analysis) -> Faults:
+    for found in analysis.run.hidden_writes.values():
+        op, writer = wording.op_name(found.saver), found.writer
         saved = locate(found.saver.site, f"{op} saves it here, for its derivative")
         if isinstance(writer, Write):
-            message = (
-                f"a tensor is changed through .data after {op} has saved it, which spoils that derivative"
-            )
-            hint = (
-                "compute a new tensor, or make the change before the forward pass or after the backward pass"
-            )
             yield Fault(
-                Effect.DISTORTED, message, hint, locate(writer.site, "autograd does not see this"), [saved]
+                Effect.DISTORTED,
+                f"a tensor is changed through .data after {op} has saved it, which spoils that derivative",
+                "compute a new tensor, or make the change before the forward pass or after the backward pass",
+                locate(writer.site, "autograd does not see this"),
+                [saved],
             )
         elif found.changed and found.changed.size:
             yield Fault(
                 Effect.WRONG,
                 f"{writer.name}.backward overwrites a tensor that {op} still needs for its derivative",
                 "write the gradient to new memory, or clone the input in forward",
-                backward_returns_at(writer, "a saved tensor has changed by here"),
+                places.of_derivative(writer, "a saved tensor has changed by here"),
                 [saved],
                 names=[writer.name],
             )
 
 
-CAUSE = Cause("saved-tensor-overwritten", "grad-wrong", Rank.VALUE, __doc__, check=check)
+CAUSE = Cause("saved-tensor-overwritten", "grad-wrong", "value", __doc__, check=check)

@@ -7,37 +7,29 @@ Where `forward` cannot be replayed, finding that takes `--verify`.
 A `torchrules.Rule` gives the right second derivative or raises an error.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at, backward_returns_at, defined_at
+from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._writing import Cause, Fault, Faults, places
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for rule in case.rules:
+def check(analysis: Analysis) -> Faults:
+    for rule in analysis.rules:
         compared = [each for each in rule.comparisons or () if each.order == 2]
-        if rule.once_differentiable or not (
-            compared or rule.events["graph dropped"] or rule.events["intermediate unlinked"]
-        ):
-            continue
-        if during := differentiated_twice(rule, case):
+        is_wrong = compared or rule.events["graph dropped"] or rule.events["intermediate unlinked"]
+        if is_wrong and not rule.once_differentiable and (during := analysis.differentiated_twice(rule)):
+            ran = places.of_backward(during)
+            slopes = [
+                f"it is {c.claimed:.3g} where finite differences give {c.measured:.3g}" for c in compared
+            ]
             yield Fault(
                 Effect.WRONG,
                 f"the second derivative through {rule.name} is wrong",
                 "save the inputs or outputs and compute backward from them with torch ops, or write a torchrules.Rule",
-                backward_returns_at(rule, "part of this has no graph back to the inputs")
-                or backward_ran_at(during),
-                [defined_at(rule), backward_ran_at(during)],
-                names=[rule.name],
-                evidence=[
-                    f"it is {c.claimed:.3g} where finite differences give {c.measured:.3g}"
-                    for c in compared[:1]
-                ],
+                places.of_derivative(rule, "part of this has no graph back to the inputs") or ran,
+                [ran],
+                rule=rule,
+                evidence=slopes[:1],
                 about=[rule],
             )
 
 
-CAUSE = Cause("second-order-wrong", "grad-wrong", Rank.VALUE, __doc__, check=check)
+CAUSE = Cause("second-order-wrong", "grad-wrong", "value", __doc__, check=check)

@@ -4,35 +4,31 @@ An optimizer keeps the tensors it was given. After a layer or the whole model is
 with `assign=True`, the gradients go to new tensors and the optimizer steps the old ones.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import orphans
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import optimizer_name
+from torchrules.diagnostics._analysis import Analysis, Effect, parameters
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_sites
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 
-def check(case: Case) -> Iterator[Fault]:
-    idle = [leaf for leaf in case.unused if leaf.optimizers]
+def check(analysis: Analysis) -> Faults:
+    idle = [leaf for leaf in analysis.unused if leaf.optimizers]
     replaced = [leaf for leaf in idle if not _has_a_layer_that_runs(leaf)]
     if all(map(_is_an_unused_part, replaced)):
         return
     optimizer = replaced[0].optimizers[0]
     shapes = {leaf.shape for leaf in replaced}
-    found = orphans(case.run, plain_shapes={leaf.shape for leaf in replaced if not leaf.is_parameter})
+    found = parameters.left_out_of_optimizers(
+        analysis.run, plain_shapes={leaf.shape for leaf in replaced if not leaf.is_parameter}
+    )
     successors = [leaf for leaf in found if leaf.born_at > optimizer.born_at or leaf.shape in shapes]
     if not successors:
         return
-    made = locate_stack(optimizer.born, "the optimizer is given the old parameters here")
+    made = locate(optimizer.born, "the optimizer is given the old parameters here")
     renewed = _renewed_at(successors[0], replaced)
     renewed_later = successors[0].born_at > optimizer.born_at
     yield Fault(
         Effect.NOT_APPLIED,
-        Says("is never updated", f"{optimizer_name(optimizer)} holds other tensors"),
+        Says("is never updated", f"{wording.optimizer_name(optimizer)} holds other tensors"),
         "make the optimizer after the model has its final parameters, or load new values into the old ones",
         renewed if renewed and renewed_later else made,
         [made, renewed],
@@ -43,7 +39,7 @@ def check(case: Case) -> Iterator[Fault]:
 
 
 def _untrained_owner(leaf: Leaf) -> ModuleFacts | None:
-    """The module that still has the leaf, if that never had a gradient applied."""
+    """The module that still has the leaf, if the leaf never had a gradient applied."""
     return leaf.owner if leaf.owner and leaf in leaf.owner.leaves and not leaf.steps["applied"] else None
 
 
@@ -53,7 +49,7 @@ def _has_a_layer_that_runs(leaf: Leaf) -> bool:
 
 
 def _is_an_unused_part(leaf: Leaf) -> bool:
-    """Of a model that runs, which makes it a matter for unused-parameter."""
+    """Whether the leaf is in an unused part of a model that runs. `unused-parameter` reports that."""
     owner = _untrained_owner(leaf)
     return owner is not None and owner.parent is not None and bool(owner.root.calls)
 
@@ -67,4 +63,4 @@ def _renewed_at(successor: Leaf, replaced: list[Leaf]) -> Location | None:
     return locate(next(sites, None), "the parameters in use are made here")
 
 
-CAUSE = Cause("stale-optimizer", "not-updated", Rank.UPDATE, __doc__, check=check)
+CAUSE = Cause("stale-optimizer", "not-updated", "update", __doc__, check=check)

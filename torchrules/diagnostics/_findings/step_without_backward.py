@@ -4,48 +4,36 @@
 `backward()`. `torch.autograd.grad` returns gradients and stores none.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import LATE_STEPS
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import cleared_at, step_name
+from torchrules.diagnostics._analysis import Analysis, Effect, parameters
 from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 #: The share of all steps that must be empty, since a few batches may be skipped on purpose.
 _MOST_STEPS = 0.75
 
 
-def check(case: Case) -> Iterator[Fault]:
-    if not case.run.backward_passes:
+def check(analysis: Analysis) -> Faults:
+    if not analysis.run.backward_passes:
         return
-    for optimizer in filter(_steps_in_vain, case.run.optimizers):
+    for optimizer in filter(_steps_without_gradients, analysis.run.optimizers):
         leaves = [leaf for leaf in optimizer.leaves if leaf.trainable]
-        # If it was trained before, its phase is over.
-        if (
-            leaves
-            and not _has_another_explanation(leaves)
-            and not any(leaf.steps["applied"] for leaf in leaves)
-        ):
+        phase_is_over = any(leaf.steps["applied"] for leaf in leaves)
+        if leaves and not phase_is_over and not _has_another_explanation(leaves):
+            empty = optimizer.inspected["empty"].streak
             yield Fault(
                 Effect.NOT_APPLIED,
-                Says("is not updated", f"no backward pass runs before {step_name(optimizer)}"),
+                Says("is not updated", f"no backward pass runs before {wording.step_name(optimizer)}"),
                 _hint(leaves),
                 locate(optimizer.step_site, "there are no gradients to apply"),
-                [cleared_at(optimizer)],
+                [places.of_clearing(optimizer)],
                 leaves,
-                evidence=[
-                    f"seen in the last {optimizer.inspected['empty'].streak} of {optimizer.steps} optimizer steps"
-                ],
+                evidence=[f"seen in the last {empty} of {optimizer.steps} optimizer steps"],
             )
 
 
-def _steps_in_vain(optimizer: OptimizerFacts) -> bool:
-    return not optimizer.events["closure"] and optimizer.inspected["empty"].streak >= max(
-        LATE_STEPS, _MOST_STEPS * optimizer.steps
-    )
+def _steps_without_gradients(optimizer: OptimizerFacts) -> bool:
+    enough = max(parameters.LATE_STEPS, _MOST_STEPS * optimizer.steps)
+    return not optimizer.events["closure"] and optimizer.inspected["empty"].streak >= enough
 
 
 def _has_another_explanation(leaves: list[Leaf]) -> bool:
@@ -63,4 +51,4 @@ def _hint(leaves: list[Leaf]) -> str:
     return "call backward() on this optimizer's loss, between zero_grad() and step()"
 
 
-CAUSE = Cause("step-without-backward", "not-updated", Rank.OPTIMIZER_TURN, __doc__, check=check)
+CAUSE = Cause("step-without-backward", "not-updated", "optimizer turn", __doc__, check=check)

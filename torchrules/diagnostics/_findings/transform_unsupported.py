@@ -8,53 +8,42 @@ for a Function that you cannot edit.
 """
 
 import re
-from collections.abc import Iterator
 
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.rules import differentiated_twice
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import (
-    beneath,
-    definition_of,
-    locate,
-    locate_node,
-    locate_stack,
-)
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank
-from torchrules.diagnostics._findings._writing.wording import backward_ran_at, defined_at, inside_rule
+from torchrules.diagnostics._analysis import Analysis, Effect, rules, syntax
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import Crash, RuleFacts
+from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 _UNDER_VMAP = re.compile(r"vmap|[Bb]atching rule|BatchedTensor|functorch|doesn't have storage|data pointer")
 
 
-def check(case: Case) -> Iterator[Fault]:
-    crash = case.run.crash
+def check(analysis: Analysis) -> Faults:
+    crash = analysis.run.crash
     if crash is not None and crash.rule is not None:
         yield from _refusal(crash, crash.rule)
-    for rule in case.rules:
+    for rule in analysis.rules:
         if not rule.once_differentiable or not rule.events["create_graph"]:
             continue
-        if case.crashed_with("once_differentiable") or differentiated_twice(rule, case):
+        if analysis.crashed_with("once_differentiable") or analysis.differentiated_twice(rule):
             yield Fault(
                 Effect.FAILED,
                 f"{rule.name} is once_differentiable, but its gradient is differentiated again",
                 "remove the decorator if backward uses only torch ops on saved inputs, or write a torchrules.Rule",
-                inside_rule(rule, _decorator(rule)),
-                [defined_at(rule), backward_ran_at(crash)],
-                names=[rule.name],
+                places.inside_rule(rule, _decorator(rule)),
+                [places.of_backward(crash)],
+                rule=rule,
             )
 
 
 def _decorator(rule: RuleFacts) -> Location | None:
-    code = rule.methods.get("backward") or rule.methods.get("vjp")
-    if code is None or (function := definition_of(code)) is None:
+    code = rules.backward_code(rule)
+    if code is None or (function := syntax.definition_of(code)) is None:
         return None
     node = function.decorator_list[-1] if function.decorator_list else function
-    return locate_node(code.co_filename, node, "this forbids a second derivative")
+    return places.of_node(code.co_filename, node, "this forbids a second derivative")
 
 
-def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Fault]:
+def _refusal(crash: Crash, rule: RuleFacts) -> Faults:
     inside = next((site for site in crash.stack if site.code in rule.methods.values()), None)
     if crash.method == "jvp" and "jvp" not in rule.methods:
         problem = "has no jvp, so it does not work in forward mode"
@@ -64,17 +53,17 @@ def _refusal(crash: Crash, rule: RuleFacts) -> Iterator[Fault]:
         problem = "cannot run under this torch.func transform" if inside else "has no vmap rule"
     else:
         return
-    call = locate_stack(crash.stack, "it fails here")
-    own = locate(inside, "this fails under the transform") or defined_at(rule)
+    call = locate(crash.stack, "it fails here")
+    own = locate(inside, "this fails under the transform") or places.of_rule(rule)
     yield Fault(
         Effect.FAILED,
         f"{rule.name} {problem}",
         f"use torchrules.from_function({rule.name}).apply, or write it as a torchrules.Rule, which works in every mode",
-        own if rule.whose == "user" else beneath(call, own),
-        [call, defined_at(rule)],
+        own if rule.whose == "user" else places.beneath(call, own),
+        [call, places.of_rule(rule)],
         names=[rule.name],
         about=[rule],
     )
 
 
-CAUSE = Cause("transform-unsupported", "transform-unsupported", Rank.VALUE, __doc__, check=check)
+CAUSE = Cause("transform-unsupported", "transform-unsupported", "value", __doc__, check=check)

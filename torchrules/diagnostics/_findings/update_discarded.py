@@ -3,20 +3,19 @@
 In `for p in params: p = p - lr * p.grad`, the new tensor goes to the loop variable and is lost.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.leaves import has_never_moved, outlasts_a_step
-from torchrules.diagnostics._findings._analysis.severity import Effect
-from torchrules.diagnostics._findings._source.syntax import locate
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says, group_by
+from torchrules.diagnostics._analysis import Analysis, Effect, parameters
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate
 
 
-def check(case: Case) -> Iterator[Fault]:
-    unmoved = [leaf for leaf in case.run.leaves if outlasts_a_step(leaf) and has_never_moved(leaf)]
+def check(analysis: Analysis) -> Faults:
+    unmoved = [
+        leaf
+        for leaf in analysis.run.leaves
+        if parameters.outlasts_a_step(leaf) and parameters.has_never_moved(leaf)
+    ]
     for site, leaves in group_by(unmoved, lambda leaf: leaf.events["stepped out of place"].site).items():
         # An attack or a look-ahead uses its result in another loss.
-        if site is None or any(value.site is site for value in case.loss_values()):
+        if site is None or any(value.site is site for value in analysis.loss_values()):
             continue
         yield Fault(
             Effect.NOT_APPLIED,
@@ -27,4 +26,4 @@ def check(case: Case) -> Iterator[Fault]:
         )
 
 
-CAUSE = Cause("update-discarded", "not-updated", Rank.UPDATE, __doc__, check=check)
+CAUSE = Cause("update-discarded", "not-updated", "update", __doc__, check=check)

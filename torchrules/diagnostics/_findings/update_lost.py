@@ -6,21 +6,16 @@ loss still falls, because the weights near zero move.
 An optimizer of your own also changes nothing if its update makes a new tensor. That is an error.
 """
 
-from collections.abc import Iterator
-
-from torchrules.diagnostics._findings._analysis.case import Case
-from torchrules.diagnostics._findings._analysis.severity import Effect, Sign
-from torchrules.diagnostics._findings._source.syntax import locate, locate_stack
-from torchrules.diagnostics._findings._writing.cause import Cause, Fault, Rank, Says
-from torchrules.diagnostics._findings._writing.wording import made_at, step_name
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._record.facts import Leaf, Movement, OptimizerFacts
+from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _ENOUGH_STEPS = 4
 _ENOUGH_STEPS_OF_A_WRAPPER = 8
 
 
-def check(case: Case) -> Iterator[Fault]:
-    for optimizer in case.run.optimizers:
+def check(analysis: Analysis) -> Faults:
+    for optimizer in analysis.run.optimizers:
         movements = {leaf: each for leaf in optimizer.leaves if (each := leaf.movement) and each.pushed.size}
         stuck = [
             leaf for leaf, each in movements.items() if _is_stuck(each) and leaf.gradients["finite"].streak
@@ -32,7 +27,7 @@ def check(case: Case) -> Iterator[Fault]:
                 Says("is not updated", f"in {movement.dtype} each update rounds back to the old value"),
                 "keep the parameters in float32 and compute under torch.autocast, or give the optimizer float32 copies",
                 locate(optimizer.step_site, "the updates are lost here"),
-                [made_at(narrow[0])],
+                [places.of_leaf(narrow[0])],
                 narrow,
                 evidence=[
                     f"after {movement.steps} steps, most of the elements that were sampled had not changed at all"
@@ -44,12 +39,12 @@ def check(case: Case) -> Iterator[Fault]:
             if optimizer.is_torchs or steps >= _ENOUGH_STEPS_OF_A_WRAPPER:
                 yield Fault(
                     Effect.NOT_APPLIED,
-                    Says("is not updated", f"{step_name(optimizer)} leaves the weights as they were"),
+                    Says("is not updated", f"{wording.step_name(optimizer)} leaves the weights as they were"),
                     "raise the learning rate: the updates are lost to rounding"
                     if optimizer.is_torchs
                     else "update each parameter in place, as in p.add_(p.grad, alpha=-lr) under torch.no_grad()",
                     locate(optimizer.step_site, "this changes nothing"),
-                    [locate_stack(optimizer.born, "the optimizer is made here")],
+                    [locate(optimizer.born, "the optimizer is made here")],
                     [leaf for leaf in optimizer.leaves if leaf.steps["applied"]],
                     evidence=[f"after {steps} steps, none of the elements that were sampled had changed"],
                 )
@@ -60,8 +55,8 @@ def _is_stuck(movement: Movement) -> bool:
 
 
 def _nothing_else_steps(leaves: list[Leaf], optimizer: OptimizerFacts) -> bool:
-    """A wrapper leaves that to the optimizer inside it."""
+    """Whether the optimizer should move the leaves itself, unlike a wrapper around another that holds them."""
     return optimizer.is_torchs or all(leaf.optimizers == [optimizer] for leaf in leaves)
 
 
-CAUSE = Cause("update-lost", "not-updated", Rank.HANDLING, __doc__, check=check)
+CAUSE = Cause("update-lost", "not-updated", "handling", __doc__, check=check)

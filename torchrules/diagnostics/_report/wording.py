@@ -4,15 +4,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 
-from torchrules.diagnostics._model import SEVERITIES, Finding, Location, Report, Untrained, alarms
+from torchrules.diagnostics._model import SEVERITIES, Finding, Location, Report, Untrained, alarms, counted
 
 #: How many names are listed before the rest are only counted.
 MOST_NAMES = 4
-
-
-def counted(number: int, noun: str) -> str:
-    plural = f"{noun}es" if noun.endswith("s") else f"{noun}s"
-    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def name_some(names: Sequence[str]) -> str:

@@ -10,8 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._report.wording import counted
+from torchrules.diagnostics._model import Report, counted
 from torchrules.diagnostics._run.children import LIMIT_SIGNAL, Children
 from torchrules.diagnostics._run.destination import Destination
 from torchrules.diagnostics._run.endings import Endings, ctrl_c_ignored, exit_now

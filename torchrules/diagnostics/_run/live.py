@@ -5,8 +5,7 @@ import zlib
 from collections.abc import Collection
 from pathlib import Path
 
-from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._report.wording import counted
+from torchrules.diagnostics._model import Finding, counted
 from torchrules.diagnostics._run.terminal import Terminal
 from torchrules.diagnostics._triage import triage_findings
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from torchrules.diagnostics._findings.ranks_diverge import Replica, judge
+from torchrules.diagnostics._findings.ranks_diverge import Replica, divergence_of
 from torchrules.diagnostics._model import Finding, Report, RuleCounts, add_counts, by_severity
 from torchrules.diagnostics._run.part import Part
 
@@ -45,10 +45,8 @@ def _divergences(parts: Sequence[Part]) -> Iterator[Finding]:
                 (part.rank or 0, replica)
             )
     for group in copies.values():
-        verdict = judge([replica for _, replica in group])
-        yield from (
-            _on_rank(each.findings[verdict], rank) for rank, each in group if verdict in each.findings
-        )
+        kind = divergence_of([replica for _, replica in group])
+        yield from (_on_rank(each.findings[kind], rank) for rank, each in group if kind in each.findings)
 
 
 def _on_rank(finding: Finding, rank: int | None) -> Finding:

@@ -5,9 +5,14 @@ from collections.abc import Collection, Iterable
 
 from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, Pass, Run
 
+#: Steps without a gradient, at the end of a run, before a leaf that used to have one counts as missing it.
+LATE_STEPS = 3
+#: A change of values this early may be only an initial clamp.
+_SETTLING_PASSES = 2
+
 
 def models_of(leaves: Iterable[Leaf]) -> set[ModuleFacts]:
-    """The outermost modules around them."""
+    """The outermost modules that own the leaves."""
     return {leaf.owner.root for leaf in leaves if leaf.owner}
 
 
@@ -24,24 +29,24 @@ def is_in_training_mode(leaf: Leaf) -> bool:
 
 
 def has_never_moved(leaf: Leaf) -> bool:
-    """Whether its values were seen to stay the same, and not for want of a gradient that is more than zero."""
+    """Whether the leaf's values were seen to stay the same, although its gradient is not zero."""
     return bool(leaf.values["same"]) and not leaf.values["changed"] and not leaf.gradients["zero"].streak
 
 
 def outlasts_a_step(leaf: Leaf) -> bool:
-    """An input or a copy that is made for each step gets one gradient, or two in a GAN."""
+    """Whether the leaf has had more gradients than a tensor made for each step: one, or two in a GAN."""
     return leaf.gradients.times > 2
 
 
 def is_an_input_that_is_read(leaf: Leaf) -> bool:
-    """Whether the script reads its gradient without training it, as in an attack or a saliency map."""
+    """Whether the script reads the leaf's gradient without training it, as an attack or a saliency map does."""
     return bool(leaf.events["grad read"]) and not leaf.optimizers and not leaf.is_parameter
 
 
-def orphans(run: Run, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[Leaf]:
-    """The tensors that get gradients which nothing applies or reads.
+def left_out_of_optimizers(run: Run, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[Leaf]:
+    """The leaves that get gradients which nothing applies or reads.
 
-    One that no module keeps is usually an input, and counts only if it lasts and has one of these shapes.
+    One that no module keeps is usually an input, and counts only if it lasts and has one of `plain_shapes`.
     """
     # Sharded and master-weight training hands gradients from one set of tensors to another.
     hands_over = any(leaf.events["grad assigned"] for leaf in run.leaves)
@@ -58,40 +63,35 @@ def orphans(run: Run, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[Le
     ]
 
 
-def has_run(module: ModuleFacts) -> bool:
-    """Whether it, or anything beneath it, was seen to run."""
-    return any(each.calls or each.events["forward called"] for each in module.family())
-
-
 def is_chosen_from(container: ModuleFacts) -> bool:
-    """Whether the script was seen to pick among its members: by name, by the step, or by a tensor's value."""
+    """Whether the script was seen to choose among a container's modules: by name, by step or by a value."""
     run_in_different_steps = len({frozenset(child.calls) for child in container.children if child.calls}) > 1
     is_steered = any(module.events["decision"] for module in container.lineage)
     return container.container == "dict" or run_in_different_steps or is_steered
 
 
-#: Steps without a gradient, at the end of a run, before a leaf that used to have one counts as starved.
-LATE_STEPS = 3
-#: A change of values this early may be only an initial clamp.
-_SETTLING_PASSES = 2
+def missing_gradients(
+    run: Run, fatal: Pass | None, asked: Iterable[Leaf], filled: set[Leaf]
+) -> dict[Leaf, int]:
+    """The leaves that should have had a gradient and did not, each with the last pass that gave it one, or 0.
 
-
-def starved_leaves(run: Run, fatal: Pass | None) -> dict[Leaf, int]:
-    """Each with the last backward pass before its starving began."""
+    An assertion has `asked` about some. Those in `filled` got their gradient from outside the graph, as under FSDP.
+    """
     trainable = [leaf for leaf in run.leaves if leaf.trainable]
     if fatal is not None and fatal.graphless:
-        return {
-            leaf: fatal.index - 1
-            for leaf in trainable
-            if leaf.optimizers or leaf.events["asked for"] or not run.optimizers
-        }
+        wanted = (
+            leaf for leaf in trainable if leaf.optimizers or leaf.events["asked for"] or not run.optimizers
+        )
+        return dict.fromkeys(wanted, fatal.index - 1) | dict.fromkeys(asked, 0)
     due = _optimizers_due_to_step(run)
-    starved = {leaf: since for leaf in trainable if (since := _starved_since(leaf, run, due)) is not None}
-    return starved | {leaf: 0 for leaf in (*handed_over(run), *_given_only_zeros(run)) if not leaf.gradients}
+    found = {leaf: since for leaf in trainable if (since := _missing_since(leaf, run, due)) is not None}
+    found |= {leaf: 0 for leaf in (*trained_indirectly(run), *_given_only_zeros(run)) if not leaf.gradients}
+    found |= dict.fromkeys(asked, 0)
+    return {leaf: since for leaf, since in found.items() if since or leaf not in filled}
 
 
 def _given_only_zeros(run: Run) -> list[Leaf]:
-    """Some trainers fill in zeros where a gradient is missing."""
+    """The parameters whose `.grad` was only ever assigned zeros, as some trainers do for a missing one."""
     steps = [entry for entry in run.journal if entry and entry.kind == "step"]
     assigned = (leaf for leaf in run.leaves if leaf.events["grad assigned"] and leaf.owner)
     return [
@@ -99,10 +99,11 @@ def _given_only_zeros(run: Run) -> list[Leaf]:
     ]
 
 
-def handed_over(run: Run) -> set[Leaf]:
-    """The parameters that are trained through other tensors, such as master weights, flat shards or `main_grad`.
+def trained_indirectly(run: Run) -> set[Leaf]:
+    """The parameters that are trained through other tensors: master weights, flat shards or `main_grad`.
 
-    Steps find gradients that no pass brought, and as many elements of them as these models have.
+    The evidence is that steps find gradients which no pass brought, with as many elements as these parameters
+    have.
     """
     receivers = [
         leaf
@@ -122,7 +123,8 @@ def handed_over(run: Run) -> set[Leaf]:
     return leaves if taken * run.world_size >= given - own else set()
 
 
-def _starved_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None:
+def _missing_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None:
+    """The last pass that gave the leaf a gradient, or 0; `None` unless it should have had one since."""
     if leaf.events["grad assigned"] or _moves_without_gradient(leaf, run):
         return None
     if leaf.events["asked for"] and not leaf.gradients.times:
@@ -131,11 +133,9 @@ def _starved_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None
         if not leaf.steps["applied"]:
             return 0 if leaf.steps["missing"].times > leaf.steps["cleared"].times else None
         # An expert or a branch may go without for a while, so the gap must be far longer than any before.
-        has_dried_up = (
-            leaf.steps["missing"].streak >= LATE_STEPS
-            and leaf.steps["missing"].streak > 2 * leaf.steps["missing"].longest
-        )
-        return leaf.steps["applied"].last if has_dried_up else None
+        gap = leaf.steps["missing"]
+        has_stopped = gap.streak >= LATE_STEPS and gap.streak > 2 * gap.longest
+        return leaf.steps["applied"].last if has_stopped else None
     if run.optimizers:
         return 0 if not leaf.gradients.times and not due.isdisjoint(leaf.optimizers) else None
     may_be_trained = leaf.is_parameter or leaf.events["no grad to read"] or leaf.gradients.times > 1
@@ -144,7 +144,7 @@ def _starved_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None
 
 
 def _optimizers_due_to_step(run: Run) -> set[OptimizerFacts]:
-    """In a run with no step yet, those whose backward pass has been. Another's turn may be still to come."""
+    """In a run with no step yet, the optimizers whose backward pass has already run."""
     if not run.backward_passes or any(optimizer.steps for optimizer in run.optimizers):
         return set()
     if len(run.optimizers) == 1 or not run.cut_short:
@@ -159,7 +159,7 @@ def _moves_without_gradient(leaf: Leaf, run: Run) -> bool:
 
 
 def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -> bool:
-    """Whether this pass could have fed a starved leaf. With `own_only`, its optimizer must step after it."""
+    """Whether this pass should have given the leaf a gradient. With `own_only`, its optimizer must step next."""
     if leaf in during.received:
         return False
     if during.selective:
@@ -176,6 +176,6 @@ def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -
 
 
 def _may_be_a_teacher(leaf: Leaf, during: Pass) -> bool:
-    """With no optimizer to say what is trained, a separate model that is cut off may only give targets."""
+    """Whether the leaf is in another model than the one this pass trains, and so may only give targets."""
     trains_another = any(each.is_parameter or each.events["grad read"] for each in during.received)
     return trains_another and leaf.owner is not None and leaf.owner.root not in models_of(during.received)

@@ -6,9 +6,10 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from torchrules.diagnostics._findings._analysis.leaves import is_an_input_that_is_read
+from torchrules.diagnostics._analysis.parameters import is_an_input_that_is_read
 from torchrules.diagnostics._record.facts import Handling, Leaf, Reading, Site, Stack
 
+#: What can go wrong with a gradient. Each comment names the journal entries of an `Occurrence`, in order.
 Irregularity = Literal[
     "stale",  # A step applied what an earlier one had: that step, the pass that added to it, and this step.
     "reapplied",  # Two steps with no pass between them.
@@ -28,15 +29,17 @@ _LEAST_SCALE = 1000
 
 
 class Occurrence(NamedTuple):
+    """One irregularity at one set of lines: its first journal entries, and the leaves that it affects."""
+
     entries: tuple[Handling, ...]
     leaves: list[Leaf]
-    #: The entries of each time that it was seen.
+    #: The journal entries of each time that the irregularity was seen.
     repeats: list[tuple[Handling, ...]]
 
 
 @dataclass
 class _Gradient:
-    """What is in one `.grad`."""
+    """The state of one `.grad` while the journal is replayed."""
 
     size: float | None = None
     sources: list[Handling] = field(default_factory=list)
@@ -47,11 +50,13 @@ class _Gradient:
     clip: Handling | None = None
     #: The script's own division by the loss scale.
     division: Handling | None = None
-    #: What has happened to it that matters only if it is applied.
+    #: Irregularities that are reported only if a step applies this gradient.
     pending: dict[Irregularity, tuple[Handling, ...]] = field(default_factory=dict)
 
 
 class Ledger:
+    """Replays the journal, with one method for each kind of entry, and collects the irregularities."""
+
     def __init__(self, journal: list[Handling | None]) -> None:
         self._found: dict[Irregularity, dict[tuple[Handling, ...], list[Leaf]]] = defaultdict(dict)
         #: By the stack of a backward pass, the leaves whose gradient from it was seen to be applied, or cleared unused.
@@ -72,7 +77,7 @@ class Ledger:
                 getattr(self, f"_{entry.kind}")(entry)
 
     def occurrences(self, kind: Irregularity) -> list[Occurrence]:
-        """One for each set of lines, with its first entries."""
+        """The occurrences of this irregularity, one for each set of lines."""
         by_lines: dict[object, Occurrence] = {}
         for entries, leaves in self._found[kind].items():
             known = by_lines.setdefault(tuple(entry.site for entry in entries), Occurrence(entries, [], []))
@@ -84,7 +89,7 @@ class Ledger:
         self._found[kind].setdefault(entries, []).append(leaf)
 
     def _see(self, leaf: Leaf, size: float | None) -> _Gradient:
-        """The gradient, now that it has been measured."""
+        """Update the state of the leaf's gradient with a size that was measured, and return it."""
         gradient = self._gradients.get(leaf, _Gradient())
         if not size or not math.isfinite(size):
             for source in gradient.sources if size == 0 and not gradient.applied else ():
@@ -110,10 +115,8 @@ class Ledger:
                 gradient.pending, gradient.sources = {"stale": (gradient.applied, entry)}, []
             elif gradient.clip and gradient.sources and gradient.sources[-1].stack == entry.stack:
                 gradient.pending.setdefault("clipped part", (gradient.clip, entry))
-            if twin := next(
-                (each for each in gradient.sources if entry.roots and each.roots == entry.roots), None
-            ):
-                gradient.pending.setdefault("same loss", (twin, entry))
+            if twins := [each for each in gradient.sources if entry.roots and each.roots == entry.roots]:
+                gradient.pending.setdefault("same loss", (twins[0], entry))
             gradient.sources.append(entry)
             gradient.size, gradient.applied, gradient.clip = after.size, None, None
             gradient.is_scaled = bool(entry.scaled)
@@ -187,7 +190,7 @@ class Ledger:
 
 
 def shrinkage(clip: Handling) -> float:
-    """By what factor it made a gradient smaller, at the most."""
+    """The largest factor by which the clip made any gradient smaller."""
     pairs = ((clip.before[leaf].size, after.size) for leaf, after in clip.after.items())
     return max((before / after for before, after in pairs if before and after), default=1)
 

@@ -1,18 +1,18 @@
 """The terms of sums, above all of the sum that is a loss."""
 
-import itertools
 from collections.abc import Hashable, Iterable
 
-from torchrules.diagnostics._findings._analysis.ancestry import (
+from torchrules.diagnostics._analysis.cuts import Cut
+from torchrules.diagnostics._analysis.escapes import SourceLinks
+from torchrules.diagnostics._analysis.graph import (
     STOPS,
     ancestry,
     by_age,
+    connected,
     is_connected,
     parameters_used_by,
     tracked_parents,
 )
-from torchrules.diagnostics._findings._analysis.cut import Cut
-from torchrules.diagnostics._findings._analysis.escapes import Links
 from torchrules.diagnostics._record.facts import Pass, Value
 from torchrules.diagnostics._record.loss_terms import split
 from torchrules.diagnostics._record.op_kinds import JOINS, SCALINGS, SUMS
@@ -23,8 +23,8 @@ _MOST_SCALINGS = 4
 _MANY_BATCHES = 4
 
 
-def spine(during: Pass, *, per_sample: bool = False) -> list[Value]:
-    """The loss, and the scalars that it is a weighted sum of; if `per_sample`, vectors of losses too."""
+def summands(during: Pass, *, per_sample: bool = False) -> list[Value]:
+    """The loss and the scalars that it is a weighted sum of. With `per_sample`, vectors of losses too."""
 
     def is_term(value: Value, parent: Value) -> bool:
         right_shape = per_sample or parent.scalar or parent.op in JOINS
@@ -36,7 +36,7 @@ def spine(during: Pass, *, per_sample: bool = False) -> list[Value]:
 def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
     """Terms that pass no gradient on, each with its sum. Where the term is a Python number, both are the sum."""
     found = []
-    for total in spine(during, per_sample=True):
+    for total in summands(during, per_sample=True):
         if total.op in SUMS:
             if total.foreign:
                 found.append((total, total))
@@ -46,21 +46,21 @@ def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
 
 def weighted_numbers(during: Pass) -> list[Value]:
     """Terms that are a Python number under a learned weight, beside others that weight a tensor in the same way."""
-    products = [value for value in spine(during) if value.op in _PRODUCTS and value.scalar]
+    products = [value for value in summands(during) if value.op in _PRODUCTS and value.scalar]
     of_tensors = [product for product in products if len(tracked_parents(product)) == 2]
-    weights = {_make_of(factor) for product in of_tensors for factor in product.parents}
+    weights = {_ops_of(factor) for product in of_tensors for factor in product.parents}
     of_numbers = [
         product for product in products if product.foreign == "number" and len(product.parents) == 1
     ]
-    return [product for product in of_numbers if _make_of(product.parents[0]) in weights]
+    return [product for product in of_numbers if _ops_of(product.parents[0]) in weights]
 
 
-def _make_of(weight: Value) -> tuple[str, tuple[str, ...]]:
-    """What `exp(-s[0])` and `exp(-s[1])` have in common."""
+def _ops_of(weight: Value) -> tuple[str, tuple[str, ...]]:
+    """The ops that computed a weight, which are the same for `exp(-s[0])` and `exp(-s[1])`."""
     return weight.op, tuple(parent.op for parent in weight.parents)
 
 
-def numbers_in(total: Value, during: Pass, links: Links) -> list[Value]:
+def numbers_in(total: Value, during: Pass, links: SourceLinks) -> list[Value]:
     """The values that left torch to make the Python number in this sum or product."""
     return [
         each
@@ -77,7 +77,7 @@ def has_another_effect(cut: Cut) -> bool:
     during = cut.during
     stopped = {_unstopped(value) for value in cut.path if not value.tracked}
     escapes = [value for value in cut.path if value in during.escapes]
-    terms, scalar_terms = set(spine(during, per_sample=True)), set(spine(during))
+    terms, scalar_terms = set(summands(during, per_sample=True)), set(summands(during))
     for value in during.reached:
         if value.leaf or (value in terms and value.op in SUMS):
             continue
@@ -96,18 +96,19 @@ def _unstopped(value: Value) -> Value:
 
 
 def is_also_trained_on(value: Value, passes: Iterable[Pass]) -> bool:
-    """Whether this term, or one that it is a weighted sum of, is a term of some loss with its graph."""
+    """Whether the value, or a part of the sum that it is, is also a term of some loss with its graph."""
     parts = ancestry(
         [value], lambda each, parent: parent.scalar == value.scalar and each.op in SUMS | SCALINGS
     )
     own = {each for each in parts if not each.leaf}
     return any(
-        not own.isdisjoint(each.reached if value.scalar else spine(each, per_sample=True)) for each in passes
+        not own.isdisjoint(each.reached if value.scalar else summands(each, per_sample=True))
+        for each in passes
     )
 
 
 def has_a_twin(term: Value, during: Pass) -> bool:
-    """Whether the loss holds, with its graph, the same ops on the same leaves. Stops and plain data are ignored."""
+    """Whether the loss also holds the term's ops on the same leaves, with a graph. Stops are ignored."""
     forms: dict[Hashable, int] = {}
     form_of: dict[Value, int] = {}
     for value in sorted(ancestry(during.roots), key=by_age):
@@ -117,13 +118,15 @@ def has_a_twin(term: Value, during: Pass) -> bool:
         else:
             form_of[value] = forms.setdefault(value.leaf or (value.op, frozenset(parents)), len(forms))
     return any(
-        form_of.get(each, -1) == form_of.get(term) for each in spine(during, per_sample=True) if not each.leaf
+        form_of.get(each, -1) == form_of.get(term)
+        for each in summands(during, per_sample=True)
+        if not each.leaf
     )
 
 
 def _cancelled_terms(during: Pass) -> list[Value]:
-    """The terms that a stopped copy stands beside, as `soft` in `hard + soft - soft.detach()`."""
-    terms = {value for value in spine(during) if not value.leaf}
+    """The terms from which a detached copy is subtracted, as `soft` in `hard + soft - soft.detach()`."""
+    terms = {value for value in summands(during) if not value.leaf}
     copies = (term for term, _ in constant_terms(during) if not term.tracked)
     return [
         each
@@ -133,29 +136,12 @@ def _cancelled_terms(during: Pass) -> list[Value]:
 
 
 def is_an_estimate(during: Pass, *, has_derivative: bool) -> bool:
-    """Whether another term gives its gradient in this one's place, as in `hard + soft - soft.detach()`."""
+    """Whether another term supplies the gradient of a constant one, as in `hard + soft - soft.detach()`."""
     cancelled = _cancelled_terms(during)
     if not cancelled or not has_derivative:
         return bool(cancelled)
-    terms, estimators = spine(during), set(ancestry(cancelled))
+    terms, estimators = summands(during), set(ancestry(cancelled))
     return all(each in estimators or not set(terms).isdisjoint(each.parents) for each in terms)
-
-
-def is_straight_through(cut: Cut) -> bool:
-    """Whether the cut value goes into a sum where some `x` cancels a copy of itself that has no graph.
-
-    In `x + (f(x) - x).detach()`, and in its rearrangements, the gradient is meant to go round `f`.
-    """
-    onward = cut.path[len(cut.lost_stretch()) - 1 :]
-    total = list(itertools.takewhile(_only_adds, onward))[-1:]
-    steps = list(filter(_only_adds, ancestry(total, lambda value, _: _only_adds(value))))
-    kept = set(ancestry(total, lambda value, parent: _only_adds(value) and is_connected(value, parent)))
-    stopped = {parent for step in steps if step not in kept for parent in step.parents}
-    return any("sub" in step.op for step in steps) and not kept.isdisjoint(stopped)
-
-
-def _only_adds(value: Value) -> bool:
-    return value.op in SUMS or value.op in STOPS
 
 
 def _is_scaling(value: Value) -> bool:
@@ -163,7 +149,7 @@ def _is_scaling(value: Value) -> bool:
 
 
 def _is_constant(term: Value) -> bool:
-    """It has no graph, or only one that starts at a tensor made on the spot."""
+    """Whether the term has no graph, or only one that starts at a tensor made for this step."""
     for _ in range(_MOST_SCALINGS):
         if not term.tracked or term.leaf or not _is_scaling(term):
             break
@@ -178,7 +164,7 @@ def repeated_forward_passes(total: Value) -> list[Value]:
     if len(parts) < _MANY_BATCHES or any(part.site is not parts[0].site or part.backprop for part in parts):
         return []
     first, last = (
-        {each for each in ancestry([part], is_connected) if each.module and parameters_used_by(each)}
+        {each for each in connected([part]) if each.module and parameters_used_by(each)}
         for part in (parts[0], parts[-1])
     )
     is_run_again = (

@@ -1,0 +1,120 @@
+"""Walks the graph of recorded values backwards, and tells kinds of graph node apart."""
+
+import re
+from collections.abc import Callable, Iterable
+
+from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Run, Site, Stack, Value
+
+#: The ops that stop a gradient on purpose.
+STOPS = frozenset({"detach", "data"})
+#: Nodes whose derivative is zero whatever their input.
+STEP_FUNCTIONS = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn|Heaviside)Backward|DivBackward[23]")
+DRAWS = re.compile(r"(Normal|Bernoulli|Poisson)Backward")
+#: Nodes that give zero when the other factor is, which is how gates, warm-ups and zero-initialised adapters work.
+PRODUCTS = re.compile(
+    r"(Mul|Div|Mm|Addmm|Bmm|Baddbmm|Mv|Dot|Convolution|Linear|Addcmul|Lerp|\w*Rnn\w*|Prod)Backward"
+)
+#: Nodes that give zero for what was not chosen, or where terms cancel.
+SELECTIONS = re.compile(
+    r"(Where|Masked|Index|Gather|Scatter|Select|Slice|Split|Unbind|Cat|Stack|Embedding|Max|Min|Amax|Topk|Sort|Copy"
+    r"|NllLoss|Sum|Mean|Add|Sub|Expand|Repeat|Native(Dropout|BatchNorm|GroupNorm)|Accumulate)"
+)
+#: Nodes that give zero on one side of a bound.
+_HINGES = re.compile(r"Relu|Clamp|Threshold|Hardtanh|\w*Margin")
+
+
+def ancestry(
+    values: Iterable[Value], follow: Callable[[Value, Value], bool] = lambda *_: True
+) -> list[Value]:
+    """The values and all that they were computed from, nearest first, along edges that `follow` allows."""
+    found = list(dict.fromkeys(values))
+    seen = set(found)
+    for value in found:
+        for parent in value.parents:
+            if parent not in seen and follow(value, parent):
+                seen.add(parent)
+                found.append(parent)
+    return found
+
+
+def is_connected(value: Value, parent: Value) -> bool:
+    """Whether a gradient for `value` would go on to `parent`."""
+    if value.call is not None and parent in value.call.refused:
+        return False
+    return value.tracked and parent.tracked and value.leaf is None
+
+
+def connected(values: Iterable[Value]) -> list[Value]:
+    """The values and all that a gradient for them would get to, nearest first."""
+    return ancestry(values, is_connected)
+
+
+def leaves_behind(*values: Value) -> list[Leaf]:
+    """The leaves that a gradient for these values would get to, each once."""
+    return list(dict.fromkeys(each.leaf for each in connected(values) if each.leaf))
+
+
+def leaves_used_by(value: Value) -> list[Leaf]:
+    """The leaves among the operands of the op that made the value."""
+    return [parent.leaf for parent in value.parents if parent.leaf]
+
+
+def parameters_used_by(value: Value) -> list[Leaf]:
+    return [leaf for leaf in leaves_used_by(value) if leaf.is_parameter]
+
+
+def tracked_parents(value: Value) -> list[Value]:
+    return [parent for parent in value.parents if parent.tracked]
+
+
+def by_age(value: Value) -> int:
+    """A sort key that puts the oldest value first."""
+    return value.serial
+
+
+def is_under_torch_func(stack: Stack) -> bool:
+    return any("_functorch" in site.code.co_filename for site in stack)
+
+
+def site_of_origin(origin: Origin, run: Run) -> Site | None:
+    """The line of a graph node. In an untraced pass, that of the same node in a traced graph of equal size."""
+    if origin.guessed and origin.guessed[0] in run.node_sites:
+        return run.node_sites[origin.guessed[0]][origin.guessed[1]]
+    return origin.value.site if origin.value else None
+
+
+def carried_over(during: Pass, *needed: Value) -> tuple[Value, Value] | None:
+    """The edge from this step to an earlier step's tensor, by which backward gets to a needed value."""
+    return crossing(during, needed, lambda value: value.epoch < during.previous)
+
+
+def crossing(
+    during: Pass, needed: Iterable[Value], is_old: Callable[[Value], bool]
+) -> tuple[Value, Value] | None:
+    """The first edge from a value that is not old to one that is, with a needed value behind it."""
+    new = ancestry(during.roots, lambda value, parent: is_connected(value, parent) and not is_old(parent))
+    edges = [
+        (value, parent)
+        for value in sorted(new, key=by_age)
+        for parent in value.parents
+        if is_connected(value, parent) and not parent.leaf and is_old(parent)
+    ]
+    wanted = set(needed)
+    return next((edge for edge in edges if not wanted.isdisjoint(connected([edge[1]]))), None)
+
+
+def is_made_once(during: Pass, old: Value) -> bool:
+    """Whether the old tensor comes from before the loop, unlike a state that each step computes anew."""
+    recent = ancestry(during.roots, lambda _, parent: parent.epoch >= during.previous)
+    repeated = {value.site for value in recent}
+    return all(value.site not in repeated for value in connected([old]) if not value.leaf)
+
+
+def is_a_step_function(origin: Origin) -> bool:
+    """Whether the node's derivative is zero everywhere."""
+    return not origin.before_node and bool(STEP_FUNCTIONS.match(origin.node) or DRAWS.match(origin.node))
+
+
+def is_a_switch(origin: Origin) -> bool:
+    """Whether the node is a product, a selection or a hinge, by which scripts switch gradients off."""
+    return any(kind.match(origin.node) for kind in (PRODUCTS, SELECTIONS, _HINGES))

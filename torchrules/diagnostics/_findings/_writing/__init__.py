@@ -1,1 +1,0 @@
-"""Turns what `_analysis` found into findings, with the names and places that they show."""
