@@ -4,7 +4,6 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
@@ -14,8 +13,8 @@ from torchrules.diagnostics._settings import (
     FORMATS,
     TRACES,
     UsageError,
-    codes_in_options,
     known_code,
+    known_codes,
     known_sources,
     load_settings,
     suggest,
@@ -66,16 +65,14 @@ def _doctor(arguments: argparse.Namespace) -> int:
     script = Script(words[0], words[1:], is_module=arguments.module is not None)
     script.check()
 
-    saved = load_settings(script.folder, Path.cwd())
-    settings = replace(
-        saved,
-        ignore=saved.ignore | codes_in_options(arguments.ignore, "--ignore"),
-        source=saved.source | known_sources(arguments.source, "--source", Path.cwd()),
-        fail_on=arguments.fail_on or saved.fail_on,
-        verify=arguments.verify or saved.verify,
-        trace=arguments.trace or saved.trace,
-        max_steps=arguments.max_steps or saved.max_steps,
-        format=arguments.format or format_of(arguments.output) or saved.format,
+    settings = load_settings(script.folder, Path.cwd()).overridden(
+        known_codes(arguments.ignore, "--ignore"),
+        known_sources(arguments.source, "--source", Path.cwd()),
+        fail_on=arguments.fail_on,
+        verify=arguments.verify or None,
+        trace=arguments.trace,
+        max_steps=arguments.max_steps,
+        format=arguments.format or format_of(arguments.output),
     )
     destination = Destination(arguments.output, settings.format)
     destination.check(script.path)
@@ -139,7 +136,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="PACKAGE",
         help="treat it as your own code; may be repeated",
     )
-    add("--verify", action="store_true", help="compare each custom backward with finite differences")
+    add("--verify", action="store_true", help="also check custom backwards that cannot be replayed")
     add("--trace", choices=TRACES, help="all: trace every step in full, for one-off faults")
     add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     add("script", nargs=argparse.REMAINDER, help="the script and its own arguments; - reads it from stdin")

@@ -25,6 +25,8 @@ _ROUNDINGS = 4
 
 
 class Estimate(NamedTuple):
+    """A derivative by finite differences, with a bound on the error of each element."""
+
     value: Tensor
     #: Infinite where no step gave a finite answer.
     error: Tensor
@@ -33,6 +35,7 @@ class Estimate(NamedTuple):
 
 
 def exact(value: Tensor) -> Estimate:
+    """A known value, as an estimate with no error."""
     dtype = torch.promote_types(value.dtype.to_real(), torch.float64 if value.is_cpu else torch.float32)
     nothing = torch.zeros(value.shape, dtype=dtype, device=value.device)
     return Estimate(value, nothing, nothing.bool())
@@ -73,7 +76,7 @@ def differentiate(function: Flat, primals: Tensors, direction: Tensors, eps: flo
 
 
 def _best(centre: Tensor, samples: list[tuple[float, Tensor, Tensor]], eps: float) -> Estimate:
-    """For each element, the step that agrees best with the next longer one."""
+    """The estimate that takes, for each element, the step that agrees best with the next longer one."""
     best = exact(torch.zeros_like(centre))
     if len(samples) < 2 or not centre.numel():
         return best._replace(error=best.error + torch.inf)

@@ -9,10 +9,10 @@ import torchrules
 from torchrules.diagnostics._model import (
     Finding,
     GradientSizes,
-    Graph,
     GraphEdge,
     GraphNode,
     Location,
+    ModuleGraph,
     Report,
     RuleCounts,
 )
@@ -69,7 +69,7 @@ def transformer(layers=12, cut_after=3):
     nodes.append(GraphNode("loss", "loss", "loss"))
     edges.append(GraphEdge(previous, "loss"))
     rules = [RuleCounts("FakeQuant", 72, 48)]
-    return report(finding(), rules=rules, graph=Graph(nodes, edges), gradients=gradients)
+    return report(finding(), rules=rules, graph=ModuleGraph(nodes, edges), gradients=gradients)
 
 
 def awkward():
@@ -80,7 +80,7 @@ def awkward():
         finding(subjects=[AWKWARD], message=AWKWARD, hint=AWKWARD, location=where, evidence=[AWKWARD]),
         rules=[RuleCounts(AWKWARD)],
         unseen=[AWKWARD],
-        graph=Graph(nodes, [GraphEdge(AWKWARD, "loss", where)]),
+        graph=ModuleGraph(nodes, [GraphEdge(AWKWARD, "loss", where)]),
         gradients=[GradientSizes(AWKWARD, [1, 2, 3], [0.5, 0.0, None])],
     )
 

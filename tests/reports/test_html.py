@@ -5,7 +5,7 @@ import pytest
 from tests.reports import samples
 from torchrules.diagnostics._model import GradientSizes, Report
 from torchrules.diagnostics._report import render
-from torchrules.diagnostics._report.html.charts import charts
+from torchrules.diagnostics._report.html import charts
 
 
 class Parsed(HTMLParser):

@@ -28,6 +28,6 @@ def test_the_schema_refuses_a_wrong_report():
 
 def test_the_schema_describes_every_attribute():
     described = [list(part["properties"]) for part in (SCHEMA, *SCHEMA["$defs"].values())]
-    records = [[field.name for field in fields(record)] for record in _model._Record.__subclasses__()]
+    records = [[field.name for field in fields(record)] for record in _model._Keyed.__subclasses__()]
     assert sorted(described) == sorted(records)
     assert SCHEMA["$defs"]["finding"]["properties"]["symptom"]["enum"] == list(get_args(_model.Symptom))

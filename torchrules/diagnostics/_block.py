@@ -1,12 +1,13 @@
-"""`with torchrules.doctor() as report:`"""
+"""The doctor in code: `with torchrules.doctor() as report:`, in a script or a notebook."""
 
+import linecache
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchrules.diagnostics import _model
-from torchrules.diagnostics._notebook import display_in_notebook, name_cells
 from torchrules.diagnostics._settings import TRACES, UsageError, known_codes, known_sources, load_settings
 from torchrules.diagnostics._statuses import status_after
 from torchrules.diagnostics._triage import triage
@@ -50,23 +51,20 @@ def doctor(
     if trace not in (None, *TRACES):
         raise UsageError(f"doctor(): trace must be one of {', '.join(TRACES)}, got {trace!r}")
     root = Path.cwd()
-    saved = load_settings(root)
-    settings = replace(
-        saved,
-        ignore=saved.ignore | known_codes([ignore] if isinstance(ignore, str) else ignore, "doctor()"),
-        verify=saved.verify if verify is None else verify,
-        trace=trace or saved.trace,
+    settings = load_settings(root).overridden(
+        known_codes(ignore, "doctor()"), known_sources(source, "doctor()", root), verify=verify, trace=trace
     )
-    own = saved.source | known_sources([source] if isinstance(source, str) else source, "doctor()", root)
-    session = Session(verify=settings.verify, trace_all=settings.traces_all, source=own, is_excerpt=True)
+    session = Session(
+        verify=settings.verify, trace_all=settings.traces_all, source=settings.source, is_excerpt=True
+    )
     report = Report()
 
     def fill(error: BaseException | None) -> None:
         status = status_after(error)
         found = session.stop(error if status else None)
-        name_cells(found)
+        _name_cells(found)
         vars(report).update(vars(triage(found, settings.ignore, root)), script_exit=status)
-        display_in_notebook(report)
+        _display_in_notebook(report)
 
     session.start()
     try:
@@ -75,3 +73,27 @@ def doctor(
         fill(error)
         raise
     fill(None)
+
+
+def _name_cells(report: _model.Report) -> None:
+    """Call each cell in the report `In[3]`, as tracebacks do, in place of the made-up file it was compiled from."""
+    for place in _model.places_in(report):
+        if name := cell_name(place.file):
+            linecache.cache[name] = (0, None, linecache.getlines(place.file), name)
+            place.file = name
+
+
+def cell_name(file: str) -> str | None:
+    shell = _shell()
+    label = shell and shell.compile.format_code_name(file)
+    return label[1] if label else None
+
+
+def _display_in_notebook(report: Report) -> None:
+    if _shell() is not None:
+        sys.modules["IPython.display"].display(report)
+
+
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython and ipython.get_ipython()

@@ -1,4 +1,4 @@
-"""Being told of an import, and running it inside a context."""
+"""The import hook by which the doctor learns that a module is being imported."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class ImportHook:
-    """For each module whose name it `wants`, runs the module inside `context(spec)`, unless that is `None`."""
+    """Runs each module whose name it `wants` inside `context(spec)`, unless that returns `None`."""
 
     def __init__(
         self,

@@ -9,9 +9,8 @@ import traceback
 from types import CodeType
 from typing import Any
 
-from torchrules.diagnostics._block import doctor
-from torchrules.diagnostics._notebook import cell_name
-from torchrules.diagnostics._settings import TRACES, UsageError, codes_in_options
+from torchrules.diagnostics._block import cell_name, doctor
+from torchrules.diagnostics._settings import TRACES, UsageError, known_codes
 
 
 def load_ipython_extension(shell: Any) -> None:
@@ -39,11 +38,11 @@ def _parse(line: str) -> dict[str, Any]:
     options, unknown = parser.parse_known_args(shlex.split(line, comments=True))
     if unknown:
         raise UsageError(f"%%doctor takes --verify, --trace, --ignore and --source, got {unknown[0]!r}")
-    return {**vars(options), "ignore": codes_in_options(options.ignore, "%%doctor")}
+    return {**vars(options), "ignore": known_codes(options.ignore, "%%doctor")}
 
 
 def _compile_cell(shell: Any, cell: str) -> tuple[CodeType, CodeType | None]:
-    """Its statements and, if it ends in one, the expression whose value the cell shows."""
+    """The code of the cell's statements and, if it ends in one, of the expression whose value it shows."""
     # The blank line stands for the magic's own, so that line numbers are the cell's.
     source = "\n" * (1 + _leading_blanks(cell)) + shell.transform_cell(cell)
     file = shell.compile.cache(source, _cell_number())
@@ -64,11 +63,11 @@ def _is_silenced(statement: ast.stmt, source: str) -> bool:
 
 
 def _leading_blanks(cell: str) -> int:
-    """IPython drops these lines as it transforms a cell."""
+    """How many blank lines start the cell. IPython drops them as it transforms it."""
     return cell[: len(cell) - len(cell.lstrip())].count("\n")
 
 
 def _cell_number() -> int:
-    """That of the running cell. IPython's versions differ on whether `execution_count` has moved on."""
+    """The number of the running cell. IPython's versions differ on whether `execution_count` has moved on."""
     names = (cell_name(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(sys._getframe()))
     return int("".join(filter(str.isdecimal, next(filter(None, names), "0"))))

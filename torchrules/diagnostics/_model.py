@@ -26,7 +26,7 @@ SEVERITIES: tuple[Severity, ...] = get_args(Severity)
 MODES: tuple[Mode, ...] = get_args(Mode)
 
 
-class _Record:
+class _Keyed:
     """A part of a report, which can also be indexed by key as the JSON is."""
 
     def __getitem__(self, key: str) -> Any:
@@ -34,7 +34,7 @@ class _Record:
 
 
 @dataclass
-class Location(_Record):
+class Location(_Keyed):
     """A place in the source. Lines and columns count from 1, in characters; the end column is exclusive."""
 
     file: str
@@ -48,7 +48,7 @@ class Location(_Record):
 
 
 @dataclass
-class Finding(_Record):
+class Finding(_Keyed):
     """One cause, however many tensors and steps it touches."""
 
     code: str
@@ -66,7 +66,7 @@ class Finding(_Record):
 
 
 @dataclass
-class RuleCounts(_Record):
+class RuleCounts(_Keyed):
     """Runs of one `Rule` or `autograd.Function`; `None` where compiled code hid them."""
 
     name: str
@@ -77,7 +77,7 @@ class RuleCounts(_Record):
 
 
 @dataclass
-class GraphNode(_Record):
+class GraphNode(_Keyed):
     """A module, a rule, a loose parameter or the loss, in the backward graph grouped by module."""
 
     id: str
@@ -90,7 +90,7 @@ class GraphNode(_Record):
 
 
 @dataclass
-class GraphEdge(_Record):
+class GraphEdge(_Keyed):
     """A value flowed from `source` to `target`, so its gradient flows the other way."""
 
     source: str
@@ -100,13 +100,13 @@ class GraphEdge(_Record):
 
 
 @dataclass
-class Graph(_Record):
+class ModuleGraph(_Keyed):
     nodes: list[GraphNode] = field(default_factory=list)
     edges: list[GraphEdge] = field(default_factory=list)
 
 
 @dataclass
-class GradientSizes(_Record):
+class GradientSizes(_Keyed):
     """A layer's largest absolute gradient at sampled backward passes; `None` if absent or not finite."""
 
     layer: str
@@ -115,7 +115,7 @@ class GradientSizes(_Record):
 
 
 @dataclass
-class Untrained(_Record):
+class Untrained(_Keyed):
     """A module that a term does not train."""
 
     module: str
@@ -126,14 +126,14 @@ class Untrained(_Record):
 
 
 @dataclass
-class LossTerm(_Record):
+class LossTerm(_Keyed):
     location: Location | None
     trains: list[str]
     does_not_train: list[Untrained]
 
 
 @dataclass
-class Loss(_Record):
+class Loss(_Keyed):
     """The terms that one call of `backward` differentiates, against the modules that the run trains."""
 
     location: Location | None
@@ -142,7 +142,7 @@ class Loss(_Record):
 
 
 @dataclass
-class Report(_Record):
+class Report(_Keyed):
     """Everything the doctor found in one run."""
 
     version: int = 1
@@ -154,7 +154,7 @@ class Report(_Record):
     unseen: list[str] = field(default_factory=list)
     #: The doctor's own fault, if one left the report incomplete.
     failure: str | None = None
-    graph: Graph | None = None
+    graph: ModuleGraph | None = None
     gradients: list[GradientSizes] = field(default_factory=list)
     terms: list[Loss] = field(default_factory=list)
 

@@ -14,12 +14,12 @@ from torchrules.diagnostics._analysis.graph import ancestry, by_age, leaves_behi
 from torchrules.diagnostics._analysis.losses import constant_terms, numbers_in
 from torchrules.diagnostics._model import (
     GradientSizes,
-    Graph,
     GraphEdge,
     GraphNode,
     Location,
     Loss,
     LossTerm,
+    ModuleGraph,
     NodeKind,
     Untrained,
 )
@@ -130,7 +130,7 @@ def _place(site: Site | None) -> Location | None:
     return places.outermost(locate(site))
 
 
-def overview_graph(run: Run) -> Graph | None:
+def overview_graph(run: Run) -> ModuleGraph | None:
     """The backward graph of the latest traced pass, grouped by module."""
     traced = [during for during in run.passes if during.roots]
     if not traced:
@@ -147,12 +147,12 @@ def overview_graph(run: Run) -> Graph | None:
         drawing = _Drawing(during, depth, opened)
         drawing.add_values(values, reentries)
         drawing.add_stranded(run.leaves)
-        graph = Graph(list(drawing.nodes.values()), list(drawing.edges.values()))
+        graph = ModuleGraph(list(drawing.nodes.values()), list(drawing.edges.values()))
         if len(graph.nodes) <= _MOST_NODES:
             return graph
     graph = _with_neighbours_merged(graph)
     shown = {node.id for node in graph.nodes[:_MOST_NODES]}
-    return Graph(
+    return ModuleGraph(
         graph.nodes[:_MOST_NODES], [edge for edge in graph.edges if {edge.source, edge.target} <= shown]
     )
 
@@ -256,7 +256,7 @@ def _inherited(value: Value, parents: list[Value], origins: dict[Value, _Origins
     return sources
 
 
-def _with_neighbours_merged(graph: Graph) -> Graph:
+def _with_neighbours_merged(graph: ModuleGraph) -> ModuleGraph:
     """The graph with neighbouring layers as one node, apart from rules, containers and the ends of cuts."""
     apart = {node.parent for node in graph.nodes} | {
         node.id for node in graph.nodes if node.kind in ("rule", "loss")
@@ -273,7 +273,7 @@ def _with_neighbours_merged(graph: Graph) -> Graph:
         nodes.append(replace(first, label=f"{first.label} and {len(rest)} more") if rest else first)
         merged_into |= {node.id: first.id for node in (first, *rest)}
     edges = {(merged_into[edge.source], merged_into[edge.target]): edge.cut for edge in graph.edges}
-    return Graph(
+    return ModuleGraph(
         nodes, [GraphEdge(source, target, cut) for (source, target), cut in edges.items() if source != target]
     )
 

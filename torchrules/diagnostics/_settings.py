@@ -5,7 +5,7 @@ import difflib
 import os
 import sys
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,9 +34,14 @@ class Settings:
     def traces_all(self) -> bool:
         return self.trace == "all"
 
+    def overridden(self, ignore: frozenset[str], source: frozenset[str], **options: Any) -> "Settings":
+        """These settings with the options that are not `None` in place. `ignore` and `source` add to theirs."""
+        given = {name: value for name, value in options.items() if value is not None}
+        return replace(self, ignore=self.ignore | ignore, source=self.source | source, **given)
+
 
 def load_settings(*folders: Path) -> Settings:
-    """The nearest table at or above the first folder that has one."""
+    """The settings in the nearest `[tool.torchrules]` at or above the first of the folders that has one."""
     for folder in folders:
         for parent in (folder, *folder.parents):
             path = parent / "pyproject.toml"
@@ -46,19 +51,15 @@ def load_settings(*folders: Path) -> Settings:
     return Settings()
 
 
-def known_codes(codes: Iterable[str], where: str) -> frozenset[str]:
-    return frozenset(known_code(code, where) for code in codes if code.strip())
-
-
-def codes_in_options(values: Iterable[str], where: str) -> frozenset[str]:
-    """Those of an option that may be repeated, and may list several with commas."""
-    return known_codes((code for value in values for code in value.split(",")), where)
+def known_codes(values: Iterable[str], where: str) -> frozenset[str]:
+    """The finding codes in `values`, each of which may list several with commas. An unknown one is an error."""
+    return frozenset(known_code(code, where) for code in _items(values))
 
 
 def known_sources(names: Iterable[str], where: str, root: Path) -> frozenset[str]:
-    """Each is a package's dotted name, or a folder, which is made absolute."""
+    """The packages' dotted names, and the folders made absolute, that are to count as the user's code."""
     found = set()
-    for name in filter(None, (part.strip() for each in names for part in each.split(","))):
+    for name in _items(names):
         if name.partition(".")[0] in ("torch", "torchrules"):
             raise UsageError(f"{where}: {name!r} cannot count as your own code. Name a package that uses it.")
         is_dotted = all(part.replace("-", "_").isidentifier() for part in name.split("."))
@@ -70,8 +71,13 @@ def known_sources(names: Iterable[str], where: str, root: Path) -> frozenset[str
     return frozenset(found)
 
 
+def _items(values: Iterable[str]) -> list[str]:
+    parts = ",".join([values] if isinstance(values, str) else values).split(",")
+    return [part.strip() for part in parts if part.strip()]
+
+
 def known_code(written: str, where: str) -> str:
-    from torchrules.diagnostics._findings import CODES  # Only now, since it imports torch.
+    from torchrules.diagnostics._findings import CODES  # Only now, to keep `--help` fast.
 
     code = written.strip()
     if code not in CODES:
@@ -127,7 +133,7 @@ def _parse(table: object, where: str, root: Path) -> Settings:
 
 
 def _mismatch(key: str, value: object) -> str | None:
-    """What the value should have been, if it is not."""
+    """A description of what this key takes, if the value is not that."""
     if key in ("ignore", "source"):
         fits = isinstance(value, list) and all(isinstance(code, str) for code in value)
         return None if fits else f"a list of {'codes' if key == 'ignore' else 'packages'}"

@@ -8,7 +8,7 @@ current: set[str] = set()
 
 
 def remember(file: str, *, anew: bool = False) -> None:
-    """Keep the file as it is now, unless it has been read already."""
+    """Keep the file's text as it is now, unless it has been read already."""
     if anew or file not in current:
         current.add(file)
         linecache.checkcache(file)

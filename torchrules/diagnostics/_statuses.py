@@ -35,5 +35,5 @@ def status_after(error: BaseException | None) -> int:
 
 
 def status_after_signal(number: int) -> int:
-    """As a shell reports it."""
+    """The status that a shell reports for a process that this signal ended."""
     return 128 + number

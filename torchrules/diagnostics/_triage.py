@@ -1,4 +1,4 @@
-"""From what a session found to what the user is shown: silenced, ordered, with short paths."""
+"""Prepares what a session found for the user: drops silenced findings, orders the rest and shortens paths."""
 
 import copy
 import os

@@ -14,19 +14,19 @@ from torchrules.diagnostics._triage import shorten_finding
 __tracebackhide__ = __unittest = True
 
 
-class Recorder(Protocol):
+class Recording(Protocol):
     def start(self) -> None: ...
 
     def stop(self, error: BaseException | None) -> Report:
-        """`error` is the exception that ended the block."""
+        """Stop recording and report. `error` is the exception that ended the block."""
 
 
-R = TypeVar("R", bound=Recorder)
+R = TypeVar("R", bound=Recording)
 Test = TypeVar("Test", bound=Callable[..., Any])
 
 
 class Assertion(Generic[R]):
-    """Records a block afresh each time it is entered. `judge` returns what is wrong, if anything."""
+    """Records a block afresh each time it is entered, and fails with whatever complaint `judge` returns."""
 
     def __init__(self, record: Callable[[], R], judge: Callable[[R], str | None]) -> None:
         self._record = record
@@ -34,17 +34,17 @@ class Assertion(Generic[R]):
         self._open: list[R] = []
 
     def __enter__(self) -> R:
-        recorder = self._record()
-        recorder.start()
-        self._open.append(recorder)
-        return recorder
+        recording = self._record()
+        recording.start()
+        self._open.append(recording)
+        return recording
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        recorder = self._open.pop()
+        recording = self._open.pop()
         try:
-            complaint = self._judge(recorder) if error is None else None
+            complaint = self._judge(recording) if error is None else None
         finally:
-            report = recorder.stop(error)
+            report = recording.stop(error)
         causes = [finding for finding in report.findings if finding.symptom == "backward-failed"]
         if error is not None and causes:
             _add_note(error, explained("The torchrules doctor found:", causes))
@@ -67,6 +67,7 @@ class Assertion(Generic[R]):
 
 
 def explained(headline: str, findings: Iterable[Finding]) -> str:
+    """The headline, and under it the findings as the doctor prints them."""
     from torchrules.diagnostics._report.text import render_findings  # Only a failure needs rich.
 
     causes = render_findings(shorten_finding(finding, Path.cwd()) for finding in findings)
@@ -74,5 +75,5 @@ def explained(headline: str, findings: Iterable[Finding]) -> str:
 
 
 def _add_note(error: BaseException, note: str) -> None:
-    """`add_note` came with Python 3.11, and pytest shows the notes on any version."""
+    """Do what `add_note` does from Python 3.11. Pytest shows the notes on any version."""
     vars(error).setdefault("__notes__", []).append(note)

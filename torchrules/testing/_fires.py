@@ -47,7 +47,7 @@ class RuleRuns:
         return self._session.stop(error)
 
     def count(self, rule: type, mode: Mode | None = None) -> int:
-        """Runs in `mode`; by default, runs of the derivative in either direction."""
+        """The number of runs in `mode`; by default, of the derivative in either direction."""
         _validate("count", [rule], mode, None)
         total = 0
         for each in ("vjp", "jvp") if mode is None else (mode,):
@@ -66,7 +66,7 @@ class RuleRuns:
         return total
 
     def assert_fired(self, *rules: type, mode: Mode | None = None, times: int | None = None) -> None:
-        """Like `assert_fires`, for what has run so far."""
+        """Assert what `assert_fires` does, about what has run so far."""
         _validate("assert_fired", rules, mode, times)
         if complaint := self._complaint(rules, mode, times):
             raise AssertionError(complaint)
@@ -87,7 +87,7 @@ class RuleRuns:
         return "\n\n".join([*complaints, self._what_ran()]) if complaints else None
 
     def _explain_too_few(self, headline: str, rule: type, mode: Mode | None) -> str:
-        """The doctor says why a derivative did not run. Keep what is true, and bears on `mode`."""
+        """The headline, with those of the doctor's reasons that bear on `mode`."""
         causes = self._session.why_not(rule)
         if mode in ("forward", "vmap"):
             causes = [cause for cause in causes if cause.code in _NOT_APPLIED]

@@ -1,4 +1,4 @@
-"""`assert_gradients`."""
+"""`assert_gradients`, and the hooks that record for it."""
 
 import functools
 from collections import Counter
@@ -23,7 +23,7 @@ __tracebackhide__ = __unittest = True
 Holder = nn.Module | torch.Tensor
 
 
-def assert_gradients(*modules_or_tensors: Holder | Iterable[Any]) -> Assertion["_Arrivals"]:
+def assert_gradients(*modules_or_tensors: Holder | Iterable[Any]) -> Assertion["_ReceivedGradients"]:
     """Assert that every trainable tensor receives a finite gradient in the block or the decorated test.
 
     A gradient left from an earlier backward pass does not count, and one cleared inside the block does.
@@ -35,10 +35,10 @@ def assert_gradients(*modules_or_tensors: Holder | Iterable[Any]) -> Assertion["
         for position, argument in enumerate(modules_or_tensors, 1)
         for holder in _holders(argument, f"argument {position}")
     ]
-    return Assertion(lambda: _Arrivals(holders), _Arrivals.complaint)
+    return Assertion(lambda: _ReceivedGradients(holders), _ReceivedGradients.complaint)
 
 
-class _Arrivals:
+class _ReceivedGradients:
     """Hooks that note, for each tensor, whether the gradients that reached it were finite."""
 
     def __init__(self, holders: Sequence[tuple[str, Holder]]) -> None:
@@ -118,7 +118,7 @@ class _Arrivals:
                 self._finite[key] = _all_finite(gradient) & self._finite.get(key, True)
 
 
-never_compile(_Arrivals._arrived, nor_callees=True)
+never_compile(_ReceivedGradients._arrived, nor_callees=True)
 
 
 def _could_be_trained(tensor: torch.Tensor) -> bool:
@@ -130,7 +130,7 @@ def _could_be_trained(tensor: torch.Tensor) -> bool:
 
 
 def _hook(tensor: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
-    """Torch refuses a hook on a frozen tensor, but keeps one that is already there."""
+    """Register the hook, even on a frozen tensor. Torch refuses that, but keeps a hook that is already there."""
     if tensor.requires_grad:
         return cast(RemovableHandle, tensor.register_hook(hook))
     with unobserved():

@@ -1,4 +1,4 @@
-"""`torchrules explain`."""
+"""What `torchrules explain` prints."""
 
 from rich.console import Console
 from rich.markdown import Markdown
@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrules.diagnostics._findings import CODES
-from torchrules.diagnostics._report.screen import Screen, printable
+from torchrules.diagnostics._report.wording import Screen, printable
 
 
 def print_explanation(code: str) -> None:

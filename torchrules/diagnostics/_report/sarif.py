@@ -79,12 +79,12 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _without_links(text: str) -> str:
-    """`layers[0](x)` would otherwise be read as a link."""
+    """The text with `](` broken up, since `layers[0](x)` would be read as a link."""
     return text.replace("](", "]\u200b(")
 
 
 def _link(number: int, place: Location) -> str:
-    """GitHub shows a related location only where the message links to it."""
+    """A link to a related location. GitHub shows one only where the message links to it."""
     label = re.sub(r"[][\\]", r"\\\g<0>", place.note or f"{place.file}:{place.line}")
     return f"Related: [{label}]({number})"
 

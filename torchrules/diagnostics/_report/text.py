@@ -17,16 +17,8 @@ from torchrules.diagnostics._model import (
     places_of,
     with_several_terms,
 )
-from torchrules.diagnostics._report.excerpt import quote_term, split_line, window
-from torchrules.diagnostics._report.screen import Screen, printable
-from torchrules.diagnostics._report.wording import (
-    name_place,
-    outcome,
-    remarks,
-    show_count,
-    verdict,
-    why_untrained,
-)
+from torchrules.diagnostics._report import wording
+from torchrules.diagnostics._report.wording import Screen
 
 _STYLES = {
     "error": "bold red",
@@ -38,6 +30,9 @@ _STYLES = {
 _FRAME = "bold blue"
 _BULLET, _BAR = " = ", " | "
 _PLAIN = Screen()
+_ELLIPSIS = "..."
+#: How many cells are kept on each side of the span when a line is shortened.
+_LEAST_CONTEXT = 12
 
 
 def render(report: Report, screen: Screen = _PLAIN) -> str:
@@ -58,7 +53,7 @@ def render(report: Report, screen: Screen = _PLAIN) -> str:
         page.paragraph(Text.assemble((label, style), page.safe(text)), indent=2)
     if asides:
         page.line()
-    page.paragraph(Text(f"torchrules: {verdict(report)}", _STYLES[outcome(report)]), indent=2)
+    page.paragraph(Text(f"torchrules: {wording.verdict(report)}", _STYLES[wording.outcome(report)]), indent=2)
     return page.text()
 
 
@@ -78,7 +73,7 @@ def render_rules(rules: Sequence[RuleCounts], screen: Screen = _PLAIN) -> str:
 
 
 class _Page:
-    """Takes only `Text`, never markup, so that a parameter called `[red]` shows as typed."""
+    """The text being written. It takes no markup, so that a parameter called `[red]` shows as typed."""
 
     def __init__(self, screen: Screen) -> None:
         self._encoding = screen.encoding
@@ -98,7 +93,7 @@ class _Page:
         return self._buffer.getvalue()
 
     def safe(self, text: str) -> str:
-        return printable(text, self._encoding).replace("\t", "    ")
+        return wording.printable(text, self._encoding).replace("\t", "    ")
 
     def line(self, *parts: str | Text | tuple[str, str]) -> None:
         text = Text.assemble(*parts)
@@ -126,7 +121,7 @@ class _Page:
             self.line(" " * gutter, (_BAR, _FRAME))
             self._excerpt(sorted(here, key=lambda place: place.line), gutter, finding.location, style)
         bullet = Text.assemble(" " * gutter, (_BULLET, _FRAME))
-        for remark in remarks(finding):
+        for remark in wording.remarks(finding):
             self.paragraph(Text(self.safe(remark)), len(bullet), bullet)
         if finding.hint:
             self.paragraph(Text.assemble(("help: ", "bold"), self.safe(finding.hint)), len(bullet), bullet)
@@ -134,12 +129,12 @@ class _Page:
     def _excerpt(self, places: list[Location], gutter: int, primary: Location | None, style: str) -> None:
         margin = Text(" " * gutter + _BAR, _FRAME)
         room = self._width - len(margin)
-        lines = [[self.safe(part) for part in split_line(place)] for place in places]
+        lines = [[self.safe(part) for part in wording.split_line(place)] for place in places]
         # If one line has to lose its indent they all do, or they would seem to nest as they do not.
         crowded = any(cell_len("".join(line)) > room for line in lines)
         shown = None
         for place, (before, span, after) in zip(places, lines):
-            source, start, length = window(before.lstrip() if crowded else before, span, after, room)
+            source, start, length = _window(before.lstrip() if crowded else before, span, after, room)
             if (place.line, source) != shown:
                 self.line((f"{place.line:>{gutter}}{_BAR}", _FRAME), source)
                 shown = place.line, source
@@ -155,10 +150,12 @@ class _Page:
                 self.line(margin, " " * indent, part)
 
     def terms(self, loss: Loss) -> None:
-        """A row for each term. Modules are listed, and not made columns, so that it fits any width."""
-        self.paragraph(Text(self.safe(f"terms of the loss at {name_place(loss.location)}"), "bold"), indent=2)
+        """Write a row for each term. Modules are listed, and not made columns, so that it fits any width."""
+        self.paragraph(
+            Text(self.safe(f"terms of the loss at {wording.name_place(loss.location)}"), "bold"), indent=2
+        )
         places = [
-            self.safe(f"{name_place(term.location, loss.location)}  {quote_term(term)}")
+            self.safe(f"{wording.name_place(term.location, loss.location)}  {wording.quote_term(term)}")
             for term in loss.terms
         ]
         room = min(max(map(cell_len, places)), self._width // 2)
@@ -168,11 +165,13 @@ class _Page:
                 place = ""
             row = Text(self.safe(f"trains {', '.join(term.trains) or 'nothing'}"))
             for cell in (each for each in term.does_not_train if each.reason != "unused"):
-                row.append(self.safe(f"; not {cell.module} ({why_untrained(cell, loss.location)})"), "yellow")
+                row.append(
+                    self.safe(f"; not {cell.module} ({wording.why_untrained(cell, loss.location)})"), "yellow"
+                )
             self.paragraph(row, room + 4, Text(f"  {place}{' ' * (room - cell_len(place))}  "))
 
     def rules(self, rules: Sequence[RuleCounts]) -> None:
-        rows = [[show_count(rule[mode]) for mode in MODES] for rule in rules]
+        rows = [[wording.show_count(rule[mode]) for mode in MODES] for rule in rules]
         widths = [max(map(len, column)) for column in zip(MODES, *rows)]
         names = [self.safe(rule.name) for rule in rules]
         room = min(max(map(cell_len, ["rule", *names])), self._width - sum(widths) - 2 * len(widths))
@@ -182,3 +181,26 @@ class _Page:
                 name = ""
             figures = "".join(f"  {cell:>{width}}" for cell, width in zip(cells, widths))
             self.line((name + " " * (room - cell_len(name)) + figures, "" if index else "bold"))
+
+
+def _window(before: str, span: str, after: str, room: int) -> tuple[str, int, int]:
+    """As much of the line as fits around the span, with the span's offset and length in terminal cells."""
+    if cell_len(before + span + after) > room:
+        spare = max(room - cell_len(span) - min(cell_len(after), _LEAST_CONTEXT), _LEAST_CONTEXT)
+        if cell_len(before) > spare:
+            before = _ELLIPSIS + _fit(reversed(before), spare - len(_ELLIPSIS))[::-1]
+    start = cell_len(before)
+    if start + cell_len(span + after) <= room:
+        return before + span + after, start, cell_len(span)
+    rest = _fit(span + after, room - start - len(_ELLIPSIS)) + _ELLIPSIS
+    return before + rest, start, min(cell_len(span), cell_len(rest))
+
+
+def _fit(characters: Iterable[str], cells: int) -> str:
+    kept = ""
+    for character in characters:
+        cells -= cell_len(character)
+        if cells < 0:
+            break
+        kept += character
+    return kept

@@ -20,18 +20,18 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchrules.diagnostics._run.endings import Endings, die_of, exit_now
-from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.part import Part, load_parts, part_file
+from torchrules.diagnostics._run.endings import ExitHooks, die_of, exit_now
+from torchrules.diagnostics._run.live import LiveOutput
+from torchrules.diagnostics._run.merge import ProcessReport, load_reports, report_file
 from torchrules.diagnostics._run.script import Script
 from torchrules.diagnostics._run.terminal import Terminal
-from torchrules.diagnostics._run.watch import StepLimit, Watch
+from torchrules.diagnostics._run.watch import StepLimit, WatchedProcess
 from torchrules.diagnostics._settings import Settings
 from torchrules.diagnostics._statuses import status_after, status_after_signal
 
 #: How a child at `--max-steps` stops the script, which may be waiting for its result.
 LIMIT_SIGNAL: int | None = getattr(signal, "SIGUSR2", None)
-#: How long children that are still running get to hand in their parts.
+#: How long children that are still running get to hand in their reports.
 _GRACE_SECONDS = 10.0
 #: How long they get to reach `--max-steps` too, before they are told to end.
 _CATCH_UP_SECONDS = 2.0
@@ -47,14 +47,14 @@ _ranks: list[subprocess.Popen[Any]] = []
 
 @dataclass
 class Children:
-    """The descendants of the doctor's process. Each gets a copy, by fork or by pickle."""
+    """Follows the descendants of the doctor's process. Each of them gets a copy, by fork or by pickle."""
 
     settings: Settings
     root: Path
     allows_remarks: bool
     doctor_pid: int
     folder: Path | None = None
-    #: The script, as a command line names it.
+    #: The script's absolute path, or its module's name.
     script: str = ""
 
     def follow(self) -> None:
@@ -65,7 +65,7 @@ class Children:
         def start_followed(process: BaseProcess) -> None:
             target = getattr(process, "_target", None)
             if not str(getattr(target, "__module__", "")).startswith(_HELPERS):
-                with suppress(OSError):  # With nowhere to leave its part, the child runs unwatched.
+                with suppress(OSError):  # With nowhere to leave its report, the child runs unwatched.
                     run = vars(process).get("run") or functools.partial(type(process).run, process)
                     vars(process)["run"] = _Child(run, self, self._make_folder())
             try:
@@ -96,18 +96,18 @@ class Children:
         setattr(subprocess.Popen, "__init__", start_followed)  # noqa: B010
 
     def _watched_command(self, args: Any, environment: Mapping[str, str]) -> list[str] | None:
-        """A rank is this interpreter on a script or a module: the same one again, or any with a rank of its own."""
-        if not isinstance(args, list | tuple) or not all(
-            isinstance(word, str | os.PathLike) for word in args
-        ):
+        """The command that starts a rank under the doctor, or `None` if `args` starts no rank.
+
+        A rank is this interpreter on a script or a module: the same one again, or any with a rank of its own.
+        """
+        if not (isinstance(args, list | tuple) and all(isinstance(arg, str | os.PathLike) for arg in args)):
             return None
         python, *words = map(os.fspath, args or [""])
         flags = list(itertools.takewhile(_PLAIN_FLAGS.fullmatch, words))
         is_module = words[len(flags) : len(flags) + 1] == ["-m"]
         name, *arguments = words[len(flags) + is_module :] or ["-"]
-        if name.startswith("-") or os.path.abspath(shutil.which(python) or "") != os.path.abspath(
-            sys.executable
-        ):
+        is_this_python = os.path.abspath(shutil.which(python) or "") == os.path.abspath(sys.executable)
+        if name.startswith("-") or not is_this_python:
             return None
         has_a_rank = any(environment.get(each) not in (None, _OWN_RANKS[each]) for each in _OWN_RANKS)
         if not has_a_rank and (name if is_module else os.path.abspath(name)) != self.script:
@@ -121,20 +121,20 @@ class Children:
         self.folder = self.folder or Path(tempfile.mkdtemp(prefix="torchrules-"))
         return self.folder
 
-    def collect(self) -> tuple[list[Part], int]:
-        """The parts of those that trained or failed, and how many died without one. Ends any that remain."""
+    def collect(self) -> tuple[list[ProcessReport], int]:
+        """The reports of the children that trained or failed, and how many died without one. Ends any still running."""
         if self.folder is None:
             return [], 0
         if self.settings.max_steps is not None:
-            _wait_for_parts(self.folder, _CATCH_UP_SECONDS)
+            _wait_for_reports(self.folder, _CATCH_UP_SECONDS)
         for child in _unfinished(self.folder):
             child.terminate()
-        _wait_for_parts(self.folder, _GRACE_SECONDS)
+        _wait_for_reports(self.folder, _GRACE_SECONDS)
         deadline = time.monotonic() + _GRACE_SECONDS
         for rank in _ranks:  # Python would let these run on, so they are not ended.
             with suppress(subprocess.TimeoutExpired):
                 rank.wait(deadline - time.monotonic())
-        parts = load_parts(self.folder)
+        parts = load_reports(self.folder)
         lost = len(_began(self.folder) - parts.keys())
         shutil.rmtree(self.folder, ignore_errors=True)
         return [part for part in parts.values() if part.report.backward_passes or _failed(part)], lost
@@ -146,23 +146,23 @@ def _began(folder: Path) -> set[str]:
 
 
 def _unfinished(folder: Path) -> list[BaseProcess]:
-    pending = {pid for pid in _began(folder) if not part_file(folder, pid).exists()}
+    pending = {pid for pid in _began(folder) if not report_file(folder, pid).exists()}
     return [child for child in multiprocessing.active_children() if str(child.pid) in pending]
 
 
-def _wait_for_parts(folder: Path, seconds: float) -> None:
+def _wait_for_reports(folder: Path, seconds: float) -> None:
     deadline = time.monotonic() + seconds
     while _unfinished(folder) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
 
 
-def _failed(part: Part) -> bool:
+def _failed(part: ProcessReport) -> bool:
     """Whether a child that never differentiated has anything to say. Pools end idle workers by SIGTERM."""
     return part.rank is not None or part.report.script_exit not in (0, status_after_signal(signal.SIGTERM))
 
 
 class _Child:
-    """Stands in for what the child is to run, and is called there."""
+    """Replaces what a child process is to run, and runs that under the doctor."""
 
     def __init__(self, run: Callable[[], object], family: Children, folder: Path) -> None:
         self._run = run
@@ -174,12 +174,12 @@ class _Child:
         self._ending = threading.Lock()  # Made only here, since a lock cannot be pickled.
         live = None
         if family.allows_remarks:
-            live = Live(Terminal(), family.settings.ignore, family.root, self._folder)
-        self._watch = Watch(family.settings, family.root, live, self._halt, rank=None)
+            live = LiveOutput(Terminal(), family.settings.ignore, family.root, self._folder)
+        self._watch = WatchedProcess(family.settings, family.root, live, self._halt, rank=None)
         with suppress(OSError):
             (self._folder / f"{os.getpid()}.began").touch()
         family.follow()
-        Endings(self._on_signal, lambda status: self._hand_in(None, status)).install()
+        ExitHooks(self._on_signal, lambda status: self._hand_in(None, status)).install()
         self._watch.start()
         try:
             self._run()
@@ -201,7 +201,7 @@ class _Child:
 
     @property
     def _handed_in(self) -> bool:
-        return part_file(self._folder, str(os.getpid())).exists() or not self._folder.exists()
+        return report_file(self._folder, str(os.getpid())).exists() or not self._folder.exists()
 
     def _halt(self) -> NoReturn:
         self._hand_in(StepLimit(), None)

@@ -13,21 +13,19 @@ from pathlib import Path
 from torchrules.diagnostics._model import Report, counted
 from torchrules.diagnostics._run.children import LIMIT_SIGNAL, Children
 from torchrules.diagnostics._run.destination import Destination
-from torchrules.diagnostics._run.endings import Endings, ctrl_c_ignored, exit_now
-from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.merge import merge
+from torchrules.diagnostics._run.endings import ExitHooks, ctrl_c_ignored, exit_now
+from torchrules.diagnostics._run.live import LiveOutput
+from torchrules.diagnostics._run.merge import ProcessReport, merge
 from torchrules.diagnostics._run.node import Node
-from torchrules.diagnostics._run.part import Part
-from torchrules.diagnostics._run.script import Script
+from torchrules.diagnostics._run.script import Script, print_uncaught
 from torchrules.diagnostics._run.terminal import Terminal
-from torchrules.diagnostics._run.uncaught import print_uncaught
-from torchrules.diagnostics._run.watch import StepLimit, Watch, describe_fault
+from torchrules.diagnostics._run.watch import StepLimit, WatchedProcess, describe_failure
 from torchrules.diagnostics._settings import Settings, UsageError
 from torchrules.diagnostics._statuses import ExitStatus, doctor_status, status_after, status_after_signal
 
 
 def examine(script: Script, settings: Settings, destination: Destination) -> int:
-    """Returns the exit status. The process belongs to the script from here on, and must end afterwards."""
+    """Run the script under the doctor and return the exit status. The process must end afterwards."""
     return _Command(settings, destination).run(script)
 
 
@@ -43,10 +41,14 @@ class _Command:
         except OSError as error:
             raise UsageError(f"the ranks need a temporary folder to share; set TMPDIR ({error})") from None
         shared = self._node.folder if self._node else None
-        live = Live(self._terminal, settings.ignore, root, shared) if destination.allows_remarks else None
-        self._watch = Watch(settings, root, live, self._halt, self._node.rank if self._node else None)
+        live = (
+            LiveOutput(self._terminal, settings.ignore, root, shared) if destination.allows_remarks else None
+        )
+        self._watch = WatchedProcess(
+            settings, root, live, self._halt, self._node.rank if self._node else None
+        )
         self._children = Children(settings, root, destination.allows_remarks, os.getpid())
-        self._part: Part | None = None
+        self._part: ProcessReport | None = None
         #: Held by whoever is stopping the watch or writing the report. Nothing may interrupt that.
         self._busy = threading.Lock()
         self._signalled = False
@@ -67,7 +69,7 @@ class _Command:
         return self._finish(error)
 
     def _start(self) -> None:
-        Endings(lambda number: self._cut_short(status_after_signal(number)), self._cut_short).install()
+        ExitHooks(lambda number: self._cut_short(status_after_signal(number)), self._cut_short).install()
         if self._settings.max_steps is not None and LIMIT_SIGNAL is not None:
             signal.signal(LIMIT_SIGNAL, lambda *_: self._halt())
         self._children.follow()
@@ -105,8 +107,8 @@ class _Command:
             part = self._part or self._watch.stop(StepLimit() if status is None else None, status)
             exit_now(self._conclude(part))
 
-    def _conclude(self, own: Part) -> int:
-        report = own.report
+    def _conclude(self, own: ProcessReport) -> int:
+        report, fail_on = own.report, self._settings.fail_on
         sys.path[:0] = self._import_path  # The script's neighbours must not shadow what renders the report.
         with suppress(OSError):
             os.chdir(self._root)  # The report's paths are relative to it.
@@ -116,19 +118,15 @@ class _Command:
                 merged = self._node.hand_in(replace(own, report=report))
                 if merged is None:
                     # Any other status would make the launcher kill the ranks that are still working.
-                    return (
-                        doctor_status(report, self._settings.fail_on)
-                        if report.script_exit
-                        else ExitStatus.CLEAN
-                    )
+                    return doctor_status(report, fail_on) if report.script_exit else ExitStatus.CLEAN
                 report = merged
             self._destination.deliver(report, self._terminal)
         except Exception as fault:
-            report = replace(report, failure=describe_fault(fault))
+            report = replace(report, failure=describe_failure(fault))
             self._terminal.show(report)
-        return doctor_status(report, self._settings.fail_on)
+        return doctor_status(report, fail_on)
 
-    def _with_children(self, own: Part) -> Report:
+    def _with_children(self, own: ProcessReport) -> Report:
         parts, lost = self._children.collect()
         report = merge([own, *parts])
         stopped = any(part.report.script_exit is None for part in parts)

@@ -1,4 +1,4 @@
-"""Where the report goes."""
+"""Where the report goes: a file, stdout or stderr."""
 
 import os
 import shutil
@@ -37,7 +37,7 @@ class Destination:
 
     @property
     def allows_remarks(self) -> bool:
-        """Whether stderr may carry anything of ours but the report, which a program might be parsing."""
+        """Whether the doctor may write more than the report to stderr, which a program might be parsing."""
         return self.path is not None or self._stream is not None or self.format == "text"
 
     @property

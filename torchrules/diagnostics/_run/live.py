@@ -1,4 +1,4 @@
-"""What a long run shows before it ends."""
+"""Shows errors and progress while a long run is still going."""
 
 import time
 import zlib
@@ -16,7 +16,7 @@ _LONG_RUN_SECONDS = 10.0
 _LONGEST_SILENCE_SECONDS = 300.0
 
 
-class Live:
+class LiveOutput:
     """Shows each confirmed error and, on a terminal, progress at growing intervals.
 
     Processes that share a terminal share a folder too, through which only the first says each thing.

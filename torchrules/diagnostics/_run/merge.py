@@ -1,15 +1,41 @@
-"""One report from the reports of several processes."""
+"""The report of each process, and one report from those of several. They travel as files, never by a collective."""
 
+import os
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from torchrules.diagnostics._findings.ranks_diverge import Replica, divergence_of
 from torchrules.diagnostics._model import Finding, Report, RuleCounts, add_counts, by_severity
-from torchrules.diagnostics._run.part import Part
 
 
-def merge(parts: Sequence[Part]) -> Report:
-    """Counts are summed. The graph and the plot are those of the first rank that has a finding."""
+@dataclass
+class ProcessReport:
+    """One process's report, with its rank. It reaches the others as a file in a private folder."""
+
+    report: Report
+    rank: int | None = None
+    world_size: int | None = None
+    ended: float = 0.0
+    replicas: list[Replica] = field(default_factory=list)
+
+    def save(self, folder: Path, name: str) -> None:
+        draft = folder / f"{name}.draft"
+        draft.write_bytes(pickle.dumps(self))
+        os.replace(draft, report_file(folder, name))
+
+
+def report_file(folder: Path, name: str) -> Path:
+    return folder / f"{name}.part"
+
+
+def load_reports(folder: Path) -> dict[str, ProcessReport]:
+    return {path.stem: pickle.loads(path.read_bytes()) for path in sorted(folder.glob("*.part"))}
+
+
+def merge(parts: Sequence[ProcessReport]) -> Report:
+    """One report from those of several processes, with the graph and plot of the first that has a finding."""
     parts = sorted(parts, key=lambda part: (part.rank is None, part.rank))
     trained = [part.report for part in parts if part.report.backward_passes]
     reports = trained or [part.report for part in parts]
@@ -36,14 +62,12 @@ def merge(parts: Sequence[Part]) -> Report:
     )
 
 
-def _divergences(parts: Sequence[Part]) -> Iterator[Finding]:
-    """What only a comparison of the ranks' parameters shows."""
-    copies: dict[object, list[tuple[int, Replica]]] = {}
-    for part in (part for part in parts if part.rank is not None):
-        for replica in part.replicas:
-            copies.setdefault((replica.name, replica.shape, replica.group), []).append(
-                (part.rank or 0, replica)
-            )
+def _divergences(parts: Sequence[ProcessReport]) -> Iterator[Finding]:
+    """The findings from comparing the ranks' copies of each parameter."""
+    copies: dict[object, list[tuple[int | None, Replica]]] = {}
+    for part in parts:
+        for replica in part.replicas if part.rank is not None else ():
+            copies.setdefault((replica.name, replica.shape, replica.group), []).append((part.rank, replica))
     for group in copies.values():
         kind = divergence_of([replica for _, replica in group])
         yield from (_on_rank(each.findings[kind], rank) for rank, each in group if kind in each.findings)
@@ -62,7 +86,7 @@ def _merge_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _merge_group(group: list[Finding]) -> list[Finding]:
-    """The findings of one code at one place are one cause, unless a single rank told them apart."""
+    """Merge the findings of one code at one place, unless a single rank reported them separately."""
     merged: list[Finding] = []
     for finding in by_severity(group):
         same = [other for other in merged if other.subjects == finding.subjects]

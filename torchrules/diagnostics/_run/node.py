@@ -1,6 +1,6 @@
 """The ranks that a launcher such as torchrun started on this machine, each under its own doctor.
 
-No rank waits for another. Each leaves its part in a folder they share, and the last to end merges them.
+No rank waits for another. Each leaves its report in a folder they share, and the last to end merges them.
 """
 
 import hashlib
@@ -15,8 +15,7 @@ from pathlib import Path
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._report.wording import name_ranks
 from torchrules.diagnostics._run.destination import Destination
-from torchrules.diagnostics._run.merge import merge
-from torchrules.diagnostics._run.part import Part, load_parts
+from torchrules.diagnostics._run.merge import ProcessReport, load_reports, merge
 
 if sys.platform != "win32":
     import fcntl
@@ -38,12 +37,12 @@ class Node:
         self._one_of_several = local_size < world_size
         self.folder = _shared_folder() if local_size > 1 else Path(tempfile.mkdtemp(prefix="torchrules-"))
         with self._turn():
-            if self._pulse_file(rank).exists():  # An earlier launch was killed before it tidied up.
+            if self._alive_file(rank).exists():  # An earlier launch was killed before it tidied up.
                 for stale in set(self.folder.iterdir()) - {self.folder / _TURN}:
                     stale.unlink()
             # The lock ends with this process, however it ends. Forked workers do not inherit such a lock.
-            self._pulse = self._pulse_file(rank).open("w")
-            _lock(self._pulse.fileno())
+            self._alive = self._alive_file(rank).open("w")
+            _lock(self._alive.fileno())
             if self._one_of_several and destination.path and not (self.folder / _CLAIM).exists():
                 _remove_file(destination.path)
 
@@ -54,11 +53,11 @@ class Node:
             return None
         return Node(rank, world_size, destination)
 
-    def hand_in(self, part: Part) -> Report | None:
-        """The node's report if this rank is the last to end, otherwise `None`."""
+    def hand_in(self, part: ProcessReport) -> Report | None:
+        """Save this rank's report. Returns the node's merged report if this rank is the last to end."""
         with self._turn():
             part.save(self.folder, str(self.rank))
-            parts = load_parts(self.folder)
+            parts = load_reports(self.folder)
             missing = [rank for rank in self._ranks if str(rank) not in parts]
             report = merge(list(parts.values()))
             if missing:
@@ -75,20 +74,20 @@ class Node:
         shutil.rmtree(self.folder, ignore_errors=True)
         return report
 
-    def _pulse_file(self, rank: int) -> Path:
-        """Each rank holds a lock on its own for as long as it lives."""
+    def _alive_file(self, rank: int) -> Path:
+        """The file that a rank keeps locked for as long as it lives."""
         return self.folder / f"{rank}.alive"
 
     def _may_report(self, rank: int) -> bool:
         try:
-            with self._pulse_file(rank).open("r+") as pulse:
-                _lock(pulse.fileno(), wait=False)
+            with self._alive_file(rank).open("r+") as alive:
+                _lock(alive.fileno(), wait=False)
         except OSError:  # It has not started yet, or it holds its lock.
             return True
         return False
 
     def _claim_output(self) -> None:
-        """On a shared filesystem the first node keeps the name, and the others add their first rank to it."""
+        """Choose the report's file name. The first node keeps the given one, and others add their first rank."""
         path = self._destination.path
         if not self._one_of_several or path is None or not self._destination.is_plain_file:
             return
@@ -114,7 +113,7 @@ def _number(variable: str) -> int | None:
 
 
 def _local_rank() -> int | None:
-    """With `--virtual-local-rank` every process is told 0, and only its error file's folder has the true one."""
+    """This process's rank on its node. Under `--virtual-local-rank` only its error file's folder tells."""
     folder = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", "")).parent.name
     if folder.isdecimal():
         return int(folder)

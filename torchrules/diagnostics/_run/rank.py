@@ -4,7 +4,7 @@ import pickle
 import sys
 from pathlib import Path
 
-from torchrules.diagnostics._run.uncaught import print_uncaught
+from torchrules.diagnostics._run.script import print_uncaught
 from torchrules.diagnostics._statuses import status_after
 
 if __name__ == "__main__":

@@ -18,6 +18,8 @@ from typing import Any
 from torchrules.diagnostics import _sources
 from torchrules.diagnostics._settings import UsageError
 
+_DOCTOR = tuple(f"{Path(__file__).parents[2] / part}{os.sep}" for part in ("diagnostics", "_torch"))
+
 
 @dataclass(frozen=True)
 class Script:
@@ -57,7 +59,7 @@ class Script:
                 raise UsageError(f"cannot run {self.name!r}: it has no __main__.py")
 
     def run(self) -> None:
-        """Become the script. Its globals stay in `sys.modules["__main__"]`."""
+        """Run the script as `__main__`. Its globals stay in `sys.modules["__main__"]`."""
         main = sys.modules["__main__"] = types.ModuleType("__main__")
         vars(main)["__builtins__"] = builtins
         if sys.version_info < (3, 14):
@@ -103,7 +105,7 @@ def _lead_path(entry: str) -> None:
 
 
 def _module_exists(name: str) -> bool:
-    """Look without importing, since a parent package is the user's code too."""
+    """Whether `python -m` could run the module. It imports nothing, since a parent package is user code."""
     top, _, rest = name.partition(".")
     saved = sys.path[:]
     _lead_path(os.getcwd())
@@ -123,3 +125,31 @@ def _module_exists(name: str) -> bool:
 def _find_in(name: str, folders: Sequence[str]) -> importlib.machinery.ModuleSpec | None:
     finders = (pkgutil.get_importer(folder) for folder in folders)
     return next((spec for finder in finders if finder and (spec := finder.find_spec(name))), None)
+
+
+def print_uncaught(error: BaseException) -> None:
+    """Print what Python prints for an uncaught exception, without the doctor's frames."""
+    if isinstance(error, SystemExit):
+        if not isinstance(error.code, int | None):
+            print(error.code, file=sys.stderr)
+        return
+    whole = error.__traceback__
+    _hide_doctor(error)
+    try:
+        sys.excepthook(type(error), error, error.__traceback__)
+    except BaseException as broken:
+        _hide_doctor(broken)
+        sys.__excepthook__(type(broken), broken, broken.__traceback__)
+    error.__traceback__ = whole  # The session reads it.
+
+
+def _hide_doctor(error: BaseException) -> None:
+    kept = []
+    entry = error.__traceback__
+    while entry is not None:
+        if not entry.tb_frame.f_code.co_filename.startswith(_DOCTOR):
+            kept.append(entry)
+        entry = entry.tb_next
+    for outer in reversed(kept):
+        entry = types.TracebackType(entry, outer.tb_frame, outer.tb_lasti, outer.tb_lineno)
+    error.__traceback__ = entry

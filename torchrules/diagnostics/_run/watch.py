@@ -12,15 +12,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from torchrules.diagnostics._findings.ranks_diverge import Replica
 from torchrules.diagnostics._imports import ImportHook
 from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._run.live import Live
-from torchrules.diagnostics._run.part import Part
+from torchrules.diagnostics._run.live import LiveOutput
+from torchrules.diagnostics._run.merge import ProcessReport
 from torchrules.diagnostics._settings import Settings
 from torchrules.diagnostics._triage import triage, triage_findings
 
 if TYPE_CHECKING:
-    from torchrules.diagnostics._findings.ranks_diverge import Replica
     from torchrules.diagnostics._session import Session
 
 #: Looking after every pass would cost a tiny step too much, so looks are this fraction of the run apart.
@@ -31,11 +31,16 @@ class StepLimit(BaseException):
     """Unwinds the script at `--max-steps`. Not an `Exception`, so that training loops let it pass."""
 
 
-class Watch:
-    """`halt` must end the process. It is called where `StepLimit` cannot do that."""
+class WatchedProcess:
+    """Runs a session in this process. Where raising `StepLimit` cannot stop the script, it calls `halt`."""
 
     def __init__(
-        self, settings: Settings, root: Path, live: Live | None, halt: Callable[[], object], rank: int | None
+        self,
+        settings: Settings,
+        root: Path,
+        live: LiveOutput | None,
+        halt: Callable[[], object],
+        rank: int | None,
     ) -> None:
         self._settings = settings
         self._root = root
@@ -72,8 +77,10 @@ class Watch:
             self._hook.undo()
             self._start_session()
 
-    def stop(self, error: BaseException | None, status: int | None, *, expects_backward: bool = True) -> Part:
-        """`status` is `None` where the doctor stopped it."""
+    def stop(
+        self, error: BaseException | None, status: int | None, *, expects_backward: bool = True
+    ) -> ProcessReport:
+        """End the session and return this process's report. `status` is `None` if the doctor stopped the script."""
         ended = time.time()
         was_waiting = self._hook in sys.meta_path
         self._hook.undo()
@@ -87,17 +94,17 @@ class Watch:
                 report = triage(found, self._settings.ignore, self._root)
                 replicas = [self._triaged(replica) for replica in self._session.replicas]
         except Exception as fault:
-            self._failure = describe_fault(fault)
+            self._failure = describe_failure(fault)
         report = replace(report, script_exit=status, failure=report.failure or self._failure)
-        return Part(report, self._rank, self._world_size, ended, replicas)
+        return ProcessReport(report, self._rank, self._world_size, ended, replicas)
 
-    def _triaged(self, replica: "Replica") -> "Replica":
-        findings = replica.findings.items()
-        kept = (
-            (verdict, triage_findings([each], self._settings.ignore, self._root))
-            for verdict, each in findings
-        )
-        return replace(replica, findings={verdict: shown[0] for verdict, shown in kept if shown})
+    def _triaged(self, replica: Replica) -> Replica:
+        findings = {
+            kind: shown
+            for kind, finding in replica.findings.items()
+            for shown in triage_findings([finding], self._settings.ignore, self._root)
+        }
+        return replace(replica, findings=findings)
 
     def _start_session(self) -> None:
         if os.getpid() != self._pid:
@@ -115,7 +122,7 @@ class Watch:
             session.start()
             self._session = session
         except Exception as fault:
-            self._failure = describe_fault(fault)
+            self._failure = describe_failure(fault)
 
     def _passed(self, passes: int) -> None:
         if passes < self._next_look:
@@ -141,6 +148,6 @@ class Watch:
                 self._rank = group.get_rank()
 
 
-def describe_fault(fault: BaseException) -> str:
+def describe_failure(fault: BaseException) -> str:
     frame = traceback.extract_tb(fault.__traceback__)[-1]
     return f"{type(fault).__name__}: {fault} (at {frame.filename}:{frame.lineno})"

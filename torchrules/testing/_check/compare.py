@@ -1,4 +1,4 @@
-"""Whether numbers agree; and if not, where, and what the mistake looks like."""
+"""Compares numbers, and where they differ names the worst element and the likely mistake."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ ZERO = "the derivative is zero, missing or detached."
 FLAT = "forward is flat here. If the derivative differs on purpose, declare `surrogate = True`."
 
 _RTOL_IN_DOUBLE = 1e-4
-#: In a narrower dtype, as a multiple of the square root of its precision.
+#: The relative tolerance in a narrower dtype, as a multiple of the square root of its precision.
 _RTOL_IN_ROOT_EPS = 10
 #: The rounding noise of a whole computation, as a multiple of the precision.
 _NOISE_IN_EPS = 1e4
@@ -30,7 +30,7 @@ _UNEXPLAINED = 1e-2
 
 class Tolerance(NamedTuple):
     rtol: float
-    #: None scales it to the values, so that a rule with tiny derivatives is checked as strictly.
+    #: `None` scales the absolute tolerance to the values, so that a rule with tiny derivatives is checked as strictly.
     atol: float | None
     #: The rounding noise of quantities as large as the outputs.
     floor: float
@@ -39,7 +39,7 @@ class Tolerance(NamedTuple):
     def for_values(
         outputs: Tensors, inputs: Tensors, rounding: float, rtol: float | None, atol: float | None
     ) -> "Tolerance":
-        """As strict as the coarsest of their dtypes, and the `rounding` between them, allow."""
+        """The strictest tolerance that the tensors' dtypes, and the `rounding` inside the function, allow."""
         eps = max(rounding, *(torch.finfo(tensor.dtype).eps for tensor in (*outputs, *inputs)))
         if rtol is None:
             rtol = _RTOL_IN_DOUBLE if eps < DOUBLE else _RTOL_IN_ROOT_EPS * eps**0.5
@@ -47,7 +47,7 @@ class Tolerance(NamedTuple):
         return Tolerance(rtol, atol, floor=min(_NOISE_IN_EPS * eps, eps**0.5) * size)
 
     def _allowed(self, expected: Estimate, typical: float | None = None) -> Tensor:
-        """`typical` is the size of the terms, for a sum in which they may cancel."""
+        """The error allowed for each element. `typical` is the size of the terms of a sum that may cancel."""
         size = finite_size(expected.value)
         atol = self.atol if self.atol is not None else _SMALL * self.rtol * float(size.mean()) + self.floor
         return atol + self.rtol * size.clamp(min=typical or 0.0) + expected.error
@@ -61,7 +61,7 @@ class Tolerance(NamedTuple):
     def compare(
         self, expected: Estimate, actual: Tensor, failure: Failure, typical: float | None = None
     ) -> list[Failure]:
-        """`failure`, filled in for the worst element; or nothing."""
+        """Nothing if the values agree; otherwise `failure`, filled in for the worst element."""
         if (actual.shape, actual.dtype) != (expected.value.shape, expected.value.dtype):
             got, wanted = (f"{t.dtype} of shape {tuple(t.shape)}" for t in (actual, expected.value))
             failure.cause = f"got {got}, expected {wanted}."
@@ -88,7 +88,7 @@ def index_text(flat_index: int, shape: Sequence[int]) -> str:
 
 
 def alike(expected: Tensor, actual: Tensor) -> bool:
-    """Loosely, and not merely because both are zero."""
+    """Whether two tensors agree loosely, and not merely because both are zero."""
     return expected.shape == actual.shape and bool((actual - expected).norm() < _ALIKE * expected.norm())
 
 

@@ -1,4 +1,4 @@
-"""What a rule must do, or not do, whatever its numbers are."""
+"""The checks of what a rule must do whatever its numbers are: change nothing, be elementwise, keep dtypes."""
 
 import itertools
 from typing import Any
@@ -21,7 +21,7 @@ _FAR = 7
 
 
 def changes_nothing(point: Point) -> list[Failure]:
-    """By value, since a change through `.data` or NumPy leaves no other trace."""
+    """Check that no input, output or cotangent changes. Values are compared, as `.data` leaves no other trace."""
     subject = point.subject
     leaves = as_leaves(point.primals)
     arguments = subject.arguments(leaves)
@@ -47,7 +47,7 @@ def changes_nothing(point: Point) -> list[Failure]:
 
 
 def _trainable_tensors(subject: Subject, arguments: list[Any]) -> dict[str, Tensor]:
-    """By path. A structure's buffers are left out, and what `mutates` names, since they are there to be updated."""
+    """The arguments' tensors by path, without buffers and what `mutates` names, which are meant to change."""
     found = {}
     for name, argument in zip(subject.names, arguments):
         tensors, layout = flatten(None if name.partition("[")[0] in subject.mutates else argument, name)
@@ -66,7 +66,7 @@ def _changed(now: dict[str, Tensor], before: dict[str, Tensor], mode: str) -> li
 
 
 def is_elementwise(point: Point) -> list[Failure]:
-    """Changing half of an input must leave the outputs at the other half alone."""
+    """Check a `partials` rule: changing half of an input must leave the outputs at the other half alone."""
     if not point.subject.writes("partials"):
         return []
     (out,) = point.outputs
@@ -94,7 +94,7 @@ def is_elementwise(point: Point) -> list[Failure]:
 
 
 def keeps_dtypes(point: Point) -> list[Failure]:
-    """The rule must also work on the inputs as they were given, whatever their precision."""
+    """Check that the rule also works on the inputs in the precision in which they were given."""
     given = point.as_given
     leaves = as_leaves(given.primals)
     outputs = given(leaves)
@@ -113,7 +113,7 @@ def keeps_dtypes(point: Point) -> list[Failure]:
 
 
 def _was_rounded(point: Point, gradient: Tensor) -> bool:
-    """Whether it fits single precision, when neither chance nor `forward` explains that."""
+    """Whether a double-precision gradient fits single precision, and neither chance nor `forward` explains that."""
     if precision(gradient) < DOUBLE or gradient.numel() < 2:
         return False
     is_nonzero = bool(gradient.abs().max() > point.tolerance.floor)
@@ -121,7 +121,7 @@ def _was_rounded(point: Point, gradient: Tensor) -> bool:
 
 
 def _returned_dtypes(given: Subject, outputs: list[Tensor], cotangents: list[Tensor]) -> list[Failure]:
-    """Autograd casts what a Function's backward returns, without a word."""
+    """Check the dtypes that a Function's backward returns, before autograd silently casts them."""
     node: Any = outputs[0].grad_fn
     if len(outputs) > 1 or not isinstance(node, BackwardCFunction):
         return []

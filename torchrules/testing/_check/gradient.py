@@ -1,4 +1,4 @@
-"""The gradient from `backward` against the truth: finite differences, or the reference."""
+"""Checks the gradient from `backward` against finite differences, or against the reference."""
 
 import torch
 from torch import Tensor
@@ -39,7 +39,7 @@ def check_gradient(point: Point) -> list[Failure]:
 
 
 def looks_like_a_surrogate(point: Point) -> bool:
-    """For a Function, which cannot declare it: forward is flat in its first input, or returns it."""
+    """Whether a Function, which cannot declare it, is a surrogate: flat in its first input, or the identity."""
     slopes = differentiate(point.subject, point.primals, point.only(0))
     is_flat = not any(slope.value.any() for slope in slopes) and bool(point.gradients[0].any())
     is_identity = len(slopes) == 1 and torch.equal(point.outputs[0], point.primals[0])
@@ -91,7 +91,7 @@ def _unresolved(slope: Estimate) -> Tensor:
 
 
 def _worst_element(point: Point, index: int) -> list[Failure]:
-    """Single elements' differences: a sample of them, and the one that halving leads to."""
+    """The failure at the worst of a few elements: a random sample, and the one that bisection finds."""
     primal, gradient = point.primals[index], point.gradients[index].flatten()
     sample = point.shuffled(primal.numel())[:_SAMPLES].tolist()
     chosen = torch.tensor(sorted({*sample, _halve(point, index)}))
@@ -128,7 +128,7 @@ def _of_element(point: Point, index: int, position: int) -> Estimate:
 
 
 def _halve(point: Point, index: int) -> int:
-    """Follow the larger part of the disagreement down to one element."""
+    """Find an element that disagrees, by bisection on the larger part of the disagreement."""
     direction, gradient = point.direction[index], point.gradients[index]
     if not gradient.isfinite().all():
         return int((~gradient.isfinite()).flatten().int().argmax())
@@ -156,7 +156,7 @@ def _ignores_cotangent(point: Point, index: int) -> bool:
 
 
 def _deeper_cause(point: Point, index: int, chosen: Tensor, expected: Tensor) -> str:
-    """The mistakes that show only beside other gradients."""
+    """Name a mistake that shows only by comparing with other gradients, or return an empty string."""
     gradient = point.gradients[index]
 
     def explains(candidate: Tensor) -> bool:

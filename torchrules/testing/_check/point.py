@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchrules._differences import DOUBLE, Estimate, Flat, Tensors, differentiate, finite_size, precision
+from torchrules._rule.reading.ops import op_of
 from torchrules.testing._check.compare import Tolerance
 from torchrules.testing._check.flat import as_leaves, pull
-from torchrules.testing._check.rounding import rounding_inside
 from torchrules.testing._check.subject import Subject
 
 #: The sizes of random probes, which keep clear of 0, where mistakes hide.
@@ -19,10 +20,12 @@ _SMALLEST_PROBE, _LARGEST_PROBE = 0.5, 2.0
 _ASYMMETRY = 1e-6
 #: A step that single precision would round away.
 _TINY_STEP = 1e-9
+_DOUBLES = (torch.float64, torch.complex128)
+_SINGLES = (torch.float32, torch.complex64)
 
 
-class Standard(NamedTuple):
-    """What the user asked for the rule to be held to."""
+class Criteria(NamedTuple):
+    """The reference and the tolerances that the user gave to `check`."""
 
     reference: Callable[..., Any] | None
     rtol: float | None
@@ -30,11 +33,13 @@ class Standard(NamedTuple):
 
 
 class Point:
-    def __init__(self, subject: Subject, as_given: Subject, standard: Standard) -> None:
+    """A rule at the inputs where it is checked, with a random direction and random cotangents."""
+
+    def __init__(self, subject: Subject, as_given: Subject, criteria: Criteria) -> None:
         self.subject, self.primals, self.paths = subject, subject.primals, subject.paths
-        #: The same in the dtypes that the user gave.
+        #: The rule on inputs in the dtypes that the user gave.
         self.as_given = as_given
-        self.reference = subject.like(standard.reference) if standard.reference else None
+        self.reference = subject.like(criteria.reference) if criteria.reference else None
         #: The function that finite differences are taken of.
         self.differenced: Flat = subject
         if self.reference is not None and not _has_a_graph(self.reference, self.primals):
@@ -49,10 +54,10 @@ class Point:
         self._slopes: dict[int, list[Estimate]] = {}
         self._first_curvature: Tensor | None = None
         #: The rounding error inside `forward`, where that is more than its outputs show; or else 0.
-        self.rounding = 0.0 if subject.rounding else rounding_inside(subject, self.primals)
+        self.rounding = 0.0 if subject.rounding else _rounding_inside(subject, self.primals)
         rounding = self.rounding or subject.rounding
         self.tolerance = Tolerance.for_values(
-            self.outputs, self.primals, rounding, standard.rtol, standard.atol
+            self.outputs, self.primals, rounding, criteria.rtol, criteria.atol
         )
 
     def draw(self, like: Tensor) -> Tensor:
@@ -77,7 +82,7 @@ class Point:
         return [moved if i == index else torch.zeros_like(primal) for i, primal in enumerate(self.primals)]
 
     def slopes(self, index: int) -> list[Estimate]:
-        """Of each output, along one input's direction."""
+        """The finite differences of each output along one input's direction."""
         if index not in self._slopes:
             self._slopes[index] = self.differences(self.only(index))
         return self._slopes[index]
@@ -111,12 +116,12 @@ class Point:
 
     @functools.cached_property
     def gradients(self) -> list[Tensor]:
-        """By `backward`, against which the other modes are compared."""
+        """The gradients by plain `backward`, against which the other modes are compared."""
         return self.gradients_for(self.cotangents)
 
     @functools.cached_property
     def curvature(self) -> list[Estimate]:
-        """How the gradients change along the direction."""
+        """The finite differences of the gradients along the direction."""
         return differentiate(
             lambda x: pull(self.subject, x, self.cotangents)[1], self.primals, self.direction, self.rounding
         )
@@ -140,7 +145,25 @@ def _has_a_graph(function: Flat, primals: Tensors) -> bool:
 
 
 def _scale(primal: Tensor) -> Tensor:
-    """Steps are relative to large values, and to a whole tensor of small ones."""
+    """The size of a step for each element: relative to a large value, or to a whole tensor of small ones."""
     size = finite_size(primal)
     typical = float(size.mean()) if size.any() else 1.0
     return size.clamp(min=min(typical, 1.0))
+
+
+def _rounding_inside(function: Flat, primals: Tensors) -> float:
+    """The precision of float32, if the function turns a value in double precision into that; or else 0."""
+    with _Narrowings() as narrowings:
+        function(primals)
+    return torch.finfo(torch.float32).eps if narrowings.seen else 0.0
+
+
+class _Narrowings(TorchFunctionMode):
+    seen = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        written: Any = args[0] if op_of(func).name == "__setitem__" else result
+        if isinstance(written, Tensor) and written.dtype in _SINGLES:
+            self.seen |= any(each.dtype in _DOUBLES for each in op_of(func).operands(args, kwargs or {}))
+        return result

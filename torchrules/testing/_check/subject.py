@@ -20,7 +20,7 @@ from torchrules._torch.function_context import overrides
 
 
 class Subject:
-    """It works on copies of the inputs; with `widen`, on copies in double precision."""
+    """The rule under check, on copies of its inputs. With `widen` the copies are in double precision."""
 
     def __init__(
         self, rule: Any, inputs: Sequence[Any], options: dict[str, Any], state: RandomState, *, widen: bool
@@ -54,7 +54,7 @@ class Subject:
 
     @property
     def declares(self) -> bool:
-        """Whether it was written as a rule, and so can say that it is a surrogate or opaque."""
+        """Whether it was written as a `Rule`, and so can declare that it is a surrogate or opaque."""
         return issubclass(self.written, Rule)
 
     def writes(self, method: str) -> bool:
@@ -90,7 +90,7 @@ class Subject:
         return [readable(tensor) for tensor in varying]
 
     def like(self, function: Callable[..., Any]) -> Flat:
-        """Another function of the same inputs, and of those options that it takes."""
+        """Another function of the same inputs, such as the reference, flattened in the same way."""
         try:
             taken = signature(function).parameters
         except ValueError:  # One of torch's built-in functions.
@@ -131,7 +131,7 @@ def readable(tensor: Tensor) -> Tensor:
 
 
 def _laid_out_like(dense: Tensor, like: Tensor) -> Tensor:
-    """A sparse input varies only where it has an entry."""
+    """The dense values in the layout of `like`. A sparse one keeps only the entries that `like` has."""
     if like.layout is torch.strided:
         return dense
     is_blocked = like.layout in (torch.sparse_bsr, torch.sparse_bsc)

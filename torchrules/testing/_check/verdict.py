@@ -1,11 +1,11 @@
-"""What a check found, and how that reads."""
+"""What `check` returns, and the message with which it fails."""
 
 import inspect
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 UNSAID = "-"
-#: In place of an element, where only a sum over all of them was compared.
+#: Shown in place of an element, where only a sum over all of them was compared.
 ALONG_DIRECTION = "a random direction"
 _MOST_ROWS = 6
 
@@ -14,7 +14,7 @@ _MOST_ROWS = 6
 class Failure:
     cause: str = ""
     _: KW_ONLY
-    #: The checks of one mode leave it to their caller.
+    #: Left empty by the check of a mode, and filled in by its caller.
     mode: str = ""
     #: What the expected value comes from.
     against: str = ""
@@ -26,7 +26,7 @@ class Failure:
 
 
 class Refusal(Exception):
-    """A mode that the rule rightly does not support."""
+    """Raised for a mode that the rule rightly does not support."""
 
 
 @dataclass

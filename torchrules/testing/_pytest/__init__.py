@@ -70,7 +70,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 def _require_wrappers(feature: str) -> None:
-    """This module loads into every pytest, however old, so only those that use a feature may need more of it."""
+    """Refuse a feature on a pluggy that is too old for it. This module itself must load into any pytest."""
     if "wrapper" not in inspect.signature(pytest.hookimpl).parameters:
         raise pytest.UsageError(
             f"torchrules needs pluggy 1.2 or newer for {feature}: pip install -U pytest pluggy"

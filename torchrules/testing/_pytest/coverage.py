@@ -103,7 +103,7 @@ class CoveragePlugin:
         add_counts(self._counts.setdefault(key, RuleCounts(counts.name)), counts)
 
     def _note_rules(self) -> None:
-        from torchrules.testing._defined import known_rules
+        from torchrules.testing._counter import known_rules
 
         for rule in known_rules():
             key = rule.__module__, rule.__qualname__
@@ -126,7 +126,7 @@ class CoveragePlugin:
 
 
 def _is_current(rule: type) -> bool:
-    """Not left over from an earlier import of its module, as when pytest runs twice in one process."""
+    """Whether the class is from the latest import of its module. Pytest may run twice in one process."""
     namespace = getattr(sys.modules.get(rule.__module__), "__dict__", {})
     for member in vars(rule).values():
         home = getattr(getattr(member, "__func__", member), "__globals__", None)
