@@ -224,6 +224,30 @@ def rule_of(forward, **members):
     return type("Mine", (Rule,), {"forward": forward, **members})
 
 
+def test_a_declared_surrogate_may_ignore_its_cotangent():
+    verdict = check(rule_of(lambda x: x.clone(), vjp=lambda grad, x: x.sin(), surrogate=True), torch.randn(3))
+    assert {"backward", "vmap", "compile"} <= set(verdict.passed)
+    assert "ignores `grad`" in verdict.notes[0]
+    assert "linear" in verdict.refused["jvp"]
+
+
+@pytest.mark.parametrize(
+    "positives",
+    [lambda x: x[(x > 0).nonzero()[:, 0]], lambda x: x[x > 0], lambda x: x.masked_select(x > 0)],
+    ids=["nonzero", "mask", "masked_select"],
+)
+def test_a_shape_that_depends_on_values_is_refused_and_not_wrong(positives):
+    def rule(factor):
+        return rule_of(lambda x: positives(x).sum(), vjp=lambda grad, x: factor * grad * (x > 0))
+
+    x = torch.tensor([1.0, -2.0, 3.0])
+    verdict = check(rule(1), x, modes=["backward", "vmap", "jvp", "export"])
+    assert verdict.passed[:2] == ["backward", "jvp"]
+    assert "shape depends on a tensor's values" in verdict.refused["vmap"]
+    with pytest.raises(AssertionError, match="2 times"):
+        check(rule(2), x, modes=["vmap"])
+
+
 @pytest.mark.parametrize("factor", [1, 1.02])
 def test_a_rule_that_computes_in_float32_is_held_to_that(factor):
     rule = rule_of(

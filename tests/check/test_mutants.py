@@ -103,7 +103,16 @@ MUTANTS = {
         "reference",
     ),
     "surrogate disagrees": ("reverse", {"vjp": lambda grad: -grad, "jvp": lambda tangent: tangent}, "sign"),
-    "surrogate ignores": ("reverse", {"vjp": lambda grad: torch.ones_like(grad)}, "ignored"),
+    "surrogate ignores": (
+        "quant reference",
+        {"vjp": lambda grad, x, scale: (torch.ones_like(x), torch.ones_like(scale))},
+        "ignored",
+    ),
+    "undeclared surrogate ignores": (
+        "cube",
+        {"forward": lambda ctx, x: x.round(), "backward": lambda ctx, grad: torch.ones_like(grad)},
+        "ignored",
+    ),
     "fields swapped": (
         "line",
         {"vjp": lambda grad, line, x: (Line(grad, grad * x), grad * line.slope)},

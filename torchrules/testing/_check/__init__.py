@@ -28,6 +28,8 @@ _SYNONYMS = {"grad": "vjp", "reverse": "backward", "forward": "jvp", "gradgrad":
 _DROPPED_BY_TORCH = ("compile_grad", "export")
 #: The modes that every rule must serve.
 _PLAIN = ("backward", "checkpoint")
+#: How vmap and export refuse ops such as `nonzero` and indexing with a mask.
+_DYNAMIC_SHAPE = re.compile("dynamic shape|differently shaped Tensor|PendingUnbackedSymbolNotFound")
 _LONGEST_HEADLINE = 400
 
 
@@ -144,10 +146,7 @@ class _Checker:
                 self.verdict.notes.append("taken for a surrogate, since forward is flat or the identity")
                 failures = check_gradient(point)
         if not failures:
-            for index in point.symmetric:
-                self.verdict.notes.append(
-                    f"right only for changes that keep `{point.paths[index]}` symmetric"
-                )
+            self.verdict.notes += point.notes
         return failures
 
     def check_mode(self, point: Point, mode: str) -> None:
@@ -159,7 +158,11 @@ class _Checker:
             with _DerivativeRuns(subject.rule) as runs:
                 failures = MODES[mode].run(point)
         except Exception as error:
-            if self.is_fair(error, mode):
+            if mode not in _PLAIN and _DYNAMIC_SHAPE.search(f"{error!r} {error.__cause__!r}"):
+                self.verdict.refused[mode] = (
+                    "a shape depends on a tensor's values, which this mode cannot follow"
+                )
+            elif self.is_fair(error, mode):
                 self.verdict.refused[mode] = _headline(error)
             else:
                 self.fail(mode, error)

@@ -34,7 +34,10 @@ def check_gradient(point: Point) -> list[Failure]:
         elif not point.gradients[index].isfinite().all():
             failures.append(Failure("the gradient is not finite.", mode="backward", subject=path))
         elif _ignores_cotangent(point, index):
-            failures.append(Failure(_IGNORED, mode="backward", subject=path))
+            if point.subject.is_declared_surrogate:
+                point.notes.append(f"the gradient for `{path}` ignores `grad`, which a surrogate may mean to")
+            else:
+                failures.append(Failure(_IGNORED, mode="backward", subject=path))
     return failures
 
 

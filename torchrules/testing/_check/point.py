@@ -50,7 +50,9 @@ class Point:
         self.direction = [self.draw(primal) * _scale(primal) for primal in self.primals]
         #: The inputs that are moved in symmetric directions only.
         self.symmetric: list[int] = []
-        self.surrogate = bool(getattr(subject.written, "surrogate", False))
+        #: What the verdict is to say about the gradient, if it passes.
+        self.notes: list[str] = []
+        self.surrogate = subject.is_declared_surrogate
         self._slopes: dict[int, list[Estimate]] = {}
         self._first_curvature: Tensor | None = None
         #: The rounding error inside `forward`, where that is more than its outputs show; or else 0.
@@ -99,6 +101,7 @@ class Point:
             return False
         self.direction[index] = (self.direction[index] + self.direction[index].mH) / 2
         self.symmetric.append(index)
+        self.notes.append(f"right only for changes that keep `{self.paths[index]}` symmetric")
         self._slopes.pop(index, None)
         return True
 

@@ -57,6 +57,10 @@ class Subject:
         """Whether it was written as a `Rule`, and so can declare that it is a surrogate or opaque."""
         return issubclass(self.written, Rule)
 
+    @property
+    def is_declared_surrogate(self) -> bool:
+        return bool(getattr(self.written, "surrogate", False))
+
     def writes(self, method: str) -> bool:
         inherited = getattr(Rule if self.declares else torch.autograd.Function, method, None)
         return getattr(self.written, method, None) not in (None, inherited)
