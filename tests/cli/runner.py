@@ -1,5 +1,6 @@
 """Running the command in a process of its own, forked from one that has already imported torch."""
 
+import functools
 import json
 import multiprocessing
 import os
@@ -81,14 +82,15 @@ def python(*arguments, stdin="", **variables):
 
 
 class Running:
-    def __init__(self, *arguments, stdin="", terminal=None, **variables):
+    def __init__(self, *arguments, stdin="", terminal=None, spawn_forks=False, **variables):
+        """With `spawn_forks`, the script's `mp.spawn` forks, so that its ranks need not import torch again."""
         self._streams = tempfile.TemporaryDirectory()
         Path(self._streams.name, "stdin").write_text(stdin)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["torch._dynamo", "torchrules.diagnostics._session", "pytest"])
         variables = {**ENVIRONMENT, **variables}
         self.process = context.Process(
-            target=_main, args=(arguments, self._streams.name, terminal, variables)
+            target=_main, args=(arguments, self._streams.name, terminal, spawn_forks, variables)
         )
         self.process.start()
 
@@ -110,9 +112,12 @@ def doctor(*arguments, **options):
     return result, read_report()
 
 
-def _main(arguments, folder, terminal, variables):
+def _main(arguments, folder, terminal, spawn_forks, variables):
     from torchrules._cli import main
 
+    if spawn_forks:
+        launcher = sys.modules["torch.multiprocessing"]
+        launcher.spawn = functools.partial(launcher.start_processes, start_method="fork")
     os.environ.update(variables)
     tempfile.tempdir = None  # Forget the one that the parent chose.
     for fd, name in enumerate(("stdin", "stdout", "stderr")):

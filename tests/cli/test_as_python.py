@@ -124,20 +124,20 @@ def test_the_script_is_the_first_to_import_torch(first_import):
     assert read_report()["backward_passes"] == 3
 
 
-@pytest.mark.parametrize("threads", [0, 1])
-def test_a_fork_warns_only_of_the_scripts_own_threads(threads):
-    source = f"""
+def test_a_fork_warns_only_of_the_scripts_own_threads():
+    source = """
         import os, threading, time, warnings
-        for _ in range({threads}):
-            threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            filters = list(warnings.filters)
-            for _ in range(2):
-                if os.fork() == 0:
-                    os._exit(warnings.filters != filters)
-                print(os.wait()[1], warnings.filters == filters)
-        print([(warning.category, warning.lineno) for warning in caught])
+        for threads in (0, 1):
+            if threads:
+                threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                filters = list(warnings.filters)
+                for _ in range(2):
+                    if os.fork() == 0:
+                        os._exit(warnings.filters != filters)
+                    print(os.wait()[1], warnings.filters == filters)
+            print([(warning.category, warning.lineno) for warning in caught])
     """
     script = write("train.py", source)
     assert python("-m", "torchrules", "doctor", script).stdout == python(script).stdout != ""

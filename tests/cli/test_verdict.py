@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.runner import BROKEN, CUT_LINE, HEALTHY, MODEL, doctor, python, torchrules, write
+from tests.cli.runner import BROKEN, CUT_LINE, HEALTHY, MODEL, doctor, torchrules, write
 
 WARNING = HEALTHY.replace("train(model)", "model.spare = torch.nn.Linear(1, 1)\ntrain(model)")
 NOTE = BROKEN.replace("torch.tensor(hidden.tolist())", "hidden.detach()").replace(
@@ -111,5 +111,5 @@ def test_a_deep_graph_on_a_small_stack(length):
         thread.start()
         thread.join()
     """
-    result = python("-m", "torchrules", "doctor", write("a.py", script))
+    result = torchrules("doctor", write("a.py", script))
     assert (result.status, result.stdout) == (0, "done\n")

@@ -3,14 +3,13 @@
 import contextlib
 import io
 import json
-import os
 import runpy
-import subprocess
 import sys
 import warnings
 
 import torch
 
+from tests.cli.runner import Running
 from tests.conftest import LOOPBACK
 from torchrules.diagnostics._model import Finding, Location, Report
 from torchrules.diagnostics._session import Session
@@ -32,10 +31,10 @@ def examine(run, **options):
 
 
 def examine_processes(path):
-    """The merged report on a script that starts other processes. Only its findings are read."""
-    command = [sys.executable, "-m", "torchrules", "doctor", "--format", "json", "--output", "-", str(path)]
-    environment = {**os.environ, **LOOPBACK}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120, check=False)
+    """The merged report on a script that calls `mp.spawn`. Only its findings are read."""
+    done = Running(
+        "doctor", "--format", "json", "--output", "-", str(path), spawn_forks=True, **LOOPBACK
+    ).wait()
     report = json.loads(done.stdout)
     assert (report["failure"], report["script_exit"]) == (None, 0), done.stderr
     findings = [Finding(**each) for each in report["findings"]]

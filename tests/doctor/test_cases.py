@@ -1,5 +1,6 @@
 """Faults in many shapes, and correct scripts that look like them. The fair lines are model-labelled."""
 
+import functools
 import json
 import runpy
 from pathlib import Path
@@ -86,19 +87,21 @@ def test_faults_at_the_same_line_of_two_files_are_two_findings(tmp_path):
     assert [finding.location.file for finding in alarms(report)] == list(map(str, paths))
 
 
+def outcome_of(path):
+    return run_script(path), torch.get_rng_state().tolist()
+
+
+unobserved_outcome = functools.cache(outcome_of)
+
+
 @pytest.mark.usefixtures("model_size")
 @pytest.mark.parametrize("path", sorted(CASES.glob("healthy/*.py")), ids=lambda path: path.stem)
 def test_a_correct_script_raises_no_alarm_and_is_not_disturbed(path):
-    outcomes = []
-
-    def run():
-        outcomes.append((run_script(path), torch.get_rng_state().tolist()))
-
-    run()
-    report, error = examine(run, verify=True)
+    expected, outcomes = unobserved_outcome(path), []
+    report, error = examine(lambda: outcomes.append(outcome_of(path)), verify=True)
     assert error is None
     assert alarms(report) == []
-    assert outcomes[0] == outcomes[1]
+    assert outcomes == [expected]
 
 
 def test_a_script_that_is_edited_and_run_again_is_quoted_anew(tmp_path):

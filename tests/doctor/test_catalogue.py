@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 
@@ -6,6 +7,7 @@ import torch
 
 from tests.conftest import NEEDS_CUDA
 from tests.doctor.catalogue import CATALOGUE, PAGE, ROOT, examine_example, needs_ranks, page_text, report_text
+from torchrules.diagnostics import _findings, _session
 from torchrules.diagnostics._findings import CODES
 
 REWRITE = "if the change is meant, run `python -m tests.doctor.catalogue`"
@@ -15,6 +17,22 @@ def test_every_code_has_a_folder_and_every_folder_a_code():
     assert {folder.name for folder in CATALOGUE.iterdir() if folder.is_dir()} == set(CODES)
 
 
+@pytest.fixture
+def in_any_order(monkeypatch):
+    """Diagnose each run again with the causes shuffled. A difference makes the session fail."""
+    shuffled = dict(random.Random(0).sample(list(CODES.items()), len(CODES)))
+
+    def diagnose_twice(analysis):
+        findings = _findings.diagnose(analysis)
+        with monkeypatch.context() as patched:
+            patched.setattr(_findings, "CODES", shuffled)
+            assert _findings.diagnose(_findings.analyse(analysis.run)) == findings
+        return findings
+
+    monkeypatch.setattr(_session, "diagnose", diagnose_twice)
+
+
+@pytest.mark.usefixtures("in_any_order")
 @pytest.mark.parametrize("code", CODES)
 def test_the_broken_script_gives_its_finding_alone(code):
     report, _ = examine_example(code, "broken")

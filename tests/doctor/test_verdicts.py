@@ -1,24 +1,22 @@
 """Programs that compute the same get the same verdict, whoever wrote them and however they are spelt."""
 
 import copy
-import random
+import inspect
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.doctor.catalogue import CATALOGUE, examine_example
 from tests.doctor.running import alarms, examine
 from torchrules import Rule
-from torchrules.diagnostics import _findings
 from torchrules.diagnostics._analysis import Effect, Sign
 
 X, LABELS = torch.linspace(-1, 1, 32).view(8, 4).sin(), torch.arange(8) % 3
 
 
-def fit(parameters, loss, steps=5):
-    optimizer = torch.optim.SGD(parameters, lr=0.1)
+def fit(parameters, loss, steps=5, kind=torch.optim.SGD):
+    optimizer = kind(parameters, lr=0.1)
     for _ in range(steps):
         optimizer.zero_grad()
         loss().backward()
@@ -32,19 +30,26 @@ def verdict(run, **options):
     return [(finding.severity, finding.code) for finding in report.findings]
 
 
+TERMS = {
+    "ce": lambda logits: F.cross_entropy(logits, LABELS),
+    "ent": lambda logits: -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean(),
+    "reg": lambda logits: logits.square().mean(),
+}
+
+
 def with_terms(combine):
+    """The verdict on a loss that is `combine` of the terms that its parameters name."""
+
     def run():
         model = nn.Linear(4, 3)
 
         def loss():
             logits = model(X)
-            entropy = -(logits.softmax(1) * logits.log_softmax(1)).sum(1).mean()
-            return combine(F.cross_entropy(logits, LABELS), entropy, logits.square().mean())
+            return combine(*(TERMS[name](logits) for name in inspect.signature(combine).parameters))
 
         fit(model.parameters(), loss)
 
-    # Each combination leaves out the terms that it has no use for, which is worth a note.
-    return [each for each in verdict(run) if each != ("note", "result-unused")]
+    return verdict(run)
 
 
 def without_grad(value):
@@ -55,14 +60,14 @@ def without_grad(value):
 @pytest.mark.parametrize(
     "combine",
     [
-        lambda ce, ent, reg: ce - 0.1 * ent.detach(),
-        lambda ce, ent, reg: ce - ent.detach() / 10,
-        lambda ce, ent, reg: ce + (-0.1 * ent).detach(),
-        lambda ce, ent, reg: ce - ent.detach(),
-        lambda ce, ent, reg: torch.sub(ce, ent.data, alpha=0.1),
-        lambda ce, ent, reg: torch.stack([ce, -ent.detach()]).sum(),
-        lambda ce, ent, reg: sum([ce, without_grad(ent)]) / 2,
-        lambda ce, ent, reg: ce - 0.1 * ent.item(),
+        lambda ce, ent: ce - 0.1 * ent.detach(),
+        lambda ce, ent: ce - ent.detach() / 10,
+        lambda ce, ent: ce + (-0.1 * ent).detach(),
+        lambda ce, ent: ce - ent.detach(),
+        lambda ce, ent: torch.sub(ce, ent.data, alpha=0.1),
+        lambda ce, ent: torch.stack([ce, -ent.detach()]).sum(),
+        lambda ce, ent: sum([ce, without_grad(ent)]) / 2,
+        lambda ce, ent: ce - 0.1 * ent.item(),
         lambda ce, ent, reg: ce + reg.item() + (ent - ent.detach()),
         lambda ce, ent, reg: ce + reg.detach() + (ent - ent.detach()),
     ],
@@ -74,11 +79,11 @@ def test_a_constant_term_is_a_warning_in_every_spelling(combine):
 @pytest.mark.parametrize(
     "combine",
     [
-        lambda ce, ent, reg: ce + ent - ent.detach(),
-        lambda ce, ent, reg: ce + (ent - ent.item()) / 3,
-        lambda ce, ent, reg: ce / reg.detach() + reg.detach(),
-        lambda ce, ent, reg: reg.detach() + ent - ent.detach(),
-        lambda ce, ent, reg: ent + (reg - ent).detach(),
+        lambda ce, ent: ce + ent - ent.detach(),
+        lambda ce, ent: ce + (ent - ent.item()) / 3,
+        lambda ce, reg: ce / reg.detach() + reg.detach(),
+        lambda ent, reg: reg.detach() + ent - ent.detach(),
+        lambda ent, reg: ent + (reg - ent).detach(),
     ],
 )
 def test_a_stopped_value_that_has_a_use_is_not_reported(combine):
@@ -302,19 +307,6 @@ def test_a_straight_through_estimator_is_not_blamed_while_another_cut_is_the_fix
     assert any("straight-through" in place.note for place in finding.related)
 
 
-def test_findings_do_not_depend_on_the_order_of_the_causes(monkeypatch):
-    codes = [
-        folder.name
-        for folder in sorted(CATALOGUE.iterdir())
-        if "compile" not in (folder / "broken.py").read_text()
-    ]
-    expected = {code: examine_example(code, "broken")[0].findings for code in codes}
-    causes = list(_findings.CODES.items())
-    random.Random(0).shuffle(causes)
-    monkeypatch.setattr(_findings, "CODES", dict(causes))
-    assert {code: examine_example(code, "broken")[0].findings for code in codes} == expected
-
-
 def test_a_sign_lowers_only_the_rows_that_list_it():
     assert {sign for effect in Effect for sign in effect.unless} == set(Sign)
     assert Effect.NO_GRADIENT.judge([Sign.EVAL_MODE]) == ("note", Sign.EVAL_MODE)
@@ -472,3 +464,17 @@ def test_the_hint_for_a_spoiled_gradient_fits_its_cause(loss, words):
 
     (finding,) = alarms(examine(run)[0])
     assert words in finding.hint
+
+
+class SGD(torch.optim.Adam):
+    """It has only the name of a linear optimizer."""
+
+
+@pytest.mark.parametrize(("kind", "severity"), [(torch.optim.SGD, "note"), (SGD, "warning")])
+def test_shared_memory_is_not_excused_by_an_optimizers_name(kind, severity):
+    def run():
+        net = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+        net[2].weight.data = net[0].weight.data
+        fit(net.parameters(), lambda: F.mse_loss(net(X), X), kind=kind)
+
+    assert verdict(run) == [(severity, "tie-broken")]

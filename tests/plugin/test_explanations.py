@@ -1,4 +1,4 @@
-"""The assertions and `--torchrules-doctor` explain what the doctor's laws find."""
+"""The assertions explain what the doctor's laws find."""
 
 import pytest
 import torch
@@ -31,19 +31,3 @@ def test_a_missing_gradient_is_traced_to_a_checkpoint():
         for layer in layers:
             h = torch.utils.checkpoint.checkpoint(lambda h: layer(h), h, use_reentrant=True)  # noqa: B023
         h.sum().backward()
-
-
-def test_the_doctor_fails_a_test_that_never_clears_its_gradients(pytester):
-    pytester.makepyfile("""
-        import torch
-
-        def test_training():
-            weight = torch.ones(2, requires_grad=True)
-            optimizer = torch.optim.SGD([weight], lr=0.1)
-            for _ in range(3):
-                weight.square().sum().backward()
-                optimizer.step()
-        """)
-    result = pytester.runpytest_subprocess("--torchrules-doctor")
-    result.assert_outcomes(failed=1)
-    result.stdout.fnmatch_lines(["*gradients-not-cleared*"])

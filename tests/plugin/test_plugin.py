@@ -227,3 +227,17 @@ def test_require_blames_no_rule_for_a_collection_error(project):
     result = project("1 / 0", "--torchrules-require")
     assert result.ret == pytest.ExitCode.INTERRUPTED
     result.stdout.no_fnmatch_line("*never ran*")
+
+
+def test_the_doctor_fails_a_test_that_never_clears_its_gradients(project):
+    tests = """
+        def test_training():
+            weight = torch.ones(2, requires_grad=True)
+            optimizer = torch.optim.SGD([weight], lr=0.1)
+            for _ in range(3):
+                weight.square().sum().backward()
+                optimizer.step()
+    """
+    result = project(tests, "--torchrules-doctor")
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["*gradients-not-cleared*"])
