@@ -18,17 +18,15 @@ INTRODUCTION = """\
 Each finding has a code that names its cause. `torchrules explain CODE` prints the text below, and each code's
 folder in `diagnostics/` has a broken script, its report and the fixed script.
 
-The first backward passes are traced op by op. After that the doctor only watches for symptoms, and traces again
-when one appears or the graph changes. A finding about a step that was not traced says "probable", and
-`--trace all` makes it certain. Tracing stops after 100,000 ops between two backward passes, and graphs of more
-than 25,000 nodes are not walked; the report then says so. The CUDA tests have not been run on a GPU.
+A finding about a step that was not [traced](doctor.md#what-is-watched) says "probable", and `--trace all` makes it
+certain.
 """
 SEVERITY = """\
 ## Severity
 
-One table sets it, from what was seen as the program ran. A finding is a note where one of its row's signs was seen
-too, and then names that sign. To say that a tensor is not meant to train, call `requires_grad_(False)` on it; that a
-derivative differs on purpose, set `surrogate = True`.
+The table below sets the severity from what was seen in the run. A finding is a note where one of its row's
+signs was seen too, and then names that sign. To say that a tensor is not meant to train, call `requires_grad_(False)`
+on it. To say that a derivative differs on purpose, set `surrogate = True`.
 
 Source text is read to point at a line, and to notice what no op shows: where a Python number comes back into torch,
 which rule a module that never ran would apply, a `forward` that returns its argument, a module's `backward` that takes

@@ -134,7 +134,7 @@ class LossTerm(_Keyed):
 
 @dataclass
 class Loss(_Keyed):
-    """The terms that one call of `backward` differentiates, against the modules that the run trains."""
+    """The terms that one call of `backward` differentiates, and which of the run's modules each trains."""
 
     location: Location | None
     modules: list[str]

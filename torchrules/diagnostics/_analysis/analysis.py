@@ -40,7 +40,7 @@ class Analysis:
         #: Gives the line and the hint for a cut, from whichever cause recognises it.
         self.blame = blame
         self.links = SourceLinks()
-        #: The pass whose failure ended the script. Failures that the script caught are its own business.
+        #: The pass whose failure ended the script. A failure that the script caught does not count.
         self.fatal = _fatal_pass(run, question)
         #: The passes that were traced.
         self.passes = [each for each in run.passes if each.roots and (not each.failed or each is self.fatal)]
@@ -60,7 +60,7 @@ class Analysis:
     def loss_values(self) -> Iterator[Value]:
         """The values that went into any traced loss, with or without their graph."""
         for during in self.passes:
-            yield from self.search(during).values
+            yield from self.values_in(during)
 
     def passes_like(self, during: Pass) -> list[Pass]:
         """The traced passes from the same call of `backward` as this one, itself included."""

@@ -10,7 +10,7 @@ STOPS = frozenset({"detach", "data"})
 #: Nodes whose derivative is zero whatever their input.
 STEP_FUNCTIONS = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn|Heaviside)Backward|DivBackward[23]")
 DRAWS = re.compile(r"(Normal|Bernoulli|Poisson)Backward")
-#: Nodes that give zero when the other factor is, which is how gates, warm-ups and zero-initialised adapters work.
+#: Nodes that give zero where the other factor is zero, as in gates, warm-ups and zero-initialised adapters.
 PRODUCTS = re.compile(
     r"(Mul|Div|Mm|Addmm|Bmm|Baddbmm|Mv|Dot|Convolution|Linear|Addcmul|Lerp|\w*Rnn\w*|Prod)Backward"
 )

@@ -1,4 +1,4 @@
-"""Backward fails because it comes to a graph that an earlier pass has freed.
+"""Backward fails because it reaches a graph that an earlier pass has freed.
 
 A recurrent state, a running total or a memory bank was carried into the next step with its graph; or a tensor was
 computed once before the loop; or two losses share a forward pass. `retain_graph=True`, which torch suggests, is right
@@ -40,7 +40,7 @@ def check(analysis: Analysis) -> Faults:
             ran,
         ]
     else:
-        message, place, related = "backward comes to a graph that an earlier pass has freed", ran, []
+        message, place, related = "backward reaches a graph that an earlier pass has freed", ran, []
         hint = "detach what is kept from one step to the next"
     evidence = [None if during.traced else wording.NOT_TRACED]
     yield Fault(Effect.FAILED, message, hint, place or ran, related, evidence=evidence)

@@ -70,7 +70,7 @@ def _loss_without_graph(fatal: Pass, analysis: Analysis) -> Fault:
 
 
 def _new_cut(fatal: Pass, analysis: Analysis) -> Location | None:
-    """An expression that would cut a graph, feeds the loss, and was not seen to run while all was well."""
+    """An expression that would cut a graph, feeds the loss, and was not seen to run in the traced passes."""
     sites = user_sites(fatal.stack)
     escapes = (escape for during in analysis.passes for escape in during.escapes)
     traced = {value.site for value in (*analysis.loss_values(), *escapes) if value.site}

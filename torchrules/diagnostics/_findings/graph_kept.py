@@ -76,7 +76,7 @@ def _fault(site: Site, pile: Pile, analysis: Analysis) -> tuple[Fault, bool] | N
         code = rule.methods["forward"]
         stores = syntax.stores_to(syntax.definition_of(code), rule.events["output on ctx"].detail)
         place = places.inside_rule(
-            rule, places.of_node(code.co_filename, stores[0], "this makes a cycle") if stores else None
+            rule, places.of_node(code.co_filename, stores[0], "this makes the cycle") if stores else None
         )
     else:
         place = _stored_at(pile, analysis) or locate(site, "each of these is kept, with its graph")

@@ -111,7 +111,7 @@ def _why_not_averaged(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysi
     during = next((each for each in reversed(analysis.passes) if leaf in each.received), None)
     if bypass := during and _bypass(wrapper, during):
         hint = "call the wrapper, and not its .module, in each forward pass that is trained on"
-        place = locate(bypass, "this goes round DistributedDataParallel")
+        place = locate(bypass, "this bypasses DistributedDataParallel")
         return Blame(place, hint, message="its gradients are never averaged")
     hint = "run each step's last forward and backward outside no_sync(), and wrap the model once it is whole"
     place = locate(during.stack if during else (), "this leaves each rank its own gradients")

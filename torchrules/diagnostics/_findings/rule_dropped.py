@@ -46,7 +46,7 @@ def check(analysis: Analysis) -> Faults:
 
 
 def _pass_through_a_program(rule: RuleFacts, analysis: Analysis) -> Pass | None:
-    """One in which the rule's derivative did not run."""
+    """A pass through an exported or traced program in which the rule's derivative did not run."""
     for during in analysis.passes:
         modules = (value.module for value in analysis.values_in(during) if value.tracked and value.module)
         if any(module.is_program for module in modules) and rule not in rules.rules_fired_in(during):

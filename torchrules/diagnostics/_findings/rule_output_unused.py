@@ -31,7 +31,7 @@ def check(analysis: Analysis) -> Faults:
 
 
 def _unused_calls(rule: RuleFacts, analysis: Analysis) -> dict[Site | None, RuleCall]:
-    """By line, where no call at that line went into a loss."""
+    """A recorded call of the rule for each line from which no call went into a loss."""
     calls = [call for during in analysis.passes for call in during.calls if call.rule is rule]
     if rule is analysis.question.rule:
         calls += rule.calls.values()

@@ -44,7 +44,7 @@ def _is_continuous_draw(value: Value) -> bool:
 
 
 def _feeds_a_layer_unscored(draws: list[Value], values: list[Value]) -> bool:
-    """A score-function estimator takes the sample's distance from its mean, and rightly holds it constant."""
+    """Whether a draw goes into a layer and is not scored by `log_prob`, which would rightly hold it constant."""
     carried, feeds_layer = set(draws), False
     for value in sorted(values, key=graph.by_age):
         if value in carried or carried.isdisjoint(value.parents):

@@ -1,6 +1,6 @@
 """A tensor that an op saved is overwritten before its derivative runs, and torch does not notice.
 
-Torch refuses a saved tensor that was changed in place, but `.data` and kernels go round that check. The derivative is
+Torch refuses a saved tensor that was changed in place, but `.data` and kernels bypass that check. The derivative is
 then taken at the new values. A `backward` that reuses its input's memory does the same to the op that made that input.
 """
 

@@ -2,7 +2,8 @@
 
 Weights are tied by giving two modules the very same `Parameter`. `load_state_dict(assign=True)`, `to_empty` and
 assigning to one of the two each undo that. Sharing `.data` never ties them: each gets a part of the gradient, and the
-optimizer steps the one piece of memory twice, with two sets of statistics.
+optimizer steps the one piece of memory twice, with two sets of statistics. Under `torch.optim.SGD`, whose updates add
+up, that is a note.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign

@@ -157,7 +157,7 @@ def _wait_for_reports(folder: Path, seconds: float) -> None:
 
 
 def _failed(part: ProcessReport) -> bool:
-    """Whether a child that never differentiated has anything to say. Pools end idle workers by SIGTERM."""
+    """Whether a child is a rank or has failed. SIGTERM is no failure, since pools end idle workers with it."""
     return part.rank is not None or part.report.script_exit not in (0, status_after_signal(signal.SIGTERM))
 
 

@@ -25,7 +25,7 @@ _TURN, _CLAIM = "turn", "output"
 
 
 class Node:
-    """This process's place among the ranks."""
+    """The ranks on this machine, as one of them sees them."""
 
     def __init__(self, rank: int, world_size: int, destination: Destination) -> None:
         self.rank = rank

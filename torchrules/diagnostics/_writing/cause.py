@@ -36,7 +36,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class Says(NamedTuple):
-    """A message about a fault's leaves, which is worded once it is known which no other fault explains."""
+    """A message about a fault's leaves. Their names are filled in after overlaps with other faults are removed."""
 
     #: What follows the leaves' names. It starts with `is` or `gets`.
     predicate: str

@@ -153,8 +153,8 @@ def _other_cuts(cut: Cut, analysis: Analysis) -> Iterator[Location | None]:
     for value in search.cuts_after(cut) if cut.is_straight_through else cut.later_cuts():
         yield locate(value.site, "the graph is cut again here")
     for other in search.cuts_beside(cut):
-        role = "a straight-through estimator skips it" if other.is_straight_through else "another path is cut"
-        yield locate(other.site, f"{role} here")
+        by = " by a straight-through estimator" if other.is_straight_through else ""
+        yield locate(other.site, f"another path is cut here{by}")
 
 
 def _called_from(cut: Cut) -> Location | None:

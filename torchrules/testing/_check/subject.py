@@ -54,7 +54,7 @@ class Subject:
 
     @property
     def declares(self) -> bool:
-        """Whether it was written as a `Rule`, and so can declare that it is a surrogate or opaque."""
+        """Whether the class is a `Rule` as written, and so can declare that it is a surrogate or opaque."""
         return issubclass(self.written, Rule)
 
     @property

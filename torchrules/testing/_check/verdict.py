@@ -76,7 +76,7 @@ def _table(failures: list[Failure]) -> list[str]:
 
 
 def _causes(failures: list[Failure]) -> list[str]:
-    """Each once, with the modes and inputs that showed it."""
+    """A line for each distinct cause, with the modes and inputs that showed it."""
     places: dict[tuple[str, str], list[str]] = {}
     for failure in failures:
         if failure.cause:
