@@ -70,11 +70,18 @@ class Ledger:
         self._gradients: dict[Leaf, _Gradient] = {}
         self._steps_after: dict[Handling, list[Handling]] = defaultdict(list)
         self._sees_scaling = any(entry and entry.scaled for entry in journal)
+        replay = {
+            "backward": self._backward,
+            "step": self._step,
+            "clip": self._clip,
+            "write": self._write,
+            "unscale": self._unscale,
+        }
         for entry in journal:
             if entry is None:
                 self._gradients.clear()
             else:
-                getattr(self, f"_{entry.kind}")(entry)
+                replay[entry.kind](entry)
 
     def occurrences(self, kind: Irregularity) -> list[Occurrence]:
         """The occurrences of this irregularity, one for each set of lines."""
