@@ -115,7 +115,8 @@ SHARDED = """
                     net.set_requires_gradient_sync(is_last)
                 with contextlib.nullcontext() if is_last or kind == "fsdp2" else net.no_sync():
                     net(torch.ones(2, 3)).square().sum().backward()
-            optimizer.step()
+            if fault != "never stepped":
+                optimizer.step()
         dist.barrier()
 """
 
@@ -131,11 +132,14 @@ def test_sharded_training(kind, fault):
     assert [cause[:2] for cause in causes(report)] == expected
 
 
+@pytest.mark.parametrize(
+    ("fault", "code"), [("never cleared", "gradients-not-cleared"), ("never stepped", "optimizer-idle")]
+)
 @pytest.mark.parametrize("kind", ["orig", "fsdp2"])
-def test_sharded_gradients_that_are_never_cleared(kind):
-    script = spawning(f"kind, fault = {kind!r}, 'never cleared'\n" + textwrap.dedent(SHARDED))
+def test_sharded_gradients_that_are_mishandled(kind, fault, code):
+    script = spawning(f"kind, fault = {kind!r}, {fault!r}\n" + textwrap.dedent(SHARDED))
     _, report = doctor(script, **LOOPBACK)
-    assert [cause[0] for cause in causes(report)] == ["gradients-not-cleared"]
+    assert [cause[0] for cause in causes(report)] == [code]
 
 
 DRIFTING = """

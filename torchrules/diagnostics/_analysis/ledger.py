@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -65,8 +65,8 @@ class Ledger:
         #: By line: the clips, and whether one of them met a gradient that was still to be applied.
         self.clips: dict[Site | None, list[Handling]] = defaultdict(list)
         self.timely_clips: set[Site | None] = set()
-        #: The leaves that a pass gave a gradient although they were not in its graph.
-        self.filled_from_outside: set[Leaf] = set()
+        #: For each leaf, how many passes gave it a gradient although it was not in their graph, as under FSDP.
+        self.filled_from_outside: Counter[Leaf] = Counter()
         self._gradients: dict[Leaf, _Gradient] = {}
         self._steps_after: dict[Handling, list[Handling]] = defaultdict(list)
         self._sees_scaling = any(entry and entry.scaled for entry in journal)

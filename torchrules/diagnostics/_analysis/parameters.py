@@ -71,7 +71,7 @@ def is_chosen_from(container: ModuleFacts) -> bool:
 
 
 def missing_gradients(
-    run: Run, fatal: Pass | None, asked: Iterable[Leaf], filled: set[Leaf]
+    run: Run, fatal: Pass | None, asked: Iterable[Leaf], filled: Collection[Leaf]
 ) -> dict[Leaf, int]:
     """The leaves that should have had a gradient and did not, each with the last pass that gave it one, or 0.
 

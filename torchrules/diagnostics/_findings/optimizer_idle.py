@@ -75,11 +75,9 @@ def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[Leaf]:
     if analysis.run.cut_short and discards < enough_discards:
         return []
     enough_gradients = 2 if discards else 3
-    return [
-        leaf
-        for leaf in waiting
-        if leaf.gradients.times >= enough_gradients and _nothing_updates(leaf, analysis.run)
-    ]
+    filled = analysis.ledger.filled_from_outside
+    fed = (leaf for leaf in optimizer.leaves if leaf.gradients.times + filled[leaf] >= enough_gradients)
+    return [leaf for leaf in fed if _nothing_updates(leaf, analysis.run)]
 
 
 def _nothing_updates(leaf: Leaf, run: Run) -> bool:
