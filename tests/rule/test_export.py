@@ -186,3 +186,23 @@ def test_make_fx_keeps_the_rule(mode, pre_dispatch):
     rule = rule_with(lambda x: x.round(), partials=lambda: 5)
     graph = make_fx(lambda x: rule.apply(x) * 2, tracing_mode=mode, pre_dispatch=pre_dispatch)(X)
     assert backward(graph).tolist() == [10, 10, 10]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda x: x[x > 0].sum() * x,
+        lambda x: x * x.max().item(),
+        lambda x: x.nonzero().sum() + x,
+        lambda x: x[x > 0] * x.masked_select(x < 0).sum(),
+    ],
+)
+def test_sizes_and_numbers_that_depend_on_values_inside_forward(forward, strict):
+    rule = type("Inner", (Rule,), {"forward": forward, "vjp": lambda grad, x: 3 * x * grad.sum()})
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x).mean()})()
+    program = torch.export.export(model, (torch.tensor([1.0, -1.0, 0.0, -2.0]),), strict=strict)
+    for module in (program.module(), program.run_decompositions().module()):
+        x = torch.tensor([1.0, 2.0, -3.0, 4.0], requires_grad=True)
+        out = module(x)
+        assert_close((out, torch.autograd.grad(out, x)[0]), (forward(x).mean(), 3 * x))

@@ -1,7 +1,7 @@
 """Tracers: whether one is running, and how an op of ours behaves under one."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -182,3 +182,16 @@ def unread_values_ignored() -> contextlib.AbstractContextManager[Any]:
     if mode is None or mode.shape_env is None or _C._get_dispatch_mode(_PROXY) is not None:
         return contextlib.nullcontext()
     return mode.shape_env.ignore_fresh_unbacked_symbols()  # type: ignore[no-any-return]
+
+
+def hiding_inner_unknowns(kernel: Callable[[], list[torch.Tensor]]) -> list[torch.Tensor]:
+    """Run a fake kernel that may use sizes and numbers which depend on values, and which its results do not show."""
+    environment = getattr(_C._get_dispatch_mode(_FAKE), "shape_env", None)
+    if environment is None:
+        return kernel()
+    start = len(environment.pending_fresh_unbacked_symbols)
+    results = kernel()
+    shown = unknowns_in(size for result in results for size in result.shape)
+    pending = environment.pending_fresh_unbacked_symbols
+    pending[start:] = [symbol for symbol in pending[start:] if str(symbol) in shown]
+    return results

@@ -139,6 +139,10 @@ def _without_autograd(key: str, tensors: list[Tensor], sizes: list[int]) -> list
         return _open(key, tensors, sizes)
 
 
+def _fake(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    return compiler.hiding_inner_unknowns(functools.partial(_without_autograd, key, tensors, sizes))
+
+
 def _lowered(rule: str, sources: list[Tensor]) -> Tensor:
     if compiler.tracing() and is_erasing():
         return _zero(rule, sources)
@@ -166,7 +170,7 @@ library.define("apply(str key, Tensor[] tensors, SymInt[] sizes) -> Tensor[]")
 library.impl("apply", _open, compiler.BEFORE_TRANSFORMS)
 library.impl("apply", _autograd, "Autograd")
 library.impl("apply", _without_autograd, "CompositeExplicitAutograd")
-torch.library.register_fake("torchrules::apply", _without_autograd, lib=library)
+torch.library.register_fake("torchrules::apply", _fake, lib=library)
 
 
 def is_erasing() -> bool:

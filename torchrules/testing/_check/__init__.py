@@ -28,8 +28,8 @@ _SYNONYMS = {"grad": "vjp", "reverse": "backward", "forward": "jvp", "gradgrad":
 _DROPPED_BY_TORCH = ("compile_grad", "export")
 #: The modes that every rule must serve.
 _PLAIN = ("backward", "checkpoint")
-#: How vmap and export refuse ops such as `nonzero` and indexing with a mask.
-_DYNAMIC_SHAPE = re.compile("dynamic shape|differently shaped Tensor|PendingUnbackedSymbolNotFound")
+#: How vmap refuses ops such as `nonzero` and indexing with a mask.
+_DYNAMIC_SHAPE = re.compile("dynamic shape|differently shaped Tensor")
 _LONGEST_HEADLINE = 400
 
 
