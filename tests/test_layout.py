@@ -26,7 +26,7 @@ LAYERS = {
     "torchrules.diagnostics": "_model _sources _imports _statuses _notebook _record _findings _settings "
     "_triage _plain_answers _overview _session _report _block _magic _run",
     "torchrules.diagnostics._record": "facts weak_table op_kinds loss_terms sites measuring schedule "
-    "taps inventory tracing passes rules crash recorder",
+    "patches inventory tracing passes rules crash recorder",
 }
 
 

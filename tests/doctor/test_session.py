@@ -14,12 +14,13 @@ from tests.conftest import NEEDS_CUDA
 from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
-from torchrules.diagnostics._record import measuring, recorder
+from torchrules.diagnostics._record import measuring
 from torchrules.diagnostics._record.facts import Run
-from torchrules.diagnostics._record.inventory import survey
+from torchrules.diagnostics._record.inventory import names
+from torchrules.diagnostics._record.inventory import steps as stepping
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.passes import graph_walk
-from torchrules.diagnostics._record.passes.glance import Sentinel
+from torchrules.diagnostics._record.passes import graph
+from torchrules.diagnostics._record.passes.spot_check import SpotCheck
 from torchrules.diagnostics._record.tracing import results, tracer
 from torchrules.diagnostics._session import Session
 
@@ -229,9 +230,9 @@ def test_questions_are_answered_with_a_line():
         (tracer.Tracer, "op"),
         (results.Results, "record"),
         (measuring.Meter, "sizes"),
-        (graph_walk.Graph, "watch"),
-        (recorder.Recorder, "step"),
-        (survey.Survey, "take"),
+        (graph.BackwardGraph, "watch"),
+        (stepping.Steps, "step"),
+        (names.Names, "take"),
         (_session, "diagnose"),
     ],
 )
@@ -325,13 +326,13 @@ def test_threads_may_train_at_the_same_time():
     assert (alarms(report), report.backward_passes, report.rules[0].vjp) == ([], 180, 180)
 
 
-def test_one_thread_does_not_glance_at_the_gradients_of_another():
-    leaf, sentinel = nn.Parameter(torch.ones(2)), Sentinel()
+def test_one_thread_does_not_spot_check_the_gradients_of_another():
+    leaf, spot_check = nn.Parameter(torch.ones(2)), SpotCheck()
     leaf.grad = torch.full((2,), torch.nan)
-    sentinel.choose([leaf], Leaves(Run()))
-    assert not sentinel.looks_well(None, 1, False)
+    spot_check.choose([leaf], Leaves(Run()))
+    assert not spot_check.looks_well(None, 1, False)
     with ThreadPoolExecutor(1) as pool:
-        assert pool.submit(sentinel.looks_well, None, 1, False).result()
+        assert pool.submit(spot_check.looks_well, None, 1, False).result()
 
 
 @NEEDS_CUDA

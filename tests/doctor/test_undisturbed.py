@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from tests.conftest import HAS_TORCHSCRIPT
 from tests.doctor.running import alarms, examine
 from torchrules import Rule
-from torchrules.diagnostics._record.rules import comparison, replay
+from torchrules.diagnostics._record.rules import comparison, verify
 
 
 class Swish(torch.autograd.Function):
@@ -361,7 +361,7 @@ def test_verify_leaves_every_global_generator_and_bounds_its_samples(monkeypatch
         y.sum().backward()
 
     compared = []
-    monkeypatch.setattr(replay, "compare", lambda s, **kw: compared.append(1) or comparison.compare(s, **kw))
+    monkeypatch.setattr(verify, "compare", lambda s, **kw: compared.append(1) or comparison.compare(s, **kw))
     run()
     expected = np.random.rand(), random.random(), torch.rand(())
     report, _ = examine(run, verify=True)

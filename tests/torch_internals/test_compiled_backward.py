@@ -1,7 +1,7 @@
 import torch
 
 from tests.plugin.rules import Classic
-from torchrules._torch.compiled_backward import runs_compiled_graph
+from torchrules._torch.autograd_graph import runs_compiled_graph
 
 
 def test_only_a_compiled_graphs_node_is_recognised():

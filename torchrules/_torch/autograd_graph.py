@@ -154,3 +154,8 @@ def is_polynomial(node: Any) -> bool:
     """Whether it raises to a whole, positive power, as `square` does."""
     exponent = node._saved_exponent if type(node).__name__ == "PowBackward0" else None
     return isinstance(exponent, int | float) and exponent >= 1 and exponent == int(exponent)
+
+
+def runs_compiled_graph(function: type) -> bool:
+    # AOTAutograd defines a new class for each graph, so there is none to compare with.
+    return function.__name__ == "CompiledFunction" and function.__module__.startswith("torch._functorch.")

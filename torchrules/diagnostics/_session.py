@@ -15,9 +15,9 @@ from torchrules.diagnostics._findings.ranks_diverge import Replica, replicas
 from torchrules.diagnostics._model import Finding, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
+from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
-from torchrules.diagnostics._record.taps.counting import RunCounter
 
 #: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
 FIRST_ANNOUNCEMENT = 8

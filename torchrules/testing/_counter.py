@@ -10,11 +10,11 @@ from typing import Any
 
 from torchrules._events import Mode
 from torchrules._interop.from_function import as_written
-from torchrules._torch.compiled_backward import runs_compiled_graph
+from torchrules._torch.autograd_graph import runs_compiled_graph
 from torchrules._torch.effects import is_allowed_in_graph
-from torchrules.diagnostics._record.taps import listener
-from torchrules.diagnostics._record.taps.counting import RunCounter
-from torchrules.diagnostics._record.taps.listener import Ending, TracedStack
+from torchrules.diagnostics._record.patches import listener
+from torchrules.diagnostics._record.patches.counting import RunCounter
+from torchrules.diagnostics._record.patches.listener import Ending, TracedStack
 from torchrules.testing._counting_methods import CountingMethods
 from torchrules.testing._defined import plain_functions
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from torchrules import _events
-from torchrules.diagnostics._record.taps.function_taps import is_torchs_own, is_written
+from torchrules.diagnostics._record.patches.functions import is_torchs_own, is_written
 
 
 def known_rules() -> list[type]:

@@ -7,13 +7,13 @@ import torch
 
 from torchrules._torch.autograd_graph import function_of, written_function
 from torchrules._torch.op_mode import STAND_IN
-from torchrules._torch.tap_points import TRANSFORM_FILES
+from torchrules._torch.patch_points import TRANSFORM_FILES
 from torchrules.diagnostics._record.facts import Crash
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.patches import functions
 from torchrules.diagnostics._record.sites import site_at, whose_file
-from torchrules.diagnostics._record.taps import function_taps
 
-_APPLY_FILES = (torch.autograd.function.__file__, function_taps.__file__)
+_APPLY_FILES = (torch.autograd.function.__file__, functions.__file__)
 
 
 def frames_of(error: BaseException) -> list[FrameType]:

@@ -16,7 +16,7 @@ import torch
 
 import torchrules
 from torchrules._torch.op_mode import STAND_IN
-from torchrules._torch.tap_points import GRAD_MODE_DECORATOR_FILE
+from torchrules._torch.patch_points import GRAD_MODE_DECORATOR_FILE
 from torchrules.diagnostics import _sources
 from torchrules.diagnostics._record.facts import GradSwitch, Site, Stack
 
@@ -170,7 +170,7 @@ def nearest_user_site(frame: FrameType | None) -> Site | None:
 
 
 def is_inside_apply(frame: FrameType | None) -> bool:
-    """Whether the `apply` of a `Rule`, or the tapped one of a Function, is running."""
+    """Whether the `apply` of a `Rule`, or the patched one of a Function, is running."""
     while frame is not None:
         code = frame.f_code
         if code.co_name == "apply" and whose_file(code.co_filename) == "ours":

@@ -1,17 +1,18 @@
 """Writes down what traced steps do with each `.grad`: fill it, unscale it, clip it, apply it."""
 
+import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from torchrules._torch.autograd_graph import node_number
+from torchrules._torch.autograd_graph import in_backward, node_number
 from torchrules._torch.eager import version
+from torchrules._torch.patch_points import CLIPPERS, CLIPPING_FILE
 from torchrules._torch.probes import memory_of
-from torchrules._torch.tap_points import CLIPPERS, CLIPPING_FILE
 from torchrules.diagnostics._record.facts import (
-    Events,
     Handling,
     Leaf,
     OptimizerFacts,
@@ -22,19 +23,27 @@ from torchrules.diagnostics._record.facts import (
     user_site,
 )
 from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory.optimizers import Optimizers
 from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.listener import Finish, Listener
+from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site
 
 #: The first entries are kept, and the latest.
 _FIRST_ENTRIES, _MOST_ENTRIES = 160, 240
 
-Finish = Callable[[Any], None]
+_ABSENT = Reading(0.0)
 
 
-class Journal:
-    def __init__(self, run: Run, leaves: Leaves, meter: Meter) -> None:
+class Journal(Listener):
+    def __init__(
+        self, run: Run, leaves: Leaves, optimizers: Optimizers, schedule: Schedule, meter: Meter
+    ) -> None:
         self._run = run
         self._leaves = leaves
+        self._optimizers = optimizers
+        self._schedule = schedule
         self._meter = meter
         #: The latest backward pass that was written down, and its place among all events.
         self.last_pass = 0
@@ -44,11 +53,13 @@ class Journal:
 
     @property
     def is_open(self) -> bool:
-        """Whether nothing has been missed since the last entry."""
+        """Whether every pass since the last entry was traced, so that the journal has no gap."""
         return self._run.backward_passes <= self.last_pass
 
-    def backward(self, during: Pass, roots: Iterable[Any], tensors: Iterable[Tensor]) -> Handling | None:
-        """Before a traced pass, with the leaves of its graph."""
+    def before_backward(
+        self, during: Pass, roots: Iterable[Any], tensors: Iterable[Tensor]
+    ) -> Handling | None:
+        """Write down a traced pass that accumulates, with the sizes of its leaves' gradients so far."""
         if not self.is_open:
             self._add(None)
         self.last_pass = during.index
@@ -57,9 +68,11 @@ class Journal:
         held = {self._leaves.of(tensor): tensor for tensor in tensors}
         self._note_updates_by_hand(held)
         entry = Handling("backward", user_site(during.stack), self._sizes(held), stack=during.stack)
-        stepped = (leaf for optimizer in self._run.optimizers for leaf in optimizer.leaves)
-        outside = self._tensors(leaf for leaf in stepped if leaf not in held and not leaf.gradients)
-        entry.outside = {leaf: (size, size) for leaf, size in self._sizes(outside).items()}
+        # Only a leaf that no optimizer holds can stand in the graph for one that is stepped.
+        if not all(leaf.optimizers for leaf in held):
+            stepped = (leaf for optimizer in self._run.optimizers for leaf in optimizer.leaves)
+            outside = self._tensors(leaf for leaf in stepped if leaf not in held and not leaf.gradients)
+            entry.outside = {leaf: (size, size) for leaf, size in self._sizes(outside).items()}
         losses = (root for root in roots if isinstance(root, Tensor) and root.grad_fn and root.numel() == 1)
         entry.roots = tuple((node_number(loss.grad_fn), loss.output_nr) for loss in losses)
         if any(root.scaled for root in during.roots):
@@ -69,13 +82,14 @@ class Journal:
         return self._add(entry)
 
     def after_backward(self, entry: Handling) -> None:
+        """Measure again the gradients of the leaves outside the graph."""
         for leaf, size in self._sizes(self._tensors(entry.outside)).items():
             entry.outside[leaf] = entry.outside[leaf][0], size
 
-    def step(
+    def measure_step(
         self, optimizer: OptimizerFacts, parameters: list[Tensor], site: Site | None
     ) -> Callable[[], Handling]:
-        """Measure the gradients now. The result writes the step down, once it is over."""
+        """Measure the gradients that a step is about to apply. The result writes the step down, once it is over."""
         held = {self._leaves.of(tensor): tensor for tensor in parameters}
         held |= self._tensors(self._sources[leaf] for leaf in held if leaf in self._sources)
         entry, before = Handling("step", site, self._sizes(held), optimizer=optimizer), _versions(held)
@@ -88,22 +102,26 @@ class Journal:
 
         return commit
 
-    def unscale(self, optimizer: OptimizerFacts, site: Site | None) -> None:
-        self._add(Handling("unscale", site, optimizer=optimizer))
+    def unscaling(self, optimizer: Optimizer) -> None:
+        if self.is_open:
+            site = nearest_user_site(sys._getframe())
+            self._add(Handling("unscale", site, optimizer=self._optimizers.of(optimizer).facts))
 
-    def hand_over(self, source: Leaf, receiver: Leaf) -> None:
+    def note_source(self, source: Leaf, receiver: Leaf) -> None:
+        """Remember that `receiver` is given `source`'s gradient, as a master weight is."""
         if source is not receiver and not source.optimizers and receiver.optimizers:
             self._sources[receiver] = source
 
-    def clip(self, site: Site | None) -> Handling:
-        return self._entry("clip", site)
+    def clipping(self) -> None:
+        if self._schedule.tracing and not (in_backward() or installer.ops_are_paused()):
+            self._entry("clip", nearest_user_site(sys._getframe()))
 
-    def clipping(self, read: Tensor | None, written: list[Tensor], caller: FrameType) -> Finish | None:
-        """An op of torch's functions that clip, which reads one leaf's `.grad` or writes to gradients."""
+    def clipping_op(self, read: Tensor | None, written: list[Tensor], caller: FrameType) -> Finish | None:
+        """Follow an op inside torch's functions that clip, which reads one leaf's `.grad` or writes to gradients."""
         frames = (frame for frame in frames_from(caller) if frame.f_code.co_filename == CLIPPING_FILE)
         if not any(frame.f_code.co_name in CLIPPERS for frame in frames):
             return None
-        entry = self.clip(nearest_user_site(caller))
+        entry = self._entry("clip", nearest_user_site(caller))
         if read is not None and read.is_leaf and (leaf := self._leaves.of(read)) not in entry.before:
             entry.before |= self._sizes({leaf: read})
         if not written:
@@ -114,8 +132,8 @@ class Journal:
         }
         return lambda _: entry.after.update(self._sizes(held))
 
-    def writing(self, op: str, written: dict[Leaf, Tensor], caller: FrameType) -> Finish | None:
-        """The script's own op is about to write to tensors that are, or were computed from, these leaves' gradients."""
+    def writing_op(self, op: str, written: dict[Leaf, Tensor], caller: FrameType) -> Finish | None:
+        """Follow an op of the script's that writes to tensors which may be these leaves' gradients."""
         held = {
             leaf: tensor
             for leaf, tensor in self._tensors(written).items()
@@ -128,6 +146,7 @@ class Journal:
         return lambda _: entry.after.update(self._sizes(held))
 
     def _sizes(self, held: dict[Leaf, Tensor]) -> dict[Leaf, Reading]:
+        """The size of the gradient of each leaf, which is zero where there is none."""
         gradients = {leaf: gradient for leaf, tensor in held.items() if (gradient := tensor.grad) is not None}
         return dict.fromkeys(held, _ABSENT) | dict(zip(gradients, self._meter.sizes(gradients.values())))
 
@@ -135,11 +154,15 @@ class Journal:
         return {leaf: tensor for leaf in leaves if (tensor := self._leaves.tensor_of(leaf)) is not None}
 
     def _note_updates_by_hand(self, leaves: Iterable[Leaf]) -> None:
-        """The script's own update is a step. It goes in after the pass whose gradient it used."""
+        """Write down the script's own updates of these leaves as steps, after the pass that they used."""
         since = self._last_order
         steps: dict[Site | None, Handling] = {}
         for leaf in leaves:
-            update = max(leaf.events["stepped in place"], leaf.events["stepped out of place"], key=_order)
+            update = max(
+                leaf.events["stepped in place"],
+                leaf.events["stepped out of place"],
+                key=lambda each: each.order,
+            )
             if update.order > since:
                 steps.setdefault(update.site, Handling("step", update.site)).before[leaf] = Reading()
                 self._last_order = max(self._last_order, update.order)
@@ -150,7 +173,7 @@ class Journal:
         journal[at:at] = steps.values()
 
     def _entry(self, kind: Any, site: Site | None) -> Handling:
-        """One line's ops in a row, as in a loop over parameters, are one entry."""
+        """The entry for this line's op. Its ops in a row, as in a loop over parameters, share one."""
         last = self._run.journal[-1] if self._run.journal else None
         if last is not None and (last.kind, last.site) == (kind, site):
             return last
@@ -166,14 +189,8 @@ class Journal:
         return entry
 
 
-_ABSENT = Reading(0.0)
-
-
-def _order(events: Events) -> int:
-    return events.order
-
-
 def _versions(held: dict[Leaf, Tensor]) -> set[tuple[Leaf, int]]:
+    """Each leaf that has a gradient, with the version of that gradient."""
     return {
         (leaf, version(gradient)) for leaf, tensor in held.items() if (gradient := tensor.grad) is not None
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchrules._torch.tap_points import averaging_of, forward_hooks, has_own_call, is_program
+from torchrules._torch.patch_points import averaging_of, forward_hooks, has_own_call, is_program
 from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, Run, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook

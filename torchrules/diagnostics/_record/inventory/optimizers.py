@@ -11,6 +11,8 @@ from torchrules._torch.eager import version
 from torchrules.diagnostics._record.facts import Events, Leaf, OptimizerFacts, Pass, Run, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import current_stack, nearest_user_site, whose_class
 from torchrules.diagnostics._record.weak_table import WeakTable
@@ -23,7 +25,9 @@ _MOST_DISCARDS = 64
 
 
 @dataclass
-class _State:
+class _Tracked:
+    """An optimizer's facts, and what the recorder remembers of it between events."""
+
     facts: OptimizerFacts
     #: The checked passes that gave its leaves gradients which are neither applied nor cleared yet.
     pending: list[Stack] = field(default_factory=list)
@@ -34,22 +38,22 @@ class _State:
     zero: list[Leaf] = field(default_factory=list)
 
 
-class Optimizers:
+class Optimizers(Listener):
     def __init__(self, run: Run, leaves: Leaves, schedule: Schedule) -> None:
-        self.table: WeakTable[_State] = WeakTable()
+        self.table: WeakTable[_Tracked] = WeakTable()
         self._run = run
         self._leaves = leaves
         self._schedule = schedule
-        self._last_checked = 0
-        self._last_unchecked = 0
-        self._last_accumulating = 0
+        #: The numbers of the latest backward pass that was checked, that was not, and that filled `.grad`.
+        self._last_checked = self._last_unchecked = self._last_accumulating = 0
         self._last_stack: Stack = ()
 
-    def of(self, optimizer: Optimizer, born: Stack = ()) -> _State:
+    def of(self, optimizer: Optimizer, born: Stack = ()) -> _Tracked:
+        """The entry for an optimizer, made when it is first met."""
         state = self.table.get(optimizer)
         if state is None:
             cls, born_at = type(optimizer), next(self._leaves.clock) if born else 0
-            state = _State(OptimizerFacts(cls.__name__, born, born_at, whose_class(cls) == "torch"))
+            state = _Tracked(OptimizerFacts(cls.__name__, born, born_at, whose_class(cls) == "torch"))
             self.table.set(optimizer, state)
             if len(self._run.optimizers) >= MOST_OPTIMIZERS:
                 retired = self._run.optimizers.pop(MOST_OPTIMIZERS // 2)
@@ -59,7 +63,7 @@ class Optimizers:
             self._read_groups(optimizer, state.facts)
         return state
 
-    def extended(self, optimizer: Optimizer) -> None:
+    def optimizer_extended(self, optimizer: Optimizer) -> None:
         known = self.table.get(optimizer)
         if known is None:
             self.of(optimizer, current_stack())
@@ -67,6 +71,7 @@ class Optimizers:
             self._read_groups(optimizer, known.facts, len(known.facts.groups))
 
     def _read_groups(self, optimizer: Optimizer, facts: OptimizerFacts, start: int = 0) -> None:
+        """Read its parameter groups anew, from number `start` on."""
         for leaf in (leaf for group in facts.groups[start:] for leaf in group):
             leaf.optimizers = [other for other in leaf.optimizers if other is not facts]
         del facts.groups[start:]
@@ -81,6 +86,7 @@ class Optimizers:
         return leaf
 
     def after_pass(self, checked: Pass | None, accumulates: bool) -> None:
+        """Note a finished pass, and which optimizers it fed if it was `checked`."""
         index = self._run.backward_passes
         if accumulates:
             self._last_accumulating = index
@@ -94,11 +100,17 @@ class Optimizers:
                 if state.facts in fed and len(state.pending) < _MOST_DISCARDS:
                     state.pending.append(checked.stack)
 
-    def zero_grad(self, owner: Optimizer | torch.nn.Module) -> None:
-        passes = self._run.backward_passes
+    def zero_grad(self, owner: Optimizer | torch.nn.Module) -> Ending | None:
         known = self.table.get(owner)
-        if known is not None and known.facts.last_step_after == passes and "cleared" in known.facts.events:
-            return  # The usual case: right after a step, there is nothing to lose.
+        is_after_step = known is not None and known.facts.last_step_after == self._run.backward_passes
+        # Right after a step, which is the usual case, there is nothing to lose.
+        if not (known and is_after_step and "cleared" in known.facts.events):
+            self._note_clearing(owner)
+        return installer.pause_for_step() if self._schedule.tracing and isinstance(owner, Optimizer) else None
+
+    def _note_clearing(self, owner: Optimizer | torch.nn.Module) -> None:
+        """Note the clearing, and the passes whose gradients it throws away unapplied."""
+        passes = self._run.backward_passes
         if isinstance(owner, Optimizer):
             states = [self.of(owner)]
             states[0].facts.events.add("own zero_grad")
@@ -122,7 +134,8 @@ class Optimizers:
         state.facts.events.add("scaler step")
         state.pending.clear()
 
-    def step(self, optimizer: Optimizer) -> None:
+    def note_step(self, optimizer: Optimizer) -> None:
+        """Count a step. After a checked pass, and now and then otherwise, look at which gradients it finds."""
         state = self.table.get(optimizer) or self.of(optimizer)
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
@@ -168,7 +181,8 @@ class Optimizers:
         if passes > previous or facts.steps == 1 or complete:
             self._inspect([(p, self._leaves.of(p)) for p in parameters], state, previous)
 
-    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], state: _State, previous: int) -> None:
+    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], state: _Tracked, previous: int) -> None:
+        """Log for each leaf whether this step applied its gradient, found none, or found it cleared."""
         facts, passes = state.facts, self._run.backward_passes
         all_checked = self._last_unchecked <= previous
         zeroed = self._zeroed(held, facts, previous)
@@ -195,14 +209,14 @@ class Optimizers:
                 steps.add("applied", passes)
 
     def _late_clearing(self, leaf: Leaf, facts: OptimizerFacts) -> Events | None:
-        """The clearing of its gradient, if no backward pass came afterwards."""
+        """The latest clearing of the leaf's gradient, if no backward pass came after it."""
         latest = max(leaf.events["grad cleared"], facts.events["cleared"], key=lambda events: events.last)
         return latest if latest.last >= self._last_accumulating > 0 else None
 
     def _zeroed(
         self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int
     ) -> set[Leaf]:
-        """Gradients that were cleared in place after their backward pass, and not filled in again."""
+        """The leaves whose gradients were zeroed in place after their backward pass, and not filled again."""
         suspects = [
             (parameter.grad, leaf)
             for parameter, leaf in held

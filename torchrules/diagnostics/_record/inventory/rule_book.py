@@ -9,8 +9,8 @@ import torch
 
 from torchrules import _events
 from torchrules.diagnostics._record.facts import Mention, RuleFacts, Run
+from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.sites import code_of, site_at, whose_class, whose_file
-from torchrules.diagnostics._record.taps.counting import RunCounter
 
 
 def is_rule(value: object) -> TypeGuard[type]:

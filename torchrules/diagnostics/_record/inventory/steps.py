@@ -1,8 +1,8 @@
-"""What an optimizer's first steps do to the weights."""
+"""Optimizer steps, and what the first of them do to the weights."""
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,14 +10,13 @@ from torch.optim import Optimizer
 
 from torchrules._rule.autocast import HALVES
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program
-from torchrules.diagnostics._record.facts import Handling, Leaf, Movement, OptimizerFacts, Reading, Run
-from torchrules.diagnostics._record.inventory.journal import Journal
-from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.facts import Handling, Leaf, Movement, OptimizerFacts, Reading
+from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.optimizers import stepped_by
-from torchrules.diagnostics._record.inventory.ties import Ties
-from torchrules.diagnostics._record.measuring import Meter, sample_of
+from torchrules.diagnostics._record.measuring import sample_of
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, both
 from torchrules.diagnostics._record.sites import nearest_user_site
-from torchrules.diagnostics._record.taps.listener import Ending
 
 #: Weights that have not moved, and the replicas of a distributed run, are followed for this many steps.
 MOST_STEPS = 64
@@ -34,20 +33,37 @@ class _Start:
     pushed: Reading
 
 
-@dataclass(eq=False)
-class Steps:
-    _run: Run
-    _leaves: Leaves
-    _ties: Ties
-    _journal: Journal
-    _meter: Meter
-    #: Whether there is anything to follow in steps that are not traced.
-    is_waiting: bool = True
-    _still: dict[OptimizerFacts, dict[Leaf, _Start]] = field(default_factory=dict)
-    _finished: int = 0
+class Steps(Listener):
+    """Counts every step, and follows those that are traced or early."""
 
-    def begin(self, optimizer: Optimizer, facts: OptimizerFacts, *, with_closure: bool) -> Ending | None:
-        """Call before the step is counted."""
+    def __init__(self, inventory: Inventory) -> None:
+        self._run, self._schedule, self._meter = inventory.run, inventory.schedule, inventory.meter
+        self._leaves, self._optimizers = inventory.leaves, inventory.optimizers
+        self._ties, self._journal = inventory.ties, inventory.journal
+        #: Whether there is anything to follow in steps that are not traced.
+        self._is_waiting = True
+        #: The leaves that are not yet known to have moved.
+        self._still: dict[OptimizerFacts, dict[Leaf, _Start]] = {}
+        self._finished = 0
+
+    def step(self, optimizer: Optimizer, with_closure: bool) -> Ending | None:
+        followed = None
+        if self._schedule.tracing or self._is_waiting or self._run.backward_passes <= self._journal.last_pass:
+            followed = self._follow(
+                optimizer, self._optimizers.of(optimizer).facts, with_closure=with_closure
+            )
+        if with_closure:
+            return both(followed, self._after_closure)
+        self._optimizers.note_step(optimizer)
+        return both(followed, installer.pause_for_step()) if self._schedule.tracing else followed
+
+    def _after_closure(self, optimizer: Optimizer, error: BaseException | None) -> None:
+        """Count a step with a closure, which has made its gradients only now."""
+        self._optimizers.of(optimizer).facts.events.add("closure")
+        self._optimizers.note_step(optimizer)
+
+    def _follow(self, optimizer: Optimizer, facts: OptimizerFacts, *, with_closure: bool) -> Ending | None:
+        """Sample weights and gradients before a step that is not counted yet. The ending sees what it changed."""
         number, site = facts.steps + 1, nearest_user_site(sys._getframe(1))
         if is_recording_program() or is_capturing_stream():
             return None
@@ -67,7 +83,7 @@ class Steps:
                 self._ties.inspect(parameters)
             if number <= MOST_STEPS and is_distributed():
                 self._fingerprint(parameters, number)
-            return self._journal.step(facts, parameters, site) if self._journal.is_open else None
+            return self._journal.measure_step(facts, parameters, site) if self._journal.is_open else None
 
         early = None if with_closure else look()
 
@@ -87,6 +103,7 @@ class Steps:
         self._still.clear()
 
     def _start(self, facts: OptimizerFacts, before: dict[Tensor, Tensor], number: int) -> None:
+        """Keep the samples from before an optimizer's first step, for the leaves that have a gradient."""
         if number == 1 and len(self._still) < _MOST_GROUPS:
             still = self._still[facts] = {}
             for parameter, values in before.items():
@@ -97,7 +114,7 @@ class Steps:
                     still[self._leaves.of(parameter)] = _Start(values, pushed)
 
     def _compare(self, optimizer: Optimizer, facts: OptimizerFacts, number: int) -> None:
-        """Compare with the start at ever longer intervals, until a leaf is known to have moved."""
+        """Compare each leaf with its start, at ever longer intervals, until it is known to have moved."""
         still = self._still.get(facts, {})
         for leaf, start in list(still.items()) if number & (number - 1) == 0 else ():
             tensor = self._leaves.tensor_of(leaf)
@@ -105,10 +122,10 @@ class Steps:
                 del still[leaf]
             elif not _is_held_still(tensor, optimizer):
                 dtype, moved = str(tensor.dtype).removeprefix("torch."), self._changes(start.values, tensor)
-                leaf.movement = Movement(dtype, _is_narrow(tensor), number, start.pushed, moved)
+                leaf.movement = Movement(dtype, tensor.dtype in HALVES, number, start.pushed, moved)
         if not still:
             self._still.pop(facts, None)
-        self.is_waiting = number < 2 * MOST_STEPS and bool(self._still or self._run.replicas)
+        self._is_waiting = number < 2 * MOST_STEPS and bool(self._still or self._run.replicas)
 
     def _changes(self, sample: Tensor, tensor: Tensor) -> Reading:
         now = sample_of(tensor)
@@ -117,6 +134,7 @@ class Steps:
         )
 
     def _fingerprint(self, parameters: list[Tensor], number: int) -> None:
+        """Fingerprint a few leaves and their gradients, for the comparison between ranks."""
         replicas = self._run.replicas
         held = {self._leaves.of(p): p for p in parameters if type(p) in (Tensor, torch.nn.Parameter)}
         if number == 1:
@@ -137,17 +155,14 @@ def is_distributed() -> bool:
     return group.is_available() and group.is_initialized() and group.get_world_size() > 1
 
 
-def _is_narrow(tensor: Tensor) -> bool:
-    return tensor.dtype in HALVES
-
-
 def _is_held_still(parameter: Tensor, optimizer: Optimizer) -> bool:
+    """Whether the parameter's learning rate is zero."""
     rates = (group.get("lr") for group in optimizer.param_groups if id(parameter) in map(id, group["params"]))
     return any(isinstance(rate, int | float) and rate == 0 for rate in rates)
 
 
 def _probes(groups: list[list[Tensor]]) -> list[Tensor]:
-    """The leaves whose updates may be rounded away, and a few of each group to stand for the others."""
-    narrow = [p for group in groups for p in group if _is_narrow(p)]
+    """The leaves to sample: those whose updates may be rounded away, and a few of each group."""
+    narrow = [p for group in groups for p in group if p.dtype in HALVES]
     few = [p for group in groups[:_MOST_GROUPS] for p in (*group[:1], *group[-2:])]
     return [*few, *sorted(narrow, key=Tensor.dim)[:_MOST_NARROW]]

@@ -9,12 +9,15 @@ from torch import Tensor, nn
 from torchrules._torch.probes import memory_of
 from torchrules.diagnostics._record.facts import Leaf, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
 
 _MOST_TIES = 1000
 
 
-class _Slot(NamedTuple):
+class _Place(NamedTuple):
+    """An attribute of a module that holds a parameter."""
+
     module: weakref.ref[nn.Module]
     name: str
 
@@ -23,21 +26,21 @@ class _Slot(NamedTuple):
         return None if module is None else dict(module.named_parameters(recurse=False)).get(self.name)
 
 
-class Ties:
+class Ties(Listener):
     def __init__(self, leaves: Leaves) -> None:
         self._leaves = leaves
         #: Where each parameter was first registered.
-        self._slots: weakref.WeakKeyDictionary[Leaf, _Slot] = weakref.WeakKeyDictionary()
-        self._ties: list[tuple[_Slot, _Slot, Site | None]] = []
+        self._places: weakref.WeakKeyDictionary[Leaf, _Place] = weakref.WeakKeyDictionary()
+        self._ties: list[tuple[_Place, _Place, Site | None]] = []
 
     def registered(self, module: nn.Module, name: str, parameter: Tensor) -> None:
-        leaf, slot = self._leaves.table.get(parameter), _Slot(weakref.ref(module), name)
-        first = slot if leaf is None else self._slots.setdefault(leaf, slot)
+        leaf, place = self._leaves.table.get(parameter), _Place(weakref.ref(module), name)
+        first = place if leaf is None else self._places.setdefault(leaf, place)
         if first.module() is not module and len(self._ties) < _MOST_TIES and first.parameter() is parameter:
-            self._ties.append((first, slot, nearest_user_site(sys._getframe(1))))
+            self._ties.append((first, place, nearest_user_site(sys._getframe(1))))
 
     def inspect(self, parameters: list[Tensor]) -> None:
-        """At a step of these parameters."""
+        """At a step, note the parameters that are listed twice, that share memory, or that are no longer tied."""
         seen: dict[tuple[int, int, int], Leaf] = {}
         listed: set[Leaf] = set()
         for parameter in (p for p in parameters if p.grad is not None):
@@ -51,8 +54,8 @@ class Ties:
                 )
                 if other is not leaf:
                     leaf.events.add("shares memory", detail=other)
-        for *slots, site in self._ties:
-            first, second = (slot.parameter() for slot in slots)
+        for *places, site in self._ties:
+            first, second = (place.parameter() for place in places)
             if (
                 first is not None
                 and second is not None

@@ -5,7 +5,6 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,82 +12,83 @@ from torch import Tensor
 
 from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import in_backward, next_node_number
+from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
 from torchrules.diagnostics._record.facts import Leaf, Pass, Reading, RuleCall, Run, Stack, user_sites
-from torchrules.diagnostics._record.inventory.journal import Journal
-from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.optimizers import Optimizers
-from torchrules.diagnostics._record.inventory.survey import Survey
-from torchrules.diagnostics._record.measuring import Meter
-from torchrules.diagnostics._record.passes.archive import Archive
+from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.check import PassCheck
-from torchrules.diagnostics._record.passes.glance import Sentinel, has_events, loss_is_finite
-from torchrules.diagnostics._record.passes.graph_walk import GraphWalker
+from torchrules.diagnostics._record.passes.graph import BackwardGraph, GraphWalker
 from torchrules.diagnostics._record.passes.lifetimes import Lifetimes
-from torchrules.diagnostics._record.passes.saved_memory import SavedMemory
-from torchrules.diagnostics._record.passes.term_flows import MOST_NODES, TermFlows
-from torchrules.diagnostics._record.schedule import FIRST_PASSES, FIRST_STEPS, Schedule
+from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory
+from torchrules.diagnostics._record.passes.spot_check import SpotCheck, has_events, loss_is_finite
+from torchrules.diagnostics._record.passes.terms import MOST_NODES, TermFlows
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.counting import RunCounter, replaying
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, counters
+from torchrules.diagnostics._record.schedule import FIRST_PASSES, FIRST_STEPS
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
-from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
-from torchrules.diagnostics._record.taps.listener import Ending, counters
-from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
+from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
+#: Traced passes of this many kinds stay in the record.
+MOST_KINDS = 24
 _MOST_WATCHED_AT_FIRST = 200
 _MOST_SLOTS = 50_000
 _GRADCHECK_FILE = torch.autograd.gradcheck.__code__.co_filename
 
 
-class _Thread(threading.local):
+class _Passes(threading.local):
+    #: The number of the first graph node after this thread's last pass.
     last_node = 0
     #: A pass has ended here and has not been announced.
     finished = False
 
 
-@dataclass(eq=False)
-class Backward:
-    _run: Run
-    _schedule: Schedule
-    _counter: RunCounter
-    _leaves: Leaves
-    _optimizers: Optimizers
-    _values: Provenance
-    _escapes: Escapes
-    _meter: Meter
-    _survey: Survey
-    _journal: Journal
-    #: Told of the end of each pass that was checked.
-    _on_checked: Callable[[], None]
+class Backward(Listener):
+    follows_training = True
 
-    def __post_init__(self) -> None:
-        self.thread = _Thread()
+    def __init__(
+        self, inventory: Inventory, values: Provenance, counter: RunCounter, on_pass: Callable[[], None]
+    ) -> None:
+        self._inventory, self._values, self._counter = inventory, values, counter
+        self._run, self._schedule, self._meter = inventory.run, inventory.schedule, inventory.meter
+        self._leaves, self._optimizers = inventory.leaves, inventory.optimizers
+        self._journal = inventory.journal
+        self._on_pass = on_pass
+        #: Told of the end of each pass that was checked.
+        self.on_checked: Callable[[], None] = lambda: None
+        self._thread = _Passes()
         #: Passes under way. Shared by threads, because a device's own threads run the nodes.
         self.running: list[PassCheck] = []
+        #: The traced calls of rules since the last traced pass.
         self.calls: list[RuleCall] = []
-        self.scaled = False
+        self._scaled = False
         self._lock = threading.RLock()
         self._walker = GraphWalker(self._run)
         self._archive = Archive(self._run, self._values)
         self._slots: dict[tuple[Stack, int], Leaf] = {}
-        self.sentinel = Sentinel()
+        self._spot_check = SpotCheck()
         self._terms = TermFlows(self._run, self._leaves, self._values)
         self._lifetimes = Lifetimes(self._run, self._values)
+        #: Gradients have been NaN for several passes, so a spot check has nothing new to find.
         self._known_spoiled = False
         #: How many custom derivatives the last pass ran.
         self._derivatives: int | None = None
         self._derivatives_before = 0
 
-    def begin(
+    def backward(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool, retain: bool
     ) -> Ending | None:
+        schedule = self._schedule
+        if schedule.tracing:
+            installer.resume_after_step()
         if replaying.depth or is_recording_program():
             return None
         if in_backward():
             self._note_nested(roots, accumulate)
             return None
-        schedule = self._schedule
-        shape = next_node_number() - self.thread.last_node, self._derivatives
+        shape = next_node_number() - self._thread.last_node, self._derivatives
         is_ordinary = accumulate and len(roots) == 1
         is_routine = self._run.backward_passes < schedule.quiet_until and shape in schedule.seen
         if is_ordinary and is_routine and (self._known_spoiled or loss_is_finite(roots[0])):
@@ -118,32 +118,40 @@ class Backward:
 
         return finish
 
+    def backward_finished(self) -> None:
+        if self._thread.finished:
+            self._thread.finished = False
+            self._on_pass()
+
+    def scaling(self) -> None:
+        self._scaled = True
+
+    def swapping(self, first: Tensor, second: Tensor) -> None:
+        self._spot_check.forget()
+
     def settle(self) -> None:
         """Wait for the device, and take in what it has flagged since the last pass."""
-        self.sentinel.read_flags(wait=True)
-        self._take_sighting()
-
-    def _looks_well(self, roots: Sequence[Any]) -> bool:
-        return self._known_spoiled or self.sentinel.looks_well(
-            roots[0], self._run.backward_passes + 1, self.scaled
-        )
-
-    def _take_sighting(self) -> None:
-        sighting, self.sentinel.sighting = self.sentinel.sighting, None
+        self._spot_check.read_flags(wait=True)
+        sighting, self._spot_check.sighting = self._spot_check.sighting, None
         if sighting is None:
             return
         for leaf in sighting.leaves:
             if not leaf.gradients["nonfinite"].streak:
                 self._leaves.received(leaf, Reading(math.nan), sighting.during)
 
+    def _looks_well(self, roots: Sequence[Any]) -> bool:
+        return self._known_spoiled or self._spot_check.looks_well(
+            roots[0], self._run.backward_passes + 1, self._scaled
+        )
+
     def release(self) -> None:
         self.running.clear()
-        self.sentinel.forget()
+        self._spot_check.forget()
 
     def _note_nested(self, roots: Sequence[Any], accumulate: bool) -> None:
         # A thread that has run no pass of its own is a device's, and works for whichever is under way.
         ours = [each for each in self.running if each.thread == threading.get_ident()]
-        outer = ours if ours or self.thread.last_node else self.running[:]
+        outer = ours if ours or self._thread.last_node else self.running[:]
         if outer and accumulate and (inner := self._walker.walk(roots)):
             outer[-1].nested += inner.leaves.values()
 
@@ -158,7 +166,7 @@ class Backward:
         """Most passes of a long run come here, so every call made from here shows in the doctor's cost."""
         if error is None and (
             self._known_spoiled
-            or self.sentinel.looks_well(roots[0], self._run.backward_passes + 1, self.scaled)
+            or self._spot_check.looks_well(roots[0], self._run.backward_passes + 1, self._scaled)
         ):
             self._count(None, True)
         else:
@@ -168,19 +176,19 @@ class Backward:
         traced = self._schedule.tracing
         # This pass is about to wait for the device anyway, and an earlier NaN is the one to blame.
         self.settle()
-        record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self.scaled)
+        record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self._scaled)
         graph = self._walker.walk(roots)
-        check = PassCheck(record, roots, graph, self._leaves, self._meter, self._values if traced else None)
+        check = PassCheck(record, roots, graph, self._inventory, self._values if traced else None)
         # `gradcheck` feeds zeros and one-hot cotangents on purpose, which say nothing about training.
         probing = any(site.code.co_filename == _GRADCHECK_FILE for site in record.stack)
         for position, tensor in enumerate(() if probing else inputs):
             if isinstance(tensor, Tensor):
                 check.ask(tensor, self._leaf_for(tensor, record.stack, position))
         if traced:
-            record.escapes = self._escapes.take()
+            record.escapes = self._values.escapes.take()
             record.calls, self.calls = self.calls, []
             self._lifetimes.note_tips(record)
-            check.entry = self._journal.backward(record, roots, graph.leaves.values() if graph else ())
+            check.entry = self._journal.before_backward(record, roots, graph.leaves.values() if graph else ())
             if graph is not None:
                 check.saved = SavedMemory(self._run, graph, self._values, self._meter)
                 check.saved.before_pass()
@@ -231,7 +239,7 @@ class Backward:
                 elements = sum(math.prod(leaf.shape) for leaf in record.received)
                 self._schedule.elements = max(self._schedule.elements, elements)
             self._archive.add_traced(record, check.graph)
-            self._survey.after_pass(record, check.inputs)
+            self._inventory.names.after_pass(record, check.inputs)
             if record.accumulates and not record.failed:
                 self._follow_graph(check)
         elif record.failed:
@@ -243,8 +251,8 @@ class Backward:
         elif record.traced and record.index > 1 and self._is_accumulating():
             self._schedule.await_a_step()
         if check.graph is not None and record.accumulates and check.graph.leaves:
-            self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
-            if self.sentinel.is_on_device:
+            self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
+            if self._spot_check.is_on_device:
                 self._prepare_for_flags(check)
             self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
             if not self._run.optimizers:
@@ -252,11 +260,11 @@ class Backward:
         if error is None:
             self._count(record, record.accumulates)
             self._advance(record)
-            self._on_checked()
+            self.on_checked()
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
         """When a device's flag is read, the graph that raised it is gone. This one stands in for it."""
-        self.sentinel.suspect(check.record.stack, check.suspects())
+        self._spot_check.suspect(check.record.stack, check.suspects())
         devices = {tensor.device for tensor in check.graph.leaves.values()} if check.graph else ()
         for device in (each for each in devices if each.type not in ("cpu", "meta") and not has_events(each)):
             self._run.could_not_see(
@@ -312,16 +320,53 @@ class Backward:
                 self._schedule.symptom((leaf, "absent"))
 
     def _count(self, checked: Pass | None, accumulate: bool) -> None:
-        run, thread, counter = self._run, self.thread, self._counter
+        run, thread, counter = self._run, self._thread, self._counter
         counter.passes = run.backward_passes = run.backward_passes + 1
         thread.last_node, thread.finished = next_node_number(), True
         self._derivatives = counter.derivatives - self._derivatives_before
-        self.scaled = False
+        self._scaled = False
         self._optimizers.after_pass(checked, accumulate)
 
     def _advance(self, checked: Pass | None) -> None:
         ops = self._values.next_epoch()
         if checked is not None and checked.roots and self._run.traced_passes % MOST_EPOCHS == 0:
             self._values.clear()
-            self._escapes.clear()
         self._schedule.after_pass(ops)
+
+
+class Archive:
+    def __init__(self, run: Run, values: Provenance) -> None:
+        self._run = run
+        self._values = values
+        self._kinds: dict[object, list[Pass]] = {}
+
+    def add_traced(self, record: Pass, graph: BackwardGraph | None) -> None:
+        run = self._run
+        run.traced_passes += 1
+        record.previous = next((each.index for each in reversed(run.passes) if each.stack == record.stack), 0)
+        size = 0 if graph is None else len(graph.nodes)
+        # A history that goes back to the start must not give way to one that does not.
+        is_whole = self._values.generation == 0
+        kind = record.stack, size, len(record.received), record.failed, self._values.made, is_whole
+        kept = self._kinds.pop(kind, [])
+        if len(kept) == 2:
+            self._drop([kept.pop()])
+        self._kinds[kind] = [*kept, record]
+        run.passes.append(record)
+        if len(self._kinds) > MOST_KINDS:
+            self._drop(self._kinds.pop(list(self._kinds)[MOST_KINDS // 2]))
+        if graph is not None and not kept and (size in run.node_sites or len(run.node_sites) < MOST_KINDS):
+            makers = map(self._values.maker, graph.nodes)
+            run.node_sites[size] = [maker.site if maker else None for maker in makers]
+
+    def add_failed(self, record: Pass) -> None:
+        """One that was not traced."""
+        self._run.passes.append(record)
+        del self._run.passes[2 * MOST_KINDS : -2 * MOST_KINDS]
+
+    def _drop(self, records: list[Pass]) -> None:
+        # A long series of failed passes may have pushed these out already.
+        self._run.passes[:] = [each for each in self._run.passes if each not in records]
+
+
+never_compile(Backward.backward_finished, nor_callees=True)

@@ -20,14 +20,12 @@ from torchrules.diagnostics._record.facts import (
     Value,
     user_site,
 )
-from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.loss_terms import split
-from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.passes import origins
-from torchrules.diagnostics._record.passes.failure import examine_failure
-from torchrules.diagnostics._record.passes.glance import Suspect
-from torchrules.diagnostics._record.passes.graph_walk import Graph
-from torchrules.diagnostics._record.passes.saved_memory import SavedMemory
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
+from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory, examine_failure
+from torchrules.diagnostics._record.passes.spot_check import Suspect
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 
@@ -38,9 +36,8 @@ class PassCheck:
         self,
         record: Pass,
         roots: Sequence[Any],
-        graph: Graph | None,
-        leaves: Leaves,
-        meter: Meter,
+        graph: BackwardGraph | None,
+        inventory: Inventory,
         values: Provenance | None,
     ) -> None:
         self.record = record
@@ -58,15 +55,14 @@ class PassCheck:
         self.retains_graph = False
         #: Every custom node in the graph was heard, so a leaf that is reachable has been sent a gradient.
         self._is_all_seen = False
-        self._leaves = leaves
-        self._meter = meter
+        self._leaves, self._meter = inventory.leaves, inventory.meter
         self._values = values
         self._first_node = next_node_number()
         tensors = [root for root in roots if isinstance(root, Tensor)]
         self._leaf_roots = [root for root in tensors if root.requires_grad and root.is_leaf]
         #: The script gave the cotangents, and may use them again.
         self.is_seeded = any(root.numel() > 1 for root in tensors)
-        self._losses = meter.sizes(tensors)
+        self._losses = self._meter.sizes(tensors)
         record.graphless = len(tensors) == len(roots) and not any(root.requires_grad for root in tensors)
         if values is not None:
             record.roots = [value for root in tensors if (value := values.of(root))]
@@ -235,7 +231,10 @@ class PassCheck:
                 values.assign(output, made[unbatched(output).requires_grad])
 
     def _find_origins(
-        self, graph: Graph, gradients: list[tuple[Tensor, Leaf, Tensor | None]], readings: list[Reading]
+        self,
+        graph: BackwardGraph,
+        gradients: list[tuple[Tensor, Leaf, Tensor | None]],
+        readings: list[Reading],
     ) -> None:
         record = self.record
         if any(reading.health for reading in readings) and record.nonfinite_origin is None:
@@ -264,7 +263,7 @@ class PassCheck:
                     origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
                     leaf.gradients["zero"].detail = origin
 
-    def _origin(self, graph: Graph, number: int, before_node: bool = False) -> Origin:
+    def _origin(self, graph: BackwardGraph, number: int, before_node: bool = False) -> Origin:
         node = graph.nodes[number]
         if self._values is None:
             return Origin(type(node).__name__, None, guessed=(len(graph.nodes), number))

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,12 +11,12 @@ from torchrules._torch import checkpoints, functorch
 from torchrules._torch.autograd_graph import function_of, in_backward
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import is_recording_program, memory_of
-from torchrules.diagnostics._record.facts import Leaf, Reading, Recomputation, Run, Site
-from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.measuring import Meter, sample_of
+from torchrules.diagnostics._record.facts import Leaf, Reading, Recomputation, Site
+from torchrules.diagnostics._record.inventory import Inventory
+from torchrules.diagnostics._record.measuring import sample_of
+from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
-from torchrules.diagnostics._record.taps.listener import Ending, Listener
-from torchrules.diagnostics._record.tracing.op import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands
 
 _MOST_AT_A_LINE = 32
 _MOST_TENSORS = 64
@@ -31,14 +30,12 @@ class _Saved(NamedTuple):
     leaf: Leaf | None
 
 
-@dataclass(eq=False)
-class Checkpoints:
-    _run: Run
-    _leaves: Leaves
-    _meter: Meter
-    _listener: Listener
+class Checkpoints(Listener):
+    def __init__(self, inventory: Inventory) -> None:
+        self._run, self._schedule = inventory.run, inventory.schedule
+        self._leaves, self._meter = inventory.leaves, inventory.meter
 
-    def follow_frame(self, frame: Any) -> Ending | None:
+    def checkpoint(self, frame: Any) -> Ending | None:
         """A checkpoint that is not reentrant, by the tensors that are saved inside it."""
         record = self._new()
         if record is None:
@@ -51,8 +48,8 @@ class Checkpoints:
 
         def finish(result: Any, error: BaseException | None) -> None:
             record.restores_rng = checkpoints.frame_restores_rng(frame)
-            recomputed = self._listener.contained(lambda again: self._compare(record, first, again))
-            checkpoints.follow_frame(frame, self._listener.contained(saved), recomputed)
+            recomputed = self.contained(lambda again: self._compare(record, first, again))
+            checkpoints.follow_frame(frame, self.contained(saved), recomputed)
 
         return finish
 
@@ -72,12 +69,12 @@ class Checkpoints:
             def recomputed(again: Any) -> None:
                 self._compare(record, first, dict(enumerate(Operands((again,)).tensors)))
 
-            record.restores_rng = checkpoints.follow_node(node, self._listener.contained(recomputed))
+            record.restores_rng = checkpoints.follow_node(node, self.contained(recomputed))
 
         return finish
 
     def _new(self) -> Recomputation | None:
-        if in_backward() or is_recording_program() or functorch.depth():
+        if not self._schedule.tracing or in_backward() or is_recording_program() or functorch.depth():
             return None
         site = nearest_user_site(sys._getframe(1))
         is_known = sum(each.site is site for each in self._run.recomputations) >= _MOST_AT_A_LINE

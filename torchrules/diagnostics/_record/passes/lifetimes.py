@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Backprop, Pass, Pile, Run, Site, Tip, Value
-from torchrules.diagnostics._record.inventory.survey import named_objects
+from torchrules.diagnostics._record.inventory.names import named_objects
 from torchrules.diagnostics._record.sites import frames_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 

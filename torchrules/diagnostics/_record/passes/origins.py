@@ -4,7 +4,7 @@ from torchrules._torch.autograd_graph import node_number, saved_tensors
 from torchrules.diagnostics._record.facts import Health, Reading
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import node_kind
-from torchrules.diagnostics._record.passes.graph_walk import Graph
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
 
 #: Finite where their derivative is not.
 _SINGULAR = frozenset(
@@ -16,7 +16,7 @@ _UNBOUNDED = frozenset(
 )
 
 
-def first_nonfinite(graph: Graph) -> int | None:
+def first_nonfinite(graph: BackwardGraph) -> int | None:
     for number, (given, results) in graph.flows.items():
         wanted = [result for result, target in zip(results, graph.edges[number]) if target is not None]
         if not any(reading.health for reading in given) and any(reading.health for reading in wanted):
@@ -24,7 +24,7 @@ def first_nonfinite(graph: Graph) -> int | None:
     return None
 
 
-def zero_origins(graph: Graph) -> dict[int, tuple[int, bool]]:
+def zero_origins(graph: BackwardGraph) -> dict[int, tuple[int, bool]]:
     """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
     origins: dict[int, tuple[int, bool]] = {}
     for number, (given, results) in graph.flows.items():
@@ -41,7 +41,7 @@ def zero_origins(graph: Graph) -> dict[int, tuple[int, bool]]:
     return origins
 
 
-def guess_forward_nonfinite(graph: Graph) -> int | None:
+def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
     """Before an untraced backward: go by the earliest non-finite tensor that a node saved."""
     meter = Meter()
     saved = [saved_tensors(node) for node in graph.nodes]
@@ -61,7 +61,7 @@ def guess_forward_nonfinite(graph: Graph) -> int | None:
     return witness
 
 
-def guess_backward_nonfinite(graph: Graph, healthy: set[int]) -> int | None:
+def guess_backward_nonfinite(graph: BackwardGraph, healthy: set[int]) -> int | None:
     """After an untraced backward: the first risky node beneath which no leaf stayed finite."""
     clean = set(healthy)
     order = sorted(range(len(graph.nodes)), key=lambda number: node_number(graph.nodes[number]))
@@ -73,7 +73,7 @@ def guess_backward_nonfinite(graph: Graph, healthy: set[int]) -> int | None:
     return next(iter(singular or suspects), None)
 
 
-def guess_from_structure(graph: Graph, *, loss_is_finite: bool) -> int | None:
+def guess_from_structure(graph: BackwardGraph, *, loss_is_finite: bool) -> int | None:
     """With no values to go by: the node nearest to the loss that could do it. Failing that, the loss's own."""
     if loss_is_finite:
         return guess_backward_nonfinite(graph, set()) or 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Proxy
 
-from torchrules._torch import dynamo_taps
+from torchrules._events import Mode
+from torchrules._torch import dynamo_tracing, functorch
 from torchrules._torch.autograd_graph import (
     in_backward,
     is_compiled_function,
@@ -19,6 +20,7 @@ from torchrules._torch.autograd_graph import (
 )
 from torchrules._torch.checkpoints import is_reentrant
 from torchrules._torch.eager import version
+from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import (
     active_transforms,
     is_recording_program,
@@ -31,28 +33,35 @@ from torchrules.diagnostics._record.facts import (
     GradSwitch,
     RuleCall,
     RuleFacts,
-    Run,
     Site,
     Value,
     user_site,
 )
-from torchrules.diagnostics._record.inventory.rule_book import RuleBook
-from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.backward import Backward
 from torchrules.diagnostics._record.passes.checkpoints import Checkpoints
-from torchrules.diagnostics._record.rules.replay import Replay
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.counting import replaying
+from torchrules.diagnostics._record.patches.listener import (
+    Counter,
+    Ending,
+    Listener,
+    TracedStack,
+    around,
+    both,
+    counters,
+)
 from torchrules.diagnostics._record.rules.taping import Taping
-from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.rules.verify import Verifier
 from torchrules.diagnostics._record.sites import (
     current_stack,
     nearest_user_site,
     site_at,
     site_of,
+    user_frame,
     whose_file,
 )
-from torchrules.diagnostics._record.taps.counting import replaying
-from torchrules.diagnostics._record.taps.listener import Ending, TracedStack, both
-from torchrules.diagnostics._record.tracing.op import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_CALLS = 10_000
@@ -60,39 +69,84 @@ _MOST_CALLS = 10_000
 _MANY_COMPILATIONS = 4
 
 
-@dataclass(eq=False)
-class RuleCalls:
-    _run: Run
-    _rules: RuleBook
-    _values: Provenance
-    _meter: Meter
-    _backward: Backward
-    _schedule: Schedule
-    _replay: Replay | None
-    _taping: Taping
-    _checkpoints: Checkpoints
+class RuleCalls(Listener):
+    """Hears Functions through the patches, and `Rule`s from themselves. A `Rule` is one op: it guards its inside."""
 
-    def __post_init__(self) -> None:
+    surrounds = hears_rules = True
+
+    def __init__(
+        self,
+        inventory: Inventory,
+        values: Provenance,
+        backward: Backward,
+        checkpoints: Checkpoints,
+        *,
+        verify: bool,
+    ) -> None:
+        self._run, self._schedule = inventory.run, inventory.schedule
+        self._rules, self._meter = inventory.rules, inventory.meter
+        self._values, self._backward, self._checkpoints = values, backward, checkpoints
+        self.taping = Taping(inventory.run, self)
+        self.verifier = Verifier() if verify else None
         #: The line that called `torch.export.export`, while it runs.
-        self.exporting: list[Site | None] = []
+        self._exporting: list[Site | None] = []
+        self._contained = self.contained(lambda action, *args: action(*args))
+        backward.on_checked = self._after_checked_pass
 
-    def apply(
+    def reconsider(self) -> None:
+        """Decide whether the calls of rules are followed from now on, or only counted."""
+        is_followed = self._schedule.tracing or self.taping.is_due or self._run.compiled_calls
+        wanted = bool(is_followed or self.verifier or self._exporting)
+        if wanted != self.surrounds:
+            self.surrounds = self.hears_rules = wanted
+            counters.clear()
+            installer.refresh()
+
+    def _after_checked_pass(self) -> None:
+        self.taping.after_pass()
+        self.reconsider()
+        if self.taping.is_due:
+            self._schedule.check_again(self.taping.due_until)
+
+    def counters_for(self, function: type) -> list[Counter] | None:
+        return None if self.surrounds or self._backward.running else []
+
+    def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
+        if self.surrounds or transformed or _is_fx_call(args):
+            return self._apply(function, args, {}, transformed=transformed)
+        return None
+
+    def call(self, rule: type, run: Callable[[], Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        ending = self._contained(self._apply_rule, rule, args, kwargs)
+        return around([(self, ending)] if ending else [], run)
+
+    def _apply_rule(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
+        """Follow a `Rule`'s `apply`. If it runs as Python inside a compiled call, it broke the graph."""
+        if installer.in_compiled_call() and not is_recording_program() and not in_backward():
+            facts = self._rules.of(rule)
+            is_known = facts.events["graph break"] or facts.events["retraced"]
+            if not is_known and not dynamo_tracing.is_disabled(user_frame(sys._getframe())):
+                site = nearest_user_site(sys._getframe())
+                facts.events.add("graph break", site=site, detail="it could not be traced")
+        return self._apply(rule, args, kwargs, transformed=False)
+
+    def _apply(
         self, cls: type, args: tuple[Any, ...], options: dict[str, Any], *, transformed: bool
     ) -> Ending | None:
-        sampled = self._replay.apply(self._rules.of(cls), cls, args, options) if self._replay else None
-        args, taped = (*args, *options.values()), None
-        if self._schedule.tracing and is_reentrant(cls):
-            taped = self._checkpoints.follow_call()
-        is_outermost = not (self._values.here.applying or transformed or self.exporting)
+        """Begin all that follows one `apply`: the sample for `--verify`, its values, and its tape."""
+        sampled = self.verifier.apply(self._rules.of(cls), cls, args, options) if self.verifier else None
+        args = (*args, *options.values())
+        taped = self._checkpoints.follow_call() if is_reentrant(cls) else None
+        is_outermost = not (self._values.here.applying or transformed or self._exporting)
         ending = both(sampled, self._follow_apply(cls, args, transformed))
-        if taped is None and is_outermost and (self._taping.is_due or self._schedule.tracing):
-            taped = self._taping.apply(self._rules.of(cls), cls, args)
+        if taped is None and is_outermost and (self.taping.is_due or self._schedule.tracing):
+            taped = self.taping.apply(self._rules.of(cls), cls, args)
         return both(ending, taped)
 
     def _follow_apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
         if replaying.depth:
             return None
-        if self.exporting or is_fx_call(args):
+        if self._exporting or _is_fx_call(args):
             self._note_dropped(self._rules.of(cls), nearest_user_site(sys._getframe(1)))
             return None
         if transformed:
@@ -168,10 +222,13 @@ class RuleCalls:
                 if any(each is output for each in Operands((kept,)).tensors):
                     call.rule.events.add("output on ctx", detail=name)
 
-    def derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
-        """A plain Function's backward."""
-        sampled = self._replay.derivative(self._rules.of(cls), node, given) if self._replay else None
-        return both(sampled, self._watch_derivative(cls, node, given))
+    def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        if mode == "jvp" and functorch.depth() and Operands((node.saved_tensors, vars(node))).tensors:
+            self._rules.of(function).events.add("jvp holds tensors")
+        if mode != "vjp" or not (self._backward.running or self.verifier or torch.is_grad_enabled()):
+            return None
+        sampled = self.verifier.derivative(self._rules.of(function), node, given) if self.verifier else None
+        return both(sampled, self._watch_derivative(function, node, given))
 
     def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
         if replaying.depth or is_recording_program():
@@ -234,42 +291,56 @@ class RuleCalls:
     def _note_dropped(self, rule: RuleFacts, site: Site | None) -> None:
         epoch = self._run.backward_passes
         if not rule.is_rule and len(rule.dropped) < _MOST_CALLS:
-            exported = Dropping("export", site, self.exporting[-1], epoch) if self.exporting else None
+            exported = Dropping("export", site, self._exporting[-1], epoch) if self._exporting else None
             rule.dropped.append(exported or Dropping("fx", site, _outermost_caller(), epoch))
 
-    def fetched(self, cls: type, caller: FrameType) -> None:
-        """`cls.forward` was read."""
-        if (
-            whose_file(caller.f_code.co_filename) == "user"
-            and not self._values.here.applying
-            and not in_backward()
-        ):
-            rule, site = self._rules.of(cls), site_of(caller)
+    def forward_fetched(self, owner: type, caller: FrameType) -> None:
+        is_users = whose_file(caller.f_code.co_filename) == "user"
+        if is_users and not self._values.here.applying and not in_backward():
+            rule, site = self._rules.of(owner), site_of(caller)
             if site not in rule.fetched and torch.is_grad_enabled() and not replaying.depth:
                 rule.fetched.append(site)
 
-    def function_traced(self, cls: type, stack: TracedStack) -> Ending:
-        rule, site = self._rules.of(cls), _traced_site(stack)
+    def compiled(self) -> None:
+        self._run.compiled_calls += 1
+        self.reconsider()
+        installer.resume_after_step()
+
+    def exported(self) -> Ending:
+        self._exporting.append(nearest_user_site(sys._getframe()))
+        self.reconsider()
+
+        def finish(result: Any, error: BaseException | None) -> None:
+            self._exporting.pop()
+            self._schedule.symptom(("export", self._run.backward_passes))
+
+        return finish
+
+    def function_traced(self, function: type, stack: TracedStack) -> Ending:
+        rule, site = self._rules.of(function), _traced_site(stack)
         under_grad = "Grad" in active_transforms().values()
 
         def finish(kept_backward: Any, error: BaseException | None) -> None:
             if error is not None:
-                if dynamo_taps.is_graph_break(error) and not rule.events["graph break"]:
+                if dynamo_tracing.is_graph_break(error) and not rule.events["graph break"]:
                     rule.events.add("graph break", site=site, detail=str(error).strip().partition("\n")[0])
-            elif self.exporting:
+            elif self._exporting:
                 self._note_dropped(rule, site)
             elif under_grad and not kept_backward:
                 caller = nearest_user_site(sys._getframe(1))
                 rule.dropped.append(Dropping("compile", site, caller, self._run.backward_passes))
             else:
-                self.traced(rule, stack)
+                self._note_retraced(rule, stack)
 
         return finish
 
-    def traced(self, rule: RuleFacts, stack: TracedStack) -> None:
-        compilations = dynamo_taps.compilation_number() + 1
+    def traced(self, rule: type) -> None:
+        self._contained(lambda: self._note_retraced(self._rules.of(rule), dynamo_tracing.current_stack()))
+
+    def _note_retraced(self, rule: RuleFacts, stack: TracedStack) -> None:
+        compilations = dynamo_tracing.compilation_number() + 1
         if compilations >= _MANY_COMPILATIONS and stack:
-            detail = compilations, dynamo_taps.recompile_reasons(stack[-1][0])
+            detail = compilations, dynamo_tracing.recompile_reasons(stack[-1][0])
             rule.events.add("retraced", site=_traced_site(stack), detail=detail)
 
     def code_traced(self, code: CodeType, stack: TracedStack) -> None:
@@ -285,11 +356,9 @@ class RuleCalls:
                 rule.events.add("inlined", site=_traced_site(stack))
 
 
-def is_fx_call(args: tuple[Any, ...]) -> bool:
-    for arg in args:  # noqa: SIM110 (this runs on every call, and a generator would double its cost)
-        if isinstance(arg, Proxy):
-            return True
-    return False
+def _is_fx_call(args: tuple[Any, ...]) -> bool:
+    """Whether `torch.fx` is tracing this call."""
+    return any(isinstance(arg, Proxy) for arg in args)
 
 
 def _fields(arg: Any) -> Any:
@@ -320,3 +389,6 @@ def _outermost_caller() -> Site | None:
         default=0,
     )
     return user_site(stack[start:])
+
+
+never_compile(RuleCalls.call)

@@ -16,7 +16,7 @@ from torchrules._torch.replays import HigherOrderOperator
 from torchrules._words import word_set
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.rules.comparison import is_float, widen
-from torchrules.diagnostics._record.tracing.op import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 MOST_OPS = 5_000

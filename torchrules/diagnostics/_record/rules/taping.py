@@ -19,6 +19,9 @@ from torchrules._torch.eager import in_dual_level
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program, memory_of
 from torchrules.diagnostics._record.facts import RuleFacts, Run
 from torchrules.diagnostics._record.inventory.steps import is_distributed
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.counting import replaying, uncounted
+from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.rules import tape as tapes
 from torchrules.diagnostics._record.rules.comparison import (
     Sample,
@@ -30,10 +33,7 @@ from torchrules.diagnostics._record.rules.comparison import (
 )
 from torchrules.diagnostics._record.rules.tape import Tape
 from torchrules.diagnostics._record.sites import nearest_user_site
-from torchrules.diagnostics._record.taps import switchboard
-from torchrules.diagnostics._record.taps.counting import replaying, uncounted
-from torchrules.diagnostics._record.taps.listener import Ending, Listener
-from torchrules.diagnostics._record.tracing.op import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands
 
 #: The copies of all calls that wait to be compared stay within this many bytes.
 MOST_BYTES = 16 << 20
@@ -147,7 +147,7 @@ class Taping:
         ]
         sample.is_whole = wanted == [each.requires_grad for each in inputs]
         edges = [_edge_of(each) if each.requires_grad else None for each in inputs]
-        stop = switchboard.watch_ops(self._watcher(tape))
+        stop = installer.watch_ops(self._watcher(tape))
 
         def finish(result: Any, error: BaseException | None) -> None:
             saw_all, outputs = stop(), Operands((result,)).tensors
@@ -244,7 +244,7 @@ class Taping:
                 taped = waiting[0]
                 taped.take_cotangents(cotangents)
                 taped.backward = Tape(tensors, tensors, taped.note_read, taped.bytes)
-                stops.append(switchboard.watch_ops(self._watcher(taped.backward)))
+                stops.append(installer.watch_ops(self._watcher(taped.backward)))
 
         def after(results: Any, given: Any) -> None:
             if not stops:
@@ -282,7 +282,7 @@ SURROGATE = "it is taken for a surrogate, which `surrogate = True` in the class 
 
 def _may_tape() -> bool:
     is_elsewhere = (
-        in_backward() or is_recording_program() or is_capturing_stream() or switchboard.ops_are_paused()
+        in_backward() or is_recording_program() or is_capturing_stream() or installer.ops_are_paused()
     )
     return torch.is_grad_enabled() and not (
         is_elsewhere or replaying.depth or functorch.depth() or in_dual_level()

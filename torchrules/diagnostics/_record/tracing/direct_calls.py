@@ -6,7 +6,7 @@ from types import FrameType
 import torch
 
 from torchrules._torch.op_mode import STAND_IN
-from torchrules._torch.tap_points import MODULE_CALLERS, forward_hooks
+from torchrules._torch.patch_points import MODULE_CALLERS, forward_hooks
 from torchrules.diagnostics._record.facts import Bypass
 from torchrules.diagnostics._record.inventory.modules import Modules
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
@@ -48,11 +48,11 @@ class DirectCalls:
         return None
 
     def _note_module(self, frame: FrameType, caller: FrameType) -> None:
-        beneath_taps = first_frame_from(caller) or caller
+        beneath_patches = first_frame_from(caller) or caller
         if (
             not frame.f_code.co_argcount
             or "super" in caller.f_code.co_names
-            or beneath_taps.f_code.co_name in MODULE_CALLERS
+            or beneath_patches.f_code.co_name in MODULE_CALLERS
         ):
             return
         with variables_of(frame) as variables:

@@ -11,10 +11,10 @@ from torch.utils.hooks import unserializable_hook
 
 from torchrules._torch import functorch
 from torchrules._torch.frames import never_compile
-from torchrules.diagnostics._record.facts import Hook, Run, Stack
-from torchrules.diagnostics._record.inventory.journal import Journal
-from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.survey import name_in_frame
+from torchrules.diagnostics._record.facts import Hook, Stack
+from torchrules.diagnostics._record.inventory import Inventory
+from torchrules.diagnostics._record.inventory.names import name_in_frame
+from torchrules.diagnostics._record.patches.listener import Finish
 from torchrules.diagnostics._record.sites import (
     current_stack,
     nearest_user_site,
@@ -24,14 +24,10 @@ from torchrules.diagnostics._record.sites import (
 )
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
-Finish = Callable[[Any], None]
-
 
 class LeafOps:
-    def __init__(self, run: Run, leaves: Leaves, values: Provenance, journal: Journal) -> None:
-        self._journal = journal
-        self._run = run
-        self._leaves = leaves
+    def __init__(self, inventory: Inventory, values: Provenance) -> None:
+        self._run, self._leaves, self._journal = inventory.run, inventory.leaves, inventory.journal
         self._values = values
         self.handlers: dict[str, Callable[..., Finish | None]] = {
             "grad": self._read_grad,
@@ -90,7 +86,7 @@ class LeafOps:
             by_hand = whose_file(caller.f_code.co_filename) == "user"
             leaf.events.add("grad cleared", self._run.backward_passes, nearest_user_site(caller), by_hand)
         elif leaf is not None and (value := self._values.known(args[1])) and value.gradient_of:
-            self._journal.hand_over(value.gradient_of, leaf)
+            self._journal.note_source(value.gradient_of, leaf)
 
     def _register_hook(self, args: tuple[Any, ...], caller: FrameType) -> None:
         value = self._values.of(args[0])

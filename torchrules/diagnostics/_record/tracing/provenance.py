@@ -40,8 +40,6 @@ class ThreadContext(threading.local):
     call: RuleCall | None = None
     #: How many `apply`s are running, traced or not.
     applying = 0
-    #: An optimizer is stepping, and its ops are not traced.
-    stepping = False
     grad_off: GradSwitch | None = None
 
     def __init__(self) -> None:
@@ -53,6 +51,7 @@ class ThreadContext(threading.local):
 class Provenance:
     def __init__(self, run: Run, leaves: Leaves) -> None:
         self.here = ThreadContext()
+        self.escapes = Escapes(self)
         #: Values made since the last backward pass.
         self.made = 0
         #: Those of them that autograd follows, or that come from a `.grad`.
@@ -261,6 +260,7 @@ class Provenance:
         self._aliases.clear()
         self.writes.clear()
         self._data.clear()
+        self.escapes.clear()
         self.recent = []
         self.generation += 1
         self._timeline()

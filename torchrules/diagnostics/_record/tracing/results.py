@@ -1,6 +1,6 @@
 """Makes a `Value` for what an op returned, or changed in place."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,30 +8,26 @@ from torch import Tensor
 
 from torchrules._torch.autograd_graph import next_node_number
 from torchrules._torch.eager import view_base
+from torchrules._torch.patch_points import SCALER_FILES, STATE_LOADER
 from torchrules._torch.probes import unbatched
-from torchrules._torch.tap_points import SCALER_FILES, STATE_LOADER
 from torchrules.diagnostics._record import op_kinds as kinds
-from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Leaf, Reading, Run, Site, Value
-from torchrules.diagnostics._record.inventory.survey import holds_any
-from torchrules.diagnostics._record.measuring import Meter
-from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Leaf, Reading, Site, Value
+from torchrules.diagnostics._record.inventory import Inventory
+from torchrules.diagnostics._record.inventory.names import holds_any
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site, site_of, stack_from
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.op import Op, Operands
-from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
+from torchrules.diagnostics._record.tracing.operands import Op, Operands
+from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
 _MOST_THOROUGH_OPS = 50
 
 
-@dataclass(eq=False)
 class Results:
-    _values: Provenance
-    _escapes: Escapes
-    _meter: Meter
-    _direct: DirectCalls
-    _schedule: Schedule
-    _handovers: dict[Site | None, Site | None] = field(default_factory=dict)
+    def __init__(self, inventory: Inventory, values: Provenance, direct: DirectCalls) -> None:
+        self._run, self._schedule, self._meter = inventory.run, inventory.schedule, inventory.meter
+        self._values, self._direct = values, direct
+        self._handed_at_by_site: dict[Site | None, Site | None] = {}
 
     def measure_operands(self, op: Op) -> tuple[Reading, ...] | None:
         """Call this first, since the op may overwrite them."""
@@ -68,7 +64,7 @@ class Results:
         """`None` for plain data."""
         parents = op.parents
         foreign: Foreign = None
-        if self._escapes.any():
+        if self._values.escapes.any():
             foreign = "data" if len(parents) < len(op.sources) else op.operands.foreign
         if not (parents or tracked or foreign or op.name in kinds.RISKY):
             return None
@@ -107,7 +103,7 @@ class Results:
 
     def _handed_at(self, op: Op, value: Value) -> Site | None:
         """The outermost line of the user's that has an earlier step's tensor in a variable, and passes it in."""
-        if value.site not in self._handovers:
+        if value.site not in self._handed_at_by_site:
             old = [
                 tensor
                 for tensor, source in zip(op.operands.tensors, op.sources)
@@ -117,8 +113,8 @@ class Results:
                 return None
             frames = frames_from(op.caller)[::-1]
             holder = next((frame for frame in frames if holds_any(frame, old)), None)
-            self._handovers[value.site] = holder and site_of(holder)
-        return self._handovers[value.site]
+            self._handed_at_by_site[value.site] = holder and site_of(holder)
+        return self._handed_at_by_site[value.site]
 
     def _record_leaf(self, op: Op, tensor: Tensor) -> None:
         site, stack = nearest_user_site(op.caller), stack_from(op.caller)
@@ -131,42 +127,7 @@ class Results:
             self._schedule.thorough and self._values.made < _MOST_THOROUGH_OPS
         )
 
-
-def _follow_gradient(value: Value) -> None:
-    """Notice `leaf - step * leaf.grad`."""
-    for parent in value.parents:
-        if parent.gradient_of is not None:
-            value.gradient_of = parent.gradient_of
-            break
-    leaf = value.gradient_of
-    if leaf is not None and value.op in kinds.ADDS:
-        others = [other for other in value.parents if not other.gradient_of]
-        if any(each.leaf is leaf for other in others for each in (other, *other.parents)):
-            leaf.events.add("stepped out of place", value.epoch, value.site)
-            value.gradient_of = None
-
-
-def written_by(name: str, args: tuple[Any, ...], target: Tensor | None) -> list[Tensor]:
-    """Every tensor that an op with this target changes in place."""
-    if name.startswith("_foreach_") and name.endswith("_"):
-        return list(args[0])
-    return [] if target is None else [target]
-
-
-def target_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """The tensor that an op writes to."""
-    by_name = name in kinds.IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
-    target = kwargs.get("out", args[0] if args and (by_name or kwargs.get("inplace")) else None)
-    return target if isinstance(target, Tensor) else None
-
-
-@dataclass(eq=False)
-class Writes:
-    _run: Run
-    _values: Provenance
-    _results: Results
-
-    def record(self, op: Op, target: Tensor) -> None:
+    def record_write(self, op: Op, target: Tensor) -> None:
         target = unbatched(target)
         owner, before = self._values.storage_leaf(target), self._values.known(target)
         if op.name == "zero_" and before is not None and before.gradient_of is not None:
@@ -183,7 +144,7 @@ class Writes:
         if target.requires_grad and (op.name == "data=" or not torch.is_grad_enabled()):
             self._behind_autograd(op, target, before)
             return
-        value = self._results.describe(op, target, target.requires_grad)
+        value = self.describe(op, target, target.requires_grad)
         for tensor in (target,) if base is None else (target, base):
             if value is None:
                 self._values.forget(tensor)
@@ -192,9 +153,7 @@ class Writes:
 
     def record_gather(self, op: Op, receivers: list[Tensor]) -> None:
         """A collective filled the receivers from its last operand, behind autograd's back."""
-        value = self._results.describe(
-            replace(op, sources=op.sources[-1:], readings=None), receivers[0], False
-        )
+        value = self.describe(replace(op, sources=op.sources[-1:], readings=None), receivers[0], False)
         for tensor in receivers if value else ():
             if value and not tensor.requires_grad:
                 self._values.assign(tensor, value)
@@ -204,7 +163,7 @@ class Writes:
             leaf.events.add("loaded")
         elif op.name in ("data=", "set_"):
             leaf.events.add("rebound", site=nearest_user_site(op.caller))
-        written = self._results.describe(replace(op, readings=None), target, False)
+        written = self.describe(replace(op, readings=None), target, False)
         if written is None:
             return
         if written.gradient_of is leaf:
@@ -216,6 +175,20 @@ class Writes:
     def _behind_autograd(self, op: Op, target: Tensor, before: Value | None) -> None:
         """The tensor keeps its history, which knows nothing of its new values."""
         others = [source for source in op.sources if source is not before]
-        written = self._results.describe(replace(op, sources=others, readings=None), target, False)
+        written = self.describe(replace(op, sources=others, readings=None), target, False)
         if before is not None and written is not None:
             self._values.assign(target, self._values.new("unseen", written.site, (before, written), True))
+
+
+def _follow_gradient(value: Value) -> None:
+    """Notice `leaf - step * leaf.grad`."""
+    for parent in value.parents:
+        if parent.gradient_of is not None:
+            value.gradient_of = parent.gradient_of
+            break
+    leaf = value.gradient_of
+    if leaf is not None and value.op in kinds.ADDS:
+        others = [other for other in value.parents if not other.gradient_of]
+        if any(each.leaf is leaf for other in others for each in (other, *other.parents)):
+            leaf.events.add("stepped out of place", value.epoch, value.site)
+            value.gradient_of = None

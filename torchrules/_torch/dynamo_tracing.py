@@ -60,10 +60,11 @@ def traced_stack(translator: Any) -> list[tuple[CodeType, int]]:
     return stack
 
 
-def current_translator() -> Any:
+def current_stack() -> list[tuple[CodeType, int]]:
+    """The code and line that Dynamo is tracing just now, innermost first."""
     convert = sys.modules.get("torch._dynamo.symbolic_convert")
     root = getattr(convert.tls, "current_tx", None) if convert else None
-    return root and root.output.current_tx
+    return traced_stack(root and root.output.current_tx)
 
 
 def is_graph_break(error: BaseException) -> bool:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode, has_torch_function
 
 import torchrules
-from torchrules._torch import autograd_graph, dynamo_taps, probes, tap_points
+from torchrules._torch import autograd_graph, dynamo_tracing, patch_points, probes
 from torchrules._torch.op_mode import OpMode
 
 
@@ -38,7 +38,7 @@ def spy(monkeypatch, point):
 
 
 def test_backward_and_grad_share_one_entry_to_the_engine(monkeypatch):
-    calls, x = spy(monkeypatch, tap_points.ENGINE), torch.ones((), requires_grad=True)
+    calls, x = spy(monkeypatch, patch_points.ENGINE), torch.ones((), requires_grad=True)
     x.sin().backward()
     torch.autograd.grad(x.sin(), x, create_graph=True)
     assert [(args[3], len(args[4]), kwargs["accumulate_grad"]) for args, kwargs in calls] == [
@@ -49,13 +49,13 @@ def test_backward_and_grad_share_one_entry_to_the_engine(monkeypatch):
 
 def test_apply_passes_through_the_base_class_or_torch_func(monkeypatch):
     direct, earlier = [], Square.apply
-    tap = classmethod(lambda cls, *args: direct.append(cls) or tap_points.native_apply(cls)(*args))
-    monkeypatch.setattr(*tap_points.APPLY, tap, raising=False)
+    tap = classmethod(lambda cls, *args: direct.append(cls) or patch_points.native_apply(cls)(*args))
+    monkeypatch.setattr(*patch_points.APPLY, tap, raising=False)
     transformed, func_grad = (
-        spy(monkeypatch, tap_points.TRANSFORMED_APPLY),
-        spy(monkeypatch, tap_points.FUNC_GRAD),
+        spy(monkeypatch, patch_points.TRANSFORMED_APPLY),
+        spy(monkeypatch, patch_points.FUNC_GRAD),
     )
-    alias = earlier if tap_points.SEES_EARLIER_ALIASES else Square.apply
+    alias = earlier if patch_points.SEES_EARLIER_ALIASES else Square.apply
     alias(torch.ones(()))
     assert (direct, transformed) == ([Square], [])
     torch.func.grad(alias)(torch.ones(()))
@@ -118,22 +118,26 @@ def test_a_mode_can_leave_from_inside_a_python_op():
 
 def test_dynamo_has_the_points_that_are_tapped(monkeypatch):
     torch.compiler.reset()
-    points = [dynamo_taps.switch_point(), dynamo_taps.apply_point(), dynamo_taps.keep_backward_point()]
+    points = [
+        dynamo_tracing.switch_point(),
+        dynamo_tracing.apply_point(),
+        dynamo_tracing.keep_backward_point(),
+    ]
     switches, applies, kept = (spy(monkeypatch, point) for point in points)
     torch.compile(lambda x: Square.apply(x), backend="eager")(torch.ones(2, requires_grad=True))
     assert len(switches) >= 2
-    assert dynamo_taps.applied_function(applies[0][0][0]) is Square
+    assert dynamo_tracing.applied_function(applies[0][0][0]) is Square
     assert len(kept) == 1
-    assert isinstance(inspect.getattr_static(*dynamo_taps.inline_point()), classmethod)
+    assert isinstance(inspect.getattr_static(*dynamo_tracing.inline_point()), classmethod)
 
 
 def test_modules_show_their_hooks():
     layer = nn.Linear(1, 1)
     layer.register_forward_pre_hook(print)
     layer.register_forward_hook(repr)
-    assert tap_points.forward_hooks(layer) == [print, repr]
-    assert not tap_points.has_own_call(layer)
-    assert tap_points.is_program(torch.fx.symbolic_trace(nn.ReLU()))
+    assert patch_points.forward_hooks(layer) == [print, repr]
+    assert not patch_points.has_own_call(layer)
+    assert patch_points.is_program(torch.fx.symbolic_trace(nn.ReLU()))
 
 
 def test_no_tap_gets_into_the_table_that_dynamo_keeps():
@@ -142,7 +146,7 @@ def test_no_tap_gets_into_the_table_that_dynamo_keeps():
     with torchrules.doctor():
         get_torch_obj_rule_map.cache_clear()
         table = get_torch_obj_rule_map()
-    assert getattr(*tap_points.FUNC_GRAD) in table
+    assert getattr(*patch_points.FUNC_GRAD) in table
     assert not [
         key for key in table if "torchrules" in getattr(getattr(key, "__code__", None), "co_filename", "")
     ]
@@ -160,12 +164,12 @@ def test_a_state_dict_is_copied_in_by_the_loader():
     layer = nn.Linear(1, 1, bias=False)
     with Spy():
         layer.load_state_dict(layer.state_dict())
-    assert callers == [tap_points.STATE_LOADER]
+    assert callers == [patch_points.STATE_LOADER]
 
 
 def test_torchscript_takes_a_registered_function_for_warn():
     def warn(message):
         raise AssertionError(message)
 
-    tap_points.script_like_warn(warn)
+    patch_points.script_like_warn(warn)
     assert torch.jit._builtins._find_builtin(warn) == torch.jit._builtins._find_builtin(warnings.warn)

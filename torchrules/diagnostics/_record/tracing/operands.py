@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Foreign, Reading, Value
+from torchrules.diagnostics._record.op_kinds import IN_PLACE_OPERATORS
 
 #: A longer list that starts with a number is not searched for tensors.
 _MOST_ITEMS = 4096
@@ -54,3 +55,17 @@ class Op:
     @property
     def parents(self) -> tuple[Value, ...]:
         return tuple(filter(None, self.sources))
+
+
+def written_by(name: str, args: tuple[Any, ...], target: Tensor | None) -> list[Tensor]:
+    """Every tensor that an op with this target changes in place."""
+    if name.startswith("_foreach_") and name.endswith("_"):
+        return list(args[0])
+    return [] if target is None else [target]
+
+
+def target_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """The tensor that an op writes to."""
+    by_name = name in IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
+    target = kwargs.get("out", args[0] if args and (by_name or kwargs.get("inplace")) else None)
+    return target if isinstance(target, Tensor) else None

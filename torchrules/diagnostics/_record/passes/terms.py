@@ -7,7 +7,7 @@ from torchrules._torch.autograd_graph import function_of
 from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Site, Term, Value
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.loss_terms import Part
-from torchrules.diagnostics._record.passes.graph_walk import Graph
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: In a larger graph, a hook on every node costs too much.
@@ -24,7 +24,7 @@ class TermFlows:
     _values: Provenance
 
     def record(
-        self, during: Pass, parts: list[Part], graph: Graph, reachable: list[int], nested: list[Leaf]
+        self, during: Pass, parts: list[Part], graph: BackwardGraph, reachable: list[int], nested: list[Leaf]
     ) -> bool:
         """After a traced pass. `nested` are the leaves of passes inside it. Whether a term's gradient died."""
         if during.stack not in self._run.terms and len(self._run.terms) >= _MOST_LOSSES:
@@ -78,7 +78,7 @@ def _note_size(term: Term, reading: Reading | None) -> None:
 class _Flows:
     """An edge that was not measured is taken to have carried a gradient."""
 
-    def __init__(self, graph: Graph, reachable: set[int], values: Provenance) -> None:
+    def __init__(self, graph: BackwardGraph, reachable: set[int], values: Provenance) -> None:
         self._graph = graph
         self._edges: list[list[int]] = []
         for number, targets in enumerate(graph.edges):

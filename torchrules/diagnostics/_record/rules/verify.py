@@ -18,9 +18,9 @@ from torchrules._rule.watching.draws import RandomState
 from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program
 from torchrules.diagnostics._record.facts import RuleFacts
+from torchrules.diagnostics._record.patches.counting import replaying, uncounted
+from torchrules.diagnostics._record.patches.listener import Ending
 from torchrules.diagnostics._record.rules.comparison import Sample, compare, snapshot, spared
-from torchrules.diagnostics._record.taps.counting import replaying, uncounted
-from torchrules.diagnostics._record.taps.listener import Ending
 
 #: The first runs of each backward are sampled, and after them ever fewer.
 FIRST_SAMPLES = 6
@@ -38,7 +38,7 @@ class _Samples:
     kept: list[Sample] = field(default_factory=list)
 
 
-class Replay:
+class Verifier:
     def __init__(self) -> None:
         self._bytes = 0
         self._samples: dict[RuleFacts, _Samples] = {}

@@ -1,4 +1,4 @@
-"""Taps on the rest of training: backward passes, optimizers, grad modes, parameters and modules."""
+"""The patches on the rest of training: backward passes, optimizers, grad modes, parameters and modules."""
 
 import functools
 import os
@@ -16,22 +16,22 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from torchrules._rule.base import Rule
-from torchrules._torch import checkpoints, tap_points
+from torchrules._torch import checkpoints, patch_points
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import frames_added_at
-from torchrules.diagnostics._record.taps import listener
-from torchrules.diagnostics._record.taps.listener import around, begin, end
-from torchrules.diagnostics._record.taps.patching import Patch
+from torchrules.diagnostics._record.patches import listener
+from torchrules.diagnostics._record.patches.listener import around, begin, end
+from torchrules.diagnostics._record.patches.patch import Patch
 
 Pause = Callable[[], AbstractContextManager[None]]
 
 #: In evaluation these take a fast path with other numerics, unless a function mode is active.
 _FUSED_MODULES = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_TAPS = os.path.dirname(__file__) + os.sep
+_PATCHES = os.path.dirname(__file__) + os.sep
 _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 
 
-def _tap_engine(original: Any) -> Any:
+def _wrap_engine(original: Any) -> Any:
     @never_compile
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         # Torch passes the first five by position.
@@ -48,11 +48,13 @@ def _tap_engine(original: Any) -> Any:
 def _by_name(
     tensors: Any, grad_tensors: Any, keep_graph: bool, create_graph: bool, inputs: Any = (), **_: Any
 ) -> tuple[Any, ...]:
+    """The engine's first five arguments, from a call that names them."""
     return tensors, grad_tensors, keep_graph, create_graph, inputs
 
 
 def engine_patch() -> Patch:
-    return Patch(tap_points.ENGINE, _tap_engine)
+    """The patch that announces each backward pass. It stays in place while compiled code runs."""
+    return Patch(patch_points.ENGINE, _wrap_engine)
 
 
 class _Engine:
@@ -60,29 +62,33 @@ class _Engine:
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
-        self._tapped = _tap_engine(engine.run_backward)
+        self._patched = _wrap_engine(engine.run_backward)
+
+    @property
+    def run_backward(self) -> Any:
+        is_announced = sys._getframe(1).f_code is patch_points.ENGINE_CALLER
+        return self._engine.run_backward if is_announced else self._patched
 
     def __getattr__(self, name: str) -> Any:
-        is_direct = name == "run_backward" and sys._getframe(1).f_code is not tap_points.ENGINE_CALLER
-        return self._tapped if is_direct else getattr(self._engine, name)
+        return getattr(self._engine, name)
 
 
 def _before(point: tuple[Any, str], announce: Callable[..., Any]) -> Patch:
-    """Call `announce` with the same arguments first; it may return what `begin` did."""
+    """A patch that first calls `announce` with the same arguments. That may return what `begin` did."""
 
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
-        def tapped(*args: Any, **kwargs: Any) -> Any:
+        def patched(*args: Any, **kwargs: Any) -> Any:
             endings = announce(*args, **kwargs)
             return around(endings, original, *args, **kwargs) if endings else original(*args, **kwargs)
 
-        return never_compile(tapped)
+        return never_compile(patched)
 
     never_compile(announce, nor_callees=True)
     return Patch(point, wrap)
 
 
-def _tap_grad_mode(original: Any) -> Any:
+def _wrap_grad_mode(original: Any) -> Any:
     @never_compile
     def set_mode(self: Any, mode: bool) -> None:
         # Optimizers turn it off for every step, and always restore it.
@@ -93,7 +99,7 @@ def _tap_grad_mode(original: Any) -> Any:
     return set_mode
 
 
-def _tap_zero_grad(original: Any) -> Any:
+def _wrap_zero_grad(original: Any) -> Any:
     @functools.wraps(original)
     def zero_grad(self: Any, *args: Any, **kwargs: Any) -> Any:
         endings = begin("zero_grad", self)
@@ -110,17 +116,24 @@ def _inference_mode_entered(context: Any) -> None:
 
 
 def _func_grad(outputs: Any, inputs: Any, *_: Any, **__: Any) -> None:
+    """Announce the pass that `torch.func.grad` skips when its output has no graph."""
     if not any(output.requires_grad for output in outputs):
         end(begin("backward", outputs, inputs, False, False, False), [None] * len(inputs), None)
 
 
-def _scaler_used(scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+def _scaling(scaler: Any, *_: Any, **__: Any) -> None:
     if scaler.is_enabled():
-        begin("scaler_step", optimizer if isinstance(optimizer, torch.optim.Optimizer) else None)
+        begin("scaling")
+
+
+def _scaler_step(scaler: Any, optimizer: Any = None, *_: Any, **__: Any) -> None:
+    if scaler.is_enabled() and isinstance(optimizer, torch.optim.Optimizer):
+        begin("scaler_step", optimizer)
+        begin("unscaling", optimizer)
 
 
 def _unscaling(scaler: Any, optimizer: Any) -> None:
-    if scaler.is_enabled():
+    if scaler.is_enabled() and isinstance(optimizer, torch.optim.Optimizer):
         begin("unscaling", optimizer)
 
 
@@ -128,7 +141,7 @@ def _registering(module: nn.Module, name: str, parameter: Any) -> None:
     begin("registered", module, name, parameter)
 
 
-def _tap_add_param_group(original: Any) -> Any:
+def _wrap_add_param_group(original: Any) -> Any:
     @functools.wraps(original)
     def add_param_group(self: Any, param_group: Any) -> None:
         original(self, param_group)
@@ -137,7 +150,7 @@ def _tap_add_param_group(original: Any) -> Any:
     return add_param_group
 
 
-def _tap_parameter(original: Any) -> Any:
+def _wrap_parameter(original: Any) -> Any:
     def new(cls: Any, data: Any = None, requires_grad: bool = True) -> Any:
         parameter = original.__func__(cls, data, requires_grad)
         begin("wrapped", data, parameter)
@@ -146,7 +159,7 @@ def _tap_parameter(original: Any) -> Any:
     return staticmethod(new)
 
 
-def _tap_variable(_: None) -> Any:
+def _wrap_variable(_: None) -> Any:
     def call(cls: Any, *args: Any, **kwargs: Any) -> Any:
         variable = type.__call__(cls, *args, **kwargs)
         begin("wrapped", args[0] if args else None, variable)
@@ -174,27 +187,29 @@ class GlobalHooks:
             self._handles.pop().remove()
 
 
-class _Steps(threading.local):
+class _Stepping(threading.local):
     def __init__(self) -> None:
         #: By optimizer, since one may step another inside its own step.
         self.endings: dict[int, Any] = {}
 
 
-_steps = _Steps()
+_stepping = _Stepping()
 
 
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     endings = begin("step", optimizer, callable(args[1] if len(args) > 1 else kwargs.get("closure")))
     if endings:
-        _steps.endings[id(optimizer)] = endings
+        _stepping.endings[id(optimizer)] = endings
 
 
 def _after_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if _steps.endings:
-        end(_steps.endings.pop(id(optimizer), []), optimizer, None)
+    if _stepping.endings:
+        end(_stepping.endings.pop(id(optimizer), []), optimizer, None)
 
 
 def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
+    """A patch that keeps the op mode off while a module may take its fused path, which a mode would disable."""
+
     def wrap(original: Any) -> Any:
         def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if module.training or (
@@ -205,24 +220,24 @@ def _fused_patch(cls: type, pause_ops: Pause) -> Patch:
             with pause_ops():
                 return around(endings, original, module, *args, **kwargs)
 
-        def tapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        def patched(self: Any, *args: Any, **kwargs: Any) -> Any:
             return run(self, args, kwargs)
 
         # TorchScript compiles the original's source, in the globals of the function that it finds.
-        forward = types.FunctionType(tapped.__code__, original.__globals__, closure=tapped.__closure__)
+        forward = types.FunctionType(patched.__code__, original.__globals__, closure=patched.__closure__)
         return functools.wraps(original)(forward)
 
     return Patch((cls, "forward"), wrap)
 
 
-def _tap_warn(original: Any) -> Any:
+def _wrap_warn(original: Any) -> Any:
     @functools.wraps(original)
     def warn(message: Any, category: Any = None, stacklevel: int = 1, *args: Any, **kwargs: Any) -> None:
         """Count `stacklevel` in the frames that would be there without the doctor."""
         frame: FrameType | None = sys._getframe(1)
         level, wanted, added = 1, max(stacklevel, 1), 0
         while wanted and frame is not None:
-            added = added or frames_added_at(frame) or frame.f_code.co_filename.startswith(_TAPS)
+            added = added or frames_added_at(frame) or frame.f_code.co_filename.startswith(_PATCHES)
             wanted, added = (wanted, added - 1) if added else (wanted - 1, 0)
             level, frame = level + 1, frame.f_back
         level += wanted
@@ -230,11 +245,11 @@ def _tap_warn(original: Any) -> Any:
             level = max(stacklevel, 2) + (not sys._getframe(1).f_code.co_filename.startswith(skipped))
         original(message, category, level, *args, **kwargs)
 
-    tap_points.script_like_warn(warn)
+    patch_points.script_like_warn(warn)
     return never_compile(warn, nor_callees=True)
 
 
-def _tap_export(hide: Pause) -> Callable[[Any], Any]:
+def _wrap_export(hide: Pause) -> Callable[[Any], Any]:
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
         def export(*args: Any, **kwargs: Any) -> Any:
@@ -248,31 +263,31 @@ def _tap_export(hide: Pause) -> Callable[[Any], Any]:
 
 
 def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | GlobalHooks]:
-    """Cheap enough to stay for the whole run, but Dynamo would trace them."""
+    """The patches that are cheap enough to stay for the whole run. They leave while compiled code runs."""
     optimizer = torch.optim.Optimizer
     return [
         GlobalHooks(),
-        Patch(tap_points.ENGINE_OBJECT, _Engine),
-        Patch((warnings, "warn"), _tap_warn),
-        Patch((optimizer, "add_param_group"), _tap_add_param_group),
-        Patch((optimizer, "zero_grad"), _tap_zero_grad),
-        Patch((nn.Module, "zero_grad"), _tap_zero_grad),
-        _before((torch.amp.GradScaler, "scale"), _scaler_used),
-        _before((torch.amp.GradScaler, "step"), _scaler_used),
+        Patch(patch_points.ENGINE_OBJECT, _Engine),
+        Patch((warnings, "warn"), _wrap_warn),
+        Patch((optimizer, "add_param_group"), _wrap_add_param_group),
+        Patch((optimizer, "zero_grad"), _wrap_zero_grad),
+        Patch((nn.Module, "zero_grad"), _wrap_zero_grad),
+        _before((torch.amp.GradScaler, "scale"), _scaling),
+        _before((torch.amp.GradScaler, "step"), _scaler_step),
         _before((torch.amp.GradScaler, "unscale_"), _unscaling),
-        Patch((torch.set_grad_enabled, "__init__"), _tap_grad_mode),
+        Patch((torch.set_grad_enabled, "__init__"), _wrap_grad_mode),
         _before((torch.inference_mode, "__enter__"), _inference_mode_entered),
         _before((torch.autograd.forward_ad, "enter_dual_level"), lambda: begin("forward_mode")),
         _before((torch.utils, "swap_tensors"), lambda t1, t2: begin("swapping", t1, t2)),
-        _before(tap_points.FUNC_GRAD, _func_grad),
-        Patch((nn.Parameter, "__new__"), _tap_parameter),
-        Patch((type(torch.autograd.Variable), "__call__"), _tap_variable),
-        Patch((torch.export, "export"), _tap_export(hide)),
+        _before(patch_points.FUNC_GRAD, _func_grad),
+        Patch((nn.Parameter, "__new__"), _wrap_parameter),
+        Patch((type(torch.autograd.Variable), "__call__"), _wrap_variable),
+        Patch((torch.export, "export"), _wrap_export(hide)),
         *(_fused_patch(cls, pause_ops) for cls in _FUSED_MODULES),
     ]
 
 
-def _tap_module(original: Any) -> Any:
+def _wrap_module(original: Any) -> Any:
     @functools.wraps(original)
     def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return around(begin("module", self, args, False), original, self, *args, **kwargs)
@@ -280,7 +295,7 @@ def _tap_module(original: Any) -> Any:
     return never_compile(call)
 
 
-def _tap_class_attributes(_: None) -> Any:
+def _wrap_class_attributes(_: None) -> Any:
     def getattribute(cls: type, name: str) -> Any:
         if name == "forward":
             begin("forward_fetched", cls, sys._getframe(1))
@@ -290,9 +305,9 @@ def _tap_class_attributes(_: None) -> Any:
 
 
 def tracing_patches() -> list[Patch]:
-    """Too dear to stay while only watching."""
+    """The patches that cost too much to stay between traced passes."""
     return [
-        Patch((nn.Module, "__call__"), _tap_module),
+        Patch((nn.Module, "__call__"), _wrap_module),
         # Given no parameters, these run no op by which the tracer could tell.
         *(
             _before((nn.utils, name), lambda *_, **__: begin("clipping"))
@@ -300,7 +315,7 @@ def tracing_patches() -> list[Patch]:
         ),
         _before(checkpoints.NEW_FRAME, lambda frame, *_, **__: begin("checkpoint", frame)),
         *(
-            Patch((type(base), "__getattribute__"), _tap_class_attributes)
+            Patch((type(base), "__getattribute__"), _wrap_class_attributes)
             for base in (torch.autograd.Function, Rule)
         ),
     ]

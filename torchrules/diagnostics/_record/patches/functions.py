@@ -1,4 +1,4 @@
-"""Taps on `autograd.Function`, in eager code and as Dynamo traces it. No Function class is touched."""
+"""The patches on `autograd.Function`, in eager code and as Dynamo traces it. No class of the user's is touched."""
 
 import threading
 from typing import Any
@@ -8,46 +8,48 @@ from torch.autograd.function import BackwardCFunction
 from torch.fx import Proxy
 
 from torchrules._events import Mode, is_generated
-from torchrules._torch import dynamo_taps, functorch, tap_points
+from torchrules._torch import dynamo_tracing, functorch, patch_points
 from torchrules._torch.autograd_graph import FUNC_WRAPPERS, class_of, function_of
 from torchrules._torch.compiler import dispatch_modes
 from torchrules._torch.eager import SingleLevelFunction, jit_tracing
 from torchrules._torch.frames import never_compile
-from torchrules.diagnostics._record.taps.listener import around, ask_for_counters, begin, counters, end
-from torchrules.diagnostics._record.taps.patching import Patch
+from torchrules.diagnostics._record.patches.listener import around, ask_for_counters, begin, counters, end
+from torchrules.diagnostics._record.patches.patch import Patch
 
 
-class _Thread(threading.local):
+class _Applying(threading.local):
     #: The Function that `torch.func` is passing down through its levels; each level applies it again.
     lowering: type | None = None
-    #: The Function whose node is about to be made by a tapped `apply`.
+    #: The Function whose node is about to be made by a patched `apply`.
     expected: type | None = None
     #: For each `apply` that Dynamo is inside, whether it kept the backward.
     traced_applies: tuple[list[bool], ...] = ()
 
 
-_thread = _Thread()
+_thread = _Applying()
+#: Where `Function.apply` is Python, it has sent the calls under `torch.func` elsewhere before the patch is reached.
+_IS_NATIVE = not patch_points.SEES_EARLIER_ALIASES
 
 
 def is_written(function: type) -> bool:
-    """Not a class that `torch.func` or a `Rule` generated."""
+    """Whether someone wrote this Function, as opposed to `torch.func` or a `Rule` generating it."""
     return function.__module__ != FUNC_WRAPPERS and not is_generated(function)
 
 
-def _tap_apply(_: None) -> Any:
+def _wrap_apply(_: None) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         counted = counters.get(cls)
         # Each call of a Python function from here would show in the doctor's cost.
-        is_plain = not (
-            kwargs or functorch.depth() or dispatch_modes() or jit_tracing() or Proxy in map(type, args)
-        )
-        if counted is not None and is_plain and _thread.lowering is None:
+        if not (counted is None or kwargs or _thread.lowering or dispatch_modes() or jit_tracing()) and not (
+            Proxy in map(type, args) or (_IS_NATIVE and functorch.depth())
+        ):
             for count in counted:
-                count("forward")
-            _thread.expected = cls
+                count(cls, "forward")
+            if _IS_NATIVE:
+                _thread.expected = cls
             return super(SingleLevelFunction, cls).apply(*args)
-        native = tap_points.native_apply(cls)
+        native = patch_points.native_apply(cls)
         if _thread.lowering is cls or functorch.depth() or not is_written(cls):
             return native(*args, **kwargs)
         endings = begin("function", cls, (*args, *kwargs.values()), False)
@@ -58,8 +60,8 @@ def _tap_apply(_: None) -> Any:
     return classmethod(apply)
 
 
-def _tap_new_node(_: None) -> Any:
-    """Where `apply` is native, an earlier alias of it shows only in the node that it makes."""
+def _wrap_new_node(_: None) -> Any:
+    """Count the calls through an earlier alias of a native `apply`, which show only in the node that they make."""
 
     @never_compile
     def initialise(node: Any) -> None:
@@ -70,7 +72,7 @@ def _tap_new_node(_: None) -> Any:
     return initialise
 
 
-def _tap_transformed_apply(original: Any) -> Any:
+def _wrap_transformed_apply(original: Any) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         if not is_written(cls):
@@ -88,11 +90,10 @@ def _derivative_patch(name: str, mode: Mode) -> Patch:
     def wrap(original: Any) -> Any:
         @never_compile
         def derivative(node: Any, *given: Any) -> Any:
-            counted = counters.get(class_of(node))
-            is_plain = not (torch.is_grad_enabled() or functorch.depth() or dispatch_modes())
-            if counted is not None and is_plain and mode == "vjp":
+            counted = counters.get(function := class_of(node))
+            if counted is not None and mode == "vjp" and not (torch.is_grad_enabled() or dispatch_modes()):
                 for count in counted:
-                    count(mode)
+                    count(function, mode)
                 return original(node, *given)
             function = function_of(node)
             if function is None or not is_written(function):
@@ -107,17 +108,17 @@ def _derivative_patch(name: str, mode: Mode) -> Patch:
 def eager_patches() -> list[Patch]:
     modes: dict[str, Mode] = {"apply": "vjp", "apply_boxed": "vjp", "apply_jvp": "jvp"}
     return [
-        Patch(tap_points.APPLY, _tap_apply),
-        Patch(tap_points.TRANSFORMED_APPLY, _tap_transformed_apply),
-        *([] if tap_points.SEES_EARLIER_ALIASES else [Patch((BackwardCFunction, "__init__"), _tap_new_node)]),
+        Patch(patch_points.APPLY, _wrap_apply),
+        Patch(patch_points.TRANSFORMED_APPLY, _wrap_transformed_apply),
+        *([Patch((BackwardCFunction, "__init__"), _wrap_new_node)] if _IS_NATIVE else []),
         *(_derivative_patch(name, mode) for name, mode in modes.items() if hasattr(BackwardCFunction, name)),
     ]
 
 
-def _tap_traced_apply(original: Any) -> Any:
+def _wrap_traced_apply(original: Any) -> Any:
     def call_apply(variable: Any, translator: Any, *args: Any, **kwargs: Any) -> Any:
-        function = dynamo_taps.applied_function(variable)
-        stack = dynamo_taps.traced_stack(translator)
+        function = dynamo_tracing.applied_function(variable)
+        stack = dynamo_tracing.traced_stack(translator)
         endings = begin("function_traced", function, stack) if is_written(function) else []
         outer, kept = _thread.traced_applies, [False]
         _thread.traced_applies = (*outer, kept)
@@ -134,7 +135,7 @@ def _tap_traced_apply(original: Any) -> Any:
     return call_apply
 
 
-def _tap_kept_backward(original: Any) -> Any:
+def _wrap_kept_backward(original: Any) -> Any:
     def call_function(*args: Any, **kwargs: Any) -> Any:
         if _thread.traced_applies:
             _thread.traced_applies[-1][0] = True
@@ -143,29 +144,29 @@ def _tap_kept_backward(original: Any) -> Any:
     return call_function
 
 
-def _tap_inlining(original: Any) -> Any:
+def _wrap_inlining(original: Any) -> Any:
     def inline_call(cls: type, translator: Any, callee: Any, *args: Any, **kwargs: Any) -> Any:
-        code = None if _thread.traced_applies else dynamo_taps.inlined_code(callee)
+        code = None if _thread.traced_applies else dynamo_tracing.inlined_code(callee)
         if code is not None:
-            begin("code_traced", code, dynamo_taps.traced_stack(translator))
+            begin("code_traced", code, dynamo_tracing.traced_stack(translator))
         return original.__func__(cls, translator, callee, *args, **kwargs)
 
     return classmethod(inline_call)
 
 
 def dynamo_patches() -> list[Patch]:
-    """Call this once Dynamo is imported."""
+    """The patches that hear Dynamo trace a Function. Dynamo must have been imported."""
     return [
-        Patch(dynamo_taps.apply_point(), _tap_traced_apply),
-        Patch(dynamo_taps.keep_backward_point(), _tap_kept_backward),
-        Patch(dynamo_taps.inline_point(), _tap_inlining),
+        Patch(dynamo_tracing.apply_point(), _wrap_traced_apply),
+        Patch(dynamo_tracing.keep_backward_point(), _wrap_kept_backward),
+        Patch(dynamo_tracing.inline_point(), _wrap_inlining),
     ]
 
 
 def is_torchs_own(function: type) -> bool:
-    """Plumbing, such as checkpointing and compiled graphs, which is nobody's rule."""
+    """Whether the Function is torch's own plumbing, as those of checkpoints and compiled graphs are."""
     return function.__module__.partition(".")[0] == torch.__name__
 
 
-for _helper in (is_written, function_of, tap_points.native_apply):
+for _helper in (is_written, function_of, patch_points.native_apply):
     never_compile(_helper, nor_callees=True)

@@ -1,4 +1,4 @@
-"""What torch is heard doing, and who hears it."""
+"""The events that the patches announce, and how each reaches the listeners that want it."""
 
 import os
 import sys
@@ -8,32 +8,42 @@ from typing import Any
 
 import torch
 
-from torchrules._events import Mode
+from torchrules._events import Mode, Observer
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import unobserved
 
 #: Called when the thing that began is over, with its result or else its exception.
 Ending = Callable[[Any, BaseException | None], None]
-#: Counts one run.
-Counter = Callable[[Mode], None]
+#: Called with the result of an op.
+Finish = Callable[[Any], None]
+#: Counts one run of a Function.
+Counter = Callable[[type, Mode], None]
 #: The code and line that Dynamo is tracing, innermost first.
 TracedStack = list[tuple[CodeType, int]]
 
 
-class Listener:
-    """Override what you need. Any thread may call these, and each may return an `Ending`."""
+class Listener(Observer):
+    """Hears what torch does from the patches and, as an `Observer`, what `Rule`s do from themselves.
+
+    Override the events that you need. Any thread may call them, and each may return an `Ending`.
+    """
 
     #: Whether it wants more than the runs of `autograd.Function`s.
     follows_training = False
-    #: Whether it wants every op and module call just now.
+    #: Whether it wants every op and module call just now. Call `installer.refresh` after a change.
     tracing = False
+    #: Whether it wants the events of an `Observer` just now. Call `installer.refresh` after a change.
+    hears_rules = False
+    on_failure: Callable[[Exception], None] | None = None
 
     def failed(self, error: Exception) -> None:
-        """One of the methods below raised. The script never sees that."""
-        raise error
+        """Hand the exception of one of its methods to `on_failure`, so that the script does not see it."""
+        if self.on_failure is None:
+            raise error
+        self.on_failure(error)
 
     def contained(self, action: Callable[..., Any]) -> Callable[..., Any]:
-        """The action, for calling from the script's own code: no mode sees it, and its exceptions go to `failed`."""
+        """Wrap an action that the script's own code will call: no mode sees it, and its exceptions go to `failed`."""
 
         def run(*args: Any) -> Any:
             try:
@@ -47,21 +57,21 @@ class Listener:
         return run
 
     def counters_for(self, function: type) -> list[Counter] | None:
-        """What to call for a plain eager run of the Function, in place of `function` and `derivative`, if that will do.
+        """The counters that replace `function` and `derivative` for a plain eager run, or `None` if it needs those.
 
-        A listener whose answer changes clears `counters`.
+        A listener that overrides either overrides this too, and clears `counters` when its answer changes.
         """
         return None
 
     def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
-        """`function.apply(*args)`, directly or under `torch.func`."""
+        """`function.apply(*args)` is called, directly or under `torch.func`."""
         return None
 
     def function_unseen(self, function: type) -> None:
-        """`function` was applied through an alias that no tap can reach, so its arguments are not known."""
+        """`function` was applied through an alias that no patch can reach, so its arguments are not known."""
 
     def derivative(self, function: type, mode: Mode, node: Any, given: tuple[Any, ...]) -> Ending | None:
-        """A Function's `backward` or `jvp`, given cotangents or tangents."""
+        """A Function's `backward` or `jvp` is given cotangents or tangents."""
         return None
 
     def function_traced(self, function: type, stack: TracedStack) -> Ending | None:
@@ -76,21 +86,23 @@ class Listener:
         return None
 
     def exported(self) -> Ending | None:
+        """`torch.export.export` is called."""
         return None
 
     def backward(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool, retain: bool
     ) -> Ending | None:
-        """`backward`, which accumulates, or `autograd.grad`, which returns gradients."""
+        """The engine runs a pass: for `backward`, which accumulates, or `autograd.grad`, which returns gradients."""
         return None
 
     def backward_finished(self) -> None:
-        """The one method whose exceptions reach the script."""
+        """A pass has returned. This is the one method whose exceptions reach the script."""
 
     def op(
         self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
-    ) -> Any:
-        """An op is about to run. Unlike an `Ending`, what this returns is called with the result alone."""
+    ) -> Finish | None:
+        """An op is about to run. What this returns is not called if the op raises."""
+        return None
 
     def module(self, module: torch.nn.Module, args: tuple[Any, ...], fused: bool) -> Ending | None:
         """A module is called; if `fused`, it may take a fast path, and its ops are not reported."""
@@ -107,31 +119,40 @@ class Listener:
         return None
 
     def swapping(self, first: torch.Tensor, second: torch.Tensor) -> Ending | None:
-        """`swap_tensors`, which refuses tensors that have weak references."""
+        """`swap_tensors` is called, which refuses tensors that have weak references."""
         return None
 
     def forward_fetched(self, owner: type, caller: FrameType) -> None:
         """Code read `owner.forward`."""
 
-    def grad_mode_off(self, caller: FrameType, inference: bool) -> None: ...
+    def grad_mode_off(self, caller: FrameType, inference: bool) -> None:
+        """`caller` is about to turn grad mode off, or to enter inference mode."""
 
-    def forward_mode(self) -> None: ...
+    def forward_mode(self) -> None:
+        """A level of forward-mode differentiation is entered."""
 
-    def optimizer_extended(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def optimizer_extended(self, optimizer: torch.optim.Optimizer) -> None:
+        """An optimizer was given a group of parameters, as each is when it is made."""
 
     def step(self, optimizer: torch.optim.Optimizer, with_closure: bool) -> Ending | None:
-        """The ending is given the optimizer, and is not called if the step raises."""
+        """An optimizer steps. The ending is given the optimizer, and is not called if the step raises."""
         return None
 
     def zero_grad(self, owner: torch.optim.Optimizer | torch.nn.Module) -> Ending | None:
+        """An optimizer or a module clears its gradients."""
         return None
 
-    def scaler_step(self, optimizer: torch.optim.Optimizer | None) -> None:
-        """A `GradScaler` scales a loss, or is asked to step an optimizer."""
+    def scaling(self) -> None:
+        """A `GradScaler` scales a loss."""
 
-    def clipping(self) -> None: ...
+    def scaler_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """A `GradScaler` is asked to step an optimizer, which it may skip."""
 
-    def unscaling(self, optimizer: torch.optim.Optimizer) -> None: ...
+    def unscaling(self, optimizer: torch.optim.Optimizer) -> None:
+        """A `GradScaler` unscales an optimizer's gradients, or has a fused optimizer do that."""
+
+    def clipping(self) -> None:
+        """One of torch's functions that clip gradients is called."""
 
 
 #: Replaced, never mutated, so that other threads can iterate over it.
@@ -147,12 +168,14 @@ _MOST_COUNTED = 64
 
 
 def ask_for_counters(function: type) -> None:
-    answers = [each.counters_for(function) for each in listeners]
+    """Put the Function in `counters`, if every listener is content with counting its runs."""
+    answers = [answer(function) for _, answer in _handlers.get("counters_for", ())]
     if None not in answers and len(counters) < _MOST_COUNTED:
         counters[function] = [counter for answer in answers for counter in answer or ()]
 
 
 def publish(current: tuple[Listener, ...]) -> None:
+    """Make these the listeners, and sort their methods by event."""
     global listeners, after_backward, _handlers
     listeners = current
     counters.clear()
@@ -166,6 +189,7 @@ def _handlers_of(event: str) -> list[tuple[Listener, Callable[..., Any]]]:
 
 
 def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:
+    """Announce an event to each listener that overrides it, and return the endings that they ask for."""
     endings = []
     with unobserved():
         for listener, handler in _handlers.get(event, ()):
@@ -180,6 +204,7 @@ def begin(event: str, *details: Any) -> list[tuple[Listener, Ending]]:
 
 
 def end(endings: list[tuple[Listener, Ending]], result: Any, error: BaseException | None) -> None:
+    """Call the endings, the latest first."""
     with unobserved():
         for listener, ending in reversed(endings):
             try:
@@ -189,7 +214,7 @@ def end(endings: list[tuple[Listener, Ending]], result: Any, error: BaseExceptio
 
 
 def both(first: Ending | None, second: Ending | None) -> Ending | None:
-    """One ending for two, of which the second began later and ends first."""
+    """Join two endings into one. The second began later, and so ends first."""
     if first is None or second is None:
         return first or second
 
@@ -203,6 +228,7 @@ def both(first: Ending | None, second: Ending | None) -> Ending | None:
 def around(
     endings: list[tuple[Listener, Ending]], run: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
+    """Return `run(*args, **kwargs)`, and call the endings however it ends."""
     try:
         result = run(*args, **kwargs)
     except BaseException as error:

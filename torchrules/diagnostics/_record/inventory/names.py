@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrules._torch import dynamo_taps
+from torchrules._torch import dynamo_tracing
 from torchrules._torch.functorch import layers
 from torchrules.diagnostics._record.facts import Leaf, Pass
 from torchrules.diagnostics._record.inventory.leaves import Leaves
@@ -20,7 +20,7 @@ from torchrules.diagnostics._record.sites import frames_from, variables_of, whos
 _MOST_SURVEYS = 12
 
 
-class Survey:
+class Names:
     def __init__(self, leaves: Leaves, modules: Modules, optimizers: Optimizers) -> None:
         self._leaves = leaves
         self._modules = modules
@@ -54,7 +54,7 @@ class Survey:
             return
         for path, module in root.named_modules(prefix=name):
             facts = self._modules.of(module)
-            facts.name = facts.name or dynamo_taps.plain_path(path)
+            facts.name = facts.name or dynamo_tracing.plain_path(path)
             for attribute, parameter in module.named_parameters(recurse=False):
                 leaf = self._leaves.of(parameter)
                 leaf.name = leaf.name or f"{facts.name}.{attribute}"

@@ -1,7 +1,7 @@
 """Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -15,9 +15,9 @@ from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record.facts import Tally
-from torchrules.diagnostics._record.taps import switchboard
-from torchrules.diagnostics._record.taps.function_taps import is_torchs_own
-from torchrules.diagnostics._record.taps.listener import Counter, Listener, TracedStack
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.functions import is_torchs_own
+from torchrules.diagnostics._record.patches.listener import Counter, Listener, TracedStack
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 
@@ -30,7 +30,7 @@ replaying = _Replaying()
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """Around the doctor's own runs of a Function."""
+    """Keep the doctor's own runs of a Function out of the counts and the record."""
     replaying.depth += 1
     try:
         yield
@@ -38,8 +38,10 @@ def uncounted() -> Iterator[None]:
         replaying.depth -= 1
 
 
-class RunCounter(Listener, _events.Observer):
+class RunCounter(Listener):
     """Counts from `start` to `stop`, on every thread. A count that compiled code hid is `None`."""
+
+    hears_rules = True
 
     def __init__(self, *, counts_compiled: bool = False) -> None:
         self.counts_compiled = counts_compiled
@@ -47,74 +49,58 @@ class RunCounter(Listener, _events.Observer):
         self.derivatives = 0
         #: How many backward passes have ended, if someone counts them.
         self.passes = 0
-        self.on_failure: Callable[[Exception], None] | None = None
         self._lock = threading.RLock()
         self._by_class: WeakTable[tuple[RuleCounts, Tally]] = WeakTable()
-        self._counters: WeakTable[Counter] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
         self._tallies: dict[tuple[str, str], Tally] = {}
 
     def start(self) -> None:
-        _events.subscribe(self)
-        switchboard.connect(self)
+        installer.connect(self)
 
     def stop(self) -> None:
-        _events.unsubscribe(self)
-        switchboard.disconnect(self)
-
-    def failed(self, error: Exception) -> None:
-        if self.on_failure is None:
-            raise error
-        self.on_failure(error)
+        installer.disconnect(self)
 
     def count(self, rule: type, mode: Mode) -> int | None:
+        """How often this class has run in this mode."""
         entry = self._by_class.get(_events.rule_of(rule))
         runs: int | None = 0 if entry is None else entry[0][mode]
         return runs
 
     def counts(self) -> dict[type, RuleCounts]:
+        """A copy of the counts of each class that is still alive."""
         with self._lock:
             return {rule: replace(counts) for rule, (counts, _) in self._by_class.items()}
 
     def totals(self) -> list[RuleCounts]:
+        """The lines of the report's table of rules."""
         return list(self.totals_by_origin().values())
 
     def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
-        """By module and qualified name."""
+        """A copy of the counts for each module and qualified name."""
         with self._lock:
             return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
 
     def tally(self, rule: type) -> Tally:
-        """The live line of the report for this class, which lists it from now on."""
+        """The live counts for classes of this name. The report lists it from now on."""
         if is_torchs_own(rule):
             return Tally(RuleCounts(rule.__name__))
         with self._lock:
             return self._entry(rule)[1]
 
     def ran(self, rule: type, mode: Mode) -> None:
-        (self._counters.get(rule) or self._counter(rule))(mode)
+        if replaying.depth:
+            return
+        with self._lock:
+            own, tally = self._by_class.get(rule) or self._entry(rule)
+            if mode == "vjp":
+                self.derivatives += 1
+                tally.last_fired = self.passes + 1
+            for runs in (own.__dict__, tally.counts.__dict__):
+                if runs[mode] is not None:
+                    runs[mode] += 1
 
     def counters_for(self, function: type) -> list[Counter] | None:
-        return [] if is_torchs_own(function) else [self._counter(function)]
-
-    def _counter(self, rule: type) -> Counter:
-        with self._lock:
-            own, tally = self._entry(rule)
-        tables, lock = (vars(own), vars(tally.counts)), self._lock
-
-        def count(mode: Mode) -> None:
-            if replaying.depth:
-                return
-            with lock:
-                if mode == "vjp":
-                    self.derivatives += 1
-                    tally.last_fired = self.passes + 1
-                for runs in tables:
-                    if runs[mode] is not None:
-                        runs[mode] += 1
-
-        self._counters.set(rule, never_compile(count))
-        return count
+        return [] if is_torchs_own(function) else [self.ran]
 
     def traced(self, rule: type) -> None:
         if not self.counts_compiled:
@@ -143,6 +129,7 @@ class RunCounter(Listener, _events.Observer):
         return finish
 
     def _lose_count(self, rule: type) -> None:
+        """Mark its counts as unknown, since compiled code runs it unseen."""
         with self._lock:
             own, tally = self._entry(rule)
             for counts in (own, tally.counts):

@@ -59,7 +59,7 @@ class _Choice(NamedTuple):
     was_zero: bool
 
 
-class Sentinel:
+class SpotCheck:
     """A leaf far from the loss, which a NaN or a zero born anywhere on the way would reach."""
 
     def __init__(self) -> None:

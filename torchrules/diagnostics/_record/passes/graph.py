@@ -28,7 +28,7 @@ class _TooDeep(Exception):
     pass
 
 
-class Graph:
+class BackwardGraph:
     """Nodes are numbered from the roots, and `edges[n]` lists where node n sends each of its results."""
 
     def __init__(self, roots: list[Any]) -> None:
@@ -141,12 +141,12 @@ class GraphWalker:
         self._run = run
         self._given_up = False
 
-    def walk(self, roots: Sequence[Any]) -> Graph | None:
+    def walk(self, roots: Sequence[Any]) -> BackwardGraph | None:
         if self._given_up:
             return None
         nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
         try:
-            return Graph([node for node in nodes if node is not None])
+            return BackwardGraph([node for node in nodes if node is not None])
         except _TooDeep:
             self._given_up = True
             self._run.could_not_see(_TOO_DEEP)

@@ -1,4 +1,4 @@
-"""Keeps exactly the taps in place that the listeners need, and none where Dynamo could see them."""
+"""Keeps in place exactly the patches that the listeners need, and none where Dynamo could see them."""
 
 import contextlib
 import os
@@ -8,23 +8,26 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
-from torchrules._torch import dynamo_taps
+from torchrules import _events
+from torchrules._torch import dynamo_tracing
 from torchrules._torch.autograd_graph import in_backward
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import OpMode, OpWatcher
 from torchrules._torch.probes import unobserved
 from torchrules.diagnostics._imports import ImportHook
 from torchrules.diagnostics._record import op_kinds
+from torchrules.diagnostics._record.patches import functions, listener, training
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, begin, end
+from torchrules.diagnostics._record.patches.patch import Patch
 from torchrules.diagnostics._record.sites import keep_source
-from torchrules.diagnostics._record.taps import function_taps, listener, training_taps
-from torchrules.diagnostics._record.taps.listener import Listener, begin, end
-from torchrules.diagnostics._record.taps.patching import Patch
 
 
 class _ThreadState:
     def __init__(self) -> None:
         self.mode = OpMode()
         self.pauses = 0
+        #: One of the pauses is for an optimizer's step.
+        self.stepping = False
         #: A second mode, for the length of one call.
         self.borrowed: OpMode | None = None
         #: The compiled calls that are running, each with its endings.
@@ -47,39 +50,40 @@ _hidden = 0
 _tracers: tuple[Listener, ...] = ()
 
 
-def connect(new: Listener) -> None:
+def connect(*new: Listener) -> None:
     with _lock:
-        listener.publish((*listener.listeners, new))
+        listener.publish((*listener.listeners, *new))
     refresh()
 
 
-def disconnect(old: Listener) -> None:
+def disconnect(*old: Listener) -> None:
     with _lock:
-        listener.publish(tuple(other for other in listener.listeners if other is not old))
+        listener.publish(tuple(other for other in listener.listeners if other not in old))
     refresh()
 
 
 def refresh() -> None:
-    """Call after a listener's `tracing` changed."""
+    """Apply and undo patches to suit the listeners as they are now."""
     global _tracers
     with _lock:
         everyone = listener.listeners
         _tracers = tuple(each for each in everyone if each.tracing)
-        training = any(each.follows_training for each in everyone)
-        if not _dynamo and not _importing_dynamo and dynamo_taps.PACKAGE in sys.modules:
-            _dynamo.extend(function_taps.dynamo_patches())
-            _dynamo.append(Patch(dynamo_taps.switch_point(), _tap_switch))
-            _dynamo.append(Patch(dynamo_taps.lookup_point(), _tap_lookup))
+        follows_training = any(each.follows_training for each in everyone)
+        if not _dynamo and not _importing_dynamo and dynamo_tracing.PACKAGE in sys.modules:
+            _dynamo.extend(functions.dynamo_patches())
+            _dynamo.append(Patch(dynamo_tracing.switch_point(), _wrap_switch))
+            _dynamo.append(Patch(dynamo_tracing.lookup_point(), _wrap_lookup))
+        _subscribe([each for each in everyone if each.hears_rules])
         _set(_always, bool(everyone))
         _set(_dynamo, bool(everyone))
-        _set(_engine, training)
-        _set(_light, training and not _hidden)
+        _set(_engine, follows_training)
+        _set(_light, follows_training and not _hidden)
         _set(_tracing, bool(_tracers) and not _hidden)
     refresh_thread()
 
 
 def refresh_thread() -> None:
-    """Modes belong to a thread, so each thread that trains must come by here."""
+    """Install or remove this thread's op mode. Modes belong to a thread, so each that trains must call this."""
     state = _threads.state
     if state.pauses and state.borrowed:
         state.borrowed.remove()
@@ -109,6 +113,16 @@ def watch_ops(watcher: OpWatcher) -> Callable[[], bool]:
     return stop
 
 
+def _subscribe(wanted: list[Listener]) -> None:
+    """Make these, and no other listeners, the observers of `Rule`s."""
+    for observer in _events.observers:
+        if isinstance(observer, Listener) and observer not in wanted:
+            _events.unsubscribe(observer)
+    for observer in wanted:
+        if observer not in _events.observers:
+            _events.subscribe(observer)
+
+
 def _set(patches: Sequence[Any], wanted: bool) -> None:
     for patch in patches:
         if wanted:
@@ -118,6 +132,7 @@ def _set(patches: Sequence[Any], wanted: bool) -> None:
 
 
 def _watch_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
+    """Announce an op to the listeners that are tracing, and return what tells them of its result."""
     if not _tracers:
         _threads.state.mode.watcher = None
         return None
@@ -148,15 +163,24 @@ def _watch_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: 
     return finish_all
 
 
-def pause_ops() -> None:
-    """Take this thread's mode off the stack until `resume_ops`."""
-    _threads.state.pauses += 1
+def _pause(change: int) -> None:
+    """This thread's mode is off the stack while the changes add up to more than zero."""
+    _threads.state.pauses += change
     refresh_thread()
 
 
-def resume_ops() -> None:
-    _threads.state.pauses -= 1
-    refresh_thread()
+def pause_for_step() -> Ending:
+    """Stop reporting this thread's ops while an optimizer works, until the result is called."""
+    if not _threads.state.stepping:
+        _threads.state.stepping = True
+        _pause(1)
+    return resume_after_step
+
+
+def resume_after_step(*_: object) -> None:
+    """Report this thread's ops again. Later events call this too, since a step that raises never ends."""
+    was_stepping, _threads.state.stepping = _threads.state.stepping, False
+    _pause(-was_stepping)
 
 
 def ops_are_paused() -> bool:
@@ -169,11 +193,11 @@ def in_compiled_call() -> bool:
 
 @contextlib.contextmanager
 def ops_paused() -> Iterator[None]:
-    pause_ops()
+    _pause(1)
     try:
         yield
     finally:
-        resume_ops()
+        _pause(-1)
 
 
 def _hide(change: int) -> None:
@@ -186,6 +210,7 @@ def _hide(change: int) -> None:
 
 @contextlib.contextmanager
 def hidden() -> Iterator[None]:
+    """Undo, on every thread, the patches that Dynamo would trace into."""
     _hide(1)
     try:
         yield
@@ -195,7 +220,7 @@ def hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _around_dynamo_import(spec: object) -> Iterator[None]:
-    """Dynamo remembers some of torch's functions as it is imported, and must get the real ones."""
+    """Hide the patches while Dynamo is imported, since it remembers some of torch's functions then."""
     global _importing_dynamo
     _importing_dynamo = True
     with hidden():
@@ -205,19 +230,21 @@ def _around_dynamo_import(spec: object) -> Iterator[None]:
             _importing_dynamo = False
 
 
-def _tap_switch(original: Any) -> Any:
+def _wrap_switch(original: Any) -> Any:
+    """Notice each entry into compiled code, and each exit."""
+
     @never_compile
     def switch(callback: Any) -> Any:
         caller = sys._getframe(1)
-        if caller.f_code.co_name == dynamo_taps.COMPILED_ENTRY:
+        if caller.f_code.co_name == dynamo_tracing.COMPILED_ENTRY:
             _enter_or_leave_compiled(id(caller))
         return original(callback)
 
     return switch
 
 
-def _tap_lookup(original: Any) -> Any:
-    """A tap that got into Dynamo's table would change what it compiles, even after the doctor has left."""
+def _wrap_lookup(original: Any) -> Any:
+    """Give Dynamo's table the real functions. A patch in it would change what is compiled, even after the run."""
 
     def load_object(name: str) -> Any:
         found = original(name)
@@ -246,11 +273,11 @@ def _after_fork() -> None:
 
 
 _importing_dynamo = False
-_always = [*function_taps.eager_patches(), ImportHook(dynamo_taps.PACKAGE.__eq__, _around_dynamo_import)]
+_always = [*functions.eager_patches(), ImportHook(dynamo_tracing.PACKAGE.__eq__, _around_dynamo_import)]
 _dynamo: list[Patch] = []
-_engine = [training_taps.engine_patch(), ImportHook(lambda name: not name.startswith("torch."), keep_source)]
-_light = training_taps.light_patches(ops_paused, hidden)
-_tracing = training_taps.tracing_patches()
+_engine = [training.engine_patch(), ImportHook(lambda name: not name.startswith("torch."), keep_source)]
+_light = training.light_patches(ops_paused, hidden)
+_tracing = training.tracing_patches()
 
 never_compile(_enter_or_leave_compiled, nor_callees=True)
 if sys.platform != "win32":
