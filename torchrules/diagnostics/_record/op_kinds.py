@@ -49,7 +49,7 @@ TAME = word_set("""
     linear conv1d conv2d conv3d matmul mm bmm einsum embedding add add_ sub rsub __rsub__ mul mul_ neg sum
     relu relu_ gelu silu tanh sigmoid leaky_relu dropout layer_norm max_pool2d avg_pool2d abs
     view reshape flatten transpose permute t T mT contiguous squeeze unsqueeze expand cat stack chunk split
-    unbind clone square mean mse_loss l1_loss __getitem__ to float
+    unbind clone square mean mse_loss l1_loss __getitem__ to float data detach
 """)
 #: The graph nodes of such ops.
 TAME_NODES = word_set("""

@@ -39,16 +39,13 @@ _adopted: list[dict[str, bool]] = []
 def adopt(packages: dict[str, bool]) -> None:
     """Count these packages, or folders, as the user's own code until `disown`, and read what is loaded."""
     _adopted.append(packages)
-    files = [
-        vars(each).get("__file__") for each in list(sys.modules.values()) if type(each) is types.ModuleType
-    ]
+    modules = (each for each in list(sys.modules.values()) if type(each) is types.ModuleType)
+    files = (each.__dict__.get("__file__") for each in modules)
     by_folder = not any(_adopted)  # Only a source can make one file of a folder the user's, and not the next.
     verdicts: dict[str, Whose] = {}
-    for file in (
-        each
-        for each in files
-        if isinstance(each, str) and each.endswith(".py") and not each.startswith(_TORCH)
-    ):
+    for file in files:
+        if not isinstance(file, str) or file.startswith(_TORCH) or not file.endswith(".py"):
+            continue
         key = file.rpartition(os.sep)[0] if by_folder else file
         if (verdicts.get(key) or verdicts.setdefault(key, _classify(file))) == "user":
             _sources.remember(file)
@@ -202,7 +199,10 @@ def first_frame_from(frame: FrameType | None) -> FrameType | None:
 
 
 def stack_from(frame: FrameType | None) -> Stack:
-    return tuple(map(site_of, frames_from(frame)))
+    """The sites of `frames_from(frame)`."""
+    return tuple(
+        [_sites.get((id(each.f_code), each.f_lasti)) or site_of(each) for each in frames_from(frame)]
+    )
 
 
 def current_stack() -> Stack:

@@ -45,7 +45,7 @@ class Optimizers(Listener):
         self._leaves = leaves
         self._schedule = schedule
         #: The numbers of the latest backward pass that was checked, that was not, and that filled `.grad`.
-        self._last_checked = self._last_unchecked = self._last_accumulating = 0
+        self._last_checked = self.last_unchecked = self.last_accumulating = 0
         self._last_stack: Stack = ()
 
     def of(self, optimizer: Optimizer, born: Stack = ()) -> _Tracked:
@@ -85,23 +85,16 @@ class Optimizers(Listener):
             leaf.optimizers.append(facts)
         return leaf
 
-    def after_pass(self, checked: Pass | None, accumulates: bool) -> None:
-        """Note a finished pass, and which optimizers it fed if it was `checked`."""
-        index = self._run.backward_passes
-        if accumulates:
-            self._last_accumulating = index
-        if checked is None:
-            self._last_unchecked = index
-            return
-        self._last_checked, self._last_stack = index, checked.stack
-        if accumulates:
-            fed = {facts for leaf in checked.received for facts in leaf.optimizers}
-            for _, state in self.table.items():
-                if state.facts in fed and len(state.pending) < _MOST_DISCARDS:
-                    state.pending.append(checked.stack)
+    def after_checked_pass(self, checked: Pass) -> None:
+        """Note which optimizers the pass gave gradients to."""
+        self._last_checked, self._last_stack = self._run.backward_passes, checked.stack
+        fed = {facts for leaf in checked.received for facts in leaf.optimizers} if checked.accumulates else ()
+        for _, state in self.table.items():
+            if state.facts in fed and len(state.pending) < _MOST_DISCARDS:
+                state.pending.append(checked.stack)
 
     def zero_grad(self, owner: Optimizer | torch.nn.Module) -> Ending | None:
-        known = self.table.get(owner)
+        known = self.table.by_id.get(id(owner))
         is_after_step = known is not None and known.facts.last_step_after == self._run.backward_passes
         # Right after a step, which is the usual case, there is nothing to lose.
         if not (known and is_after_step and "cleared" in known.facts.events):
@@ -121,7 +114,7 @@ class Optimizers(Listener):
         for state in states:
             facts = state.facts
             facts.events.add("cleared", passes, nearest_user_site(sys._getframe(1)))
-            if facts.steps and self._last_accumulating > facts.last_step_after:
+            if facts.steps and self.last_accumulating > facts.last_step_after:
                 self._schedule.symptom((facts, "cleared without a step"))
             for stack in state.pending:
                 facts.discarded[stack] = facts.discarded.get(stack, 0) + 1
@@ -136,7 +129,7 @@ class Optimizers(Listener):
 
     def note_step(self, optimizer: Optimizer) -> None:
         """Count a step. After a checked pass, and now and then otherwise, look at which gradients it finds."""
-        state = self.table.get(optimizer) or self.of(optimizer)
+        state = self.table.by_id.get(id(optimizer)) or self.of(optimizer)
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
         facts.steps += 1
@@ -152,7 +145,7 @@ class Optimizers(Listener):
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)
         cleared = facts.events["cleared"]
-        is_empty = cleared and cleared.last >= self._last_accumulating and not gradients
+        is_empty = not gradients and cleared and cleared.last >= self.last_accumulating
         facts.inspected.add("empty" if is_empty else "fed", passes)
         if state.zero and self._last_checked <= previous:
             held = ((self._leaves.tensor_of(leaf), leaf) for leaf in state.zero)
@@ -184,7 +177,7 @@ class Optimizers(Listener):
     def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], state: _Tracked, previous: int) -> None:
         """Log for each leaf whether this step applied its gradient, found none, or found it cleared."""
         facts, passes = state.facts, self._run.backward_passes
-        all_checked = self._last_unchecked <= previous
+        all_checked = self.last_unchecked <= previous
         zeroed = self._zeroed(held, facts, previous)
         was_missing, state.missing = state.missing, {leaf for p, leaf in held if p.grad is None} | zeroed
         state.zero = [leaf for _, leaf in held if leaf.gradients["zero"].streak]
@@ -211,7 +204,7 @@ class Optimizers(Listener):
     def _late_clearing(self, leaf: Leaf, facts: OptimizerFacts) -> Events | None:
         """The latest clearing of the leaf's gradient, if no backward pass came after it."""
         latest = max(leaf.events["grad cleared"], facts.events["cleared"], key=lambda events: events.last)
-        return latest if latest.last >= self._last_accumulating > 0 else None
+        return latest if latest.last >= self.last_accumulating > 0 else None
 
     def _zeroed(
         self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int

@@ -11,9 +11,12 @@ import torch
 from torch import Tensor
 
 from torchrules._torch import functorch
-from torchrules._torch.autograd_graph import in_backward, next_node_number
+from torchrules._torch.autograd_graph import next_node_number
+from torchrules._torch.compiler import dispatch_modes
+from torchrules._torch.eager import jit_tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
+from torchrules._torch.replays import backward_pass
 from torchrules.diagnostics._record.facts import Leaf, Pass, Reading, RuleCall, Run, Stack, user_sites
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.check import PassCheck
@@ -83,9 +86,10 @@ class Backward(Listener):
         schedule = self._schedule
         if schedule.tracing:
             installer.resume_after_step()
-        if replaying.depth or is_recording_program():
+        # In a routine pass these are false, and are asked without a call of a Python function.
+        if replaying.depth or ((jit_tracing() or dispatch_modes()) and is_recording_program()):
             return None
-        if in_backward():
+        if backward_pass() != -1:
             self._note_nested(roots, accumulate)
             return None
         shape = next_node_number() - self._thread.last_node, self._derivatives
@@ -321,11 +325,16 @@ class Backward(Listener):
 
     def _count(self, checked: Pass | None, accumulate: bool) -> None:
         run, thread, counter = self._run, self._thread, self._counter
-        counter.passes = run.backward_passes = run.backward_passes + 1
+        index = counter.passes = run.backward_passes = run.backward_passes + 1
         thread.last_node, thread.finished = next_node_number(), True
         self._derivatives = counter.derivatives - self._derivatives_before
         self._scaled = False
-        self._optimizers.after_pass(checked, accumulate)
+        if accumulate:
+            self._optimizers.last_accumulating = index
+        if checked is None:
+            self._optimizers.last_unchecked = index
+        else:
+            self._optimizers.after_checked_pass(checked)
 
     def _advance(self, checked: Pass | None) -> None:
         ops = self._values.next_epoch()

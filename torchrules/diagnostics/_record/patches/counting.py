@@ -1,10 +1,11 @@
 """Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,6 +20,9 @@ from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.functions import is_torchs_own
 from torchrules.diagnostics._record.patches.listener import Counter, Listener, TracedStack
 from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: With the GIL, Python changes threads only at a call or a loop, so a sum needs no lock.
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class _Replaying(threading.local):
@@ -38,6 +42,14 @@ def uncounted() -> Iterator[None]:
         replaying.depth -= 1
 
 
+class _Runs(NamedTuple):
+    """The counts of one class, those that it shares with others of its name, and what adds a run to both."""
+
+    own: RuleCounts
+    tally: Tally
+    add: Counter
+
+
 class RunCounter(Listener):
     """Counts from `start` to `stop`, on every thread. A count that compiled code hid is `None`."""
 
@@ -50,7 +62,7 @@ class RunCounter(Listener):
         #: How many backward passes have ended, if someone counts them.
         self.passes = 0
         self._lock = threading.RLock()
-        self._by_class: WeakTable[tuple[RuleCounts, Tally]] = WeakTable()
+        self._by_class: WeakTable[_Runs] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
         self._tallies: dict[tuple[str, str], Tally] = {}
 
@@ -63,13 +75,13 @@ class RunCounter(Listener):
     def count(self, rule: type, mode: Mode) -> int | None:
         """How often this class has run in this mode."""
         entry = self._by_class.get(_events.rule_of(rule))
-        runs: int | None = 0 if entry is None else entry[0][mode]
+        runs: int | None = 0 if entry is None else entry.own[mode]
         return runs
 
     def counts(self) -> dict[type, RuleCounts]:
         """A copy of the counts of each class that is still alive."""
         with self._lock:
-            return {rule: replace(counts) for rule, (counts, _) in self._by_class.items()}
+            return {rule: replace(runs.own) for rule, runs in self._by_class.items()}
 
     def totals(self) -> list[RuleCounts]:
         """The lines of the report's table of rules."""
@@ -84,23 +96,13 @@ class RunCounter(Listener):
         """The live counts for classes of this name. The report lists it from now on."""
         if is_torchs_own(rule):
             return Tally(RuleCounts(rule.__name__))
-        with self._lock:
-            return self._entry(rule)[1]
+        return self._runs_of(rule).tally
 
     def ran(self, rule: type, mode: Mode) -> None:
-        if replaying.depth:
-            return
-        with self._lock:
-            own, tally = self._by_class.get(rule) or self._entry(rule)
-            if mode == "vjp":
-                self.derivatives += 1
-                tally.last_fired = self.passes + 1
-            for runs in (own.__dict__, tally.counts.__dict__):
-                if runs[mode] is not None:
-                    runs[mode] += 1
+        (self._by_class.by_id.get(id(rule)) or self._runs_of(rule)).add(mode)
 
     def counters_for(self, function: type) -> list[Counter] | None:
-        return [] if is_torchs_own(function) else [self.ran]
+        return [] if is_torchs_own(function) else [self._runs_of(function).add]
 
     def traced(self, rule: type) -> None:
         if not self.counts_compiled:
@@ -131,17 +133,42 @@ class RunCounter(Listener):
     def _lose_count(self, rule: type) -> None:
         """Mark its counts as unknown, since compiled code runs it unseen."""
         with self._lock:
-            own, tally = self._entry(rule)
+            own, tally, _ = self._runs_of(rule)
             for counts in (own, tally.counts):
                 counts.forward = counts.vjp = counts.jvp = counts.vmap = None
 
-    def _entry(self, rule: type) -> tuple[RuleCounts, Tally]:
-        entry = self._by_class.get(rule)
-        if entry is None:
-            origin, name = (rule.__module__, rule.__qualname__), rule.__name__
-            entry = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
-            self._by_class.set(rule, entry)
-        return entry
+    def _runs_of(self, rule: type) -> _Runs:
+        with self._lock:
+            runs = self._by_class.get(rule)
+            if runs is None:
+                origin, name = (rule.__module__, rule.__qualname__), rule.__name__
+                own, tally = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
+                runs = _Runs(own, tally, self._counter(own, tally))
+                self._by_class.set(rule, runs)
+            return runs
+
+    def _counter(self, own: RuleCounts, tally: Tally) -> Counter:
+        """The function that counts a run. It is called for every run of a long training, so it touches little."""
+        ours, shared = vars(own), vars(tally.counts)
+
+        def add(mode: Mode) -> None:
+            if replaying.depth:
+                return
+            if mode == "vjp":
+                self.derivatives += 1
+                tally.last_fired = self.passes + 1
+            if ours[mode] is not None:
+                ours[mode] += 1
+            if shared[mode] is not None:
+                shared[mode] += 1
+
+        def add_under_lock(mode: Mode) -> None:
+            with self._lock:
+                add(mode)
+
+        never_compile(add_under_lock, nor_callees=True)
+        counter: Counter = never_compile(add) if _HAS_GIL else add_under_lock
+        return counter
 
 
 never_compile(RunCounter.ran, nor_callees=True)

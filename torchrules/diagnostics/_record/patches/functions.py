@@ -45,7 +45,7 @@ def _wrap_apply(_: None) -> Any:
             Proxy in map(type, args) or (_IS_NATIVE and functorch.depth())
         ):
             for count in counted:
-                count(cls, "forward")
+                count("forward")
             if _IS_NATIVE:
                 _thread.expected = cls
             return super(SingleLevelFunction, cls).apply(*args)
@@ -90,10 +90,10 @@ def _derivative_patch(name: str, mode: Mode) -> Patch:
     def wrap(original: Any) -> Any:
         @never_compile
         def derivative(node: Any, *given: Any) -> Any:
-            counted = counters.get(function := class_of(node))
+            counted = counters.get(class_of(node))
             if counted is not None and mode == "vjp" and not (torch.is_grad_enabled() or dispatch_modes()):
                 for count in counted:
-                    count(function, mode)
+                    count(mode)
                 return original(node, *given)
             function = function_of(node)
             if function is None or not is_written(function):

@@ -17,7 +17,7 @@ Ending = Callable[[Any, BaseException | None], None]
 #: Called with the result of an op.
 Finish = Callable[[Any], None]
 #: Counts one run of a Function.
-Counter = Callable[[type, Mode], None]
+Counter = Callable[[Mode], None]
 #: The code and line that Dynamo is tracing, innermost first.
 TracedStack = list[tuple[CodeType, int]]
 

@@ -37,7 +37,12 @@ def _wrap_engine(original: Any) -> Any:
         # Torch passes the first five by position.
         roots, _, retain, create_graph, inputs = args[:5] if len(args) > 4 else _by_name(*args, **kwargs)
         endings = begin("backward", roots, inputs, kwargs.get("accumulate_grad", False), create_graph, retain)
-        result = around(endings, original, *args, **kwargs)
+        try:  # As `around` does, without the cost of its call in every step.
+            result = original(*args, **kwargs)
+        except BaseException as error:
+            end(endings, None, error)
+            raise
+        end(endings, result, None)
         for finished in listener.after_backward:
             finished()
         return result

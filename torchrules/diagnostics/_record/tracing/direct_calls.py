@@ -31,11 +31,7 @@ class DirectCalls:
             code, caller = frame.f_code, frame.f_back
             is_users = whose_file(code.co_filename) == "user" and code.co_name != STAND_IN
             in_user_code = in_user_code or is_users
-            if (
-                code.co_name == "forward"
-                and caller is not None
-                and caller.f_code.co_name not in MODULE_CALLERS
-            ):
+            if code.co_name == "forward" and caller is not None and not _is_module_call(caller):
                 if whose_file(caller.f_code.co_filename) == "ours" and caller.f_code.co_name != "around":
                     return None
                 rule = self._rules.with_forward(code)
@@ -48,15 +44,17 @@ class DirectCalls:
         return None
 
     def _note_module(self, frame: FrameType, caller: FrameType) -> None:
-        beneath_patches = first_frame_from(caller) or caller
-        if (
-            not frame.f_code.co_argcount
-            or "super" in caller.f_code.co_names
-            or beneath_patches.f_code.co_name in MODULE_CALLERS
-        ):
+        if not frame.f_code.co_argcount or "super" in caller.f_code.co_names:
             return
         with variables_of(frame) as variables:
             module = variables.get(frame.f_code.co_varnames[0])
         if isinstance(module, torch.nn.Module):
             site, has_hooks = nearest_user_site(caller), bool(forward_hooks(module))
             self._modules.of(module).events.add("forward called", site=site, detail=has_hooks)
+
+
+def _is_module_call(caller: FrameType) -> bool:
+    """Whether this caller of a `forward` is `Module.__call__`, perhaps through the patch on a fused module."""
+    if caller.f_code.co_name == "around":
+        caller = first_frame_from(caller) or caller
+    return caller.f_code.co_name in MODULE_CALLERS
