@@ -24,7 +24,7 @@ from torchrules.diagnostics._record.passes.graph import BackwardGraph, GraphWalk
 from torchrules.diagnostics._record.passes.lifetimes import Lifetimes
 from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory
 from torchrules.diagnostics._record.passes.spot_check import SpotCheck, has_events, loss_is_finite
-from torchrules.diagnostics._record.passes.terms import MOST_NODES, TermFlows
+from torchrules.diagnostics._record.passes.terms import TermFlows, needs_every_flow
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.counting import RunCounter, replaying
 from torchrules.diagnostics._record.patches.listener import Ending, Listener, counters
@@ -198,9 +198,7 @@ class Backward(Listener):
                 check.saved.before_pass()
                 # In a large graph, only a symptom is worth a hook on every node.
                 worthwhile = record.index > 1 or len(graph.nodes) < _MOST_WATCHED_AT_FIRST
-                has_terms = (
-                    sum(part.value.tracked for part in check.parts) > 1 and len(graph.nodes) <= MOST_NODES
-                )
+                has_terms = needs_every_flow(check.parts, graph)
                 graph.watch(self._meter, thoroughly=has_terms or (self._schedule.thorough and worthwhile))
         if graph is not None and accumulate and (self._run.moves_gradients or not self._run.traced_passes):
             for number, tensor in graph.leaves.items():

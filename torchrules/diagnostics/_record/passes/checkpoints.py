@@ -20,6 +20,10 @@ from torchrules.diagnostics._record.tracing.operands import Operands
 
 _MOST_AT_A_LINE = 32
 _MOST_TENSORS = 64
+_TOO_MANY = (
+    f"whether a checkpoint recomputes the same tensors after its first {_MOST_TENSORS}; "
+    "a checkpoint around each layer would show it"
+)
 
 
 class _Saved(NamedTuple):
@@ -45,6 +49,8 @@ class Checkpoints(Listener):
         def saved(position: int, tensor: Tensor) -> None:
             if len(first) < _MOST_TENSORS:
                 first[position] = self._describe(tensor, nearest_user_site(sys._getframe(1)))
+            else:
+                self._run.could_not_see(_TOO_MANY)
 
         def finish(result: Any, error: BaseException | None) -> None:
             record.restores_rng = checkpoints.frame_restores_rng(frame)
@@ -64,6 +70,8 @@ class Checkpoints(Listener):
             node = next((each.grad_fn for each in outputs if each.grad_fn is not None), None)
             if node is None or not checkpoints.is_reentrant(function_of(node)):
                 return
+            if len(outputs) > _MOST_TENSORS:
+                self._run.could_not_see(_TOO_MANY)
             first = {at: self._describe(each, None) for at, each in enumerate(outputs[:_MOST_TENSORS])}
 
             def recomputed(again: Any) -> None:

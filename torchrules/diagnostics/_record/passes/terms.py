@@ -15,6 +15,12 @@ MOST_NODES = 5_000
 _MOST_LOSSES = 32
 _MOST_TERMS = 32
 _MOST_STOPS = 8
+_TOO_LARGE = (
+    f"whether each term of a loss gets a gradient through a graph of more than {MOST_NODES:,} nodes; "
+    "a shorter sequence or smaller model would show it"
+)
+_TOO_MANY_LOSSES = f"the terms of the losses after the first {_MOST_LOSSES} places that call backward"
+_TOO_MANY_TERMS = f"the terms of a loss after those of its first {_MOST_TERMS} lines"
 
 
 @dataclass(eq=False)
@@ -28,16 +34,16 @@ class TermFlows:
     ) -> bool:
         """After a traced pass. `nested` are the leaves of passes inside it. Whether a term's gradient died."""
         if during.stack not in self._run.terms and len(self._run.terms) >= _MOST_LOSSES:
+            self._run.could_not_see(_TOO_MANY_LOSSES)
             return False
         terms, by_site = self._run.terms.setdefault(during.stack, {}), _by_site(parts)
-        flows = (
-            _Flows(graph, set(reachable), self._values)
-            if sum(part.value.tracked for part in parts) > 1
-            else None
-        )
+        flows = _Flows(graph, set(reachable), self._values) if _has_several(parts) else None
+        if flows is not None and not graph.watched_all:
+            self._run.could_not_see(_TOO_LARGE)
         has_died = False
         for site, own in by_site.items():
             if site not in terms and len(terms) >= _MOST_TERMS:
+                self._run.could_not_see(_TOO_MANY_TERMS)
                 continue
             values = [part.value for part in own]
             term = terms.setdefault(site, Term(values[0], values, during))
@@ -59,6 +65,15 @@ class TermFlows:
             )
             has_died = has_died or bool(term.stops and not term.reaches)
         return has_died
+
+
+def needs_every_flow(parts: list[Part], graph: BackwardGraph) -> bool:
+    """Whether to measure every edge of the graph, so that the terms of its loss can be told apart."""
+    return _has_several(parts) and len(graph.nodes) <= MOST_NODES
+
+
+def _has_several(parts: list[Part]) -> bool:
+    return sum(part.value.tracked for part in parts) > 1
 
 
 def _by_site(parts: Iterable[Part]) -> dict[Site | None, list[Part]]:
