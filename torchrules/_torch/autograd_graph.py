@@ -53,7 +53,7 @@ never_compile(_Stake.__del__, nor_callees=True)
 
 
 def free_without_recursion(nodes: list[Any]) -> None:
-    """Call on nodes that Python has touched. Torch frees those by a recursion, which can overflow the stack."""
+    """Keep these nodes, which Python has touched, from overflowing the stack when torch frees them recursively."""
     depths: dict[Any, int] = {}
     for node in sorted(nodes, key=node_number, reverse=True) if len(nodes) > _STRIDE else ():
         earlier = [target for target, _ in node.next_functions if target is not None]
@@ -81,6 +81,7 @@ def function_of(node: Any) -> type | None:
 
 
 def written_function(function: Any) -> type:
+    """The Function that someone wrote, from one that `torch.func` may have wrapped it in."""
     while function.__module__ == FUNC_WRAPPERS:
         captured = function.backward.__code__.co_freevars
         if "autograd_function" not in captured:
@@ -91,6 +92,7 @@ def written_function(function: Any) -> type:
 
 
 def is_compiled_function(function: type) -> bool:
+    """Whether the compiler generated this Function."""
     return function.__module__.startswith(("torch._functorch._aot_autograd", "torch._inductor"))
 
 
@@ -102,7 +104,7 @@ def op_with_registered_backward(function: type) -> str | None:
 
 
 def custom_op_name(op: Any) -> str | None:
-    """`library::name` for an operator that is not one of torch's own."""
+    """The `library::name` of an operator, or `None` if it is torch's own or ours."""
     if isinstance(op, OpOverload):
         name: str = op._schema.name
     elif isinstance(op, torch._ops.OpOverloadPacket):
@@ -118,7 +120,7 @@ def _saved_attributes(kind: type) -> list[str]:
 
 
 def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
-    """What a node still holds, by name, except what reading would recompute or fetch."""
+    """The tensors that a node still holds, by name, except those that reading would recompute or fetch."""
     found = {}
     kind: type = type(node)
     for attribute in _saved_attributes(kind):
@@ -151,11 +153,12 @@ def refusals_to_unpack(node: Any) -> list[tuple[str, torch.Tensor | None]]:
 
 
 def is_polynomial(node: Any) -> bool:
-    """Whether it raises to a whole, positive power, as `square` does."""
+    """Whether the node is that of a whole, positive power, as `square` is."""
     exponent = node._saved_exponent if type(node).__name__ == "PowBackward0" else None
     return isinstance(exponent, int | float) and exponent >= 1 and exponent == int(exponent)
 
 
 def runs_compiled_graph(function: type) -> bool:
+    """Whether this Function is the one whose backward runs a compiled graph."""
     # AOTAutograd defines a new class for each graph, so there is none to compare with.
     return function.__name__ == "CompiledFunction" and function.__module__.startswith("torch._functorch.")

@@ -52,7 +52,7 @@ def is_reentrant(function: type | None) -> bool:
 
 
 def follow_node(node: Any, recomputed: Callable[[Any], None]) -> bool:
-    """Have `recomputed` told what a reentrant checkpoint returns in backward. Whether it restores the RNG."""
+    """Have `recomputed` told what a reentrant checkpoint returns in backward. Return whether it restores the RNG."""
     run = node.run_function
 
     def run_and_tell(*args: Any) -> Any:

@@ -12,27 +12,27 @@ COMPILED_ENTRY = "compile_wrapper"
 
 
 def switch_point() -> tuple[Any, str]:
-    """What a compiled function calls with a callback as it starts, and again as it ends."""
+    """The place of the function that compiled code calls with a callback as it starts, and again as it ends."""
     return sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
 
 
 def lookup_point() -> tuple[Any, str]:
-    """Finds one of torch's functions by name, for a table that Dynamo builds on demand and then keeps."""
+    """The place of the function that finds torch's functions by name, for a table that Dynamo builds once."""
     return sys.modules["torch._dynamo.trace_rules"], "load_object"
 
 
 def inline_point() -> tuple[Any, str]:
-    """A class method, called with the translator and the callee for each Python call that is traced."""
+    """The place of the class method that is given the translator and the callee of each traced Python call."""
     return sys.modules["torch._dynamo.symbolic_convert"].InliningInstructionTranslator, "inline_call"
 
 
 def apply_point() -> tuple[Any, str]:
-    """A method, called with the translator for each `Function.apply` that is traced."""
+    """The place of the method that is given the translator for each traced `Function.apply`."""
     return sys.modules["torch._dynamo.variables"].AutogradFunctionVariable, "call_apply"
 
 
 def keep_backward_point() -> tuple[Any, str]:
-    """A method that runs inside `apply_point` only if the Function's backward goes into the graph."""
+    """The place of the method that runs inside `apply_point` only if the Function's backward goes into the graph."""
     return sys.modules[
         "torch._dynamo.variables.higher_order_ops"
     ].AutogradFunctionApplyVariable, "call_function"

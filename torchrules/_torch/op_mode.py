@@ -26,7 +26,7 @@ _stand_ins: dict[tuple[int, int], tuple[types.CodeType, types.CodeType]] = {}
 
 
 def stand_in(caller: types.FrameType) -> Callable[..., Any]:
-    """A relay with the caller's file and line, since torch's warnings name the innermost Python frame."""
+    """A function that calls an op from the caller's file and line, since torch's warnings name the innermost frame."""
     key = id(caller.f_code), caller.f_lasti
     known = _stand_ins.get(key)
     if known is None:
@@ -67,7 +67,7 @@ class OpMode(TorchFunctionMode):
         return result
 
     def install(self) -> None:
-        """Go beneath the script's modes, which it pops by position, and above a device context."""
+        """Join the stack beneath the script's modes, which it pops by position, and above a device context."""
         if self.installed:
             return
         stack = _pop_all()
@@ -83,7 +83,7 @@ class OpMode(TorchFunctionMode):
             self.installed = self not in stack
 
     def _decline_return(self) -> None:
-        """Torch pops a mode while it runs and then pushes it back: drop that one push."""
+        """Leave the stack from inside an op, by dropping the push with which torch would put this mode back."""
         push = torch.overrides._push_mode
         if self._thread != threading.get_ident() or push is not _PUSH:
             return

@@ -1,4 +1,4 @@
-"""The private places in torch where the doctor listens, each as an owner and an attribute."""
+"""The private places in torch that the doctor patches, each as an owner and an attribute, or knows by sight."""
 
 import sys
 from typing import Any
@@ -11,7 +11,7 @@ from torchrules._torch.eager import FUNC_MODULE, SingleLevelFunction
 
 Point = tuple[Any, str]
 
-#: Beneath both `backward` and `grad`.
+#: The function beneath both `backward` and `grad`.
 ENGINE: Point = torch.autograd, "_engine_run_backward"
 #: The engine itself, which some trainers call directly, and the one function of torch's that calls it.
 ENGINE_OBJECT: Point = torch.autograd.Variable, "_execution_engine"
@@ -21,7 +21,7 @@ SEES_EARLIER_ALIASES = isinstance(vars(function.Function)["apply"], classmethod)
 APPLY: Point = SingleLevelFunction if SEES_EARLIER_ALIASES else function.Function, "apply"
 #: Where `Function.apply` goes instead under `torch.func`.
 TRANSFORMED_APPLY: Point = function, "custom_function_call"
-#: Skips the engine when the output has no graph, and returns zeros.
+#: `torch.func`'s call of the engine, which it skips when the output has no graph.
 FUNC_GRAD: Point = FUNC_MODULE, "_autograd_grad"
 
 #: Modules of torch, by name, that the doctor treats specially when it meets their frames.

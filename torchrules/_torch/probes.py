@@ -13,7 +13,7 @@ unobserved = torch._C.DisableTorchFunction
 
 
 class Invisible:
-    """Inside it, ops are hidden from autograd, modes and `torch.func`."""
+    """A context in which ops are hidden from autograd, modes and `torch.func`."""
 
     def __enter__(self) -> None:
         self._guards: list[Any] = [unobserved()]
@@ -49,7 +49,7 @@ def transform_levels(tensor: torch.Tensor) -> list[int]:
 
 
 def readable(tensor: torch.Tensor, *, masks_too: bool = False) -> torch.Tensor | None:
-    """This process's elements as a dense real tensor, or `None` if it has none. Call it while `Invisible`."""
+    """This process's elements of a tensor as a dense real one, or `None` if it has none. Call it while `Invisible`."""
     tensor = functorch.raw(tensor)
     if type(tensor) is not torch.Tensor and type(tensor) is not torch.nn.Parameter:
         tensor = getattr(tensor, "_local_tensor", tensor)
@@ -70,18 +70,18 @@ def readable(tensor: torch.Tensor, *, masks_too: bool = False) -> torch.Tensor |
 
 
 def _is_freed(tensor: torch.Tensor) -> bool:
-    """Sharded training shrinks a tensor's memory to nothing between uses, and leaves its shape."""
+    """Whether the tensor has a shape but no memory, as sharded training leaves it between uses."""
     return bool(has_storage(tensor)) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
 
 def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """The one object for the memory of a plain dense tensor of any dtype."""
+    """The storage of a plain dense tensor of any dtype, which is one object for all its views."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
     return tensor.untyped_storage() if is_plain and has_storage(tensor) and not _is_freed(tensor) else None
 
 
 def storage_of(tensor: torch.Tensor | None) -> torch.UntypedStorage | None:
-    """The one object for the memory that holds its elements, if they can be read."""
+    """The storage beneath a tensor's wrappers, if its elements can be read."""
     with Invisible():
         data = None if tensor is None else readable(tensor)
         return None if data is None else data.untyped_storage()

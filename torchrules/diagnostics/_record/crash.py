@@ -1,4 +1,4 @@
-"""What the traceback of the script's last exception says."""
+"""Describes the exception that ended the script, from its traceback."""
 
 import traceback
 from types import FrameType
@@ -17,11 +17,12 @@ _APPLY_FILES = (torch.autograd.function.__file__, functions.__file__)
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
-    """Outermost first."""
+    """The frames of an exception's traceback, outermost first."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def describe_crash(error: BaseException, rules: RuleBook) -> Crash:
+    """The exception's stack, and the Function in whose method it was raised."""
     sites = []
     crash = Crash(type(error), str(error), ())
     entry = error.__traceback__

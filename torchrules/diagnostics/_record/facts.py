@@ -26,13 +26,13 @@ class Site:
     _pairs: dict[Site, Site] = field(default_factory=dict)
 
     def over(self, inside: Site | None) -> Site:
-        """This place, with a library's line running beneath it."""
+        """This site, paired with the line of a library that is running beneath it."""
         if inside is None:
             return self
         return self._pairs.get(inside) or self._pairs.setdefault(inside, replace(self, inside=inside))
 
 
-#: Innermost first.
+#: The sites of the running frames, innermost first.
 Stack = tuple[Site, ...]
 
 
@@ -41,7 +41,7 @@ def user_sites(stack: Stack) -> list[Site]:
 
 
 def user_site(stack: Stack) -> Site | None:
-    """The user's innermost line, over a library's. With no line of the user's, the library's alone."""
+    """The user's innermost site in a stack, paired with a library's beneath it. Without one, the library's alone."""
     inside = None
     for site in stack:
         if site.whose == "user":
@@ -63,7 +63,7 @@ class GradSwitch:
 
 @dataclass(eq=False)
 class Dropping:
-    """A tool traced through a Function's forward and left its backward behind."""
+    """One time that a tool traced through a Function's forward and left its backward behind."""
 
     tool: Literal["compile", "export", "fx"]
     applied: Site | None
@@ -77,7 +77,7 @@ _clock = itertools.count(1)
 
 @dataclass(eq=False, slots=True)
 class Events:
-    """Every event of one kind in a log. It is false if there was none."""
+    """A summary of every event of one kind in a `Log`. It is false if there was none."""
 
     times: int = 0
     #: How many of the log's newest events in a row are of this kind, and the longest such row that has ended.
@@ -105,7 +105,7 @@ class Log(dict[Kind, Events]):
         return _NEVER
 
     def add(self, kind: Kind, at: int = 0, site: Site | None = None, detail: Any = None) -> None:
-        """Record an event. Without a detail of its own, it keeps that of its streak."""
+        """Record an event of backward pass `at`. Without a detail of its own, it keeps that of its streak."""
         own = self.get(kind) or self.setdefault(kind, Events())
         if not own.streak:
             own.detail = None
@@ -124,6 +124,8 @@ class Log(dict[Kind, Events]):
 
 
 class Health(IntEnum):
+    """Whether numbers are finite, ordered from the best case to the worst."""
+
     FINITE = 0
     INFINITE = 1
     NAN = 2
@@ -131,7 +133,7 @@ class Health(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Reading:
-    """The largest absolute value in a tensor, filled in when the backward pass is over."""
+    """One measurement, usually the largest absolute value in a tensor. It is filled in when the pass is over."""
 
     size: float | None = None
 
@@ -144,7 +146,7 @@ class Reading:
 
 @dataclass(eq=False)
 class Comparison:
-    """One real run of a backward, against finite differences."""
+    """A disagreement between one real run of a backward and finite differences."""
 
     order: int
     argument: int
@@ -164,6 +166,7 @@ class Comparison:
 #: What would make a wrong gradient right.
 Mistake = Literal["sign", "factor", "conjugate", "swapped", "axis", "layout", "cotangent"]
 
+#: What came into an op from outside torch: a nonzero Python float, or an array, list or unknown tensor.
 Foreign = Literal["number", "data"] | None
 LeafEvent = Literal[
     "frozen",
@@ -179,20 +182,20 @@ LeafEvent = Literal[
     "stepped in place",  # The script added something computed from its `.grad`.
     "stepped out of place",
     "all zero",
-    "shares memory",  # With the leaf that is the detail, when both were stepped.
-    "untied",  # From the leaf that is the detail. The site is where they were tied.
+    "shares memory",  # The detail is a leaf that was stepped with it, and has the same memory.
+    "untied",  # The detail is the leaf that it was tied to, and the site is where that was done.
     "rebound",  # It was given another tensor's memory.
-    "listed twice",  # In one optimizer.
+    "listed twice",  # One optimizer holds it twice.
 ]
 OptimizerEvent = Literal["cleared", "own zero_grad", "closure", "scaler step", "nonzero rate"]
 ModuleEvent = Literal[
-    "forward called",  # Directly. The detail is true if it has hooks.
+    "forward called",  # Its `forward` was called directly. The detail is true if it has hooks.
     "fused",  # It took torch's fused path, and so ran none of its children.
     "decision",  # It read a tensor's value, to branch on it.
 ]
 RuleEvent = Literal[
     "cotangent changed",
-    "cotangent shared",  # With another branch of the graph, or with the script.
+    "cotangent shared",  # Another branch of the graph, or the script, holds its cotangent too.
     "cotangent its own",
     "create_graph",
     "graph dropped",  # Its backward returned a result with no history from a cotangent with one.
@@ -229,6 +232,7 @@ class Value:
     tracked: bool
     #: It depends on something that autograd follows.
     live: bool
+    #: Its place in the order of all values.
     serial: int
     #: How many backward passes came before it.
     epoch: int
@@ -242,7 +246,6 @@ class Value:
     call: RuleCall | None = None
     #: It was computed by a rule's `forward`, called as a plain function.
     bypass: Bypass | None = None
-    #: An operand came from outside torch: a nonzero Python float, or an array, list or unknown tensor.
     foreign: Foreign = None
     #: It is computed from this leaf's `.grad`.
     gradient_of: Leaf | None = None
@@ -286,6 +289,7 @@ class Derivative:
 class Leaf:
     """A tensor that can be trained."""
 
+    #: The stack that made it, and its place in the order of all births. Empty and 0 if that was not seen.
     born: Stack
     born_at: int
     is_parameter: bool
@@ -329,13 +333,15 @@ class Movement:
 
     @property
     def has_moved(self) -> bool:
-        """In a narrow dtype the few elements nearest to zero move even when all others are stuck."""
+        """Whether the leaf has moved. In a narrow dtype a few elements near zero do even when all others are stuck."""
         least = (self.pushed.size or 0) / 4 if self.is_narrow else 0
         return self.moved.size is not None and self.moved.size > least
 
 
 @dataclass(eq=False)
 class OptimizerFacts:
+    """One optimizer: what it holds, when it stepped, and what became of the gradients that it was given."""
+
     kind: str
     born: Stack
     born_at: int
@@ -384,6 +390,8 @@ class Averaging:
 
 @dataclass(eq=False)
 class ModuleFacts:
+    """One `nn.Module`: its place in the model, what it holds, and when it was called."""
+
     cls: type
     #: Whose code its class is.
     whose: str
@@ -407,8 +415,9 @@ class ModuleFacts:
     last_called: int = -1
     mention: Mention | None = None
     events: Log[ModuleEvent] = field(default_factory=Log)
+    #: It runs a graph that `torch.export` or `torch.fx` recorded.
     is_program: bool = False
-    #: It is a `DistributedDataParallel`.
+    #: How it averages gradients, if it is a `DistributedDataParallel`.
     averages: Averaging | None = None
 
     @property
@@ -417,14 +426,14 @@ class ModuleFacts:
 
     @property
     def lineage(self) -> list[ModuleFacts]:
-        """Itself, its parent, and so on."""
+        """This module, its parent, and so on up to the root."""
         found = [self]
         while found[-1].parent is not None and found[-1].parent not in found:
             found.append(found[-1].parent)
         return found
 
     def family(self) -> list[ModuleFacts]:
-        """Itself and everything beneath it."""
+        """This module and every module beneath it."""
         found = [self]
         for member in found:
             found += [child for child in member.children if child is not self]
@@ -432,8 +441,8 @@ class ModuleFacts:
 
 
 @dataclass(eq=False, slots=True)
-class Tally:
-    """The runs of every class of one name."""
+class RuleTotals:
+    """The counted runs of all rules that share one module and name."""
 
     counts: RuleCounts
     #: The last backward pass in which its derivative ran.
@@ -449,7 +458,7 @@ class RuleFacts:
     is_rule: bool
     #: The code of the methods that were written.
     methods: dict[str, CodeType]
-    tally: Tally
+    tally: RuleTotals
     #: The names of the arguments of `apply`.
     arguments: tuple[str, ...] = ()
     has_derivative: bool = True
@@ -479,9 +488,11 @@ class RuleFacts:
 
 @dataclass(eq=False)
 class RuleCall:
+    """One traced `apply` of a rule."""
+
     rule: RuleFacts
     stack: Stack
-    #: By position; `None` for an argument that is not a tensor with a known origin.
+    #: The value of each argument; `None` for an argument that is not a tensor with a known origin.
     inputs: list[Value | None]
     grad_off: GradSwitch | None
     #: It was applied by a module in training mode.
@@ -501,6 +512,8 @@ class RuleCall:
 
 @dataclass(eq=False)
 class Bypass:
+    """A call of a rule's `forward` as a plain function, which skips its derivative."""
+
     rule: RuleFacts
     stack: Stack
 
@@ -539,7 +552,7 @@ class Term:
 
 @dataclass(eq=False, slots=True)
 class Write:
-    """An op changed a tensor in place."""
+    """One op that changed a tensor in place."""
 
     op: str
     site: Site | None
@@ -553,7 +566,7 @@ class Write:
 
 @dataclass(eq=False)
 class HiddenWrite:
-    """Memory that a node had saved was written to before that node ran, and autograd did not notice."""
+    """A write to memory that a node had saved, before that node ran, which autograd did not notice."""
 
     saver: Value
     #: The op that wrote, or the Function whose backward may have.
@@ -564,7 +577,7 @@ class HiddenWrite:
 
 @dataclass(eq=False)
 class Overwritten:
-    """A node's saved tensor had changed when backward came to need it."""
+    """A node's saved tensor that had changed when backward came to need it."""
 
     saver: Origin
     #: The leaf whose memory it is.
@@ -612,21 +625,24 @@ class Pass:
 
 @dataclass(eq=False)
 class Handling:
-    """Something that was done with gradients, and their sizes before and after it. An absent one has size zero."""
+    """One entry of the journal: something that was done with gradients, and their sizes before and after it.
+
+    An absent gradient has size zero.
+    """
 
     kind: Literal["backward", "step", "clip", "write", "unscale"]
     site: Site | None
     before: dict[Leaf, Reading] = field(default_factory=dict)
     after: dict[Leaf, Reading] = field(default_factory=dict)
-    #: Of a backward pass: its stack and losses, and whether a `GradScaler` had scaled them, if that is known.
+    #: For a backward pass: its stack and losses, and whether a `GradScaler` had scaled them, if that is known.
     stack: Stack = ()
     roots: tuple[object, ...] = ()
     scaled: bool | None = None
     #: The sizes, before and after it, for leaves outside its graph. FSDP fills those from the copies that it gathers.
     outside: dict[Leaf, tuple[Reading, Reading]] = field(default_factory=dict)
-    #: Of a step. There is no optimizer if the script updates the leaves itself.
+    #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
     optimizer: OptimizerFacts | None = None
-    #: Of a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
+    #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
     moved: list[Reading] | None = None
 
 
@@ -637,13 +653,13 @@ class Tip:
     #: In how many epochs it made one, and the latest of them.
     epochs: int = 0
     epoch: int = -1
-    #: Each with whether its tensor was gone by the next backward pass.
+    #: The latest few values, each with whether its tensor was gone by the next backward pass.
     latest: dict[Value, bool] = field(default_factory=dict)
     was_read: bool = False
 
     @property
     def is_read(self) -> bool:
-        """Whether any was used after all: printed, compared, detached, or given to a backward pass."""
+        """Whether any of these values was used after all: printed, compared, detached, or given to a backward pass."""
         return self.was_read or any(value.used or value.backprop for value in self.latest)
 
 
@@ -654,7 +670,7 @@ class Pile:
     newest: Value
     steps: int = 0
     most: int = 0
-    #: From each traced step to the next.
+    #: How the number of those graphs changed from each traced step to the next.
     changes: Log[Literal["grew", "shrank", "stayed"]] = field(default_factory=Log)
     #: How the script reaches one of the older results, and a pass that had been through that by then.
     name: str | None = None
@@ -698,13 +714,14 @@ class Crash:
 
 @dataclass(eq=False)
 class Run:
-    """Everything recorded."""
+    """Everything that was recorded of one run."""
 
     backward_passes: int = 0
     traced_passes: int = 0
     #: Something was differentiated in forward mode, or inside compiled code.
     differentiated_otherwise: bool = False
     compiled_calls: int = 0
+    #: A hook has been seen to take a gradient out of `.grad`.
     moves_gradients: bool = False
     world_size: int = 1
     passes: list[Pass] = field(default_factory=list)
@@ -720,7 +737,7 @@ class Run:
     node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
     #: What was done with gradients in traced steps, in order. `None` marks a gap.
     journal: list[Handling | None] = field(default_factory=list)
-    #: By the stack of a backward pass, and then by line.
+    #: The terms of each loss, by the stack of its backward pass and then by line.
     terms: dict[Stack, dict[Site | None, Term]] = field(default_factory=dict)
     tips: dict[Site, Tip] = field(default_factory=dict)
     piles: dict[Site, Pile] = field(default_factory=dict)
@@ -729,6 +746,7 @@ class Run:
     recomputations: list[Recomputation] = field(default_factory=list)
     #: In a distributed run, by step: fingerprints of a leaf's values and gradient as the step began.
     replicas: dict[Leaf, dict[int, tuple[Reading, Reading]]] = field(default_factory=dict)
+    #: What was not checked, in words for the report.
     unseen: list[str] = field(default_factory=list)
     #: It has not run to its end: it crashed, was stopped, or is still going.
     cut_short: bool = True
@@ -737,5 +755,6 @@ class Run:
     crash: Crash | None = None
 
     def could_not_see(self, what: str) -> None:
+        """Add to the report's list of what was not checked."""
         if what not in self.unseen:
             self.unseen.append(what)

@@ -13,22 +13,24 @@ SAMPLE_SIZE = 256
 
 
 def to_host(scalars: list[torch.Tensor]) -> list[float]:
-    """The doctor's only synchronisation with a device."""
+    """Read these scalars from their device, in one wait."""
     numbers: list[float] = torch.stack(scalars).tolist()
     return numbers
 
 
 class Meter:
+    """Hands out a `Reading` for each measurement at once, and fills them all in at `read`."""
+
     def __init__(self) -> None:
         self._pending: list[tuple[Reading, tuple[torch.Tensor, ...]]] = []
 
     def sizes(self, tensors: Any) -> list[Reading]:
-        """The largest absolute value of each. Extremes neither overflow nor underflow, as a sum of squares does."""
+        """The largest absolute value of each tensor, which cannot overflow or underflow as a sum of squares can."""
         with Invisible():
             return [self._queue(tensor, _extremes) for tensor in tensors]
 
     def fingerprints(self, tensors: Any) -> list[Reading]:
-        """Numbers that change when the tensors do, and are zero only for zeros."""
+        """For each tensor, a number that changes when it does and is zero only if it is all zeros."""
         with Invisible():
             return [self._queue(tensor, _fingerprint) for tensor in tensors]
 
@@ -57,6 +59,7 @@ class Meter:
         return reading
 
     def read(self) -> None:
+        """Fill in every pending `Reading`, waiting for the device at most once."""
         if not self._pending or is_capturing_stream():
             return
         pending = self._pending[:]  # Other threads may be adding to it.
@@ -76,6 +79,14 @@ class Meter:
 
     def clear(self) -> None:
         self._pending = []
+
+
+def sizes_now(tensors: Any) -> list[Reading]:
+    """The largest absolute value of each tensor, read at once. On a device that is a wait."""
+    meter = Meter()
+    readings = meter.sizes(tensors)
+    meter.read()
+    return readings
 
 
 def _extremes(data: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -99,7 +110,7 @@ def _itself(scalar: torch.Tensor) -> tuple[torch.Tensor]:
 
 
 def sample_of(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """A copy of some evenly spread elements: the same ones of any tensor of that shape."""
+    """A copy of some evenly spread elements of a tensor. They are the same ones for any tensor of its shape."""
     if tensor is None or tensor.layout is not torch.strided or is_capturing_stream():
         return None
     with Invisible():

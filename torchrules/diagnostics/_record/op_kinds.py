@@ -4,7 +4,7 @@ from typing import Any
 
 from torchrules._words import word_set
 
-#: They tell nothing of a tensor's values, or are followed elsewhere.
+#: Ops that tell nothing of a tensor's values, or are followed elsewhere.
 IGNORED = word_set("""
     shape dtype device ndim layout is_leaf is_cuda is_cpu is_meta is_sparse is_nested is_quantized is_mps
     is_xpu is_mkldnn grad_fn requires_grad retains_grad output_nr names _version _base _backward_hooks size dim
@@ -13,38 +13,38 @@ IGNORED = word_set("""
     backward autograd.grad _record_function_enter_new _record_function_exit _parse_to retain_grad
     _has_compatible_shallow_copy_type _make_dual _unpack_dual
 """)
-#: The result is the tensor's values as text.
+#: Ops that give a tensor's values as text.
 PRINTS = word_set("__repr__ __format__")
-#: They fill their first argument with their second, from every rank.
+#: Collectives that fill their first argument with their second, from every rank.
 GATHERS = word_set(
     "all_gather all_gather_into_tensor all_gather_single all_to_all all_to_all_single reduce_scatter_tensor"
 )
-#: Only the shape or type of the first operand matters.
+#: Ops that use only the shape or type of their first operand.
 SHAPED_LIKE_FIRST = word_set("""
     zeros_like ones_like empty_like full_like rand_like randn_like randint_like
     new new_zeros new_ones new_empty new_full new_tensor
 """)
-#: Only the shape or type of the later operands matters.
+#: Ops that use only the shape or type of their later operands.
 SHAPED_LIKE_OTHERS = word_set("to type_as view_as expand_as reshape_as")
-#: The result is the tensor's values, outside torch.
+#: Ops that take a tensor's values out of torch.
 ESCAPES = word_set("item tolist numpy __array__ __float__ __int__ __complex__ __dlpack__ __reduce_ex__")
-#: The script steers by the tensor's value.
+#: Ops by which a script can branch on a tensor's value.
 DECISIONS = word_set("__bool__ __index__ __int__ item tolist nonzero unique")
-#: The result shares its operand's memory, without being a view of it.
+#: Ops whose result shares its operand's memory, without being a view of it.
 ALIASES = word_set("data detach")
-#: In place, and the old values do not matter.
+#: Ops in place that do not read the old values.
 OVERWRITES = word_set("copy_ data= set_ zero_ fill_ normal_ uniform_")
 IN_PLACE_OPERATORS = word_set(
     "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __ior__ __iand__"
 )
 ADDS = word_set("add sub rsub subtract __add__ __radd__ __sub__ __rsub__")
 JOINS = word_set("stack cat")
-#: They put the terms of a loss together, or weight and reduce one.
+#: Ops that put the terms of a loss together, and ops that weight or reduce one term.
 SUMS = JOINS | ADDS | word_set("add_ __iadd__ sub_ __isub__ lerp")
 SCALINGS = word_set("""
     mul mul_ div div_ neg mean sum to float double squeeze unsqueeze view reshape flatten clone matmul dot inner
 """)
-#: They turn finite numbers into others only by overflow, so they are measured only in thorough passes.
+#: Ops that turn finite numbers into others only by overflow, and so are measured only in thorough passes.
 TAME = word_set("""
     linear conv1d conv2d conv3d matmul mm bmm einsum embedding add add_ sub rsub __rsub__ mul mul_ neg sum
     relu relu_ gelu silu tanh sigmoid leaky_relu dropout layer_norm max_pool2d avg_pool2d abs
@@ -57,7 +57,7 @@ TAME_NODES = word_set("""
     LeakyRelu NativeLayerNorm View UnsafeView ReshapeAlias Transpose Permute T Clone Squeeze Unsqueeze Expand
     Cat Stack Split Unbind Select Slice ToCopy MaxPool2DWithIndices AvgPool2D Abs NllLoss MseLoss LogSoftmax
 """)
-#: They are followed on plain data too, in case a NaN is born there.
+#: Ops that can make a NaN, and so are followed on plain data too.
 RISKY = word_set(
     "div div_ true_divide __rdiv__ __rtruediv__ log log2 log10 log1p sqrt rsqrt pow exp std acos asin"
 )
@@ -66,7 +66,7 @@ _known: dict[Any, str] = {}
 
 
 def name_of(func: Any) -> str:
-    """`add`, `data` for reading that attribute, or `data=` for setting it."""
+    """The name of an op, such as `add`. Reading the attribute `data` is `data`, and setting it is `data=`."""
     name = _known.get(func)
     if name is None:
         name = str(getattr(func, "__name__", func))
@@ -81,7 +81,7 @@ def name_of(func: Any) -> str:
 
 
 def node_kind(node_name: str) -> str:
-    """`Pow` for `PowBackward0`."""
+    """The op that a graph node is named after, such as `Pow` for `PowBackward0`."""
     return node_name.rpartition("::")[2].partition("Backward")[0]
 
 

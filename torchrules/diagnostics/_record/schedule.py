@@ -1,8 +1,9 @@
 """When to trace every op, when to check a backward pass for symptoms, and when only to count."""
 
-from collections.abc import Callable, Hashable
+import math
+from collections.abc import Callable, Hashable, Iterable
 
-from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.facts import Leaf, Pass, Run
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
@@ -23,17 +24,18 @@ _MOST_SEEN = 100_000
 
 
 class Schedule:
+    """Decides what is done in each backward pass, and calls `changed` when `tracing` changes."""
+
     def __init__(self, run: Run, *, trace_all: bool, changed: Callable[[], None]) -> None:
         self.tracing = True
-        #: The most gradient elements that one pass had to be checked for.
-        self.elements = 0
         #: Until this many passes have run, one whose shape is in `seen` need not be reported here at all.
         self.quiet_until = 0
         self.seen: set[Hashable] = set()
         self._run = run
         self._trace_all = trace_all
         self._changed = changed
-        self._ops = 0
+        #: What tracing has cost: the ops so far, and the most gradient elements in one of the first passes.
+        self._ops = self._elements = 0
         self._trace_until = FIRST_PASSES
         self._thorough_until = 1
         self._check_until = 2 * WINDOW
@@ -49,27 +51,46 @@ class Schedule:
         return self._is_news(shape) or self._run.backward_passes >= self._next_check()
 
     def novelty(self, shape: Hashable) -> None:
-        """Trace the next passes if this was not seen before."""
+        """Trace the next passes if `shape`, which describes something that the script does, is new."""
         if self._is_news(shape):
             self._switch()
 
     def symptom(self, which: Hashable) -> None:
-        """Something looks wrong: trace the next passes, unless this very thing was traced before."""
+        """Trace the next passes thoroughly, since something looks wrong, unless this symptom was traced before."""
         will_measure = self._run.backward_passes + 2 <= self._thorough_until
         if which not in self.seen and (will_measure or self._open("symptom")):
             self._remember(which)
             self._thorough_until = max(self._thorough_until, self._trace_until - 1)
             self._switch()
 
-    def all_is_steady(self) -> None:
-        """The second pass was healthy and just like the first, so a third would show nothing new."""
-        if self._trace_until == FIRST_PASSES:
-            self._trace_until, self._check_until = FIRST_PASSES - 1, 0
+    def review(self, checked: Pass) -> None:
+        """Trace more if a checked pass shows a symptom or a step is still to come, and less if all is well."""
+        if checked.traced and checked.index < FIRST_PASSES:
+            self._elements = max(self._elements, sum(math.prod(leaf.shape) for leaf in checked.received))
+        for leaf in checked.received:
+            zero = leaf.gradients["zero"]
+            unexplained_zero = zero.streak and zero.detail is None
+            if unexplained_zero or (leaf.gradients["nonfinite"].streak in (1, 2) and not checked.traced):
+                self.symptom((leaf, "zero" if zero.streak else "nonfinite"))
+            elif zero.streak in (4, 16):
+                self.symptom((leaf, "zero", zero.streak))
+        passes = self._run.backward_passes
+        if checked.index == FIRST_PASSES - 1 and _is_steady(self._run):
+            if self._trace_until == FIRST_PASSES:  # A third pass would show nothing new.
+                self._trace_until, self._check_until = FIRST_PASSES - 1, 0
+        elif (
+            checked.traced
+            and checked.index > 1
+            and passes < ACCUMULATING_PASSES
+            and _awaits_a_step(self._run)
+        ):
+            self._trace_until = max(self._trace_until, passes + 2)
 
-    def await_a_step(self) -> None:
-        """An optimizer that is being fed has yet to take its first steps."""
-        if self._run.backward_passes < ACCUMULATING_PASSES:
-            self._trace_until = max(self._trace_until, self._run.backward_passes + 2)
+    def notice_absences(self, checked: Pass, leaves: Iterable[Leaf]) -> None:
+        """Trace the next passes if one of these leaves has stopped getting gradients."""
+        for leaf in leaves:
+            if leaf.gradients.times > 1 and leaf not in checked.received:
+                self.symptom((leaf, "absent"))
 
     def check_again(self, passes: int) -> None:
         """Check every pass until this many have run."""
@@ -77,13 +98,14 @@ class Schedule:
         self.quiet_until = self._next_check()
 
     def after_pass(self, ops: int) -> None:
+        """Take note of a pass and its number of traced ops, and decide about the next."""
         self._ops += ops
         if self.tracing or self._run.backward_passes < self._trace_until:
             self._switch()
         self.quiet_until = self._next_check()
 
     def give_up(self) -> None:
-        """Too much happened without a backward pass. The next one starts a new window."""
+        """Stop tracing, since too much happened without a backward pass. The next pass starts a new window."""
         self._trace_until = max(self._trace_until, self._run.backward_passes + 2)
         self.tracing, self.quiet_until = False, 0
         self._changed()
@@ -97,6 +119,7 @@ class Schedule:
         return next((number for number in EARLY_CHECKS if number > passes), later) - 1
 
     def _is_news(self, shape: Hashable) -> bool:
+        """Whether `shape` is new and is, or now will be, traced."""
         if shape in self.seen or not (self.tracing or self._open("novelty")):
             return False
         self._remember(shape)
@@ -107,6 +130,7 @@ class Schedule:
             self.seen.add(what)
 
     def _open(self, reason: str) -> bool:
+        """Start a window of traced passes if the ration allows it, and say whether it did."""
         passes = self._run.backward_passes
         if self._windows[reason] >= FREE_WINDOWS + passes // PASSES_FOR_A_WINDOW:
             return False
@@ -118,8 +142,34 @@ class Schedule:
 
     def _switch(self) -> None:
         passes = self._run.backward_passes
-        cheap = passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self.elements < CHEAP_ELEMENTS
+        cheap = passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self._elements < CHEAP_ELEMENTS
         wanted = self._trace_all or cheap or passes < self._trace_until
         if wanted != self.tracing:
             self.tracing, self.quiet_until = wanted, 0
             self._changed()
+
+
+def _awaits_a_step(run: Run) -> bool:
+    """Whether an optimizer that is given gradients has yet to take its first few steps."""
+    waiting = (each for each in run.optimizers if each.steps < FIRST_STEPS)
+    return any(leaf.gradients for each in waiting for leaf in each.leaves)
+
+
+def _is_steady(run: Run) -> bool:
+    """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
+    is_well = all(
+        leaf.gradients["finite"].streak + leaf.gradients["unreadable"].streak == len(run.passes)
+        and leaf.steps["applied"]
+        for leaf in run.leaves
+        if leaf.trainable
+    )
+    has_more_to_show = (
+        run.tips
+        or any(len(terms) > 1 for terms in run.terms.values())
+        or any(entry and entry.kind == "clip" and not entry.after for entry in run.journal)
+    )
+    return (
+        is_well
+        and not has_more_to_show
+        and len({each.stack for each in run.passes}) == len(run.node_sites) == 1
+    )

@@ -1,4 +1,4 @@
-"""From frames to sites, and whose code each is."""
+"""Turns frames into `Site`s, and decides whose code each is: the user's, a library's, torch's or ours."""
 
 import contextlib
 import dis
@@ -25,6 +25,7 @@ Whose = Literal["user", "library", "torch", "ours"]
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OURS = os.path.dirname(torchrules.__file__) + os.sep
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
+_GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
 _TYPED_IN = ("<stdin>", "<string>", "<console>", "<ipython-input", "<python-input", "<doctest")
 _INSTALLED = {"site-packages", "dist-packages"}
 
@@ -55,6 +56,7 @@ def adopt(packages: dict[str, bool]) -> None:
 
 
 def disown(packages: dict[str, bool]) -> None:
+    """Undo `adopt` for these packages."""
     _adopted[:] = [each for each in _adopted if each is not packages]
     if not _adopted:
         _sources.current.clear()
@@ -64,6 +66,7 @@ def disown(packages: dict[str, bool]) -> None:
 
 
 def whose_file(file: str) -> Whose:
+    """Whose code a file is. The source of the user's and of libraries is kept for the report."""
     known = _files.get(file)
     if known is None:
         known = _files[file] = _classify(file)
@@ -107,6 +110,7 @@ def keep_source(spec: ModuleSpec) -> None:
 
 
 def whose_class(cls: type) -> Literal["user", "library", "torch"]:
+    """Whose code a class is. It is the user's if any of its methods is."""
     if cls.__module__.partition(".")[0] == "torch":
         return "torch"
     codes = [code for member in vars(cls).values() if (code := code_of(member))]
@@ -127,7 +131,8 @@ def code_of(member: Any) -> CodeType | None:
     return member.__code__ if type(member).__name__ in ("function", "method") else None
 
 
-def _intern(code: CodeType, offset: int, line: int) -> Site:
+def site_at(code: CodeType, line: int, offset: int = -1) -> Site:
+    """The one `Site` for this instruction, or for this line if no offset is known."""
     whose = whose_file(code.co_filename)
     site = Site(code, offset, line, "torch" if whose == "ours" else whose)
     return _sites.setdefault((id(code), offset if offset >= 0 else -line), site)
@@ -135,14 +140,11 @@ def _intern(code: CodeType, offset: int, line: int) -> Site:
 
 def site_of(frame: FrameType) -> Site:
     code = frame.f_code
-    return _sites.get((id(code), frame.f_lasti)) or _intern(code, frame.f_lasti, frame.f_lineno or 1)
-
-
-def site_at(code: CodeType, line: int, offset: int = -1) -> Site:
-    return _intern(code, offset, line)
+    return _sites.get((id(code), frame.f_lasti)) or site_at(code, frame.f_lineno or 1, frame.f_lasti)
 
 
 def user_frame(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame of the user's code, from this one outwards."""
     while frame is not None:
         code = frame.f_code
         whose = _files.get(code.co_filename) or whose_file(code.co_filename)
@@ -177,7 +179,7 @@ def is_inside_apply(frame: FrameType | None) -> bool:
 
 
 def frames_from(frame: FrameType | None) -> list[FrameType]:
-    """Outwards, without the doctor's own."""
+    """The frames from this one outwards to the script's top level, without the doctor's own."""
     found = []
     while frame is not None:
         code = frame.f_code
@@ -191,6 +193,7 @@ def frames_from(frame: FrameType | None) -> list[FrameType]:
 
 
 def first_frame_from(frame: FrameType | None) -> FrameType | None:
+    """The innermost frame, from this one outwards, that is not the doctor's own."""
     while frame is not None and (
         whose_file(frame.f_code.co_filename) == "ours" or frame.f_code.co_name == STAND_IN
     ):
@@ -211,7 +214,7 @@ def current_stack() -> Stack:
 
 @contextlib.contextmanager
 def variables_of(frame: FrameType) -> Iterator[Any]:
-    """A frame's variables. Before Python 3.13, reading them leaves a copy that would keep tensors alive."""
+    """Yield a frame's variables. Before Python 3.13 that makes a copy, which is cleared so that it keeps no tensor."""
     is_copy = sys.version_info < (3, 13) and frame.f_code.co_flags & 1  # CO_OPTIMIZED
     if is_copy and _calls_locals(frame.f_code):
         yield {}  # The function may hold that very copy.
@@ -234,10 +237,8 @@ def _calls_locals(code: CodeType) -> bool:
     )
 
 
-_GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
-
-
 def describe_switch(caller: FrameType, *, inference: bool, in_libraries: bool) -> GradSwitch | None:
+    """Where and how `caller` turns grad mode off. Outside the user's code that is `None`, unless `in_libraries`."""
     switch = GradSwitch(None, "inference_mode" if inference else "set_grad_enabled")
     if caller.f_code.co_filename == _GRAD_MODE_FILE and caller.f_back is not None:
         switch.kind, caller = "no_grad", caller.f_back

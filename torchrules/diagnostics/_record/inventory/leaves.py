@@ -7,17 +7,22 @@ import torch
 
 from torchrules._torch.eager import version
 from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Stack
-from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.measuring import Meter, sizes_now
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Sampled gradient sizes kept for each leaf.
 MOST_SIZES = 64
+#: How many leaves that are no parameters are kept from their first gradient on.
 MOST_PASSING = 64
+
+#: Leaves whose values are being compared, each with its fingerprint if one was taken.
+Watched = list[tuple[torch.Tensor, Leaf, Reading | None]]
 
 
 class Leaves:
     def __init__(self, run: Run) -> None:
         self.table: WeakTable[Leaf] = WeakTable()
+        #: Orders the births of leaves, optimizers and values, and the writes to them.
         self.clock = itertools.count(1)
         self._run = run
         self._listed: set[Leaf] = set()
@@ -26,6 +31,7 @@ class Leaves:
         self._passing = 0
 
     def of(self, tensor: torch.Tensor, born: Stack = ()) -> Leaf:
+        """The facts of a leaf tensor, made when it is first met. `born` is the stack that made it, if that was seen."""
         leaf = self.table.get(tensor)
         if leaf is None:
             shape = () if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
@@ -42,7 +48,7 @@ class Leaves:
         return tensor if tensor is not None and self.table.get(tensor) is leaf else None
 
     def enlist(self, leaf: Leaf) -> Leaf:
-        """Make it part of the run's record, which outlives the tensor."""
+        """Add the leaf to the run's record, where it outlives its tensor."""
         if leaf not in self._listed:
             if len(self._listed) >= self._prune_at:
                 self._prune()
@@ -51,6 +57,7 @@ class Leaves:
         return leaf
 
     def received(self, leaf: Leaf, reading: Reading, during: Pass) -> None:
+        """Log the size of the gradient that a checked pass gave the leaf."""
         # An input that requires grad is a new leaf on every step, and only the first few are worth keeping.
         if leaf.is_parameter or leaf.gradients or self._passing < MOST_PASSING:
             self._passing += not (leaf.is_parameter or leaf.gradients)
@@ -58,13 +65,11 @@ class Leaves:
         _note_gradient(leaf, reading, during)
 
     def look_again_at_zeros(self, held: Iterable[tuple[torch.Tensor, Leaf]]) -> None:
-        """A gradient that was zero in the last checked pass may have recovered in one that was not checked."""
+        """Measure again the gradients that were last seen to be zero, which may have recovered in an unchecked pass."""
         zeros = [
             (tensor.grad, leaf) for tensor, leaf in held if leaf.gradients["zero"].streak and tensor.is_leaf
         ]
-        meter = Meter()
-        readings = meter.sizes(gradient for gradient, _ in zeros)
-        meter.read()
+        readings = sizes_now(gradient for gradient, _ in zeros)
         recovered = [
             leaf for (_, leaf), reading in zip(zeros, readings) if reading.size and not reading.health
         ]
@@ -76,7 +81,7 @@ class Leaves:
             leaf.gradients.add("finite", self._run.backward_passes)
 
     def _prune(self) -> None:
-        """Scripts that make new leaves on every step must not fill the memory."""
+        """Drop dead leaves that hardly trained, so that a script which makes new ones in each step fills no memory."""
         alive = {leaf for _, leaf in self.table.items()}
         leaves = self._run.leaves
         leaves[1024:] = [leaf for leaf in leaves[1024:] if leaf in alive or leaf.gradients.times > 1]
@@ -87,10 +92,8 @@ class Leaves:
         self._states.pop(tensor)
         return self.table.pop(tensor)
 
-    def watch_values(
-        self, meter: Meter, *, thoroughly: bool
-    ) -> list[tuple[torch.Tensor, Leaf, Reading | None]]:
-        """Start to compare the leaves that no optimizer is known to be updating with their earlier selves."""
+    def watch_values(self, meter: Meter, *, thoroughly: bool) -> Watched:
+        """Start to measure the leaves that no optimizer is known to be updating, for `note_changes`."""
         watched = [
             (tensor, leaf)
             for tensor, leaf in self.table.items()
@@ -107,7 +110,8 @@ class Leaves:
         )
         return [(tensor, leaf, reading) for (tensor, leaf), reading in zip(watched, readings)]
 
-    def note_changes(self, watched: list[tuple[torch.Tensor, Leaf, Reading | None]], index: int) -> None:
+    def note_changes(self, watched: Watched, index: int) -> None:
+        """Log whether each watched leaf has changed since the last look. The meter must have been read."""
         for tensor, leaf, reading in watched:
             before = self._states.get(tensor)
             fingerprint = None if reading is None else reading.size
@@ -132,6 +136,7 @@ def _place_of(origin: Origin | None) -> object:
 
 
 def _may_stand_still(leaf: Leaf) -> bool:
+    """Whether the leaf has never been seen to move, or has lately had no gradient to move it."""
     has_moved = leaf.steps["applied"] or leaf.values["changed"]
     return bool(leaf.steps["missing"].streak or leaf.gradients["zero"].streak or not has_moved)
 

@@ -30,6 +30,7 @@ class Modules:
         self._owners: dict[type, str] = {}
 
     def of(self, module: nn.Module) -> ModuleFacts:
+        """The facts of a module, made when it is first met."""
         facts = self.table.get(module)
         if facts is None:
             cls = type(module)
@@ -49,6 +50,7 @@ class Modules:
         return facts
 
     def called(self, module: nn.Module, site: Site | None) -> ModuleFacts:
+        """Note a call of the module, and return its facts."""
         facts = self.of(module)
         facts.call_site, facts.called_in_training = site, module.training
         if torch.is_grad_enabled():
@@ -58,13 +60,13 @@ class Modules:
         return facts
 
     def note_modes(self) -> None:
-        """Call at a backward pass. What counts is the mode in training, not at the script's end."""
+        """Note each module's mode during a backward pass, since its mode at the script's end says nothing."""
         for module, facts in self.table.items():
             if not facts.mode_is_known or module.training:
                 facts.training, facts.mode_is_known = module.training, True
 
     def survey(self) -> None:
-        """Bring every record up to date, while the modules are still alive."""
+        """Bring every module's facts up to date, while the modules are still alive."""
         seen: set[int] = set()
         waiting = [module for module, _ in self.table.items()]
         for module in waiting:
@@ -74,6 +76,7 @@ class Modules:
         self.grown = False
 
     def _survey(self, module: nn.Module) -> list[nn.Module]:
+        """Read one module's children, parameters and mentions of rules, and return the modules that it holds."""
         facts = self.of(module)
         facts.children, facts.leaves = [], []
         related = []
@@ -104,7 +107,7 @@ class Modules:
         return related
 
     def _survey_attributes(self, module: nn.Module, facts: ModuleFacts) -> list[nn.Module]:
-        """Find what the module keeps without registering it."""
+        """Note the leaves that the module keeps without registering them, and return the modules that it so keeps."""
         kept = []
         for name, attribute in vars(module).items():
             if name in _BUILT_IN:

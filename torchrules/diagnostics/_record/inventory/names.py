@@ -1,4 +1,4 @@
-"""Names things as the user's outermost frame does, and sees how they nest, while they are still alive."""
+"""Gives modules, leaves and optimizers the names that the user's variables have for them."""
 
 import sys
 import types
@@ -17,7 +17,10 @@ from torchrules.diagnostics._record.inventory.modules import Modules
 from torchrules.diagnostics._record.inventory.optimizers import Optimizers
 from torchrules.diagnostics._record.sites import frames_from, variables_of, whose_class, whose_file
 
+_NAMED = (nn.Module, Tensor, torch.optim.Optimizer)
 _MOST_SURVEYS = 12
+_MOST_ITEMS = 200
+_MOST_VISITS = 5_000
 
 
 class Names:
@@ -28,6 +31,7 @@ class Names:
         self._taken = 0
 
     def after_pass(self, record: Pass, inputs: Sequence[tuple[Tensor, Leaf]]) -> None:
+        """Look for names after the first traced passes, and again when something has none."""
         unnamed = any(leaf.name is None and leaf.is_parameter for leaf in record.received)
         if self._taken < _MOST_SURVEYS and (self._taken < 2 or self._modules.grown or unnamed):
             self._taken += 1
@@ -35,7 +39,7 @@ class Names:
             self._modules.note_modes()
 
     def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Leaf]] = ()) -> None:
-        """Frames go from the outermost in."""
+        """Name all that these frames reach, the outermost first, and bring the facts of the modules up to date."""
         asked = {id(layer): leaf for tensor, leaf in inputs for layer in layers(tensor)}
         for name, thing in named_objects(frames):
             if isinstance(thing, nn.Module):
@@ -60,12 +64,7 @@ class Names:
                 leaf.name = leaf.name or f"{facts.name}.{attribute}"
 
 
-_NAMED = (nn.Module, torch.Tensor, torch.optim.Optimizer)
-_MOST_ITEMS = 200
-_MOST_VISITS = 5_000
-
-
-def named_objects(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
+def named_objects(frames: Iterable[FrameType]) -> list[tuple[str, Any]]:
     """Modules, tensors and optimizers under the names that reach them, the best names first."""
     found: list[tuple[str, Any]] = []
     seen: set[int] = set()
@@ -80,12 +79,13 @@ def named_objects(frames: Iterable[types.FrameType]) -> list[tuple[str, Any]]:
     return found
 
 
-def name_in_frame(tensor: torch.Tensor, frame: types.FrameType) -> str | None:
-    return next((name for name, each in named_objects([frame]) if each is tensor), None)
+def name_of(tensors: list[Tensor], frames: Iterable[FrameType]) -> str | None:
+    """The best name by which these frames reach one of the tensors."""
+    return next((name for name, each in named_objects(frames) if id(each) in map(id, tensors)), None)
 
 
-def holds_any(frame: types.FrameType, tensors: list[Tensor]) -> bool:
-    """Whether one of them is in a variable of the user's frame, itself or in a plain container."""
+def holds_any(frame: FrameType, tensors: list[Tensor]) -> bool:
+    """Whether a variable of this frame of the user's holds one of the tensors, itself or in a plain container."""
     if whose_file(frame.f_code.co_filename) != "user":
         return False
     with variables_of(frame) as variables:
@@ -94,6 +94,7 @@ def holds_any(frame: types.FrameType, tensors: list[Tensor]) -> bool:
 
 
 def _search(variables: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The modules, tensors and optimizers within three steps of these variables, each with its expression."""
     waiting = [
         (type(value).__name__ if name == "self" else name, value, 0)
         for name, value in variables
@@ -119,6 +120,7 @@ def _rank(value: Any) -> tuple[int, int]:
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
+    """The items of a container, or the attributes of an object of the user's, each with its index or name."""
     cls = type(value)
     if cls in (list, tuple):
         yield from ((f"[{index}]", item) for index, item in enumerate(value[:_MOST_ITEMS]))

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from torchrules._torch.eager import version
 from torchrules.diagnostics._record.facts import Events, Leaf, OptimizerFacts, Pass, Run, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.measuring import Meter
+from torchrules.diagnostics._record.measuring import sizes_now
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.schedule import Schedule
@@ -215,9 +215,7 @@ class Optimizers(Listener):
             for parameter, leaf in held
             if leaf.gradients["finite"].last > previous and self._late_clearing(leaf, facts)
         ]
-        meter = Meter()
-        readings = meter.sizes(gradient for gradient, _ in suspects) if suspects else []
-        meter.read()
+        readings = sizes_now(gradient for gradient, _ in suspects) if suspects else []
         return {leaf for (_, leaf), reading in zip(suspects, readings) if reading.size == 0}
 
 

@@ -14,7 +14,7 @@ from torchrules.diagnostics._record.sites import code_of, site_at, whose_class, 
 
 
 def is_rule(value: object) -> TypeGuard[type]:
-    """A `Rule` or an `autograd.Function`."""
+    """Whether the value is a subclass of `Rule` or of `autograd.Function`."""
     return isinstance(value, type) and (
         value in _events.defined or issubclass(value, torch.autograd.Function)
     )
@@ -27,6 +27,7 @@ class RuleBook:
         self._forwards: dict[int, tuple[types.CodeType, RuleFacts | None]] = {}
 
     def of(self, cls: type) -> RuleFacts:
+        """The facts of a rule, which all classes of one module and name share."""
         key = cls.__module__, cls.__qualname__
         facts = self._run.rules.get(key)
         if facts is None:
@@ -36,7 +37,7 @@ class RuleBook:
         return facts
 
     def with_forward(self, code: types.CodeType) -> RuleFacts | None:
-        """The rule whose `forward` this is."""
+        """The rule whose `forward` has this code, if there is one."""
         known = self._forwards.get(id(code))
         if known is None:
             owner = next((cls for cls in _every_class() if code_of(vars(cls).get("forward")) is code), None)
@@ -84,6 +85,7 @@ def _is_helper(named: Any, function: types.FunctionType, in_hook: bool) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _names_used(code: types.CodeType) -> list[tuple[str, int]]:
+    """Each global, closure variable and `.attribute` that the code reads, with its first line."""
     starts, line = dict(dis.findlinestarts(code)), code.co_firstlineno
     names: dict[str, int] = {}
     for instruction in dis.get_instructions(code):
@@ -96,6 +98,7 @@ def _names_used(code: types.CodeType) -> list[tuple[str, int]]:
 
 
 def _resolve(name: str, function: types.FunctionType, owner: object) -> Any:
+    """What a name from `_names_used` stands for, found without running any code."""
     if name.startswith("."):
         namespaces = [getattr(owner, "__dict__", {}), *map(vars, type(owner).__mro__)]
         return next((namespace[name[1:]] for namespace in namespaces if name[1:] in namespace), None)
@@ -116,6 +119,7 @@ def _every_class() -> list[type]:
 
 
 def _describe(cls: type, counter: RunCounter) -> RuleFacts:
+    """Make the facts of a rule from the members of its class."""
     members: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
         if base is cls or base.__module__.partition(".")[0] not in ("torch", "torchrules", "builtins"):

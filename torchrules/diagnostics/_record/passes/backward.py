@@ -20,7 +20,7 @@ from torchrules._torch.replays import backward_pass
 from torchrules.diagnostics._record.facts import Leaf, Pass, Reading, RuleCall, Run, Stack, user_sites
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.check import PassCheck
-from torchrules.diagnostics._record.passes.graph import BackwardGraph, GraphWalker
+from torchrules.diagnostics._record.passes.graph import BackwardGraph, TooLarge
 from torchrules.diagnostics._record.passes.lifetimes import Lifetimes
 from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory
 from torchrules.diagnostics._record.passes.spot_check import SpotCheck, has_events, loss_is_finite
@@ -28,7 +28,6 @@ from torchrules.diagnostics._record.passes.terms import TermFlows, needs_every_f
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.counting import RunCounter, replaying
 from torchrules.diagnostics._record.patches.listener import Ending, Listener, counters
-from torchrules.diagnostics._record.schedule import FIRST_PASSES, FIRST_STEPS
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
@@ -49,6 +48,8 @@ class _Passes(threading.local):
 
 
 class Backward(Listener):
+    """Counts every pass, gives most only a spot check, and makes a `PassCheck` for the others."""
+
     follows_training = True
 
     def __init__(
@@ -68,7 +69,7 @@ class Backward(Listener):
         self.calls: list[RuleCall] = []
         self._scaled = False
         self._lock = threading.RLock()
-        self._walker = GraphWalker(self._run)
+        self._has_met_a_huge_graph = False
         self._archive = Archive(self._run, self._values)
         self._slots: dict[tuple[Stack, int], Leaf] = {}
         self._spot_check = SpotCheck()
@@ -152,22 +153,28 @@ class Backward(Listener):
         self.running.clear()
         self._spot_check.forget()
 
+    def _walk(self, roots: Sequence[Any]) -> BackwardGraph | None:
+        """The graph behind these roots. Once one has been too large, no other is walked."""
+        if not self._has_met_a_huge_graph:
+            try:
+                return BackwardGraph(roots)
+            except TooLarge as limit:
+                self._has_met_a_huge_graph = True
+                self._run.could_not_see(str(limit))
+        return None
+
     def _note_nested(self, roots: Sequence[Any], accumulate: bool) -> None:
+        """Credit the leaves of a pass inside another, as a reentrant checkpoint's is, to the outer one."""
         # A thread that has run no pass of its own is a device's, and works for whichever is under way.
         ours = [each for each in self.running if each.thread == threading.get_ident()]
         outer = ours if ours or self._thread.last_node else self.running[:]
-        if outer and accumulate and (inner := self._walker.walk(roots)):
+        if outer and accumulate and (inner := self._walk(roots)):
             outer[-1].nested += inner.leaves.values()
 
     def _finish_routine(
-        self,
-        roots: Sequence[Any],
-        inputs: Sequence[Any],
-        create_graph: bool,
-        results: Any,
-        error: BaseException | None,
+        self, roots: Any, inputs: Any, create_graph: bool, results: Any, error: BaseException | None
     ) -> None:
-        """Most passes of a long run come here, so every call made from here shows in the doctor's cost."""
+        """End a pass that is like earlier ones. Most come here, so each call from here shows in the cost."""
         if error is None and (
             self._known_spoiled
             or self._spot_check.looks_well(roots[0], self._run.backward_passes + 1, self._scaled)
@@ -177,11 +184,12 @@ class Backward(Listener):
             self._finish_check(self._start_check(roots, inputs, True), create_graph, results, error)
 
     def _start_check(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool) -> PassCheck:
+        """Walk the graph and, if the pass is traced, hook its nodes and take the forward pass's records."""
         traced = self._schedule.tracing
         # This pass is about to wait for the device anyway, and an earlier NaN is the one to blame.
         self.settle()
         record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self._scaled)
-        graph = self._walker.walk(roots)
+        graph = self._walk(roots)
         check = PassCheck(record, roots, graph, self._inventory, self._values if traced else None)
         # `gradcheck` feeds zeros and one-hot cotangents on purpose, which say nothing about training.
         probing = any(site.code.co_filename == _GRADCHECK_FILE for site in record.stack)
@@ -210,7 +218,7 @@ class Backward(Listener):
         return check
 
     def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> Leaf:
-        """An input that is made anew on every step is followed by where it is asked for."""
+        """The facts of one of a pass's `inputs`. One that is new in each step is known by where it is asked for."""
         leaf = self._leaves.of(tensor) if tensor.is_leaf else Leaf((), 0, False, ())
         if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
             return leaf
@@ -226,6 +234,7 @@ class Backward(Listener):
     def _conclude(
         self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
     ) -> None:
+        """Finish the check, file its record, and choose what to trace and to spot-check next."""
         record = check.record
         self.running.remove(check)
         record.failed, record.error = error is not None, str(error or "")
@@ -237,9 +246,6 @@ class Backward(Listener):
             self._journal.after_backward(check.entry)
         check.finish(results, create_graph=create_graph, compare_values=compare)
         if record.traced:
-            if record.index < FIRST_PASSES:
-                elements = sum(math.prod(leaf.shape) for leaf in record.received)
-                self._schedule.elements = max(self._schedule.elements, elements)
             self._archive.add_traced(record, check.graph)
             self._inventory.names.after_pass(record, check.inputs)
             if record.accumulates and not record.failed:
@@ -247,26 +253,22 @@ class Backward(Listener):
         elif record.failed:
             self._archive.add_failed(record)
         self._run.moves_gradients |= any(leaf.events["grad moved"] for leaf in record.received)
-        self._notice_symptoms(record)
-        if record.index == FIRST_PASSES - 1 and self._is_steady():
-            self._schedule.all_is_steady()
-        elif record.traced and record.index > 1 and self._is_accumulating():
-            self._schedule.await_a_step()
+        self._schedule.review(record)
         if check.graph is not None and record.accumulates and check.graph.leaves:
             self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
             if self._spot_check.is_on_device:
                 self._prepare_for_flags(check)
             self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
             if not self._run.optimizers:
-                self._notice_absences(record)
+                self._schedule.notice_absences(record, (leaf for _, leaf in self._leaves.table.items()))
         if error is None:
             self._count(record, record.accumulates)
             self._advance(record)
             self.on_checked()
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
-        """When a device's flag is read, the graph that raised it is gone. This one stands in for it."""
-        self._spot_check.suspect(check.record.stack, check.suspects())
+        """Leave suspects from this graph with the spot check, since a device's flag is read after its own is gone."""
+        self._spot_check.stack, self._spot_check.suspects = check.record.stack, check.suspects()
         devices = {tensor.device for tensor in check.graph.leaves.values()} if check.graph else ()
         for device in (each for each in devices if each.type not in ("cpu", "meta") and not has_events(each)):
             self._run.could_not_see(
@@ -274,54 +276,15 @@ class Backward(Listener):
             )
 
     def _follow_graph(self, check: PassCheck) -> None:
-        """After a traced pass that accumulates: what each term trained, and what is left of the graph."""
+        """Record what each term of a traced pass trained, and what is left of its graph."""
         record, nested = check.record, [self._leaves.of(tensor) for tensor in check.nested]
         if check.graph and self._terms.record(record, check.parts, check.graph, check.reachable, nested):
             self._schedule.symptom((record.stack, "a term is flat"))
         if self._lifetimes.note_piles():
             self._schedule.symptom((record.stack, "graphs are kept"))
 
-    def _is_accumulating(self) -> bool:
-        """Whether an optimizer that is given gradients has yet to take its first few steps."""
-        waiting = (each for each in self._run.optimizers if each.steps < FIRST_STEPS)
-        return any(leaf.gradients for each in waiting for leaf in each.leaves)
-
-    def _is_steady(self) -> bool:
-        """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
-        run = self._run
-        is_well = all(
-            leaf.gradients["finite"].streak + leaf.gradients["unreadable"].streak == len(run.passes)
-            and leaf.steps["applied"]
-            for leaf in run.leaves
-            if leaf.trainable
-        )
-        has_more_to_show = (
-            run.tips
-            or any(len(terms) > 1 for terms in run.terms.values())
-            or any(entry and entry.kind == "clip" and not entry.after for entry in run.journal)
-        )
-        return (
-            is_well
-            and not has_more_to_show
-            and len({each.stack for each in run.passes}) == len(run.node_sites) == 1
-        )
-
-    def _notice_symptoms(self, record: Pass) -> None:
-        for leaf in record.received:
-            zero = leaf.gradients["zero"]
-            unexplained_zero = zero.streak and zero.detail is None
-            if unexplained_zero or (leaf.gradients["nonfinite"].streak in (1, 2) and not record.traced):
-                self._schedule.symptom((leaf, "zero" if zero.streak else "nonfinite"))
-            elif zero.streak in (4, 16):
-                self._schedule.symptom((leaf, "zero", zero.streak))
-
-    def _notice_absences(self, record: Pass) -> None:
-        """With no optimizer to notice it, look here for a leaf that has stopped getting gradients."""
-        for _, leaf in self._leaves.table.items():
-            if leaf.gradients.times > 1 and leaf not in record.received:
-                self._schedule.symptom((leaf, "absent"))
-
     def _count(self, checked: Pass | None, accumulate: bool) -> None:
+        """Count a pass that ended well. `checked` is its record, if it has one."""
         run, thread, counter = self._run, self._thread, self._counter
         index = counter.passes = run.backward_passes = run.backward_passes + 1
         thread.last_node, thread.finished = next_node_number(), True
@@ -335,6 +298,7 @@ class Backward(Listener):
             self._optimizers.after_checked_pass(checked)
 
     def _advance(self, checked: Pass | None) -> None:
+        """Begin the next pass's epoch of values, and let the schedule decide about it."""
         ops = self._values.next_epoch()
         if checked is not None and checked.roots and self._run.traced_passes % MOST_EPOCHS == 0:
             self._values.clear()
@@ -342,6 +306,8 @@ class Backward(Listener):
 
 
 class Archive:
+    """Chooses the checked passes that stay in the record: the first and the latest of each kind."""
+
     def __init__(self, run: Run, values: Provenance) -> None:
         self._run = run
         self._values = values
@@ -367,7 +333,7 @@ class Archive:
             run.node_sites[size] = [maker.site if maker else None for maker in makers]
 
     def add_failed(self, record: Pass) -> None:
-        """One that was not traced."""
+        """Keep a failed pass that was not traced."""
         self._run.passes.append(record)
         del self._run.passes[2 * MOST_KINDS : -2 * MOST_KINDS]
 

@@ -28,9 +28,12 @@ from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory, exa
 from torchrules.diagnostics._record.passes.spot_check import Suspect
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
+#: Each tensor that a pass reached, its facts, and its gradient unless a hook has taken that away.
+Gradients = list[tuple[Tensor, Leaf, Tensor | None]]
+
 
 class PassCheck:
-    """Made just before the engine runs, and finished just after."""
+    """Fills in the `Pass` of one backward pass. It is made just before the engine runs, and finished just after."""
 
     def __init__(
         self,
@@ -74,12 +77,12 @@ class PassCheck:
         self.reachable: list[int] = []
 
     def guess_where_the_loss_spoiled(self) -> None:
-        """In a pass that was not traced, while the graph still holds what its nodes saved."""
+        """Guess where the loss of an untraced pass stopped being finite, from what the nodes still hold."""
         if self.graph is not None and (number := origins.guess_forward_nonfinite(self.graph)) is not None:
-            self.record.nonfinite_origin = self._origin(self.graph, number)
+            self.record.nonfinite_origin = self.graph.origin(number, self._values)
 
     def suspects(self) -> dict[bool, Suspect]:
-        """For a NaN in a pass like this one, by whether its loss is finite."""
+        """The likeliest origin of a NaN in a later pass like this one, by whether its loss is finite."""
         graph = self.graph
         if graph is None:
             return {}
@@ -88,11 +91,11 @@ class PassCheck:
             if (number := origins.guess_from_structure(graph, loss_is_finite=is_finite)) is not None:
                 beneath = graph.beneath(number) if is_finite else range(len(graph.nodes))
                 leaves = [self._leaves.of(graph.leaves[each]) for each in beneath if each in graph.leaves]
-                origin = Origin(type(graph.nodes[number]).__name__, None, guessed=(len(graph.nodes), number))
-                found[is_finite] = Suspect(origin, leaves)
+                found[is_finite] = Suspect(graph.origin(number, None), leaves)
         return found
 
     def ask(self, tensor: Tensor, leaf: Leaf) -> None:
+        """Note that the tensor is among the pass's `inputs`."""
         leaf.events.add("asked for")
         self.inputs.append((tensor, self._leaves.enlist(leaf)))
         value = self._values and self._values.of(tensor)
@@ -100,6 +103,7 @@ class PassCheck:
             self.record.asked[value] = leaf
 
     def finish(self, results: Any, *, create_graph: bool, compare_values: bool) -> None:
+        """Measure the gradients, with one read from the device, and log them with their leaves."""
         record, graph = self.record, self.graph
         if graph is not None:
             graph.unwatch()
@@ -140,7 +144,7 @@ class PassCheck:
             self._find_origins(graph, gradients, readings)
 
     def _refusals(self) -> dict[Any, set[int]]:
-        """The edges along which a custom node sent `None`. Also notes gradients of another dtype."""
+        """Return the edges along which each custom node sent `None`, and note gradients of another dtype."""
         refusals: dict[Any, set[int]] = {}
         for node, rule, results in self.returned:
             maker = self._values.maker(node) if self._values else None
@@ -160,7 +164,8 @@ class PassCheck:
                 refusals[node] = {edge for edge, result in zip(edges, needed) if result is None}
         return refusals
 
-    def _gradients(self, reachable: list[int], results: Any) -> list[tuple[Tensor, Leaf, Tensor | None]]:
+    def _gradients(self, reachable: list[int], results: Any) -> Gradients:
+        """The gradients that this pass returned, or left in `.grad`."""
         if not self.record.accumulates:
             answers = zip(self.inputs, results or ())
             return [(tensor, leaf, gradient) for (tensor, leaf), gradient in answers if gradient is not None]
@@ -171,7 +176,7 @@ class PassCheck:
         unique = {id(tensor): tensor for tensor in (*tensors, *self.nested, *self._leaf_roots)}
         if self.record.selective:
             unique = {id(tensor): tensor for tensor, _ in self.inputs if id(tensor) in unique}
-        found: list[tuple[Tensor, Leaf, Tensor | None]] = []
+        found: Gradients = []
         for tensor in unique.values():
             leaf = self._leaves.of(tensor)
             gradient = tensor.grad
@@ -185,6 +190,7 @@ class PassCheck:
         return found
 
     def _mark_reached(self, values: Provenance, reachable: list[int]) -> None:
+        """Fill `record.reached` with the values whose nodes got a gradient."""
         record, graph = self.record, self.graph
         if graph is not None:
             for number in reachable:
@@ -206,6 +212,7 @@ class PassCheck:
                         waiting.append(parent)
 
     def _describe_results(self, values: Provenance, results: Any, create_graph: bool) -> None:
+        """Make values for what `autograd.grad` returned, and for the nodes that `create_graph` made."""
         record = self.record
         derivative = Derivative(
             create_graph,
@@ -233,9 +240,10 @@ class PassCheck:
     def _find_origins(
         self,
         graph: BackwardGraph,
-        gradients: list[tuple[Tensor, Leaf, Tensor | None]],
+        gradients: Gradients,
         readings: list[Reading],
     ) -> None:
+        """Find the node at which each zero or non-finite gradient became so."""
         record = self.record
         if any(reading.health for reading in readings) and record.nonfinite_origin is None:
             number = origins.first_nonfinite(graph)
@@ -247,7 +255,7 @@ class PassCheck:
                 healthy = {number for number, leaf in graph.leaves.items() if id(leaf) in finite}
                 number = origins.guess_backward_nonfinite(graph, healthy)
             if number is not None:
-                record.nonfinite_origin = self._origin(graph, number)
+                record.nonfinite_origin = graph.origin(number, self._values)
         zeroed = [
             (tensor, leaf) for (tensor, leaf, _), reading in zip(gradients, readings) if reading.size == 0
         ]
@@ -258,13 +266,8 @@ class PassCheck:
             for tensor, leaf in zeroed:
                 own = numbers.get(id(tensor)) if tensor.is_leaf else graph.numbers.get(tensor.grad_fn)
                 if own in found and (complete or not found[own][1]):
-                    leaf.gradients["zero"].detail = self._origin(graph, *found[own])
+                    number, before_node = found[own]
+                    leaf.gradients["zero"].detail = graph.origin(number, self._values, before_node)
                 elif complete:
                     origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
                     leaf.gradients["zero"].detail = origin
-
-    def _origin(self, graph: BackwardGraph, number: int, before_node: bool = False) -> Origin:
-        node = graph.nodes[number]
-        if self._values is None:
-            return Origin(type(node).__name__, None, guessed=(len(graph.nodes), number))
-        return Origin(type(node).__name__, self._values.maker(node), before_node)

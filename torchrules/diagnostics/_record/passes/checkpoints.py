@@ -27,6 +27,8 @@ _TOO_MANY = (
 
 
 class _Saved(NamedTuple):
+    """What is kept of one tensor of a checkpoint's forward pass."""
+
     site: Site | None
     shape: torch.Size
     sample: Tensor | None
@@ -40,7 +42,7 @@ class Checkpoints(Listener):
         self._leaves, self._meter = inventory.leaves, inventory.meter
 
     def checkpoint(self, frame: Any) -> Ending | None:
-        """A checkpoint that is not reentrant, by the tensors that are saved inside it."""
+        """Follow a checkpoint that is not reentrant, by the tensors that are saved inside it."""
         record = self._new()
         if record is None:
             return None
@@ -60,7 +62,7 @@ class Checkpoints(Listener):
         return finish
 
     def follow_call(self) -> Ending | None:
-        """A reentrant checkpoint, by its results."""
+        """Follow a reentrant checkpoint, by its results."""
         record = self._new()
         if record is None:
             return None
@@ -82,6 +84,7 @@ class Checkpoints(Listener):
         return finish
 
     def _new(self) -> Recomputation | None:
+        """A record for the checkpoint that begins now, or `None` if it is not to be followed."""
         if not self._schedule.tracing or in_backward() or is_recording_program() or functorch.depth():
             return None
         site = nearest_user_site(sys._getframe(1))
@@ -105,6 +108,7 @@ class Checkpoints(Listener):
         return leaf if leaf and leaf.is_parameter else None
 
     def _compare(self, record: Recomputation, first: dict[int, _Saved], again: dict[int, Tensor]) -> None:
+        """Record how far each recomputed tensor is from the first one at its position."""
         for position in sorted(first.keys() & again.keys()):
             before, tensor = first[position], again[position]
             # A parameter, an input or a running statistic was not recomputed.

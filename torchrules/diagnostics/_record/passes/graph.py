@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -11,10 +11,13 @@ from torch.autograd.function import BackwardCFunction
 from torchrules._torch.autograd_graph import free_without_recursion, is_polynomial, leaf_of
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import storage_of
-from torchrules.diagnostics._record.facts import Reading, Run
+from torchrules.diagnostics._record.facts import Origin, Reading
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
+from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.weak_table import WeakTable
+
+T = TypeVar("T")
 
 #: A larger graph costs too much time and memory to walk.
 MOST_NODES = 25_000
@@ -24,15 +27,16 @@ _TOO_DEEP = (
 )
 
 
-class _TooDeep(Exception):
-    pass
+class TooLarge(Exception):
+    """The graph has too many nodes to walk. The message says what is then not checked."""
 
 
 class BackwardGraph:
-    """Nodes are numbered from the roots, and `edges[n]` lists where node n sends each of its results."""
+    """The nodes behind some roots, numbered from those. `edges[n]` lists where node n sends each of its results."""
 
-    def __init__(self, roots: list[Any]) -> None:
-        numbers = {root: number for number, root in enumerate(dict.fromkeys(roots))}
+    def __init__(self, roots: Sequence[Any]) -> None:
+        starts = (root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots)
+        numbers = {node: number for number, node in enumerate(dict.fromkeys(filter(None, starts)))}
         self.root_count = len(numbers)
         self.nodes = list(numbers)
         self.edges: list[list[int | None]] = []
@@ -49,7 +53,7 @@ class BackwardGraph:
                 self.leaves[number] = leaf
             if number - len(self.leaves) > MOST_NODES:
                 free_without_recursion(self.nodes)
-                raise _TooDeep
+                raise TooLarge(_TOO_DEEP)
         self.numbers = numbers
         free_without_recursion(self.nodes)
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
@@ -62,11 +66,13 @@ class BackwardGraph:
         self._fault: Exception | None = None
 
     def is_tame(self, number: int) -> bool:
+        """Whether the node turns finite gradients into others only by overflow."""
         node = self.nodes[number]
         kind: type = type(node)
         return _is_tame_kind(kind) or is_polynomial(node)
 
     def watch(self, meter: Meter, *, thoroughly: bool) -> None:
+        """Hook the nodes to fill `flows`: all of them if `thoroughly`, or else those that are not tame."""
         self.watched_all = thoroughly
 
         def hook_for(number: int) -> Any:
@@ -103,54 +109,50 @@ class BackwardGraph:
                 self._shared.set(storage, True)
 
     def is_shared(self, cotangent: torch.Tensor) -> bool:
-        """Whether another branch of the graph may hold this memory too. Ask only if every node is watched."""
+        """Whether another branch of the graph may hold the memory of `cotangent`. Every node must be watched."""
         storage = storage_of(cotangent)
         return storage is None or bool(self._shared.get(storage))
 
     def unwatch(self) -> None:
+        """Remove the hooks, and raise whatever one of them failed with."""
         while self._hooks:
             self._hooks.pop().remove()
         if self._fault is not None:
             raise self._fault
 
     def beneath(self, number: int) -> list[int]:
-        """The node, and all that it sends a gradient to."""
-        return self._walk([number], {})
+        """The numbers of this node and of all that it sends a gradient to."""
+        return reached_from([number], lambda each: self._targets(each, ()))
 
     def reachable(self, refusals: dict[Any, set[int]]) -> list[int]:
-        """The nodes that got a gradient, when some returned `None` at these positions."""
+        """The nodes that got a gradient, given the positions at which some custom nodes returned `None`."""
         if not refusals:
             return list(range(len(self.nodes)))
-        return self._walk(list(range(self.root_count)), refusals)
+        return reached_from(
+            range(self.root_count), lambda each: self._targets(each, refusals.get(self.nodes[each], ()))
+        )
 
-    def _walk(self, found: list[int], refusals: dict[Any, set[int]]) -> list[int]:
-        seen = set(found)
-        for number in found:
-            refused = refusals.get(self.nodes[number], ())
-            for position, target in enumerate(self.edges[number]):
-                if target is not None and target not in seen and position not in refused:
-                    seen.add(target)
-                    found.append(target)
-        return found
+    def origin(self, number: int, values: Provenance | None, before_node: bool = False) -> Origin:
+        """A node as the facts name it: by the value that made it or, in an untraced pass, by its place."""
+        node = self.nodes[number]
+        if values is None:
+            return Origin(type(node).__name__, None, guessed=(len(self.nodes), number))
+        return Origin(type(node).__name__, values.maker(node), before_node)
+
+    def _targets(self, number: int, refused: Container[int]) -> list[int]:
+        return [to for at, to in enumerate(self.edges[number]) if to is not None and at not in refused]
 
 
-class GraphWalker:
-    """Walks graphs until one is too large, and then never again."""
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
-        self._given_up = False
-
-    def walk(self, roots: Sequence[Any]) -> BackwardGraph | None:
-        if self._given_up:
-            return None
-        nodes = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-        try:
-            return BackwardGraph([node for node in nodes if node is not None])
-        except _TooDeep:
-            self._given_up = True
-            self._run.could_not_see(_TOO_DEEP)
-            return None
+def reached_from(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> list[T]:
+    """The starts and all that `following` leads to from them, each once and the nearest first."""
+    found = list(starts)
+    seen = set(found)
+    for item in found:
+        for other in following(item):
+            if other not in seen:
+                seen.add(other)
+                found.append(other)
+    return found
 
 
 @functools.lru_cache(maxsize=512)

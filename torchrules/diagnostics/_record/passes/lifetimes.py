@@ -1,13 +1,13 @@
 """Which graphs a step builds and leaves unused, and which outlive it."""
 
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from torchrules.diagnostics._record.facts import Backprop, Pass, Pile, Run, Site, Tip, Value
-from torchrules.diagnostics._record.inventory.names import named_objects
+from torchrules.diagnostics._record.inventory.names import name_of
+from torchrules.diagnostics._record.passes.graph import reached_from
 from torchrules.diagnostics._record.sites import frames_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
@@ -25,7 +25,7 @@ class Lifetimes:
     _steps: int = -1
 
     def note_tips(self, during: Pass) -> None:
-        """Before a traced pass."""
+        """Before a traced pass, note the user's values with a graph that nothing went on to use."""
         tips = [
             value
             for value in self._values.recent
@@ -44,7 +44,7 @@ class Lifetimes:
                     del tip.latest[next(iter(tip.latest))]
 
     def note_piles(self) -> bool:
-        """After a traced pass that accumulates. Whether a pile has just begun to grow."""
+        """After a traced pass, count the steps whose graphs each line keeps alive. Return whether one has begun to."""
         run = self._run
         steps = sum(optimizer.steps for optimizer in run.optimizers)
         if run.optimizers and steps == self._steps:
@@ -69,24 +69,15 @@ class Lifetimes:
             )
             pile.newest, pile.steps, pile.most = values[-1], count, max(pile.most, count)
             if pile.changes["grew"].times == _WORTH_A_NAME and pile.changes["grew"].streak:
-                pile.name = _name_of(tensor for tensor, value in held if value is values[0])
+                oldest = [tensor for tensor, value in held if value is values[0]]
+                pile.name = name_of(oldest, reversed(frames_from(sys._getframe())))
                 pile.backprop = _backprop_behind(values[0])
         return has_begun
 
 
-def _name_of(tensors: Iterable[Tensor]) -> str | None:
-    wanted = set(map(id, tensors))
-    found = named_objects(reversed(frames_from(sys._getframe())))
-    return next((name for name, each in found if id(each) in wanted), None)
-
-
 def _backprop_behind(value: Value) -> Backprop | None:
-    """A pass that has been through some of its graph."""
-    waiting, seen = [value], {value}
-    for each in waiting:
-        if each.backprop:
-            return each.backprop
-        new = [parent for parent in each.parents if parent.tracked and not parent.leaf and parent not in seen]
-        seen.update(new)
-        waiting += new
-    return None
+    """The nearest pass that has been through some of this value's graph."""
+    behind = reached_from(
+        [value], lambda each: () if each.backprop else (p for p in each.parents if p.tracked and not p.leaf)
+    )
+    return next((each.backprop for each in behind if each.backprop), None)

@@ -6,17 +6,18 @@ from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import node_kind
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 
-#: Finite where their derivative is not.
+#: The nodes of ops that are finite at points where their derivative is not.
 _SINGULAR = frozenset(
     {"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"}
 )
-#: They can turn finite numbers into others.
+#: The nodes of ops that can turn finite numbers into others.
 _UNBOUNDED = frozenset(
     {"Log", "Log2", "Log10", "Log1P", "Div", "Reciprocal", "Rsqrt", "Exp", "Sqrt", "Pow", "Acos", "Asin"}
 )
 
 
 def first_nonfinite(graph: BackwardGraph) -> int | None:
+    """The first watched node that was given finite gradients and returned others."""
     for number, (given, results) in graph.flows.items():
         wanted = [result for result, target in zip(results, graph.edges[number]) if target is not None]
         if not any(reading.health for reading in given) and any(reading.health for reading in wanted):
@@ -25,7 +26,7 @@ def first_nonfinite(graph: BackwardGraph) -> int | None:
 
 
 def zero_origins(graph: BackwardGraph) -> dict[int, tuple[int, bool]]:
-    """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
+    """For each node that got only zeros, the node to blame and whether it happened just before that one ran."""
     origins: dict[int, tuple[int, bool]] = {}
     for number, (given, results) in graph.flows.items():
         origin = origins.setdefault(number, (number, True)) if _all_zero(given) else (number, False)
@@ -42,7 +43,7 @@ def zero_origins(graph: BackwardGraph) -> dict[int, tuple[int, bool]]:
 
 
 def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
-    """Before an untraced backward: go by the earliest non-finite tensor that a node saved."""
+    """Guess which op made the loss non-finite, from the earliest such tensor that a node saved."""
     meter = Meter()
     saved = [saved_tensors(node) for node in graph.nodes]
     readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
@@ -62,7 +63,7 @@ def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
 
 
 def guess_backward_nonfinite(graph: BackwardGraph, healthy: set[int]) -> int | None:
-    """After an untraced backward: the first risky node beneath which no leaf stayed finite."""
+    """Guess which node made a gradient non-finite: the first risky one with no `healthy` leaf beneath it."""
     clean = set(healthy)
     order = sorted(range(len(graph.nodes)), key=lambda number: node_number(graph.nodes[number]))
     for number in order:
@@ -74,7 +75,7 @@ def guess_backward_nonfinite(graph: BackwardGraph, healthy: set[int]) -> int | N
 
 
 def guess_from_structure(graph: BackwardGraph, *, loss_is_finite: bool) -> int | None:
-    """With no values to go by: the node nearest to the loss that could do it. Failing that, the loss's own."""
+    """Guess the origin of a NaN without any values: the risky node nearest to the loss, or else the loss's own."""
     if loss_is_finite:
         return guess_backward_nonfinite(graph, set()) or 0
     risky = (

@@ -1,4 +1,4 @@
-"""Writes to what a node has saved, by ways that autograd's version check does not see."""
+"""What became of the tensors that graph nodes saved: freed, or overwritten with or without autograd noticing."""
 
 import functools
 import re
@@ -18,10 +18,11 @@ from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_RECORDS = 64
+_VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 
 
 class SavedMemory:
-    """Of one traced pass."""
+    """Looks in one traced pass for writes to saved tensors that autograd's version check does not see."""
 
     def __init__(self, run: Run, graph: BackwardGraph, values: Provenance, meter: Meter) -> None:
         self._found = run.hidden_writes
@@ -31,6 +32,7 @@ class SavedMemory:
 
     @functools.cached_property
     def _savers(self) -> dict[torch.UntypedStorage, list[tuple[Any, Value]]]:
+        """For each piece of memory, the nodes that saved it, each with the value that made it."""
         savers: dict[torch.UntypedStorage, list[tuple[Any, Value]]] = {}
         for node in self._graph.nodes:
             for tensor in saved_tensors(node).values():
@@ -69,11 +71,11 @@ class SavedMemory:
             self._found.setdefault(key, write)
 
 
-_VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
-
-
 def examine_failure(record: Pass, graph: BackwardGraph, leaves: Leaves, values: Provenance | None) -> None:
-    """`values` is `None` if the pass was not traced."""
+    """Note which nodes of a pass that raised were freed, and which saved tensor was changed.
+
+    `values` is `None` if the pass was not traced.
+    """
     versions = _VERSIONS.search(record.error)
     # The engine runs the newest node first, so of several with the same complaint that one raised.
     for number, node in sorted(enumerate(graph.nodes), key=lambda pair: -node_number(pair[1])):
@@ -84,17 +86,10 @@ def examine_failure(record: Pass, graph: BackwardGraph, leaves: Leaves, values: 
             own = _VERSIONS.search(complaint)
             if own is None and maker is not None:
                 record.freed.add(maker)
-            is_the_one = own and versions and complaint.partition(" Hint")[0] in record.error
-            if (
-                is_the_one
-                and own
-                and tensor is not None
-                and version(tensor) == int(own[1])
-                and not record.overwritten
-            ):
-                saver = Origin(
-                    type(node).__name__, maker, guessed=None if values else (len(graph.nodes), number)
-                )
+            if not (own and versions) or tensor is None or record.overwritten:
+                continue
+            if complaint.partition(" Hint")[0] in record.error and version(tensor) == int(own[1]):
+                saver = graph.origin(number, values)
                 record.overwritten = _overwritten(saver, tensor, int(own[2]), leaves, values)
 
 

@@ -1,4 +1,4 @@
-"""The two looks that are cheap enough for every backward pass: at the loss, and at one gradient.
+"""The spot check, which is cheap enough for every backward pass: a look at the loss and at one gradient.
 
 On a device they are read once it has got that far, a pass or more later, so that nothing waits for it.
 """
@@ -24,6 +24,7 @@ _MOST_FLAGS = 1024
 
 
 def loss_is_finite(loss: Any) -> bool:
+    """Whether a loss on the CPU is finite. One on a device passes, and is flagged later."""
     if type(loss) is not Tensor or not loss.is_cpu:
         return True
     number = loss.item() if loss.numel() == 1 else _total(loss)
@@ -38,13 +39,15 @@ class Suspect(NamedTuple):
 
 
 class Sighting(NamedTuple):
-    """A gradient was not finite in a pass that is over."""
+    """A pass that is over and had a non-finite gradient, with the leaves that are taken to have got it."""
 
     during: Pass
     leaves: list[Leaf]
 
 
 class _Flag(NamedTuple):
+    """One pass's spot check, on its way from the device."""
+
     during: Pass
     #: On the host, once `event` has passed: the sum of the loss, and the gradient's largest size.
     numbers: Tensor
@@ -53,6 +56,8 @@ class _Flag(NamedTuple):
 
 
 class _Choice(NamedTuple):
+    """The leaf that is looked at, and the thread that trains it."""
+
     leaf: weakref.ref[Tensor]
     thread: int
     is_short: bool
@@ -60,14 +65,14 @@ class _Choice(NamedTuple):
 
 
 class SpotCheck:
-    """A leaf far from the loss, which a NaN or a zero born anywhere on the way would reach."""
+    """Looks at one leaf far from the loss, which a NaN or a zero born anywhere on the way would reach."""
 
     def __init__(self) -> None:
         self._choice: _Choice | None = None
         self._flags: collections.deque[_Flag] = collections.deque()
         #: Of the last checked pass, on a device: its stack, and its suspects by whether the loss is finite.
-        self._stack: Stack = ()
-        self._suspects: dict[bool, Suspect] = {}
+        self.stack: Stack = ()
+        self.suspects: dict[bool, Suspect] = {}
         self.sighting: Sighting | None = None
 
     @property
@@ -75,22 +80,18 @@ class SpotCheck:
         leaf = self._choice and self._choice.leaf()
         return leaf is not None and not leaf.is_cpu
 
-    def suspect(self, stack: Stack, suspects: dict[bool, Suspect]) -> None:
-        self._stack, self._suspects = stack, suspects
-
     def choose(self, tensors: Sequence[Tensor], leaves: Leaves) -> None:
-        """After a checked pass. `tensors` go from the nearest to the loss to the farthest."""
+        """Choose the leaf among those of a checked pass, which go from the nearest to the loss to the farthest."""
         leaf = min(tensors[-2:], key=Tensor.numel)
-        is_short, was_zero = (
-            leaf.dim() == 1 and len(leaf) < _FEW,
-            leaves.of(leaf).gradients["zero"].streak > 0,
-        )
+        is_short = leaf.dim() == 1 and len(leaf) < _FEW
+        was_zero = leaves.of(leaf).gradients["zero"].streak > 0
         self._choice = _Choice(weakref.ref(leaf), get_ident(), is_short, was_zero)
 
     def forget(self) -> None:
         self._choice = None
 
     def looks_well(self, loss: Any, index: int, scaled: bool) -> bool:
+        """Whether the chosen leaf's gradient is finite, and has not become zero."""
         choice = self._choice
         # Reading `.grad` while its own thread clears it crashes torch.
         leaf = choice.leaf() if choice and choice.thread == get_ident() else None
@@ -98,7 +99,7 @@ class SpotCheck:
         if choice is None or leaf is None:
             return True
         if not leaf.is_cpu:
-            self._raise_flag(Pass(index, self._stack, True, False, scaled), loss, gradient)
+            self._raise_flag(Pass(index, self.stack, True, False, scaled), loss, gradient)
             return self.read_flags(wait=False)
         if type(gradient) is not Tensor:
             return True
@@ -111,7 +112,7 @@ class SpotCheck:
         return number - number == 0
 
     def read_flags(self, *, wait: bool) -> bool:
-        """Whether all was well in the passes that the device has finished."""
+        """Read the flags of the passes that the device has finished, and return whether all was well."""
         while self._flags and not is_capturing_stream():
             flag = self._flags[0]
             if wait or len(self._flags) > _MOST_FLAGS:
@@ -131,6 +132,7 @@ class SpotCheck:
         return True
 
     def _raise_flag(self, during: Pass, loss: Any, gradient: Tensor | None) -> None:
+        """Start copying the loss and the gradient's size to the host, without waiting for them."""
         if type(loss) is not Tensor or loss.is_cpu or not has_events(loss.device) or is_capturing_stream():
             return
         with Invisible():
@@ -140,7 +142,7 @@ class SpotCheck:
             # Into memory that is not pinned, CUDA's copy would wait after all.
             numbers = torch.empty(2, dtype=total.dtype, device="cpu", pin_memory=loss.is_cuda or loss.is_xpu)
             numbers.copy_(torch.stack([total, size]), non_blocking=True)
-        self._flags.append(_Flag(during, numbers, record_event(loss.device), self._suspects))
+        self._flags.append(_Flag(during, numbers, record_event(loss.device), self.suspects))
 
 
 def record_event(device: torch.device) -> Any:
@@ -159,5 +161,5 @@ def has_events(device: torch.device) -> bool:
 
 
 def _total(tensor: Tensor) -> complex:
-    """A sparse tensor passes for a healthy one."""
+    """The sum of a dense tensor, or 1 for a sparse one, which so passes for healthy."""
     return tensor.detach().sum().item() if tensor.layout is torch.strided else 1.0

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torchrules._torch.autograd_graph import function_of
 from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Site, Term, Value
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.loss_terms import Part
-from torchrules.diagnostics._record.passes.graph import BackwardGraph
+from torchrules.diagnostics._record.loss_terms import LossPart
+from torchrules.diagnostics._record.passes.graph import BackwardGraph, reached_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: In a larger graph, a hook on every node costs too much.
@@ -30,9 +30,17 @@ class TermFlows:
     _values: Provenance
 
     def record(
-        self, during: Pass, parts: list[Part], graph: BackwardGraph, reachable: list[int], nested: list[Leaf]
+        self,
+        during: Pass,
+        parts: list[LossPart],
+        graph: BackwardGraph,
+        reachable: list[int],
+        nested: list[Leaf],
     ) -> bool:
-        """After a traced pass. `nested` are the leaves of passes inside it. Whether a term's gradient died."""
+        """Add a traced pass to the facts of each term, and return whether a term's gradient died.
+
+        `nested` are the leaves of the passes that ran inside it.
+        """
         if during.stack not in self._run.terms and len(self._run.terms) >= _MOST_LOSSES:
             self._run.could_not_see(_TOO_MANY_LOSSES)
             return False
@@ -67,17 +75,17 @@ class TermFlows:
         return has_died
 
 
-def needs_every_flow(parts: list[Part], graph: BackwardGraph) -> bool:
+def needs_every_flow(parts: list[LossPart], graph: BackwardGraph) -> bool:
     """Whether to measure every edge of the graph, so that the terms of its loss can be told apart."""
     return _has_several(parts) and len(graph.nodes) <= MOST_NODES
 
 
-def _has_several(parts: list[Part]) -> bool:
+def _has_several(parts: list[LossPart]) -> bool:
     return sum(part.value.tracked for part in parts) > 1
 
 
-def _by_site(parts: Iterable[Part]) -> dict[Site | None, list[Part]]:
-    groups: dict[Site | None, list[Part]] = {}
+def _by_site(parts: Iterable[LossPart]) -> dict[Site | None, list[LossPart]]:
+    groups: dict[Site | None, list[LossPart]] = {}
     for part in parts:
         groups.setdefault(part.value.site, []).append(part)
     return groups
@@ -91,7 +99,7 @@ def _note_size(term: Term, reading: Reading | None) -> None:
 
 
 class _Flows:
-    """An edge that was not measured is taken to have carried a gradient."""
+    """The edges of a graph that carried a gradient. One that was not measured is taken to have."""
 
     def __init__(self, graph: BackwardGraph, reachable: set[int], values: Provenance) -> None:
         self._graph = graph
@@ -106,21 +114,15 @@ class _Flows:
             values.of(graph.leaves[number]) if number in graph.leaves else values.maker(node)
             for number, node in enumerate(graph.nodes)
         ]
-        self._fed = self._from(range(graph.root_count))
+        self._fed = reached_from(range(graph.root_count), self._edges.__getitem__)
 
     def beneath(self, values: list[Value]) -> list[int]:
+        """The nodes that a gradient reached through these values."""
         own = set(values)
-        return self._from(number for number in self._fed if self._makers[number] in own)
+        starts = (number for number in self._fed if self._makers[number] in own)
+        return reached_from(starts, self._edges.__getitem__)
 
     def stops_among(self, numbers: list[int]) -> list[Origin]:
+        """The first few of these nodes that passed no gradient on."""
         stops = [number for number in numbers if not self._edges[number] and number not in self._graph.leaves]
         return [Origin(type(self._graph.nodes[at]).__name__, self._makers[at]) for at in stops[:_MOST_STOPS]]
-
-    def _from(self, starts: Iterable[int]) -> list[int]:
-        found = list(starts)
-        seen = set(found)
-        for number in found:
-            new = [target for target in self._edges[number] if target not in seen]
-            seen.update(new)
-            found += new
-        return found

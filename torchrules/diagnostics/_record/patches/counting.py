@@ -15,7 +15,7 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
-from torchrules.diagnostics._record.facts import Tally
+from torchrules.diagnostics._record.facts import RuleTotals
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.functions import is_torchs_own
 from torchrules.diagnostics._record.patches.listener import Counter, Listener, TracedStack
@@ -46,7 +46,7 @@ class _Runs(NamedTuple):
     """The counts of one class, those that it shares with others of its name, and what adds a run to both."""
 
     own: RuleCounts
-    tally: Tally
+    tally: RuleTotals
     add: Counter
 
 
@@ -64,7 +64,7 @@ class RunCounter(Listener):
         self._lock = threading.RLock()
         self._by_class: WeakTable[_Runs] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
-        self._tallies: dict[tuple[str, str], Tally] = {}
+        self._tallies: dict[tuple[str, str], RuleTotals] = {}
 
     def start(self) -> None:
         installer.connect(self)
@@ -92,10 +92,10 @@ class RunCounter(Listener):
         with self._lock:
             return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
 
-    def tally(self, rule: type) -> Tally:
+    def tally(self, rule: type) -> RuleTotals:
         """The live counts for classes of this name. The report lists it from now on."""
         if is_torchs_own(rule):
-            return Tally(RuleCounts(rule.__name__))
+            return RuleTotals(RuleCounts(rule.__name__))
         return self._runs_of(rule).tally
 
     def ran(self, rule: type, mode: Mode) -> None:
@@ -142,12 +142,12 @@ class RunCounter(Listener):
             runs = self._by_class.get(rule)
             if runs is None:
                 origin, name = (rule.__module__, rule.__qualname__), rule.__name__
-                own, tally = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
+                own, tally = RuleCounts(name), self._tallies.setdefault(origin, RuleTotals(RuleCounts(name)))
                 runs = _Runs(own, tally, self._counter(own, tally))
                 self._by_class.set(rule, runs)
             return runs
 
-    def _counter(self, own: RuleCounts, tally: Tally) -> Counter:
+    def _counter(self, own: RuleCounts, tally: RuleTotals) -> Counter:
         """The function that counts a run. It is called for every run of a long training, so it touches little."""
         ours, shared = vars(own), vars(tally.counts)
 

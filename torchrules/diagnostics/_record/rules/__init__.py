@@ -1,1 +1,1 @@
-"""The calls of rules and Functions, and `--verify`."""
+"""The calls of rules and Functions, and the comparison of their derivatives with finite differences."""

@@ -144,6 +144,7 @@ class RuleCalls(Listener):
         return both(ending, taped)
 
     def _follow_apply(self, cls: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:
+        """Record one `apply` as a single op, if it is traced, and keep the ops inside it out of the record."""
         if replaying.depth:
             return None
         if self._exporting or _is_fx_call(args):
@@ -170,6 +171,7 @@ class RuleCalls(Listener):
         return finish
 
     def _describe_call(self, cls: type, args: tuple[Any, ...]) -> RuleCall:
+        """Record a traced call's inputs, before `forward` runs."""
         values = self._values
         grad_off = None if torch.is_grad_enabled() else values.here.grad_off or GradSwitch(None, "no_grad")
         inputs = [values.of(arg) if isinstance(arg, Tensor) else None for arg in args]
@@ -189,6 +191,7 @@ class RuleCalls(Listener):
         return call
 
     def _describe_outputs(self, call: RuleCall, args: tuple[Any, ...], result: Any, first_node: int) -> None:
+        """Assign values to a traced call's outputs."""
         values, site = self._values, user_site(call.stack)
         parents = [*filter(None, call.inputs), *call.hidden, *call.captured]
         outputs = [unbatched(output) for output in Operands((result,)).tensors]
@@ -231,6 +234,7 @@ class RuleCalls(Listener):
         return both(sampled, self._watch_derivative(function, node, given))
 
     def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        """Note what a Function's backward does with its cotangents and saved tensors, and what it returns."""
         if replaying.depth or is_recording_program():
             return None
         rule = self._rules.of(cls)
@@ -289,6 +293,7 @@ class RuleCalls(Listener):
                 rule.events.add("nested jvp", detail=current_stack())
 
     def _note_dropped(self, rule: RuleFacts, site: Site | None) -> None:
+        """Note that `torch.export` or `torch.fx` traced through a Function and left its backward behind."""
         epoch = self._run.backward_passes
         if not rule.is_rule and len(rule.dropped) < _MOST_CALLS:
             exported = Dropping("export", site, self._exporting[-1], epoch) if self._exporting else None
@@ -338,6 +343,7 @@ class RuleCalls(Listener):
         self._contained(lambda: self._note_retraced(self._rules.of(rule), dynamo_tracing.current_stack()))
 
     def _note_retraced(self, rule: RuleFacts, stack: TracedStack) -> None:
+        """Note a rule whose caller Dynamo keeps compiling again, with the guards that failed."""
         compilations = dynamo_tracing.compilation_number() + 1
         if compilations >= _MANY_COMPILATIONS and stack:
             detail = compilations, dynamo_tracing.recompile_reasons(stack[-1][0])
@@ -362,7 +368,7 @@ def _is_fx_call(args: tuple[Any, ...]) -> bool:
 
 
 def _fields(arg: Any) -> Any:
-    """A dataclass or namespace hides its tensors as a dict does."""
+    """The fields of a dataclass or namespace, which hides tensors as a dict does. Anything else stays as it is."""
     if dataclasses.is_dataclass(type(arg)):
         return [getattr(arg, field.name, None) for field in dataclasses.fields(arg)]
     return vars(arg) if isinstance(arg, SimpleNamespace) else arg

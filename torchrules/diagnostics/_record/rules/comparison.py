@@ -78,6 +78,7 @@ class Sample:
         )
 
     def run(self, args: list[Any]) -> list[Any]:
+        """Run forward on copies of these arguments, and return its outputs."""
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
         copies, options = spared(self.cls, copies, self.options)
         result = self.cls.apply(*copies, **options)
@@ -106,7 +107,7 @@ class _Unsettled(Exception):
 
 
 def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
-    """The disagreements, or `None` if the forward cannot be differenced at this sample."""
+    """The sample's disagreements with finite differences, or `None` if its forward cannot be differenced there."""
     generator = torch.Generator().manual_seed(0)
     tolerance = max(_TOLERANCE, _ROOT_EPS * math.sqrt(sample.precision()))
     for is_wide in (True, False):
@@ -125,7 +126,7 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
                 ]
                 sample.gradients = sample.pull(sample.args)
             positions = [at for at, wanted in enumerate(sample.wanted) if wanted and args[at].numel()]
-            trials = [_Trial(sample, args, at, generator) for at in positions]
+            trials = [_ArgumentCheck(sample, args, at, generator) for at in positions]
             found = [each for trial in trials if (each := trial.first_order(tolerance))]
             if second_order and not found:
                 found = [each for trial in trials if (each := trial.second_order())]
@@ -142,7 +143,7 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
 
 
 def compare_replay(sample: Sample) -> list[Comparison] | None:
-    """As `compare`. One short step along each argument settles the usual cases at a small part of its cost."""
+    """Do as `compare` does for a taped sample, after a cheap first look that settles the usual cases."""
     try:
         verdict = _screen(sample)
     except Exception:  # Some ops have no double precision.
@@ -153,6 +154,7 @@ def compare_replay(sample: Sample) -> list[Comparison] | None:
 
 
 def _screen(sample: Sample) -> list[Comparison] | None:
+    """Compare along one short step in each argument. Return the verdict, or `None` if that leaves a doubt."""
     args, generator = list(map(widen, sample.args)), torch.Generator().manual_seed(0)
     centre = sample.run(args)
     used = [at for at, each in enumerate(sample.cotangents) if is_float(each) and each.any()]
@@ -193,8 +195,8 @@ def is_reproduced(sample: Sample) -> bool:
         return False
 
 
-class _Trial:
-    """A sample as a function of one argument."""
+class _ArgumentCheck:
+    """Compares the gradient of one argument of a sample with finite differences in that argument."""
 
     def __init__(self, sample: Sample, args: list[Any], position: int, generator: torch.Generator) -> None:
         self._sample, self._args, self._position, self._generator = sample, args, position, generator
@@ -204,6 +206,7 @@ class _Trial:
         self._eps = max(map(precision, filter(is_float, (nudged, *self._forward(nudged)))))
 
     def first_order(self, tolerance: float) -> Comparison | None:
+        """The disagreement of the recorded gradient, if there is one, with what kind of mistake it is."""
         sample, at = self._sample, self._position
         recorded = sample.gradients[at] if at < len(sample.gradients) else None
         if not isinstance(recorded, Tensor):
@@ -279,6 +282,7 @@ class _Trial:
                     return
 
     def second_order(self) -> Comparison | None:
+        """The disagreement of backward's own derivative with finite differences of backward, if there is one."""
         point = self._point.detach().requires_grad_()
         with torch.enable_grad():
             gradients = self._sample.pull(self._with(point), create_graph=True)
@@ -292,7 +296,7 @@ class _Trial:
         return found and replace(found, order=2)
 
     def _is_right_for_one_sign(self) -> bool:
-        """Whether it is the derivative for positive cotangents, as guided backpropagation is."""
+        """Whether backward is right for positive cotangents, as guided backpropagation is."""
         positive = [each.abs() if is_float(each) else each for each in self._sample.cotangents]
         gradient = replace(self._sample, cotangents=positive).pull(self._args)[self._position]
         return not self._disagreement(self._forward, positive, gradient, _SLIGHT)
@@ -368,6 +372,7 @@ class _Trial:
         return Comparison(1, self._position, *max(wrong)[1:], is_slight=size_of_error < _SLIGHT)
 
     def _direction(self, along: Tensor | None = None) -> Tensor:
+        """A random direction of the argument's own scale, with the signs of `along` if that is given."""
         point = self._point
         direction = _draw(point, self._generator).mul_(self._scale)
         if along is not None and along.any():
@@ -404,6 +409,7 @@ def is_float(value: Any) -> bool:
 
 
 def widen(value: Any) -> Any:
+    """A floating-point tensor in double precision. Any other value stays as it is."""
     return value.to(torch.complex128 if value.is_complex() else torch.float64) if is_float(value) else value
 
 
@@ -423,6 +429,7 @@ def spared(cls: Any, args: list[Any], options: dict[str, Any]) -> tuple[list[Any
 
 
 def snapshot(items: Any) -> list[Any]:
+    """Copies of these tensors, lists and dicts that the script cannot change."""
     with Invisible():
         return [_copy_of(item) for item in items]
 

@@ -24,11 +24,11 @@ MOST_OPS = 5_000
 LEAVES_TORCH = "it leaves torch's ops"
 TOO_LARGE = "its calls are too large to keep"
 
-#: They change only the precision or the device, which a replay chooses for itself.
+#: Ops that change only the precision or the device, which a replay chooses for itself.
 _CASTS = word_set("float half bfloat16 double to type type_as cpu cuda")
-#: Their result is an integer that stays the same at nearby inputs.
+#: Ops whose result is an integer that stays the same at nearby inputs.
 _ROUNDINGS = word_set("__int__ __index__")
-#: They do nothing to values.
+#: Ops that do nothing to values.
 _BOOKKEEPING = word_set("requires_grad_ requires_grad= detach_ record_stream")
 _PLAIN = (
     numbers.Number,
@@ -47,11 +47,13 @@ class _Unreplayable(Exception):
     pass
 
 
-class _Slot(NamedTuple):
+class _TapeSlot(NamedTuple):
+    """The number of a tensor on the tape."""
+
     number: int
 
 
-class _Step(NamedTuple):
+class _TapedOp(NamedTuple):
     relay: Callable[..., Any]
     func: Any
     args: Any
@@ -61,7 +63,11 @@ class _Step(NamedTuple):
 
 
 class Tape:
-    """`may_read` says whether a tensor that is no input, and that no op made, is independent of the inputs."""
+    """The ops of one call, with copies of the constants that they read.
+
+    `varied` are the inputs that a replay may change. `may_read` says whether a tensor that is no input, and
+    that no op made, is independent of them. The copies may take `room` bytes.
+    """
 
     def __init__(
         self,
@@ -81,7 +87,7 @@ class Tape:
         self.intermediates: WeakTable[int] = WeakTable()
         self._may_read: Callable[[Tensor], bool] | None = may_read
         self._room = room
-        self._steps: list[_Step] = []
+        self._steps: list[_TapedOp] = []
         self._constants: dict[int, Tensor] = {}
         self._results: list[int | None] = []
         self._slots: WeakTable[int] = WeakTable()
@@ -94,7 +100,7 @@ class Tape:
             self._varied.set(memory_of(tensor), True)
 
     def watch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType) -> Any:
-        """An `OpWatcher`."""
+        """Record an op that is about to run, as an `OpWatcher`."""
         name = kinds.name_of(func)
         if (
             self.refusal
@@ -109,7 +115,7 @@ class Tape:
                 raise _Unreplayable(TOO_LARGE)
             if not _is_torchs(func):
                 raise _Unreplayable(LEAVES_TORCH)
-            step = _Step(stand_in(caller), func, self._template(args), self._template(kwargs), [])
+            step = _TapedOp(stand_in(caller), func, self._template(args), self._template(kwargs), [])
         except _Unreplayable as refusal:
             self.refusal = str(refusal)
             return None
@@ -125,7 +131,7 @@ class Tape:
         return finish
 
     def close(self, results: Sequence[Any]) -> None:
-        """`results` are what the call returned, and what `play` will."""
+        """End the recording. `results` are what the call returned, and so what `play` will."""
         self._results = [self._slots.get(each) if isinstance(each, Tensor) else None for each in results]
         for at, tensor in enumerate(results):
             if isinstance(tensor, Tensor) and self._results[at] is None:
@@ -143,7 +149,7 @@ class Tape:
         self._may_read = None
 
     def play(self, inputs: Sequence[Tensor], *, wide: bool, wanted: Sequence[int | None] = ()) -> list[Any]:
-        """The results, or the `wanted` intermediates, on the CPU at these inputs, which may be overwritten."""
+        """Run the ops on the CPU at these inputs, which they may overwrite. Return the results or `wanted` slots."""
         last_uses = {
             slot: at for at, step in enumerate(self._steps) for slot in _slots_in((step.args, step.kwargs))
         }
@@ -152,7 +158,7 @@ class Tape:
         def fill(item: Any) -> Any:
             if isinstance(item, torch.device):
                 return torch.device("cpu")
-            if not isinstance(item, _Slot):
+            if not isinstance(item, _TapeSlot):
                 return _WIDER.get(item, item) if wide and isinstance(item, torch.dtype) else item
             if item.number not in values:
                 constant = self._constants[item.number].to("cpu", copy=True)
@@ -170,9 +176,10 @@ class Tape:
             for slot in (*_slots_in((step.args, step.kwargs)), *step.results):
                 if last_uses.get(slot, at) <= at and slot not in wanted:
                     values.pop(slot, None)
-        return [None if slot is None else fill(_Slot(slot)) for slot in wanted]
+        return [None if slot is None else fill(_TapeSlot(slot)) for slot in wanted]
 
-    def _record(self, name: str, step: _Step, operands: list[Tensor], result: Any, drew: bool) -> None:
+    def _record(self, name: str, step: _TapedOp, operands: list[Tensor], result: Any, drew: bool) -> None:
+        """Add an op that has run, and give each of its outputs a slot."""
         outputs = Operands((result,)).tensors
         varied = [each for each in operands if self._varied.get(memory_of(each))]
         self.read.update(
@@ -199,8 +206,10 @@ class Tape:
                 self._varied.set(memory_of(tensor), True)
         self._steps.append(step)
 
-    def _as_constant(self, name: str, step: _Step, varied: list[Tensor], outputs: list[Tensor]) -> _Step:
-        """A random draw is the same in every replay."""
+    def _as_constant(
+        self, name: str, step: _TapedOp, varied: list[Tensor], outputs: list[Tensor]
+    ) -> _TapedOp:
+        """Turn a random op into one that gives the recorded draw in every replay."""
         if len(outputs) != 1:
             raise _Unreplayable("it draws random numbers")
         (output,) = outputs
@@ -209,7 +218,7 @@ class Tape:
             drawn = self._constant(output)
             return step._replace(
                 func=Tensor.copy_ if is_in_place else Tensor.clone,
-                args=(*([_Slot(slot)] if slot is not None else []), drawn),
+                args=(*([_TapeSlot(slot)] if slot is not None else []), drawn),
                 kwargs={},
             )
         if is_in_place or not name.startswith("dropout"):
@@ -224,9 +233,10 @@ class Tape:
         return _map(self._reference, arguments)
 
     def _reference(self, item: Any) -> Any:
+        """What stands for an op's argument on the tape: a slot for a tensor, or else a plain value."""
         if isinstance(item, Tensor):
             if (slot := self._slots.get(item)) is not None:
-                return _Slot(slot)
+                return _TapeSlot(slot)
             if (
                 memory_of(item) is None
                 or self._varied.get(memory_of(item))
@@ -242,14 +252,14 @@ class Tape:
             return item
         raise _Unreplayable(LEAVES_TORCH)
 
-    def _constant(self, tensor: Tensor) -> _Slot:
+    def _constant(self, tensor: Tensor) -> _TapeSlot:
         self.bytes += size_of(tensor)
         if self.bytes > self._room:
             raise _Unreplayable(TOO_LARGE)
         slot = self._new_slot()
         with Invisible():
             self._constants[slot] = tensor.detach().clone()
-        return _Slot(slot)
+        return _TapeSlot(slot)
 
     def _new_slot(self) -> int:
         self._size += 1
@@ -266,7 +276,7 @@ def size_of(tensor: Tensor) -> int:
 
 
 def _is_torchs(func: Any) -> bool:
-    """Whether it is one of torch's own functions of tensors. A custom op is the user's code, and a collective waits."""
+    """Whether an op is torch's own and safe to replay. A custom op is the user's code, and a collective would wait."""
     module = getattr(func, "__module__", None) or "torch"
     is_own = module.partition(".")[0] == "torch" and not module.startswith("torch.distributed")
     return is_own and custom_op_name(func) is None and not isinstance(func, HigherOrderOperator)
@@ -278,8 +288,8 @@ def _is_same(first: Tensor, second: Tensor) -> bool:
 
 
 def _map(function: Callable[[Any], Any], item: Any) -> Any:
-    if isinstance(item, _Slot | torch.Size):
-        return function(item) if isinstance(item, _Slot) else item
+    if isinstance(item, _TapeSlot | torch.Size):
+        return function(item) if isinstance(item, _TapeSlot) else item
     if isinstance(item, list | tuple):
         return (list if isinstance(item, list) else tuple)(_map(function, each) for each in item)
     if isinstance(item, dict):
@@ -292,4 +302,4 @@ def _map(function: Callable[[Any], Any], item: Any) -> Any:
 def _slots_in(template: Any) -> list[int]:
     found: list[Any] = []
     _map(found.append, template)
-    return [each.number for each in found if isinstance(each, _Slot)]
+    return [each.number for each in found if isinstance(each, _TapeSlot)]

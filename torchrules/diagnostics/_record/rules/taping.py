@@ -47,6 +47,7 @@ _FIRST_LARGE_REPEAT = 64
 #: After a relative change this small, more than this share of a tensor's elements change only if they have a slope.
 _NUDGE, _SLOPED_SHARE = 1e-9, 0.01
 _MOST_VISITS = 20_000
+_SURROGATE = "it is taken for a surrogate, which `surrogate = True` in the class would say"
 
 
 @dataclass(eq=False)
@@ -61,14 +62,14 @@ class _Taped(Sample):
     reruns = False
 
     def note_read(self, tensor: Tensor) -> bool:
-        """Backward may read anything."""
+        """Let backward read any tensor, and note an intermediate of forward that it uses without a history."""
         slot = self.forward.intermediates.get(tensor)
         if slot is not None and torch.is_grad_enabled() and is_float(tensor) and not tensor.requires_grad:
             self.unlinked.add(slot)
         return True
 
     def has_unlinked_slope(self) -> bool:
-        """Whether one of those changes with the inputs, as a mask does not."""
+        """Whether one of the `unlinked` intermediates changes with the inputs, as a mask does not."""
         if not self.unlinked:
             return False
         generator = torch.Generator().manual_seed(0)
@@ -91,7 +92,7 @@ class _Taped(Sample):
         return self.forward.play(copies, wide=wide)
 
     def pull(self, args: list[Any], scale: float = 1, *, create_graph: bool = False) -> list[Any]:
-        """At the recorded inputs, whatever `args` are."""
+        """Replay backward with scaled cotangents. That is at the recorded inputs, whatever `args` are."""
         if self.backward is None or self.backward.refusal:
             raise NotImplementedError
         given = [scale * widen(each) for each in self.cotangents if each is not None]
@@ -101,6 +102,8 @@ class _Taped(Sample):
 
 @dataclass
 class _Round:
+    """The calls of one rule that have been taped in the present round, by line and shapes."""
+
     calls: weakref.WeakValueDictionary[object, _Taped] = field(default_factory=weakref.WeakValueDictionary)
     done: set[object] = field(default_factory=set)
     is_full: bool = False
@@ -120,7 +123,7 @@ class Taping:
         self._finished: list[tuple[RuleFacts, _Taped]] = []
 
     def apply(self, rule: RuleFacts, cls: type, args: tuple[Any, ...]) -> Ending | None:
-        """An `apply` that no other surrounds."""
+        """Tape an outermost `apply`, if this round has room for it and has none like it."""
         if rule in self._settled or rule.whose == "torch" or rule.is_surrogate or not rule.has_derivative:
             return None
         round_ = self._rounds.setdefault(rule, _Round())
@@ -139,7 +142,9 @@ class Taping:
             return None
         inputs = list({id(each): each for each in tensors}.values())
         wanted = [each.requires_grad and not _has_side_gradient(each) for each in inputs]
-        tape = Tape(inputs, [each for each in inputs if each.requires_grad], _Reach(cls, args).holds, room)
+        tape = Tape(
+            inputs, [each for each in inputs if each.requires_grad], _KnownTensors(cls, args).holds, room
+        )
         sample = _Taped(cls, snapshot(inputs), {}, wanted, forward=tape, bytes=4 * size)
         sample.positions = [
             next(at for at, arg in enumerate(args) if id(each) in map(id, Operands((arg,)).tensors))
@@ -175,7 +180,10 @@ class Taping:
         return finish
 
     def after_pass(self) -> None:
-        """After a checked pass. What is on a device waits for the end of the run, so that no step is stalled."""
+        """After a checked pass, compare the finished tapes on the CPU and begin a new round if one is due.
+
+        Tapes on a device wait for the end of the run, so that no step is stalled.
+        """
         self.compare(lambda sample: all(arg.is_cpu for arg in sample.args))
         passes = self._run.backward_passes
         was_large = any(each.is_full for each in self._rounds.values())
@@ -200,6 +208,7 @@ class Taping:
         self._finished.clear()
 
     def _judge(self, rule: RuleFacts, sample: _Taped) -> None:
+        """Compare one taped call with finite differences, and put the verdict in the rule's facts."""
         sample.move_to_host()  # It has double precision, and its memory is not the script's.
         if is_distributed() and not is_reproduced(sample):
             rule.events.add("not replayed", detail="its backward may communicate with other ranks")
@@ -208,7 +217,7 @@ class Taping:
         if found is None:
             rule.events.add("not replayed", detail="finite differences of its ops give no answer")
         elif any(each.surrogate for each in found):
-            rule.events.add("not replayed", detail=SURROGATE)
+            rule.events.add("not replayed", detail=_SURROGATE)
             rule.comparisons = None
             self._settled.add(rule)
         else:
@@ -227,7 +236,7 @@ class Taping:
         edges: list[object],
         on_done: Callable[[], None],
     ) -> None:
-        """Hooks serve a `Rule`'s node as they do a Function's. They hold no node and no tensor of the script's."""
+        """Hook the call's node, to tape its backward. The hooks hold no node and no tensor of the script's."""
         slots = [each.output_nr if each.grad_fn is node else None for each in outputs]
         targets = [_edge_to(*pair) for pair in node.next_functions]
         waiting, stops = [sample], []
@@ -277,9 +286,6 @@ class Taping:
         return watcher
 
 
-SURROGATE = "it is taken for a surrogate, which `surrogate = True` in the class would say"
-
-
 def _may_tape() -> bool:
     is_elsewhere = (
         in_backward() or is_recording_program() or is_capturing_stream() or installer.ops_are_paused()
@@ -290,11 +296,12 @@ def _may_tape() -> bool:
 
 
 def _has_side_gradient(tensor: Tensor) -> bool:
-    """Whether it carries a tensor of its own shape, such as `main_grad`, which a backward may fill in its place."""
+    """Whether a tensor carries another of its shape, such as `main_grad`, which a backward may fill in its place."""
     return any(isinstance(each, Tensor) and each.shape == tensor.shape for each in vars(tensor).values())
 
 
 def _edge_of(tensor: Tensor) -> object:
+    """What identifies the edge along which a tensor's gradient leaves, as `_edge_to` does from the node's side."""
     return id(tensor) if tensor.grad_fn is None else (node_number(tensor.grad_fn), tensor.output_nr)
 
 
@@ -305,7 +312,7 @@ def _edge_to(node: Any, slot: int) -> object:
     return (node_number(node), slot) if leaf is None else id(leaf)
 
 
-class _Reach:
+class _KnownTensors:
     """The tensors that a call's arguments, class and module hold. Any other may come from an extension."""
 
     def __init__(self, cls: type, args: tuple[Any, ...]) -> None:

@@ -1,4 +1,4 @@
-"""Keeps samples of what custom backwards were given and returned, to compare with finite differences.
+"""`--verify`: samples what custom backwards are given and return, to compare with finite differences.
 
 The comparing waits until the script is over, so that running a `forward` again cannot disturb it.
 """
@@ -21,6 +21,7 @@ from torchrules.diagnostics._record.facts import RuleFacts
 from torchrules.diagnostics._record.patches.counting import replaying, uncounted
 from torchrules.diagnostics._record.patches.listener import Ending
 from torchrules.diagnostics._record.rules.comparison import Sample, compare, snapshot, spared
+from torchrules.diagnostics._record.rules.tape import size_of
 
 #: The first runs of each backward are sampled, and after them ever fewer.
 FIRST_SAMPLES = 6
@@ -47,6 +48,7 @@ class Verifier:
     def apply(
         self, rule: RuleFacts, cls: type, args: tuple[Any, ...], options: dict[str, Any]
     ) -> Ending | None:
+        """Sample the arguments and outputs of this call, if it is among those that are sampled."""
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if (
             replaying.depth
@@ -67,7 +69,7 @@ class Verifier:
                 return None
             samples.next_late = samples.calls * 3 // 2 + 1
         wanted = [isinstance(arg, Tensor) and arg.requires_grad for arg in args]
-        size = 4 * sum(tensor.numel() * tensor.element_size() for tensor in tensors)  # With what follows.
+        size = 4 * sum(map(size_of, tensors))  # With results, cotangents and gradients.
         is_first = not samples.kept and all(each.cls is not cls for each in self._waiting.values())
         if not is_first and self._bytes + size > MOST_BYTES:
             return None
@@ -92,6 +94,7 @@ class Verifier:
         return finish
 
     def derivative(self, rule: RuleFacts, node: Any, given: tuple[Any, ...]) -> Ending | None:
+        """Add the cotangents and gradients of a Function's backward to the sample of its call."""
         sample = self._waiting.pop(node, None)
         if sample is None or is_capturing_stream() or len(self._samples[rule].kept) >= MOST_SAMPLES:
             return None
@@ -110,6 +113,7 @@ class Verifier:
         return finish
 
     def compare_all(self) -> None:
+        """Run the user's methods again on each sample, and put the verdicts in the rules' facts."""
         waiting, self._samples = self._samples, {}
         for rule, samples in waiting.items():
             disagreeing, is_first = 0, True
@@ -126,17 +130,12 @@ class Verifier:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """The user's code runs again, and leaves no output and no trace in any global generator."""
+    """Let the user's code run again with no output, no count and no trace in any global generator."""
     with contextlib.ExitStack() as stack:
         stack.callback(RandomState().restore)
-        silence = contextlib.redirect_stdout(io.StringIO())
-        for context in (
-            uncounted(),
-            torch.no_grad(),
-            warnings.catch_warnings(),
-            silence,
-        ):
+        for context in (uncounted(), torch.no_grad(), warnings.catch_warnings()):
             stack.enter_context(context)
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
         warnings.simplefilter("ignore")
         yield
 

@@ -1,1 +1,1 @@
-"""While every op is heard: the value that each makes, and what that came from."""
+"""The traced forward pass: the `Value` that each op makes, and what that came from."""

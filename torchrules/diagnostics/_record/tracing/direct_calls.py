@@ -25,7 +25,10 @@ class DirectCalls:
     _modules: Modules
 
     def inspect(self, frame: FrameType | None) -> Bypass | None:
-        """Look outwards as far as the user's code goes on without a break."""
+        """Note each module's `forward` that was called directly above this frame, and return a rule's, if there is one.
+
+        The search goes outwards for as long as the user's code goes on without a break.
+        """
         in_user_code = False
         while frame is not None:
             code, caller = frame.f_code, frame.f_back

@@ -13,7 +13,7 @@ from torchrules._torch import functorch
 from torchrules._torch.frames import never_compile
 from torchrules.diagnostics._record.facts import Hook, Stack
 from torchrules.diagnostics._record.inventory import Inventory
-from torchrules.diagnostics._record.inventory.names import name_in_frame
+from torchrules.diagnostics._record.inventory.names import name_of
 from torchrules.diagnostics._record.patches.listener import Finish
 from torchrules.diagnostics._record.sites import (
     current_stack,
@@ -26,6 +26,8 @@ from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 
 class LeafOps:
+    """Records the ops named in `handlers`. Each handler takes the arguments and the caller."""
+
     def __init__(self, inventory: Inventory, values: Provenance) -> None:
         self._run, self._leaves, self._journal = inventory.run, inventory.leaves, inventory.journal
         self._values = values
@@ -38,7 +40,7 @@ class LeafOps:
         }
 
     def wrapped(self, source: Any, tensor: Tensor, *, traced: bool) -> None:
-        """`nn.Parameter(source)` or `Variable(source)` made `tensor`."""
+        """Record that `nn.Parameter(source)` or `Variable(source)` made `tensor`."""
         values, is_parameter = self._values, isinstance(tensor, torch.nn.Parameter)
         parent = values.of(source) if traced and isinstance(source, Tensor) else None
         parents, site = () if parent is None else (parent,), nearest_user_site(sys._getframe())
@@ -56,6 +58,7 @@ class LeafOps:
             values.assign(tensor, value)
 
     def _read_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        """Note the user's read of `.grad`, and give the gradient a value so that its uses can be followed."""
         tensor = args[0]
         if whose_file(caller.f_code.co_filename) != "user" or not tensor.requires_grad:
             return None
@@ -67,7 +70,7 @@ class LeafOps:
             leaf, site = source.leaf, site_of(caller)
             if not tensor.is_leaf:
                 if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
-                    self._run.non_leaf_reads.setdefault(site, (source, name_in_frame(tensor, caller)))
+                    self._run.non_leaf_reads.setdefault(site, (source, name_of([tensor], [caller])))
             elif leaf is not None and gradient is None:
                 if self._run.backward_passes:
                     self._leaves.enlist(leaf).events.add("no grad to read")
@@ -100,6 +103,7 @@ class LeafOps:
                     args[0].register_hook(_witness(hook))
 
     def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
+        """Note a leaf that is frozen, or a tensor that becomes a new leaf."""
         tensor = args[0]
         if tensor.requires_grad:
             if len(args) > 1 and not args[1] and (leaf := self._leaves.table.get(tensor)):
@@ -119,7 +123,7 @@ class LeafOps:
 
 
 def _witness(hook: Hook) -> Any:
-    """A hook that runs whenever the script's does, traced or not."""
+    """A hook that marks `hook` as fired. It runs whenever the script's own does, traced or not."""
 
     def note(gradient: Tensor | None) -> None:
         hook.fired = hook.fired or gradient is not None

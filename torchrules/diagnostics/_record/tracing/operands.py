@@ -1,4 +1,4 @@
-"""One op and its operands, as it was about to run."""
+"""An op as it is about to run: its operands, and the tensors that it writes to."""
 
 from dataclasses import dataclass
 from types import FrameType
@@ -40,7 +40,7 @@ class Operands:
 
 
 @dataclass(slots=True)
-class Op:
+class TracedOp:
     name: str
     operands: Operands
     #: For each tensor operand, its value; `None` for plain data.
@@ -65,7 +65,7 @@ def written_by(name: str, args: tuple[Any, ...], target: Tensor | None) -> list[
 
 
 def target_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """The tensor that an op writes to."""
+    """The tensor that an op writes to, if it works in place or is given `out`."""
     by_name = name in IN_PLACE_OPERATORS or name[-1] == "=" or (name[-1] == "_" and name[-2] != "_")
     target = kwargs.get("out", args[0] if args and (by_name or kwargs.get("inplace")) else None)
     return target if isinstance(target, Tensor) else None

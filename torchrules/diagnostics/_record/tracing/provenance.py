@@ -33,7 +33,7 @@ _MOST_WRITES = 64
 
 
 class ThreadContext(threading.local):
-    """Where this thread is."""
+    """The module, rule and grad mode that this thread is inside."""
 
     module: ModuleFacts | None = None
     #: The Function whose `forward` is running.
@@ -49,6 +49,8 @@ class ThreadContext(threading.local):
 
 
 class Provenance:
+    """Finds the `Value` of a tensor or of a graph node, and makes new ones."""
+
     def __init__(self, run: Run, leaves: Leaves) -> None:
         self.here = ThreadContext()
         self.escapes = Escapes(self)
@@ -74,6 +76,7 @@ class Provenance:
         self._label, self._has_labels = object(), False
 
     def new(self, op: str, site: Site | None, parents: tuple[Value, ...], tracked: bool) -> Value:
+        """Make a value, which inherits from its parents whether it is live or scaled."""
         serial, epoch = next(self._leaves.clock), self._run.backward_passes
         value = Value(op, site, parents, tracked, tracked, serial, epoch, self.here.module)
         for parent in parents:
@@ -92,6 +95,7 @@ class Provenance:
     def new_leaf(
         self, tensor: torch.Tensor, op: str, site: Site | None, parents: tuple[Value, ...], stack: Stack
     ) -> Value:
+        """Make the value of a leaf, and assign it to the leaf's tensor."""
         value = self.new(op, site, parents, tensor.requires_grad)
         value.leaf, value.generations = self._leaves.of(tensor, stack), 0
         value.stack, value.hook = stack, value.leaf.events["hooked"].site
@@ -100,13 +104,14 @@ class Provenance:
         return value
 
     def alive(self) -> list[tuple[torch.Tensor, Value]]:
-        """The tensors that still exist and have a graph."""
+        """The tensors that still exist and have a graph, each with its value."""
         return [pair for pair in self._values.items() if pair[1].tracked and not pair[1].leaf]
 
     def note_data(self, alias: torch.Tensor) -> None:
         self._data.set(alias, True)
 
     def note_write(self, op: str, target: torch.Tensor, caller: FrameType) -> None:
+        """Log an op's write to the memory of `target`."""
         memory = memory_of(target)
         if memory is not None:
             log = self.writes.get(memory) or collections.deque(maxlen=_MOST_WRITES)
@@ -118,10 +123,11 @@ class Provenance:
             self.writes.set(memory, log)
 
     def known(self, tensor: torch.Tensor) -> Value | None:
+        """The value that was assigned to the tensor, if any."""
         return self._values.get(unbatched(tensor))
 
     def of(self, tensor: torch.Tensor) -> Value | None:
-        """`None` for plain data. What was made unseen is described from its autograd graph."""
+        """The tensor's value, or `None` for plain data. If no traced op made it, one is made from its graph."""
         value = self._values.get(tensor)
         if value is None:
             tensor = unbatched(tensor)
@@ -143,13 +149,13 @@ class Provenance:
         self._values.set(unbatched(tensor), value)
 
     def share(self, alias: torch.Tensor, source: torch.Tensor) -> None:
-        """Writing to `alias` will write to `source`."""
+        """Remember that a write to `alias` is a write to the leaf whose memory `source` has."""
         leaf = self.storage_leaf(source)
         if leaf is not None:
             self._aliases.set(alias, leaf)
 
     def storage_leaf(self, tensor: torch.Tensor) -> Value | None:
-        """The leaf that owns this tensor's memory."""
+        """The value of the leaf that owns this tensor's memory."""
         for each in (tensor, view_base(tensor)):
             if each is not None:
                 value = self._aliases.get(each) or self._values.get(each)
@@ -158,12 +164,13 @@ class Provenance:
         return None
 
     def overwrite(self, leaf: Leaf, written: Value) -> None:
-        """From now on the leaf's tensor holds what was written."""
+        """Give the leaf a new value, which comes from what was written into it."""
         tensor = self._leaves.tensor_of(leaf)
         if tensor is not None:
             self.new_leaf(tensor, "overwrite", written.site, (written,), written.stack)
 
     def made_nodes(self, value: Value, first: int, end: int) -> None:
+        """Remember that the value's op made this thread's graph nodes from number `first` up to `end`."""
         if end > first:
             starts, spans = self._timeline()
             starts.append(first)
@@ -172,7 +179,7 @@ class Provenance:
             self._threads.add(threading.get_ident())
 
     def made_elsewhere(self, value: Value, results: list[torch.Tensor], earlier: Collection[Any]) -> None:
-        """A device's own thread made the nodes between these results and the `earlier` ones."""
+        """Label the nodes between these results and the `earlier` ones, which a device's thread made for `value`."""
         nodes: list[Any] = [
             node
             for node in dict.fromkeys(each.grad_fn for each in results)
@@ -192,7 +199,7 @@ class Provenance:
         self._has_labels = True
 
     def label(self, nodes: list[Any], edges: list[list[int | None]], roots: list[Value]) -> None:
-        """Where several threads have made nodes, tell each node's op from that of the node after it."""
+        """Label each node with its value if several threads have made nodes, since their numbers then collide."""
         if len(self._threads | {threading.get_ident()}) < 2:
             return
         candidates: dict[int, list[Value]] = dict.fromkeys(range(len(roots)), roots)
@@ -208,6 +215,7 @@ class Provenance:
                     candidates[target] = [*candidates.get(target, ()), maker, *maker.parents]
 
     def maker(self, node: Any) -> Value | None:
+        """The value whose op made this graph node."""
         labelled: Value | None = node.metadata.get(self._label) if self._has_labels else None
         if labelled is not None:
             return labelled
@@ -223,6 +231,7 @@ class Provenance:
         return here.timeline
 
     def _behind(self, node: Any) -> Value:
+        """The value that made a node. For an untraced node, a new value whose parents are the nearest known ones."""
         maker = self.maker(node)
         if maker is not None:
             return maker
@@ -245,7 +254,7 @@ class Provenance:
         return self.new("unseen", None, tuple(parents), True)
 
     def next_epoch(self) -> int:
-        """Returns how many values the last one made."""
+        """Begin the epoch after a backward pass, and return how many values the last one made."""
         made = self.made
         self.made = self._unseen_nodes = 0
         self.recent, self.has_hidden_writes = [], False
@@ -270,6 +279,8 @@ _MOST_IN_A_PASS = 4096
 
 
 class Escapes:
+    """The values that left torch for Python or NumPy, from which a later tensor may have been rebuilt."""
+
     def __init__(self, values: Provenance) -> None:
         self._values = values
         self._recent: list[Value] = []
@@ -285,7 +296,7 @@ class Escapes:
             self._recent.append(value)
 
     def take(self) -> list[Value]:
-        """Those since the last pass, and the latest at each other line."""
+        """The escapes since the last pass, and the latest one at each other line."""
         recent, self._recent = self._recent, []
         for escape in recent:
             self._earlier[escape.site] = escape

@@ -16,7 +16,7 @@ from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.names import holds_any
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site, site_of, stack_from
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.operands import Op, Operands
+from torchrules.diagnostics._record.tracing.operands import Operands, TracedOp
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
@@ -29,8 +29,8 @@ class Results:
         self._values, self._direct = values, direct
         self._handed_at_by_site: dict[Site | None, Site | None] = {}
 
-    def measure_operands(self, op: Op) -> tuple[Reading, ...] | None:
-        """Call this first, since the op may overwrite them."""
+    def measure_operands(self, op: TracedOp) -> tuple[Reading, ...] | None:
+        """The sizes of an op's operands, or `None` if it is not measured. Call this before the op runs."""
         tracked = torch.is_grad_enabled() and any(parent.tracked for parent in op.parents)
         if not tracked and op.name not in kinds.RISKY:
             return None
@@ -43,7 +43,8 @@ class Results:
                 unmeasured[id(tensor)] = tensor
         return (*readings, *self._meter.sizes(unmeasured.values())) if unmeasured else tuple(readings)
 
-    def record(self, op: Op, result: Any) -> None:
+    def record(self, op: TracedOp, result: Any) -> None:
+        """Assign a value to each new tensor that an op returned."""
         outputs = [result] if isinstance(result, Tensor) else Operands((result,)).tensors
         made: dict[bool, Value | None] = {}
         for output in outputs:
@@ -60,8 +61,8 @@ class Results:
                 if op.name in kinds.ALIASES:
                     self._values.share(inner, op.operands.tensors[0])
 
-    def describe(self, op: Op, output: Tensor, tracked: bool) -> Value | None:
-        """`None` for plain data."""
+    def describe(self, op: TracedOp, output: Tensor, tracked: bool) -> Value | None:
+        """Make the value for one result of an op, or return `None` if that is plain data."""
         parents = op.parents
         foreign: Foreign = None
         if self._values.escapes.any():
@@ -96,13 +97,13 @@ class Results:
                 (value.reading,) = self._meter.sizes((output,))
         return value
 
-    def _measure_terms(self, op: Op) -> None:
+    def _measure_terms(self, op: TracedOp) -> None:
         for tensor, term in zip(op.operands.tensors, op.sources):
             if term is not None and term.scalar and term.tracked and term.reading is None:
                 (term.reading,) = self._meter.sizes((tensor,))
 
-    def _handed_at(self, op: Op, value: Value) -> Site | None:
-        """The outermost line of the user's that has an earlier step's tensor in a variable, and passes it in."""
+    def _handed_at(self, op: TracedOp, value: Value) -> Site | None:
+        """The user's outermost line that holds an earlier step's tensor in a variable, and passes it to this op."""
         if value.site not in self._handed_at_by_site:
             old = [
                 tensor
@@ -116,18 +117,19 @@ class Results:
             self._handed_at_by_site[value.site] = holder and site_of(holder)
         return self._handed_at_by_site[value.site]
 
-    def _record_leaf(self, op: Op, tensor: Tensor) -> None:
+    def _record_leaf(self, op: TracedOp, tensor: Tensor) -> None:
         site, stack = nearest_user_site(op.caller), stack_from(op.caller)
         value = self._values.new_leaf(tensor, op.name, site, op.parents, stack)
         value.foreign = "data" if op.operands.foreign else None
 
-    def _measures(self, op: Op) -> bool:
-        """Ops that cannot make a NaN from ordinary numbers are measured only early in a thorough pass."""
+    def _measures(self, op: TracedOp) -> bool:
+        """Whether to measure this op. One that cannot make a NaN is measured only early in a thorough pass."""
         return op.name not in kinds.TAME or (
             self._schedule.thorough and self._values.made < _MOST_THOROUGH_OPS
         )
 
-    def record_write(self, op: Op, target: Tensor) -> None:
+    def record_write(self, op: TracedOp, target: Tensor) -> None:
+        """Assign a new value to the tensor that an op changed in place, and to the base of which it is a view."""
         target = unbatched(target)
         owner, before = self._values.storage_leaf(target), self._values.known(target)
         if op.name == "zero_" and before is not None and before.gradient_of is not None:
@@ -151,14 +153,15 @@ class Results:
             else:
                 self._values.assign(tensor, value)
 
-    def record_gather(self, op: Op, receivers: list[Tensor]) -> None:
-        """A collective filled the receivers from its last operand, behind autograd's back."""
+    def record_gather(self, op: TracedOp, receivers: list[Tensor]) -> None:
+        """Record that a collective filled the receivers from its last operand, without autograd's knowledge."""
         value = self.describe(replace(op, sources=op.sources[-1:], readings=None), receivers[0], False)
         for tensor in receivers if value else ():
             if value and not tensor.requires_grad:
                 self._values.assign(tensor, value)
 
-    def _into_leaf(self, op: Op, target: Tensor, leaf: Leaf) -> None:
+    def _into_leaf(self, op: TracedOp, target: Tensor, leaf: Leaf) -> None:
+        """Record a write to a leaf's memory, such as a load, an update by hand or a copy of other values."""
         if op.caller.f_code.co_name == STATE_LOADER:
             leaf.events.add("loaded")
         elif op.name in ("data=", "set_"):
@@ -172,8 +175,8 @@ class Results:
             written.stack = written.stack or stack_from(op.caller)
             self._values.overwrite(leaf, written)
 
-    def _behind_autograd(self, op: Op, target: Tensor, before: Value | None) -> None:
-        """The tensor keeps its history, which knows nothing of its new values."""
+    def _behind_autograd(self, op: TracedOp, target: Tensor, before: Value | None) -> None:
+        """Record a write that autograd does not see, after which the tensor's history no longer fits its values."""
         others = [source for source in op.sources if source is not before]
         written = self.describe(replace(op, sources=others, readings=None), target, False)
         if before is not None and written is not None:
@@ -181,7 +184,7 @@ class Results:
 
 
 def _follow_gradient(value: Value) -> None:
-    """Notice `leaf - step * leaf.grad`."""
+    """Mark a value that is computed from a `.grad`, and notice the update `leaf - step * leaf.grad`."""
     for parent in value.parents:
         if parent.gradient_of is not None:
             value.gradient_of = parent.gradient_of

@@ -27,7 +27,7 @@ from torchrules.diagnostics._record.sites import (
 )
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
 from torchrules.diagnostics._record.tracing.leaf_ops import LeafOps
-from torchrules.diagnostics._record.tracing.operands import Op, Operands, target_of, written_by
+from torchrules.diagnostics._record.tracing.operands import Operands, TracedOp, target_of, written_by
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.tracing.results import Results
 
@@ -82,7 +82,7 @@ class Tracer(Listener):
             return (lambda _: self._note_writes(name, written, caller)) if written else None
         if here.module is not None and name in kinds.DECISIONS:
             here.module.events.add("decision")
-        op = Op(name, operands, list(map(self.values.of, operands.tensors)), caller, next_node_number())
+        op = TracedOp(name, operands, list(map(self.values.of, operands.tensors)), caller, next_node_number())
         if name == "all_reduce" and op.parents and (leaf := op.parents[0].gradient_of):
             leaf.events.add("grad reduced", site=nearest_user_site(caller))
         if name in kinds.ESCAPES:
@@ -180,7 +180,7 @@ class Tracer(Listener):
                     holder.events.add("fused", site=nearest_user_site(sys._getframe()))
             if traced:
                 name = type(module).__name__
-                self._results.record(Op(name, operands, sources, sys._getframe(), first_node), result)
+                self._results.record(TracedOp(name, operands, sources, sys._getframe(), first_node), result)
 
         return finish
 
@@ -200,7 +200,7 @@ class Tracer(Listener):
                 if value and value not in (*call.captured, *call.inputs, *call.hidden):
                     call.captured[value] = nearest_user_site(caller)
 
-    def _check_tangent(self, func: Any, op: Op, result: Any) -> None:
+    def _check_tangent(self, func: Any, op: TracedOp, result: Any) -> None:
         """Note a custom op that took a tangent and gave none."""
         name = custom_op_name(func)
         if name is None or name in self._run.lost_tangents:
