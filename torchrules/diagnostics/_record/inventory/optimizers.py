@@ -197,9 +197,14 @@ class Optimizers(Listener):
                     self._schedule.symptom((leaf, steps["missing"].streak))
             # A gradient that is cleared in place is always there, so only its return from `None` is news.
             elif received or all_checked or leaf in was_missing or not steps["applied"]:
-                if all_checked and not leaf.gradients:
+                if not leaf.gradients and (all_checked or self._was_filled_from_outside(leaf)):
                     leaf.events.add("grad assigned")
                 steps.add("applied", passes)
+
+    def _was_filled_from_outside(self, leaf: Leaf) -> bool:
+        """Whether a traced pass changed the leaf's gradient without having it in its graph, as under FSDP."""
+        sizes = (entry.outside[leaf] for entry in self._run.journal if entry and leaf in entry.outside)
+        return any(before.size != after.size for before, after in sizes)
 
     def _late_clearing(self, leaf: Leaf, facts: OptimizerFacts) -> Events | None:
         """The latest clearing of the leaf's gradient, if no backward pass came after it."""
