@@ -49,8 +49,8 @@ def test_backward_and_grad_share_one_entry_to_the_engine(monkeypatch):
 
 def test_apply_passes_through_the_base_class_or_torch_func(monkeypatch):
     direct, earlier = [], Square.apply
-    tap = classmethod(lambda cls, *args: direct.append(cls) or patch_points.native_apply(cls)(*args))
-    monkeypatch.setattr(*patch_points.APPLY, tap, raising=False)
+    patch = classmethod(lambda cls, *args: direct.append(cls) or patch_points.native_apply(cls)(*args))
+    monkeypatch.setattr(*patch_points.APPLY, patch, raising=False)
     transformed, func_grad = (
         spy(monkeypatch, patch_points.TRANSFORMED_APPLY),
         spy(monkeypatch, patch_points.FUNC_GRAD),

@@ -15,8 +15,8 @@ from torchrules.diagnostics._record.sites import nearest_user_site
 _MOST_TIES = 1000
 
 
-class _Place(NamedTuple):
-    """An attribute of a module that holds a parameter."""
+class _Registration(NamedTuple):
+    """The module and the name under which a parameter was registered."""
 
     module: weakref.ref[nn.Module]
     name: str
@@ -30,11 +30,11 @@ class Ties(Listener):
     def __init__(self, leaves: Leaves) -> None:
         self._leaves = leaves
         #: Where each parameter was first registered.
-        self._places: weakref.WeakKeyDictionary[Leaf, _Place] = weakref.WeakKeyDictionary()
-        self._ties: list[tuple[_Place, _Place, Site | None]] = []
+        self._places: weakref.WeakKeyDictionary[Leaf, _Registration] = weakref.WeakKeyDictionary()
+        self._ties: list[tuple[_Registration, _Registration, Site | None]] = []
 
     def registered(self, module: nn.Module, name: str, parameter: Tensor) -> None:
-        leaf, place = self._leaves.table.get(parameter), _Place(weakref.ref(module), name)
+        leaf, place = self._leaves.table.get(parameter), _Registration(weakref.ref(module), name)
         first = place if leaf is None else self._places.setdefault(leaf, place)
         if first.module() is not module and len(self._ties) < _MOST_TIES and first.parameter() is parameter:
             self._ties.append((first, place, nearest_user_site(sys._getframe(1))))
