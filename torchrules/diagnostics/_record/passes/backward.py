@@ -35,6 +35,7 @@ from torchrules.diagnostics._record.tracing.provenance import Provenance
 MOST_EPOCHS = 64
 #: Traced passes of this many kinds stay in the record.
 MOST_KINDS = 24
+#: A graph with fewer nodes than this has all of them measured in the very first pass.
 _MOST_WATCHED_AT_FIRST = 200
 _MOST_SLOTS = 50_000
 _GRADCHECK_FILE = torch.autograd.gradcheck.__code__.co_filename
@@ -87,7 +88,7 @@ class Backward(Listener):
         schedule = self._schedule
         if schedule.tracing:
             installer.resume_after_step()
-        # In a routine pass these are false, and are asked without a call of a Python function.
+        # Every pass comes here, so `is_recording_program` and `in_backward` are spared their calls.
         if replaying.depth or ((jit_tracing() or dispatch_modes()) and is_recording_program()):
             return None
         if backward_pass() != -1:

@@ -41,9 +41,9 @@ def _wrap_apply(_: None) -> Any:
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         counted = counters.get(cls)
         # Each call of a Python function from here would show in the doctor's cost.
-        if not (counted is None or kwargs or _thread.lowering or dispatch_modes() or jit_tracing()) and not (
-            Proxy in map(type, args) or (_IS_NATIVE and functorch.depth())
-        ):
+        is_special = kwargs or _thread.lowering or (_IS_NATIVE and functorch.depth())
+        is_recorded = dispatch_modes() or jit_tracing() or Proxy in map(type, args)
+        if counted is not None and not (is_special or is_recorded):
             for count in counted:
                 count("forward")
             if _IS_NATIVE:
