@@ -28,7 +28,7 @@ LAYERS = {
     "torchrules.diagnostics": "_model _sources _imports _statuses _record _analysis _writing _findings "
     "_settings _triage _overview _session _report _block _magic _run",
     "torchrules.diagnostics._record": "facts weak_table op_kinds loss_terms sites measuring schedule "
-    "taps inventory tracing passes rules crash recorder",
+    "patches inventory tracing passes rules crash recorder",
 }
 
 

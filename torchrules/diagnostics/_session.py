@@ -17,9 +17,9 @@ from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Run, Value
+from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
-from torchrules.diagnostics._record.taps.counting import RunCounter
 from torchrules.diagnostics._writing import Fault, locate, places, wording
 from torchrules.diagnostics._writing.resolver import finding_of
 

@@ -16,13 +16,13 @@ import torch
 from torchrules import _events
 from torchrules._events import Mode
 from torchrules._interop.from_function import as_written
-from torchrules._torch.compiled_backward import runs_compiled_graph
+from torchrules._torch.autograd_graph import runs_compiled_graph
 from torchrules._torch.effects import define_effect, define_factor, is_allowed_in_graph
 from torchrules._torch.probes import active_transforms
-from torchrules.diagnostics._record.taps import listener
-from torchrules.diagnostics._record.taps.counting import RunCounter
-from torchrules.diagnostics._record.taps.function_taps import is_torchs_own, is_written
-from torchrules.diagnostics._record.taps.listener import Ending, TracedStack
+from torchrules.diagnostics._record.patches import listener
+from torchrules.diagnostics._record.patches.counting import RunCounter
+from torchrules.diagnostics._record.patches.functions import is_torchs_own, is_written
+from torchrules.diagnostics._record.patches.listener import Ending, TracedStack
 
 _Callable = Callable[..., Any]
 

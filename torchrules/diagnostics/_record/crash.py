@@ -1,4 +1,4 @@
-"""What the traceback of the script's last exception says."""
+"""Describes the exception that ended the script, from its traceback."""
 
 import traceback
 from types import FrameType
@@ -7,21 +7,22 @@ import torch
 
 from torchrules._torch.autograd_graph import function_of, written_function
 from torchrules._torch.op_mode import STAND_IN
-from torchrules._torch.tap_points import TRANSFORM_FILES
+from torchrules._torch.patch_points import TRANSFORM_FILES
 from torchrules.diagnostics._record.facts import Crash
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
+from torchrules.diagnostics._record.patches import functions
 from torchrules.diagnostics._record.sites import site_at, whose_file
-from torchrules.diagnostics._record.taps import function_taps
 
-_APPLY_FILES = (torch.autograd.function.__file__, function_taps.__file__)
+_APPLY_FILES = (torch.autograd.function.__file__, functions.__file__)
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
-    """Outermost first."""
+    """The frames of an exception's traceback, outermost first."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def describe_crash(error: BaseException, rules: RuleBook) -> Crash:
+    """The exception's stack, and the Function in whose method it was raised."""
     sites = []
     crash = Crash(type(error), str(error), ())
     entry = error.__traceback__

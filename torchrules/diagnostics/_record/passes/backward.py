@@ -5,90 +5,96 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules._torch import functorch
-from torchrules._torch.autograd_graph import in_backward, next_node_number
+from torchrules._torch.autograd_graph import next_node_number
+from torchrules._torch.compiler import dispatch_modes
+from torchrules._torch.eager import jit_tracing
+from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
+from torchrules._torch.replays import backward_pass
 from torchrules.diagnostics._record.facts import Leaf, Pass, Reading, RuleCall, Run, Stack, user_sites
-from torchrules.diagnostics._record.inventory.journal import Journal
-from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.optimizers import Optimizers
-from torchrules.diagnostics._record.inventory.survey import Survey
-from torchrules.diagnostics._record.measuring import Meter
-from torchrules.diagnostics._record.passes.archive import Archive
+from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.check import PassCheck
-from torchrules.diagnostics._record.passes.glance import Sentinel, has_events, loss_is_finite
-from torchrules.diagnostics._record.passes.graph_walk import GraphWalker
+from torchrules.diagnostics._record.passes.graph import BackwardGraph, TooLarge
 from torchrules.diagnostics._record.passes.lifetimes import Lifetimes
-from torchrules.diagnostics._record.passes.saved_memory import SavedMemory
-from torchrules.diagnostics._record.passes.term_flows import MOST_NODES, TermFlows
-from torchrules.diagnostics._record.schedule import FIRST_PASSES, FIRST_STEPS, Schedule
+from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory
+from torchrules.diagnostics._record.passes.spot_check import SpotCheck, has_events, loss_is_finite
+from torchrules.diagnostics._record.passes.terms import TermFlows, needs_every_flow
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.counting import RunCounter, replaying
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, counters
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
-from torchrules.diagnostics._record.taps.counting import RunCounter, replaying
-from torchrules.diagnostics._record.taps.listener import Ending, counters
-from torchrules.diagnostics._record.tracing.provenance import Escapes, Provenance
+from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.
 MOST_EPOCHS = 64
+#: Traced passes of this many kinds stay in the record.
+MOST_KINDS = 24
+#: A graph with fewer nodes than this has all of them measured in the very first pass.
 _MOST_WATCHED_AT_FIRST = 200
 _MOST_SLOTS = 50_000
 _GRADCHECK_FILE = torch.autograd.gradcheck.__code__.co_filename
 
 
-class _Thread(threading.local):
+class _Passes(threading.local):
+    #: The number of the first graph node after this thread's last pass.
     last_node = 0
     #: A pass has ended here and has not been announced.
     finished = False
 
 
-@dataclass(eq=False)
-class Backward:
-    _run: Run
-    _schedule: Schedule
-    _counter: RunCounter
-    _leaves: Leaves
-    _optimizers: Optimizers
-    _values: Provenance
-    _escapes: Escapes
-    _meter: Meter
-    _survey: Survey
-    _journal: Journal
-    #: Told of the end of each pass that was checked.
-    _on_checked: Callable[[], None]
+class Backward(Listener):
+    """Counts every pass, gives most only a spot check, and makes a `PassCheck` for the others."""
 
-    def __post_init__(self) -> None:
-        self.thread = _Thread()
+    follows_training = True
+
+    def __init__(
+        self, inventory: Inventory, values: Provenance, counter: RunCounter, on_pass: Callable[[], None]
+    ) -> None:
+        self._inventory, self._values, self._counter = inventory, values, counter
+        self._run, self._schedule, self._meter = inventory.run, inventory.schedule, inventory.meter
+        self._leaves, self._optimizers = inventory.leaves, inventory.optimizers
+        self._journal = inventory.journal
+        self._on_pass = on_pass
+        #: Told of the end of each pass that was checked.
+        self.on_checked: Callable[[], None] = lambda: None
+        self._thread = _Passes()
         #: Passes under way. Shared by threads, because a device's own threads run the nodes.
         self.running: list[PassCheck] = []
+        #: The traced calls of rules since the last traced pass.
         self.calls: list[RuleCall] = []
-        self.scaled = False
+        self._scaled = False
         self._lock = threading.RLock()
-        self._walker = GraphWalker(self._run)
+        self._has_met_a_huge_graph = False
         self._archive = Archive(self._run, self._values)
         self._slots: dict[tuple[Stack, int], Leaf] = {}
-        self.sentinel = Sentinel()
+        self._spot_check = SpotCheck()
         self._terms = TermFlows(self._run, self._leaves, self._values)
         self._lifetimes = Lifetimes(self._run, self._values)
+        #: Gradients have been NaN for several passes, so a spot check has nothing new to find.
         self._known_spoiled = False
         #: How many custom derivatives the last pass ran.
         self._derivatives: int | None = None
         self._derivatives_before = 0
 
-    def begin(
+    def backward(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool, retain: bool
     ) -> Ending | None:
-        if replaying.depth or is_recording_program():
+        schedule = self._schedule
+        if schedule.tracing:
+            installer.resume_after_step()
+        # Every pass comes here, so `is_recording_program` and `in_backward` are spared their calls.
+        if replaying.depth or ((jit_tracing() or dispatch_modes()) and is_recording_program()):
             return None
-        if in_backward():
+        if backward_pass() != -1:
             self._note_nested(roots, accumulate)
             return None
-        schedule = self._schedule
-        shape = next_node_number() - self.thread.last_node, self._derivatives
+        shape = next_node_number() - self._thread.last_node, self._derivatives
         is_ordinary = accumulate and len(roots) == 1
         is_routine = self._run.backward_passes < schedule.quiet_until and shape in schedule.seen
         if is_ordinary and is_routine and (self._known_spoiled or loss_is_finite(roots[0])):
@@ -118,77 +124,90 @@ class Backward:
 
         return finish
 
+    def backward_finished(self) -> None:
+        if self._thread.finished:
+            self._thread.finished = False
+            self._on_pass()
+
+    def scaling(self) -> None:
+        self._scaled = True
+
+    def swapping(self, first: Tensor, second: Tensor) -> None:
+        self._spot_check.forget()
+
     def settle(self) -> None:
         """Wait for the device, and take in what it has flagged since the last pass."""
-        self.sentinel.read_flags(wait=True)
-        self._take_sighting()
-
-    def _looks_well(self, roots: Sequence[Any]) -> bool:
-        return self._known_spoiled or self.sentinel.looks_well(
-            roots[0], self._run.backward_passes + 1, self.scaled
-        )
-
-    def _take_sighting(self) -> None:
-        sighting, self.sentinel.sighting = self.sentinel.sighting, None
+        self._spot_check.read_flags(wait=True)
+        sighting, self._spot_check.sighting = self._spot_check.sighting, None
         if sighting is None:
             return
         for leaf in sighting.leaves:
             if not leaf.gradients["nonfinite"].streak:
                 self._leaves.received(leaf, Reading(math.nan), sighting.during)
 
+    def _looks_well(self, roots: Sequence[Any]) -> bool:
+        return self._known_spoiled or self._spot_check.looks_well(
+            roots[0], self._run.backward_passes + 1, self._scaled
+        )
+
     def release(self) -> None:
         self.running.clear()
-        self.sentinel.forget()
+        self._spot_check.forget()
+
+    def _walk(self, roots: Sequence[Any]) -> BackwardGraph | None:
+        """The graph behind these roots. Once one has been too large, no other is walked."""
+        if not self._has_met_a_huge_graph:
+            try:
+                return BackwardGraph(roots)
+            except TooLarge as limit:
+                self._has_met_a_huge_graph = True
+                self._run.could_not_see(str(limit))
+        return None
 
     def _note_nested(self, roots: Sequence[Any], accumulate: bool) -> None:
+        """Credit the leaves of a pass inside another, as a reentrant checkpoint's is, to the outer one."""
         # A thread that has run no pass of its own is a device's, and works for whichever is under way.
         ours = [each for each in self.running if each.thread == threading.get_ident()]
-        outer = ours if ours or self.thread.last_node else self.running[:]
-        if outer and accumulate and (inner := self._walker.walk(roots)):
+        outer = ours if ours or self._thread.last_node else self.running[:]
+        if outer and accumulate and (inner := self._walk(roots)):
             outer[-1].nested += inner.leaves.values()
 
     def _finish_routine(
-        self,
-        roots: Sequence[Any],
-        inputs: Sequence[Any],
-        create_graph: bool,
-        results: Any,
-        error: BaseException | None,
+        self, roots: Any, inputs: Any, create_graph: bool, results: Any, error: BaseException | None
     ) -> None:
-        """Most passes of a long run come here, so every call made from here shows in the doctor's cost."""
+        """End a pass that is like earlier ones. Most come here, so each call from here shows in the cost."""
         if error is None and (
             self._known_spoiled
-            or self.sentinel.looks_well(roots[0], self._run.backward_passes + 1, self.scaled)
+            or self._spot_check.looks_well(roots[0], self._run.backward_passes + 1, self._scaled)
         ):
             self._count(None, True)
         else:
             self._finish_check(self._start_check(roots, inputs, True), create_graph, results, error)
 
     def _start_check(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool) -> PassCheck:
+        """Walk the graph and, if the pass is traced, hook its nodes and take the forward pass's records."""
         traced = self._schedule.tracing
         # This pass is about to wait for the device anyway, and an earlier NaN is the one to blame.
         self.settle()
-        record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self.scaled)
-        graph = self._walker.walk(roots)
-        check = PassCheck(record, roots, graph, self._leaves, self._meter, self._values if traced else None)
+        record = Pass(self._run.backward_passes + 1, current_stack(), accumulate, bool(inputs), self._scaled)
+        graph = self._walk(roots)
+        check = PassCheck(record, roots, graph, self._inventory, self._values if traced else None)
         # `gradcheck` feeds zeros and one-hot cotangents on purpose, which say nothing about training.
         probing = any(site.code.co_filename == _GRADCHECK_FILE for site in record.stack)
         for position, tensor in enumerate(() if probing else inputs):
             if isinstance(tensor, Tensor):
                 check.ask(tensor, self._leaf_for(tensor, record.stack, position))
         if traced:
-            record.escapes = self._escapes.take()
+            record.escapes = self._values.escapes.take()
             record.calls, self.calls = self.calls, []
             self._lifetimes.note_tips(record)
-            check.entry = self._journal.backward(record, roots, graph.leaves.values() if graph else ())
+            check.entry = self._journal.before_backward(record, roots, graph.leaves.values() if graph else ())
             if graph is not None:
                 check.saved = SavedMemory(self._run, graph, self._values, self._meter)
                 check.saved.before_pass()
                 # In a large graph, only a symptom is worth a hook on every node.
                 worthwhile = record.index > 1 or len(graph.nodes) < _MOST_WATCHED_AT_FIRST
-                has_terms = (
-                    sum(part.value.tracked for part in check.parts) > 1 and len(graph.nodes) <= MOST_NODES
-                )
+                has_terms = needs_every_flow(check.parts, graph)
                 graph.watch(self._meter, thoroughly=has_terms or (self._schedule.thorough and worthwhile))
         if graph is not None and accumulate and (self._run.moves_gradients or not self._run.traced_passes):
             for number, tensor in graph.leaves.items():
@@ -200,7 +219,7 @@ class Backward:
         return check
 
     def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> Leaf:
-        """An input that is made anew on every step is followed by where it is asked for."""
+        """The facts of one of a pass's `inputs`. One that is new in each step is known by where it is asked for."""
         leaf = self._leaves.of(tensor) if tensor.is_leaf else Leaf((), 0, False, ())
         if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
             return leaf
@@ -216,6 +235,7 @@ class Backward:
     def _conclude(
         self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
     ) -> None:
+        """Finish the check, file its record, and choose what to trace and to spot-check next."""
         record = check.record
         self.running.remove(check)
         record.failed, record.error = error is not None, str(error or "")
@@ -227,36 +247,29 @@ class Backward:
             self._journal.after_backward(check.entry)
         check.finish(results, create_graph=create_graph, compare_values=compare)
         if record.traced:
-            if record.index < FIRST_PASSES:
-                elements = sum(math.prod(leaf.shape) for leaf in record.received)
-                self._schedule.elements = max(self._schedule.elements, elements)
             self._archive.add_traced(record, check.graph)
-            self._survey.after_pass(record, check.inputs)
+            self._inventory.names.after_pass(record, check.inputs)
             if record.accumulates and not record.failed:
                 self._follow_graph(check)
         elif record.failed:
             self._archive.add_failed(record)
         self._run.moves_gradients |= any(leaf.events["grad moved"] for leaf in record.received)
-        self._notice_symptoms(record)
-        if record.index == FIRST_PASSES - 1 and self._is_steady():
-            self._schedule.all_is_steady()
-        elif record.traced and record.index > 1 and self._is_accumulating():
-            self._schedule.await_a_step()
+        self._schedule.review(record)
         if check.graph is not None and record.accumulates and check.graph.leaves:
-            self.sentinel.choose(list(check.graph.leaves.values()), self._leaves)
-            if self.sentinel.is_on_device:
+            self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
+            if self._spot_check.is_on_device:
                 self._prepare_for_flags(check)
             self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
             if not self._run.optimizers:
-                self._notice_absences(record)
+                self._schedule.notice_absences(record, (leaf for _, leaf in self._leaves.table.items()))
         if error is None:
             self._count(record, record.accumulates)
             self._advance(record)
-            self._on_checked()
+            self.on_checked()
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
-        """When a device's flag is read, the graph that raised it is gone. This one stands in for it."""
-        self.sentinel.suspect(check.record.stack, check.suspects())
+        """Leave suspects from this graph with the spot check, since a device's flag is read after its own is gone."""
+        self._spot_check.stack, self._spot_check.suspects = check.record.stack, check.suspects()
         devices = {tensor.device for tensor in check.graph.leaves.values()} if check.graph else ()
         for device in (each for each in devices if each.type not in ("cpu", "meta") and not has_events(each)):
             self._run.could_not_see(
@@ -264,64 +277,70 @@ class Backward:
             )
 
     def _follow_graph(self, check: PassCheck) -> None:
-        """After a traced pass that accumulates: what each term trained, and what is left of the graph."""
+        """Record what each term of a traced pass trained, and what is left of its graph."""
         record, nested = check.record, [self._leaves.of(tensor) for tensor in check.nested]
         if check.graph and self._terms.record(record, check.parts, check.graph, check.reachable, nested):
             self._schedule.symptom((record.stack, "a term is flat"))
         if self._lifetimes.note_piles():
             self._schedule.symptom((record.stack, "graphs are kept"))
 
-    def _is_accumulating(self) -> bool:
-        """Whether an optimizer that is given gradients has yet to take its first few steps."""
-        waiting = (each for each in self._run.optimizers if each.steps < FIRST_STEPS)
-        return any(leaf.gradients for each in waiting for leaf in each.leaves)
-
-    def _is_steady(self) -> bool:
-        """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
-        run = self._run
-        is_well = all(
-            leaf.gradients["finite"].streak + leaf.gradients["unreadable"].streak == len(run.passes)
-            and leaf.steps["applied"]
-            for leaf in run.leaves
-            if leaf.trainable
-        )
-        has_more_to_show = (
-            run.tips
-            or any(len(terms) > 1 for terms in run.terms.values())
-            or any(entry and entry.kind == "clip" and not entry.after for entry in run.journal)
-        )
-        return (
-            is_well
-            and not has_more_to_show
-            and len({each.stack for each in run.passes}) == len(run.node_sites) == 1
-        )
-
-    def _notice_symptoms(self, record: Pass) -> None:
-        for leaf in record.received:
-            zero = leaf.gradients["zero"]
-            unexplained_zero = zero.streak and zero.detail is None
-            if unexplained_zero or (leaf.gradients["nonfinite"].streak in (1, 2) and not record.traced):
-                self._schedule.symptom((leaf, "zero" if zero.streak else "nonfinite"))
-            elif zero.streak in (4, 16):
-                self._schedule.symptom((leaf, "zero", zero.streak))
-
-    def _notice_absences(self, record: Pass) -> None:
-        """With no optimizer to notice it, look here for a leaf that has stopped getting gradients."""
-        for _, leaf in self._leaves.table.items():
-            if leaf.gradients.times > 1 and leaf not in record.received:
-                self._schedule.symptom((leaf, "absent"))
-
     def _count(self, checked: Pass | None, accumulate: bool) -> None:
-        run, thread, counter = self._run, self.thread, self._counter
-        counter.passes = run.backward_passes = run.backward_passes + 1
+        """Count a pass that ended well. `checked` is its record, if it has one."""
+        run, thread, counter = self._run, self._thread, self._counter
+        index = counter.passes = run.backward_passes = run.backward_passes + 1
         thread.last_node, thread.finished = next_node_number(), True
         self._derivatives = counter.derivatives - self._derivatives_before
-        self.scaled = False
-        self._optimizers.after_pass(checked, accumulate)
+        self._scaled = False
+        if accumulate:
+            self._optimizers.last_accumulating = index
+        if checked is None:
+            self._optimizers.last_unchecked = index
+        else:
+            self._optimizers.after_checked_pass(checked)
 
     def _advance(self, checked: Pass | None) -> None:
+        """Begin the next pass's epoch of values, and let the schedule decide about it."""
         ops = self._values.next_epoch()
         if checked is not None and checked.roots and self._run.traced_passes % MOST_EPOCHS == 0:
             self._values.clear()
-            self._escapes.clear()
         self._schedule.after_pass(ops)
+
+
+class Archive:
+    """Chooses the checked passes that stay in the record: the first and the latest of each kind."""
+
+    def __init__(self, run: Run, values: Provenance) -> None:
+        self._run = run
+        self._values = values
+        self._kinds: dict[object, list[Pass]] = {}
+
+    def add_traced(self, record: Pass, graph: BackwardGraph | None) -> None:
+        run = self._run
+        run.traced_passes += 1
+        record.previous = next((each.index for each in reversed(run.passes) if each.stack == record.stack), 0)
+        size = 0 if graph is None else len(graph.nodes)
+        # A history that goes back to the start must not give way to one that does not.
+        is_whole = self._values.generation == 0
+        kind = record.stack, size, len(record.received), record.failed, self._values.made, is_whole
+        kept = self._kinds.pop(kind, [])
+        if len(kept) == 2:
+            self._drop([kept.pop()])
+        self._kinds[kind] = [*kept, record]
+        run.passes.append(record)
+        if len(self._kinds) > MOST_KINDS:
+            self._drop(self._kinds.pop(list(self._kinds)[MOST_KINDS // 2]))
+        if graph is not None and not kept and (size in run.node_sites or len(run.node_sites) < MOST_KINDS):
+            makers = map(self._values.maker, graph.nodes)
+            run.node_sites[size] = [maker.site if maker else None for maker in makers]
+
+    def add_failed(self, record: Pass) -> None:
+        """Keep a failed pass that was not traced."""
+        self._run.passes.append(record)
+        del self._run.passes[2 * MOST_KINDS : -2 * MOST_KINDS]
+
+    def _drop(self, records: list[Pass]) -> None:
+        # A long series of failed passes may have pushed these out already.
+        self._run.passes[:] = [each for each in self._run.passes if each not in records]
+
+
+never_compile(Backward.backward_finished, nor_callees=True)

@@ -2,7 +2,6 @@
 
 import sys
 import weakref
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,18 +11,24 @@ from torchrules._torch import checkpoints, functorch
 from torchrules._torch.autograd_graph import function_of, in_backward
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import is_recording_program, memory_of
-from torchrules.diagnostics._record.facts import Leaf, Reading, Recomputation, Run, Site
-from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.measuring import Meter, sample_of
+from torchrules.diagnostics._record.facts import Leaf, Reading, Recomputation, Site
+from torchrules.diagnostics._record.inventory import Inventory
+from torchrules.diagnostics._record.measuring import sample_of
+from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
-from torchrules.diagnostics._record.taps.listener import Ending, Listener
-from torchrules.diagnostics._record.tracing.op import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands
 
 _MOST_AT_A_LINE = 32
 _MOST_TENSORS = 64
+_TOO_MANY = (
+    f"whether a checkpoint recomputes the same tensors after its first {_MOST_TENSORS}; "
+    "a checkpoint around each layer would show it"
+)
 
 
 class _Saved(NamedTuple):
+    """What is kept of one tensor of a checkpoint's forward pass."""
+
     site: Site | None
     shape: torch.Size
     sample: Tensor | None
@@ -31,15 +36,13 @@ class _Saved(NamedTuple):
     leaf: Leaf | None
 
 
-@dataclass(eq=False)
-class Checkpoints:
-    _run: Run
-    _leaves: Leaves
-    _meter: Meter
-    _listener: Listener
+class Checkpoints(Listener):
+    def __init__(self, inventory: Inventory) -> None:
+        self._run, self._schedule = inventory.run, inventory.schedule
+        self._leaves, self._meter = inventory.leaves, inventory.meter
 
-    def follow_frame(self, frame: Any) -> Ending | None:
-        """A checkpoint that is not reentrant, by the tensors that are saved inside it."""
+    def checkpoint(self, frame: Any) -> Ending | None:
+        """Follow a checkpoint that is not reentrant, by the tensors that are saved inside it."""
         record = self._new()
         if record is None:
             return None
@@ -48,16 +51,18 @@ class Checkpoints:
         def saved(position: int, tensor: Tensor) -> None:
             if len(first) < _MOST_TENSORS:
                 first[position] = self._describe(tensor, nearest_user_site(sys._getframe(1)))
+            else:
+                self._run.could_not_see(_TOO_MANY)
 
         def finish(result: Any, error: BaseException | None) -> None:
             record.restores_rng = checkpoints.frame_restores_rng(frame)
-            recomputed = self._listener.contained(lambda again: self._compare(record, first, again))
-            checkpoints.follow_frame(frame, self._listener.contained(saved), recomputed)
+            recomputed = self.contained(lambda again: self._compare(record, first, again))
+            checkpoints.follow_frame(frame, self.contained(saved), recomputed)
 
         return finish
 
     def follow_call(self) -> Ending | None:
-        """A reentrant checkpoint, by its results."""
+        """Follow a reentrant checkpoint, by its results."""
         record = self._new()
         if record is None:
             return None
@@ -67,17 +72,20 @@ class Checkpoints:
             node = next((each.grad_fn for each in outputs if each.grad_fn is not None), None)
             if node is None or not checkpoints.is_reentrant(function_of(node)):
                 return
+            if len(outputs) > _MOST_TENSORS:
+                self._run.could_not_see(_TOO_MANY)
             first = {at: self._describe(each, None) for at, each in enumerate(outputs[:_MOST_TENSORS])}
 
             def recomputed(again: Any) -> None:
                 self._compare(record, first, dict(enumerate(Operands((again,)).tensors)))
 
-            record.restores_rng = checkpoints.follow_node(node, self._listener.contained(recomputed))
+            record.restores_rng = checkpoints.follow_node(node, self.contained(recomputed))
 
         return finish
 
     def _new(self) -> Recomputation | None:
-        if in_backward() or is_recording_program() or functorch.depth():
+        """A record for the checkpoint that begins now, or `None` if it is not to be followed."""
+        if not self._schedule.tracing or in_backward() or is_recording_program() or functorch.depth():
             return None
         site = nearest_user_site(sys._getframe(1))
         is_known = sum(each.site is site for each in self._run.recomputations) >= _MOST_AT_A_LINE
@@ -100,6 +108,7 @@ class Checkpoints:
         return leaf if leaf and leaf.is_parameter else None
 
     def _compare(self, record: Recomputation, first: dict[int, _Saved], again: dict[int, Tensor]) -> None:
+        """Record how far each recomputed tensor is from the first one at its position."""
         for position in sorted(first.keys() & again.keys()):
             before, tensor = first[position], again[position]
             # A parameter, an input or a running statistic was not recomputed.

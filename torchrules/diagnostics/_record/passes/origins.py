@@ -4,19 +4,20 @@ from torchrules._torch.autograd_graph import node_number, saved_tensors
 from torchrules.diagnostics._record.facts import Health, Reading
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import node_kind
-from torchrules.diagnostics._record.passes.graph_walk import Graph
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
 
-#: Finite where their derivative is not.
+#: The nodes of ops that are finite at points where their derivative is not.
 _SINGULAR = frozenset(
     {"Sqrt", "Pow", "Acos", "Asin", "Acosh", "Atan2", "Std", "Hypot", "LinalgSvd", "LinalgEigh"}
 )
-#: They can turn finite numbers into others.
+#: The nodes of ops that can turn finite numbers into others.
 _UNBOUNDED = frozenset(
     {"Log", "Log2", "Log10", "Log1P", "Div", "Reciprocal", "Rsqrt", "Exp", "Sqrt", "Pow", "Acos", "Asin"}
 )
 
 
-def first_nonfinite(graph: Graph) -> int | None:
+def first_nonfinite(graph: BackwardGraph) -> int | None:
+    """The first watched node that was given finite gradients and returned others."""
     for number, (given, results) in graph.flows.items():
         wanted = [result for result, target in zip(results, graph.edges[number]) if target is not None]
         if not any(reading.health for reading in given) and any(reading.health for reading in wanted):
@@ -24,8 +25,8 @@ def first_nonfinite(graph: Graph) -> int | None:
     return None
 
 
-def zero_origins(graph: Graph) -> dict[int, tuple[int, bool]]:
-    """For each node that got only zeros: the node to blame, and whether it happened just before that one."""
+def zero_origins(graph: BackwardGraph) -> dict[int, tuple[int, bool]]:
+    """For each node that got only zeros, the node to blame and whether it happened just before that one ran."""
     origins: dict[int, tuple[int, bool]] = {}
     for number, (given, results) in graph.flows.items():
         origin = origins.setdefault(number, (number, True)) if _all_zero(given) else (number, False)
@@ -41,8 +42,8 @@ def zero_origins(graph: Graph) -> dict[int, tuple[int, bool]]:
     return origins
 
 
-def guess_forward_nonfinite(graph: Graph) -> int | None:
-    """Before an untraced backward: go by the earliest non-finite tensor that a node saved."""
+def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
+    """Guess which op made the loss non-finite, from the earliest such tensor that a node saved."""
     meter = Meter()
     saved = [saved_tensors(node) for node in graph.nodes]
     readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
@@ -61,8 +62,8 @@ def guess_forward_nonfinite(graph: Graph) -> int | None:
     return witness
 
 
-def guess_backward_nonfinite(graph: Graph, healthy: set[int]) -> int | None:
-    """After an untraced backward: the first risky node beneath which no leaf stayed finite."""
+def guess_backward_nonfinite(graph: BackwardGraph, healthy: set[int]) -> int | None:
+    """Guess which node made a gradient non-finite: the first risky one with no `healthy` leaf beneath it."""
     clean = set(healthy)
     order = sorted(range(len(graph.nodes)), key=lambda number: node_number(graph.nodes[number]))
     for number in order:
@@ -73,8 +74,8 @@ def guess_backward_nonfinite(graph: Graph, healthy: set[int]) -> int | None:
     return next(iter(singular or suspects), None)
 
 
-def guess_from_structure(graph: Graph, *, loss_is_finite: bool) -> int | None:
-    """With no values to go by: the node nearest to the loss that could do it. Failing that, the loss's own."""
+def guess_from_structure(graph: BackwardGraph, *, loss_is_finite: bool) -> int | None:
+    """Guess the origin of a NaN without any values: the risky node nearest to the loss, or else the loss's own."""
     if loss_is_finite:
         return guess_backward_nonfinite(graph, set()) or 0
     risky = (

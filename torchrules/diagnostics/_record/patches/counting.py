@@ -1,10 +1,11 @@
 """Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
 
+import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,11 +15,14 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
-from torchrules.diagnostics._record.facts import Tally
-from torchrules.diagnostics._record.taps import switchboard
-from torchrules.diagnostics._record.taps.function_taps import is_torchs_own
-from torchrules.diagnostics._record.taps.listener import Counter, Listener, TracedStack
+from torchrules.diagnostics._record.facts import RuleTotals
+from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches.functions import is_torchs_own
+from torchrules.diagnostics._record.patches.listener import Counter, Listener, TracedStack
 from torchrules.diagnostics._record.weak_table import WeakTable
+
+#: With the GIL, Python changes threads only at a call or a loop, so a sum needs no lock.
+_HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 class _Replaying(threading.local):
@@ -30,7 +34,7 @@ replaying = _Replaying()
 
 @contextmanager
 def uncounted() -> Iterator[None]:
-    """Around the doctor's own runs of a Function."""
+    """Keep the doctor's own runs of a Function out of the counts and the record."""
     replaying.depth += 1
     try:
         yield
@@ -38,8 +42,18 @@ def uncounted() -> Iterator[None]:
         replaying.depth -= 1
 
 
-class RunCounter(Listener, _events.Observer):
+class _Runs(NamedTuple):
+    """The counts of one class, those that it shares with others of its name, and what adds a run to both."""
+
+    own: RuleCounts
+    tally: RuleTotals
+    add: Counter
+
+
+class RunCounter(Listener):
     """Counts from `start` to `stop`, on every thread. A count that compiled code hid is `None`."""
+
+    hears_rules = True
 
     def __init__(self, *, counts_compiled: bool = False) -> None:
         self.counts_compiled = counts_compiled
@@ -47,74 +61,48 @@ class RunCounter(Listener, _events.Observer):
         self.derivatives = 0
         #: How many backward passes have ended, if someone counts them.
         self.passes = 0
-        self.on_failure: Callable[[Exception], None] | None = None
         self._lock = threading.RLock()
-        self._by_class: WeakTable[tuple[RuleCounts, Tally]] = WeakTable()
-        self._counters: WeakTable[Counter] = WeakTable()
+        self._by_class: WeakTable[_Runs] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
-        self._tallies: dict[tuple[str, str], Tally] = {}
+        self._tallies: dict[tuple[str, str], RuleTotals] = {}
 
     def start(self) -> None:
-        _events.subscribe(self)
-        switchboard.connect(self)
+        installer.connect(self)
 
     def stop(self) -> None:
-        _events.unsubscribe(self)
-        switchboard.disconnect(self)
-
-    def failed(self, error: Exception) -> None:
-        if self.on_failure is None:
-            raise error
-        self.on_failure(error)
+        installer.disconnect(self)
 
     def count(self, rule: type, mode: Mode) -> int | None:
+        """How often this class has run in this mode."""
         entry = self._by_class.get(_events.rule_of(rule))
-        runs: int | None = 0 if entry is None else entry[0][mode]
+        runs: int | None = 0 if entry is None else entry.own[mode]
         return runs
 
     def counts(self) -> dict[type, RuleCounts]:
+        """A copy of the counts of each class that is still alive."""
         with self._lock:
-            return {rule: replace(counts) for rule, (counts, _) in self._by_class.items()}
+            return {rule: replace(runs.own) for rule, runs in self._by_class.items()}
 
     def totals(self) -> list[RuleCounts]:
+        """The lines of the report's table of rules."""
         return list(self.totals_by_origin().values())
 
     def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
-        """By module and qualified name."""
+        """A copy of the counts for each module and qualified name."""
         with self._lock:
             return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
 
-    def tally(self, rule: type) -> Tally:
-        """The live line of the report for this class, which lists it from now on."""
+    def tally(self, rule: type) -> RuleTotals:
+        """The live counts for classes of this name. The report lists it from now on."""
         if is_torchs_own(rule):
-            return Tally(RuleCounts(rule.__name__))
-        with self._lock:
-            return self._entry(rule)[1]
+            return RuleTotals(RuleCounts(rule.__name__))
+        return self._runs_of(rule).tally
 
     def ran(self, rule: type, mode: Mode) -> None:
-        (self._counters.get(rule) or self._counter(rule))(mode)
+        (self._by_class.by_id.get(id(rule)) or self._runs_of(rule)).add(mode)
 
     def counters_for(self, function: type) -> list[Counter] | None:
-        return [] if is_torchs_own(function) else [self._counter(function)]
-
-    def _counter(self, rule: type) -> Counter:
-        with self._lock:
-            own, tally = self._entry(rule)
-        tables, lock = (vars(own), vars(tally.counts)), self._lock
-
-        def count(mode: Mode) -> None:
-            if replaying.depth:
-                return
-            with lock:
-                if mode == "vjp":
-                    self.derivatives += 1
-                    tally.last_fired = self.passes + 1
-                for runs in tables:
-                    if runs[mode] is not None:
-                        runs[mode] += 1
-
-        self._counters.set(rule, never_compile(count))
-        return count
+        return [] if is_torchs_own(function) else [self._runs_of(function).add]
 
     def traced(self, rule: type) -> None:
         if not self.counts_compiled:
@@ -143,18 +131,44 @@ class RunCounter(Listener, _events.Observer):
         return finish
 
     def _lose_count(self, rule: type) -> None:
+        """Mark its counts as unknown, since compiled code runs it unseen."""
         with self._lock:
-            own, tally = self._entry(rule)
+            own, tally, _ = self._runs_of(rule)
             for counts in (own, tally.counts):
                 counts.forward = counts.vjp = counts.jvp = counts.vmap = None
 
-    def _entry(self, rule: type) -> tuple[RuleCounts, Tally]:
-        entry = self._by_class.get(rule)
-        if entry is None:
-            origin, name = (rule.__module__, rule.__qualname__), rule.__name__
-            entry = RuleCounts(name), self._tallies.setdefault(origin, Tally(RuleCounts(name)))
-            self._by_class.set(rule, entry)
-        return entry
+    def _runs_of(self, rule: type) -> _Runs:
+        with self._lock:
+            runs = self._by_class.get(rule)
+            if runs is None:
+                origin, name = (rule.__module__, rule.__qualname__), rule.__name__
+                own, tally = RuleCounts(name), self._tallies.setdefault(origin, RuleTotals(RuleCounts(name)))
+                runs = _Runs(own, tally, self._counter(own, tally))
+                self._by_class.set(rule, runs)
+            return runs
+
+    def _counter(self, own: RuleCounts, tally: RuleTotals) -> Counter:
+        """The function that counts a run. It is called for every run of a long training, so it touches little."""
+        ours, shared = vars(own), vars(tally.counts)
+
+        def add(mode: Mode) -> None:
+            if replaying.depth:
+                return
+            if mode == "vjp":
+                self.derivatives += 1
+                tally.last_fired = self.passes + 1
+            if ours[mode] is not None:
+                ours[mode] += 1
+            if shared[mode] is not None:
+                shared[mode] += 1
+
+        def add_under_lock(mode: Mode) -> None:
+            with self._lock:
+                add(mode)
+
+        never_compile(add_under_lock, nor_callees=True)
+        counter: Counter = never_compile(add) if _HAS_GIL else add_under_lock
+        return counter
 
 
 never_compile(RunCounter.ran, nor_callees=True)

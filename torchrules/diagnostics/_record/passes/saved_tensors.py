@@ -1,0 +1,105 @@
+"""What became of the tensors that graph nodes saved: freed, or overwritten with or without autograd noticing."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._torch.autograd_graph import node_number, refusals_to_unpack, saved_tensors
+from torchrules._torch.eager import version
+from torchrules._torch.probes import memory_of
+from torchrules.diagnostics._record.facts import HiddenWrite, Origin, Overwritten, Pass, RuleFacts, Run, Value
+from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.measuring import Meter, sample_of
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
+from torchrules.diagnostics._record.tracing.provenance import Provenance
+
+_MOST_RECORDS = 64
+_VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
+
+
+class SavedMemory:
+    """Looks in one traced pass for writes to saved tensors that autograd's version check does not see."""
+
+    def __init__(self, run: Run, graph: BackwardGraph, values: Provenance, meter: Meter) -> None:
+        self._found = run.hidden_writes
+        self._graph = graph
+        self._values = values
+        self._meter = meter
+
+    @functools.cached_property
+    def _savers(self) -> dict[torch.UntypedStorage, list[tuple[Any, Value]]]:
+        """For each piece of memory, the nodes that saved it, each with the value that made it."""
+        savers: dict[torch.UntypedStorage, list[tuple[Any, Value]]] = {}
+        for node in self._graph.nodes:
+            for tensor in saved_tensors(node).values():
+                if (memory := memory_of(tensor)) is not None and (maker := self._values.maker(node)):
+                    savers.setdefault(memory, []).append((node, maker))
+        return savers
+
+    def before_pass(self) -> None:
+        """Look for writes through `.data` since each tensor was saved."""
+        for memory, savers in self._savers.items() if self._values.has_hidden_writes else ():
+            for write in (each for each in self._values.writes.get(memory) or () if each.is_hidden):
+                if saver := next((maker for _, maker in savers if maker.serial < write.serial), None):
+                    self._note(write.site, HiddenWrite(saver, write))
+
+    def around_backward(self, rule: RuleFacts, node: Any) -> Callable[[], None]:
+        """Sample what a custom node shares with nodes that run after it. The result compares, once it has run."""
+        samples = []
+        for tensor in saved_tensors(node).values():
+            memory = memory_of(tensor)
+            savers = self._savers.get(memory, []) if memory is not None else []
+            saver = next((maker for other, maker in savers if node_number(other) < node_number(node)), None)
+            if saver and (rule, saver.site) not in self._found and (sample := sample_of(tensor)) is not None:
+                samples.append((saver, tensor, sample))
+
+        def compare() -> None:
+            for saver, tensor, before in samples:
+                if (after := sample_of(tensor)) is not None:
+                    self._note(
+                        (rule, saver.site), HiddenWrite(saver, rule, self._meter.distance(before, after))
+                    )
+
+        return compare
+
+    def _note(self, key: object, write: HiddenWrite) -> None:
+        if len(self._found) < _MOST_RECORDS:
+            self._found.setdefault(key, write)
+
+
+def examine_failure(record: Pass, graph: BackwardGraph, leaves: Leaves, values: Provenance | None) -> None:
+    """Note which nodes of a pass that raised were freed, and which saved tensor was changed.
+
+    `values` is `None` if the pass was not traced.
+    """
+    versions = _VERSIONS.search(record.error)
+    # The engine runs the newest node first, so of several with the same complaint that one raised.
+    for number, node in sorted(enumerate(graph.nodes), key=lambda pair: -node_number(pair[1])):
+        maker = values.maker(node) if values else None
+        if node.name().endswith("NotImplemented"):
+            record.unimplemented = record.unimplemented or maker
+        for complaint, tensor in refusals_to_unpack(node):
+            own = _VERSIONS.search(complaint)
+            if own is None and maker is not None:
+                record.freed.add(maker)
+            if not (own and versions) or tensor is None or record.overwritten:
+                continue
+            if complaint.partition(" Hint")[0] in record.error and version(tensor) == int(own[1]):
+                saver = graph.origin(number, values)
+                record.overwritten = _overwritten(saver, tensor, int(own[2]), leaves, values)
+
+
+def _overwritten(
+    saver: Origin, tensor: Tensor, saved: int, leaves: Leaves, values: Provenance | None
+) -> Overwritten:
+    memory = memory_of(tensor)
+    if memory is None:
+        return Overwritten(saver, None, None, True)
+    leaf = next((leaf for each, leaf in leaves.table.items() if memory_of(each) is memory), None)
+    log = (values.writes.get(memory) if values else None) or ()
+    write = next((each for each in log if saved < each.version <= version(tensor)), None)
+    return Overwritten(saver, leaf, write, write is None or write.version > saved + 1)
