@@ -15,7 +15,7 @@ from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
 from torchrules.diagnostics._record import measuring
-from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.facts import RunFacts
 from torchrules.diagnostics._record.inventory import names
 from torchrules.diagnostics._record.inventory import steps as stepping
 from torchrules.diagnostics._record.inventory.leaves import Leaves
@@ -329,7 +329,7 @@ def test_threads_may_train_at_the_same_time():
 def test_one_thread_does_not_spot_check_the_gradients_of_another():
     leaf, spot_check = nn.Parameter(torch.ones(2)), SpotCheck()
     leaf.grad = torch.full((2,), torch.nan)
-    spot_check.choose([leaf], Leaves(Run()))
+    spot_check.choose([leaf], Leaves(RunFacts()))
     assert not spot_check.looks_well(None, 1, False)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(spot_check.looks_well, None, 1, False).result()

@@ -23,7 +23,16 @@ from torchrules.diagnostics._model import (
     NodeKind,
     Untrained,
 )
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Run, Site, Term, Value, user_site
+from torchrules.diagnostics._record.facts import (
+    LeafFacts,
+    ModuleFacts,
+    Pass,
+    RunFacts,
+    Site,
+    Term,
+    Value,
+    user_site,
+)
 from torchrules.diagnostics._writing import group_by, locate, places, wording
 
 _MOST_COLUMNS = 8
@@ -43,7 +52,7 @@ class _Row(NamedTuple):
     site: Site | None
     values: list[Value]
     during: Pass
-    trains: set[Leaf]
+    trains: set[LeafFacts]
     #: `None` if the term is a Python number.
     term: Term | None = None
 
@@ -77,37 +86,39 @@ def _numbers(during: Pass, analysis: Analysis) -> list[_Row]:
     return [_Row(site, [escape], during, set()) for site, escape in escapes.items()]
 
 
-def _columns(leaves: list[Leaf], trains: list[set[Leaf]]) -> dict[str, set[Leaf]]:
+def _columns(leaves: list[LeafFacts], trains: list[set[LeafFacts]]) -> dict[str, set[LeafFacts]]:
     """The table's columns: whole models, split until each term trains all of a column or none of it."""
-    parts: list[ModuleFacts | Leaf] = list(
+    parts: list[ModuleFacts | LeafFacts] = list(
         dict.fromkeys(leaf.owner.root if leaf.owner else leaf for leaf in leaves)
     )
     wanted = set(leaves)
 
-    def held(part: ModuleFacts | Leaf) -> set[Leaf]:
+    def held(part: ModuleFacts | LeafFacts) -> set[LeafFacts]:
         return (
-            {part} & wanted if isinstance(part, Leaf) else wanted.intersection(parameters.leaves_under(part))
+            {part} & wanted
+            if isinstance(part, LeafFacts)
+            else wanted.intersection(parameters.leaves_under(part))
         )
 
     waiting = list(parts)
     for part in waiting:
         own = held(part)
         is_partly_trained = any(own & each and own - each for each in trains)
-        if isinstance(part, Leaf) or not part.children or not is_partly_trained:
+        if isinstance(part, LeafFacts) or not part.children or not is_partly_trained:
             continue
-        inside: list[ModuleFacts | Leaf] = [*part.leaves, *part.children]
+        inside: list[ModuleFacts | LeafFacts] = [*part.leaves, *part.children]
         members = list(filter(held, inside))
         if len(parts) + len(members) - 1 <= _MOST_COLUMNS:
             parts[parts.index(part) : parts.index(part) + 1] = members
             waiting += members
-    columns: dict[str, set[Leaf]] = {}
+    columns: dict[str, set[LeafFacts]] = {}
     for number, part in enumerate(parts):
-        name = wording.leaf_name(part) if isinstance(part, Leaf) else wording.module_name(part)
+        name = wording.leaf_name(part) if isinstance(part, LeafFacts) else wording.module_name(part)
         columns.setdefault(name if number < _MOST_COLUMNS else "others", set()).update(held(part))
     return columns
 
 
-def _describe(row: _Row, columns: dict[str, set[Leaf]], analysis: Analysis) -> LossTerm:
+def _describe(row: _Row, columns: dict[str, set[LeafFacts]], analysis: Analysis) -> LossTerm:
     missed = {name: leaves for name, leaves in columns.items() if leaves.isdisjoint(row.trains)}
     connected = set(leaves_behind(*row.values)) if missed else set()
     search = CutSearch(row.during, analysis.links, row.values)
@@ -130,7 +141,7 @@ def _place(site: Site | None) -> Location | None:
     return places.outermost(locate(site))
 
 
-def overview_graph(run: Run) -> ModuleGraph | None:
+def overview_graph(run: RunFacts) -> ModuleGraph | None:
     """The backward graph of the latest traced pass, grouped by module."""
     traced = [during for during in run.passes if during.roots]
     if not traced:
@@ -180,7 +191,7 @@ class _Drawing:
         for root in self._during.roots:
             self._connect(origins[root], self.nodes["loss"])
 
-    def add_stranded(self, leaves: Iterable[Leaf]) -> None:
+    def add_stranded(self, leaves: Iterable[LeafFacts]) -> None:
         for leaf in leaves:
             if leaf.optimizers and leaf.trainable and not leaf.gradients and not leaf.events["grad assigned"]:
                 self._leaf_node(leaf).stranded = True
@@ -204,7 +215,7 @@ class _Drawing:
         owners = (parent.leaf.owner for parent in value.parents if parent.leaf)
         return self._module_node(module) if module and _is_layer(module) and module in owners else None
 
-    def _leaf_node(self, leaf: Leaf) -> GraphNode:
+    def _leaf_node(self, leaf: LeafFacts) -> GraphNode:
         if leaf.owner is not None and self._is_closed(self._path_to(leaf.owner)[-1]):
             return self._module_node(leaf.owner)
         parent = self._module_node(leaf.owner).id if leaf.owner else None
@@ -278,7 +289,7 @@ def _with_neighbours_merged(graph: ModuleGraph) -> ModuleGraph:
     )
 
 
-def gradient_sizes(run: Run) -> list[GradientSizes]:
+def gradient_sizes(run: RunFacts) -> list[GradientSizes]:
     """The size of each layer's gradient over time."""
     leaves = [leaf for leaf in run.leaves if _is_trained(leaf)]
     layers = {name: _largest_by_pass(members) for name, members in _layers(leaves).items()}
@@ -289,12 +300,12 @@ def gradient_sizes(run: Run) -> list[GradientSizes]:
     return [_series(name, sizes or gaps) for name, sizes in layers.items()]
 
 
-def _is_trained(leaf: Leaf) -> bool:
+def _is_trained(leaf: LeafFacts) -> bool:
     """Whether the leaf is trained, unlike an input that requires grad, which is a new tensor in each pass."""
     return leaf.trainable and bool(leaf.optimizers or leaf.is_parameter or len(leaf.sizes) > 1)
 
 
-def _layers(leaves: list[Leaf]) -> dict[str, list[Leaf]]:
+def _layers(leaves: list[LeafFacts]) -> dict[str, list[LeafFacts]]:
     """The leaves by layer, where the layers are the innermost modules of which there are few enough."""
     deepest = max((len(leaf.owner.lineage) for leaf in leaves if leaf.owner), default=1)
     for depth in range(deepest, 0, -1):
@@ -304,11 +315,11 @@ def _layers(leaves: list[Leaf]) -> dict[str, list[Leaf]]:
     return dict(list(layers.items())[:_MOST_LAYERS])
 
 
-def _layer_name(depth: int, leaf: Leaf) -> str:
+def _layer_name(depth: int, leaf: LeafFacts) -> str:
     return wording.module_name(leaf.owner.lineage[-depth:][0]) if leaf.owner else wording.leaf_name(leaf)
 
 
-def _largest_by_pass(leaves: list[Leaf]) -> dict[int, float]:
+def _largest_by_pass(leaves: list[LeafFacts]) -> dict[int, float]:
     largest: dict[int, float] = {}
     for leaf in leaves:
         for index, size in leaf.sizes:

@@ -16,7 +16,7 @@ from torchrules.diagnostics._findings.ranks_diverge import Replica, replicas
 from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
-from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Run, Value
+from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, RunFacts, Value
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
@@ -98,8 +98,8 @@ class Session:
             if isinstance(error, Exception):
                 run.crash = describe_crash(error, recorder.rules)
             recorder.settle([*reversed(frames_from(sys._getframe())), *(frames_of(error) if error else ())])
-        if recorder.replay is not None:
-            recorder.replay.compare_all()
+        if recorder.verifier is not None:
+            recorder.verifier.compare_all()
         if run.compiled_calls:
             run.could_not_see(_COMPILED)
         if not run.backward_passes and not run.differentiated_otherwise and not run.cut_short:
@@ -209,7 +209,7 @@ def _plain_reason_for_rule(rule: RuleFacts) -> Finding:
 
 
 def _about_leaves(
-    found: list[Finding], leaves: list[Leaf], non_leaves: list[Value | None], run: Run
+    found: list[Finding], leaves: list[LeafFacts], non_leaves: list[Value | None], run: RunFacts
 ) -> list[Finding]:
     """The findings that name the leaves; failing that, any error or warning, which may be the cause."""
     names = set(wording.leaf_names(leaves))

@@ -103,19 +103,21 @@ def expand(ops: tuple[Any, ...], func: Any, args: Sequence[Any], kwargs: dict[st
     casting = next((pair for pair in autocast.state() if pair[0] == tensors[0].device.type), None)
     try:
         return _expand_blanks(
-            ops, casting, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_List)
+            ops, casting, func, *_mapped((args, tuple(kwargs.items())), _blank, lists=_FrozenList)
         )
     except Exception:  # It may read a tensor of sizes, as a recurrent layer does of a packed sequence.
         try:
             kept = _mapped(
-                (args, tuple(kwargs.items())), lambda v: v if _holds_sizes(v) else _blank(v), lists=_List
+                (args, tuple(kwargs.items())),
+                lambda v: v if _holds_sizes(v) else _blank(v),
+                lists=_FrozenList,
             )
             return _expand_blanks.__wrapped__(ops, casting, func, *kept)
         except Exception as error:
             raise NotImplementedError from error
 
 
-class _List(tuple[Any, ...]):
+class _FrozenList(tuple[Any, ...]):
     """A list, as part of a key."""
 
 
@@ -202,7 +204,7 @@ def _expand_blanks(
 def _mapped(value: Any, change: Callable[[Any], Any], lists: Any = list) -> Any:
     if type(value) is dict:
         return {key: _mapped(item, change, lists) for key, item in value.items()}
-    if type(value) in (list, _List):
+    if type(value) in (list, _FrozenList):
         return lists(_mapped(item, change, lists) for item in value)
     if isinstance(value, tuple) and type(value) not in (_Value, _Blank, torch.Size):
         return type(value)([_mapped(item, change, lists) for item in value])

@@ -204,11 +204,11 @@ class Watcher(MethodRun, TorchFunctionMode):
     def apply(self, run: Callable[..., list[Tensor]], tensors: Sequence[Tensor]) -> list[Tensor]:
         """Run another rule, which the method applies to these tensors, as one op."""
         self.applies_rules = True
-        outer, _applying.outer = _applying.outer, self
+        outer, _enclosing.outer = _enclosing.outer, self
         try:
             return self.as_one_op(_APPLY, run, tensors, {})  # type: ignore[no-any-return]
         finally:
-            _applying.outer = outer
+            _enclosing.outer = outer
 
     def see(
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
@@ -227,7 +227,7 @@ class Watcher(MethodRun, TorchFunctionMode):
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Carry out one op as it reaches torch's dispatcher."""
-        if dispatcher.communicates(op) and _applying.outer is not self:
+        if dispatcher.communicates(op) and _enclosing.outer is not self:
             self.note_collective(tensors_in(args))
             for tensor in tensors_in(args[:1]) if op.overloadpacket.__name__.endswith("_") else ():
                 if (at := self.position_of(tensor)) is not None and not self._has_copy(at):
@@ -265,7 +265,7 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.check_draws()
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale)
-            if (outer := _applying.outer) is not None:
+            if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.method.proof().does is not Does.ANYTHING and self.structures is None:
             return results
@@ -420,17 +420,17 @@ class Watcher(MethodRun, TorchFunctionMode):
 never_compile(Watcher.__torch_function__)
 
 
-class _Applying(threading.local):
+class _Enclosing(threading.local):
     #: The watcher of the method that is applying a rule just now.
     outer: Watcher | None = None
 
 
-_applying = _Applying()
+_enclosing = _Enclosing()
 
 
 def enclosing() -> Watcher | None:
     """The watcher of the method that applied the rule which is running."""
-    return _applying.outer
+    return _enclosing.outer
 
 
 def current() -> Watcher | None:

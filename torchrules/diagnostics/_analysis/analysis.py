@@ -17,7 +17,7 @@ from torchrules.diagnostics._analysis.parameters import (
     wants_gradient_from,
 )
 from torchrules.diagnostics._analysis.rules import rules_fired_in
-from torchrules.diagnostics._record.facts import Leaf, Pass, RuleCall, RuleFacts, Run, Term, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, RuleCall, RuleFacts, RunFacts, Term, Value
 
 #: A run that is cut short before this many passes may not have got to the loss that uses a rule.
 _WARM_UP_PASSES = 8
@@ -27,14 +27,14 @@ _WARM_UP_PASSES = 8
 class Question:
     """The leaves or the rule that a failed assertion asks about. They are reported even without an alarm."""
 
-    leaves: frozenset[Leaf] = frozenset()
+    leaves: frozenset[LeafFacts] = frozenset()
     rule: RuleFacts | None = None
 
 
 class Analysis:
     """What every cause is given. It holds only what was observed, so no cause depends on another."""
 
-    def __init__(self, run: Run, question: Question, blame: Callable[[Cut], Blame]) -> None:
+    def __init__(self, run: RunFacts, question: Question, blame: Callable[[Cut], Blame]) -> None:
         self.run = run
         self.question = question
         #: Gives the line and the hint for a cut, from whichever cause recognises it.
@@ -66,14 +66,14 @@ class Analysis:
         """The traced passes from the same call of `backward` as this one, itself included."""
         return [each for each in self.passes if each.stack == during.stack]
 
-    def missing_or_zero(self, leaves: Iterable[Leaf]) -> list[Leaf]:
+    def missing_or_zero(self, leaves: Iterable[LeafFacts]) -> list[LeafFacts]:
         """Those of the leaves whose gradient is missing or zero."""
         return [leaf for leaf in leaves if leaf.gradients["zero"].streak or leaf in self.missing]
 
     def crashed_with(self, words: str) -> bool:
         return self.run.crash is not None and words in self.run.crash.message
 
-    def is_trained(self, leaf: Leaf) -> bool:
+    def is_trained(self, leaf: LeafFacts) -> bool:
         """Whether the leaf's gradients are applied: by an optimizer, or where there is none, by the script."""
         is_kept = (
             leaf.is_parameter
@@ -82,7 +82,7 @@ class Analysis:
         )
         return bool(leaf.optimizers or leaf in self._trained_indirectly or (is_kept and self.is_wanted(leaf)))
 
-    def is_wanted(self, leaf: Leaf) -> bool:
+    def is_wanted(self, leaf: LeafFacts) -> bool:
         """Whether the script wants the leaf's gradient: for training, a sampler or a search over inputs."""
         return bool(
             leaf.optimizers or leaf.events["asked for"] or (leaf.gradients and not self.run.optimizers)
@@ -94,20 +94,20 @@ class Analysis:
         return [during for during in self.passes if any(map(self.is_trained, during.received))]
 
     @functools.cached_property
-    def _trained_indirectly(self) -> set[Leaf]:
+    def _trained_indirectly(self) -> set[LeafFacts]:
         return trained_indirectly(self.run)
 
     @functools.cached_property
     def ledger(self) -> Ledger:
         return Ledger(self.run.journal)
 
-    def trained_by(self, term: Term) -> list[Leaf]:
+    def trained_by(self, term: Term) -> list[LeafFacts]:
         """The trained leaves to which the term gives a gradient, unless that was only ever seen to be cleared."""
         stack = term.during.stack
         wasted = self.ledger.discarded[stack] - self.ledger.applied[stack]
         return [leaf for leaf in term.reaches if self.is_trained(leaf) and leaf not in wasted]
 
-    def feeds(self, earlier: set[Leaf], later: set[Leaf]) -> bool:
+    def feeds(self, earlier: set[LeafFacts], later: set[LeafFacts]) -> bool:
         """Whether an op that uses one of the `later` leaves takes a value computed from an `earlier` one."""
         layers = {leaf.owner for leaf in later if leaf.owner and not leaf.owner.children}
         users = [
@@ -119,7 +119,7 @@ class Analysis:
         return not earlier.isdisjoint(leaves_behind(*users))
 
     @functools.cached_property
-    def _weights(self) -> set[Leaf]:
+    def _weights(self) -> set[LeafFacts]:
         """The inputs of `autograd.grad` that stand in for a layer's parameters, as under `functional_call`."""
         return {
             leaf
@@ -131,11 +131,11 @@ class Analysis:
             and any(own.shape == leaf.shape for own in value.module.leaves)
         }
 
-    def any_missing(self, leaves: Iterable[Leaf]) -> bool:
+    def any_missing(self, leaves: Iterable[LeafFacts]) -> bool:
         return any(leaf in self.missing for leaf in leaves)
 
     @functools.cached_property
-    def missing(self) -> dict[Leaf, int]:
+    def missing(self) -> dict[LeafFacts, int]:
         """The leaves that should have had a gradient, each with the last pass that gave it one."""
         return missing_gradients(self.run, self.fatal, self.question.leaves, self.ledger.filled_from_outside)
 
@@ -154,16 +154,16 @@ class Analysis:
         return found
 
     @functools.cached_property
-    def cut_off(self) -> set[Leaf]:
+    def cut_off(self) -> set[LeafFacts]:
         """The leaves whose missing gradient some cut explains."""
         return {leaf for cut in self.cuts for leaf in cut.leaves}
 
     @functools.cached_property
-    def unused(self) -> list[Leaf]:
+    def unused(self) -> list[LeafFacts]:
         """The leaves that have no gradient and were seen in no loss."""
         return [leaf for leaf in self.missing if leaf not in self.cut_off]
 
-    def _expects(self, leaf: Leaf, during: Pass, own_only: bool) -> bool:
+    def _expects(self, leaf: LeafFacts, during: Pass, own_only: bool) -> bool:
         if during.index <= self.missing[leaf]:
             return False
         return leaf in self.question.leaves or wants_gradient_from(leaf, during, self.run, own_only=own_only)
@@ -210,7 +210,7 @@ class Analysis:
         return None
 
 
-def _fatal_pass(run: Run, question: Question) -> Pass | None:
+def _fatal_pass(run: RunFacts, question: Question) -> Pass | None:
     if not run.passes or not (last := run.passes[-1]).failed:
         return None
     if run.crash is None:

@@ -20,7 +20,7 @@ from torchrules.diagnostics._analysis.graph import (
 from torchrules.diagnostics._analysis.parameters import is_in_eval_mode, is_in_training_mode
 from torchrules.diagnostics._analysis.severity import Sign
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, Pass, Site, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Site, Value
 from torchrules.diagnostics._record.op_kinds import SUMS
 
 # Of several cuts, the likeliest culprit is the one whose value goes most directly into the loss.
@@ -51,7 +51,7 @@ class Cut:
     guessed: bool
     #: What lost its gradient here, nearest first, and the leaves among that which were meant to have one.
     behind: list[Value] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
+    leaves: list[LeafFacts] = field(default_factory=list)
 
     @property
     def site(self) -> Site | None:
@@ -187,7 +187,7 @@ class CutSearch:
         """Every cut, the likeliest culprit first. Their `behind` and `leaves` are not filled in."""
         return itertools.starmap(self._cut, self._paths.ends)
 
-    def likeliest_cuts(self, leaves: set[Leaf]) -> list[Cut]:
+    def likeliest_cuts(self, leaves: set[LeafFacts]) -> list[Cut]:
         """All the cuts at the likeliest line. Within one step, a line with one of `leaves` behind it wins."""
         ends = self._paths.ends
         rivals = (end for end in ends[:_MOST_PLACES] if end[0].epoch == ends[0][0].epoch)
@@ -198,7 +198,7 @@ class CutSearch:
         alike = (self._cut(value, source) for value, source in ends if value.site is site)
         return list(itertools.islice(alike, _MOST_ALIKE))
 
-    def cuts_blocking(self, wanted: set[Leaf]) -> list[Cut]:
+    def cuts_blocking(self, wanted: set[LeafFacts]) -> list[Cut]:
         """The cuts that are most to blame for the `wanted` leaves having no gradient, each with its leaves."""
         cuts, taken = [], set(self._during.reached)
         # Prefer a cut whose removal is the fix: not a straight-through estimator's, nor one on a path through
@@ -266,7 +266,7 @@ class CutSearch:
             (self._cut(value, source) for value, source in self._paths.ends if value in untracked), None
         )
 
-    def _leaves_among(self, values: list[Value]) -> list[Leaf]:
+    def _leaves_among(self, values: list[Value]) -> list[LeafFacts]:
         own = (leaf for value in values if (leaf := self._during.asked.get(value) or value.leaf))
         shards = (leaf for value in values for leaf in _shards_behind(value))
         return list(dict.fromkeys([*own, *shards]))
@@ -334,13 +334,13 @@ def _cost_of_age(earlier: Value, value: Value) -> int:
     return _COST_OF_AGE if earlier.epoch < value.epoch and not earlier.leaf else 0
 
 
-def first_cut_from(leaves: set[Leaf], cuts: Iterable[Cut]) -> Cut | None:
+def first_cut_from(leaves: set[LeafFacts], cuts: Iterable[Cut]) -> Cut | None:
     """The first of the cuts that was observed, not inferred, and has one of the leaves behind it."""
     observed = (cut for cut in cuts if not cut.guessed)
     return next((cut for cut in observed if not leaves.isdisjoint(leaves_behind(cut.source))), None)
 
 
-def _shards_behind(value: Value) -> list[Leaf]:
+def _shards_behind(value: Value) -> list[LeafFacts]:
     """The shards that a sharded module trains in place of the gathered parameters that this op used."""
     own = value.module.leaves if value.module else []
     gathered = {leaf.shape for leaf in parameters_used_by(value) if not leaf.optimizers and leaf not in own}

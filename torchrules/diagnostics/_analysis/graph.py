@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable
 
-from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Run, Site, Stack, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Origin, Pass, RunFacts, Site, Stack, Value
 
 #: The ops that stop a gradient on purpose.
 STOPS = frozenset({"detach", "data"})
@@ -49,17 +49,17 @@ def connected(values: Iterable[Value]) -> list[Value]:
     return ancestry(values, is_connected)
 
 
-def leaves_behind(*values: Value) -> list[Leaf]:
+def leaves_behind(*values: Value) -> list[LeafFacts]:
     """The leaves that a gradient for these values would get to, each once."""
     return list(dict.fromkeys(each.leaf for each in connected(values) if each.leaf))
 
 
-def leaves_used_by(value: Value) -> list[Leaf]:
+def leaves_used_by(value: Value) -> list[LeafFacts]:
     """The leaves among the operands of the op that made the value."""
     return [parent.leaf for parent in value.parents if parent.leaf]
 
 
-def parameters_used_by(value: Value) -> list[Leaf]:
+def parameters_used_by(value: Value) -> list[LeafFacts]:
     return [leaf for leaf in leaves_used_by(value) if leaf.is_parameter]
 
 
@@ -76,7 +76,7 @@ def is_under_torch_func(stack: Stack) -> bool:
     return any("_functorch" in site.code.co_filename for site in stack)
 
 
-def site_of_origin(origin: Origin, run: Run) -> Site | None:
+def site_of_origin(origin: Origin, run: RunFacts) -> Site | None:
     """The line of a graph node. In an untraced pass, that of the same node in a traced graph of equal size."""
     if origin.guessed and origin.guessed[0] in run.node_sites:
         return run.node_sites[origin.guessed[0]][origin.guessed[1]]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torchrules.diagnostics._analysis.parameters import is_an_input_that_is_read
-from torchrules.diagnostics._record.facts import Handling, Leaf, Reading, Site, Stack
+from torchrules.diagnostics._record.facts import JournalEntry, LeafFacts, Measurement, Site, Stack
 
 #: What can go wrong with a gradient. Each comment names the journal entries of an `Occurrence`, in order.
 Irregularity = Literal[
@@ -31,10 +31,10 @@ _LEAST_SCALE = 1000
 class Occurrence(NamedTuple):
     """One irregularity at one set of lines: its first journal entries, and the leaves that it affects."""
 
-    entries: tuple[Handling, ...]
-    leaves: list[Leaf]
+    entries: tuple[JournalEntry, ...]
+    leaves: list[LeafFacts]
     #: The journal entries of each time that the irregularity was seen.
-    repeats: list[tuple[Handling, ...]]
+    repeats: list[tuple[JournalEntry, ...]]
 
 
 @dataclass
@@ -42,33 +42,33 @@ class _Gradient:
     """The state of one `.grad` while the journal is replayed."""
 
     size: float | None = None
-    sources: list[Handling] = field(default_factory=list)
+    sources: list[JournalEntry] = field(default_factory=list)
     #: The step that applied it as it is.
-    applied: Handling | None = None
+    applied: JournalEntry | None = None
     is_scaled: bool = False
     #: The latest clip that changed it.
-    clip: Handling | None = None
+    clip: JournalEntry | None = None
     #: The script's own division by the loss scale.
-    division: Handling | None = None
+    division: JournalEntry | None = None
     #: Irregularities that are reported only if a step applies this gradient.
-    pending: dict[Irregularity, tuple[Handling, ...]] = field(default_factory=dict)
+    pending: dict[Irregularity, tuple[JournalEntry, ...]] = field(default_factory=dict)
 
 
 class Ledger:
     """Replays the journal, with one method for each kind of entry, and collects the irregularities."""
 
-    def __init__(self, journal: list[Handling | None]) -> None:
-        self._found: dict[Irregularity, dict[tuple[Handling, ...], list[Leaf]]] = defaultdict(dict)
+    def __init__(self, journal: list[JournalEntry | None]) -> None:
+        self._found: dict[Irregularity, dict[tuple[JournalEntry, ...], list[LeafFacts]]] = defaultdict(dict)
         #: By the stack of a backward pass, the leaves whose gradient from it was seen to be applied, or cleared unused.
-        self.applied: dict[Stack, set[Leaf]] = defaultdict(set)
-        self.discarded: dict[Stack, set[Leaf]] = defaultdict(set)
+        self.applied: dict[Stack, set[LeafFacts]] = defaultdict(set)
+        self.discarded: dict[Stack, set[LeafFacts]] = defaultdict(set)
         #: By line: the clips, and whether one of them met a gradient that was still to be applied.
-        self.clips: dict[Site | None, list[Handling]] = defaultdict(list)
+        self.clips: dict[Site | None, list[JournalEntry]] = defaultdict(list)
         self.timely_clips: set[Site | None] = set()
         #: For each leaf, how many passes gave it a gradient although it was not in their graph, as under FSDP.
-        self.filled_from_outside: Counter[Leaf] = Counter()
-        self._gradients: dict[Leaf, _Gradient] = {}
-        self._steps_after: dict[Handling, list[Handling]] = defaultdict(list)
+        self.filled_from_outside: Counter[LeafFacts] = Counter()
+        self._gradients: dict[LeafFacts, _Gradient] = {}
+        self._steps_after: dict[JournalEntry, list[JournalEntry]] = defaultdict(list)
         self._sees_scaling = any(entry and entry.scaled for entry in journal)
         replay = {
             "backward": self._backward,
@@ -92,10 +92,10 @@ class Ledger:
             known.repeats.append(entries)
         return list(by_lines.values())
 
-    def _note(self, kind: Irregularity, leaf: Leaf, *entries: Handling) -> None:
+    def _note(self, kind: Irregularity, leaf: LeafFacts, *entries: JournalEntry) -> None:
         self._found[kind].setdefault(entries, []).append(leaf)
 
-    def _see(self, leaf: Leaf, size: float | None) -> _Gradient:
+    def _see(self, leaf: LeafFacts, size: float | None) -> _Gradient:
         """Update the state of the leaf's gradient with a size that was measured, and return it."""
         gradient = self._gradients.get(leaf, _Gradient())
         if not size or not math.isfinite(size):
@@ -108,14 +108,16 @@ class Ledger:
         gradient.size, self._gradients[leaf] = size, gradient
         return gradient
 
-    def _backward(self, entry: Handling) -> None:
+    def _backward(self, entry: JournalEntry) -> None:
         for leaf in entry.before.keys() - entry.after.keys():
             self._see(leaf, None)  # A hook has stepped or moved it.
         # A leaf that is in some other pass's graph gets its gradient there, perhaps meanwhile on another thread.
         outside = ((leaf, sizes) for leaf, sizes in entry.outside.items() if not leaf.gradients)
         filled = {leaf: sizes for leaf, sizes in outside if sizes[0].size != sizes[1].size}
         self.filled_from_outside.update(leaf for leaf, (_, after) in filled.items() if after.size)
-        filled |= {leaf: (entry.before.get(leaf, Reading()), after) for leaf, after in entry.after.items()}
+        filled |= {
+            leaf: (entry.before.get(leaf, Measurement()), after) for leaf, after in entry.after.items()
+        }
         for leaf, (before, after) in filled.items():
             gradient = self._see(leaf, before.size)
             if gradient.applied and gradient.sources:
@@ -128,7 +130,7 @@ class Ledger:
             gradient.size, gradient.applied, gradient.clip = after.size, None, None
             gradient.is_scaled = bool(entry.scaled)
 
-    def _step(self, entry: Handling) -> None:
+    def _step(self, entry: JournalEntry) -> None:
         if entry.moved is not None and not any(reading.size for reading in entry.moved):
             return
         for leaf, before in entry.before.items():
@@ -142,7 +144,7 @@ class Ledger:
             gradient.applied, gradient.pending = entry if gradient.size else None, {}
             gradient.size = entry.after[leaf].size if leaf in entry.after else gradient.size
 
-    def _apply(self, leaf: Leaf, gradient: _Gradient, step: Handling) -> None:
+    def _apply(self, leaf: LeafFacts, gradient: _Gradient, step: JournalEntry) -> None:
         for kind, entries in gradient.pending.items():
             self._note(kind, leaf, *entries, step)
         if gradient.is_scaled and step.optimizer:
@@ -163,7 +165,7 @@ class Ledger:
             if step not in self._steps_after[source]:
                 self._steps_after[source].append(step)
 
-    def _unscale(self, entry: Handling) -> None:
+    def _unscale(self, entry: JournalEntry) -> None:
         for leaf in entry.optimizer.leaves if entry.optimizer else ():
             gradient = self._gradients.get(leaf)
             if gradient is None or gradient.size is None:
@@ -177,7 +179,7 @@ class Ledger:
                 gradient.pending.setdefault("never scaled", (plain, entry))
             gradient.size, gradient.is_scaled = None, False
 
-    def _clip(self, entry: Handling) -> None:
+    def _clip(self, entry: JournalEntry) -> None:
         self.clips[entry.site].append(entry)
         for leaf, before in entry.before.items():
             gradient = self._see(leaf, before.size)
@@ -188,7 +190,7 @@ class Ledger:
             if leaf in entry.after and entry.after[leaf].size != before.size:
                 gradient.size, gradient.clip = entry.after[leaf].size, entry
 
-    def _write(self, entry: Handling) -> None:
+    def _write(self, entry: JournalEntry) -> None:
         for leaf, after in entry.after.items():
             before = self._see(leaf, entry.before[leaf].size)
             if before.is_scaled and before.size and after.size and before.size > _LEAST_SCALE * after.size:
@@ -196,11 +198,11 @@ class Ledger:
             self._see(leaf, after.size)
 
 
-def shrinkage(clip: Handling) -> float:
+def shrinkage(clip: JournalEntry) -> float:
     """The largest factor by which the clip made any gradient smaller."""
     pairs = ((clip.before[leaf].size, after.size) for leaf, after in clip.after.items())
     return max((before / after for before, after in pairs if before and after), default=1)
 
 
-def _reads_an_input(entry: Handling) -> bool:
+def _reads_an_input(entry: JournalEntry) -> bool:
     return any(map(is_an_input_that_is_read, entry.after))

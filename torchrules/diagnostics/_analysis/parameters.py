@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, Pass, Run
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts, Pass, RunFacts
 
 #: Steps without a gradient, at the end of a run, before a leaf that used to have one counts as missing it.
 LATE_STEPS = 3
@@ -11,39 +11,39 @@ LATE_STEPS = 3
 _SETTLING_PASSES = 2
 
 
-def models_of(leaves: Iterable[Leaf]) -> set[ModuleFacts]:
+def models_of(leaves: Iterable[LeafFacts]) -> set[ModuleFacts]:
     """The outermost modules that own the leaves."""
     return {leaf.owner.root for leaf in leaves if leaf.owner}
 
 
-def leaves_under(module: ModuleFacts) -> list[Leaf]:
+def leaves_under(module: ModuleFacts) -> list[LeafFacts]:
     return [leaf for member in module.family() for leaf in member.leaves]
 
 
-def is_in_eval_mode(leaf: Leaf) -> bool:
+def is_in_eval_mode(leaf: LeafFacts) -> bool:
     return leaf.owner is not None and not leaf.owner.training
 
 
-def is_in_training_mode(leaf: Leaf) -> bool:
+def is_in_training_mode(leaf: LeafFacts) -> bool:
     return leaf.owner is not None and leaf.owner.training
 
 
-def has_never_moved(leaf: Leaf) -> bool:
+def has_never_moved(leaf: LeafFacts) -> bool:
     """Whether the leaf's values were seen to stay the same, although its gradient is not zero."""
     return bool(leaf.values["same"]) and not leaf.values["changed"] and not leaf.gradients["zero"].streak
 
 
-def outlasts_a_step(leaf: Leaf) -> bool:
+def outlasts_a_step(leaf: LeafFacts) -> bool:
     """Whether the leaf has had more gradients than a tensor made for each step: one, or two in a GAN."""
     return leaf.gradients.times > 2
 
 
-def is_an_input_that_is_read(leaf: Leaf) -> bool:
+def is_an_input_that_is_read(leaf: LeafFacts) -> bool:
     """Whether the script reads the leaf's gradient without training it, as an attack or a saliency map does."""
     return bool(leaf.events["grad read"]) and not leaf.optimizers and not leaf.is_parameter
 
 
-def left_out_of_optimizers(run: Run, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[Leaf]:
+def left_out_of_optimizers(run: RunFacts, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[LeafFacts]:
     """The leaves that get gradients which nothing applies or reads.
 
     One that no module keeps is usually an input, and counts only if it lasts and has one of `plain_shapes`.
@@ -71,8 +71,8 @@ def is_chosen_from(container: ModuleFacts) -> bool:
 
 
 def missing_gradients(
-    run: Run, fatal: Pass | None, asked: Iterable[Leaf], filled: Collection[Leaf]
-) -> dict[Leaf, int]:
+    run: RunFacts, fatal: Pass | None, asked: Iterable[LeafFacts], filled: Collection[LeafFacts]
+) -> dict[LeafFacts, int]:
     """The leaves that should have had a gradient and did not, each with the last pass that gave it one, or 0.
 
     An assertion has `asked` about some. Those in `filled` got their gradient from outside the graph, as under FSDP.
@@ -90,7 +90,7 @@ def missing_gradients(
     return {leaf: since for leaf, since in found.items() if since or leaf not in filled}
 
 
-def _given_only_zeros(run: Run) -> list[Leaf]:
+def _given_only_zeros(run: RunFacts) -> list[LeafFacts]:
     """The parameters whose `.grad` was only ever assigned zeros, as some trainers do for a missing one."""
     steps = [entry for entry in run.journal if entry and entry.kind == "step"]
     assigned = (leaf for leaf in run.leaves if leaf.events["grad assigned"] and leaf.owner)
@@ -99,7 +99,7 @@ def _given_only_zeros(run: Run) -> list[Leaf]:
     ]
 
 
-def trained_indirectly(run: Run) -> set[Leaf]:
+def trained_indirectly(run: RunFacts) -> set[LeafFacts]:
     """The parameters that are trained through other tensors: master weights, flat shards or `main_grad`.
 
     The evidence is that steps find gradients which no pass brought, with as many elements as these parameters
@@ -123,7 +123,7 @@ def trained_indirectly(run: Run) -> set[Leaf]:
     return leaves if taken * run.world_size >= given - own else set()
 
 
-def _missing_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None:
+def _missing_since(leaf: LeafFacts, run: RunFacts, due: set[OptimizerFacts]) -> int | None:
     """The last pass that gave the leaf a gradient, or 0; `None` unless it should have had one since."""
     if leaf.events["grad assigned"] or _moves_without_gradient(leaf, run):
         return None
@@ -143,7 +143,7 @@ def _missing_since(leaf: Leaf, run: Run, due: set[OptimizerFacts]) -> int | None
     return leaf.gradients.last if may_be_trained and is_missed else None
 
 
-def _optimizers_due_to_step(run: Run) -> set[OptimizerFacts]:
+def _optimizers_due_to_step(run: RunFacts) -> set[OptimizerFacts]:
     """In a run with no step yet, the optimizers whose backward pass has already run."""
     if not run.backward_passes or any(optimizer.steps for optimizer in run.optimizers):
         return set()
@@ -152,13 +152,13 @@ def _optimizers_due_to_step(run: Run) -> set[OptimizerFacts]:
     return {optimizer for leaf in run.leaves if leaf.gradients.times for optimizer in leaf.optimizers}
 
 
-def _moves_without_gradient(leaf: Leaf, run: Run) -> bool:
+def _moves_without_gradient(leaf: LeafFacts, run: RunFacts) -> bool:
     """Whether the parameter changes without ever getting a gradient, as an EMA copy does."""
     last_change = leaf.values["changed"].last
     return not leaf.gradients and last_change > max(0, min(_SETTLING_PASSES, run.backward_passes - 1))
 
 
-def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -> bool:
+def wants_gradient_from(leaf: LeafFacts, during: Pass, run: RunFacts, *, own_only: bool) -> bool:
     """Whether this pass should have given the leaf a gradient. With `own_only`, its optimizer must step next."""
     if leaf in during.received:
         return False
@@ -175,7 +175,7 @@ def wants_gradient_from(leaf: Leaf, during: Pass, run: Run, *, own_only: bool) -
     return bool(leaf.events["no grad to read"]) or not _may_be_a_teacher(leaf, during)
 
 
-def _may_be_a_teacher(leaf: Leaf, during: Pass) -> bool:
+def _may_be_a_teacher(leaf: LeafFacts, during: Pass) -> bool:
     """Whether the leaf is in another model than the one this pass trains, and so may only give targets."""
     trains_another = any(each.is_parameter or each.events["grad read"] for each in during.received)
     return trains_another and leaf.owner is not None and leaf.owner.root not in models_of(during.received)

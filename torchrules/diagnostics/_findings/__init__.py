@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from torchrules.diagnostics._analysis import Analysis, Question
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.facts import RunFacts
 from torchrules.diagnostics._writing import Cause, cut_faults
 from torchrules.diagnostics._writing.resolver import resolve
 
@@ -15,7 +15,7 @@ _CAUSES: list[Cause] = [importlib.import_module(f"{__name__}.{name}").CAUSE for 
 CODES: Mapping[str, Cause] = {cause.code: cause for cause in _CAUSES}
 
 
-def analyse(run: Run, question: Question | None = None) -> Analysis:
+def analyse(run: RunFacts, question: Question | None = None) -> Analysis:
     return Analysis(run, question or Question(), lambda cut: cut_faults.recognise(cut, CODES.values())[1])
 
 

@@ -5,7 +5,7 @@ accumulated over several batches, clearing them for each batch keeps only the la
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters
-from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _CLEARED = "the gradients are cleared here"
@@ -46,14 +46,14 @@ def check(analysis: Analysis) -> Faults:
             )
 
 
-def _is_updated_from_nothing(leaf: Leaf) -> bool:
+def _is_updated_from_nothing(leaf: LeafFacts) -> bool:
     """Whether the script clears the leaf's gradient just before its own update adds it."""
     cleared, stepped = leaf.events["grad cleared"], leaf.events["stepped in place"]
     is_just_before = 0 < cleared.order < stepped.order and cleared.last == stepped.last
     return is_just_before and parameters.has_never_moved(leaf)
 
 
-def _is_cleared_too_early(leaf: Leaf, optimizer: OptimizerFacts, analysis: Analysis) -> bool:
+def _is_cleared_too_early(leaf: LeafFacts, optimizer: OptimizerFacts, analysis: Analysis) -> bool:
     if leaf.steps["applied"]:
         return leaf.steps["cleared"].streak >= parameters.LATE_STEPS
     # It may be cleared between two backward passes, of which only the first reached it.
@@ -80,7 +80,7 @@ def _discards_most(optimizer: OptimizerFacts, analysis: Analysis) -> bool:
     )
 
 
-def _parameter_sets(analysis: Analysis) -> set[frozenset[Leaf]]:
+def _parameter_sets(analysis: Analysis) -> set[frozenset[LeafFacts]]:
     """The distinct sets of leaves that the optimizers hold. A wrapper's is the same as its inner one's."""
     return {frozenset(each.leaves) for each in analysis.run.optimizers if each.leaves}
 

@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, CutSearch, Effect, Sign, graph, losses
-from torchrules.diagnostics._record.facts import Leaf, Pass, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate
 
 #: A constant term: where it lost its gradient, what it would train, and the op that takes it into the loss.
-_ConstantTerm = tuple[Blame, list[Leaf], Value]
+_ConstantTerm = tuple[Blame, list[LeafFacts], Value]
 
 
 def check(analysis: Analysis) -> Faults:

@@ -13,7 +13,7 @@ from torchrules._words import word_set
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, syntax
 from torchrules.diagnostics._analysis.escapes import Flow
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, Pass, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, user_sites
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,
@@ -92,14 +92,14 @@ def _cuts_in_compiled_code(analysis: Analysis) -> Faults:
         )
 
 
-def _blame_for_unseen(leaf: Leaf) -> Blame | None:
+def _blame_for_unseen(leaf: LeafFacts) -> Blame | None:
     is_unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
     if is_unseen and leaf.optimizers and not leaf.gradients.times and (place := _suspect(leaf)):
         return Blame(place, _IF_COMPILED)
     return None
 
 
-def _suspect(leaf: Leaf) -> Location | None:
+def _suspect(leaf: LeafFacts) -> Location | None:
     """Where the source of a module around the leaf seems to cut what is computed from it."""
     if leaf.owner is None:
         return None

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Blame, CutSearch, Effect, Sign, graph
 from torchrules.diagnostics._analysis.cuts import first_cut_from
-from torchrules.diagnostics._record.facts import Leaf, Term, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Term, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _ENOUGH_PASSES = 3
@@ -37,7 +37,7 @@ def check(analysis: Analysis) -> Faults:
                 yield replace(fault, related=[made, *fault.related, places.of_backward(term.during)])
 
 
-def _flat(term: Term, leaves: list[Leaf]) -> Fault | None:
+def _flat(term: Term, leaves: list[LeafFacts]) -> Fault | None:
     """The fault of a term whose gradient becomes zero on every path to a trained leaf."""
     stop = next(iter(term.stops), None)
     if stop is None or stop.value is None or any(map(graph.is_a_step_function, term.stops)):
@@ -62,7 +62,7 @@ def _flat(term: Term, leaves: list[Leaf]) -> Fault | None:
     return Fault.of(blame, Effect.WEAKENED, says, leaves, wording.seen_in(term.passes))
 
 
-def _constant(term: Term, leaves: list[Leaf]) -> Fault | None:
+def _constant(term: Term, leaves: list[LeafFacts]) -> Fault | None:
     """The fault of a term whose value stays the same while its inputs change."""
     is_steady = term.sizes and 0 <= term.sizes[1] - term.sizes[0] < _ROUNDING * term.sizes[0]
     if not is_steady or term.measured < max(term.passes, _ENOUGH_PASSES):
@@ -99,7 +99,7 @@ def _inputs_changed(first: list[Value], latest: list[Value]) -> bool:
     return False
 
 
-def _never_applied(term: Term, leaves: list[Leaf], analysis: Analysis) -> Fault | None:
+def _never_applied(term: Term, leaves: list[LeafFacts], analysis: Analysis) -> Fault | None:
     """The fault of a term whose gradient is always cleared before a step."""
     others = (each for terms in analysis.run.terms.values() for each in terms.values() if each is not term)
     if any(each.first.site is term.first.site and analysis.trained_by(each) for each in others):

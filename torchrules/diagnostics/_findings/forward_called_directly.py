@@ -9,11 +9,11 @@ Call `MyRule.apply(x)`. An `autograd.Function` supplies `ctx` itself.
 import ast
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, syntax
-from torchrules.diagnostics._record.facts import Leaf, RuleFacts, Site, Value, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, Site, Value, user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: For each rule and line that calls its `forward`, the leaves behind those calls.
-_Calls = dict[tuple[RuleFacts, Site | None], set[Leaf]]
+_Calls = dict[tuple[RuleFacts, Site | None], set[LeafFacts]]
 
 
 def check(analysis: Analysis) -> Faults:

@@ -8,7 +8,7 @@ input's gradient, since both may be meant to train on the two losses.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign
-from torchrules.diagnostics._record.facts import Handling, Leaf
+from torchrules.diagnostics._record.facts import JournalEntry, LeafFacts
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 
@@ -26,7 +26,13 @@ def check(analysis: Analysis) -> Faults:
 
 
 def _fault(
-    purpose: str, source: Handling, step: Handling, leaves: list[Leaf], steps: int, *, is_meant: bool
+    purpose: str,
+    source: JournalEntry,
+    step: JournalEntry,
+    leaves: list[LeafFacts],
+    steps: int,
+    *,
+    is_meant: bool,
 ) -> Fault:
     return Fault(
         Effect.DISTORTED,

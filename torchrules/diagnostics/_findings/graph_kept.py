@@ -11,7 +11,7 @@ import re
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Pile, Site, Value, user_sites
+from torchrules.diagnostics._record.facts import KeptGraphs, Site, Value, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 #: Kept graphs are reported once their number has grown in this many steps in a row.
@@ -48,13 +48,13 @@ def _in_evaluation(analysis: Analysis) -> Faults:
             )
 
 
-def _keeps_growing(pile: Pile) -> bool:
+def _keeps_growing(pile: KeptGraphs) -> bool:
     grew, stayed = pile.changes["grew"], pile.changes["stayed"]
     is_bounded = stayed.streak > 0 and stayed.detail >= _ENOUGH_STEPS
     return max(grew.streak, grew.longest) >= _ENOUGH_STEPS and not is_bounded
 
 
-def _fault(site: Site, pile: Pile, analysis: Analysis) -> tuple[Fault, bool] | None:
+def _fault(site: Site, pile: KeptGraphs, analysis: Analysis) -> tuple[Fault, bool] | None:
     """The fault of one line's kept graphs, and whether it is known what holds them."""
     values = graph.connected([pile.newest])
     is_freed = pile.backprop is not None and not pile.backprop.retains_graph
@@ -106,7 +106,7 @@ def _is_a_link(value: Value, parent: Value) -> bool:
     )
 
 
-def _stored_at(pile: Pile, analysis: Analysis) -> Location | None:
+def _stored_at(pile: KeptGraphs, analysis: Analysis) -> Location | None:
     """The line that stores into the container that keeps the graphs. No op shows it, so the source is read."""
     if pile.name is None:
         return None

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 from torchrules._words import word_set
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph
-from torchrules.diagnostics._record.facts import Health, Leaf, Pass, Run, Site, Value
+from torchrules.diagnostics._record.facts import Health, LeafFacts, Pass, RunFacts, Site, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places
 
 #: Passes in a row, before a gradient that is not finite counts as more than a bad batch.
@@ -80,7 +80,7 @@ def _is_scaled(during: Pass, analysis: Analysis) -> bool:
     return during.scaled or any(optimizer.events["scaler step"] for optimizer in analysis.run.optimizers)
 
 
-def _should_be_finite(leaf: Leaf, analysis: Analysis) -> bool:
+def _should_be_finite(leaf: LeafFacts, analysis: Analysis) -> bool:
     """Whether the leaf has had a gradient that is not finite, and the script needs it to be."""
     nonfinite = leaf.gradients["nonfinite"]
     # A sharded trainer computes with gathered parameters, and hands their gradients to others.
@@ -93,12 +93,12 @@ def _should_be_finite(leaf: Leaf, analysis: Analysis) -> bool:
     return analysis.is_wanted(leaf) and nonfinite.streak == nonfinite.times
 
 
-def _first_nonfinite_pass(leaf: Leaf) -> Pass:
+def _first_nonfinite_pass(leaf: LeafFacts) -> Pass:
     during: Pass = leaf.gradients["nonfinite"].detail
     return during
 
 
-def _lasts(during: Pass, leaves: list[Leaf], analysis: Analysis) -> bool:
+def _lasts(during: Pass, leaves: list[LeafFacts], analysis: Analysis) -> bool:
     """Whether the non-finite gradients that began in this pass are more than one bad batch or overflow."""
     if not analysis.question.leaves.isdisjoint(leaves):
         return True
@@ -124,7 +124,7 @@ def _hint(onset: _Onset, during: Pass, analysis: Analysis) -> str:
     return hint
 
 
-def _onset_in(during: Pass, run: Run) -> _Onset:
+def _onset_in(during: Pass, run: RunFacts) -> _Onset:
     origin = during.nonfinite_origin
     loss_is_finite = during.loss is Health.FINITE
     if origin is not None and origin.guessed is not None:

@@ -5,7 +5,7 @@ there is no gradient for it, and `allow_unused=True` turns the error into a quie
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, graph
-from torchrules.diagnostics._record.facts import Leaf, Pass, Value, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value, user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.
@@ -28,7 +28,7 @@ def check(analysis: Analysis) -> Faults:
             yield from _wrong_inputs(unanswered, during, analysis)
 
 
-def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, analysis: Analysis) -> Faults:
+def _wrong_inputs(unanswered: dict[Value, LeafFacts], during: Pass, analysis: Analysis) -> Faults:
     used = set(analysis.values_in(during))
     gave_nothing = during.failed or not during.received
     for value, leaf in unanswered.items():
@@ -50,7 +50,7 @@ def _wrong_inputs(unanswered: dict[Value, Leaf], during: Pass, analysis: Analysi
             )
 
 
-def _ignored_parameters(asked: list[Leaf], during: Pass, analysis: Analysis) -> Faults:
+def _ignored_parameters(asked: list[LeafFacts], during: Pass, analysis: Analysis) -> Faults:
     """The fault of a `torch.func` call that ignores its argument and uses the module's own parameters."""
     values = analysis.values_in(during)
     if during.received or any(value.derivative for value in values):

@@ -10,7 +10,7 @@ Modules in eval mode are left alone, and parts that look frozen on purpose get a
 import functools
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, OptimizerFacts, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts, user_site
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,
@@ -33,7 +33,7 @@ def check(analysis: Analysis) -> Faults:
         yield Fault.of(blame, Effect.LEFT_OUT, Says("is never updated", blame.message), leaves)
 
 
-def _copy_targets(analysis: Analysis) -> set[Leaf]:
+def _copy_targets(analysis: Analysis) -> set[LeafFacts]:
     """The leaves of layers that computed weights are copied into. `copied-values` reports those."""
     written = (cut.first_op({"overwrite"}) for cut in analysis.cuts)
     filled = [value.leaf for value in written if value and value.leaf]
@@ -43,7 +43,7 @@ def _copy_targets(analysis: Analysis) -> set[Leaf]:
 class _Training:
     """Compares the leaves that were left out with those that are trained, to tell why they were."""
 
-    def __init__(self, analysis: Analysis, left_out: list[Leaf], trained: list[Leaf]) -> None:
+    def __init__(self, analysis: Analysis, left_out: list[LeafFacts], trained: list[LeafFacts]) -> None:
         self._feeds = analysis.feeds
         self._left_out = set(left_out)
         self._trained = set(trained)
@@ -52,12 +52,12 @@ class _Training:
         self._optimizer_made = locate(self._optimizer.born, "the optimizer is made here, without it")
         self._sign = functools.cache(self._find_sign)
 
-    def blame(self, leaf: Leaf) -> Blame | None:
+    def blame(self, leaf: LeafFacts) -> Blame | None:
         if parameters.is_in_eval_mode(leaf):
             return None  # A teacher, or a network that scores the output.
         return self._out_of_reach(leaf) or self._not_given(leaf)
 
-    def _out_of_reach(self, leaf: Leaf) -> Blame | None:
+    def _out_of_reach(self, leaf: LeafFacts) -> Blame | None:
         """The blame for a leaf that `model.parameters()` could not have given to the optimizer."""
         made, optimizer = places.of_leaf(leaf), self._optimizer_made
         is_registered = leaf.owner is not None and leaf.owner.root in self._trained_models
@@ -77,7 +77,7 @@ class _Training:
             return Blame(made, hint, [optimizer], "made after the optimizer")
         return None
 
-    def _not_given(self, leaf: Leaf) -> Blame | None:
+    def _not_given(self, leaf: LeafFacts) -> Blame | None:
         """The blame for a leaf that the script could have given to the optimizer."""
         if leaf.gradients.times == 1:
             return None
@@ -110,7 +110,9 @@ class _Training:
         return Sign.FIXED_FEATURES if len(left_out) >= len(trained) and not comes_later else None
 
 
-def _intended_optimizer(analysis: Analysis, left_out: list[Leaf], trained: list[Leaf]) -> OptimizerFacts:
+def _intended_optimizer(
+    analysis: Analysis, left_out: list[LeafFacts], trained: list[LeafFacts]
+) -> OptimizerFacts:
     """The optimizer that should hold the left-out leaves: one that steps after their pass, or the latest."""
     candidates = max((leaf.optimizers for leaf in trained), key=len)
     feeding = {during.stack for during in analysis.passes if not during.received.isdisjoint(left_out)}

@@ -8,7 +8,7 @@ import ast
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters, syntax
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts, Run, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, RunFacts, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 #: Passes or steps that may go by with no update, in a warm-up or while gradients accumulate.
@@ -29,7 +29,7 @@ def check(analysis: Analysis) -> Faults:
             yield _not_stepping(optimizer, leaves, analysis)
 
 
-def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], analysis: Analysis) -> Fault:
+def _not_stepping(optimizer: OptimizerFacts, leaves: list[LeafFacts], analysis: Analysis) -> Fault:
     made, cleared = locate(optimizer.born, "this optimizer does not step"), places.of_clearing(optimizer)
     step = locate(optimizer.step_site, "this is no longer reached") or _written_step(optimizer, analysis)
     state = (
@@ -49,13 +49,13 @@ def _not_stepping(optimizer: OptimizerFacts, leaves: list[Leaf], analysis: Analy
     )
 
 
-def _may_step_elsewhere(optimizer: OptimizerFacts, run: Run) -> bool:
+def _may_step_elsewhere(optimizer: OptimizerFacts, run: RunFacts) -> bool:
     """Whether the optimizer may step outside the watched block, since that does not discard its gradients."""
     is_in_use = bool(optimizer.born or optimizer.steps or optimizer.events["own zero_grad"])
     return run.is_excerpt and not (is_in_use and len(optimizer.recent_discards) > 1)
 
 
-def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[Leaf]:
+def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[LeafFacts]:
     """The optimizer's leaves that have gradients for which a step is overdue."""
     waiting = [leaf for leaf in optimizer.leaves if leaf.gradients.last > optimizer.last_step_after]
     if optimizer.steps:
@@ -80,13 +80,13 @@ def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[Leaf]:
     return [leaf for leaf in fed if _nothing_updates(leaf, analysis.run)]
 
 
-def _nothing_updates(leaf: Leaf, run: Run) -> bool:
+def _nothing_updates(leaf: LeafFacts, run: RunFacts) -> bool:
     change_would_show = leaf.values.times > 0 or not run.compiled_calls
     is_stepped = any(other.steps for other in leaf.optimizers)
     return change_would_show and not leaf.values["changed"] and not is_stepped
 
 
-def _has_stopped(optimizer: OptimizerFacts, run: Run) -> bool:
+def _has_stopped(optimizer: OptimizerFacts, run: RunFacts) -> bool:
     """Whether backward passes go on at a line whose gradients were once applied, and no optimizer steps."""
     takes_saliency = any(map(parameters.is_an_input_that_is_read, run.leaves))
     if takes_saliency or run.compiled_calls:

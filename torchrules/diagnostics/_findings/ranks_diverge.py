@@ -15,7 +15,7 @@ from typing import Literal
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters, syntax
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Pass, Site, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, Pass, Site, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, locate, places, wording
 from torchrules.diagnostics._writing.resolver import finding_of
 
@@ -68,7 +68,7 @@ def divergence_of(copies: list[Replica]) -> Divergence | None:
     return "not averaged" if alike[0] or copies[0].group is not None else None
 
 
-def _wrapper_of(leaf: Leaf) -> ModuleFacts | None:
+def _wrapper_of(leaf: LeafFacts) -> ModuleFacts | None:
     """The `DistributedDataParallel` that is set to average the leaf's gradient."""
     around = leaf.owner.lineage if leaf.owner else []
     for depth, module in enumerate(around):
@@ -78,7 +78,7 @@ def _wrapper_of(leaf: Leaf) -> ModuleFacts | None:
     return None
 
 
-def _fault(leaf: Leaf, blame: Blame) -> Fault:
+def _fault(leaf: LeafFacts, blame: Blame) -> Fault:
     model = parameters.leaves_under(leaf.owner.root) if leaf.owner else [leaf]
     name = wording.names_of(each for each in model if each.trainable) or wording.leaf_name(leaf)
     message = f"the ranks train different copies of {name}: {blame.message}"
@@ -88,7 +88,7 @@ def _fault(leaf: Leaf, blame: Blame) -> Fault:
     )
 
 
-def _blames(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysis) -> dict[Divergence, Blame]:
+def _blames(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analysis) -> dict[Divergence, Blame]:
     broadcast = "broadcast the weights from one rank, after any loading"
     same_optimizer = "give every rank the same learning rate and optimizer state"
     return {
@@ -98,7 +98,7 @@ def _blames(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysis) -> dict
     }
 
 
-def _why_not_averaged(leaf: Leaf, wrapper: ModuleFacts | None, analysis: Analysis) -> Blame:
+def _why_not_averaged(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analysis) -> Blame:
     if wrapper is None and (reduced := leaf.events["grad reduced"]):
         hint = "all_reduce each .grad itself, in place, after the step's last backward pass, and wait for it"
         place = locate(reduced.site, "the step does not get what this reduces")

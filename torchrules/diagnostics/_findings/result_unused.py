@@ -9,7 +9,7 @@ even if it is read: a gradient with `create_graph=True`, a straight-through esti
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
-from torchrules.diagnostics._record.facts import Site, Tip, Value
+from torchrules.diagnostics._record.facts import GraphEnd, Site, Value
 from torchrules.diagnostics._record.loss_terms import split
 from torchrules.diagnostics._record.op_kinds import SUMS
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, wording
@@ -44,7 +44,7 @@ def check(analysis: Analysis) -> Faults:
                 yield fault
 
 
-def _of_a_gradient(value: Value, tip: Tip) -> Fault | None:
+def _of_a_gradient(value: Value, tip: GraphEnd) -> Fault | None:
     """The fault of an op on a `.grad` whose result is dropped, as if it worked in place."""
     return _dropped(value) if value.op != "grad" and not tip.is_read and _is_dropped(value) else None
 
@@ -58,7 +58,7 @@ def _dropped(value: Value) -> Fault:
     return Fault(Effect.WASTED, f"the result of {wording.op_name(value)} is dropped", hint, place)
 
 
-def _fault(value: Value, tip: Tip, used: set[Site | None], analysis: Analysis) -> Fault | None:
+def _fault(value: Value, tip: GraphEnd, used: set[Site | None], analysis: Analysis) -> Fault | None:
     unused = graph.ancestry(
         [value],
         lambda each, parent: graph.is_connected(each, parent) and not (parent.backprop or parent.leaf),
@@ -100,7 +100,7 @@ def _fault(value: Value, tip: Tip, used: set[Site | None], analysis: Analysis) -
     return Fault(Effect.WASTED, message, _ADD, place, related, signs=signs)
 
 
-def _of_an_array(value: Value, unused: list[Value], tip: Tip) -> Fault | None:
+def _of_an_array(value: Value, unused: list[Value], tip: GraphEnd) -> Fault | None:
     """The fault of an unused result that is not a scalar."""
     is_estimator = value.op in SUMS and any(parent.op in graph.STOPS for parent in value.parents)
     if is_estimator and all(tip.latest.values()):

@@ -5,7 +5,7 @@ with the rule's input by mistake.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, rules
-from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, Site, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, Site, user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 
@@ -42,7 +42,7 @@ def _unused_calls(rule: RuleFacts, analysis: Analysis) -> dict[Site | None, Rule
     return {site: call for site, call in recorded.items() if site not in used}
 
 
-def _was_meant_for_a_loss(call: RuleCall, behind: list[Leaf], analysis: Analysis) -> bool:
+def _was_meant_for_a_loss(call: RuleCall, behind: list[LeafFacts], analysis: Analysis) -> bool:
     loss_may_be_to_come = analysis.run.cut_short and any(output.used for output in call.outputs)
     if loss_may_be_to_come or not any(map(analysis.is_wanted, behind)):
         return False

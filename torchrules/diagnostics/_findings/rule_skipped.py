@@ -8,7 +8,7 @@ Call the module itself, or register the rule with `torch.nn.utils.parametrize`.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, graph, parameters
-from torchrules.diagnostics._record.facts import Mention, ModuleFacts, Value
+from torchrules.diagnostics._record.facts import ModuleFacts, RuleMention, Value
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,
@@ -42,7 +42,7 @@ def check(analysis: Analysis) -> Faults:
             )
 
 
-def _blame(module: ModuleFacts, mention: Mention, analysis: Analysis) -> Blame | None:
+def _blame(module: ModuleFacts, mention: RuleMention, analysis: Analysis) -> Blame | None:
     if module.calls is None:
         return None  # Its calls cannot be seen.
     direct, fused = module.events["forward called"], module.events["fused"]
@@ -60,7 +60,7 @@ def _blame(module: ModuleFacts, mention: Mention, analysis: Analysis) -> Blame |
     return _never_called(module, module.parent, analysis) if mention.rule.counts.forward == 0 else None
 
 
-def _only_read(module: ModuleFacts, mention: Mention, analysis: Analysis) -> Blame | None:
+def _only_read(module: ModuleFacts, mention: RuleMention, analysis: Analysis) -> Blame | None:
     reader = _reader(module, analysis)
     if reader is None:
         return None

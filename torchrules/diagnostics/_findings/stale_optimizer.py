@@ -6,7 +6,7 @@ with `assign=True`, the gradients go to new tensors and the optimizer steps the 
 
 from torchrules.diagnostics._analysis import Analysis, Effect, parameters
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 
@@ -38,23 +38,23 @@ def check(analysis: Analysis) -> Faults:
     )
 
 
-def _untrained_owner(leaf: Leaf) -> ModuleFacts | None:
+def _untrained_owner(leaf: LeafFacts) -> ModuleFacts | None:
     """The module that still has the leaf, if the leaf never had a gradient applied."""
     return leaf.owner if leaf.owner and leaf in leaf.owner.leaves and not leaf.steps["applied"] else None
 
 
-def _has_a_layer_that_runs(leaf: Leaf) -> bool:
+def _has_a_layer_that_runs(leaf: LeafFacts) -> bool:
     owner = _untrained_owner(leaf)
     return owner is not None and bool(owner.calls)
 
 
-def _is_an_unused_part(leaf: Leaf) -> bool:
+def _is_an_unused_part(leaf: LeafFacts) -> bool:
     """Whether the leaf is in an unused part of a model that runs. `unused-parameter` reports that."""
     owner = _untrained_owner(leaf)
     return owner is not None and owner.parent is not None and bool(owner.root.calls)
 
 
-def _renewed_at(successor: Leaf, replaced: list[Leaf]) -> Location | None:
+def _renewed_at(successor: LeafFacts, replaced: list[LeafFacts]) -> Location | None:
     """The innermost line that made the new tensor, outside constructors and whatever made the old ones too."""
     shared = {site for leaf in replaced for site in user_sites(leaf.born)}
     sites = (

@@ -6,7 +6,7 @@ arrives, so the weights drift while the model stays as it was.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, graph
-from torchrules.diagnostics._record.facts import Leaf, Pass, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places
 
 
@@ -20,7 +20,7 @@ def check(analysis: Analysis) -> Faults:
                 yield _fault(value, leaves, during)
 
 
-def _was_stepped_since(leaf: Leaf, value: Value, during: Pass) -> bool:
+def _was_stepped_since(leaf: LeafFacts, value: Value, during: Pass) -> bool:
     passes = during.index - 1 - value.epoch
     return any(
         each.steps > 1 and passes >= each.longest_pause and each.events["nonzero rate"]
@@ -28,7 +28,7 @@ def _was_stepped_since(leaf: Leaf, value: Value, during: Pass) -> bool:
     )
 
 
-def _fault(value: Value, leaves: list[Leaf], during: Pass) -> Fault:
+def _fault(value: Value, leaves: list[LeafFacts], during: Pass) -> Fault:
     # No op of this step leads to the old one, and yet its node is in the graph.
     if value not in graph.connected(during.roots):
         reason = "autocast keeps its first copy"

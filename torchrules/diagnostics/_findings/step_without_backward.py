@@ -5,7 +5,7 @@
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, parameters
-from torchrules.diagnostics._record.facts import Leaf, OptimizerFacts
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 #: The share of all steps that must be empty, since a few batches may be skipped on purpose.
@@ -36,7 +36,7 @@ def _steps_without_gradients(optimizer: OptimizerFacts) -> bool:
     return not optimizer.events["closure"] and optimizer.inspected["empty"].streak >= enough
 
 
-def _has_another_explanation(leaves: list[Leaf]) -> bool:
+def _has_another_explanation(leaves: list[LeafFacts]) -> bool:
     needs_no_gradient = any(leaf.values["changed"] for leaf in leaves)
     if needs_no_gradient or any(leaf.steps["cleared"] for leaf in leaves):
         return True
@@ -45,7 +45,7 @@ def _has_another_explanation(leaves: list[Leaf]) -> bool:
     return was_reached and not any(leaf.events["asked for"] for leaf in leaves)
 
 
-def _hint(leaves: list[Leaf]) -> str:
+def _hint(leaves: list[LeafFacts]) -> str:
     if any(leaf.events["asked for"] for leaf in leaves):
         return "torch.autograd.grad leaves .grad alone: assign its results to it, or call backward()"
     return "call backward() on this optimizer's loss, between zero_grad() and step()"

@@ -11,7 +11,7 @@ import inspect
 import itertools
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, graph, parameters
-from torchrules.diagnostics._record.facts import Leaf, ModuleFacts, Run, Site, user_site, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, RunFacts, Site, user_site, user_sites
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,
@@ -45,7 +45,7 @@ def check(analysis: Analysis) -> Faults:
         yield Fault.of(blame, effect, says, leaves, *evidence)
 
 
-def _was_meant_to_learn(leaf: Leaf, run: Run) -> bool:
+def _was_meant_to_learn(leaf: LeafFacts, run: RunFacts) -> bool:
     """Whether it is a fault for this leaf, which has no gradient, to have been in no loss at all."""
     if leaf.gradients or leaf.events["asked for"] or run.optimizers:
         return bool(leaf.optimizers) and not leaf.gradients
@@ -57,7 +57,7 @@ def _was_meant_to_learn(leaf: Leaf, run: Run) -> bool:
     )
 
 
-def _idle_part(leaf: Leaf) -> ModuleFacts | None:
+def _idle_part(leaf: LeafFacts) -> ModuleFacts | None:
     """The largest module around the leaf in which nothing was ever called."""
     around = leaf.owner.lineage if leaf.owner else ()
     idle = list(itertools.takewhile(lambda each: not (_has_run(each) or _has_gradients(each)), around))
@@ -73,7 +73,7 @@ def _has_gradients(module: ModuleFacts) -> bool:
     return any(leaf.gradients for leaf in parameters.leaves_under(module))
 
 
-def _blame(leaf: Leaf, analysis: Analysis) -> Blame:
+def _blame(leaf: LeafFacts, analysis: Analysis) -> Blame:
     part, run = _idle_part(leaf), analysis.run
     escapes = [
         each
@@ -102,7 +102,7 @@ def _blame(leaf: Leaf, analysis: Analysis) -> Blame:
     return blame
 
 
-def _never_used(leaf: Leaf, part: ModuleFacts | None) -> Blame:
+def _never_used(leaf: LeafFacts, part: ModuleFacts | None) -> Blame:
     hint = "use it in the forward pass; if it is switched off on purpose, do not make it, or freeze it"
     blame = Blame(places.of_leaf(leaf), hint, message="never used")
     holder, attribute = (part.parent, part.attribute) if part else (leaf.owner, leaf.attribute)
@@ -114,7 +114,7 @@ def _never_used(leaf: Leaf, part: ModuleFacts | None) -> Blame:
     return blame
 
 
-def _is_spare(leaf: Leaf, analysis: Analysis) -> bool:
+def _is_spare(leaf: LeafFacts, analysis: Analysis) -> bool:
     """Whether the leaf came with a library's or a loaded model that runs, unlike an adapter added later."""
     for module in leaf.owner.lineage if leaf.owner else ():
         others = [other for other in parameters.leaves_under(module) if other not in analysis.missing]
@@ -130,14 +130,14 @@ def _is_spare(leaf: Leaf, analysis: Analysis) -> bool:
     return False
 
 
-def _made_by(leaf: Leaf, model: ModuleFacts) -> tuple[list[Site], bool]:
+def _made_by(leaf: LeafFacts, model: ModuleFacts) -> tuple[list[Site], bool]:
     """The user's lines that made the leaf, and whether the model's constructor did."""
     constructor = getattr(inspect.unwrap(model.cls.__init__), "__code__", None)  # type: ignore[misc]
     position = next((at for at, site in enumerate(leaf.born) if site.code is constructor), None)
     return user_sites(leaf.born[0 if position is None else position + 1 :]), position is not None
 
 
-def _alternatives(leaf: Leaf) -> ModuleFacts | None:
+def _alternatives(leaf: LeafFacts) -> ModuleFacts | None:
     """The list or dict of modules in which others are trained, and the one with this leaf is not."""
     fed = next(filter(_has_gradients, leaf.owner.lineage if leaf.owner else ()), None)
     return fed if fed and fed.container else None

@@ -7,7 +7,7 @@ An optimizer of your own also changes nothing if its update makes a new tensor. 
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign
-from torchrules.diagnostics._record.facts import Leaf, Movement, OptimizerFacts
+from torchrules.diagnostics._record.facts import LeafFacts, Movement, OptimizerFacts
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _ENOUGH_STEPS = 4
@@ -54,7 +54,7 @@ def _is_stuck(movement: Movement) -> bool:
     return movement.steps >= _ENOUGH_STEPS and movement.moved.size is not None and not movement.has_moved
 
 
-def _nothing_else_steps(leaves: list[Leaf], optimizer: OptimizerFacts) -> bool:
+def _nothing_else_steps(leaves: list[LeafFacts], optimizer: OptimizerFacts) -> bool:
     """Whether the optimizer should move the leaves itself, unlike a wrapper around another that holds them."""
     return optimizer.is_torchs or all(leaf.optimizers == [optimizer] for leaf in leaves)
 

@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, rules
-from torchrules.diagnostics._record.facts import Leaf, Origin, Site
+from torchrules.diagnostics._record.facts import LeafFacts, Origin, Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places, wording
 
 #: Zeros in a row that count, from the start of training, and after there was a gradient.
@@ -22,7 +22,7 @@ def check(analysis: Analysis) -> Faults:
     wanted = (
         leaf for leaf in analysis.run.leaves if leaf.gradients["zero"].streak and analysis.is_wanted(leaf)
     )
-    origins: dict[Leaf, Origin] = {
+    origins: dict[LeafFacts, Origin] = {
         leaf: origin for leaf in wanted if (origin := leaf.gradients["zero"].detail)
     }
     for leaves in group_by(origins, lambda leaf: (origins[leaf].node, _site_of(origins[leaf]))).values():
@@ -36,7 +36,7 @@ def _site_of(origin: Origin) -> Site | None:
     return origin.value.site if origin.value else None
 
 
-def _fault(origin: Origin, leaves: list[Leaf], analysis: Analysis) -> Fault | None:
+def _fault(origin: Origin, leaves: list[LeafFacts], analysis: Analysis) -> Fault | None:
     node, value = origin.node, origin.value
     streaks = [leaf.gradients["zero"].streak for leaf in leaves]
     always_zero = [leaf for leaf, streak in zip(leaves, streaks) if streak == leaf.gradients.times]
@@ -80,7 +80,7 @@ class _Reason(NamedTuple):
 
 
 def _reason(
-    origin: Origin, always_zero: list[Leaf], others_learn: bool, analysis: Analysis
+    origin: Origin, always_zero: list[LeafFacts], others_learn: bool, analysis: Analysis
 ) -> _Reason | None:
     node, value = origin.node, origin.value
     op = wording.op_name(value) if value else node
@@ -120,7 +120,7 @@ def _reason(
     return _Reason(f"{op} has no slope at any of its inputs", hint, is_saturated=True)
 
 
-def _is_a_zero_matrix(leaf: Leaf) -> bool:
+def _is_a_zero_matrix(leaf: LeafFacts) -> bool:
     return len(leaf.shape) > 1 and leaf.events["all zero"].last >= max(1, leaf.values.last)
 
 

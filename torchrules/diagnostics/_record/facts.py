@@ -62,7 +62,7 @@ class GradSwitch:
 
 
 @dataclass(eq=False)
-class Dropping:
+class DroppedBackward:
     """One time that a tool traced through a Function's forward and left its backward behind."""
 
     tool: Literal["compile", "export", "fx"]
@@ -132,7 +132,7 @@ class Health(IntEnum):
 
 
 @dataclass(eq=False, slots=True)
-class Reading:
+class Measurement:
     """One measurement, usually the largest absolute value in a tensor. It is filled in when the pass is over."""
 
     size: float | None = None
@@ -238,7 +238,7 @@ class Value:
     epoch: int
     module: ModuleFacts | None = None
     #: Set if it is a leaf, which has parents only if it was made from, or overwritten by, other values.
-    leaf: Leaf | None = None
+    leaf: LeafFacts | None = None
     #: Kept only where a history may have ended or a number may have come in.
     stack: Stack = ()
     #: Where grad mode was turned off, if it was off.
@@ -248,7 +248,7 @@ class Value:
     bypass: Bypass | None = None
     foreign: Foreign = None
     #: It is computed from this leaf's `.grad`.
-    gradient_of: Leaf | None = None
+    gradient_of: LeafFacts | None = None
     #: It is the result of this `autograd.grad`.
     derivative: Derivative | None = None
     hook: Site | None = None
@@ -270,8 +270,8 @@ class Value:
     backprops: int = 0
     #: The line that handed it an operand whose graph a backward pass had been through.
     handed_at: Site | None = None
-    reading: Reading | None = None
-    operand_readings: tuple[Reading, ...] = ()
+    reading: Measurement | None = None
+    operand_readings: tuple[Measurement, ...] = ()
 
 
 @dataclass(eq=False)
@@ -286,7 +286,7 @@ class Derivative:
 
 
 @dataclass(eq=False)
-class Leaf:
+class LeafFacts:
     """A tensor that can be trained."""
 
     #: The stack that made it, and its place in the order of all births. Empty and 0 if that was not seen.
@@ -328,8 +328,8 @@ class Movement:
     is_narrow: bool
     steps: int
     #: How many of the elements had a gradient, and how many have changed.
-    pushed: Reading
-    moved: Reading
+    pushed: Measurement
+    moved: Measurement
 
     @property
     def has_moved(self) -> bool:
@@ -348,7 +348,7 @@ class OptimizerFacts:
     #: Its class is torch's own.
     is_torchs: bool = True
     name: str | None = None
-    groups: list[list[Leaf]] = field(default_factory=list)
+    groups: list[list[LeafFacts]] = field(default_factory=list)
     steps: int = 0
     last_step_after: int = 0
     longest_pause: int = 0
@@ -365,12 +365,12 @@ class OptimizerFacts:
     recent_discards: list[Stack] = field(default_factory=list)
 
     @property
-    def leaves(self) -> list[Leaf]:
+    def leaves(self) -> list[LeafFacts]:
         return [leaf for group in self.groups for leaf in group]
 
 
 @dataclass(eq=False)
-class Mention:
+class RuleMention:
     """A line that names a rule, in a module's `forward` or in a hook."""
 
     rule: RuleFacts
@@ -399,7 +399,7 @@ class ModuleFacts:
     parent: ModuleFacts | None = None
     attribute: str = ""
     children: list[ModuleFacts] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
+    leaves: list[LeafFacts] = field(default_factory=list)
     container: Literal["list", "dict"] | None = None
     #: It was in training mode during some backward pass.
     training: bool = True
@@ -413,7 +413,7 @@ class ModuleFacts:
     call_stack: Stack = ()
     #: The latest epoch in which it was called with grad mode on.
     last_called: int = -1
-    mention: Mention | None = None
+    mention: RuleMention | None = None
     events: Log[ModuleEvent] = field(default_factory=Log)
     #: It runs a graph that `torch.export` or `torch.fx` recorded.
     is_program: bool = False
@@ -465,7 +465,7 @@ class RuleFacts:
     is_surrogate: bool = False
     once_differentiable: bool = False
     events: Log[RuleEvent] = field(default_factory=Log)
-    dropped: list[Dropping] = field(default_factory=list)
+    dropped: list[DroppedBackward] = field(default_factory=list)
     #: Where its `forward` was fetched as an attribute, outside `apply`.
     fetched: list[Site] = field(default_factory=list)
     #: Where its derivative disagreed with finite differences; `None` if they were not taken.
@@ -542,7 +542,7 @@ class Term:
     #: The passes in which it was given a gradient, and so was not weighted by zero.
     fed: int = 0
     #: The leaves that it gave a gradient that was not zero.
-    reaches: set[Leaf] = field(default_factory=set)
+    reaches: set[LeafFacts] = field(default_factory=set)
     #: Where its gradient last became zero, nearest first.
     stops: list[Origin] = field(default_factory=list)
     #: The least and the greatest of its absolute values, with its weight, and how many were measured.
@@ -572,7 +572,7 @@ class HiddenWrite:
     #: The op that wrote, or the Function whose backward may have.
     writer: Write | RuleFacts
     #: How many sampled elements a Function's backward changed.
-    changed: Reading | None = None
+    changed: Measurement | None = None
 
 
 @dataclass(eq=False)
@@ -581,7 +581,7 @@ class Overwritten:
 
     saver: Origin
     #: The leaf whose memory it is.
-    leaf: Leaf | None
+    leaf: LeafFacts | None
     #: The first traced write after it was saved, and whether an untraced one came before that.
     write: Write | None
     missed_a_write: bool
@@ -600,9 +600,9 @@ class Pass:
     roots: list[Value] = field(default_factory=list)
     #: The values that autograd could get to from the roots.
     reached: set[Value] = field(default_factory=set)
-    received: set[Leaf] = field(default_factory=set)
+    received: set[LeafFacts] = field(default_factory=set)
     #: The `inputs`, each with the record that follows it from pass to pass.
-    asked: dict[Value, Leaf] = field(default_factory=dict)
+    asked: dict[Value, LeafFacts] = field(default_factory=dict)
     #: Values that left for Python or NumPy before it.
     escapes: list[Value] = field(default_factory=list)
     calls: list[RuleCall] = field(default_factory=list)
@@ -624,7 +624,7 @@ class Pass:
 
 
 @dataclass(eq=False)
-class Handling:
+class JournalEntry:
     """One entry of the journal: something that was done with gradients, and their sizes before and after it.
 
     An absent gradient has size zero.
@@ -632,22 +632,22 @@ class Handling:
 
     kind: Literal["backward", "step", "clip", "write", "unscale"]
     site: Site | None
-    before: dict[Leaf, Reading] = field(default_factory=dict)
-    after: dict[Leaf, Reading] = field(default_factory=dict)
+    before: dict[LeafFacts, Measurement] = field(default_factory=dict)
+    after: dict[LeafFacts, Measurement] = field(default_factory=dict)
     #: For a backward pass: its stack and losses, and whether a `GradScaler` had scaled them, if that is known.
     stack: Stack = ()
     roots: tuple[object, ...] = ()
     scaled: bool | None = None
     #: The sizes, before and after it, for leaves outside its graph. FSDP fills those from the copies that it gathers.
-    outside: dict[Leaf, tuple[Reading, Reading]] = field(default_factory=dict)
+    outside: dict[LeafFacts, tuple[Measurement, Measurement]] = field(default_factory=dict)
     #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
     optimizer: OptimizerFacts | None = None
     #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
-    moved: list[Reading] | None = None
+    moved: list[Measurement] | None = None
 
 
 @dataclass(eq=False)
-class Tip:
+class GraphEnd:
     """The ends of graphs that one line makes: values that no op with a graph went on to use."""
 
     #: In how many epochs it made one, and the latest of them.
@@ -664,7 +664,7 @@ class Tip:
 
 
 @dataclass(eq=False)
-class Pile:
+class KeptGraphs:
     """The graphs of different steps that one line's results keep alive."""
 
     newest: Value
@@ -693,9 +693,9 @@ class Recomputation:
 
     site: Site | None
     #: In order: the line that made each tensor, how far apart its two versions are, and their precision.
-    differences: list[tuple[Site | None, Reading, float]] = field(default_factory=list)
+    differences: list[tuple[Site | None, Measurement, float]] = field(default_factory=list)
     #: A parameter that the forward pass used, and the one that the recomputation used in its place.
-    replaced: tuple[Leaf, Leaf] | None = None
+    replaced: tuple[LeafFacts, LeafFacts] | None = None
     restores_rng: bool = True
 
 
@@ -713,7 +713,7 @@ class Crash:
 
 
 @dataclass(eq=False)
-class Run:
+class RunFacts:
     """Everything that was recorded of one run."""
 
     backward_passes: int = 0
@@ -725,7 +725,7 @@ class Run:
     moves_gradients: bool = False
     world_size: int = 1
     passes: list[Pass] = field(default_factory=list)
-    leaves: list[Leaf] = field(default_factory=list)
+    leaves: list[LeafFacts] = field(default_factory=list)
     modules: list[ModuleFacts] = field(default_factory=list)
     optimizers: list[OptimizerFacts] = field(default_factory=list)
     rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
@@ -736,16 +736,16 @@ class Run:
     #: For each size of graph that was traced, the line of each node.
     node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
     #: What was done with gradients in traced steps, in order. `None` marks a gap.
-    journal: list[Handling | None] = field(default_factory=list)
+    journal: list[JournalEntry | None] = field(default_factory=list)
     #: The terms of each loss, by the stack of its backward pass and then by line.
     terms: dict[Stack, dict[Site | None, Term]] = field(default_factory=dict)
-    tips: dict[Site, Tip] = field(default_factory=dict)
-    piles: dict[Site, Pile] = field(default_factory=dict)
+    tips: dict[Site, GraphEnd] = field(default_factory=dict)
+    piles: dict[Site, KeptGraphs] = field(default_factory=dict)
     hooks: dict[Site, Hook] = field(default_factory=dict)
     hidden_writes: dict[object, HiddenWrite] = field(default_factory=dict)
     recomputations: list[Recomputation] = field(default_factory=list)
     #: In a distributed run, by step: fingerprints of a leaf's values and gradient as the step began.
-    replicas: dict[Leaf, dict[int, tuple[Reading, Reading]]] = field(default_factory=dict)
+    replicas: dict[LeafFacts, dict[int, tuple[Measurement, Measurement]]] = field(default_factory=dict)
     #: What was not checked, in words for the report.
     unseen: list[str] = field(default_factory=list)
     #: It has not run to its end: it crashed, was stopped, or is still going.

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from torchrules._torch.probes import Invisible, is_capturing_stream, readable
-from torchrules.diagnostics._record.facts import Reading
+from torchrules.diagnostics._record.facts import Measurement
 
 #: An evaluation loop could otherwise queue without end.
 MOST_PENDING = 200_000
@@ -19,27 +19,27 @@ def to_host(scalars: list[torch.Tensor]) -> list[float]:
 
 
 class Meter:
-    """Hands out a `Reading` for each measurement at once, and fills them all in at `read`."""
+    """Hands out a `Measurement` for each measurement at once, and fills them all in at `read`."""
 
     def __init__(self) -> None:
-        self._pending: list[tuple[Reading, tuple[torch.Tensor, ...]]] = []
+        self._pending: list[tuple[Measurement, tuple[torch.Tensor, ...]]] = []
 
-    def sizes(self, tensors: Any) -> list[Reading]:
+    def sizes(self, tensors: Any) -> list[Measurement]:
         """The largest absolute value of each tensor, which cannot overflow or underflow as a sum of squares can."""
         with Invisible():
             return [self._queue(tensor, _extremes) for tensor in tensors]
 
-    def fingerprints(self, tensors: Any) -> list[Reading]:
+    def fingerprints(self, tensors: Any) -> list[Measurement]:
         """For each tensor, a number that changes when it does and is zero only if it is all zeros."""
         with Invisible():
             return [self._queue(tensor, _fingerprint) for tensor in tensors]
 
-    def changes(self, before: torch.Tensor, after: torch.Tensor) -> Reading:
+    def changes(self, before: torch.Tensor, after: torch.Tensor) -> Measurement:
         """How many elements differ between two samples."""
         with Invisible():
             return self._queue((before != after.to(before.device)).sum().float(), _itself)
 
-    def distance(self, before: torch.Tensor, after: torch.Tensor) -> Reading:
+    def distance(self, before: torch.Tensor, after: torch.Tensor) -> Measurement:
         """How far apart two samples are, relative to the larger. Elements that are not finite do not count."""
         with Invisible():
             pair = torch.stack([before.float(), after.float().to(before.device)])
@@ -47,8 +47,8 @@ class Meter:
             pair = pair / pair.abs().max().clamp(min=torch.finfo(pair.dtype).tiny)
             return self._queue((pair[0] - pair[1]).norm() / pair.norm(dim=1).max().clamp(min=1), _itself)
 
-    def _queue(self, tensor: torch.Tensor | None, measure: Any) -> Reading:
-        reading = Reading()
+    def _queue(self, tensor: torch.Tensor | None, measure: Any) -> Measurement:
+        reading = Measurement()
         data = None if tensor is None else readable(tensor)
         if (
             data is not None
@@ -59,7 +59,7 @@ class Meter:
         return reading
 
     def read(self) -> None:
-        """Fill in every pending `Reading`, waiting for the device at most once."""
+        """Fill in every pending `Measurement`, waiting for the device at most once."""
         if not self._pending or is_capturing_stream():
             return
         pending = self._pending[:]  # Other threads may be adding to it.
@@ -81,7 +81,7 @@ class Meter:
         self._pending = []
 
 
-def sizes_now(tensors: Any) -> list[Reading]:
+def sizes_now(tensors: Any) -> list[Measurement]:
     """The largest absolute value of each tensor, read at once. On a device that is a wait."""
     meter = Meter()
     readings = meter.sizes(tensors)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from types import FrameType
 
-from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.facts import RunFacts
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.steps import Steps
 from torchrules.diagnostics._record.passes.backward import Backward
@@ -27,7 +27,7 @@ class Recorder:
         on_pass: Callable[[], None],
         on_failure: Callable[[Exception], None],
     ) -> None:
-        self.run = Run()
+        self.run = RunFacts()
         schedule = Schedule(self.run, trace_all=trace_all, changed=self._switch_tracing)
         self._inventory = inventory = Inventory(self.run, schedule, counter)
         self._steps = Steps(inventory)
@@ -36,7 +36,7 @@ class Recorder:
         self._backward = Backward(inventory, self.values, counter, on_pass)
         checkpoints = Checkpoints(inventory)
         self._calls = RuleCalls(inventory, self.values, self._backward, checkpoints, verify=verify)
-        self.replay = self._calls.verifier
+        self.verifier = self._calls.verifier
         self._listeners = (
             *(inventory.optimizers, inventory.journal, inventory.ties, self._steps),
             *(self._tracer, self._backward, checkpoints, self._calls),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable
 
-from torchrules.diagnostics._record.facts import Leaf, Pass, Run
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, RunFacts
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
@@ -26,7 +26,7 @@ _MOST_SEEN = 100_000
 class Schedule:
     """Decides what is done in each backward pass, and calls `changed` when `tracing` changes."""
 
-    def __init__(self, run: Run, *, trace_all: bool, changed: Callable[[], None]) -> None:
+    def __init__(self, run: RunFacts, *, trace_all: bool, changed: Callable[[], None]) -> None:
         self.tracing = True
         #: Until this many passes have run, one whose shape is in `seen` need not be reported here at all.
         self.quiet_until = 0
@@ -86,7 +86,7 @@ class Schedule:
         ):
             self._trace_until = max(self._trace_until, passes + 2)
 
-    def notice_absences(self, checked: Pass, leaves: Iterable[Leaf]) -> None:
+    def notice_absences(self, checked: Pass, leaves: Iterable[LeafFacts]) -> None:
         """Trace the next passes if one of these leaves has stopped getting gradients."""
         for leaf in leaves:
             if leaf.gradients.times > 1 and leaf not in checked.received:
@@ -149,13 +149,13 @@ class Schedule:
             self._changed()
 
 
-def _awaits_a_step(run: Run) -> bool:
+def _awaits_a_step(run: RunFacts) -> bool:
     """Whether an optimizer that is given gradients has yet to take its first few steps."""
     waiting = (each for each in run.optimizers if each.steps < FIRST_STEPS)
     return any(leaf.gradients for each in waiting for leaf in each.leaves)
 
 
-def _is_steady(run: Run) -> bool:
+def _is_steady(run: RunFacts) -> bool:
     """Whether the passes so far were alike, and gave every trainable leaf a healthy gradient for its optimizer."""
     is_well = all(
         leaf.gradients["finite"].streak + leaf.gradients["unreadable"].streak == len(run.passes)

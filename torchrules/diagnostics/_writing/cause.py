@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, TypeVar, get_args
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect
 from torchrules.diagnostics._model import Location, Symptom
-from torchrules.diagnostics._record.facts import Crash, Leaf, Pass, RuleFacts
+from torchrules.diagnostics._record.facts import Crash, LeafFacts, Pass, RuleFacts
 from torchrules.diagnostics._writing import places
 
 #: The kinds of cause, from the root of a problem outwards. Of two that explain one thing, the earlier is reported.
@@ -30,7 +30,7 @@ Priority = Literal[
     "waste",
 ]
 #: What a fault can explain.
-Explainable = Leaf | RuleFacts | Pass | Crash
+Explainable = LeafFacts | RuleFacts | Pass | Crash
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
@@ -54,7 +54,7 @@ class Fault:
     location: Location | None
     related: Sequence[Location | None] = ()
     #: The tensors affected. The fault is dropped if causes of higher priority explain them all.
-    leaves: Sequence[Leaf] = ()
+    leaves: Sequence[LeafFacts] = ()
     #: The rule at fault, which becomes the first subject. Its class becomes the first related place.
     rule: RuleFacts | None = None
     #: The names of any other subjects.
@@ -70,7 +70,7 @@ class Fault:
 
     @staticmethod
     def of(
-        blame: Blame, effect: Effect, message: str | Says, leaves: Sequence[Leaf], *evidence: str | None
+        blame: Blame, effect: Effect, message: str | Says, leaves: Sequence[LeafFacts], *evidence: str | None
     ) -> "Fault":
         """A fault with the line, the hint and the sign of `blame`."""
         return Fault(

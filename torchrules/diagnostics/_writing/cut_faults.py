@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, Sign, graph, rules
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Leaf, RuleCall, RuleFacts, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, user_sites
 from torchrules.diagnostics._writing import places, wording
 from torchrules.diagnostics._writing.cause import Cause, Fault, Faults, Says, group_by
 from torchrules.diagnostics._writing.places import locate
@@ -178,10 +178,10 @@ def _cuts_hidden_by_a_penalty(analysis: Analysis) -> Iterator[Cut]:
                 yield replace(cut, leaves=leaves)
 
 
-def _only_penalised(analysis: Analysis) -> set[Leaf]:
+def _only_penalised(analysis: Analysis) -> set[LeafFacts]:
     """The trained weights of layers that ran, which losses reach only by a norm taken outside the layer."""
-    penalised: set[Leaf] = set()
-    used: set[Leaf] = set()
+    penalised: set[LeafFacts] = set()
+    used: set[LeafFacts] = set()
     for during in analysis.training:
         for value in during.reached:
             for leaf in graph.leaves_used_by(value):

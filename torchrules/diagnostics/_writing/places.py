@@ -11,7 +11,7 @@ from torchrules.diagnostics._analysis import Cut, graph, syntax
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import (
     Crash,
-    Leaf,
+    LeafFacts,
     OptimizerFacts,
     Pass,
     RuleCall,
@@ -149,12 +149,12 @@ def of_backward(event: Pass | Crash | None) -> Location | None:
     return locate(event.stack, "backward ran here") if event else None
 
 
-def of_leaf(leaf: Leaf) -> Location | None:
+def of_leaf(leaf: LeafFacts) -> Location | None:
     """The line that made a leaf."""
     return locate(leaf.born, "it is made here")
 
 
-def of_freezing(leaves: Iterable[Leaf]) -> Location | None:
+def of_freezing(leaves: Iterable[LeafFacts]) -> Location | None:
     return locate(next(filter(None, (leaf.events["frozen"].site for leaf in leaves)), None), "frozen here")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from torchrules.diagnostics._analysis import parameters
 from torchrules.diagnostics._model import counted
 from torchrules.diagnostics._record.facts import (
-    Leaf,
+    LeafFacts,
     ModuleFacts,
     OptimizerFacts,
     RuleFacts,
@@ -21,7 +21,7 @@ _MOST_NAMES = 3
 _PLURALS = {"is": "are", "gets": "get"}
 
 
-def leaf_name(leaf: Leaf) -> str:
+def leaf_name(leaf: LeafFacts) -> str:
     if leaf.name:
         return leaf.name
     if leaf.owner is not None:
@@ -34,7 +34,7 @@ def leaf_name(leaf: Leaf) -> str:
     return f"a {kind}"
 
 
-def leaf_names(leaves: Iterable[Leaf]) -> list[str]:
+def leaf_names(leaves: Iterable[LeafFacts]) -> list[str]:
     return list(dict.fromkeys(map(leaf_name, _oldest_first(leaves))))
 
 
@@ -69,7 +69,7 @@ def listing(names: Sequence[str]) -> str:
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def say(leaves: Iterable[Leaf], predicate: str) -> str:
+def say(leaves: Iterable[LeafFacts], predicate: str) -> str:
     """A sentence about the leaves, such as `model.encoder gets no gradient (2 parameters)`."""
     leaves = _oldest_first(dict.fromkeys(leaves))
     names = _shortest_names(leaves)
@@ -79,12 +79,12 @@ def say(leaves: Iterable[Leaf], predicate: str) -> str:
     return f"{listing(names)} {verb if len(names) == 1 else _PLURALS[verb]} {rest}{count}"
 
 
-def names_of(leaves: Iterable[Leaf]) -> str:
+def names_of(leaves: Iterable[LeafFacts]) -> str:
     """The leaves as a short list of names."""
     return listing(_shortest_names(_oldest_first(leaves)))
 
 
-def _shortest_names(leaves: list[Leaf]) -> list[str]:
+def _shortest_names(leaves: list[LeafFacts]) -> list[str]:
     """The names of the leaves, with a module's name in place of its parameters where all are among them."""
     chosen = set(leaves)
 
@@ -92,7 +92,7 @@ def _shortest_names(leaves: list[Leaf]) -> list[str]:
     def is_whole(module: ModuleFacts) -> bool:
         return all(leaf in chosen or not leaf.trainable for leaf in parameters.leaves_under(module))
 
-    def name_for(leaf: Leaf) -> str:
+    def name_for(leaf: LeafFacts) -> str:
         around = leaf.owner.lineage if leaf.owner and len(chosen) > 1 else []
         whole = list(itertools.takewhile(is_whole, around))
         return module_name(whole[-1]) if whole else leaf_name(leaf)
@@ -100,11 +100,11 @@ def _shortest_names(leaves: list[Leaf]) -> list[str]:
     return list(dict.fromkeys(map(name_for, leaves)))
 
 
-def _oldest_first(leaves: Iterable[Leaf]) -> list[Leaf]:
+def _oldest_first(leaves: Iterable[LeafFacts]) -> list[LeafFacts]:
     return sorted(leaves, key=lambda leaf: leaf.born_at)
 
 
-def how_long_missing(leaves: Sequence[Leaf]) -> str | None:
+def how_long_missing(leaves: Sequence[LeafFacts]) -> str | None:
     """Evidence that says for how many steps the leaves have had no gradient."""
     steps = max((leaf.steps["missing"].streak for leaf in leaves), default=0)
     if steps and (last := max(leaf.steps["applied"].last for leaf in leaves)):

@@ -1,6 +1,6 @@
 """The script's leaves, rules, modules and optimizers, and its names for them."""
 
-from torchrules.diagnostics._record.facts import Run
+from torchrules.diagnostics._record.facts import RunFacts
 from torchrules.diagnostics._record.inventory.journal import Journal
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.modules import Modules
@@ -16,7 +16,7 @@ from torchrules.diagnostics._record.schedule import Schedule
 class Inventory:
     """What all parts of a recorder share: the run, and the tables from the script's live objects to its facts."""
 
-    def __init__(self, run: Run, schedule: Schedule, counter: RunCounter) -> None:
+    def __init__(self, run: RunFacts, schedule: Schedule, counter: RunCounter) -> None:
         self.run = run
         self.schedule = schedule
         self.meter = Meter()

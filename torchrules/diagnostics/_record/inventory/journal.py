@@ -13,12 +13,12 @@ from torchrules._torch.eager import version
 from torchrules._torch.patch_points import CLIPPERS, CLIPPING_FILE
 from torchrules._torch.probes import memory_of
 from torchrules.diagnostics._record.facts import (
-    Handling,
-    Leaf,
+    JournalEntry,
+    LeafFacts,
+    Measurement,
     OptimizerFacts,
     Pass,
-    Reading,
-    Run,
+    RunFacts,
     Site,
     user_site,
 )
@@ -33,12 +33,12 @@ from torchrules.diagnostics._record.sites import frames_from, nearest_user_site
 #: The first entries are kept, and the latest.
 _FIRST_ENTRIES, _MOST_ENTRIES = 160, 240
 
-_ABSENT = Reading(0.0)
+_ABSENT = Measurement(0.0)
 
 
 class Journal(Listener):
     def __init__(
-        self, run: Run, leaves: Leaves, optimizers: Optimizers, schedule: Schedule, meter: Meter
+        self, run: RunFacts, leaves: Leaves, optimizers: Optimizers, schedule: Schedule, meter: Meter
     ) -> None:
         self._run = run
         self._leaves = leaves
@@ -49,7 +49,7 @@ class Journal(Listener):
         self.last_pass = 0
         self._last_order = 0
         #: For a leaf that is given another's gradient, as a master weight is, that other leaf.
-        self._sources: dict[Leaf, Leaf] = {}
+        self._sources: dict[LeafFacts, LeafFacts] = {}
 
     @property
     def is_open(self) -> bool:
@@ -58,7 +58,7 @@ class Journal(Listener):
 
     def before_backward(
         self, during: Pass, roots: Iterable[Any], tensors: Iterable[Tensor]
-    ) -> Handling | None:
+    ) -> JournalEntry | None:
         """Write down a traced pass that accumulates, with the sizes of its leaves' gradients so far."""
         if not self.is_open:
             self._add(None)
@@ -67,7 +67,7 @@ class Journal(Listener):
             return None
         held = {self._leaves.of(tensor): tensor for tensor in tensors}
         self._note_updates_by_hand(held)
-        entry = Handling("backward", user_site(during.stack), self._sizes(held), stack=during.stack)
+        entry = JournalEntry("backward", user_site(during.stack), self._sizes(held), stack=during.stack)
         # Only a leaf that no optimizer holds can stand in the graph for one that is stepped.
         if not all(leaf.optimizers for leaf in held):
             stepped = (leaf for optimizer in self._run.optimizers for leaf in optimizer.leaves)
@@ -81,20 +81,20 @@ class Journal(Listener):
             entry.scaled = False  # A cotangent that is given, or a gradient in the loss, may carry the scale.
         return self._add(entry)
 
-    def after_backward(self, entry: Handling) -> None:
+    def after_backward(self, entry: JournalEntry) -> None:
         """Measure again the gradients of the leaves outside the graph."""
         for leaf, size in self._sizes(self._tensors(entry.outside)).items():
             entry.outside[leaf] = entry.outside[leaf][0], size
 
     def measure_step(
         self, optimizer: OptimizerFacts, parameters: list[Tensor], site: Site | None
-    ) -> Callable[[], Handling]:
+    ) -> Callable[[], JournalEntry]:
         """Measure the gradients that a step is about to apply. The result writes the step down, once it is over."""
         held = {self._leaves.of(tensor): tensor for tensor in parameters}
         held |= self._tensors(self._sources[leaf] for leaf in held if leaf in self._sources)
-        entry, before = Handling("step", site, self._sizes(held), optimizer=optimizer), _versions(held)
+        entry, before = JournalEntry("step", site, self._sizes(held), optimizer=optimizer), _versions(held)
 
-        def commit() -> Handling:
+        def commit() -> JournalEntry:
             # Some optimizers work in the gradient's own memory.
             entry.after = self._sizes({leaf: held[leaf] for leaf, _ in _versions(held) - before})
             self._add(entry)
@@ -105,9 +105,9 @@ class Journal(Listener):
     def unscaling(self, optimizer: Optimizer) -> None:
         if self.is_open:
             site = nearest_user_site(sys._getframe())
-            self._add(Handling("unscale", site, optimizer=self._optimizers.of(optimizer).facts))
+            self._add(JournalEntry("unscale", site, optimizer=self._optimizers.of(optimizer).facts))
 
-    def note_source(self, source: Leaf, receiver: Leaf) -> None:
+    def note_source(self, source: LeafFacts, receiver: LeafFacts) -> None:
         """Remember that `receiver` is given `source`'s gradient, as a master weight is."""
         if source is not receiver and not source.optimizers and receiver.optimizers:
             self._sources[receiver] = source
@@ -132,7 +132,7 @@ class Journal(Listener):
         }
         return lambda _: entry.after.update(self._sizes(held))
 
-    def writing_op(self, op: str, written: dict[Leaf, Tensor], caller: FrameType) -> Finish | None:
+    def writing_op(self, op: str, written: dict[LeafFacts, Tensor], caller: FrameType) -> Finish | None:
         """Follow an op of the script's that writes to tensors which may be these leaves' gradients."""
         held = {
             leaf: tensor
@@ -145,18 +145,18 @@ class Journal(Listener):
         entry.before = self._sizes(held) | entry.before
         return lambda _: entry.after.update(self._sizes(held))
 
-    def _sizes(self, held: dict[Leaf, Tensor]) -> dict[Leaf, Reading]:
+    def _sizes(self, held: dict[LeafFacts, Tensor]) -> dict[LeafFacts, Measurement]:
         """The size of the gradient of each leaf, which is zero where there is none."""
         gradients = {leaf: gradient for leaf, tensor in held.items() if (gradient := tensor.grad) is not None}
         return dict.fromkeys(held, _ABSENT) | dict(zip(gradients, self._meter.sizes(gradients.values())))
 
-    def _tensors(self, leaves: Iterable[Leaf]) -> dict[Leaf, Tensor]:
+    def _tensors(self, leaves: Iterable[LeafFacts]) -> dict[LeafFacts, Tensor]:
         return {leaf: tensor for leaf in leaves if (tensor := self._leaves.tensor_of(leaf)) is not None}
 
-    def _note_updates_by_hand(self, leaves: Iterable[Leaf]) -> None:
+    def _note_updates_by_hand(self, leaves: Iterable[LeafFacts]) -> None:
         """Write down the script's own updates of these leaves as steps, after the pass that they used."""
         since = self._last_order
-        steps: dict[Site | None, Handling] = {}
+        steps: dict[Site | None, JournalEntry] = {}
         for leaf in leaves:
             update = max(
                 leaf.events["stepped in place"],
@@ -164,7 +164,7 @@ class Journal(Listener):
                 key=lambda each: each.order,
             )
             if update.order > since:
-                steps.setdefault(update.site, Handling("step", update.site)).before[leaf] = Reading()
+                steps.setdefault(update.site, JournalEntry("step", update.site)).before[leaf] = Measurement()
                 self._last_order = max(self._last_order, update.order)
         journal = self._run.journal
         at = len(journal)
@@ -172,16 +172,16 @@ class Journal(Listener):
             at -= 1  # The script clears after it updates.
         journal[at:at] = steps.values()
 
-    def _entry(self, kind: Any, site: Site | None) -> Handling:
+    def _entry(self, kind: Any, site: Site | None) -> JournalEntry:
         """The entry for this line's op. Its ops in a row, as in a loop over parameters, share one."""
         last = self._run.journal[-1] if self._run.journal else None
         if last is not None and (last.kind, last.site) == (kind, site):
             return last
-        entry = Handling(kind, site)
+        entry = JournalEntry(kind, site)
         self._add(entry)
         return entry
 
-    def _add(self, entry: Handling | None) -> Handling | None:
+    def _add(self, entry: JournalEntry | None) -> JournalEntry | None:
         journal = self._run.journal
         journal.append(entry)
         if len(journal) > _MOST_ENTRIES:
@@ -189,7 +189,7 @@ class Journal(Listener):
         return entry
 
 
-def _versions(held: dict[Leaf, Tensor]) -> set[tuple[Leaf, int]]:
+def _versions(held: dict[LeafFacts, Tensor]) -> set[tuple[LeafFacts, int]]:
     """Each leaf that has a gradient, with the version of that gradient."""
     return {
         (leaf, version(gradient)) for leaf, tensor in held.items() if (gradient := tensor.grad) is not None

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Stack
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, RunFacts, Stack
 from torchrules.diagnostics._record.measuring import Meter, sizes_now
 from torchrules.diagnostics._record.weak_table import WeakTable
 
@@ -16,38 +16,40 @@ MOST_SIZES = 64
 MOST_PASSING = 64
 
 #: Leaves whose values are being compared, each with its fingerprint if one was taken.
-Watched = list[tuple[torch.Tensor, Leaf, Reading | None]]
+Watched = list[tuple[torch.Tensor, LeafFacts, Measurement | None]]
 
 
 class Leaves:
-    def __init__(self, run: Run) -> None:
-        self.table: WeakTable[Leaf] = WeakTable()
+    def __init__(self, run: RunFacts) -> None:
+        self.table: WeakTable[LeafFacts] = WeakTable()
         #: Orders the births of leaves, optimizers and values, and the writes to them.
         self.clock = itertools.count(1)
         self._run = run
-        self._listed: set[Leaf] = set()
+        self._listed: set[LeafFacts] = set()
         self._states: WeakTable[tuple[int, float | None]] = WeakTable()
         self._prune_at = 4096
         self._passing = 0
 
-    def of(self, tensor: torch.Tensor, born: Stack = ()) -> Leaf:
+    def of(self, tensor: torch.Tensor, born: Stack = ()) -> LeafFacts:
         """The facts of a leaf tensor, made when it is first met. `born` is the stack that made it, if that was seen."""
         leaf = self.table.get(tensor)
         if leaf is None:
             shape = () if torch.nn.parameter.is_lazy(tensor) or tensor.is_nested else tuple(tensor.shape)
-            leaf = Leaf(born, next(self.clock) if born else 0, isinstance(tensor, torch.nn.Parameter), shape)
+            leaf = LeafFacts(
+                born, next(self.clock) if born else 0, isinstance(tensor, torch.nn.Parameter), shape
+            )
             self.remember(tensor, leaf)
         return leaf
 
-    def remember(self, tensor: torch.Tensor, leaf: Leaf) -> None:
+    def remember(self, tensor: torch.Tensor, leaf: LeafFacts) -> None:
         self.table.set(tensor, leaf)
         leaf.identity = id(tensor)
 
-    def tensor_of(self, leaf: Leaf) -> torch.Tensor | None:
+    def tensor_of(self, leaf: LeafFacts) -> torch.Tensor | None:
         tensor: torch.Tensor | None = self.table.owner_at(leaf.identity)
         return tensor if tensor is not None and self.table.get(tensor) is leaf else None
 
-    def enlist(self, leaf: Leaf) -> Leaf:
+    def enlist(self, leaf: LeafFacts) -> LeafFacts:
         """Add the leaf to the run's record, where it outlives its tensor."""
         if leaf not in self._listed:
             if len(self._listed) >= self._prune_at:
@@ -56,7 +58,7 @@ class Leaves:
             self._run.leaves.append(leaf)
         return leaf
 
-    def received(self, leaf: Leaf, reading: Reading, during: Pass) -> None:
+    def received(self, leaf: LeafFacts, reading: Measurement, during: Pass) -> None:
         """Log the size of the gradient that a checked pass gave the leaf."""
         # An input that requires grad is a new leaf on every step, and only the first few are worth keeping.
         if leaf.is_parameter or leaf.gradients or self._passing < MOST_PASSING:
@@ -64,7 +66,7 @@ class Leaves:
             self.enlist(leaf)
         _note_gradient(leaf, reading, during)
 
-    def look_again_at_zeros(self, held: Iterable[tuple[torch.Tensor, Leaf]]) -> None:
+    def look_again_at_zeros(self, held: Iterable[tuple[torch.Tensor, LeafFacts]]) -> None:
         """Measure again the gradients that were last seen to be zero, which may have recovered in an unchecked pass."""
         zeros = [
             (tensor.grad, leaf) for tensor, leaf in held if leaf.gradients["zero"].streak and tensor.is_leaf
@@ -88,7 +90,7 @@ class Leaves:
         self._listed = set(leaves)
         self._prune_at = 2 * len(leaves) + 1024
 
-    def forget(self, tensor: torch.Tensor) -> Leaf | None:
+    def forget(self, tensor: torch.Tensor) -> LeafFacts | None:
         self._states.pop(tensor)
         return self.table.pop(tensor)
 
@@ -135,13 +137,13 @@ def _place_of(origin: Origin | None) -> object:
     return origin and (origin.node, origin.value and origin.value.site)
 
 
-def _may_stand_still(leaf: Leaf) -> bool:
+def _may_stand_still(leaf: LeafFacts) -> bool:
     """Whether the leaf has never been seen to move, or has lately had no gradient to move it."""
     has_moved = leaf.steps["applied"] or leaf.values["changed"]
     return bool(leaf.steps["missing"].streak or leaf.gradients["zero"].streak or not has_moved)
 
 
-def _note_gradient(leaf: Leaf, reading: Reading, during: Pass) -> None:
+def _note_gradient(leaf: LeafFacts, reading: Measurement, during: Pass) -> None:
     if reading.size is None:
         leaf.gradients.add("unreadable", during.index)
         return

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchrules._torch.patch_points import averaging_of, forward_hooks, has_own_call, is_program
-from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, Run, Site
+from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import whose_class
@@ -20,7 +20,7 @@ _BUILT_IN = frozenset(vars(nn.Module()))
 
 
 class Modules:
-    def __init__(self, run: Run, leaves: Leaves, rules: RuleBook) -> None:
+    def __init__(self, run: RunFacts, leaves: Leaves, rules: RuleBook) -> None:
         self.table: WeakTable[ModuleFacts] = WeakTable()
         #: Whether a module was met since the last survey.
         self.grown = False

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchrules._torch import dynamo_tracing
 from torchrules._torch.functorch import layers
-from torchrules.diagnostics._record.facts import Leaf, Pass
+from torchrules.diagnostics._record.facts import LeafFacts, Pass
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.modules import Modules
 from torchrules.diagnostics._record.inventory.optimizers import Optimizers
@@ -30,7 +30,7 @@ class Names:
         self._optimizers = optimizers
         self._taken = 0
 
-    def after_pass(self, record: Pass, inputs: Sequence[tuple[Tensor, Leaf]]) -> None:
+    def after_pass(self, record: Pass, inputs: Sequence[tuple[Tensor, LeafFacts]]) -> None:
         """Look for names after the first traced passes, and again when something has none."""
         unnamed = any(leaf.name is None and leaf.is_parameter for leaf in record.received)
         if self._taken < _MOST_SURVEYS and (self._taken < 2 or self._modules.grown or unnamed):
@@ -38,7 +38,7 @@ class Names:
             self.take(reversed(frames_from(sys._getframe())), inputs)
             self._modules.note_modes()
 
-    def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, Leaf]] = ()) -> None:
+    def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, LeafFacts]] = ()) -> None:
         """Name all that these frames reach, the outermost first, and bring the facts of the modules up to date."""
         asked = {id(layer): leaf for tensor, leaf in inputs for layer in layers(tensor)}
         for name, thing in named_objects(frames):

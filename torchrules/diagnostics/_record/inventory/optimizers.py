@@ -8,7 +8,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import Events, Leaf, OptimizerFacts, Pass, Run, Stack
+from torchrules.diagnostics._record.facts import Events, LeafFacts, OptimizerFacts, Pass, RunFacts, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import sizes_now
 from torchrules.diagnostics._record.patches import installer
@@ -34,12 +34,12 @@ class _Tracked:
     all_had_gradients: bool = False
     writes: int = 0
     #: The leaves that had no gradient at the last inspection, and those whose gradient was zero.
-    missing: set[Leaf] = field(default_factory=set)
-    zero: list[Leaf] = field(default_factory=list)
+    missing: set[LeafFacts] = field(default_factory=set)
+    zero: list[LeafFacts] = field(default_factory=list)
 
 
 class Optimizers(Listener):
-    def __init__(self, run: Run, leaves: Leaves, schedule: Schedule) -> None:
+    def __init__(self, run: RunFacts, leaves: Leaves, schedule: Schedule) -> None:
         self.table: WeakTable[_Tracked] = WeakTable()
         self._run = run
         self._leaves = leaves
@@ -78,7 +78,7 @@ class Optimizers(Listener):
         for group in getattr(optimizer, "param_groups", [])[start:]:
             facts.groups.append([self._hold(parameter, facts) for parameter in group["params"]])
 
-    def _hold(self, parameter: torch.Tensor, facts: OptimizerFacts) -> Leaf:
+    def _hold(self, parameter: torch.Tensor, facts: OptimizerFacts) -> LeafFacts:
         leaf = self._leaves.enlist(self._leaves.of(parameter))
         leaf.trainable = parameter.requires_grad
         if facts not in leaf.optimizers:
@@ -174,7 +174,7 @@ class Optimizers(Listener):
         if passes > previous or facts.steps == 1 or complete:
             self._inspect([(p, self._leaves.of(p)) for p in parameters], state, previous)
 
-    def _inspect(self, held: list[tuple[torch.Tensor, Leaf]], state: _Tracked, previous: int) -> None:
+    def _inspect(self, held: list[tuple[torch.Tensor, LeafFacts]], state: _Tracked, previous: int) -> None:
         """Log for each leaf whether this step applied its gradient, found none, or found it cleared."""
         facts, passes = state.facts, self._run.backward_passes
         all_checked = self.last_unchecked <= previous
@@ -201,19 +201,19 @@ class Optimizers(Listener):
                     leaf.events.add("grad assigned")
                 steps.add("applied", passes)
 
-    def _was_filled_from_outside(self, leaf: Leaf) -> bool:
+    def _was_filled_from_outside(self, leaf: LeafFacts) -> bool:
         """Whether a traced pass changed the leaf's gradient without having it in its graph, as under FSDP."""
         sizes = (entry.outside[leaf] for entry in self._run.journal if entry and leaf in entry.outside)
         return any(before.size != after.size for before, after in sizes)
 
-    def _late_clearing(self, leaf: Leaf, facts: OptimizerFacts) -> Events | None:
+    def _late_clearing(self, leaf: LeafFacts, facts: OptimizerFacts) -> Events | None:
         """The latest clearing of the leaf's gradient, if no backward pass came after it."""
         latest = max(leaf.events["grad cleared"], facts.events["cleared"], key=lambda events: events.last)
         return latest if latest.last >= self.last_accumulating > 0 else None
 
     def _zeroed(
-        self, held: list[tuple[torch.Tensor, Leaf]], facts: OptimizerFacts, previous: int
-    ) -> set[Leaf]:
+        self, held: list[tuple[torch.Tensor, LeafFacts]], facts: OptimizerFacts, previous: int
+    ) -> set[LeafFacts]:
         """The leaves whose gradients were zeroed in place after their backward pass, and not filled again."""
         suspects = [
             (parameter.grad, leaf)

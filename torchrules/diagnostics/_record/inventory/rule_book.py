@@ -8,7 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from torchrules import _events
-from torchrules.diagnostics._record.facts import Mention, RuleFacts, Run
+from torchrules.diagnostics._record.facts import RuleFacts, RuleMention, RunFacts
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.sites import code_of, site_at, whose_class, whose_file
 
@@ -21,7 +21,7 @@ def is_rule(value: object) -> TypeGuard[type]:
 
 
 class RuleBook:
-    def __init__(self, run: Run, counter: RunCounter) -> None:
+    def __init__(self, run: RunFacts, counter: RunCounter) -> None:
         self._run = run
         self._counter = counter
         self._forwards: dict[int, tuple[types.CodeType, RuleFacts | None]] = {}
@@ -44,7 +44,7 @@ class RuleBook:
             known = self._forwards[id(code)] = code, None if owner is None else self.of(owner)
         return known[1]
 
-    def mention(self, function: Any, owner: object, *, in_hook: bool, depth: int = 3) -> Mention | None:
+    def mention(self, function: Any, owner: object, *, in_hook: bool, depth: int = 3) -> RuleMention | None:
         """A line of `function` that names a rule, itself or through the helpers that it names."""
         while isinstance(function, functools.partial):
             function = function.func
@@ -67,11 +67,11 @@ class RuleBook:
             if is_rule(cls):
                 rule = self.of(cls)
                 if rule.whose != "torch" and rule.has_derivative:
-                    return Mention(rule, site, in_hook)
+                    return RuleMention(rule, site, in_hook)
             elif depth and _is_helper(named, function, in_hook):
                 inner = self.mention(named, owner, in_hook=in_hook, depth=depth - 1)
                 if inner is not None:
-                    return Mention(inner.rule, site, in_hook)
+                    return RuleMention(inner.rule, site, in_hook)
         return None
 
 

@@ -10,7 +10,13 @@ from torch.optim import Optimizer
 
 from torchrules._rule.autocast import HALVES
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program
-from torchrules.diagnostics._record.facts import Handling, Leaf, Movement, OptimizerFacts, Reading
+from torchrules.diagnostics._record.facts import (
+    JournalEntry,
+    LeafFacts,
+    Measurement,
+    Movement,
+    OptimizerFacts,
+)
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.optimizers import stepped_by
 from torchrules.diagnostics._record.measuring import sample_of
@@ -30,7 +36,7 @@ class _Start:
     """A sample of a leaf's values before its first step, and how many of them had a gradient."""
 
     values: Tensor
-    pushed: Reading
+    pushed: Measurement
 
 
 class Steps(Listener):
@@ -43,7 +49,7 @@ class Steps(Listener):
         #: Whether there is anything to follow in steps that are not traced.
         self._is_waiting = True
         #: The leaves that are not yet known to have moved.
-        self._still: dict[OptimizerFacts, dict[Leaf, _Start]] = {}
+        self._still: dict[OptimizerFacts, dict[LeafFacts, _Start]] = {}
         self._finished = 0
 
     def step(self, optimizer: Optimizer, with_closure: bool) -> Ending | None:
@@ -77,7 +83,7 @@ class Steps(Listener):
         if is_distributed():
             self._run.world_size = torch.distributed.get_world_size()
 
-        def look() -> Callable[[], Handling] | None:
+        def look() -> Callable[[], JournalEntry] | None:
             if number <= 2:
                 self._start(facts, before, number)
                 self._ties.inspect(parameters)
@@ -127,10 +133,12 @@ class Steps(Listener):
             self._still.pop(facts, None)
         self._is_waiting = number < 2 * MOST_STEPS and bool(self._still or self._run.replicas)
 
-    def _changes(self, sample: Tensor, tensor: Tensor) -> Reading:
+    def _changes(self, sample: Tensor, tensor: Tensor) -> Measurement:
         now = sample_of(tensor)
         return (
-            self._meter.changes(sample, now) if now is not None and now.shape == sample.shape else Reading()
+            self._meter.changes(sample, now)
+            if now is not None and now.shape == sample.shape
+            else Measurement()
         )
 
     def _fingerprint(self, parameters: list[Tensor], number: int) -> None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from torchrules._torch.probes import memory_of
-from torchrules.diagnostics._record.facts import Leaf, Site
+from torchrules.diagnostics._record.facts import LeafFacts, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
@@ -30,7 +30,7 @@ class Ties(Listener):
     def __init__(self, leaves: Leaves) -> None:
         self._leaves = leaves
         #: Where each parameter was first registered.
-        self._places: weakref.WeakKeyDictionary[Leaf, _Registration] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[LeafFacts, _Registration] = weakref.WeakKeyDictionary()
         self._ties: list[tuple[_Registration, _Registration, Site | None]] = []
 
     def registered(self, module: nn.Module, name: str, parameter: Tensor) -> None:
@@ -41,8 +41,8 @@ class Ties(Listener):
 
     def inspect(self, parameters: list[Tensor]) -> None:
         """At a step, note the parameters that are listed twice, that share memory, or that are no longer tied."""
-        seen: dict[tuple[int, int, int], Leaf] = {}
-        listed: set[Leaf] = set()
+        seen: dict[tuple[int, int, int], LeafFacts] = {}
+        listed: set[LeafFacts] = set()
         for parameter in (p for p in parameters if p.grad is not None):
             leaf = self._leaves.of(parameter)
             if leaf in listed:

@@ -17,7 +17,15 @@ from torchrules._torch.eager import jit_tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
 from torchrules._torch.replays import backward_pass
-from torchrules.diagnostics._record.facts import Leaf, Pass, Reading, RuleCall, Run, Stack, user_sites
+from torchrules.diagnostics._record.facts import (
+    LeafFacts,
+    Measurement,
+    Pass,
+    RuleCall,
+    RunFacts,
+    Stack,
+    user_sites,
+)
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.check import PassCheck
 from torchrules.diagnostics._record.passes.graph import BackwardGraph, TooLarge
@@ -72,7 +80,7 @@ class Backward(Listener):
         self._lock = threading.RLock()
         self._has_met_a_huge_graph = False
         self._archive = Archive(self._run, self._values)
-        self._slots: dict[tuple[Stack, int], Leaf] = {}
+        self._slots: dict[tuple[Stack, int], LeafFacts] = {}
         self._spot_check = SpotCheck()
         self._terms = TermFlows(self._run, self._leaves, self._values)
         self._lifetimes = Lifetimes(self._run, self._values)
@@ -143,7 +151,7 @@ class Backward(Listener):
             return
         for leaf in sighting.leaves:
             if not leaf.gradients["nonfinite"].streak:
-                self._leaves.received(leaf, Reading(math.nan), sighting.during)
+                self._leaves.received(leaf, Measurement(math.nan), sighting.during)
 
     def _looks_well(self, roots: Sequence[Any]) -> bool:
         return self._known_spoiled or self._spot_check.looks_well(
@@ -218,9 +226,9 @@ class Backward(Listener):
         counters.clear()
         return check
 
-    def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> Leaf:
+    def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> LeafFacts:
         """The facts of one of a pass's `inputs`. One that is new in each step is known by where it is asked for."""
-        leaf = self._leaves.of(tensor) if tensor.is_leaf else Leaf((), 0, False, ())
+        leaf = self._leaves.of(tensor) if tensor.is_leaf else LeafFacts((), 0, False, ())
         if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
             return leaf
         leaf.events.add("asked for")
@@ -309,7 +317,7 @@ class Backward(Listener):
 class Archive:
     """Chooses the checked passes that stay in the record: the first and the latest of each kind."""
 
-    def __init__(self, run: Run, values: Provenance) -> None:
+    def __init__(self, run: RunFacts, values: Provenance) -> None:
         self._run = run
         self._values = values
         self._kinds: dict[object, list[Pass]] = {}

@@ -11,11 +11,11 @@ from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record.facts import (
     Backprop,
     Derivative,
-    Handling,
-    Leaf,
+    JournalEntry,
+    LeafFacts,
+    Measurement,
     Origin,
     Pass,
-    Reading,
     RuleFacts,
     Value,
     user_site,
@@ -29,7 +29,7 @@ from torchrules.diagnostics._record.passes.spot_check import Suspect
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: Each tensor that a pass reached, its facts, and its gradient unless a hook has taken that away.
-Gradients = list[tuple[Tensor, Leaf, Tensor | None]]
+Gradients = list[tuple[Tensor, LeafFacts, Tensor | None]]
 
 
 class PassCheck:
@@ -52,8 +52,8 @@ class PassCheck:
         #: The leaves of passes that ran inside this one, as reentrant checkpoints do.
         self.nested: list[Tensor] = []
         self.rules: set[RuleFacts] = set()
-        self.inputs: list[tuple[Tensor, Leaf]] = []
-        self.entry: Handling | None = None
+        self.inputs: list[tuple[Tensor, LeafFacts]] = []
+        self.entry: JournalEntry | None = None
         self.saved: SavedMemory | None = None
         self.retains_graph = False
         #: Every custom node in the graph was heard, so a leaf that is reachable has been sent a gradient.
@@ -94,7 +94,7 @@ class PassCheck:
                 found[is_finite] = Suspect(graph.origin(number, None), leaves)
         return found
 
-    def ask(self, tensor: Tensor, leaf: Leaf) -> None:
+    def ask(self, tensor: Tensor, leaf: LeafFacts) -> None:
         """Note that the tensor is among the pass's `inputs`."""
         leaf.events.add("asked for")
         self.inputs.append((tensor, self._leaves.enlist(leaf)))
@@ -241,7 +241,7 @@ class PassCheck:
         self,
         graph: BackwardGraph,
         gradients: Gradients,
-        readings: list[Reading],
+        readings: list[Measurement],
     ) -> None:
         """Find the node at which each zero or non-finite gradient became so."""
         record = self.record

@@ -11,7 +11,7 @@ from torchrules._torch import checkpoints, functorch
 from torchrules._torch.autograd_graph import function_of, in_backward
 from torchrules._torch.eager import view_base
 from torchrules._torch.probes import is_recording_program, memory_of
-from torchrules.diagnostics._record.facts import Leaf, Reading, Recomputation, Site
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Recomputation, Site
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import sample_of
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
@@ -33,7 +33,7 @@ class _Saved(NamedTuple):
     shape: torch.Size
     sample: Tensor | None
     memory: weakref.ref[torch.UntypedStorage] | None
-    leaf: Leaf | None
+    leaf: LeafFacts | None
 
 
 class Checkpoints(Listener):
@@ -102,7 +102,7 @@ class Checkpoints(Listener):
             self._parameter(tensor),
         )
 
-    def _parameter(self, tensor: Tensor) -> Leaf | None:
+    def _parameter(self, tensor: Tensor) -> LeafFacts | None:
         base = view_base(tensor)
         leaf = self._leaves.table.get(tensor if base is None else base)
         return leaf if leaf and leaf.is_parameter else None
@@ -123,7 +123,7 @@ class Checkpoints(Listener):
                     ((before.leaf, leaf) for leaf in others if leaf is not before.leaf), None
                 )
             if before.shape != after.shape:
-                record.differences.append((before.site, Reading(1.0), 0))
+                record.differences.append((before.site, Measurement(1.0), 0))
             elif before.sample is not None and after.sample is not None:
                 eps = max(
                     torch.finfo(each.dtype).eps if each.is_floating_point() else 0

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torchrules._torch.autograd_graph import free_without_recursion, is_polynomial, leaf_of
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import storage_of
-from torchrules.diagnostics._record.facts import Origin, Reading
+from torchrules.diagnostics._record.facts import Measurement, Origin
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
 from torchrules.diagnostics._record.tracing.provenance import Provenance
@@ -57,8 +57,8 @@ class BackwardGraph:
         self.numbers = numbers
         free_without_recursion(self.nodes)
         #: For each watched node, in the order they ran: the sizes of what came in and what went out.
-        self.flows: dict[int, tuple[list[Reading], list[Reading]]] = {}
-        self.arrivals: dict[int, Reading] = {}
+        self.flows: dict[int, tuple[list[Measurement], list[Measurement]]] = {}
+        self.arrivals: dict[int, Measurement] = {}
         self.watched_all = False
         #: The memory that a watched node sent along more than one edge, as a sum's derivative does.
         self._shared: WeakTable[bool] = WeakTable()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from torchrules.diagnostics._record.facts import Backprop, Pass, Pile, Run, Site, Tip, Value
+from torchrules.diagnostics._record.facts import Backprop, GraphEnd, KeptGraphs, Pass, RunFacts, Site, Value
 from torchrules.diagnostics._record.inventory.names import name_of
 from torchrules.diagnostics._record.passes.graph import reached_from
 from torchrules.diagnostics._record.sites import frames_from
@@ -19,7 +19,7 @@ _WORTH_A_NAME = 3
 
 @dataclass(eq=False)
 class Lifetimes:
-    _run: Run
+    _run: RunFacts
     _values: Provenance
     #: How many steps the optimizers had taken at the last look.
     _steps: int = -1
@@ -36,7 +36,7 @@ class Lifetimes:
         alive = {value for _, value in self._values.alive()} if tips else ()
         for value in tips:
             if value.site and (value.site in self._run.tips or len(self._run.tips) < _MOST_SITES):
-                tip = self._run.tips.setdefault(value.site, Tip())
+                tip = self._run.tips.setdefault(value.site, GraphEnd())
                 tip.epochs, tip.epoch = tip.epochs + (tip.epoch != value.epoch), value.epoch
                 tip.was_read = tip.is_read
                 tip.latest[value] = value not in alive
@@ -60,7 +60,7 @@ class Lifetimes:
             count = max(len({value.epoch for value in values}), *(value.generations + 1 for value in values))
             pile = run.piles.get(site)
             if pile is None and count > 1 and len(run.piles) < _MOST_SITES:
-                pile = run.piles[site] = Pile(values[-1], 1)
+                pile = run.piles[site] = KeptGraphs(values[-1], 1)
                 has_begun = True
             elif pile is None or pile.newest is values[-1]:
                 continue

@@ -1,7 +1,7 @@
 """Where in a backward graph a gradient turned to zero or stopped being finite. Nodes go by number."""
 
 from torchrules._torch.autograd_graph import node_number, saved_tensors
-from torchrules.diagnostics._record.facts import Health, Reading
+from torchrules.diagnostics._record.facts import Health, Measurement
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import node_kind
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
@@ -86,6 +86,6 @@ def guess_from_structure(graph: BackwardGraph, *, loss_is_finite: bool) -> int |
     return next(risky, None) or next((n for n in range(len(graph.nodes)) if not graph.is_tame(n)), 0)
 
 
-def _all_zero(readings: list[Reading]) -> bool:
+def _all_zero(readings: list[Measurement]) -> bool:
     sizes = [reading.size for reading in readings if reading.size is not None]
     return bool(sizes) and not any(sizes)

@@ -11,7 +11,15 @@ from torch import Tensor
 from torchrules._torch.autograd_graph import node_number, refusals_to_unpack, saved_tensors
 from torchrules._torch.eager import version
 from torchrules._torch.probes import memory_of
-from torchrules.diagnostics._record.facts import HiddenWrite, Origin, Overwritten, Pass, RuleFacts, Run, Value
+from torchrules.diagnostics._record.facts import (
+    HiddenWrite,
+    Origin,
+    Overwritten,
+    Pass,
+    RuleFacts,
+    RunFacts,
+    Value,
+)
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter, sample_of
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
@@ -24,7 +32,7 @@ _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 class SavedMemory:
     """Looks in one traced pass for writes to saved tensors that autograd's version check does not see."""
 
-    def __init__(self, run: Run, graph: BackwardGraph, values: Provenance, meter: Meter) -> None:
+    def __init__(self, run: RunFacts, graph: BackwardGraph, values: Provenance, meter: Meter) -> None:
         self._found = run.hidden_writes
         self._graph = graph
         self._values = values

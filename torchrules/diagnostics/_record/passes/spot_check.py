@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchrules._torch.probes import Invisible, is_capturing_stream, readable
-from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Stack
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, Stack
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 
 #: Up to this many numbers, asking Python is quicker than dispatching a reduction.
@@ -35,14 +35,14 @@ class Suspect(NamedTuple):
     """Where a graph's structure says that a NaN is likeliest to be born, and the leaves that it would reach."""
 
     origin: Origin
-    leaves: list[Leaf]
+    leaves: list[LeafFacts]
 
 
 class Sighting(NamedTuple):
     """A pass that is over and had a non-finite gradient, with the leaves that are taken to have got it."""
 
     during: Pass
-    leaves: list[Leaf]
+    leaves: list[LeafFacts]
 
 
 class _Flag(NamedTuple):
@@ -121,7 +121,7 @@ class SpotCheck:
                 break
             loss, size = self._flags.popleft().numbers.tolist()
             if not (math.isfinite(loss) and math.isfinite(size)):
-                flag.during.loss = Reading(abs(loss)).health
+                flag.during.loss = Measurement(abs(loss)).health
                 if suspect := flag.suspects.get(math.isfinite(loss)):
                     flag.during.nonfinite_origin = suspect.origin
                     self.sighting = Sighting(flag.during, suspect.leaves)

@@ -4,7 +4,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchrules._torch.autograd_graph import function_of
-from torchrules.diagnostics._record.facts import Leaf, Origin, Pass, Reading, Run, Site, Term, Value
+from torchrules.diagnostics._record.facts import (
+    LeafFacts,
+    Measurement,
+    Origin,
+    Pass,
+    RunFacts,
+    Site,
+    Term,
+    Value,
+)
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.loss_terms import LossPart
 from torchrules.diagnostics._record.passes.graph import BackwardGraph, reached_from
@@ -25,7 +34,7 @@ _TOO_MANY_TERMS = f"the terms of a loss after those of its first {_MOST_TERMS} l
 
 @dataclass(eq=False)
 class TermFlows:
-    _run: Run
+    _run: RunFacts
     _leaves: Leaves
     _values: Provenance
 
@@ -35,7 +44,7 @@ class TermFlows:
         parts: list[LossPart],
         graph: BackwardGraph,
         reachable: list[int],
-        nested: list[Leaf],
+        nested: list[LeafFacts],
     ) -> bool:
         """Add a traced pass to the facts of each term, and return whether a term's gradient died.
 
@@ -91,7 +100,7 @@ def _by_site(parts: Iterable[LossPart]) -> dict[Site | None, list[LossPart]]:
     return groups
 
 
-def _note_size(term: Term, reading: Reading | None) -> None:
+def _note_size(term: Term, reading: Measurement | None) -> None:
     if reading is not None and reading.size is not None:
         least, greatest = term.sizes or (reading.size, reading.size)
         term.sizes = min(least, reading.size), max(greatest, reading.size)
@@ -105,7 +114,7 @@ class _Flows:
         self._graph = graph
         self._edges: list[list[int]] = []
         for number, targets in enumerate(graph.edges):
-            sent = graph.flows[number][1] if number in graph.flows else [Reading()] * len(targets)
+            sent = graph.flows[number][1] if number in graph.flows else [Measurement()] * len(targets)
             pairs = zip(targets, sent)
             self._edges.append(
                 [to for to, size in pairs if to is not None and to in reachable and size.size != 0]

@@ -29,7 +29,7 @@ from torchrules._torch.probes import (
     unbatched,
 )
 from torchrules.diagnostics._record.facts import (
-    Dropping,
+    DroppedBackward,
     GradSwitch,
     RuleCall,
     RuleFacts,
@@ -296,8 +296,10 @@ class RuleCalls(Listener):
         """Note that `torch.export` or `torch.fx` traced through a Function and left its backward behind."""
         epoch = self._run.backward_passes
         if not rule.is_rule and len(rule.dropped) < _MOST_CALLS:
-            exported = Dropping("export", site, self._exporting[-1], epoch) if self._exporting else None
-            rule.dropped.append(exported or Dropping("fx", site, _outermost_caller(), epoch))
+            exported = (
+                DroppedBackward("export", site, self._exporting[-1], epoch) if self._exporting else None
+            )
+            rule.dropped.append(exported or DroppedBackward("fx", site, _outermost_caller(), epoch))
 
     def forward_fetched(self, owner: type, caller: FrameType) -> None:
         is_users = whose_file(caller.f_code.co_filename) == "user"
@@ -333,7 +335,7 @@ class RuleCalls(Listener):
                 self._note_dropped(rule, site)
             elif under_grad and not kept_backward:
                 caller = nearest_user_site(sys._getframe(1))
-                rule.dropped.append(Dropping("compile", site, caller, self._run.backward_passes))
+                rule.dropped.append(DroppedBackward("compile", site, caller, self._run.backward_passes))
             else:
                 self._note_retraced(rule, stack)
 

@@ -17,7 +17,7 @@ from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import function_of, in_backward, leaf_of, node_number
 from torchrules._torch.eager import in_dual_level
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program, memory_of
-from torchrules.diagnostics._record.facts import RuleFacts, Run
+from torchrules.diagnostics._record.facts import RuleFacts, RunFacts
 from torchrules.diagnostics._record.inventory.steps import is_distributed
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.counting import replaying, uncounted
@@ -110,7 +110,7 @@ class _Round:
 
 
 class Taping:
-    def __init__(self, run: Run, listener: Listener) -> None:
+    def __init__(self, run: RunFacts, listener: Listener) -> None:
         #: Whether calls are wanted even if they are not traced.
         self.is_due = True
         self._run = run

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrules.diagnostics._record.facts import Foreign, Reading, Value
+from torchrules.diagnostics._record.facts import Foreign, Measurement, Value
 from torchrules.diagnostics._record.op_kinds import IN_PLACE_OPERATORS
 
 #: A longer list that starts with a number is not searched for tensors.
@@ -49,7 +49,7 @@ class TracedOp:
     #: The number of the first graph node that it may make.
     first_node: int
     #: The sizes of its operands; `None` if it is not worth measuring at all.
-    readings: tuple[Reading, ...] | None = None
+    readings: tuple[Measurement, ...] | None = None
     in_place: bool = False
 
     @property

@@ -14,10 +14,10 @@ from torchrules._torch.eager import version, view_base
 from torchrules._torch.probes import memory_of, unbatched
 from torchrules.diagnostics._record.facts import (
     GradSwitch,
-    Leaf,
+    LeafFacts,
     ModuleFacts,
     RuleCall,
-    Run,
+    RunFacts,
     Site,
     Stack,
     Value,
@@ -51,7 +51,7 @@ class ThreadContext(threading.local):
 class Provenance:
     """Finds the `Value` of a tensor or of a graph node, and makes new ones."""
 
-    def __init__(self, run: Run, leaves: Leaves) -> None:
+    def __init__(self, run: RunFacts, leaves: Leaves) -> None:
         self.here = ThreadContext()
         self.escapes = Escapes(self)
         #: Values made since the last backward pass.
@@ -163,7 +163,7 @@ class Provenance:
                     return value
         return None
 
-    def overwrite(self, leaf: Leaf, written: Value) -> None:
+    def overwrite(self, leaf: LeafFacts, written: Value) -> None:
         """Give the leaf a new value, which comes from what was written into it."""
         tensor = self._leaves.tensor_of(leaf)
         if tensor is not None:

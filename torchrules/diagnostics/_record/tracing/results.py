@@ -11,7 +11,7 @@ from torchrules._torch.eager import view_base
 from torchrules._torch.patch_points import SCALER_FILES, STATE_LOADER
 from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
-from torchrules.diagnostics._record.facts import Foreign, GradSwitch, Leaf, Reading, Site, Value
+from torchrules.diagnostics._record.facts import Foreign, GradSwitch, LeafFacts, Measurement, Site, Value
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.names import holds_any
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site, site_of, stack_from
@@ -29,7 +29,7 @@ class Results:
         self._values, self._direct = values, direct
         self._handed_at_by_site: dict[Site | None, Site | None] = {}
 
-    def measure_operands(self, op: TracedOp) -> tuple[Reading, ...] | None:
+    def measure_operands(self, op: TracedOp) -> tuple[Measurement, ...] | None:
         """The sizes of an op's operands, or `None` if it is not measured. Call this before the op runs."""
         tracked = torch.is_grad_enabled() and any(parent.tracked for parent in op.parents)
         if not tracked and op.name not in kinds.RISKY:
@@ -160,7 +160,7 @@ class Results:
             if value and not tensor.requires_grad:
                 self._values.assign(tensor, value)
 
-    def _into_leaf(self, op: TracedOp, target: Tensor, leaf: Leaf) -> None:
+    def _into_leaf(self, op: TracedOp, target: Tensor, leaf: LeafFacts) -> None:
         """Record a write to a leaf's memory, such as a load, an update by hand or a copy of other values."""
         if op.caller.f_code.co_name == STATE_LOADER:
             leaf.events.add("loaded")
