@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 import pytest
 import torch
+from torch import func
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from torchrules import Rule, RuleError, keep
+from tests.rule import helpers
+from torchrules import Rule, RuleError, keep, opaque
 from torchrules._rule import runner
 from torchrules._rule.call import Call
 
@@ -157,3 +159,75 @@ def test_the_graph_keeps_no_tensor_that_the_derivative_does_not_ask_for(route):
     del x
     gc.collect()
     assert out.requires_grad and alive() is None
+
+
+def reading(kind):
+    return lambda option: CONTAINERS[kind][1](option)[1]
+
+
+MODES = {**helpers.MODES, "compile": helpers.REVERSE["compile"]}
+
+
+@pytest.mark.parametrize("kind", CONTAINERS)
+def test_a_tensor_inside_an_option_that_needs_a_gradient_is_refused(kind):
+    make, read = CONTAINERS[kind][0], reading(kind)
+    rule = rule_of(forward=lambda x, *, k: x * read(k), vjp=lambda grad, k: 2 * grad * read(k))
+    x = torch.tensor(3.0)
+
+    def loss(weight):
+        return rule.apply(x.clone().requires_grad_(), k=make(x, weight))
+
+    with pytest.raises(RuleError, match="part of an option"):
+        loss(torch.tensor(5.0, requires_grad=True))
+    loss = lambda weight: rule.apply(x, k=make(x, weight))  # noqa: E731
+    for run in MODES.values() if kind == "dict" else helpers.FIRST_ORDER.values():
+        with pytest.raises(RuleError, match="part of an option"):
+            run(loss)
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["closed", "opaque"])
+@pytest.mark.parametrize("slope", [lambda k: k["w"], lambda k: k["w"] * 1])
+def test_a_derivative_that_may_be_differentiated_cannot_use_such_a_tensor(slope, mark):
+    rule = rule_of(forward=lambda x, **k: x * 1, partials=mark(lambda **k: slope(k)))
+    x, w = leaves()
+    assert_close(torch.autograd.grad(rule.apply(x, w=w).sum(), x)[0], w)
+    for run in (
+        lambda: torch.autograd.grad(rule.apply(x, w=w).sum(), x, create_graph=True),
+        lambda: func.jacfwd(lambda w: func.grad(lambda x: rule.apply(x, w=w).sum())(x))(w),
+        lambda: func.jacrev(lambda w: func.jvp(lambda x: rule.apply(x, w=w), (x,), (x,))[1])(w),
+    ):
+        with pytest.raises(RuleError, match="part of an option"):
+            run()
+
+
+def test_such_a_tensor_may_be_detached_or_left_alone():
+    rule = rule_of(forward=lambda x, *, k: x * k[0].detach(), partials=lambda k: k[0].detach() * k[2])
+    x, w = leaves()
+    assert_close(func.grad(lambda x: rule.apply(x, k=(w, w * 2, 3)).sum())(x), 3 * w)
+
+
+WEIGHT = torch.tensor(2.0, requires_grad=True)
+
+
+@dataclasses.dataclass
+class WithDefault:
+    weight: torch.Tensor = WEIGHT
+
+
+class NamedWithDefault(NamedTuple):
+    weight: torch.Tensor = WEIGHT
+
+
+@pytest.mark.parametrize(
+    ("forward", "given"),
+    [
+        (lambda x, table: x * sum(table), {WEIGHT: 1}),
+        (lambda x, table: x * list(table[0])[0][0], [{(WEIGHT,): 1}]),  # noqa: RUF015
+        (lambda x, table: x * WithDefault().weight, None),
+        (lambda x, table: x * NamedWithDefault().weight, None),
+    ],
+)
+def test_a_tensor_in_a_key_or_a_fields_default_counts_as_captured(forward, given, route):
+    rule = rule_of(forward=forward, vjp=lambda grad: (grad, None))
+    with pytest.raises(RuleError, match="captured tensor"):
+        rule.apply(leaves()[0], given)

@@ -206,3 +206,12 @@ def test_sizes_and_numbers_that_depend_on_values_inside_forward(forward, strict)
         x = torch.tensor([1.0, 2.0, -3.0, 4.0], requires_grad=True)
         out = module(x)
         assert_close((out, torch.autograd.grad(out, x)[0]), (forward(x).mean(), 3 * x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("number", [lambda x: (x > 0).sum().item(), lambda x: (x.max().item(), 1)])
+def test_a_returned_number_that_depends_on_values_is_refused(number, strict):
+    rule = type("Counts", (Rule,), {"forward": lambda x: (x * 2, number(x)), "vjp": lambda grad: grad[0]})
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x)})()
+    with pytest.raises(RuntimeError, match="forward returns a Python number"):
+        torch.export.export(model, (torch.ones(3),), strict=strict)

@@ -57,6 +57,8 @@ def _derive(
 ) -> Seeds:
     """Run one direction of the derivative: here, or as plain Python where a tracer or a vmap cannot follow it."""
     traced = call.traced and tracing()
+    if call.forbidden and (torch.is_grad_enabled() or eager.in_dual_level()):
+        call = call.replace(forbids_in_derivative=True)
     if call.outcome.by_ticket:
         has_values = not traced and not any(
             tensor.is_meta for tensor in (*saved, *seeds) if tensor is not None

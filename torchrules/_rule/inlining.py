@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.proof import Does, Proof, is_container_type
+from torchrules._rule.reading.proof import Does, Proof, is_container
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._structures.layout import Branch, Constant, Node
@@ -73,7 +73,7 @@ def _proofs_in(node: Node) -> Iterator[Proof]:
     elif isinstance(node, Branch):
         if node.kind == "function":
             yield Proof(node.context)
-        elif node.kind != "partial" and not is_container_type(node.cls):
+        elif node.kind != "partial" and not is_container(node):
             yield _OPEN
             return
         for child in node.children:

@@ -96,6 +96,8 @@ class Record(Primitive):
     maybe_stale: Sequence[int] = ()
     #: The inputs that `forward` must not use, because they are part of an option and need a gradient.
     forbidden: Sequence[int] = ()
+    #: Whether the derivative must not use those either, since its result may be differentiated.
+    forbids_in_derivative = False
     #: The inputs that are being differentiated, at any level.
     tracked: Sequence[int] = ()
     #: The inputs that some level is going to differentiate, if `forward` asks.
@@ -130,6 +132,7 @@ class Record(Primitive):
         effects = self.outcome.effects
         if (
             not self.has_plain_data
+            or self.forbidden
             or effects.side_doors
             or effects.edited
             or (method.opaque and most < Does.PURE)

@@ -119,9 +119,9 @@ def example_size(size: Any) -> int:
     return size if isinstance(size, int) else size.node.hint or 2
 
 
-def unknowns_in(sizes: Iterable[Any]) -> set[str]:
+def unknowns_in(sizes: Iterable[Any], kinds: tuple[type, ...] = (torch.SymInt,)) -> set[str]:
     """The names of the symbols in these sizes that stand for something which depends on values."""
-    symbolic = [size for size in sizes if isinstance(size, torch.SymInt)]
+    symbolic: list[Any] = [size for size in sizes if isinstance(size, kinds)]
     if not symbolic:
         return set()
     with checked():

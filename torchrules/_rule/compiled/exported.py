@@ -19,7 +19,7 @@ from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.slots import Slot, take
+from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, take
 from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_coarse, is_inexact
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
@@ -76,6 +76,8 @@ def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tens
     outputs = call.apply([copies.get(index, tensor) for index, tensor in enumerate(tensors)])
     # One layout on every path, since the graph around the op was traced for it.
     results = [result.contiguous() for result in (*outputs, *(c.detach().clone() for c in copies.values()))]
+    if compiler.tracing() and call.outcome.out.kind != "tensor":
+        _refuse_unknown_numbers(call, results)
     state = set(call.state).difference(index for _, index in call.outcome.changed)
     _latest.out = call.outcome.out
     _latest.changed = [*call.outcome.changed, *(p for p in enumerate(copies, len(outputs)) if p[1] in state)]
@@ -86,6 +88,22 @@ def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tens
             zero = torch.ops.torchrules.lowered(rule.__name__, sources)
         results = [tied_to(zero, result) for result in results]
     return results
+
+
+def _refuse_unknown_numbers(call: Call, results: list[Tensor]) -> None:
+    """Raise if the output holds a number that depends on values, since the op returns only tensors."""
+    numbers = [
+        each
+        for value in call.outcome.out.code()
+        for each in (value if is_size(value) and isinstance(value, tuple) else [value])
+    ]
+    sizes = [size for result in results for size in result.shape]
+    if compiler.unknowns_in(numbers, SYMBOLS) - compiler.unknowns_in(sizes):
+        raise call.definition.error(
+            call.definition.forward,
+            "returns a Python number that depends on values, which an exported rule cannot pass on.",
+            "Return it as a tensor, and call `.item()` outside the rule.",
+        )
 
 
 def decompositions() -> Any:

@@ -102,8 +102,10 @@ class Proof(Facts):
         if id(value) in _KNOWN:
             self.keeps |= value is keep
             return _KNOWN[id(value)]
-        if is_immutable(value) or (isinstance(value, type) and is_record(value)):
+        if is_immutable(value):
             return Does.SMOOTH
+        if isinstance(value, type) and is_record(value):  # Making one hands out the defaults of its fields.
+            return self._value(_defaults_of(value))
         if type(value) is tuple:
             return max(map(self._value, value))
         if isinstance(value, types.MethodType):
@@ -183,11 +185,19 @@ def is_plain_data(node: Node) -> bool:
     """Whether a structure is made only of tensors, immutable constants, built-in containers and records."""
     for part in walk(node):
         if isinstance(part, Branch):
-            if not is_container_type(part.cls):
+            if not is_container(part):
                 return False
         elif isinstance(part, Constant) and not is_immutable(part.value):
             return False
     return True
+
+
+def is_container(node: Branch) -> bool:
+    """Whether this part of a structure runs no user's code, and holds nothing but its children."""
+    has_plain_keys = node.cls is not dict or all(
+        type(key) is str or is_immutable(key) for _, key in node.keys
+    )
+    return has_plain_keys and is_container_type(node.cls)
 
 
 def is_container_type(cls: type | None) -> bool:
@@ -210,6 +220,12 @@ def is_record(cls: type) -> bool:
         if base not in (object, tuple)
         for name, member in vars(base).items()
     )
+
+
+def _defaults_of(record: Any) -> tuple[Any, ...]:
+    if not dataclasses.is_dataclass(record):
+        return tuple(record._field_defaults.values())
+    return tuple(f.default for f in dataclasses.fields(record) if f.default is not dataclasses.MISSING)
 
 
 def _is_written(member: Any) -> bool:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import CASTS, ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
@@ -59,10 +58,10 @@ class ForwardWatcher(Watcher):
         Watcher.__init__(self, call, method, tensors, places, wanted)
         #: The ids of the inputs and of what is computed from them. A captured tensor is older, so it has none.
         self.derived = set(map(id, self.given))
-        if call.autocast or call.forbidden or call.is_transformed:
+        if call.autocast or call.is_transformed:
             self._depth = functorch.depth()
             self._usage = autocast.Usage(call.autocast) if call.autocast else None
-            self.is_careful |= bool(call.autocast or call.forbidden)
+            self.is_careful |= bool(call.autocast)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_dynamo_compiling() or self.inside_op:
@@ -97,8 +96,7 @@ class ForwardWatcher(Watcher):
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:
         self._has_transformed |= functorch.depth() != self._depth
-        # In code that autograd could follow, `detach` says that a constant is meant.
-        on_purpose = op.name in ("detach", "data") and not self.method.opaque
+        on_purpose = self.detaches(op)
         for tensor in operands:
             if (bare := self._admit(tensor, on_purpose)) is not tensor:
                 args = _replaced(args, tensor, bare)
@@ -134,20 +132,17 @@ class ForwardWatcher(Watcher):
 
     def _admit(self, tensor: Tensor, on_purpose: bool) -> Tensor:
         """The tensor as `forward` can use it. Raises if it is a captured one that is being differentiated."""
-        call, bare = self.call, functorch.raw(tensor)
-        for index in () if on_purpose else call.forbidden:
-            if bare is functorch.raw(self.given[index]):
-                raise self._captured(f"`{call.input_paths()[index]}`, which is part of an option")
+        bare = functorch.raw(tensor)
         if id(tensor) in self.derived or id(tensor) in self._constants:
             return tensor
         is_foreign_wrapper = bare is not tensor and not self._has_transformed
         if is_foreign_wrapper and functorch.is_batched_anywhere(tensor):
-            raise self._captured(f"{_name_of(tensor)}, which vmap has batched")
+            raise self.captured(f"{_name_of(tensor)}, which vmap has batched")
         if not is_foreign_wrapper and (id(bare) in self._constants or self._owns(bare)):
             self.derived.add(id(tensor))
             return tensor
         if not on_purpose and is_tracked(tensor if is_foreign_wrapper else bare, self._is_recording()):
-            raise self._captured(f"{_name_of(tensor)}, which needs a gradient")
+            raise self.captured(f"{_name_of(tensor)}, which needs a gradient")
         self._outsiders = {**self._outsiders, id(bare): bare}
         self.is_careful = True  # A write to one of its views must be seen.
         return bare if is_foreign_wrapper else tensor
@@ -165,14 +160,6 @@ class ForwardWatcher(Watcher):
         """Whether autograd follows the call. Inside another rule's `forward`, that rule's call counts."""
         outer = enclosing()
         return self.call.grad_enabled or (isinstance(outer, ForwardWatcher) and outer.call.grad_enabled)
-
-    def _captured(self, what: str) -> RuleError:
-        return self.call.definition.error(
-            self.method,
-            f"uses {what}, but does not take it as an input.",
-            "Make it (or the module or closure that holds it) a positional parameter of forward and return its "
-            "gradient, or detach it beforehand if it is a constant.",
-        )
 
     def _note_escape(self, op: Op, tensor: Tensor) -> None:
         if not self.left_torch:

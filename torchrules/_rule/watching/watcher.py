@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
-from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import Change, changed_keys
 from torchrules._rule.reading.proof import Does
@@ -216,6 +216,8 @@ class Watcher(MethodRun, TorchFunctionMode):
         """Carry out one op, which reads the values of `operands`."""
         if self.is_careful:
             self._note_reads(operands)
+        if self.call.forbidden and not self.detaches(op):
+            self._refuse_options(operands)
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
             args = args if op.kind is OpKind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
@@ -248,6 +250,8 @@ class Watcher(MethodRun, TorchFunctionMode):
 
     def finish(self, results: list[Any]) -> list[Any]:
         """The method's results, none of which lives in memory that a later run may write over."""
+        if self.call.forbidden:
+            self._refuse_options(tensors_in(results))
         if self.call.outcome.effects.unreadable:
             self._note_reads(tensors_in(results))
         for at, before in enumerate(self._attributes):
@@ -286,6 +290,27 @@ class Watcher(MethodRun, TorchFunctionMode):
         """The position in `given` of a tensor whose memory this one shares."""
         return next(
             (at for at, own in enumerate(self.given) if own is not None and aliases(own, tensor)), None
+        )
+
+    def detaches(self, op: Op) -> bool:
+        """Whether the op says that a constant is meant, as `detach` does in code that autograd could follow."""
+        return op.name in ("detach", "data") and not self.method.opaque
+
+    def _refuse_options(self, tensors: list[Tensor]) -> None:
+        """Raise if one of these is part of an option and needs a gradient, which it would not get."""
+        call, is_derivative = self.call, self.method.name in DERIVATIVES
+        for own, place in (
+            zip(self.given, self.places) if call.forbids_in_derivative or not is_derivative else ()
+        ):
+            if place in call.forbidden and any(functorch.raw(each) is functorch.raw(own) for each in tensors):
+                raise self.captured(f"`{call.input_paths()[place]}`, which is part of an option")
+
+    def captured(self, what: str) -> RuleError:
+        return self.call.definition.error(
+            self.method,
+            f"uses {what}, but does not take it as an input.",
+            "Make it (or the module or closure that holds it) a positional parameter of forward and return its "
+            "gradient, or detach it beforehand if it is a constant.",
         )
 
     def _note_reads(self, operands: list[Tensor]) -> None:
