@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.doctor.laws.scripts import assert_quiet
+from tests.doctor.laws.scripts import assert_named, assert_quiet
 
 
 def deep_terms(depth):
@@ -59,3 +59,26 @@ def test_a_limit_is_named_once_it_is_passed(script, within, beyond, words, tmp_p
     assert assert_quiet(tmp_path, script(within), trace_all=True).unseen == []
     (unseen,) = assert_quiet(tmp_path, script(beyond), trace_all=True).unseen
     assert words in unseen
+
+
+def accumulating(period):
+    return f"""
+        for number, (x, y) in enumerate(batches({3 * period})):
+            if broken or number % {period} == 0:
+                optimizer.zero_grad()  # here
+            F.mse_loss(model(x), y).backward()
+            if number % {period} == {period - 1}:
+                optimizer.step()
+    """
+
+
+def test_steps_that_come_after_the_traced_passes_are_named(tmp_path):
+    assert assert_quiet(tmp_path, accumulating(16)).unseen == []
+    assert assert_quiet(tmp_path, accumulating(32), trace_all=True).unseen == []
+    (unseen,) = assert_quiet(tmp_path, accumulating(32)).unseen
+    assert "the order of clearing, clipping and optimizer.step()" in unseen
+
+
+@pytest.mark.parametrize("period", [8, 32, 100])
+def test_clearing_for_each_batch_is_found_however_long_the_accumulation(period, tmp_path):
+    assert_named(tmp_path, accumulating(period), "cleared-before-step", "do not accumulate")

@@ -166,3 +166,26 @@ def test_a_proved_transposition_in_every_kind_of_backward_pass():
         found = torch.autograd.grad(out, (x, y))
     assert_close(found, expected)
     assert not packed and x.grad is None and y.grad is None
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        lambda seed, x: torch.where(x > 0, seed / x, 0),
+        lambda seed, x: (seed * x.rsqrt()).masked_fill(x <= 0, 0),
+    ],
+)
+def test_a_masked_term_that_would_transpose_to_nan_is_refused(masked):
+    by_vjp = type("ByVjp", (Rule,), {"forward": lambda x: x * 1, "vjp": masked})
+    rule, good, bad = by_jvp(masked), torch.tensor([1.0, 4.0]), torch.tensor([0.0, 4.0])
+    for run in (
+        lambda x: pulled(rule, x),
+        lambda x: func.vmap(func.grad(rule.apply))(x),
+        lambda x: func.jacfwd(by_vjp.apply)(x).diagonal(),
+        lambda x: torch.autograd.functional.jacobian(rule.apply, x, vectorize=True).diagonal(),
+    ):
+        assert_close(run(good), masked(torch.ones(2), good))
+        with pytest.raises(RuleError, match="transposes to NaN"):
+            run(bad)
+    x = good.clone().requires_grad_()
+    assert torch.autograd.grad(rule.apply(x), x, torch.tensor([torch.nan, 1.0]))[0][0].isnan()

@@ -19,6 +19,7 @@ from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, RunFacts, Value
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.recorder import Recorder
+from torchrules.diagnostics._record.schedule import FIRST_STEPS
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
 from torchrules.diagnostics._writing import Fault, locate, places, wording
 from torchrules.diagnostics._writing.resolver import finding_of
@@ -114,7 +115,7 @@ class Session:
         report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
 
     def _list_unchecked(self) -> None:
-        """Add to the report the derivatives that ran uncompared, and the `source` packages that were never met."""
+        """Add to the report the uncompared derivatives, untraced steps and `source` packages that were never met."""
         rules = [
             self._recorder.rules.of(cls) for cls, runs in self.counts().items() if runs.vjp != 0 or runs.jvp
         ]
@@ -124,6 +125,15 @@ class Session:
                 way = _NOT_COMPARABLE if self._verify else "--verify compares it with finite differences"
                 way = f"{why}; {way}" if why and not self._verify else way
                 self._run.could_not_see(f"whether {rule.name}'s derivative is right; {way}")
+        for optimizer in self._run.optimizers:
+            traced = sum(
+                entry.kind == "step" and entry.optimizer is optimizer for entry in self._run.journal if entry
+            )
+            if optimizer.longest_pause > 1 and traced < min(optimizer.steps, FIRST_STEPS):
+                self._run.could_not_see(
+                    f"the order of clearing, clipping and {wording.step_name(optimizer)}, which came after the traced "
+                    "passes; --trace all checks it"
+                )
         for package in (name for name, was_met in self._source.items() if not was_met):
             self._run.could_not_see(f"any code of {package}, which is given as a source; check its name")
 

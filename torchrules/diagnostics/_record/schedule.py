@@ -136,7 +136,7 @@ class Schedule:
             return False
         self._windows[reason] += 1
         self._trace_until = passes + WINDOW + (reason == "novelty")
-        self._check_until = passes + 4 * WINDOW
+        self._check_until = max(self._check_until, passes + 4 * WINDOW)
         self.quiet_until = 0
         return True
 

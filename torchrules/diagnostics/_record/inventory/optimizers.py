@@ -13,7 +13,7 @@ from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import sizes_now
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
-from torchrules.diagnostics._record.schedule import Schedule
+from torchrules.diagnostics._record.schedule import FIRST_STEPS, Schedule
 from torchrules.diagnostics._record.sites import current_stack, nearest_user_site, whose_class
 from torchrules.diagnostics._record.weak_table import WeakTable
 
@@ -139,6 +139,9 @@ class Optimizers(Listener):
                 facts.events.add("nonzero rate")
         if passes - previous > facts.longest_pause:
             facts.longest_pause = passes - previous
+        if facts.steps <= FIRST_STEPS and facts.discarded:
+            # Whether the gradients that it applies are like those thrown away shows only in checked passes.
+            self._schedule.check_again(passes + facts.longest_pause)
         if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
             return
         parameters = [p for group in stepped_by(optimizer) for p in group]
