@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import sys
 import threading
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import grad, jacfwd, vmap
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 from tests.conftest import NEEDS_CUDA
@@ -479,3 +481,31 @@ def test_a_rule_is_blamed_only_for_the_recompiles_that_it_causes(changing):
     report, error = examine(run)
     assert error is None
     assert codes(report) == ([] if changing == "shape" else ["recompiles"])
+
+
+@pytest.mark.parametrize("way", ["export", "strict export", "fx", "make_fx", "raises"])
+def test_the_doctor_sees_on_after_a_compiled_function_that_did_not_run_compiled(way):
+    sine = torch.compile(lambda x: x.sin(), backend="eager")
+
+    class Model(nn.Module):
+        def forward(self, x):
+            return sine(x)
+
+    x = torch.ones(3)
+    detours = {
+        "export": lambda: torch.export.export(Model(), (x,)),
+        "strict export": lambda: torch.export.export(Model(), (x,), strict=True),
+        "fx": lambda: torch.fx.symbolic_trace(Model()),
+        "make_fx": lambda: make_fx(Model())(x),
+        "raises": lambda: sine(None),
+    }
+
+    def run():
+        with contextlib.suppress(RuntimeError, AttributeError):
+            detours[way]()
+        train(between=torch.Tensor.detach)
+
+    torch.compiler.reset()
+    report, error = examine(run)
+    assert error is None
+    assert codes(report) == ["detached"]

@@ -125,7 +125,7 @@ def test_dynamo_has_the_points_that_are_tapped(monkeypatch):
     ]
     switches, applies, kept = (spy(monkeypatch, point) for point in points)
     torch.compile(lambda x: Square.apply(x), backend="eager")(torch.ones(2, requires_grad=True))
-    assert len(switches) >= 2
+    assert len(switches) == 2
     assert dynamo_tracing.applied_function(applies[0][0][0]) is Square
     assert len(kept) == 1
     assert isinstance(inspect.getattr_static(*dynamo_tracing.inline_point()), classmethod)

@@ -12,8 +12,8 @@ COMPILED_ENTRY = "compile_wrapper"
 
 
 def switch_point() -> tuple[Any, str]:
-    """The place of the function that compiled code calls with a callback as it starts, and again as it ends."""
-    return sys.modules["torch._dynamo.eval_frame"], "_maybe_set_eval_frame"
+    """The place of a function that a compiled one calls as it starts and as it ends, but not if it runs eagerly."""
+    return sys.modules["torch._dynamo.eval_frame"], "set_skip_guard_eval_unsafe"
 
 
 def lookup_point() -> tuple[Any, str]:

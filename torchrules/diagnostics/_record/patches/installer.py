@@ -234,11 +234,11 @@ def _wrap_switch(original: Any) -> Any:
     """Notice each entry into compiled code, and each exit."""
 
     @never_compile
-    def switch(callback: Any) -> Any:
+    def switch(setting: Any) -> Any:
         caller = sys._getframe(1)
         if caller.f_code.co_name == dynamo_tracing.COMPILED_ENTRY:
             _enter_or_leave_compiled(id(caller))
-        return original(callback)
+        return original(setting)
 
     return switch
 
