@@ -40,12 +40,12 @@ _adopted: list[dict[str, bool]] = []
 def adopt(packages: dict[str, bool]) -> None:
     """Count these packages, or folders, as the user's own code until `disown`, and read what is loaded."""
     _adopted.append(packages)
-    modules = (each for each in list(sys.modules.values()) if type(each) is types.ModuleType)
-    files = (each.__dict__.get("__file__") for each in modules)
+    modules = [each for name, each in list(sys.modules.items()) if not name.startswith("torch.")]
+    files = [each.__dict__.get("__file__") for each in modules if type(each) is types.ModuleType]
     by_folder = not any(_adopted)  # Only a source can make one file of a folder the user's, and not the next.
     verdicts: dict[str, Whose] = {}
     for file in files:
-        if not isinstance(file, str) or file.startswith(_TORCH) or not file.endswith(".py"):
+        if not isinstance(file, str) or not file.endswith(".py"):
             continue
         key = file.rpartition(os.sep)[0] if by_folder else file
         if (verdicts.get(key) or verdicts.setdefault(key, _classify(file))) == "user":

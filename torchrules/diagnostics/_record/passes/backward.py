@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -108,13 +108,19 @@ class Backward(Listener):
         if is_ordinary and is_routine and (self._known_spoiled or loss_is_finite(roots[0])):
             self._derivatives_before = self._counter.derivatives
             return functools.partial(self._finish_routine, roots, inputs, create_graph)
-
         if is_inside_apply(sys._getframe()):
             return None
+        return self._begin_other(shape, roots, inputs, accumulate, create_graph, retain)
+
+    def _begin_other(
+        self, shape: Hashable, roots: Any, inputs: Any, accumulate: bool, create_graph: bool, retain: bool
+    ) -> Ending:
+        """Begin a pass that is not routine, and check it if the schedule or a non-finite loss calls for that."""
+        schedule = self._schedule
         if is_capturing_stream():
             self._run.could_not_see("the replays of a CUDA graph, whose backward passes are not counted")
         self._derivatives_before = self._counter.derivatives
-        is_ordinary = is_ordinary and not functorch.depth()
+        is_ordinary = accumulate and len(roots) == 1 and not functorch.depth()
         spoiled = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
         if (schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
             check = self._start_check(roots, inputs, accumulate)
