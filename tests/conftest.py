@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import pytest
@@ -13,6 +14,13 @@ HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def older_objects_frozen():
+    # Scanning torch's and pytest's objects again and again takes a tenth of the suite's time.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
