@@ -1,5 +1,6 @@
 """Containers and records as arguments give the same on generated code as on the general path."""
 
+import collections
 import dataclasses
 import gc
 import types
@@ -231,3 +232,11 @@ def test_a_tensor_in_a_key_or_a_fields_default_counts_as_captured(forward, given
     rule = rule_of(forward=forward, vjp=lambda grad: (grad, None))
     with pytest.raises(RuleError, match="captured tensor"):
         rule.apply(leaves()[0], given)
+
+
+@pytest.mark.parametrize(
+    "pack", [collections.OrderedDict, lambda **items: collections.defaultdict(int, items)]
+)
+def test_a_dict_may_be_the_gradient_of_its_kin(pack):
+    rule = helpers.rule_with(lambda d: 2 * d["a"], vjp=lambda grad: {"a": 2 * grad})
+    assert helpers.backward(lambda x: rule.apply(pack(a=x))).tolist() == [2, 2, 2]

@@ -141,6 +141,17 @@ def test_a_recomputed_residual_that_forward_detaches():
     assert_refused_or_right(rule.apply)
 
 
+def test_a_global_that_forward_fills_through_a_view():
+    door = {}
+
+    def forward(x):
+        door["c"] = torch.zeros(3, dtype=x.dtype)
+        door["c"][:].copy_(x.cos())
+        return x.sin()
+
+    assert_refused_or_right(rule_with(forward, partials=lambda: door["c"]).apply)
+
+
 def test_compiled_code_refuses_the_same():
     door = {}
     rule = rule_with(lambda x: (door.update(c=x.cos()), x.sin())[1], partials=lambda: door["c"])

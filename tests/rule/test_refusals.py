@@ -426,3 +426,18 @@ def test_a_kept_pullback():
 
     with pytest.raises(RuleError, match=r"Mine.forward keeps `pullback`(.|\n)*Call vjp in the derivative"):
         backward(rule_with(forward, vjp=lambda grad, pullback: pullback(grad)[0]).apply)
+
+
+def test_a_jvp_that_multiplies_the_tangent_of_a_number():
+    rule = rule_with(lambda x, y: x * y, jvp=lambda tangent, x, y: tangent[0] * y + x * tangent[1])
+    with pytest.raises(RuleError, match="the tangent that it gets for `y`"):
+        backward(lambda x: rule.apply(x, 2.0))
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_a_compressed_sparse_matrix_in_a_transposed_derivative():
+    rule = rule_with(lambda x, *, a: a @ x, jvp=lambda tangent, a: a @ tangent)
+    with pytest.raises(RuleError, match="COO"):
+        backward(lambda x: rule.apply(x, a=torch.eye(3).to_sparse_csr()), torch.ones(3, 3))
+    found = backward(lambda x: rule.apply(x, a=2 * torch.eye(3).to_sparse()), torch.ones(3, 3))
+    assert found.eq(2).all()

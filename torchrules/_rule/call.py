@@ -97,6 +97,9 @@ class Call(Record):
             self._detach_constants(inputs)
         if definition.mutates:
             in_place.prepare(self, tensors, inputs)
+        if len(set(map(id, inputs))) < len(inputs) and definition.reach().compares_identity:
+            ids = list(map(id, inputs))
+            self.ties = {at: first for at, each in enumerate(ids) if (first := ids.index(each)) < at}
         if not self.is_closed(definition.forward):
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
         return inputs

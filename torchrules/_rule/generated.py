@@ -21,7 +21,7 @@ def apply({arguments}):
     if (
         innermost() is not None or {in_dual_level} or dispatch_modes() or jit_tracing()
         or (function_mode_active() and is_surrounded())
-        or {has_unusual_tensor}
+        or {has_unusual_tensor}{has_ties}
     ):
         return general({arguments})
     {prove_forward}
@@ -233,6 +233,7 @@ class Form:
             ]
         meta = " or {0}_arg.is_meta" * definition.forward.opaque
         constant = [name for name in tensors if name not in varied]
+        repeats = " or ".join(f"{a}_arg is {b}_arg" for a, b in itertools.combinations(tensors, 2))
         # A tensor that is saved can be asked for its device later, and only the general path will.
         devices_later = [
             name for at, name in enumerate(tensors) if definition.partials and at in self.call.kept
@@ -253,6 +254,7 @@ class Form:
                 "not has_storage({0}_arg) or ({0}_arg.__dict__ and form.may_read({0}_arg))" + meta,
                 " or ",
             ),
+            "has_ties": f" or (({repeats}) and current_reach().compares_identity)" if repeats else "",
             "prove_forward": f"is_closed = {self.has_containers}"
             if definition.forward.opaque or self.has_containers
             else _PROVE.format("forward_method"),

@@ -27,6 +27,8 @@ class Effects:
     draws: Mapping[Any, set[bytes]] = dataclasses.field(default_factory=dict)
     #: Tensors that it computed from its inputs and left in a global or an argument. They have no history.
     side_doors: Sequence[Tensor] = ()
+    #: Those of them that may vary with an input that is being differentiated.
+    cached: Sequence[Tensor] = ()
     #: Tensors that the derivative must not read, each with the reason.
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.
@@ -98,6 +100,8 @@ class Record(Primitive):
     forbidden: Sequence[int] = ()
     #: Whether the derivative must not use those either, since its result may be differentiated.
     forbids_in_derivative = False
+    #: For each input that is an earlier one again, that one's index. Empty unless the rule's code could tell.
+    ties: Mapping[int, int] = {}
     #: The inputs that are being differentiated, at any level.
     tracked: Sequence[int] = ()
     #: The inputs that some level is going to differentiate, if `forward` asks.
@@ -133,6 +137,7 @@ class Record(Primitive):
         if (
             not self.has_plain_data
             or self.forbidden
+            or self.ties
             or effects.side_doors
             or effects.edited
             or (method.opaque and most < Does.PURE)

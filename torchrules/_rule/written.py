@@ -19,6 +19,7 @@ from torchrules._rule.watching.watcher import Watcher
 from torchrules._structures.matching import ReadingGradient
 from torchrules._torch.eager import dual_level_shared
 from torchrules._torch.functorch import ReverseLevel
+from torchrules._words import listing
 
 
 class Written:
@@ -93,7 +94,22 @@ class Written:
                 args += value
             else:
                 kwargs.update(value if parameter.kind is parameter.VAR_KEYWORD else {parameter.name: value})
-        return run, run.run(call.outcome.precision.autocast, args, kwargs)
+        try:
+            return run, run.run(call.outcome.precision.autocast, args, kwargs)
+        except TypeError as error:
+            if method.name == "jvp" and "NoneType" in str(error):
+                self._explain_absent_tangents(args[0], error)
+            raise
+
+    def _explain_absent_tangents(self, tangent: Any, error: TypeError) -> None:
+        definition = self.call.definition
+        pairs = zip(definition.inputs, tangent) if definition.inputs[1:] else ()
+        if absent := [name for name, each in pairs if each is None]:
+            raise definition.error(
+                self.method,
+                f"failed on a `None` ({error}), which is the tangent that it gets for {listing(absent)}.",
+                "An input that is a number, or is not differentiated, has none. Leave its term out, or pass a tensor.",
+            ) from error
 
     def _start(self, tensors: Seeds, places: Sequence[int]) -> MethodRun:
         call, method, outcome = self.call, self.method, self.call.outcome

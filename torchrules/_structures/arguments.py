@@ -1,5 +1,6 @@
 """A function of structures, as torch.func needs it: from the tensors that it differentiates to tensors."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -121,8 +122,21 @@ def _as_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
     return restored
 
 
+class _UnderWay(threading.local):
+    arguments: tuple[Argument, ...] = ()
+
+
+_under_way = _UnderWay()
+
+
+def is_part_of_an_argument(tensor: Tensor) -> bool:
+    """Whether a transform that is under way on this thread was given the tensor inside a structure."""
+    structures = (each for each in _under_way.arguments if each.layout.paths != ("",))
+    return any(leaf is tensor for each in structures for leaf in each.leaves)
+
+
 class FlatCall:
-    """`f` as a function of lists of tensors, one list an argument."""
+    """`f` as a function of lists of tensors, one list an argument. Enter it for as long as it is transformed."""
 
     result: Result
     aux: Result
@@ -134,6 +148,13 @@ class FlatCall:
         self.avoids_onednn = not (is_dynamo_compiling() or torch.is_grad_enabled()) and any(
             contains(argument.layout.root, torch.nn.LSTM) for argument in arguments
         )
+
+    def __enter__(self) -> None:
+        self._outer = _under_way.arguments
+        _under_way.arguments += tuple(self.arguments)
+
+    def __exit__(self, *error: object) -> None:
+        _under_way.arguments = self._outer
 
     def primals(self) -> list[list[Tensor]]:
         return [argument.primals() for argument in self.arguments]

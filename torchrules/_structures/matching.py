@@ -1,5 +1,6 @@
 """Read a gradient or a tangent that is shaped like a structure."""
 
+import collections
 import threading
 from typing import Any
 
@@ -19,6 +20,8 @@ Value = Tensor | complex | None
 Occurrence = tuple[Value, str, bool]
 
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
+#: Within each group, one class may stand for another.
+_ALIKE = (list, tuple), (dict, collections.OrderedDict, collections.defaultdict)
 
 
 class _RunningDerivative(threading.local):
@@ -124,7 +127,7 @@ def _parts_like(node: Branch, obj: Any, kind: str, path: str) -> dict[Any, Any]:
     if node.cls is None:
         alike, expected = kind == node.kind, f"a {node.kind} like the one given, as torchrules.vjp makes"
     else:
-        alike = type(obj) is node.cls or (node.cls in (list, tuple) and type(obj) in (list, tuple))
+        alike = type(obj) is node.cls or any(node.cls in each and type(obj) in each for each in _ALIKE)
         expected = f"of type {node.cls.__name__}"
     split = KINDS[kind].split(obj) if alike else None
     if split is None:

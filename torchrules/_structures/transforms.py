@@ -68,7 +68,7 @@ def vjp(f: Callable[..., Any], *args: Any, has_aux: bool = False) -> tuple[Any, 
     """
     arguments = [Argument(arg, _argument_name(f, index)) for index, arg in enumerate(args)]
     call = FlatCall(f, arguments, has_aux)
-    outputs, pull, (exact, *aux) = _transform(torch.func.vjp, call.run, call.primals(), has_aux=True)
+    outputs, pull, (exact, *aux) = _transform(call, torch.func.vjp, call.run, call.primals(), has_aux=True)
     result = call.result
 
     def pullback(
@@ -104,7 +104,7 @@ def jvp(
         return call.run([[tensor.clone() for tensor in group] for group in primals])
 
     outputs, pushed, (exact, *aux) = _transform(
-        torch.func.jvp, run_on_copies, (call.primals(),), (directions,), has_aux=True
+        call, torch.func.jvp, run_on_copies, (call.primals(),), (directions,), has_aux=True
     )
     out, tangent = call.result.around(outputs, exact), call.result.around(pushed, exact)
     return (out, tangent, call.aux.around(*aux)) if has_aux else (out, tangent)
@@ -149,7 +149,7 @@ def _differentiate(
         return outputs[0], rest
 
     gradients, (value, (_, *aux)) = _transform(
-        torch.func.grad_and_value(scalar, has_aux=True), call.primals()
+        call, torch.func.grad_and_value(scalar, has_aux=True), call.primals()
     )
     if not all(reached):
         paths = [path for argument in arguments for path in argument.paths()]
@@ -162,10 +162,10 @@ def _differentiate(
     return results[0] if isinstance(argnums, int) else results, value, call.aux.around(*aux)
 
 
-def _transform(transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _transform(call: FlatCall, transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return transform(*args, **kwargs)
-    with saved_hooks.set_aside():
+    with saved_hooks.set_aside(), call:
         return transform(*args, **kwargs)
 
 

@@ -27,6 +27,8 @@ class Code(NamedTuple):
     may_mutate: bool
     #: Every name in it, and every string.
     names: frozenset[str]
+    #: Whether it calls `id`, or has an `is` whose right side is neither a literal nor reached from a global.
+    compares_identity: bool
 
 
 @functools.lru_cache(maxsize=8192)
@@ -37,6 +39,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     names = {*code.co_names, *_strings_in(code.co_consts)}
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     may_mutate = any(_mutates(step) for step in steps)
+    comparisons = {at for at, step in enumerate(steps) if step.opname == "IS_OP"}
     at = 0
     while at < len(steps):
         step, at = steps[at], at + 1
@@ -53,6 +56,9 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             attributes.add(step.argval)
         elif step.opcode in dis.hasname or (used and step.opname != "MAKE_CELL"):
             has_effects = True
+        if step.opname in ("LOAD_CONST", "LOAD_GLOBAL") and not steps[at].is_jump_target:
+            comparisons.discard(at)
+    compares_identity = bool(comparisons) or (True, "id", ()) in chains
     for nested in code.co_consts:
         if isinstance(nested, types.CodeType):
             inner = read_code(nested, outer & frozenset(nested.co_freevars))
@@ -61,9 +67,9 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             has_effects |= inner.has_effects
             may_mutate |= inner.may_mutate
             names |= inner.names
-    return Code(
-        tuple(dict.fromkeys(chains)), frozenset(attributes), has_effects, may_mutate, frozenset(names)
-    )
+            compares_identity |= inner.compares_identity
+    distinct = tuple(dict.fromkeys(chains))
+    return Code(distinct, frozenset(attributes), has_effects, may_mutate, frozenset(names), compares_identity)
 
 
 def _mutates(step: dis.Instruction) -> bool:

@@ -5,6 +5,7 @@ import re
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import shown_as_rule_error
 from torchrules._rule.reading.definition import Definition, Method
+from torchrules._torch.functorch import depth as transform_depth
 from torchrules._torch.functorch import open_vmaps
 
 _UNTRACEABLE = (
@@ -65,10 +66,22 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
         kind = Untraceable
         problem = "calls `requires_grad_()`, which torch does not allow under a torch.func transform."
         fix = f"Differentiate with torchrules.vjp, or decorate `{method.name}` with @torchrules.opaque."
+    elif "must override the setup_context" in said:
+        problem = (
+            "calls a Function that has no `setup_context` under torchrules.vjp or another transform, which torch "
+            "does not allow. A module's backward hook is such a Function, and so is a reentrant checkpoint."
+        )
+        fix = "Wrap the Function with torchrules.from_function, and keep hooks and checkpoints outside the rule."
+    elif "don't yet support saved tensor hooks" in said:
+        problem = "uses a checkpoint or saved-tensor hooks under torchrules.vjp or another transform."
+        fix = "Torch does not allow that. Switch it off inside the rule."
+    elif "tensors do not have strides" in said and "Sparse" in said and transform_depth():
+        problem = "uses a compressed sparse tensor under a transform, which torch cannot do."
+        fix = "Use the COO layout. If this is the derivative for the other direction, write both `vjp` and `jvp`."
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
         kind = Untraceable
-        problem = "does something that this mode cannot follow, such as using NumPy or branching on a value."
-        fix = f"Decorate `{method.name}` with @torchrules.opaque, or write it in torch ops alone."
+        problem = "does something that this mode cannot follow, such as NumPy, a branch on a value or a boolean index."
+        fix = f"Decorate `{method.name}` with @torchrules.opaque, or use torch ops alone, with torch.where to choose."
     else:
         return
     explained = kind(f"{definition.name}.{method.name} {problem}\n{fix}")

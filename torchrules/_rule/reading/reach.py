@@ -71,6 +71,8 @@ class Reach(Facts):
         self.is_distributed = False
         #: Whether it reaches compiled code, whose ops no watcher sees.
         self.is_blind = False
+        #: Whether any of the code could tell one tensor from an alias of it.
+        self.compares_identity = False
 
         self._homes = homes
         self._names = set(_IMPLIED)
@@ -194,6 +196,7 @@ class Reach(Facts):
             code = read_code(self.attribute(function, "__code__"))
             names = code.names
             self._assigns |= code.has_effects or not names.isdisjoint(_COMPUTES_NAMES)
+            self.compares_identity |= code.compares_identity
             self._names |= names
             if id(namespace) not in self._globals:
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())

@@ -10,7 +10,16 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import CASTS, ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
+from torchrules._rule.reading.ops import (
+    CASTS,
+    ESCAPES,
+    PIECEWISE_CONSTANT,
+    ROUTINE,
+    Op,
+    OpKind,
+    op_of,
+    tensors_in,
+)
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, holds_real_numbers
@@ -18,10 +27,11 @@ from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.memory import aliases
 from torchrules._rule.watching.watcher import Watcher, enclosing
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
 from torchrules._torch import functorch
 from torchrules._torch.compiler import tracing
-from torchrules._torch.eager import autocast_active, is_tracked
+from torchrules._torch.eager import autocast_active, is_tracked, view_base
 from torchrules._torch.frames import never_compile
 
 _TENSORS = (Tensor, torch.nn.Parameter)
@@ -36,8 +46,12 @@ class ForwardWatcher(Watcher):
     _outsiders: dict[int, Tensor] = {}
     #: The ids of what it has computed from no input.
     _constants: set[int] = set()
+    #: Where every op is seen, the ids of what does not vary with an input that is being differentiated.
+    _steady: set[int] | None = None
     #: Outsiders that it has written to.
     _written: Sequence[Tensor] = ()
+    #: The ids of the constants into which it has written derived values, and so into every view of them.
+    _filled: set[int] = set()
     #: Arrays and outsiders, with what they held before any value left torch.
     _values: Sequence[tuple[Place, Any]] = ()
     _usage: autocast.Usage | None = None
@@ -58,6 +72,8 @@ class ForwardWatcher(Watcher):
         Watcher.__init__(self, call, method, tensors, places, wanted)
         #: The ids of the inputs and of what is computed from them. A captured tensor is older, so it has none.
         self.derived = set(map(id, self.given))
+        if self.structures and wanted:
+            self._steady = {id(own) for own, place in zip(self.given, places) if place not in wanted}
         if call.autocast or call.is_transformed:
             self._depth = functorch.depth()
             self._usage = autocast.Usage(call.autocast) if call.autocast else None
@@ -110,10 +126,15 @@ class ForwardWatcher(Watcher):
         results = tensors_in((args[0] if op.name in ("__setitem__", "requires_grad=", "data=") else result,))
         if op.name == "data" and operands and id(operands[0]) in self._outsiders:
             self._outsiders = {**self._outsiders, id(result): result}
+        if self._steady is not None:
+            self._note_steady(self._steady, op, operands, results)
         for tensor in results:
             is_in_place = any(tensor is operand for operand in operands)
             if is_derived and is_in_place and any(aliases(tensor, other) for other in self.outsiders()):
                 self._written = [*self._written, tensor]
+            if is_derived and is_in_place and not self._is_derived(tensor):
+                self._filled = self._filled or set()
+                self._filled.add(_id_of_base(tensor))
             if is_derived:
                 self.derived.add(id(tensor))
             elif not is_in_place or op.kind is OpKind.AUTOGRAD:
@@ -124,11 +145,28 @@ class ForwardWatcher(Watcher):
             self._note_precision(results)
         return result
 
+    def _note_steady(self, steady: set[int], op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
+        is_steady = (
+            self.detaches(op)
+            or op.name in PIECEWISE_CONSTANT
+            or all(
+                id(each) in steady or not (is_inexact(each) and self._is_derived(each)) for each in operands
+            )
+        )
+        if is_steady:
+            steady.update(map(id, results))
+        elif any(id(each) in steady and id(each) in map(id, operands) for each in results):
+            steady.clear()  # It has written to one, which may be a view of any other.
+        else:
+            steady.difference_update(map(id, results))
+
     def outsiders(self) -> Sequence[Tensor]:
         return list(self._outsiders.values())
 
     def _is_derived(self, tensor: Tensor) -> bool:
-        return id(tensor) in self.derived or (self._has_transformed and id(tensor) not in self._constants)
+        if id(tensor) in self.derived or (self._has_transformed and id(tensor) not in self._constants):
+            return True
+        return bool(self._filled) and _id_of_base(tensor) in self._filled
 
     def _admit(self, tensor: Tensor, on_purpose: bool) -> Tensor:
         """The tensor as `forward` can use it. Raises if it is a captured one that is being differentiated."""
@@ -233,7 +271,9 @@ class ForwardWatcher(Watcher):
         ]
         doors += [tensor for tensor in Reach((), frozenset(), earlier).tensors if id(tensor) in self.derived]
         why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
-        effects = Effects(self.draws, doors, [(t, why) for t in doors if functorch.is_batched_anywhere(t)])
+        cached = [functorch.raw(t) for t in doors if is_inexact(t) and id(t) not in (self._steady or ())]
+        unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
+        effects = Effects(self.draws, doors, cached, unreadable)
         if self.structures and self.writes:
             self._note_edits(effects)
         if not (effects.draws or effects.side_doors or effects.edited):
@@ -247,12 +287,8 @@ class ForwardWatcher(Watcher):
         return [Change(place, held, held) for place, held in self._values if id(place.holder) in scratch]
 
     def _is_door(self, tensor: Tensor) -> bool:
-        is_unseen = id(tensor) not in self._constants and (self.left_torch or self._has_transformed)
-        return (
-            id(tensor) in self.derived
-            or is_unseen
-            or (self.reach.is_blind and id(tensor) not in self._constants)
-        )
+        may_be_unseen = self.left_torch or self.reach.is_blind
+        return self._is_derived(tensor) or (may_be_unseen and id(tensor) not in self._constants)
 
     def _leaves_numbers(self, found: list[Change]) -> bool:
         """Whether real numbers that are no tensor were put where a derivative can look."""
@@ -306,6 +342,11 @@ class ForwardWatcher(Watcher):
 
 
 never_compile(ForwardWatcher.__torch_function__)
+
+
+def _id_of_base(tensor: Tensor) -> int:
+    base = view_base(tensor)
+    return id(tensor if base is None else base)
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:

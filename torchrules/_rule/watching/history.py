@@ -128,7 +128,7 @@ class HistoryWatcher(Watcher):
         profiler = sys.getprofile()
         if profiler is not None and not _can_be_restored(profiler):
             self._escape_all(
-                "code that cannot be watched while a profiler runs", "MethodRun it without the profiler."
+                "code that cannot be watched while a profiler runs", "Run it without the profiler."
             )
             return super().call_method(function, args, kwargs)
         sys.setprofile(self._see_call)

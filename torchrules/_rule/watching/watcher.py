@@ -19,8 +19,9 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend
+from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import MethodRun, by_place
-from torchrules._rule.watching.stand_ins import plain_stand_ins, stand_ins
+from torchrules._rule.watching.stand_ins import SEED, plain_stand_ins, stand_ins
 from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import note_autograd
@@ -52,6 +53,7 @@ class Watcher(MethodRun, TorchFunctionMode):
     #: What the method has assigned to in its arguments.
     writes: Sequence[Change] = ()
     structures: StructureArguments | None = None
+    _own_autograd: OwnAutograd | None = None
     _shared: Sequence[SharedMemory] = ()
     #: The positions in `_shared` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
@@ -77,6 +79,12 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.given = stand_ins(tensors, places, call.appearances, self.keeps_history)
         else:
             self._prepare_for_more()
+        if call.ties:
+            firsts: dict[int, Tensor] = {}
+            pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
+            self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
+        if call.ties or (call.outcome.effects.cached and method.name in DERIVATIVES):
+            self._own_autograd, self.is_careful = OwnAutograd(call, method, self.given), True
         if call.defers_forward if method.name == "forward" else call.defers_derivative:
             self._attributes = [{} if own is None else dict(vars(own)) for own in self.given]
 
@@ -197,7 +205,11 @@ class Watcher(MethodRun, TorchFunctionMode):
     def as_one_op(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.inside_op = self.is_eventful = True
         try:
-            return self.see(op, op.operands(args, kwargs), func, args, kwargs)
+            operands = op.operands(args, kwargs)
+            result = self.see(op, operands, func, args, kwargs)
+            if self._own_autograd:
+                self._own_autograd.see(op, operands, result)
+            return result
         finally:
             self.inside_op = False
 
