@@ -1,5 +1,6 @@
 """One run under the doctor: records it, and says what was wrong."""
 
+import os
 import sys
 import time
 import traceback
@@ -13,7 +14,7 @@ from torchrules.diagnostics._analysis import Effect, Question
 from torchrules.diagnostics._analysis.rules import is_recorded
 from torchrules.diagnostics._findings import CODES, analyse, diagnose
 from torchrules.diagnostics._findings.ranks_diverge import Replica, replicas
-from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts
+from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts, counted
 from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
 from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, RunFacts, Value
@@ -103,7 +104,7 @@ class Session:
             recorder.verifier.compare_all()
         if run.compiled_calls:
             run.could_not_see(_COMPILED)
-        if not run.backward_passes and not run.differentiated_otherwise and not run.cut_short:
+        if not run.backward_passes and not (run.differentiated_otherwise or run.cut_short or run.failures):
             run.could_not_see("any gradient, since no backward pass ran in this process")
         self._list_unchecked()
         analysis = analyse(run)
@@ -115,7 +116,7 @@ class Session:
         report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
 
     def _list_unchecked(self) -> None:
-        """Add to the report the uncompared derivatives, untraced steps and `source` packages that were never met."""
+        """Add to the report the uncompared derivatives, untraced steps, caught failures and unmet `source` packages."""
         rules = [
             self._recorder.rules.of(cls) for cls, runs in self.counts().items() if runs.vjp != 0 or runs.jvp
         ]
@@ -129,11 +130,21 @@ class Session:
             traced = sum(
                 entry.kind == "step" and entry.optimizer is optimizer for entry in self._run.journal if entry
             )
-            if optimizer.longest_pause > 1 and traced < min(optimizer.steps, FIRST_STEPS):
+            if (
+                optimizer.longest_pause > 1
+                and not optimizer.raised
+                and traced < min(optimizer.steps, FIRST_STEPS)
+            ):
                 self._run.could_not_see(
                     f"the order of clearing, clipping and {wording.step_name(optimizer)}, which came after the traced "
                     "passes; --trace all checks it"
                 )
+        for site, failures in self._run.failures.items():
+            ended_the_script = self._run.crash is not None and failures.after == self._run.backward_passes
+            if caught := failures.times - ended_the_script:
+                where = f" at {os.path.basename(site.code.co_filename)}:{site.line}" if site else ""
+                passes = counted(caught, "backward pass")
+                self._run.could_not_see(f"{passes} that raised{where}, the last with {failures.reason}")
         for package in (name for name, was_met in self._source.items() if not was_met):
             self._run.could_not_see(f"any code of {package}, which is given as a source; check its name")
 

@@ -17,10 +17,22 @@ from torchrules.diagnostics._analysis.parameters import (
     wants_gradient_from,
 )
 from torchrules.diagnostics._analysis.rules import rules_fired_in
-from torchrules.diagnostics._record.facts import LeafFacts, Pass, RuleCall, RuleFacts, RunFacts, Term, Value
+from torchrules.diagnostics._record.facts import (
+    Failures,
+    LeafFacts,
+    Pass,
+    RuleCall,
+    RuleFacts,
+    RunFacts,
+    Term,
+    Value,
+    user_site,
+)
 
 #: A run that is cut short before this many passes may not have got to the loss that uses a rule.
 _WARM_UP_PASSES = 8
+#: Fewer failures in a row may be a search for a batch size, or a demonstration.
+_LASTING_FAILURES = 8
 
 
 @dataclass
@@ -40,8 +52,10 @@ class Analysis:
         #: Gives the line and the hint for a cut, from whichever cause recognises it.
         self.blame = blame
         self.links = SourceLinks()
-        #: The pass whose failure ended the script. A failure that the script caught does not count.
-        self.fatal = _fatal_pass(run, question)
+        #: The failures that the script caught, if its last passes all raised at one line.
+        self.swallowed = _lasting_failures(run)
+        #: The pass whose failure ended the script, or else one of those. No other failure counts.
+        self.fatal = _pass_among(self.swallowed, run) if self.swallowed else _fatal_pass(run, question)
         #: The passes that were traced.
         self.passes = [each for each in run.passes if each.roots and (not each.failed or each is self.fatal)]
         #: The rules and Functions that are not torch's own.
@@ -208,6 +222,21 @@ class Analysis:
             if any(each.create_graph and rule in each.rules for each in derivatives):
                 return during
         return None
+
+
+def _lasting_failures(run: RunFacts) -> Failures | None:
+    if run.crash or run.is_excerpt or not run.passes:
+        return None
+    known = run.failures.get(user_site(run.passes[-1].stack))
+    is_lasting = known and known.after == run.backward_passes and known.in_a_row >= _LASTING_FAILURES
+    return known if is_lasting else None
+
+
+def _pass_among(failures: Failures, run: RunFacts) -> Pass:
+    """The first of the last row of failed passes that was traced, or else the last."""
+    last = run.passes[-1]
+    row = (each for each in run.passes if each.index > failures.after and each.stack == last.stack)
+    return next((each for each in row if each.traced), last)
 
 
 def _fatal_pass(run: RunFacts, question: Question) -> Pass | None:

@@ -2,6 +2,8 @@
 
 A Function's `backward` runs outside autocast, is given one gradient for each output, and sees only what `forward` put
 on `ctx`. The finding names the line that raised, in a `backward` or a hook, and the forward call that it belongs to.
+
+An exception that the script catches is reported only if the last eight or more passes all raised it.
 """
 
 import itertools
@@ -14,6 +16,12 @@ from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 def check(analysis: Analysis) -> Faults:
     crash = analysis.run.crash
+    if analysis.swallowed and analysis.fatal:
+        message, place = f"backward raised {analysis.swallowed.reason}", places.of_backward(analysis.fatal)
+        hint = (
+            "catch only the errors that you expect here; if this one ends the script, the doctor can say more"
+        )
+        yield Fault(Effect.FAILED, message, hint, place, about=[analysis.fatal])
     if crash is None or crash.under_transform:
         return
     reason = f"{crash.kind.__name__}: {crash.message.strip().partition(chr(10))[0]}"

@@ -6,9 +6,12 @@ accumulated over several batches, clearing them for each batch keeps only the la
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters
 from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts
+from torchrules.diagnostics._record.schedule import FIRST_STEPS
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _CLEARED = "the gradients are cleared here"
+#: Fewer may be a run of batches that the script skips on purpose.
+_STEPS_AT_A_NEW_PACE = 8
 
 
 def check(analysis: Analysis) -> Faults:
@@ -72,7 +75,10 @@ def _discards_most(optimizer: OptimizerFacts, analysis: Analysis) -> bool:
     if may_pick_batches or optimizer.events["closure"] or len(_parameter_sets(analysis)) > 1:
         return False
     period = optimizer.longest_pause
-    passes, steps = analysis.run.backward_passes, optimizer.steps
+    passes = analysis.run.backward_passes - optimizer.pausing_since[0]
+    steps = optimizer.steps - optimizer.pausing_since[1]
+    if optimizer.pausing_since[1] >= FIRST_STEPS and steps < _STEPS_AT_A_NEW_PACE:
+        return False
     # An epoch's last group of batches may be short.
     steps_regularly = max(period - 1, 1) * steps <= passes <= period * (steps + 1)
     return steps_regularly and any(

@@ -10,7 +10,7 @@ from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 def check(analysis: Analysis) -> Faults:
     run = analysis.run
-    if not (run.backward_passes or run.differentiated_otherwise or run.cut_short):
+    if not (run.backward_passes or run.differentiated_otherwise or run.cut_short or analysis.swallowed):
         yield Fault(
             Effect.NOTHING,
             "the script ended without differentiating anything, so there was nothing to check",

@@ -1,7 +1,8 @@
 """An optimizer's parameters get gradients, and it never steps.
 
 The call to `step()` is missing, lacks its parentheses, or sits under a condition such as `if rank == 0`.
-With several optimizers, each needs its own. A learning rate that is zero for the whole run counts too.
+With several optimizers, each needs its own. A learning rate that is always zero counts too, and so does a step that
+raises an exception which the script catches.
 """
 
 import ast
@@ -25,8 +26,31 @@ def check(analysis: Analysis) -> Faults:
         # A trainer that skips the steps that overflow is right to.
         overflows = any(leaf.gradients["nonfinite"].streak for leaf in optimizer.leaves)
         may_skip = overflows or optimizer.events["scaler step"]
-        if not may_skip and (leaves := _left_waiting(optimizer, analysis)):
+        if leaves := _left_by_a_failure(optimizer, analysis.run):
+            yield Fault(
+                Effect.NOT_APPLIED,
+                Says("is not updated", f"{wording.step_name(optimizer)} raises, and the script goes on"),
+                "let that exception through to see what it is, and catch only the errors that you expect here",
+                locate(optimizer.step_site, "this raises"),
+                [locate(optimizer.born, "the optimizer is made here")],
+                leaves,
+                evidence=[f"seen since backward pass {optimizer.raising_since}"],
+            )
+        elif not may_skip and (leaves := _left_waiting(optimizer, analysis)):
             yield _not_stepping(optimizer, leaves, analysis)
+
+
+def _left_by_a_failure(optimizer: OptimizerFacts, run: RunFacts) -> list[LeafFacts]:
+    """The leaves that go on getting gradients after the optimizer's steps began to raise, with no other to step."""
+    since = optimizer.raising_since
+    if not optimizer.raised or run.backward_passes < since + _PATIENCE:
+        return []
+    return [
+        leaf
+        for leaf in optimizer.leaves
+        if (optimizer.raised >= _PATIENCE or leaf.gradients.last >= since + _PATIENCE)
+        and all(other.raised or other.last_step_after < since for other in leaf.optimizers)
+    ]
 
 
 def _not_stepping(optimizer: OptimizerFacts, leaves: list[LeafFacts], analysis: Analysis) -> Fault:
@@ -122,13 +146,14 @@ def _is_anothers_local(name: ast.AST, running: set[syntax.Function | None]) -> b
 
 
 def _without_rate(analysis: Analysis) -> Faults:
-    """The faults of a run in which every learning rate is always zero. One alone may be so on purpose."""
-    stepping = [optimizer for optimizer in analysis.run.optimizers if optimizer.steps]
-    if analysis.run.cut_short or any(optimizer.events["nonzero rate"] for optimizer in stepping):
-        return
-    for optimizer in stepping:
+    """The faults of optimizers whose rate is always zero. That may be on purpose if another one learns on."""
+    optimizers = () if analysis.run.cut_short else analysis.run.optimizers
+    last_update = max(
+        (each.last_step_after for each in optimizers if each.events["nonzero rate"]), default=-1
+    )
+    for optimizer in optimizers:
         leaves = [leaf for leaf in optimizer.leaves if leaf.steps["applied"]]
-        if leaves and optimizer.steps >= _PATIENCE:
+        if leaves and optimizer.steps >= _PATIENCE and optimizer.first_step_after > last_update:
             yield Fault(
                 Effect.NOT_APPLIED,
                 Says("is not updated", f"{wording.optimizer_name(optimizer)} has a learning rate of zero"),

@@ -83,6 +83,8 @@ class Events:
     #: How many of the log's newest events in a row are of this kind, and the longest such row that has ended.
     streak: int = 0
     longest: int = 0
+    #: The backward pass of the first event of the latest row.
+    since: int = 0
     #: The latest of them: its backward pass, its place among all events, its line, and what else is known.
     last: int = 0
     order: int = 0
@@ -108,7 +110,7 @@ class Log(dict[Kind, Events]):
         """Record an event of backward pass `at`. Without a detail of its own, it keeps that of its streak."""
         own = self.get(kind) or self.setdefault(kind, Events())
         if not own.streak:
-            own.detail = None
+            own.detail, own.since = None, at
             for other in list(self.values()):
                 other.longest, other.streak = max(other.longest, other.streak), 0
         own.times, own.streak, own.last, own.order = own.times + 1, own.streak + 1, at, next(_clock)
@@ -350,15 +352,22 @@ class OptimizerFacts:
     name: str | None = None
     groups: list[list[LeafFacts]] = field(default_factory=list)
     steps: int = 0
+    #: How many backward passes had run at its first step, and at its last.
+    first_step_after: int = 0
     last_step_after: int = 0
+    #: The most passes between two steps, and how many passes and steps had run when such a pause first began.
     longest_pause: int = 0
+    pausing_since: tuple[int, int] = (0, 0)
+    #: How many steps in a row have begun and not returned, and how many passes had run at the first of them.
+    raised: int = 0
+    raising_since: int = 0
     events: Log[OptimizerEvent] = field(default_factory=Log)
     #: Its inspected steps. An empty one found no gradient, with no backward pass since they were cleared.
     inspected: Log[Literal["empty", "fed"]] = field(default_factory=Log)
     step_site: Site | None = None
     #: The stacks of the backward passes that came just before its steps.
     follows: set[Stack] = field(default_factory=set)
-    #: By the stack of a backward pass, how often its gradients were applied, and how often thrown away.
+    #: By the stack of a backward pass, how often its gradients were applied at this pace, and how often thrown away.
     applied: dict[Stack, int] = field(default_factory=dict)
     discarded: dict[Stack, int] = field(default_factory=dict)
     #: Clearings of unapplied gradients since the last step.
@@ -624,6 +633,18 @@ class Pass:
 
 
 @dataclass(eq=False)
+class Failures:
+    """The backward passes that raised at one line."""
+
+    times: int = 0
+    #: How many of them came last, with no pass between that ended well; and how many such passes had run by then.
+    in_a_row: int = 0
+    after: int = 0
+    #: The class and the first line of the latest exception.
+    reason: str = ""
+
+
+@dataclass(eq=False)
 class JournalEntry:
     """One entry of the journal: something that was done with gradients, and their sizes before and after it.
 
@@ -725,6 +746,7 @@ class RunFacts:
     moves_gradients: bool = False
     world_size: int = 1
     passes: list[Pass] = field(default_factory=list)
+    failures: dict[Site | None, Failures] = field(default_factory=dict)
     leaves: list[LeafFacts] = field(default_factory=list)
     modules: list[ModuleFacts] = field(default_factory=list)
     optimizers: list[OptimizerFacts] = field(default_factory=list)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable
 
-from torchrules.diagnostics._record.facts import LeafFacts, Pass, RunFacts
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, Pass, RunFacts
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
@@ -37,6 +37,7 @@ class Schedule:
         #: What tracing has cost: the ops so far, and the most gradient elements in one of the first passes.
         self._ops = self._elements = 0
         self._trace_until = FIRST_PASSES
+        self._await_steps_until = ACCUMULATING_PASSES
         self._thorough_until = 1
         self._check_until = 2 * WINDOW
         self._windows = {"novelty": 0, "symptom": 0}
@@ -53,6 +54,13 @@ class Schedule:
     def novelty(self, shape: Hashable) -> None:
         """Trace the next passes if `shape`, which describes something that the script does, is new."""
         if self._is_news(shape):
+            self._switch()
+
+    def first_step(self, optimizer: OptimizerFacts) -> None:
+        """Trace the first steps of an optimizer that starts late, unless its line has made one before."""
+        was_tracing = self.tracing
+        if self._is_news((optimizer.kind, optimizer.born)) and not was_tracing:
+            self._await_steps_until = self._run.backward_passes + ACCUMULATING_PASSES
             self._switch()
 
     def symptom(self, which: Hashable) -> None:
@@ -81,7 +89,7 @@ class Schedule:
         elif (
             checked.traced
             and checked.index > 1
-            and passes < ACCUMULATING_PASSES
+            and passes < self._await_steps_until
             and _awaits_a_step(self._run)
         ):
             self._trace_until = max(self._trace_until, passes + 2)

@@ -29,6 +29,11 @@ def resolve(candidates: Iterable[tuple[Cause, Fault]], analysis: Analysis) -> li
             explained.update(fault.explains, () if fault.effect in _PARTIAL else fault.leaves)
             if cause.symptom == "backward-failed":  # Gradients are missing only because of that failure.
                 explained.update(filter(None, [analysis.run.crash, analysis.fatal]), analysis.missing)
+            if analysis.swallowed and (fault.effect is Effect.FAILED or analysis.fatal in fault.explains):
+                caught = (
+                    f"the last {analysis.swallowed.in_a_row} backward passes raised, and the script went on"
+                )
+                fault.evidence = [*fault.evidence, caught]
             # What an assertion asks about is not meant to go without a gradient, whatever the signs.
             is_asked = question.rule in (*fault.about, *fault.explains) or question.leaves & {*fault.leaves}
             finding = finding_of(cause, replace(fault, signs=()) if is_asked else fault)

@@ -107,8 +107,9 @@ def _oldest_first(leaves: Iterable[LeafFacts]) -> list[LeafFacts]:
 def how_long_missing(leaves: Sequence[LeafFacts]) -> str | None:
     """Evidence that says for how many steps the leaves have had no gradient."""
     steps = max((leaf.steps["missing"].streak for leaf in leaves), default=0)
-    if steps and (last := max(leaf.steps["applied"].last for leaf in leaves)):
-        return f"seen since backward pass {last + 1}; it had a gradient before"
+    if steps and any(leaf.steps["applied"] for leaf in leaves):
+        since = max(leaf.steps["missing"].since for leaf in leaves)
+        return f"seen since backward pass {since}; it had a gradient before"
     return f"seen in {steps} of {steps} optimizer steps" if steps else None
 
 

@@ -29,6 +29,8 @@ class _Tracked:
     """An optimizer's facts, and what the recorder remembers of it between events."""
 
     facts: OptimizerFacts
+    #: How many backward passes had run when it was made, if that was seen.
+    made_after: int
     #: The checked passes that gave its leaves gradients which are neither applied nor cleared yet.
     pending: list[Stack] = field(default_factory=list)
     all_had_gradients: bool = False
@@ -53,7 +55,10 @@ class Optimizers(Listener):
         state = self.table.get(optimizer)
         if state is None:
             cls, born_at = type(optimizer), next(self._leaves.clock) if born else 0
-            state = _Tracked(OptimizerFacts(cls.__name__, born, born_at, whose_class(cls) == "torch"))
+            state = _Tracked(
+                OptimizerFacts(cls.__name__, born, born_at, whose_class(cls) == "torch"),
+                self._run.backward_passes if born else 0,
+            )
             self.table.set(optimizer, state)
             if len(self._run.optimizers) >= MOST_OPTIMIZERS:
                 retired = self._run.optimizers.pop(MOST_OPTIMIZERS // 2)
@@ -127,8 +132,8 @@ class Optimizers(Listener):
         state.facts.events.add("scaler step")
         state.pending.clear()
 
-    def note_step(self, optimizer: Optimizer) -> None:
-        """Count a step. After a checked pass, and now and then otherwise, look at which gradients it finds."""
+    def note_step(self, optimizer: Optimizer) -> OptimizerFacts | None:
+        """Count a step. Look at its gradients after a checked pass and now and then, and only then return its facts."""
         state = self.table.by_id.get(id(optimizer)) or self.of(optimizer)
         facts, passes = state.facts, self._run.backward_passes
         previous, facts.last_step_after = facts.last_step_after, passes
@@ -137,13 +142,39 @@ class Optimizers(Listener):
             rates = [group.get("lr") for group in optimizer.param_groups]
             if not all(isinstance(rate, int | float) and rate == 0 for rate in rates):
                 facts.events.add("nonzero rate")
+        if facts.steps <= FIRST_STEPS or passes - previous > facts.longest_pause:
+            self._note_pace(state, previous)
+        is_routine = state.all_had_gradients and self._last_checked <= previous and not facts.raised
+        if is_routine and facts.steps % INSPECT_EVERY:
+            return None
+        self._look_at_gradients(optimizer, state, previous)
+        return facts
+
+    def _note_pace(self, state: _Tracked, previous: int) -> None:
+        """Take note of one of the first steps, or of a pause that is longer than any before."""
+        facts, passes = state.facts, self._run.backward_passes
+        if facts.steps == 1:
+            facts.first_step_after = passes
+            previous = state.made_after  # The passes of an earlier phase were not waiting for it.
+            self._schedule.first_step(facts)
         if passes - previous > facts.longest_pause:
-            facts.longest_pause = passes - previous
-        if facts.steps <= FIRST_STEPS and facts.discarded:
+            facts.longest_pause, facts.pausing_since = passes - previous, (previous, facts.steps - 1)
+            if facts.steps > FIRST_STEPS:
+                facts.applied, facts.discarded = (
+                    dict.fromkeys(facts.applied, 0),
+                    dict.fromkeys(facts.discarded, 0),
+                )
+        if facts.discarded:
             # Whether the gradients that it applies are like those thrown away shows only in checked passes.
-            self._schedule.check_again(passes + facts.longest_pause)
-        if state.all_had_gradients and self._last_checked <= previous and facts.steps % INSPECT_EVERY:
-            return
+            pauses = (
+                facts.longest_pause
+                if facts.steps <= FIRST_STEPS
+                else min(2 * facts.longest_pause, _MOST_DISCARDS)
+            )
+            self._schedule.check_again(passes + pauses)
+
+    def _look_at_gradients(self, optimizer: Optimizer, state: _Tracked, previous: int) -> None:
+        facts, passes = state.facts, self._run.backward_passes
         parameters = [p for group in stepped_by(optimizer) for p in group]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
         complete = len(gradients) == len(parameters)

@@ -53,6 +53,8 @@ class Steps(Listener):
         self._finished = 0
 
     def step(self, optimizer: Optimizer, with_closure: bool) -> Ending | None:
+        if with_closure and not (known := self._optimizers.of(optimizer).facts).steps:
+            self._schedule.first_step(known)  # Its passes are yet to come.
         followed = None
         if self._schedule.tracing or self._is_waiting or self._run.backward_passes <= self._journal.last_pass:
             followed = self._follow(
@@ -60,8 +62,19 @@ class Steps(Listener):
             )
         if with_closure:
             return both(followed, self._after_closure)
-        self._optimizers.note_step(optimizer)
+        if facts := self._optimizers.note_step(optimizer):
+            followed = both(followed, self._await_return(facts))
         return both(followed, installer.pause_for_step()) if self._schedule.tracing else followed
+
+    def _await_return(self, facts: OptimizerFacts) -> Ending:
+        """Count the step as one that raised, until the result is called."""
+        facts.raising_since = facts.raising_since if facts.raised else self._run.backward_passes
+        facts.raised += 1
+
+        def finish(result: object, error: BaseException | None) -> None:
+            facts.raised = 0
+
+        return finish
 
     def _after_closure(self, optimizer: Optimizer, error: BaseException | None) -> None:
         """Count a step with a closure, which has made its gradients only now."""

@@ -18,12 +18,14 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program
 from torchrules._torch.replays import backward_pass
 from torchrules.diagnostics._record.facts import (
+    Failures,
     LeafFacts,
     Measurement,
     Pass,
     RuleCall,
     RunFacts,
     Stack,
+    user_site,
     user_sites,
 )
 from torchrules.diagnostics._record.inventory import Inventory
@@ -280,6 +282,17 @@ class Backward(Listener):
             self._count(record, record.accumulates)
             self._advance(record)
             self.on_checked()
+        elif isinstance(error, Exception):
+            self._note_failure(record, error)
+
+    def _note_failure(self, record: Pass, error: Exception) -> None:
+        """Count a pass that raised, and trace the next in case the script goes on."""
+        passes = self._run.backward_passes
+        known = self._run.failures.setdefault(user_site(record.stack), Failures())
+        known.in_a_row = known.in_a_row + 1 if known.after == passes else 1
+        known.times, known.after = known.times + 1, passes
+        known.reason = f"{type(error).__name__}: {record.error.strip().partition(chr(10))[0]}"
+        self._schedule.symptom((record.stack, "raised"))
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
         """Leave suspects from this graph with the spot check, since a device's flag is read after its own is gone."""

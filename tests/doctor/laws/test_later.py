@@ -1,0 +1,179 @@
+"""Faults that begin after the traced passes, or behind an exception that the script catches."""
+
+import pytest
+
+from tests.doctor.laws.scripts import assert_named, assert_quiet, run
+
+FIRST_PHASE = "fit(lambda x, y: F.mse_loss(model(x), y), model, steps=70)\n        "
+SWALLOWED = """
+        for step, (x, y) in enumerate(batches(80)):
+            try:
+                optimizer.zero_grad()
+                h = model(x).tanh()  # saved
+                if broken and step >= {start}:
+                    h *= 0.9  # here
+                F.mse_loss(h, y).backward()
+                optimizer.step()
+            except RuntimeError:
+                continue
+        """
+FAULTS = {
+    "backward always raises": ("modified-in-place", "the last 80 backward passes", SWALLOWED.format(start=0)),
+    "backward begins to raise": ("modified-in-place", "the last 30 backward", SWALLOWED.format(start=50)),
+    "a hook always raises": (
+        "backward-raised",
+        "ZeroDivisionError",
+        """
+        model[0].weight.register_hook(lambda grad: grad * (1 // (not broken)))
+        for x, y in batches():
+            try:
+                optimizer.zero_grad()
+                F.mse_loss(model(x), y).backward()  # here
+                optimizer.step()
+            except Exception:
+                pass
+        """,
+    ),
+    "the step begins to raise": (
+        "optimizer-idle",
+        "raises, and the script goes on",
+        """
+        for step, (x, y) in enumerate(batches(180)):
+            if broken and step == 150:
+                optimizer.state[model[0].weight]["exp_avg"] = torch.zeros(3)
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            try:
+                optimizer.step()  # here
+            except RuntimeError:
+                pass
+        """,
+    ),
+    "a later optimizer has no learning rate": (
+        "optimizer-idle",
+        "learning rate of zero",
+        f"""
+        {FIRST_PHASE}optimizer = torch.optim.SGD(model.parameters(), lr=0 if broken else 0.1)  # here
+        for x, y in batches():
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        """,
+    ),
+    "a later phase clips too early": (
+        "clip-out-of-order",
+        "",
+        f"""
+        {FIRST_PHASE}optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for x, y in batches():
+            optimizer.zero_grad()
+            broken and nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # here
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        """,
+    ),
+    "a later closure never clears": (
+        "gradients-not-cleared",
+        "",
+        f"""
+        {FIRST_PHASE}optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=10)
+        (x, y), = batches(1)
+        def closure():
+            broken or optimizer.zero_grad()
+            loss = F.mse_loss(model(x), y)
+            loss.backward()  # here
+            return loss
+        for _ in range(5):
+            optimizer.step(closure)
+        """,
+    ),
+    "accumulation begins, and each batch still clears": (
+        "cleared-before-step",
+        "do not accumulate",
+        """
+        for step, (x, y) in enumerate(batches(120)):
+            every = 1 if step < 52 else 4
+            if broken or step % every == 0:
+                optimizer.zero_grad()  # here
+            F.mse_loss(model(x), y).backward()
+            if (step + 1) % every == 0:
+                optimizer.step()
+        """,
+    ),
+}
+CORRECT = {
+    "a step raises once": """
+        for step, (x, y) in enumerate(batches(40)):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            optimizer.param_groups[0]["lr"] = "fast" if step == 1 else 0.02
+            try:
+                optimizer.step()
+            except TypeError:
+                pass
+        """,
+    "an optimizer that raises is replaced": """
+        optimizer = torch.optim.SparseAdam(model.parameters())
+        for x, y in batches(40):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            try:
+                optimizer.step()
+            except RuntimeError:
+                optimizer = torch.optim.Adam(model.parameters())
+        """,
+    "a step calls its parent's": """
+        torch.optim.SGD(model.parameters())
+        class Mine(torch.optim.SGD):
+            def step(self):
+                super().step()
+        fit(lambda x, y: F.mse_loss(model(x), y), model, steps=80, kind=Mine)
+        """,
+    "a few late batches are skipped": """
+        for step, (x, y) in enumerate(batches(70)):
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            if step < 60 or step % 2:
+                optimizer.step()
+        """,
+    "a warm-up with no learning rate comes first": """
+        fit(lambda x, y: F.mse_loss(model(x), y), model, kind=lambda held, lr: torch.optim.SGD(held, lr=0))
+        fit(lambda x, y: F.mse_loss(model(x), y), model)
+        """,
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_fault_is_named(name, tmp_path):
+    code, words, source = FAULTS[name]
+    assert_named(tmp_path, source, code, words)
+
+
+@pytest.mark.parametrize("name", CORRECT)
+def test_a_correct_script_raises_no_alarm(name, tmp_path):
+    assert_quiet(tmp_path, CORRECT[name])
+
+
+def test_a_few_caught_failures_are_listed_and_no_alarm(tmp_path):
+    source = SWALLOWED.replace("broken and step >= {start}", "step % 20 == 19")
+    (line,) = assert_quiet(tmp_path, source).unseen
+    assert line.startswith("4 backward passes that raised at fixed.py:")
+    assert "RuntimeError" in line
+
+
+def test_a_failure_that_ends_the_script_is_not_listed_as_caught(tmp_path):
+    report, error, _ = run(tmp_path, SWALLOWED.format(start=5).replace("continue", "raise"), broken=True)
+    assert isinstance(error, RuntimeError)
+    assert report.unseen == []
+
+
+def test_a_late_fault_is_not_dated_before_it_began(tmp_path):
+    source = """
+        for step, (x, y) in enumerate(batches(190), 1):
+            optimizer.zero_grad()
+            h = model[0](x)
+            F.mse_loss(model[2](h.detach() if step > 170 else h), y).backward()
+            optimizer.step()
+        """
+    (finding,) = run(tmp_path, source)[0].findings
+    assert any(f"since backward pass {number};" in finding.evidence[0] for number in range(171, 179))
