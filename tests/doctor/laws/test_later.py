@@ -177,3 +177,19 @@ def test_a_late_fault_is_not_dated_before_it_began(tmp_path):
         """
     (finding,) = run(tmp_path, source)[0].findings
     assert any(f"since backward pass {number};" in finding.evidence[0] for number in range(171, 179))
+
+
+@pytest.mark.parametrize("after", ["", "del fast"])
+def test_a_model_keeps_its_name_beside_a_compiled_wrapper(after, tmp_path):
+    source = f"""
+        fast = torch.compile(model, backend="eager")
+        _kept = fast
+        fast(torch.ones(4))
+        {after}
+        for x, y in batches():
+            F.mse_loss(model(x), y).backward()
+            optimizer.step()
+        """
+    (finding,) = run(tmp_path, source)[0].findings
+    assert finding.message.startswith("model is")
+    assert finding.subjects[0] == "model.0.weight"

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchrules._torch.dynamo_tracing import plain_path
 from torchrules._torch.patch_points import averaging_of, forward_hooks, has_own_call, is_program
 from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts, Site
 from torchrules.diagnostics._record.inventory.leaves import Leaves
@@ -90,6 +91,8 @@ class Modules:
             ):
                 record.parent, record.attribute = facts, name
                 facts.children.append(record)
+            if not plain_path(f".{name}"):  # A wrapper with no name of its own goes by its module's.
+                facts.name = facts.name or record.name
             related.append(child)
         for name, parameter in module.named_parameters(recurse=False):
             leaf = self._leaves.of(parameter)

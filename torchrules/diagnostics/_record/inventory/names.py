@@ -113,10 +113,13 @@ def _search(variables: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
     return sorted(found, key=lambda entry: _rank(entry[1]))
 
 
-def _rank(value: Any) -> tuple[int, int]:
+def _rank(value: Any) -> tuple[int, int, int]:
     if not isinstance(value, nn.Module):
-        return 2, 0
-    return isinstance(value, nn.ModuleList | nn.ModuleDict), -sum(1 for _ in value.modules())
+        return 2, 0, 0
+    paths = [f".{path}" for path, _ in value.named_modules()]
+    layers = len({dynamo_tracing.plain_path(path) or "." for path in paths})
+    # A model goes before the wrapper that compiles it.
+    return isinstance(value, nn.ModuleList | nn.ModuleDict), -layers, len(paths)
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
