@@ -91,8 +91,8 @@ class Modules:
             ):
                 record.parent, record.attribute = facts, name
                 facts.children.append(record)
-            if not plain_path(f".{name}"):  # A wrapper with no name of its own goes by its module's.
-                facts.name = facts.name or record.name
+            if not plain_path(f".{name}"):  # A wrapper goes by the name of its module.
+                facts.name = record.name or facts.name
             related.append(child)
         for name, parameter in module.named_parameters(recurse=False):
             leaf = self._leaves.of(parameter)
