@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 from torch import func, nn
-from torch.distributions import Bernoulli, Categorical
+from torch.distributions import Bernoulli, Categorical, Normal
+from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -145,6 +146,141 @@ def test_a_stored_value_may_be_used_by_hand_or_as_the_variable(derivative):
     assert_close(backward(lambda x: rule.apply({"x": x})), X.exp().cos() * X.exp())
 
 
+class Stateful(nn.Module):
+    """Runs `step(self, x)`, which may keep anything in `self.state`."""
+
+    def __init__(self, step, state=None):
+        super().__init__()
+        self.weight, self.step, self.state = nn.Parameter(X.cos()), step, state
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def with_autograd(grad, m, x):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        slopes = torch.autograd.grad(m(x), [x, *m.parameters()], grad, materialize_grads=True)
+    return dict(zip(dict(m.named_parameters()), slopes[1:])), slopes[0]
+
+
+def with_functional_call(grad, m, x):
+    return func.vjp(lambda p, x: func.functional_call(m, p, (x,)), dict(m.named_parameters()), x)[1](grad)
+
+
+def call(m, x):
+    return m(x)
+
+
+STYLES = {
+    "vjp": {"vjp": lambda grad, m, x: torchrules.vjp(call, m, x)[1](grad)},
+    "jvp": {"jvp": lambda tangent, m, x: torchrules.jvp(call, (m, x), tangent)[1]},
+    "autograd": {"vjp": with_autograd},
+    "functional_call": {"vjp": with_functional_call},
+}
+
+
+def gradients(apply, m):
+    x = X.clone().requires_grad_()
+    return torch.autograd.grad(apply(m, x).sin().sum(), [x, *m.parameters()])
+
+
+def warm_start(m, x):
+    out = (m.weight * x + (0 if m.state is None else m.state)).tanh()
+    m.state = out.detach()
+    return out
+
+
+def growing_list(m, x):
+    out = m.weight * x * (1 + sum(m.state))
+    m.state.append(x.detach())
+    return out
+
+
+def running_scale(m, x):
+    out = m.weight * x / (1 + m.state)
+    m.state = (m.state + out.detach().abs().max().item()) / 2
+    return out
+
+
+def cached_view(m, x):
+    m.state = m.weight.view(3) if m.state is None else m.state
+    return m.state * x
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    ("step", "state", "words"),
+    [
+        (warm_start, lambda: None, "uses and updates `m.state`"),
+        (growing_list, list, r"uses and updates `m.state\[0\]`"),
+        (running_scale, lambda: 1.0, "uses and updates a number"),
+        (cached_view, lambda: None, "reads `m.state`"),
+    ],
+)
+def test_state_that_would_differ_the_second_time_is_refused(step, state, words, style):
+    with pytest.raises(RuleError, match=words):
+        gradients(rule_with(call, **STYLES[style]).apply, Stateful(step, state()))
+
+
+def logs(m, x):
+    out = m.weight * x * 0.3
+    m.total = getattr(m, "total", 0.0) + out.detach().sum().item()
+    m.calls, m.last = getattr(m, "calls", 0) + 1, out.detach()
+    return out
+
+
+def fills_once(m, x):
+    m.state = x.detach().std() if m.state is None else m.state
+    m.last = out = m.weight * x / m.state
+    return out
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("step", [logs, fills_once])
+def test_state_that_bears_on_no_result_may_change(step, style):
+    rule = rule_with(call, **STYLES[style])
+    assert_close(gradients(rule.apply, Stateful(step)), gradients(call, Stateful(step)))
+
+
+@pytest.mark.parametrize("style", ["vjp", "autograd"])
+def test_a_buffer_that_is_advanced_in_place(style):
+    rule = rule_with(call, mutates=("m",), **STYLES[style])
+    with pytest.raises(RuleError, match=r"uses and updates `m\.weight_u`|in place"):
+        gradients(rule.apply, nn.utils.spectral_norm(nn.Linear(3, 3).double()))
+
+
+def test_batch_norm_is_right_though_it_updates_its_buffers():
+    rule = rule_with(call, mutates=("m",), **STYLES["vjp"])
+
+    def make():
+        return nn.Sequential(nn.Unflatten(0, (3, 1)), nn.BatchNorm1d(1)).double()
+
+    assert_close(gradients(rule.apply, make()), gradients(call, make()))
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_a_cache_that_torch_keeps(style):
+    m = nn.Linear(3, 3).double()
+    parametrize.register_parametrization(m, "weight", nn.Tanh())
+    with parametrize.cached(), pytest.raises(RuleError, match="count as a constant"):
+        gradients(rule_with(call, **STYLES[style]).apply, m)
+
+
+def cached_parameter(m, x):
+    m.state = m.state or Normal(m.weight, m.weight, validate_args=False)
+    return m.state.mean * x
+
+
+def test_a_cache_that_holds_the_parameter_itself():
+    found = gradients(rule_with(call, **STYLES["vjp"]).apply, Stateful(cached_parameter))
+    assert_close(found, gradients(call, Stateful(cached_parameter)))
+    with pytest.raises(RuleError, match="count as a constant"):
+        gradients(rule_with(call, **STYLES["functional_call"]).apply, Stateful(cached_parameter))
+    with pytest.raises(RuleError, match=r"stores `m\.weight`"):
+        gradients(rule_with(call, mutates=("m",), **STYLES["vjp"]).apply, Stateful(cached_parameter))
+
+
 def kernel(x, y):
     return x * y + x.sin() if x is y else x * y
 
@@ -177,9 +313,17 @@ def test_a_transform_that_would_part_a_compared_pair_is_refused():
         backward(lambda x: rule.apply(x, x))
 
 
+def test_code_that_an_argument_brings_sees_one_tensor_too():
+    by_option = rule_with(lambda x, y, *, k: k(x, y), vjp=kernel_vjp)
+    by_input = rule_with(lambda k, x, y: k(x, y), vjp=lambda grad, x, y: (0, *kernel_vjp(grad, x, y)))
+    for f in (lambda x: by_option.apply(x, x, k=kernel), lambda x: by_input.apply(kernel, x, x)):
+        assert_close(f(X.clone().requires_grad_()), kernel(X, X))
+        assert_close(backward(f), 2 * X + X.cos())
+
+
 def test_a_comparison_with_a_constant_leaves_a_repeated_tensor_alone():
     def f(x, y):
-        return x * y if y is not None and y.dtype is torch.float64 else x
+        return x * y if y is not None and y.dtype is torch.float64 and x.dtype is y.dtype else x
 
     rule = rule_with(f, vjp=lambda grad, x, y: torchrules.vjp(f, x, y)[1](grad))
     assert_close(backward(lambda x: rule.apply(x, x)), 2 * X)

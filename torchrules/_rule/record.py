@@ -1,7 +1,7 @@
 """What is known of one application of a rule, apart from its tensors."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -27,8 +27,12 @@ class Effects:
     draws: Mapping[Any, set[bytes]] = dataclasses.field(default_factory=dict)
     #: Tensors that it computed from its inputs and left in a global or an argument. They have no history.
     side_doors: Sequence[Tensor] = ()
-    #: Those of them that may vary with an input that is being differentiated.
+    #: The floating-point tensors that it left anywhere, and those that may vary with an input being differentiated.
+    left: Sequence[Tensor] = ()
     cached: Sequence[Tensor] = ()
+    #: The floats that it left anywhere, and if there are some, all those that it gave to ops.
+    left_floats: Sequence[float] = ()
+    used_floats: Collection[float] = ()
     #: Tensors that the derivative must not read, each with the reason.
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.

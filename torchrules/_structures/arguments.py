@@ -1,7 +1,7 @@
 """A function of structures, as torch.func needs it: from the tensors that it differentiates to tensors."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._structures.dtypes import is_inexact
-from torchrules._structures.layout import contains
+from torchrules._structures.layout import Branch, Constant, Key, Node, contains, walk
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
 from torchrules._torch.anatomy import is_thin
@@ -40,7 +40,10 @@ class Argument:
 
     def around(self, primals: Sequence[Tensor]) -> Any:
         """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
-        return rebuild(self.layout, self._leaves_with(primals, _private_copy))
+        return rebuild(self.layout, self.leaves_around(primals))
+
+    def leaves_around(self, primals: Sequence[Tensor]) -> list[Tensor]:
+        return self._leaves_with(primals, _private_copy)
 
     def gradient(self, gradients: Sequence[Tensor]) -> Any:
         leaves = self._leaves_with(gradients, _zero_gradient)
@@ -84,6 +87,16 @@ class Result:
         return [_dense(value, output, path) for (value, path), output in zip(given, outputs)]
 
 
+def _floats_in(root: Node) -> dict[tuple[str, Key], float]:
+    return {
+        (node.path, key): child.value
+        for node in walk(root)
+        if isinstance(node, Branch)
+        for key, child in zip(node.keys, node.children)
+        if isinstance(child, Constant) and isinstance(child.value, float)
+    }
+
+
 def _private_copy(leaf: Tensor) -> Tensor:
     return leaf if isinstance(leaf, torch.nn.Parameter) else leaf.clone()
 
@@ -123,16 +136,15 @@ def _as_subclass(tensor: Tensor, subclass: Subclass | None) -> Tensor:
 
 
 class _UnderWay(threading.local):
-    arguments: tuple[Argument, ...] = ()
+    calls: tuple["FlatCall", ...] = ()
 
 
 _under_way = _UnderWay()
 
 
-def is_part_of_an_argument(tensor: Tensor) -> bool:
-    """Whether a transform that is under way on this thread was given the tensor inside a structure."""
-    structures = (each for each in _under_way.arguments if each.layout.paths != ("",))
-    return any(leaf is tensor for each in structures for leaf in each.leaves)
+def calls_under_way() -> tuple["FlatCall", ...]:
+    """The calls that are being transformed on this thread."""
+    return _under_way.calls
 
 
 class FlatCall:
@@ -140,6 +152,8 @@ class FlatCall:
 
     result: Result
     aux: Result
+    #: Each argument, with the leaves of the copy that `f` was given, and that copy.
+    _copies: Sequence[tuple[Argument, list[Tensor], Any]] = ()
 
     def __init__(self, f: Callable[..., Any], arguments: list[Argument], has_aux: bool) -> None:
         self.f = f
@@ -150,18 +164,39 @@ class FlatCall:
         )
 
     def __enter__(self) -> None:
-        self._outer = _under_way.arguments
-        _under_way.arguments += tuple(self.arguments)
+        _under_way.calls += (self,)
 
     def __exit__(self, *error: object) -> None:
-        _under_way.arguments = self._outer
+        _under_way.calls = _under_way.calls[:-1]
+
+    def holds_in_a_structure(self, tensor: Tensor) -> bool:
+        structures = (each for each in self.arguments if each.layout.paths != ("",))
+        return any(leaf is tensor for each in structures for leaf in each.leaves)
+
+    def superseded(self) -> Iterator[Tensor | float]:
+        """The tensors and floats of the arguments that `f` has put others in place of, or after, in its copies."""
+        for argument, leaves, copy in self._copies:
+            now, layout = flatten(copy, argument.layout.name)
+            holding = dict(zip(layout.paths, now))
+            added = holding.keys() - set(argument.layout.paths)
+            grown = {path.rpartition("[")[0] for path in added if path.endswith("]")}
+            for path, original, given in zip(argument.layout.paths, argument.leaves, leaves):
+                has_grown = path.endswith("]") and path.rpartition("[")[0] in grown
+                if has_grown or holding.get(path, given) is not given:
+                    yield original
+            floats = _floats_in(layout.root)
+            yield from (
+                old for at, old in _floats_in(argument.layout.root).items() if floats.get(at, old) != old
+            )
 
     def primals(self) -> list[list[Tensor]]:
         return [argument.primals() for argument in self.arguments]
 
     def run(self, primals: list[list[Tensor]]) -> tuple[list[Tensor], tuple[list[Tensor], ...]]:
         """The outputs to differentiate; then the other outputs, and both kinds of tensor in `aux`."""
-        args = [argument.around(group) for argument, group in zip(self.arguments, primals)]
+        groups = [argument.leaves_around(group) for argument, group in zip(self.arguments, primals)]
+        args = [rebuild(argument.layout, leaves) for argument, leaves in zip(self.arguments, groups)]
+        self._copies = list(zip(self.arguments, groups, args))
         out = self._without_onednn(args) if self.avoids_onednn else self.f(*args)
         aux = None
         if self.has_aux:

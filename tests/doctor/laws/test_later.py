@@ -102,6 +102,40 @@ FAULTS = {
     ),
 }
 CORRECT = {
+    "a sweep ends with a rate of zero": """
+        for rate in (0.1, 0):
+            net = mlp()
+            fit(lambda x, y: F.mse_loss(net(x), y), net, kind=lambda held, lr: torch.optim.SGD(held, lr=rate))
+        """,
+    "a search for a batch size ends in failures": f"""
+        {FIRST_PHASE}def refuse(grad):
+            raise torch.OutOfMemoryError("too large")
+        for size in range(1, 12):
+            h = model(torch.ones(size, 4))
+            h.register_hook(refuse)
+            try:
+                h.sum().backward()
+            except torch.OutOfMemoryError:
+                pass
+        """,
+    **{
+        f"a line search puts the weights back with {restore}": f"""
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        for x, y in batches():
+            optimizer.zero_grad()
+            F.mse_loss(model(x), y).backward()
+            saved = copy.deepcopy(model.state_dict())
+            optimizer.step()
+            {restore}
+            optimizer.param_groups[0]["lr"] = 0.1
+            optimizer.step()
+        """
+        for restore in (
+            "model.load_state_dict(saved)",
+            "[p.data.copy_(saved[name]) for name, p in model.named_parameters()]",
+            "[setattr(p, 'data', saved[name]) for name, p in model.named_parameters()]",
+        )
+    },
     "a step raises once": """
         for step, (x, y) in enumerate(batches(40)):
             optimizer.zero_grad()

@@ -27,7 +27,7 @@ class Code(NamedTuple):
     may_mutate: bool
     #: Every name in it, and every string.
     names: frozenset[str]
-    #: Whether it calls `id`, or has an `is` whose right side is neither a literal nor reached from a global.
+    #: Whether it calls `id`, or has an `is` whose right side is no literal, global or metadata of a tensor.
     compares_identity: bool
 
 
@@ -56,7 +56,8 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             attributes.add(step.argval)
         elif step.opcode in dis.hasname or (used and step.opname != "MAKE_CELL"):
             has_effects = True
-        if step.opname in ("LOAD_CONST", "LOAD_GLOBAL") and not steps[at].is_jump_target:
+        is_metadata = step.opname == "LOAD_ATTR" and step.argval in ("dtype", "layout", "device")
+        if (is_metadata or step.opname in ("LOAD_CONST", "LOAD_GLOBAL")) and not steps[at].is_jump_target:
             comparisons.discard(at)
     compares_identity = bool(comparisons) or (True, "id", ()) in chains
     for nested in code.co_consts:

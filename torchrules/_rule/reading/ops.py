@@ -173,3 +173,7 @@ def tensors_in(values: Iterable[Any]) -> list[Tensor]:
         elif isinstance(value, (tuple, list)):
             found += tensors_in(value)
     return found
+
+
+def floats_in(args: Sequence[Any], kwargs: dict[str, Any]) -> list[float]:
+    return [value for value in (*args, *kwargs.values()) if isinstance(value, float)]

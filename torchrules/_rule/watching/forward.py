@@ -1,6 +1,7 @@
 """Watch `forward`: for tensors that reach it other than as inputs, and for what it leaves behind."""
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torchrules._rule.reading.ops import (
     ROUTINE,
     Op,
     OpKind,
+    floats_in,
     op_of,
     tensors_in,
 )
@@ -48,6 +50,9 @@ class ForwardWatcher(Watcher):
     _constants: set[int] = set()
     #: Where every op is seen, the ids of what does not vary with an input that is being differentiated.
     _steady: set[int] | None = None
+    #: There, the other tensors that ops have made. One that outlives the run is in a cache, perhaps one of torch's.
+    _varying: list[weakref.ref[Tensor]]
+    _survivors: Sequence[Tensor] = ()
     #: Outsiders that it has written to.
     _written: Sequence[Tensor] = ()
     #: The ids of the constants into which it has written derived values, and so into every view of them.
@@ -74,6 +79,8 @@ class ForwardWatcher(Watcher):
         self.derived = set(map(id, self.given))
         if self.structures and wanted:
             self._steady = {id(own) for own, place in zip(self.given, places) if place not in wanted}
+            self._varying = []
+            self._floats: set[float] = set()
         if call.autocast or call.is_transformed:
             self._depth = functorch.depth()
             self._usage = autocast.Usage(call.autocast) if call.autocast else None
@@ -128,6 +135,7 @@ class ForwardWatcher(Watcher):
             self._outsiders = {**self._outsiders, id(result): result}
         if self._steady is not None:
             self._note_steady(self._steady, op, operands, results)
+            self._floats.update(floats_in(args, kwargs))
         for tensor in results:
             is_in_place = any(tensor is operand for operand in operands)
             if is_derived and is_in_place and any(aliases(tensor, other) for other in self.outsiders()):
@@ -155,7 +163,9 @@ class ForwardWatcher(Watcher):
         )
         if is_steady:
             steady.update(map(id, results))
-        elif any(id(each) in steady and id(each) in map(id, operands) for each in results):
+            return
+        self._varying += map(weakref.ref, results)
+        if any(id(each) in steady and id(each) in map(id, operands) for each in results):
             steady.clear()  # It has written to one, which may be a view of any other.
         else:
             steady.difference_update(map(id, results))
@@ -230,9 +240,13 @@ class ForwardWatcher(Watcher):
 
     def finish(self, results: list[Any]) -> list[Any]:
         # A captured tensor that is returned as it is meets no op.
-        results = [self._admit(result, False) for result in results]
+        returned, results = results, [self._admit(result, False) for result in results]
         if self.structures:
             self.read.update(id(functorch.raw(result)) for result in results)
+        if self._steady is not None:
+            known = set(map(id, (*results, *self.given, *returned)))
+            alive = (reference() for reference in self._varying)
+            self._survivors = [each for each in alive if each is not None and id(each) not in known]
         if self.is_eventful and any(reach.is_blind for reach in self.reaches()):
             for tensor in self.reach.tensors:
                 if id(tensor) not in self._outsiders and self.position_of(tensor) is None:
@@ -256,7 +270,7 @@ class ForwardWatcher(Watcher):
             found += [
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
-        if not call.differentiated or not (found or self._earlier or self._written):
+        if not call.differentiated or not (found or self._earlier or self._written or self._survivors):
             return Effects(self.draws) if self.draws else NO_EFFECTS, False
         left = [value for change in found for value in change.place.new_values(change.before, change.after)]
         fresh = Reach((), frozenset(), left)
@@ -271,14 +285,30 @@ class ForwardWatcher(Watcher):
         ]
         doors += [tensor for tensor in Reach((), frozenset(), earlier).tensors if id(tensor) in self.derived]
         why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
-        cached = [functorch.raw(t) for t in doors if is_inexact(t) and id(t) not in (self._steady or ())]
+        self._refuse_kept_copies(doors)
+        computed = [t for t in (*doors, *self._survivors) if is_inexact(t)]
+        cached = [functorch.raw(t) for t in computed if id(t) not in (self._steady or ())]
+        stored = [functorch.raw(t) for t in (*computed, *fresh.tensors) if is_inexact(t)]
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
-        effects = Effects(self.draws, doors, cached, unreadable)
+        effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
+        if self._steady is not None and (floats := floats_in([*left, *earlier], {})):
+            effects.left_floats, effects.used_floats = floats, self._floats
         if self.structures and self.writes:
             self._note_edits(effects)
-        if not (effects.draws or effects.side_doors or effects.edited):
+        if not (effects.draws or effects.side_doors or effects.edited or effects.cached):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)
+
+    def _refuse_kept_copies(self, doors: list[Tensor]) -> None:
+        """Raise if `forward` has stored the copy that it got of a structure's tensor, which would go stale."""
+        call = self.call
+        for at in (at for slot in call.structures() for at in slot.indices if at in call.copied):
+            if any(aliases(door, self.given[at]) for door in doors):
+                raise call.definition.error(
+                    self.method,
+                    f"stores `{self.path_of(at)}` or a view of it, but under `mutates` it has only a copy of that.",
+                    "Store it before you apply the rule, or keep what forward changes in an argument of its own.",
+                )
 
     def _written_values(self) -> list[Change]:
         """The outside arrays that `forward` has ever written to, since writing equal values leaves no trace."""

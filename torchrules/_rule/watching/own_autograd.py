@@ -1,9 +1,10 @@
 """Watch a derivative that differentiates code by itself, for what that code would not see as `forward` did.
 
-A tensor that `forward` cached is a constant the second time, and one tensor that was passed twice is two.
+A tensor that `forward` cached is a constant the second time, state that it advanced is one step ahead, and one
+tensor that was passed twice is two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,47 +12,104 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import Op, OpKind
+from torchrules._rule.reading.ops import Op, OpKind, tensors_in
+from torchrules._rule.reading.places import Change, Items, changed_keys
 from torchrules._rule.record import Record
-from torchrules._structures.arguments import is_part_of_an_argument
+from torchrules._structures.arguments import FlatCall, calls_under_way
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
 
 
 class OwnAutograd:
-    """Raises if one run of a derivative differentiates through a cached tensor, or with repeated inputs."""
+    """Raises if one run of a derivative differentiates code that could not repeat what `forward` did."""
 
-    def __init__(self, call: Record, method: Method, given: Sequence[Any]) -> None:
+    def __init__(self, call: Record, method: Method, given: Sequence[Any], places: Sequence[int]) -> None:
         self._call, self._method = call, method
         self._depth, self._was_dual = functorch.depth(), eager.in_dual_level()
-        own = {id(functorch.raw(tensor)) for tensor in given if tensor is not None}
-        #: By id, each cached tensor or copy of one, which is held, with the cached one.
-        self._cached = {id(each): (each, each) for each in call.outcome.effects.cached if id(each) not in own}
+        effects, present = call.outcome.effects, [(t, at) for t, at in zip(given, places) if t is not None]
+        own = {id(functorch.raw(tensor)) for tensor, _ in present}
+        #: The names of the tensors that `forward` may have changed in place.
+        self._paths = {id(functorch.raw(t)): call.input_paths()[at] for t, at in present if at in call.state}
+        state = [functorch.raw(t) for t, at in present if at in call.state and is_inexact(t)]
+        left = [each for each in effects.left if id(each) not in own]
+        self._cached = {id(each) for each in effects.cached if id(each) not in own}
+        #: A parameter that was put into a cache stays there when a transform replaces it.
+        self._aliased = {id(each) for each in effects.cached if isinstance(each, torch.nn.Parameter)}
+        #: By id, each tensor that `forward` left or a copy of one; with that one, and its own first version.
+        self._copies = {id(each): (each, each, eager.version(each)) for each in (*left, *state)}
+        #: By id, what is computed from those, which is held; with the ids of its sources.
+        self._computed: dict[int, tuple[Tensor, frozenset[int]]] = {}
+        #: The ids of the sources that have gone into something that is being differentiated.
+        self._used: set[int] = set()
+        self._reassigned: set[int] = set()
+        self._calls: set[FlatCall] = set()
+        self._has_differentiated = False
+        #: Whether what is being differentiated has met a float that no op of `forward` was given.
+        self._has_new_floats = False
         #: A cached tensor that was read with grad mode on, which is a fault only if autograd is then run.
         self._recorded: Tensor | None = None
 
-    def see(self, op: Op, operands: list[Tensor], result: Any) -> None:
+    def see(self, op: Op, operands: list[Tensor], floats: list[float], result: Any) -> None:
         """Take note of an op that has run."""
+        is_engine = op.name == "backward" or (op.name == "grad" and len(operands) > 1)
+        is_transforming = bool(operands) and op.kind is not OpKind.AUTOGRAD and self._is_transforming()
+        self._has_differentiated |= is_engine or is_transforming
+        self._calls.update(calls_under_way())
+        if self._call.ties and self._has_differentiated:
+            raise self._parted()
+        if is_engine and self._recorded is not None:
+            raise self._taken_for_constant(self._recorded)
+        if op.name == "data=" and (entry := self._copies.get(id(functorch.raw(operands[0])))):
+            self._reassigned.add(id(entry[1]))
         if op.kind is OpKind.AUTOGRAD:
-            is_engine = op.name == "backward" or (op.name == "grad" and len(operands) > 1)
-            if is_engine and (self._call.ties or self._recorded is not None):
-                raise self._refusal(self._recorded)
             return
-        if self._call.ties and operands and self._is_transforming():
-            raise self._refusal(None)
-        for tensor in operands if op.name not in ("detach", "data") else ():
-            if (entry := self._cached.get(id(functorch.raw(tensor)))) is None:
-                continue
-            cached, is_dual = entry[1], op.name.endswith("make_dual")
-            # Whoever differentiates by that very tensor has its derivative in hand.
-            is_variable = is_dual or (tensor.requires_grad and tensor.is_leaf)
-            if is_variable and not is_part_of_an_argument(cached):
-                continue
-            if is_dual or op.name == "clone":
-                self._cached[id(functorch.raw(result))] = functorch.raw(result), cached
-            elif self._is_transforming():
-                raise self._refusal(cached)
-            elif torch.is_grad_enabled():
-                self._recorded = cached
+        effects = self._call.outcome.effects
+        if effects.left_floats and any(map(eager.is_tracked, operands)):
+            self._has_new_floats |= any(each not in effects.used_floats for each in floats)
+        sources: set[int] = set()
+        for tensor in operands:
+            sources.update(self._read(op, tensor, result, is_transforming))
+        for each in tensors_in((result,)) if sources else ():
+            self._computed[id(functorch.raw(each))] = functorch.raw(each), frozenset(sources)
+            if eager.is_tracked(each):
+                self._used |= sources
+
+    def _read(self, op: Op, tensor: Tensor, result: Any, is_transforming: bool) -> frozenset[int]:
+        """Raise if the operand is cached. Otherwise return the ids of the left tensors that it passes on."""
+        bare, detaches = functorch.raw(tensor), op.name in ("detach", "data")
+        if id(tensor) in self._aliased and is_transforming and not (detaches or _is_dual(op)):
+            raise self._taken_for_constant(tensor)
+        _, sources = self._computed.get(id(bare), (None, frozenset[int]()))
+        if id(bare) not in self._copies:
+            return sources
+        source = self._copies[id(bare)][1]
+        # Whoever differentiates by that very tensor has its derivative in hand.
+        is_variable = _is_dual(op) or (tensor.requires_grad and tensor.is_leaf and not _is_bare_view(tensor))
+        if is_variable and not any(call.holds_in_a_structure(source) for call in calls_under_way()):
+            return sources
+        if _is_dual(op) or op.name == "clone":
+            copy = functorch.raw(result)
+            self._copies[id(copy)] = copy, source, eager.version(copy)
+            return frozenset()
+        if id(source) in self._cached and not detaches:
+            if is_transforming:
+                raise self._taken_for_constant(source)
+            if torch.is_grad_enabled():
+                self._recorded = source
+        return sources | {id(source)}
+
+    def finish(self, writes: Sequence[Change]) -> None:
+        """Raise if the differentiated code used state that `forward` had advanced, and advanced it again."""
+        if not (self._has_differentiated and (self._used or self._has_new_floats)):
+            return
+        advanced = {id(each) for call in self._calls for each in call.superseded()}
+        advanced.update(self._reassigned, *(map(id, _superseded(change)) for change in writes))
+        for copy, source, version in self._copies.values():
+            if id(source) in self._used and (id(source) in advanced or eager.version(copy) != version):
+                raise self._one_step_ahead(self._name(source))
+        for number in self._call.outcome.effects.left_floats if self._has_new_floats else ():
+            if id(number) in advanced:
+                raise self._one_step_ahead(f"a number, now {number:g}")
 
     def _is_transforming(self) -> bool:
         """Whether the method has opened a transform that differentiates."""
@@ -59,26 +117,61 @@ class OwnAutograd:
         is_dual = eager.in_dual_level() and not self._was_dual
         return is_dual or any(transform.key() != functorch.VMAP for transform in opened)
 
-    def _refusal(self, cached: Tensor | None) -> RuleError:
-        call = self._call
-        if cached is None:
-            paths, (again, first) = call.input_paths(), next(iter(call.ties.items()))
-            return call.definition.error(
-                self._method,
-                f"differentiates by itself, which takes `{paths[first]}` and `{paths[again]}` for two tensors, "
-                "but they are one and the rule's code compares with `is`.",
-                "Say by an option that they are the same, or pass a clone as one of them.",
-            )
-        slots = (slot for each in call.outcome.effects.edited.values() for slot in each.parts())
-        names = (
-            f"`{layout.name}{path}`"
-            for layout, sources in (slot.rest for slot in slots if slot.kind == "edited")
-            for path, source in zip(layout.paths, sources)
-            if source is cached
-        )
-        return call.definition.error(
+    def _parted(self) -> RuleError:
+        paths, (again, first) = self._call.input_paths(), next(iter(self._call.ties.items()))
+        return self._call.definition.error(
             self._method,
-            f"differentiates code that reads {next(names, 'a tensor')}, which forward computed from its inputs "
-            "and cached, so it would count as a constant.",
+            f"differentiates by itself, which takes `{paths[first]}` and `{paths[again]}` for two tensors, "
+            "but they are one and the rule's code compares with `is`.",
+            "Say by an option that they are the same, or pass a clone as one of them.",
+        )
+
+    def _taken_for_constant(self, cached: Tensor) -> RuleError:
+        return self._call.definition.error(
+            self._method,
+            f"differentiates code that reads {self._name(cached)}, which forward took or computed from its "
+            "inputs and cached, so it would count as a constant.",
             "Fill the cache before you apply the rule, or do not cache it. If it is a constant, detach it.",
         )
+
+    def _one_step_ahead(self, what: str) -> RuleError:
+        return self._call.definition.error(
+            self._method,
+            f"differentiates code that uses and updates {what}, which forward has updated already, "
+            "so it would differentiate the next step.",
+            "Update that state outside the rule, or apply the rule to the module in eval mode.",
+        )
+
+    def _name(self, tensor: Tensor) -> str:
+        slots = (slot for each in self._call.outcome.effects.edited.values() for slot in each.parts())
+        paths = (
+            layout.name + path
+            for layout, sources in (slot.rest for slot in slots if slot.kind == "edited")
+            for path, source in zip(layout.paths, sources)
+            if source is tensor
+        )
+        path = next(paths, self._paths.get(id(tensor)))
+        return f"`{path}`" if path else "a tensor"
+
+
+def _is_dual(op: Op) -> bool:
+    return op.name.endswith("make_dual")
+
+
+def _is_bare_view(tensor: Tensor) -> bool:
+    """Whether it is a view that no transform wraps. One made with grad mode off only claims to require grad."""
+    return functorch.level_of(tensor) == -1 and eager.view_base(tensor) is not None
+
+
+def _superseded(change: Change) -> Iterator[Any]:
+    """The values that the change put others in place of, or after."""
+    place, before, after = change
+    if isinstance(place, Items):
+        yield from before if place.new_values(before, after) else ()
+    elif isinstance(before, dict):
+        for key in changed_keys(before, after):
+            old, new = before.get(key), after.get(key)
+            if isinstance(old, float):
+                yield from [old] if isinstance(new, float) and new != old else ()
+            elif new is not None:
+                yield from tensors_in([old])

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import DERIVATIVES, Method
-from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, floats_in, op_of, tensors_in
 from torchrules._rule.reading.places import Change, changed_keys
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
@@ -83,8 +83,9 @@ class Watcher(MethodRun, TorchFunctionMode):
             firsts: dict[int, Tensor] = {}
             pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
             self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
-        if call.ties or (call.outcome.effects.cached and method.name in DERIVATIVES):
-            self._own_autograd, self.is_careful = OwnAutograd(call, method, self.given), True
+        effects = call.outcome.effects
+        if call.ties or (method.name in DERIVATIVES and (effects.left or effects.left_floats or call.state)):
+            self._own_autograd, self.is_careful = OwnAutograd(call, method, self.given, places), True
         if call.defers_forward if method.name == "forward" else call.defers_derivative:
             self._attributes = [{} if own is None else dict(vars(own)) for own in self.given]
 
@@ -208,7 +209,7 @@ class Watcher(MethodRun, TorchFunctionMode):
             operands = op.operands(args, kwargs)
             result = self.see(op, operands, func, args, kwargs)
             if self._own_autograd:
-                self._own_autograd.see(op, operands, result)
+                self._own_autograd.see(op, operands, floats_in(args, kwargs), result)
             return result
         finally:
             self.inside_op = False
@@ -281,6 +282,8 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.check_draws()
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale)
+            if self._own_autograd:
+                self._own_autograd.finish([*self.writes, *self.reach.changes()])
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.method.proof().does is not Does.ANYTHING and self.structures is None:

@@ -31,7 +31,7 @@ from torchrules.diagnostics._record.facts import (
 
 #: A run that is cut short before this many passes may not have got to the loss that uses a rule.
 _WARM_UP_PASSES = 8
-#: Fewer failures in a row may be a search for a batch size, or a demonstration.
+#: Fewer failures in a row may be bad batches, or a demonstration.
 _LASTING_FAILURES = 8
 
 
@@ -229,7 +229,8 @@ def _lasting_failures(run: RunFacts) -> Failures | None:
         return None
     known = run.failures.get(user_site(run.passes[-1].stack))
     is_lasting = known and known.after == run.backward_passes and known.in_a_row >= _LASTING_FAILURES
-    return known if is_lasting else None
+    # A search for the largest batch may end in any number of these.
+    return known if known and is_lasting and "memory" not in known.reason.lower() else None
 
 
 def _pass_among(failures: Failures, run: RunFacts) -> Pass:

@@ -138,7 +138,9 @@ class Ledger:
                 self._see(leaf, before.size) if entry.optimizer else self._gradients.get(leaf, _Gradient())
             )
             if gradient.applied and gradient.sources and entry.optimizer:
-                self._note("reapplied", leaf, gradient.applied, entry)
+                # A line search puts the weights back before it tries another step.
+                if entry.replacements.get(leaf) == gradient.applied.replacements.get(leaf):
+                    self._note("reapplied", leaf, gradient.applied, entry)
             elif gradient.sources:
                 self._apply(leaf, gradient, entry)
             gradient.applied, gradient.pending = entry if gradient.size else None, {}

@@ -3,7 +3,8 @@
 A Function's `backward` runs outside autocast, is given one gradient for each output, and sees only what `forward` put
 on `ctx`. The finding names the line that raised, in a `backward` or a hook, and the forward call that it belongs to.
 
-An exception that the script catches is reported only if the last eight or more passes all raised it.
+An exception that the script catches is reported only if the last eight or more passes all raised it, and it is not
+about memory.
 """
 
 import itertools

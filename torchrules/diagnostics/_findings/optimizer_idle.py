@@ -146,12 +146,13 @@ def _is_anothers_local(name: ast.AST, running: set[syntax.Function | None]) -> b
 
 
 def _without_rate(analysis: Analysis) -> Faults:
-    """The faults of optimizers whose rate is always zero. That may be on purpose if another one learns on."""
+    """The faults of optimizers whose rate is always zero. That may be meant in a sweep, or if another learns on."""
     optimizers = () if analysis.run.cut_short else analysis.run.optimizers
     last_update = max(
         (each.last_step_after for each in optimizers if each.events["nonzero rate"]), default=-1
     )
-    for optimizer in optimizers:
+    swept = {each.born for each in optimizers if each.events["nonzero rate"]}
+    for optimizer in (each for each in optimizers if each.born not in swept):
         leaves = [leaf for leaf in optimizer.leaves if leaf.steps["applied"]]
         if leaves and optimizer.steps >= _PATIENCE and optimizer.first_step_after > last_update:
             yield Fault(

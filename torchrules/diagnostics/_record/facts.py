@@ -174,6 +174,7 @@ LeafEvent = Literal[
     "frozen",
     "hooked",
     "loaded",  # Its values came from a file or a state dict.
+    "replaced",  # An op put other values in place of its own.
     "asked for",  # It was among the `inputs` of a backward pass.
     "grad read",
     "no grad to read",
@@ -663,6 +664,8 @@ class JournalEntry:
     outside: dict[LeafFacts, tuple[Measurement, Measurement]] = field(default_factory=dict)
     #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
     optimizer: OptimizerFacts | None = None
+    #: For a step: how often each leaf's values had been replaced by then, for those that ever were.
+    replacements: dict[LeafFacts, int] = field(default_factory=dict)
     #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
     moved: list[Measurement] | None = None
 
