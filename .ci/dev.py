@@ -96,6 +96,8 @@ def matrix(arguments: list[str]) -> None:
             packages = [f"python={version}", "pip", *([torch] if source == "conda" else [])]
             run(conda, "create", "-qy", "-p", folder, "--override-channels", "-c", "conda-forge", *packages)
         python = install(folder, [torch] * (source == "pip"), "--editable", ".[test]")
+        # Otherwise a wheel that is imported first loads the system's C++ library, which conda's torch cannot use.
+        os.environ["LD_PRELOAD"] = str(next(folder.glob("lib/libstdc++.so.6"), ""))
         run(python, "-c", SHOW_VERSIONS)
         test(python, [argument for argument in arguments if argument not in MATRIX])
 

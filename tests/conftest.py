@@ -8,6 +8,7 @@ pytest_plugins = ["pytester"]
 
 NEEDS_CUDA = pytest.mark.cuda
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+IS_OLDEST_TORCH = torch.__version__ < (2, 11)
 HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 
 

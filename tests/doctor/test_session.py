@@ -12,7 +12,7 @@ from torch.func import grad, jacfwd, vmap
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
-from tests.conftest import NEEDS_CUDA
+from tests.conftest import IS_OLDEST_TORCH, NEEDS_CUDA
 from tests.doctor.running import alarms, codes, examine
 from torchrules import Rule
 from torchrules.diagnostics import _session
@@ -485,6 +485,8 @@ def test_a_rule_is_blamed_only_for_the_recompiles_that_it_causes(changing):
 
 @pytest.mark.parametrize("way", ["export", "strict export", "fx", "make_fx", "raises"])
 def test_the_doctor_sees_on_after_a_compiled_function_that_did_not_run_compiled(way):
+    if IS_OLDEST_TORCH and way == "export":
+        pytest.skip("torch cannot export a call of a compiled function")
     sine = torch.compile(lambda x: x.sin(), backend="eager")
 
     class Model(nn.Module):

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import func
 from torch.testing import assert_close
 
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import UNPROVABLE, compiled
 from torchrules import Rule, RuleError, from_function, opaque
 
@@ -93,7 +94,8 @@ def check_groups_and_dtensors(rank):
             output_like=lambda x, *, group: x,
             vjp=mark(lambda grad, group: summed_over(grad.clone(), group)),
         )
-        for wrap in (lambda f: f, compiled):
+        is_traceable = mark is opaque or not IS_OLDEST_TORCH
+        for wrap in (lambda f: f, compiled)[: 1 + is_traceable]:
             f = wrap(lambda x, group, rule=reduce: rule.apply(x * 1, group=group).sin().sum())
             for group, slope in (
                 (dist.group.WORLD, 2 * xs.sum(0).cos()),

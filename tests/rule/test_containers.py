@@ -184,6 +184,7 @@ def test_a_tensor_inside_an_option_that_needs_a_gradient_is_refused(kind):
     for run in MODES.values() if kind == "dict" else helpers.FIRST_ORDER.values():
         with pytest.raises(RuleError, match="part of an option"):
             run(loss)
+        gc.collect()  # In torch 2.10, a checkpoint that raised keeps its hooks on until then.
 
 
 @pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["closed", "opaque"])

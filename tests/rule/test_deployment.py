@@ -9,6 +9,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import torchrules
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import UNPROVABLE, rule_with
 from torchrules import Rule, RuleError, keep, opaque
 
@@ -111,6 +112,8 @@ def test_what_cannot_be_turned_into_ops_is_refused():
 def test_onnx(how, tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     pytest.importorskip("onnxscript")
+    if IS_OLDEST_TORCH and how != "TorchScript":
+        pytest.skip("with today's onnxscript, torch cannot export a product with a number")
     scaled = rule_with(lambda w: w * getattr(w, "scale", 1), partials=lambda: 1)
     model = applying(lambda self, x: Same.apply(Round.apply(x @ scaled.apply(self.weight))).mul_(2)).eval()
     if how != "program":

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.conftest import LOOPBACK
+from tests.conftest import IS_OLDEST_TORCH, LOOPBACK
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -38,6 +38,7 @@ def test_a_kernel(name, prints, capsys):
 
 
 @pytest.mark.skipif(not torch.distributed.is_available(), reason="needs torch.distributed")
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="torch cannot trace an in-place collective")
 def test_tensor_parallel():
     assert printed_by("tensor_parallel.py").count("matches one process") == 2
 

@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from torch import func
 from torch.testing import assert_close
 
+import torchrules
+from tests.rule import helpers
 from torchrules import Rule, RuleError
 from torchrules._rule.primitives import transpose
 from torchrules.testing import assert_fires
@@ -189,3 +191,22 @@ def test_a_masked_term_that_would_transpose_to_nan_is_refused(masked):
             run(bad)
     x = good.clone().requires_grad_()
     assert torch.autograd.grad(rule.apply(x), x, torch.tensor([torch.nan, 1.0]))[0][0].isnan()
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        {"vjp": lambda grad, x: grad * x.cos()},
+        {"jvp": lambda tangent, x: tangent * x.cos()},
+        {"partials": lambda x: x.cos()},
+        {"vjp": lambda grad, x: torchrules.vjp(torch.sin, x)[1](grad)[0]},
+        {"vjp": lambda grad, x: torch.func.vjp(torch.sin, x)[1](grad)[0]},
+    ],
+)
+def test_a_backward_pass_in_inference_mode(derivative):
+    rule, x = helpers.rule_with(**derivative), A[0].clone().requires_grad_()
+    out, ones = rule.apply(x), torch.ones_like(x)
+    with assert_fires(rule, mode="vjp", times=2), torch.inference_mode():
+        found = [torch.autograd.grad(out, x, each, retain_graph=True)[0] for each in (ones, ones.clone())]
+        found.append(torchrules.grad(lambda x: x.sin().sum())(x))
+    assert_close(found, [x.detach().cos()] * 3)

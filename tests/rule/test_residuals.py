@@ -8,6 +8,7 @@ import torch
 from torch import func, nn
 from torch.testing import assert_close
 
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import MODES, SECOND_ORDER, UNPROVABLE, X, backward, compiled, exported, rule_with
 from torchrules import Rule, RuleError, explain, keep, opaque
 
@@ -43,6 +44,7 @@ def test_forward_is_told_of_every_gradient_that_is_wanted(kind, mode):
     assert_close(found, 6 + 10 * X.cos())
 
 
+@pytest.mark.skipif(IS_OLDEST_TORCH, reason="torch cannot export a jvp, even of its own ops")
 def test_and_of_a_tangent_inside_an_exported_program():
     rule = doubled_product("closed")
     program = exported(lambda x: func.jvp(lambda w: rule.apply(x, w), (x.sin(),), (x,))[1])

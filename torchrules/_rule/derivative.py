@@ -56,6 +56,8 @@ def _derive(
     call: Record, direction: Direction, saved: Sequence[Tensor], seeds: Seeds, needs: Sequence[bool]
 ) -> Seeds:
     """Run one direction of the derivative: here, or as plain Python where a tracer or a vmap cannot follow it."""
+    if functorch.is_stifled():
+        return functorch.outside_inference_mode(_derive, call, direction, saved, seeds, needs)  # type: ignore[no-any-return]
     traced = call.traced and tracing()
     if call.forbidden and (torch.is_grad_enabled() or eager.in_dual_level()):
         call = call.replace(forbids_in_derivative=True)

@@ -294,12 +294,14 @@ class _Route(Form):
             else self.attach((out, facts), *tensors)
         )
 
-    def fall_back(self, ctx: Any, saved: Sequence[Tensor], cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
+    def fall_back(
+        self, ctx: Any, saved: Sequence[Tensor], cotangents: tuple[Any, ...], is_announced: bool = False
+    ) -> tuple[Any, ...]:
         if all(cotangent is None for cotangent in cotangents):
             return (None,) * len(ctx.needs_input_grad)
-        return pulled_back(
-            self._call_at(ctx, saved, cotangents[0]), saved, cotangents, ctx.needs_input_grad[1:]
-        )
+        call = self._call_at(ctx, saved, cotangents[0])
+        call = call.replace(quiet=True) if is_announced else call
+        return pulled_back(call, saved, cotangents, ctx.needs_input_grad[1:])
 
     def finish_backward(
         self, ctx: Any, saved: Sequence[Tensor], grad: Tensor, run: MethodRun | None, found: Any

@@ -106,8 +106,13 @@ def backward(ctx, grad, {of_residuals}):
 {differentiate}"""
 _RUN_WRITTEN = """\
     function = autocast.under(state or (), derivative) if state or autocast_active() else derivative
-    before = {saved_versions}
+    try:
+        before = {saved_versions}
+    except RuntimeError:  # The cotangent is an inference tensor.
+        return form.fall_back(ctx, saved, (grad, {of_residuals}), is_announced=True)
     {prove_derivative}
+    if not is_closed and inference_enabled():
+        return form.fall_back(ctx, saved, (grad, {of_residuals}), is_announced=True)
     try:
         if is_closed:
             run, found = None, function({asked})

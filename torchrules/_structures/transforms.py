@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._structures.arguments import Argument, FlatCall
-from torchrules._torch import saved_hooks
+from torchrules._torch import functorch, saved_hooks
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
 
@@ -166,6 +166,8 @@ def _transform(call: FlatCall, transform: Callable[..., Any], *args: Any, **kwar
     if is_dynamo_compiling():
         return transform(*args, **kwargs)
     with saved_hooks.set_aside(), call:
+        if functorch.is_stifled():
+            return functorch.outside_inference_mode(transform, *args, **kwargs)
         return transform(*args, **kwargs)
 
 

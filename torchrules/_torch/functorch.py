@@ -197,6 +197,21 @@ class AtLevelOf:
             step_in(layer)
 
 
+def is_stifled() -> bool:
+    """Whether a transform would give zeros here, as torch 2.10's do in inference mode."""
+    if not torch.is_inference_mode_enabled():
+        return False
+    _C._grad_increment_nesting()
+    is_still_on = torch.is_inference_mode_enabled()
+    _C._grad_decrement_nesting()
+    return is_still_on
+
+
+def outside_inference_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with torch.inference_mode(False), torch.no_grad():
+        return function(*args, **kwargs)
+
+
 class ReverseLevel:
     """A reverse-mode transform of our own. Unlike `torch.func.vjp`, it works under saved-tensor hooks."""
 

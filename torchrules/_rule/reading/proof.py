@@ -215,7 +215,7 @@ def is_record(cls: type) -> bool:
     if is_dataclass and any(f.default_factory is not dataclasses.MISSING for f in dataclasses.fields(cls)):
         return False
     return all(
-        name in fields or (name.startswith("_") and not _is_written(member))
+        name in fields or name == "__annotate_func__" or (name.startswith("_") and not _is_written(member))
         for base in cls.__mro__
         if base not in (object, tuple)
         for name, member in vars(base).items()
