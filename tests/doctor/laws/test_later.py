@@ -120,8 +120,8 @@ CORRECT = {
         """,
     **{
         f"a line search puts the weights back with {restore}": f"""
-        optimizer = torch.optim.SGD(model.parameters(), lr=1)
-        for x, y in batches():
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
+        for x, y in batches(40):
             optimizer.zero_grad()
             F.mse_loss(model(x), y).backward()
             saved = copy.deepcopy(model.state_dict())

@@ -139,7 +139,7 @@ class Ledger:
             )
             if gradient.applied and gradient.sources and entry.optimizer:
                 # A line search puts the weights back before it tries another step.
-                if entry.replacements.get(leaf) == gradient.applied.replacements.get(leaf):
+                if entry.replacements.get(leaf, -1) == gradient.applied.replacements.get(leaf, 0):
                     self._note("reapplied", leaf, gradient.applied, entry)
             elif gradient.sources:
                 self._apply(leaf, gradient, entry)

@@ -664,7 +664,7 @@ class JournalEntry:
     outside: dict[LeafFacts, tuple[Measurement, Measurement]] = field(default_factory=dict)
     #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
     optimizer: OptimizerFacts | None = None
-    #: For a step: how often each leaf's values had been replaced by then, for those that ever were.
+    #: For a step that follows traced ops: how often the values of each leaf had been replaced by then.
     replacements: dict[LeafFacts, int] = field(default_factory=dict)
     #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
     moved: list[Measurement] | None = None

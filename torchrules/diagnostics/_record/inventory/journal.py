@@ -93,7 +93,8 @@ class Journal(Listener):
         held = {self._leaves.of(tensor): tensor for tensor in parameters}
         held |= self._tensors(self._sources[leaf] for leaf in held if leaf in self._sources)
         entry, before = JournalEntry("step", site, self._sizes(held), optimizer=optimizer), _versions(held)
-        entry.replacements = {leaf: events.times for leaf in held if (events := leaf.events.get("replaced"))}
+        if self._schedule.tracing:
+            entry.replacements = {leaf: leaf.events["replaced"].times for leaf in held}
 
         def commit() -> JournalEntry:
             # Some optimizers work in the gradient's own memory.
