@@ -221,8 +221,7 @@ class _Route(Form):
                 found = eager.gradients_of(value, grad, variables)
                 if not any(each is None for each in found):
                     return None, *spread(found, needs)
-        call = self._call_at(ctx, saved, grad).replace(quiet=True)  # This run is announced already.
-        return pulled_back(call, saved, (grad, *[None] * len(self.definition.residuals)), needs)
+        return self.fall_back(ctx, saved, (grad, *[None] * len(self.definition.residuals)), is_announced=True)
 
     def _note_if_linear(self, form: Any, call: Call, needs: Sequence[bool]) -> None:
         method = self.definition.derivatives[0]

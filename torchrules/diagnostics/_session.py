@@ -1,6 +1,5 @@
 """One run under the doctor: records it, and says what was wrong."""
 
-import os
 import sys
 import time
 import traceback
@@ -142,7 +141,7 @@ class Session:
         for site, failures in self._run.failures.items():
             ended_the_script = self._run.crash is not None and failures.after == self._run.backward_passes
             if caught := failures.times - ended_the_script:
-                where = f" at {os.path.basename(site.code.co_filename)}:{site.line}" if site else ""
+                where = f" at {wording.site_name(site)}" if site else ""
                 passes = counted(caught, "backward pass")
                 self._run.could_not_see(f"{passes} that raised{where}, the last with {failures.reason}")
         for package in (name for name, was_met in self._source.items() if not was_met):

@@ -11,7 +11,7 @@ import itertools
 import re
 
 from torchrules.diagnostics._analysis import Analysis, Effect, rules
-from torchrules.diagnostics._record.facts import Crash, RuleFacts, user_sites
+from torchrules.diagnostics._record.facts import Crash, RuleFacts, headline, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 
@@ -25,7 +25,7 @@ def check(analysis: Analysis) -> Faults:
         yield Fault(Effect.FAILED, message, hint, place, about=[analysis.fatal])
     if crash is None or crash.under_transform:
         return
-    reason = f"{crash.kind.__name__}: {crash.message.strip().partition(chr(10))[0]}"
+    reason = headline(crash.kind, crash.message)
     if crash.message.startswith("grad can be implicitly created only for"):
         hint = "reduce the loss to one real number, with mean() or sum(), or pass backward a gradient of its shape"
         place = locate(crash.stack, "the loss is not a real scalar")

@@ -633,6 +633,11 @@ class Pass:
     overwritten: Overwritten | None = None
 
 
+def headline(kind: type, message: str) -> str:
+    """An exception's class and the first line of its message."""
+    return f"{kind.__name__}: {message.strip().partition(chr(10))[0]}"
+
+
 @dataclass(eq=False)
 class Failures:
     """The backward passes that raised at one line."""

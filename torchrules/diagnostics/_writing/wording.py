@@ -12,6 +12,7 @@ from torchrules.diagnostics._record.facts import (
     ModuleFacts,
     OptimizerFacts,
     RuleFacts,
+    Site,
     Value,
     user_site,
 )
@@ -19,6 +20,10 @@ from torchrules.diagnostics._record.facts import (
 NOT_TRACED = "this step was not traced, so its lines are inferred; `--trace all` names each of them"
 _MOST_NAMES = 3
 _PLURALS = {"is": "are", "gets": "get"}
+
+
+def site_name(site: Site) -> str:
+    return f"{os.path.basename(site.code.co_filename)}:{site.line}"
 
 
 def leaf_name(leaf: LeafFacts) -> str:
@@ -30,7 +35,7 @@ def leaf_name(leaf: LeafFacts) -> str:
         return f"{module_name(leaf.keeper)}.{leaf.kept_as}"
     kind = "parameter" if leaf.is_parameter else "tensor"
     if site := user_site(leaf.born):
-        return f"the {kind} made at {os.path.basename(site.code.co_filename)}:{site.line}"
+        return f"the {kind} made at {site_name(site)}"
     return f"a {kind}"
 
 

@@ -22,6 +22,8 @@ MOST_OPTIMIZERS = 256
 #: While all is well and passes are not checked, the gradients are looked at in one step of this many.
 INSPECT_EVERY = 7
 _MOST_DISCARDS = 64
+#: The most passes that are checked because an optimizer's pace has slowed.
+_MOST_RECHECKED = 64
 
 
 @dataclass
@@ -169,7 +171,7 @@ class Optimizers(Listener):
             pauses = (
                 facts.longest_pause
                 if facts.steps <= FIRST_STEPS
-                else min(2 * facts.longest_pause, _MOST_DISCARDS)
+                else min(2 * facts.longest_pause, _MOST_RECHECKED)
             )
             self._schedule.check_again(passes + pauses)
 

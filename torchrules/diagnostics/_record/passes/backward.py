@@ -25,6 +25,7 @@ from torchrules.diagnostics._record.facts import (
     RuleCall,
     RunFacts,
     Stack,
+    headline,
     user_site,
     user_sites,
 )
@@ -291,7 +292,7 @@ class Backward(Listener):
         known = self._run.failures.setdefault(user_site(record.stack), Failures())
         known.in_a_row = known.in_a_row + 1 if known.after == passes else 1
         known.times, known.after = known.times + 1, passes
-        known.reason = f"{type(error).__name__}: {record.error.strip().partition(chr(10))[0]}"
+        known.reason = headline(type(error), record.error)
         self._schedule.symptom((record.stack, "raised"))
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
