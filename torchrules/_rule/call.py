@@ -19,7 +19,6 @@ from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.proof import is_plain_data
-from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
@@ -104,19 +103,13 @@ class Call(Record):
             if self.has_plain_arguments
             else [s.start + at for s in self.structures() for at in s.rest.tied]
         )
-        if (tied or len(set(map(id, inputs))) < len(inputs)) and self._compares_identity():
+        has_ties = tied or len(set(map(id, inputs))) < len(inputs)
+        if has_ties and definition.reach(self.brought()).compares_identity:
             ids, self.tied = list(map(id, inputs)), tied
             self.ties = {at: first for at, each in enumerate(ids) if (first := ids.index(each)) < at}
         if not self.is_closed(definition.forward):
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
         return inputs
-
-    def _compares_identity(self) -> bool:
-        """Whether the rule's code, or any that its arguments bring, could tell a tensor from an alias of it."""
-        brought = [] if self.has_plain_data else [code for slot in self.slots for code in slot.code()]
-        return self.definition.reach().compares_identity or (
-            bool(brought) and Reach(brought, self.definition.homes).compares_identity
-        )
 
     def _note_appearances(self, tensors: Sequence[Tensor]) -> None:
         self.appearances = dict(enumerate(map(appearance_of, tensors)))

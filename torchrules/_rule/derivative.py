@@ -22,7 +22,7 @@ from torchrules._rule.reading.slots import Meta
 from torchrules._rule.record import Record
 from torchrules._rule.stale_attributes import refuse_stale_gradients
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.advanced import Direction, checked
+from torchrules._rule.watching.advanced import checked
 from torchrules._rule.watching.history import (
     COMMUNICATION_FIX,
     OPAQUE_FIX,
@@ -30,7 +30,9 @@ from torchrules._rule.watching.history import (
     HistoryWatcher,
     not_transposed,
 )
+from torchrules._rule.watching.overtaken import with_its_settings
 from torchrules._rule.watching.run import by_place
+from torchrules._rule.watching.second_run import Direction
 from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
@@ -91,6 +93,7 @@ def _metas(call: Record, direction: Direction, needs: Sequence[bool]) -> list[Me
     return [meta if is_inexact(meta) else None for meta in call.result_metas]
 
 
+@with_its_settings
 @checked
 def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
     definition, count = call.definition, call.output_count
@@ -122,6 +125,7 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
     return [a if b is None else b if a is None else a + b for a, b in zip(gradients, others)]
 
 
+@with_its_settings
 @checked
 def _jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds, needs: Sequence[bool]) -> Seeds:
     definition, count = call.definition, call.output_count

@@ -31,7 +31,7 @@ from torchrules._rule.reading.proof import Proof, is_container_type
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, meta_of
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.run import MethodRun
-from torchrules._rule.watching.stand_ins import SEED
+from torchrules._rule.watching.stand_ins import SEED, appearance_of
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.written import Written, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
@@ -165,6 +165,7 @@ class _Route(Form):
             "announced": functools.partial(announced_in_passing, definition.rule),
             "calls": calls,
             "current_reach": definition.reach,
+            "current_settings": definition.settings,
             "definition": definition,
             "derivative_watcher": Watcher.preset(self.call, derivative, saved_places),
             "forward_watchers": [ForwardWatcher.preset(call, definition.forward, places) for call in calls],
@@ -204,7 +205,7 @@ class _Route(Form):
         """What backward returns. Autograd alone transposes a `jvp` that the general path has proved linear."""
         assert self.derivative
         needs, proof = ctx.needs_input_grad[1:], self.derivative.proof()
-        form = ctx.facts, needs, _meta(grad)
+        form = ctx.facts[:-1], needs, _meta(grad)
         is_usual = not (
             eager.autocast_active() or compiler.dispatch_modes() or torch.is_inference_mode_enabled()
         )
@@ -274,6 +275,8 @@ class _Route(Form):
         run, returned = done.run, done.returned
         changes = {"grad_enabled": recording, "differentiated": tracked, "autocast": state or ()}
         call = self.call_with(*constants).replace(**changes)
+        if run and any(map(vars, tensors)):
+            call.appearances = dict(enumerate(map(appearance_of, tensors)))
         run = run or MethodRun(call, self.definition.forward, tensors, range(len(tensors)))
         run.call = call
         eager.set_grad_enabled(False)
@@ -283,12 +286,14 @@ class _Route(Form):
             eager.set_grad_enabled(recording)
         results = call.conclude(tensors, results, outcome)
         is_real = not self.definition.partials or results[0].dtype in _REAL
-        is_usual = is_real and outcome._replace(precision=autocast.Precision()) == self.call.outcome
-        if not (tracked and is_usual) or outcome.precision.widens:
+        is_usual = (
+            is_real and outcome._replace(precision=autocast.Precision(), settings=None) == self.call.outcome
+        )
+        if not (tracked and is_usual) or outcome.precision.widens or call.appearances:
             return outcome.out.build(adopt(call, tensors, results, tracked))
         out, *residuals = adopt(call, tensors, results, False)
         metas = [part for meta in call.input_metas for part in meta[:3]]
-        facts = *metas, constants, outcome.precision.autocast, tuple(call.result_metas)
+        facts = *metas, constants, outcome.precision.autocast, tuple(call.result_metas), outcome.settings
         return (
             self.attach(((out, *residuals), facts), *tensors)[0]
             if residuals
@@ -316,12 +321,14 @@ class _Route(Form):
         return None, *(values if method.name == "vjp" else vjp_from_partials(call, values, grad))
 
     def _call_at(self, ctx: Any, saved: Sequence[Tensor], grad: Tensor) -> Call:
-        *facts, constants, state, result_metas = ctx.facts
+        *facts, constants, state, result_metas, settings = ctx.facts
         devices = [device or saved[self.call.kept.index(at)].device for at, device in enumerate(facts[2::3])]
         return self.call_with(*constants).replace(
             input_metas=list(map(Meta, facts[0::3], facts[1::3], devices)),
             result_metas=list(result_metas or [meta_of(grad)]),
-            outcome=self.call.outcome._replace(precision=autocast.Precision(state or ())),
+            outcome=self.call.outcome._replace(
+                precision=autocast.Precision(state or ()), settings=settings or None
+            ),
             autocast=state or (),
             differentiated=True,
         )

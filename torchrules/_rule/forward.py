@@ -26,6 +26,7 @@ from torchrules._rule.reading.slots import (
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.memory import aliases, is_same_memory
+from torchrules._rule.watching.overtaken import settings_for
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.layout import Constant
@@ -62,8 +63,6 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if not isinstance(run, ForwardWatcher):
         if call.autocast:
             outcome = outcome._replace(precision=Precision(state_for(call.autocast, [*run.given, *results])))
-        if outcome is ONE_TENSOR:
-            return results, outcome
         left_torch, plain = run.method.proof().does is Does.NUMBERS, None
     else:
         own = {at: results[at] for at, _ in (*outcome.changed, *outcome.kept_inputs)}
@@ -76,6 +75,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
         precision = run.precision(results)
         if effects is not NO_EFFECTS or run.communicates or any(precision):
             outcome = outcome._replace(precision=precision, communicates=run.communicates, effects=effects)
+    if settings := settings_for(call):
+        outcome = outcome._replace(settings=settings)
     if call.definition.consumes:
         _separate_consumed(run, results, outcome)
     plain = (left_torch and plain_residual(call, outcome)) or plain

@@ -80,7 +80,9 @@ def run_forward(ctx, call, {tensors}):
         return Unusual(run, returned)
     {detach_residuals}
     if ctx is not None:
-        ctx.facts = {metas}, ({constants}), state and autocast.state_for(state, [{tensors}{results}]), {result_metas}
+        state = state and autocast.state_for(state, [{tensors}{results}])
+        settings = {may_read_settings} and current_settings()
+        ctx.facts = {metas}, ({constants}), state, {result_metas}, settings
         ctx.materialize_grads = False  # A zero cotangent times a NaN partial would be NaN.
         ctx.to_save = ({saved})
     return {results}
@@ -95,12 +97,13 @@ def record(ctx, done, {tensors}):
 
 def backward(ctx, grad, {of_residuals}):
     saved = ctx.saved_tensors
+    {meta_names}({constants}), state, _, settings = ctx.facts
     if (
         {is_unserved} or grad is None or grad_enabled() or is_legacy_batched(grad)
-        or innermost() is not None or {in_dual_level} or (events.observers and not announced("vjp"))
+        or innermost() is not None or {in_dual_level} or (settings and settings is not current_settings())
+        or (events.observers and not announced("vjp"))
     ):
         return form.fall_back(ctx, saved, (grad, {of_residuals}))
-    {meta_names}({constants}), state, _ = ctx.facts
     ({saved}) = saved
     {needs}
 {differentiate}"""
@@ -263,6 +266,7 @@ class Form:
             "prove_forward": f"is_closed = {self.has_containers}"
             if definition.forward.opaque or self.has_containers
             else _PROVE.format("forward_method"),
+            "may_read_settings": "True" if definition.forward.opaque else "forward_method.may_read_settings",
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
             "detach_constants": _each(
                 constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "

@@ -10,7 +10,8 @@ from torchrules._rule.autocast import HALVES, Precision, State
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition, Method, Needs
 from torchrules._rule.reading.places import Place
-from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.proof import Does, is_immutable
+from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import Meta, Slot
 from torchrules._structures.dtypes import is_inexact
 
@@ -31,15 +32,6 @@ class Advance(NamedTuple):
     after: Any
 
 
-class Witness(NamedTuple):
-    """A tensor or an array outside the rule, as `forward` left it."""
-
-    place: Place
-    key: Any
-    #: The value under that key; or, if the place is the value itself, a number that changes when it does.
-    mark: Any
-
-
 @dataclasses.dataclass(eq=False)
 class Effects:
     """What a run of `forward` did besides returning, as far as it bears on the derivative."""
@@ -52,7 +44,8 @@ class Effects:
     left: Sequence[Tensor] = ()
     cached: Sequence[Tensor] = ()
     advanced: Sequence[Advance] = ()
-    witnesses: Sequence[Witness] = ()
+    #: The outside tensors that it only read, each with its version.
+    read: Sequence[tuple[Tensor, int]] = ()
     #: Tensors that the derivative must not read, each with the reason.
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.
@@ -82,6 +75,7 @@ class Outcome(NamedTuple):
     kept_inputs: tuple[tuple[int, int], ...] = ()
     #: The outputs that are inputs changed in place, in the same form.
     changed: tuple[tuple[int, int], ...] = ()
+    settings: Settings | None = None
 
 
 ONE_TENSOR = Outcome(Slot("tensor", 0, 1))
@@ -118,7 +112,7 @@ class Record(Primitive):
     recomputes_in_vain = False
     #: Whether a derivative is being run a second time, to be differentiated.
     repeats = False
-    #: While a derivative runs, the `Comparison` that checks it against what `forward` advanced.
+    #: While a derivative runs, what surrounds each run of its method, to compare it with a second run.
     comparison: Any = None
     #: The inputs that are `unlinked` if `forward` does not read them.
     maybe_stale: Sequence[int] = ()
@@ -150,6 +144,7 @@ class Record(Primitive):
     leaves: Sequence[Tensor] = ()
     #: What its tickets lead to, where their memory cannot be trusted to hold that.
     stubs: Sequence[Any] = ()
+    _brought: Sequence[Any] | None = None
 
     def __init__(self, definition: Definition, attach: Callable[..., Any], slots: Sequence[Slot]) -> None:
         self.definition, self.attach = definition, attach
@@ -166,6 +161,7 @@ class Record(Primitive):
             not self.has_plain_data
             or self.forbidden
             or self.ties
+            or self.comparison
             or effects.side_doors
             or effects.edited
             or (method.opaque and most < Does.PURE)
@@ -203,6 +199,14 @@ class Record(Primitive):
     def structures(self) -> list[Slot]:
         """The slots of the arguments, and of the items of `*xs`, that are structures."""
         return [part for slot in self.slots for part in slot.parts() if part.kind == "structure"]
+
+    def brought(self) -> Sequence[Any]:
+        """The classes, functions and sealed objects in the arguments, whose code a method may run."""
+        if self._brought is None:
+            found = [] if self.has_plain_data else [each for slot in self.slots for each in slot.code()]
+            distinct = {id(each): each for each in found}.values()
+            self._brought = [each for each in distinct if not is_immutable(each)]
+        return self._brought
 
     def frozen(self) -> list[int]:
         """The indices of the buffers and frozen parameters in the arguments."""

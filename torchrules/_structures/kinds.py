@@ -123,11 +123,7 @@ class _Set(Kind):
 
 class _Array(Kind):
     def split(self, obj: Any) -> tuple[Any, Parts] | None:
-        if (
-            torch.compiler.is_dynamo_compiling()
-            or obj.dtype.hasobject
-            or (obj.flags.owndata and not obj.flags.writeable)
-        ):
+        if torch.compiler.is_dynamo_compiling() or obj.dtype.hasobject or is_frozen(obj):
             return None
         return (obj.dtype, obj.shape, obj.tobytes()), {}
 
@@ -138,6 +134,11 @@ class _Array(Kind):
 
 def is_array(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def is_frozen(array: Any) -> bool:
+    """Whether nothing can write to the array's memory."""
+    return bool(array.flags.owndata and not array.flags.writeable)
 
 
 def bytes_of(array: Any) -> Any:

@@ -66,3 +66,7 @@ def sharding_of(tensor: Any) -> Sharding | None:
     ):
         return None
     return Sharding(tensor.device_mesh, tuple(tensor.placements))
+
+
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()

@@ -16,7 +16,7 @@ from torchrules._rule.primitives.primitive import Primitive, Seeds, spread
 from torchrules._rule.primitives.transpose import pull_back, push_forward
 from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._rule.record import Record
-from torchrules._rule.watching.advanced import Direction
+from torchrules._rule.watching.second_run import Direction
 from torchrules._torch.compiler import tracing
 
 #: From whether this is a second run, and tensors, to tensors. A partial, as a deferred job must be.

@@ -107,7 +107,7 @@ def _job(
         if predicted is None and (batches or hooks or call.is_transformed):  # The ticket may be copied.
             call.stubs = stubs
     return [*results, ticket], outcome._replace(
-        residuals=_tensors_only(outcome), effects=_draws_only(outcome)
+        residuals=_tensors_only(outcome), effects=_draws_only(outcome), settings=None
     )
 
 
@@ -118,8 +118,8 @@ def _as_returned(outcome: Outcome) -> Outcome:
 
 def _as_read(outcome: Outcome, reads_effects: bool) -> tuple[list[int], Outcome]:
     """The outcome, as far as a derivative can tell it from another."""
-    effects = outcome.effects if reads_effects else NO_EFFECTS
-    rest = outcome._replace(has_ticket=False, by_ticket=False, kept_inputs=(), effects=effects)
+    rest = outcome._replace(has_ticket=False, by_ticket=False, kept_inputs=())
+    rest = rest if reads_effects else rest._replace(effects=NO_EFFECTS, settings=None)
     return list(map(id, _objects_in(outcome))), rest
 
 
@@ -169,7 +169,9 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     has_objects = definition.is_converted or plain or _objects_in(outcome)
     if not (call.defers_derivative or has_objects or (is_told and call.autocast)):
         return metas, outcome
-    outcome = outcome._replace(residuals=_tensors_only(outcome), plain=plain, effects=NO_EFFECTS)
+    outcome = outcome._replace(
+        residuals=_tensors_only(outcome), plain=plain, effects=NO_EFFECTS, settings=None
+    )
     return [*metas, Meta((), torch.float64, torch.device("cpu"))], outcome._replace(
         has_ticket=True, by_ticket=True
     )

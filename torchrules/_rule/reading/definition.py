@@ -3,16 +3,21 @@
 import ast
 import functools
 import inspect
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchrules._errors import RuleError
 from torchrules._rule.markers import is_elementwise, is_opaque
 from torchrules._rule.reading.blame import Mistake, blamed
+from torchrules._rule.reading.bytecode import is_same
+from torchrules._rule.reading.places import Place
 from torchrules._rule.reading.proof import Proof
 from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.settings import Settings, is_code
 from torchrules._signatures import signature
+from torchrules._structures.kinds import is_frozen
 from torchrules._torch.function_context import without_amp_context
 from torchrules._words import listing
 
@@ -73,6 +78,7 @@ class Method:
             self._proof = Proof(self.function)
             #: For the fast path, whether it is closed, and the facts that this rests on.
             self.verdict = self._proof.is_closed, self._proof.facts
+            self.may_read_settings = self._proof.reads_settings or not self._proof.is_closed
         return self._proof
 
 
@@ -121,9 +127,10 @@ class Definition:
         self.has_broadcast_output = bool(self.partials) and not (self.residuals or self.mutates)
         #: Whether `from_function` made it.
         self.is_converted = "_is_converted" in vars(rule)
-        #: What `reach` last gave, and the same for `everywhere`.
+        #: What `reach` last gave, and the same for `whole_reach`.
         self.last_reach: Reach | None = None
         self._whole_reach: Reach | None = None
+        self._reach_with: tuple[tuple[Any, ...], Reach | None] = (), None
         #: The arrays and tensors from outside that `forward` has been seen to write to, by id.
         self.scratch: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: By their place in an argument, the names of the numbers that its derivatives have assigned to.
@@ -137,11 +144,39 @@ class Definition:
         owners = [*self.rule.__mro__, getattr(self.rule, "original", None)]
         return frozenset(str(getattr(owner, "__module__", "")).partition(".")[0] for owner in owners)
 
-    def reach(self) -> Reach:
-        """What its methods can get hold of, as it is now."""
-        if self.last_reach is None or not self.last_reach.holds():
-            self.last_reach = Reach([method.function for method in self.methods.values()], self.homes)
-        return self.last_reach
+    def reach(self, brought: Sequence[Any] = ()) -> Reach:
+        """What its methods can get hold of as it is now, with any code that a call's arguments have `brought`."""
+        roots = [method.function for method in self.methods.values()]
+        if not brought:
+            if self.last_reach is None or not self.last_reach.holds():
+                self.last_reach = Reach(roots, self.homes)
+            return self.last_reach
+        last, reach = self._reach_with
+        if reach is None or not (is_same(last, tuple(brought)) and reach.holds()):
+            reach = Reach([*roots, *brought], self.homes)
+            if all(map(is_code, brought)):  # Anything else must not be kept alive.
+                self._reach_with = tuple(brought), reach
+        return reach
+
+    def settings(self, brought: Sequence[Any] = ()) -> Settings | None:
+        """What is in its reach now, or `None` if that is only code. It is one object until something changes."""
+        reach = self.reach(brought)
+        if reach.settings is None or not reach.settings.arrays_hold():
+            reach.settings = Settings(reach.contents, self.shared_arrays(brought) if reach.arrays else ())
+        return None if reach.settings.is_empty else reach.settings
+
+    def shared_arrays(self, brought: Sequence[Any]) -> list[Place]:
+        """The outside arrays that can change, and that both `forward` and a derivative can get hold of."""
+        functions = [method.function for method in self.derivatives]
+        first = Reach([self.forward.function, *brought], self.homes).arrays
+        # Through a residual, a derivative can find whatever `forward` can.
+        second = Reach([*functions, *brought], self.homes).arrays + first * bool(self.residuals)
+        return [
+            place
+            for place in {id(place.holder): place for place in second}.values()
+            if not is_frozen(place.holder)
+            and any(sys.modules["numpy"].may_share_memory(place.holder, other.holder) for other in first)
+        ]
 
     def whole_reach(self) -> Reach:
         """What its methods can get hold of, through the code of other installed packages too."""

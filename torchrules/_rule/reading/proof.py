@@ -84,6 +84,8 @@ class Proof(Facts):
         self.rules: list[Any] = []
         #: The constants that it reads from outside, apart from a library's.
         self.settings: list[Any] = []
+        #: Whether it reads such a constant, or a function that was chosen by assigning it.
+        self.reads_settings = False
         #: Whether it may call `keep`.
         self.keeps = False
         #: Whether it may change a list or a dict that it is given.
@@ -156,19 +158,19 @@ class Proof(Facts):
                     value = bound[name]
                 else:
                     value = self.attribute(cells[name], "cell_contents")
-                levels.append(self._chain(value, path))
+                levels.append(self._chain(name, value, path))
             except (AttributeError, LookupError, ValueError):  # It is not defined yet, or is computed.
                 return Does.ANYTHING
         return max(levels)
 
-    def _chain(self, value: Any, path: tuple[Step, ...]) -> Does:
+    def _chain(self, name: Any, value: Any, path: tuple[Step, ...]) -> Does:
         """What the code may do with the value that a chain of plain lookups leads to."""
         owner = None
         for at, (step, key) in enumerate(path):
             if is_immutable(value) or inspect.isroutine(value):
                 self.attributes.update(key for step, key in path[at:] if step == "attribute")
                 break
-            owner = value
+            owner, name = value, key
             if step == "item" and type(value) in (dict, list, tuple):
                 value = self.note(value.__getitem__, key)
             elif step == "attribute" and _is_stored(value, key):
@@ -178,7 +180,16 @@ class Proof(Facts):
         is_a_librarys = isinstance(owner, types.ModuleType) and owner.__name__ in ("torch", "math", "numpy")
         if not is_a_librarys and (is_immutable(value) or type(value) is tuple):
             self.settings.append(value)
+        is_librarys = isinstance(owner, types.ModuleType) and is_library(owner.__name__)
+        self.reads_settings |= not (is_librarys or is_definition(name, value))
         return self._value(value)
+
+
+def is_definition(name: Any, value: Any) -> bool:
+    """Whether the value is a module, or a class or a function under its own name."""
+    value = value.__func__ if isinstance(value, (staticmethod, classmethod)) else value
+    is_named = inspect.isroutine(value) or isinstance(value, type)
+    return isinstance(value, types.ModuleType) or (is_named and getattr(value, "__name__", None) == name)
 
 
 def is_plain_data(node: Node) -> bool:

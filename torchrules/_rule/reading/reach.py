@@ -52,7 +52,7 @@ _IMPLIED = word_set("""
 #: With these, code can reach attributes that it does not name.
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
 _COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 
 
 class Reach(Facts):
@@ -68,6 +68,8 @@ class Reach(Facts):
         #: These are dear to copy, so they are read only when it matters.
         self.arrays: list[Place] = []
         self.generators: list[Place] = []
+        #: Ops show the draws from these, so they are only ever put back.
+        self.torch_generators: list[Place] = []
         self.memos: list[Place] = []
         self.tensors: list[Tensor] = []
         self.scripts: list[Any] = []
@@ -78,10 +80,14 @@ class Reach(Facts):
         #: Whether any of the code could tell one tensor from an alias of it.
         self.compares_identity = False
 
+        #: A record of all this that a graph may hold, once one has been made.
+        self.settings: Any = None
+
         self._homes = homes
         self._names = set(_IMPLIED)
         #: The names that may be read, as torch reads `training`.
         self._loaded = {"training"}
+        self._loaded_globals: set[str] = set()
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
         self._by_name: list[tuple[Entries, bool]] = []
@@ -136,9 +142,21 @@ class Reach(Facts):
                     return True
         return False
 
-    def may_load(self, key: Any) -> bool:
+    def names(self, key: Any) -> bool:
+        """Whether the code may use this attribute or key in any way."""
+        return key in self._names or self.may_load(key)
+
+    def may_load(self, key: Any, place: Place | None = None) -> bool:
         """Whether the code may look up this attribute or key. One that is no string is always computed."""
-        return type(key) is not str or key in self._loaded or not self._names.isdisjoint(_COMPUTES_NAMES)
+        if type(key) is not str or not self._names.isdisjoint(_COMPUTES_NAMES):
+            return True
+        if place is not None and id(place.holder) in self._globals:
+            is_imported = any(
+                each.holder is place.holder and each is not self._globals[id(place.holder)]
+                for each, _ in self._by_name
+            )
+            return key in (self._loaded if is_imported else self._loaded_globals)
+        return key in self._loaded
 
     def only_writes(self, place: Place, key: Any) -> bool:
         """Whether it is proved that the code does nothing with this attribute but assign to it, or count in it."""
@@ -165,7 +183,7 @@ class Reach(Facts):
 
     def _follow(self, values: Iterable[Any], whole: bool) -> None:
         values = list(values)
-        kinds = set(map(type, values)) - _ATOMS
+        kinds = set(map(type, values)) - ATOMS
         if kinds == {Tensor} and len(values) > 1:  # A log of tensors grows with every step.
             self.tensors += [value for value in values if type(value) is Tensor]
         elif kinds:
@@ -201,6 +219,8 @@ class Reach(Facts):
             self._follow([part for part in gc.get_referents(obj) if type(part) is not str], whole)
         elif issubclass(cls, ByReference):
             self._follow(obj.shared(), True)
+        elif issubclass(cls, torch.Generator):
+            self.torch_generators.append(Generator(obj, obj))
         elif issubclass(cls, handle_types()):
             self.is_distributed = True
         elif classify(cls) != "atom" and not op_schemas.is_operator(obj):
@@ -221,6 +241,7 @@ class Reach(Facts):
             self.compares_identity |= code.compares_identity
             self._names |= names
             self._loaded |= code.loaded
+            self._loaded_globals.update(name for is_global, name, _ in code.chains if is_global)
             if id(namespace) not in self._globals:
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())
                 self._by_name.append((self._globals[id(namespace)], False))

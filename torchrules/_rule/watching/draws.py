@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.places import Generator, Place
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch import functorch, replays
 from torchrules._torch.probes import is_capturing_stream, unobserved
@@ -141,22 +142,29 @@ def _replayed(sources: Sequence[Source]) -> Iterator[list[Source]]:
 
 
 class RandomState:
-    """The state of torch's, Python's and NumPy's global generators. Restoring it makes a draw repeat itself."""
+    """The state of torch's, Python's and NumPy's global generators, and of any in `reach`."""
 
-    def __init__(self) -> None:
-        self._cpu = torch.get_rng_state()
-        self._devices = {
-            device: torch.get_device_module(device).get_rng_state(device) for device in _accelerators()
-        }
+    def __init__(self, reach: Reach | None = None) -> None:
         modules = [random.random.__self__, *([sys.modules["numpy"].random] if "numpy" in sys.modules else [])]  # type: ignore[attr-defined]
-        self._others: list[tuple[Place, Any]] = [(p := Generator(m, m), p.read()) for m in modules]
+        self._reach, others = reach, [*reach.generators, *reach.torch_generators] if reach else []
+        with functorch.Outside(), unobserved():
+            self._cpu = torch.get_rng_state()
+            self._devices = {
+                device: torch.get_device_module(device).get_rng_state(device) for device in _accelerators()
+            }
+            self._others = [(p, p.read()) for p in (*(Generator(m, m) for m in modules), *others)]
+
+    def again(self) -> "RandomState":
+        """The state of the same generators now."""
+        return RandomState(self._reach)
 
     def restore(self) -> None:
-        torch.set_rng_state(self._cpu)
-        for device, drawn in self._devices.items():
-            torch.get_device_module(device).set_rng_state(drawn, device)
-        for place, state in self._others:
-            place.write(state)
+        with functorch.Outside(), unobserved():
+            torch.set_rng_state(self._cpu)
+            for device, drawn in self._devices.items():
+                torch.get_device_module(device).set_rng_state(drawn, device)
+            for place, state in self._others:
+                place.write(state)
 
 
 def _accelerators() -> list[torch.device]:

@@ -1,6 +1,5 @@
 """Watch `forward`: for tensors that reach it other than as inputs, and for what it leaves behind."""
 
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -30,7 +29,6 @@ from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.advanced import advances
 from torchrules._rule.watching.memory import aliases, base_of
-from torchrules._rule.watching.overtaken import witnesses
 from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
@@ -284,7 +282,9 @@ class ForwardWatcher(Watcher):
             and not (tracing() or call.definition.is_converted)
             and not all(map(call.is_closed, call.definition.derivatives))
         )
-        read = [t for t, version in self._outsiders.values() if is_open and eager.version(t) == version]
+        read = [
+            (t, version) for t, version in self._outsiders.values() if is_open and eager.version(t) == version
+        ]
         if not call.differentiated or not (
             found or self._earlier or self._written or self._survivors or read
         ):
@@ -309,9 +309,7 @@ class ForwardWatcher(Watcher):
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
         if is_open:
-            changed, parts = [*self._earlier, *found], functools.cache(self.parts)
-            effects.advanced = advances(changed, parts)
-            effects.witnesses = witnesses(changed, read, parts)
+            effects.advanced, effects.read = advances([*self._earlier, *found], self.parts), read
         if self.structures and self.writes:
             self._note_edits(effects)
         if not (
@@ -320,7 +318,7 @@ class ForwardWatcher(Watcher):
             or effects.edited
             or effects.cached
             or effects.advanced
-            or effects.witnesses
+            or effects.read
         ):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)

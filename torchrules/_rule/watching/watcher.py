@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
@@ -42,6 +41,7 @@ from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
+from torchrules._torch.sharding import is_distributed
 
 _APPLY = Op("apply", OpKind.PLAIN)
 
@@ -88,7 +88,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         self._unreadable = call.outcome.effects.unreadable
         is_simple = call.has_plain_arguments and not (call.attributes or self._unreadable)
         is_derivative = method.name in DERIVATIVES
-        if is_derivative and call.outcome.effects.witnesses and (overtaken := Overtaken(call, method)).values:
+        if is_derivative and call.outcome.effects.read and (overtaken := Overtaken(call, method)).tensors:
             self._overtaken, self.is_careful, self.is_eventful = overtaken, True, True
             self.read = set()
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
@@ -215,7 +215,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         if sources:
             function = functools.partial(draws.watched, self, sources, function)
         self.note_start()
-        if any(reach.is_distributed for reach in reaches) and _is_distributed():
+        if any(reach.is_distributed for reach in reaches) and is_distributed():
             function = functools.partial(self._dispatching, function)
         with self.call.comparison.around(self) if self.call.comparison else contextlib.nullcontext():
             self.inside_op = False
@@ -331,7 +331,7 @@ class Watcher(MethodRun, TorchFunctionMode):
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
             if self._overtaken:
                 returned = {id(functorch.raw(each)) for each in tensors_in(results)}
-                self._overtaken.finish(self.read | returned, list(self.parts().values()))
+                self._overtaken.finish(self.read | returned)
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.method.proof().does is Does.ANYTHING or self.structures or self._kept:
@@ -426,7 +426,7 @@ class Watcher(MethodRun, TorchFunctionMode):
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
-        if op.kind is OpKind.UNKNOWN and _is_distributed():
+        if op.kind is OpKind.UNKNOWN and is_distributed():
             func = functools.partial(self._dispatching, func)
         return draws.watched(self, sources, func, *args, **kwargs)
 
@@ -468,7 +468,3 @@ def current() -> Watcher | None:
         if isinstance(mode, Watcher):
             return None if mode.inside_op else mode
     return None
-
-
-def _is_distributed() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()

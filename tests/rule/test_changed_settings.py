@@ -1,0 +1,274 @@
+"""A setting that both `forward` and a derivative read may not change between them."""
+
+import contextlib
+import dataclasses
+import gc
+import sys
+import types
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch import func, nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchrules
+from tests.rule.helpers import X, backward, compiled, rule_with
+from torchrules import Rule, RuleError, keep, opaque
+
+
+@dataclasses.dataclass
+class Config:
+    gain: float
+
+
+HERE = sys.modules[__name__]
+GAIN, CONFIG, CURRENT, TENSOR, SCALE = 1.0, Config(1.0), None, torch.tensor(1.0), abs
+TABLE, LIST, STACK, ARRAY = {"gain": 1.0}, [1.0], [], np.ones(1)
+
+
+class Holder:
+    gain = 1.0
+
+
+def assigning(owner, name, make=lambda value: value):
+    return lambda value: setattr(owner, name, make(value))
+
+
+#: How the code reads a number, and how the caller sets it. It is 1 unless it is set.
+SETTINGS = {
+    "global": (lambda: GAIN, assigning(HERE, "GAIN")),
+    "class": (lambda: Holder.gain, assigning(Holder, "gain")),
+    "field": (lambda: CONFIG.gain, lambda value: setattr(CONFIG, "gain", value)),
+    "new object": (lambda: CONFIG.gain, assigning(HERE, "CONFIG", Config)),
+    "context": (
+        lambda: CURRENT.gain if CURRENT else 1.0,
+        assigning(HERE, "CURRENT", lambda value: Config(value) if value != 1 else None),
+    ),
+    "key": (lambda: TABLE["gain"], lambda value: TABLE.update(gain=value)),
+    "item": (lambda: LIST[0], lambda value: LIST.__setitem__(0, value)),
+    "stack": (
+        lambda: STACK[-1] if STACK else 1.0,
+        lambda value: STACK.append(value) if value != 1 else STACK.clear(),
+    ),
+    "new tensor": (lambda: TENSOR, assigning(HERE, "TENSOR", torch.tensor)),
+    "array": (lambda: float(ARRAY[0]), lambda value: ARRAY.fill(value)),
+    "function": (lambda: SCALE(1), assigning(HERE, "SCALE", lambda v: abs if v == 1 else lambda _: v)),
+}
+CHANGED = "from outside, which has changed since its own forward ran"
+
+
+@pytest.fixture(params=SETTINGS)
+def setting(request):
+    read, write = SETTINGS[request.param]
+    yield read, write
+    write(1.0)
+
+
+def set_during(write, f):
+    def run(*args):
+        write(2.0)
+        out = f(*args)
+        write(1.0)
+        return out
+
+    return run
+
+
+DERIVATIVES = {
+    "partials": lambda read: {"partials": lambda x: read() * x.cos()},
+    "vjp": lambda read: {"vjp": lambda grad, x: grad * read() * x.cos()},
+    "jvp": lambda read: {"jvp": lambda tangent, x: tangent * read() * x.cos()},
+    "opaque": lambda read: {"vjp": opaque(lambda grad, x: grad * read() * x.cos())},
+}
+MODES = {
+    "backward": backward,
+    "func": lambda f: func.grad(lambda x: f(x).sum())(X),
+    "vmap": lambda f: backward(torch.vmap(f)),
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("derivative", DERIVATIVES)
+def test_a_setting_that_changes_before_backward(setting, derivative, mode):
+    read, write = setting
+    mark = opaque if derivative == "opaque" else lambda f: f
+    rule = rule_with(mark(lambda x: read() * x.sin()), **DERIVATIVES[derivative](read))
+    for value in (1.0, 3.0):
+        write(value)
+        assert_close(MODES[mode](rule.apply), value * X.cos())
+        with pytest.raises(RuleError, match=CHANGED):
+            MODES[mode](set_during(write, rule.apply))
+
+
+def test_compiled_code_keeps_the_setting_or_refuses(setting):
+    read, write = setting
+    rule = rule_with(lambda x: read() * x.sin(), **DERIVATIVES["vjp"](read))
+    with contextlib.suppress(RuleError):
+        assert_close(backward(set_during(write, compiled(rule.apply, fullgraph=False))), 2 * X.cos())
+
+
+def test_a_setting_that_is_put_back_in_time(setting):
+    read, write = setting
+    rule = rule_with(lambda x: read() * x.sin(), **DERIVATIVES["vjp"](read))
+    assert_close(backward(lambda x: rule.apply(x) + set_during(write, rule.apply)(x.detach())), X.cos())
+
+
+def test_a_setting_that_only_the_derivative_reads_is_read_when_it_runs(setting):
+    read, write = setting
+    rule = rule_with(lambda x: x.sin(), **DERIVATIVES["vjp"](read))
+    assert_close(backward(lambda x: (rule.apply(x), write(2.0))[0]), 2 * X.cos())
+
+
+# An object or a closure that is gone cannot be tried.
+@pytest.mark.parametrize(
+    "setting", [each for each in SETTINGS if each not in ("context", "function")], indirect=True
+)
+def test_a_setting_that_the_derivative_only_logs(setting):
+    (read, write), log = setting, []
+    rule = rule_with(
+        lambda x: read() * x.sin(), vjp=lambda grad, x: (log.append(read()), 2 * grad * x.cos())[1]
+    )
+    assert_close(backward(set_during(write, rule.apply)), 2 * X.cos())
+    assert log == [1.0]
+
+
+def test_a_setting_that_an_arguments_code_reads(setting):
+    read, write = setting
+
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return read() * super().forward(x)
+
+    rule = rule_with(lambda m, x: m(x), vjp=lambda grad, m, x: torchrules.vjp(Layer.__call__, m, x)[1](grad))
+    layer = Layer(3, 3).double()
+    assert_close(backward(lambda x: rule.apply(layer, x)), backward(layer))
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(set_during(write, lambda x: rule.apply(layer, x)))
+
+
+class Stashing(Rule):
+    @classmethod
+    def forward(cls, x):
+        cls.peak = float(x.abs().max())
+        return x / cls.peak
+
+    @classmethod
+    def vjp(cls, grad):
+        return grad / cls.peak
+
+
+def fills(x):
+    ARRAY[0] = x.numpy().max()
+    return x / ARRAY[0]
+
+
+def uses_up(grad):
+    ARRAY[0] = 1 / ARRAY[0]
+    return grad * ARRAY[0]
+
+
+SOLVER = types.SimpleNamespace(peak=None)
+
+
+def refactors(x):
+    SOLVER.peak = float(x.max())
+    return keep(x / SOLVER.peak, solver=SOLVER)
+
+
+@pytest.mark.parametrize(
+    "rule",
+    [
+        Stashing,
+        rule_with(opaque(fills), vjp=opaque(lambda grad: grad / ARRAY[0])),
+        rule_with(opaque(fills), vjp=opaque(uses_up)),
+        rule_with(opaque(refactors), vjp=opaque(lambda grad, solver: grad / solver.peak)),
+    ],
+    ids=["number", "buffer", "used up", "residual"],
+)
+def test_what_the_next_call_has_overwritten(rule, request):
+    request.addfinalizer(lambda: ARRAY.fill(1))
+    expected = torch.ones_like(X) / (X.abs() + 1).max()
+    assert_close(backward(lambda x: rule.apply(x + (X.abs() + 1 - X))), expected)
+    assert_close(
+        backward(lambda x: checkpoint(rule.apply, x + (X.abs() + 1 - X), use_reentrant=False)), expected
+    )
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(lambda x: rule.apply(x + 9) + rule.apply(x + 20))
+
+
+@pytest.mark.parametrize("make", [float, torch.tensor])
+def test_an_attribute_of_a_tensor(make):
+    rule, w = rule_with(lambda w: w * w.gain, vjp=lambda grad, w: grad * w.gain), nn.Parameter(X.clone())
+    w.gain = make(2.0)
+    first, second = rule.apply(w), rule.apply(w)
+    assert_close(torch.autograd.grad(first.sum(), w)[0], torch.full_like(X, 2))
+    w.gain = make(3.0)
+    with pytest.raises(RuleError, match="reads `gain` from outside"):
+        second.sum().backward()
+
+
+def test_an_attribute_that_forward_gives_a_tensor():
+    def forward(w, *, gain):
+        w.gain = gain
+        return w * gain
+
+    rule, w = rule_with(forward, vjp=lambda grad, w: grad * w.gain), nn.Parameter(X.clone())
+    first, _ = rule.apply(w, gain=2.0), rule.apply(w, gain=3.0)
+    with pytest.raises(RuleError, match="reads `gain` from outside"):
+        first.sum().backward()
+
+
+def test_a_table_that_grows():
+    cache = {"table": torch.zeros(0)}
+
+    def table(size):
+        if len(cache["table"]) < size:
+            cache["table"] = torch.arange(size).double()
+        return cache["table"][:size]
+
+    rule = rule_with(lambda x: x * table(len(x)), vjp=lambda grad: grad * table(len(grad)))
+    assert backward(lambda x: rule.apply(x[:2]).sum() + rule.apply(x).sum()).tolist() == [0, 2, 2]
+
+
+def test_a_workspace_that_both_directions_fill():
+    work = np.zeros(3)
+
+    def forward(x):
+        return torch.tensor(np.sin(x.numpy(), out=work))
+
+    def vjp(grad, x):
+        return grad * torch.tensor(np.cos(x.numpy(), out=work))
+
+    rule = rule_with(opaque(forward), vjp=opaque(vjp))
+    assert_close(backward(lambda x: rule.apply(rule.apply(x))), backward(lambda x: x.sin().sin()))
+
+
+def test_noise_in_the_derivative_is_drawn_once():
+    generator, step = torch.Generator(), {"step": 0}
+
+    def vjp(grad):
+        assert step["step"] >= 0
+        return grad * torch.rand(3, generator=generator) * torch.rand(3)
+
+    rule = rule_with(lambda x: x + 0 * step["step"], vjp=vjp)
+    found = []
+    for increment in (0, 1):
+        generator.manual_seed(0), torch.manual_seed(0)
+        gradient = backward(lambda x, by=increment: (rule.apply(x), step.update(step=step["step"] + by))[0])
+        found.append((gradient, generator.get_state(), torch.get_rng_state()))
+    assert_close(*found)
+
+
+def test_a_graph_does_not_hold_the_object_that_a_setting_was_read_from():
+    global CONFIG
+    rule = rule_with(lambda x: x * getattr(CONFIG, "gain", 0), vjp=lambda grad: grad * CONFIG.gain)
+    old = weakref.ref(CONFIG := Config(1.0))
+    out = rule.apply(X.clone().requires_grad_())
+    CONFIG = Config(1.0)
+    rule.apply(X.clone().requires_grad_())
+    gc.collect()
+    assert old() is None
+    out.sum().backward()

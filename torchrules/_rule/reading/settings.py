@@ -1,0 +1,137 @@
+"""The values outside a rule as one `forward` left them, to tell later which have changed.
+
+A graph holds this record. So it holds no object that could lead back to a graph, and knows a place by its position.
+"""
+
+import collections
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.reading.bytecode import is_same
+from torchrules._rule.reading.places import ABSENT, Change, Entries, Place
+from torchrules._rule.reading.proof import is_definition, is_immutable
+from torchrules._rule.reading.reach import ATOMS
+from torchrules._structures.kinds import is_array
+from torchrules._torch import functorch
+from torchrules._torch.probes import unobserved
+
+Contents = Sequence[tuple[Place, Any]]
+
+
+class _Gone:
+    """Stands for a value that was not held. Code that is given this in its place can do nothing with it."""
+
+    def __init__(self, value: object) -> None:
+        self.__kind = _kind_of(value)
+
+    def stands_for(self, value: object) -> bool:
+        return _kind_of(value) is self.__kind
+
+
+def _kind_of(value: object) -> object:
+    return value.__code__ if type(value) is types.FunctionType else type(value)
+
+
+class _Held(NamedTuple):
+    holder: int
+    #: The class of the place's owner, and the place's index in that.
+    kind: tuple[type, int]
+    values: Any
+
+
+class Settings:
+    """What some namespaces, collections and arrays held."""
+
+    def __init__(self, contents: Contents, arrays: Sequence[Place]) -> None:
+        with unobserved():
+            self._held = [_Held(id(place.holder), _kind(place), _held(values)) for place, values in contents]
+        self._arrays = [(place, place.read()) for place in arrays]
+        self.is_empty = not arrays and all(_only_defines(place, values) for place, values in contents)
+
+    def arrays_hold(self) -> bool:
+        return all(place.holds(held) for place, held in self._arrays)
+
+    def changed_arrays(self) -> list[Change]:
+        return [Change(place, held, place.read()) for place, held in self._arrays if not place.holds(held)]
+
+    def changes(self, contents: Contents) -> Iterator[tuple[Any, Change]]:
+        """Each change between then and `contents`, with its key. An object may have been replaced by a like one."""
+        for then, (place, now) in self._pairs(contents):
+            if isinstance(place, Entries):
+                for key in {**then, **now}:
+                    if _is_key(key) and not _is_same(then.get(key, ABSENT), now.get(key, ABSENT)):
+                        yield key, Change(place, only(key, then), only(key, now))
+            else:
+                old = [new if _is_same(each, new) else each for each, new in zip(then, now)] + then[
+                    len(now) :
+                ]
+                if not place.same(old, now):
+                    yield None, Change(place, old, now)
+
+    def _pairs(self, contents: Contents) -> Iterator[tuple[Any, tuple[Place, Any]]]:
+        unmatched = {(held.holder, held.kind): held for held in self._held}
+        others = collections.defaultdict(list)
+        for pair in contents:
+            if held := unmatched.pop((id(pair[0].holder), _kind(pair[0])), None):
+                yield held.values, pair
+            else:
+                others[_kind(pair[0])].append(pair)
+        for kind, pairs in others.items():
+            alike = [held.values for held in unmatched.values() if held.kind == kind]
+            yield from zip(alike, pairs) if len(alike) == len(pairs) else ()
+
+
+def only(key: Any, entries: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: entries[key]} if key in entries else {}
+
+
+def _kind(place: Place) -> tuple[type, int]:
+    return type(place.owner), place.index
+
+
+def _only_defines(place: Place, values: Any) -> bool:
+    """Whether it is a namespace with nothing in it but code."""
+    is_namespace = isinstance(place, Entries) and place.keys is not None
+    return is_namespace and all(map(is_definition, values, values.values()))
+
+
+def _held(values: Any) -> Any:
+    if type(values) is not dict:
+        return values if ATOMS.issuperset(map(type, values)) else list(map(_or_gone, values))
+    if ATOMS.issuperset(map(type, values)) and ATOMS.issuperset(map(type, values.values())):
+        return values
+    return {key: _or_gone(value) for key, value in values.items() if _is_key(key)}
+
+
+def _is_key(key: Any) -> bool:
+    return type(key) in ATOMS or is_immutable(key)
+
+
+def _or_gone(value: Any) -> Any:
+    if type(value) in ATOMS:
+        return value
+    if isinstance(value, Tensor):
+        has_history = functorch.requires_grad_anywhere(value) and not isinstance(value, torch.nn.Parameter)
+        return _Gone(value) if has_history or functorch.is_batched_anywhere(value) else value
+    if type(value) is tuple:
+        return _Gone(value) if any(type(_or_gone(each)) is _Gone for each in value) else value
+    return value if is_code(value) or is_array(value) or is_immutable(value) else _Gone(value)
+
+
+def is_code(value: Any) -> bool:
+    """Whether it is a class, a module or a function that holds none of the program's data."""
+    if type(value) is types.FunctionType:
+        return not value.__closure__
+    if type(value) is types.BuiltinFunctionType:
+        return value.__self__ is None or isinstance(value.__self__, types.ModuleType)
+    return isinstance(value, (type, types.ModuleType)) or (
+        type(value) is tuple and all(map(is_immutable, value))
+    )
+
+
+def _is_same(old: Any, now: Any) -> bool:
+    return old.stands_for(now) if type(old) is _Gone else is_same(old, now)
