@@ -14,6 +14,7 @@ from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
 from torchrules._torch.dynamo import graph_being_built
+from torchrules._torch.eager import tangents_enabled
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
@@ -79,6 +80,11 @@ def open_sites() -> list[Any]:
             first = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
             sites += [value for value in first if isinstance(value, BackwardCFunction)]
     return sites
+
+
+def may_be_checkpointed() -> bool:
+    """A quick test that is false only outside any checkpoint. A Function's forward switches tangents off."""
+    return saved_hooks.is_checkpointing() or not tangents_enabled()
 
 
 def open_checkpoints() -> list[Any]:

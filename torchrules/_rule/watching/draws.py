@@ -2,11 +2,9 @@
 
 import contextlib
 import ctypes
-import functools
 import pickle
 import random
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -16,14 +14,13 @@ from torch import Tensor
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.places import Generator, Place
 from torchrules._rule.reading.reach import Reach
+from torchrules._rule.watching.checkpoints import open_logs, recomputation
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch import functorch, replays
 from torchrules._torch.probes import is_capturing_stream, unobserved
 
 #: A torch generator; a device, for its default one; or one of Python's or NumPy's.
 Source = Any
-
-_LOG = "_torchrules_draws"
 
 
 def sources_for(tensors: Iterable[Tensor | None], kwargs: Mapping[str, Any]) -> list[Source]:
@@ -93,23 +90,6 @@ def check(run: MethodRun) -> None:
             )
 
 
-class _Recomputation(threading.local):
-    #: While a checkpoint recomputes, the states that its first run drew from and this one has yet to.
-    states: dict[Source, Iterator[Any]] | None = None
-
-
-_recomputation = _Recomputation()
-
-
-@contextlib.contextmanager
-def _recomputing(log: dict[Source, list[Any]]) -> Iterator[None]:
-    outer, _recomputation.states = _recomputation.states, {source: iter(each) for source, each in log.items()}
-    try:
-        yield
-    finally:
-        _recomputation.states = outer
-
-
 @contextlib.contextmanager
 def _replayed(sources: Sequence[Source]) -> Iterator[list[Source]]:
     """Have a checkpoint's recomputation of a block draw what it first drew, as torch does for its default generators.
@@ -120,19 +100,16 @@ def _replayed(sources: Sequence[Source]) -> Iterator[list[Source]]:
         each for each in sources if each is not torch.default_generator and not isinstance(each, torch.device)
     ]
     places = [Generator(each, each) for each in dict.fromkeys(own)]
-    earlier = _recomputation.states
+    earlier = recomputation.log
     latest: list[tuple[Place, Any]] = []
     with functorch.Outside(), unobserved():
         for place in places:
-            if earlier and (state := next(earlier.get(place.holder, iter(())), None)) is not None:
+            if earlier and earlier.draws.get(place.holder):
                 latest.append((place, place.read()))
-                place.write(state)
-        for site in replays.open_checkpoints() if own else ():
-            if not hasattr(site, _LOG):
-                setattr(site, _LOG, {})
-                replays.recompute_within(site, functools.partial(_recomputing, getattr(site, _LOG)))
+                place.write(earlier.draws[place.holder].pop(0))
+        for log in open_logs() if own else ():
             for place in places:
-                getattr(site, _LOG).setdefault(place.holder, []).append(place.read())
+                log.draws.setdefault(place.holder, []).append(place.read())
     try:
         yield own if earlier is None and replays.backward_pass() != -1 else []
     finally:

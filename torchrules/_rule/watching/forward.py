@@ -66,6 +66,8 @@ class ForwardWatcher(Watcher):
     _depth = 0
     #: The changes to what it reaches that were made before any value left torch.
     _earlier: Sequence[Change] = ()
+    #: The others, once it has run.
+    _found: Sequence[Change] = ()
 
     def __init__(
         self,
@@ -173,6 +175,11 @@ class ForwardWatcher(Watcher):
         varies = self._steady is not None and id(tensor) not in self._steady and self._is_door(tensor)
         return varies and Watcher.lacks_history(self, tensor)
 
+    @property
+    def changes_state(self) -> bool:
+        has_written = any(eager.version(each) != version for each, version in self._outsiders.values())
+        return bool(self.call.state or self._found or self._earlier or has_written)
+
     def outsiders(self) -> Sequence[Tensor]:
         return [tensor for tensor, _ in self._outsiders.values()]
 
@@ -269,7 +276,7 @@ class ForwardWatcher(Watcher):
     def effects(self) -> tuple[Effects, bool]:
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
         call = self.call
-        found = [*self.reach.changes(), *self.writes, *self._written_values()]
+        self._found = found = [*self.reach.changes(), *self.writes, *self._written_values()]
         if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
             sources = [place.holder for place in call.definition.reach().generators]
             self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}

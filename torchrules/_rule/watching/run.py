@@ -61,6 +61,11 @@ class MethodRun:
                 self.note_change(at)
         return returned
 
+    @property
+    def changes_state(self) -> bool:
+        """Whether it may have changed something that its next run could read."""
+        return bool(self.call.state)
+
     def is_input(self, at: int) -> bool:
         return 0 <= self.places[at] < self.call.slots[-1].stop
 

@@ -220,7 +220,7 @@ class Backward(Listener):
             self._lifetimes.note_tips(record)
             check.entry = self._journal.before_backward(record, roots, graph.leaves.values() if graph else ())
             if graph is not None:
-                check.saved = SavedMemory(self._run, graph, self._values, self._meter)
+                check.saved = SavedMemory(self._run, graph, self._values, self._meter, self)
                 check.saved.before_pass()
                 # In a large graph, only a symptom is worth a hook on every node.
                 worthwhile = record.index > 1 or len(graph.nodes) < _MOST_WATCHED_AT_FIRST

@@ -95,7 +95,10 @@ class BackwardGraph:
         """Measure a leaf's gradient on its way in, where a hook will take it out of `.grad`."""
 
         def hook(given: Any) -> None:
-            (self.arrivals[number],) = meter.sizes(given)
+            try:
+                (self.arrivals[number],) = meter.sizes(given)
+            except Exception as fault:
+                self._fault = fault
 
         self._hooks.append(self.nodes[number].register_prehook(never_compile(hook, nor_callees=True)))
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from torchrules._torch.autograd_graph import node_number, refusals_to_unpack, saved_tensors
 from torchrules._torch.eager import version
-from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import Invisible, memory_of
 from torchrules.diagnostics._record.facts import (
     HiddenWrite,
@@ -25,6 +24,7 @@ from torchrules.diagnostics._record.facts import (
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import Meter, layout_of, sample_of
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
+from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_RECORDS = 64
@@ -34,7 +34,10 @@ _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
 class SavedMemory:
     """Looks in one traced pass for writes to saved tensors that autograd's version check does not see."""
 
-    def __init__(self, run: RunFacts, graph: BackwardGraph, values: Provenance, meter: Meter) -> None:
+    def __init__(
+        self, run: RunFacts, graph: BackwardGraph, values: Provenance, meter: Meter, listener: Listener
+    ) -> None:
+        self._contained = listener.contained
         self._found = run.hidden_writes
         self._graph = graph
         self._values = values
@@ -78,7 +81,7 @@ class SavedMemory:
                     (write.site, saver.site), HiddenWrite(saver, write, self._meter.distance(before, after))
                 )
 
-        node.register_prehook(never_compile(compare))
+        node.register_prehook(self._contained(compare))
 
     def around_backward(self, rule: RuleFacts, node: Any) -> Callable[[], None]:
         """Sample what a custom node shares with nodes that run after it. The result compares, once it has run."""

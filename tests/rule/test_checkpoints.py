@@ -1,0 +1,93 @@
+"""A `forward` that reads the state it updates cannot be recomputed by a checkpoint."""
+
+import types
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.rule.helpers import X, rule_with
+from torchrules import RuleError, keep, opaque
+
+SHELF = types.SimpleNamespace()
+
+
+def declared(is_read):
+    def forward(x, *, peak):
+        peak.lerp_(x.abs().max(), 0.5)
+        scale = peak.clone() if is_read else torch.ones_like(peak)
+        return keep(x / scale, scale=scale)
+
+    rule = rule_with(forward, vjp=lambda grad, scale: grad / scale, mutates=("peak",))
+    peak = torch.tensor(10.0).double()
+    return lambda x: rule.apply(x, peak=peak)
+
+
+def observing(place, mark=lambda f: f):
+    def make(is_read):
+        def forward(x, *, state):
+            state = state or SHELF
+            state.peak = (state.peak + x.abs().max()) / 2
+            scale = state.peak.clone() if is_read else torch.ones_like(state.peak)
+            return keep(x / scale, scale=scale)
+
+        rule, state = rule_with(mark(forward), vjp=lambda grad, scale: grad / scale), place()
+        (state or SHELF).peak = torch.tensor(10.0).double()
+        return lambda x: rule.apply(x, state=state)
+
+    return make
+
+
+def captured(is_read):
+    peak = torch.tensor(10.0).double()
+
+    def forward(x):
+        scale = peak.mul_(0.5).clone() if is_read else torch.ones_like(peak.mul_(0.5))
+        return keep(x / scale, scale=scale)
+
+    return rule_with(forward, vjp=lambda grad, scale: grad / scale).apply
+
+
+STATES = {
+    "mutates": declared,
+    "global": observing(lambda: None),
+    "module": observing(nn.Module),
+    "opaque": observing(nn.Module, opaque),
+    "captured": captured,
+}
+
+
+def gradient(f, reentrant):
+    x = X.clone().requires_grad_()
+    checkpoint(lambda x: f(f(x).sin()).sin() + f(x).sin(), x, use_reentrant=reentrant).sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("state", STATES)
+def test_state_that_the_results_depend_on(state, reentrant):
+    with pytest.raises(RuleError, match="other results when a checkpoint ran it again"):
+        gradient(STATES[state](True), reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("state", STATES)
+def test_statistics_that_are_only_kept(state, reentrant):
+    assert_close(gradient(STATES[state](False), reentrant), gradient(lambda x: x, reentrant))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_count_beside_a_draw(reentrant):
+    calls = []
+
+    def forward(x):
+        calls.append(1)
+        return keep(x * (mask := torch.rand_like(x)), mask=mask)
+
+    rule = rule_with(forward, vjp=lambda grad, mask: grad * mask, random=True)
+    torch.manual_seed(0)
+    found = gradient(rule.apply, reentrant)
+    torch.manual_seed(0)
+    assert_close(found, gradient(lambda x: x * torch.rand_like(x), reentrant))
