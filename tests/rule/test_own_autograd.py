@@ -323,7 +323,9 @@ def test_a_count_in_every_mode(mode, style):
     try:
         found = MODES[mode](lambda x: rule.apply(m, x))
     except RuntimeError as error:
-        assert re.search("uses and updates|write would be lost|cannot be traced|graph", str(error))
+        assert re.search(
+            "uses and updates|ran it again|write would be lost|cannot be traced|graph", str(error)
+        )
     else:
         assert_close(found, MODES[mode](lambda x: twin(x)))
 

@@ -92,3 +92,11 @@ def test_a_transposed_derivative_keeps_to_the_island(written, mark):
     with torch.autocast("cpu"):
         found = torch.func.jvp(rule.apply, (x,), (x,))[1], torch.func.vjp(rule.apply, x)[1](x)[0]
     assert_close(found, (x @ w, x @ w.T))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: lambda x, s: torch.vmap(f, (0, None))(x, s)])
+def test_partials_are_summed_in_the_precision_of_their_input(wrap):
+    rule = rule_with(lambda x, s: (x.float() * s).half(), partials=lambda x, s: (s, x))
+    scale = torch.ones(1, requires_grad=True)
+    wrap(rule.apply)(torch.full((1, 1000), 100.0).half(), scale).float().sum().backward()
+    assert scale.grad == 100_000

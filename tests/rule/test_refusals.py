@@ -467,3 +467,9 @@ def test_any_failure_under_a_transform_names_the_rule_and_a_way_out():
     with pytest.raises(RuleError, match=r"(?s)Mine.vjp failed under a transform.*out=.*opaque"):
         helpers.forward_mode(helpers.rule_with(vjp=vjp).apply)
     assert_close(helpers.forward_mode(helpers.rule_with(vjp=torchrules.opaque(vjp)).apply), helpers.X.cos())
+
+
+def test_a_cotangent_that_is_passed_as_a_number():
+    rule = rule_with(lambda x: x.sum(), vjp=lambda grad, x: torch.full_like(x, grad))
+    with pytest.raises(RuleError, match="passes a tensor as a number"):
+        torch.func.jvp(rule.apply, (X,), (X,))

@@ -22,6 +22,7 @@ from torchrules._rule.reading.proof import is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
+from torchrules._rule.watching.identity import known_inputs
 from torchrules._rule.watching.stand_ins import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
@@ -63,6 +64,8 @@ class Call(Record):
         finally:
             if self.originals:
                 self._let_go()
+        if self.callers:
+            self.remember(tensors)
         if self.outcome.effects.draws and self.is_transformed and not self.random:
             self._refuse_undeclared_draws(tensors)
         for at in self.outcome.constants:
@@ -107,9 +110,16 @@ class Call(Record):
         if has_ties and definition.reach(self.brought()).compares_identity:
             ids, self.tied = list(map(id, inputs)), tied
             self.ties = {at: first for at, each in enumerate(ids) if (first := ids.index(each)) < at}
+        if not self.is_pure(*definition.methods.values()):
+            self.themselves, self.callers = known_inputs(self, tensors), list(map(id, tensors))
         if not self.is_closed(definition.forward):
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
         return inputs
+
+    def remember(self, tensors: Sequence[Tensor]) -> None:
+        """Keep those of the caller's tensors that the derivative asks for, and may know once `forward` has run."""
+        known = {} if self.traced or not self.differentiated else known_inputs(self, tensors)
+        self.themselves = {at: each for at, each in known.items() if at in self.kept and at not in self.state}
 
     def _note_appearances(self, tensors: Sequence[Tensor]) -> None:
         self.appearances = dict(enumerate(map(appearance_of, tensors)))

@@ -33,7 +33,7 @@ from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.stand_ins import SEED, appearance_of
 from torchrules._rule.watching.watcher import Watcher
-from torchrules._rule.written import Written, vjp_from_partials
+from torchrules._rule.written import Written, vjp_from_partials, widened
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import ReadingGradient
 from torchrules._torch import compiler, eager, functorch
@@ -84,6 +84,7 @@ _NAMES = {
     "meta_of": meta_of,
     "pop_mode": pop_mode,
     "push_mode": push_mode,
+    "widened": widened,
 }
 
 
@@ -275,8 +276,7 @@ class _Route(Form):
         run, returned = done.run, done.returned
         changes = {"grad_enabled": recording, "differentiated": tracked, "autocast": state or ()}
         call = self.call_with(*constants).replace(**changes)
-        if run and any(map(vars, tensors)):
-            call.appearances = dict(enumerate(map(appearance_of, tensors)))
+        call.callers, call.appearances = list(map(id, tensors)), dict(enumerate(map(appearance_of, tensors)))
         run = run or MethodRun(call, self.definition.forward, tensors, range(len(tensors)))
         run.call = call
         eager.set_grad_enabled(False)
@@ -285,11 +285,18 @@ class _Route(Form):
         finally:
             eager.set_grad_enabled(recording)
         results = call.conclude(tensors, results, outcome)
+        if done.run:
+            call.remember(tensors)
         is_real = not self.definition.partials or results[0].dtype in _REAL
         is_usual = (
             is_real and outcome._replace(precision=autocast.Precision(), settings=None) == self.call.outcome
         )
-        if not (tracked and is_usual) or outcome.precision.widens or call.appearances:
+        if (
+            not (tracked and is_usual)
+            or outcome.precision.widens
+            or call.themselves
+            or any(map(vars, tensors))
+        ):
             return outcome.out.build(adopt(call, tensors, results, tracked))
         out, *residuals = adopt(call, tensors, results, False)
         metas = [part for meta in call.input_metas for part in meta[:3]]
@@ -330,6 +337,9 @@ class _Route(Form):
                 precision=autocast.Precision(state or ()), settings=settings or None
             ),
             autocast=state or (),
+            appearances={
+                at: appearance_of(each) for at, each in zip(self.call.kept, saved) if at < len(devices)
+            },
             differentiated=True,
         )
 

@@ -79,8 +79,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     check_recomputation(run, results)
     if settings := settings_for(call):
         outcome = outcome._replace(settings=settings)
-    if call.definition.consumes:
-        _separate_consumed(run, results, outcome)
+    if call.definition.consumes or run.took_data:
+        _separate_residuals(run, results, outcome)
     plain = (left_torch and plain_residual(call, outcome)) or plain
     # Both runs of a checkpoint must save as many tensors, though only the first may fill a cache.
     may_differ = (
@@ -101,10 +101,12 @@ def _with_inputs_found(run: MethodRun, results: list[Tensor], outcome: Outcome) 
     return outcome._replace(kept_inputs=kept, changed=changed)
 
 
-def _separate_consumed(run: MethodRun, results: list[Tensor], outcome: Outcome) -> None:
-    """Give each residual that is to be overwritten memory of its own."""
+def _separate_residuals(run: MethodRun, results: list[Tensor], outcome: Outcome) -> None:
+    """Give memory of its own to each residual that is to be overwritten, or whose changes torch may not count."""
+    inputs = dict(outcome.kept_inputs)
     for name, slot in outcome.residuals:
-        for at in slot.indices if name in run.call.definition.consumes else ():
+        is_exposed = run.took_data or name in run.call.definition.consumes
+        for at in (at for at in slot.indices if is_exposed and at not in inputs):
             if any(aliases(results[at], other) for other in (*run.given, *results[:at], *results[at + 1 :])):
                 results[at] = results[at].clone()
 

@@ -25,6 +25,8 @@ def apply({arguments}):
     ):
         return general({arguments})
     {prove_forward}
+    if {is_watched} and (({known_reach}).identities or is_checkpointing()):
+        return general({arguments})
     if state := autocast_active():
         if not (is_closed and form.call.has_known_precision([{tensors}])):
             return general({arguments})
@@ -164,7 +166,8 @@ _VJP = "type({0}_found) is Tensor and meta({0}_found) == ({0}_shape, {0}_dtype, 
 _PARTIAL = (
     "({0}_found.shape == {shape} and not {0}_found.is_complex() if type({0}_found) is Tensor"
     " else type({0}_found) in (int, float) and {0}_found != 0)",
-    "(grad * {0}_found if type({0}_found) is Tensor or {0}_found != 1 else grad)",
+    "((grad if grad.dtype is {0}_dtype else widened(grad, {0}_dtype)) * {0}_found"
+    " if type({0}_found) is Tensor or {0}_found != 1 else grad)",
 )
 
 
@@ -242,6 +245,8 @@ class Form:
         meta = " or {0}_arg.is_meta" * definition.forward.opaque
         constant = [name for name in tensors if name not in varied]
         repeats = " or ".join(f"{a}_arg is {b}_arg" for a, b in itertools.combinations(tensors, 2))
+        are_own = _are_own_stand_ins([f"{n}_arg" for n in tensors]) + " and False" * definition.forward.opaque
+        derives_closed = all(method.proof().is_closed for method in definition.derivatives)
         # A tensor that is saved can be asked for its device later, and only the general path will.
         devices_later = [
             name for at, name in enumerate(tensors) if definition.partials and at in self.call.kept
@@ -253,8 +258,7 @@ class Form:
             "in_dual_level": eager.IN_DUAL_LEVEL,
             "tensors": _each(tensors),
             "ids": _each(tensors, "id({0}_arg)"),
-            "are_own_stand_ins": _are_own_stand_ins([f"{n}_arg" for n in tensors])
-            + " and False" * definition.forward.opaque,
+            "are_own_stand_ins": are_own,
             "constants": _each(self.constants),
             "given_constants": _each(self.constants + ["_whole"] * self.has_containers),
             "has_unusual_tensor": _each(
@@ -267,6 +271,8 @@ class Form:
             if definition.forward.opaque or self.has_containers
             else _PROVE.format("forward_method"),
             "may_read_settings": "True" if definition.forward.opaque else "forward_method.may_read_settings",
+            "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
+            "known_reach": f"not is_closed and ({are_own}) and definition.last_reach or current_reach()",
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
             "detach_constants": _each(
                 constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "
@@ -292,7 +298,7 @@ class Form:
             "detach_residuals": _each(residuals, "{0}_arg = {0}_arg.detach()", "; "),
             "has_done_more": " or ".join(
                 [
-                    "run.is_eventful or not run.reach.holds() or out.requires_grad or is_checkpointing()",
+                    "run.is_eventful or not run.reach.holds() or out.requires_grad",
                     *(f"id({name}) not in run.derived or {name}.__dict__" for name in results),
                     _each(tensors, "{0}_arg.__dict__", " or "),
                 ]

@@ -1,7 +1,7 @@
 """What is known of one application of a rule, apart from its tensors."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -124,6 +124,9 @@ class Record(Primitive):
     ties: Mapping[int, int] = {}
     #: Likewise, the inputs that stand in several places of one structure.
     tied: Sequence[int] = ()
+    #: By index, the caller's tensors that a method must get as themselves; and the ids of all of them.
+    themselves: Mapping[int, Tensor] = {}
+    callers: Collection[int] = ()
     #: The inputs that are being differentiated, at any level.
     tracked: Sequence[int] = ()
     #: The inputs that some level is going to differentiate, if `forward` asks.

@@ -99,6 +99,12 @@ class Written:
         except TypeError as error:
             if method.name == "jvp" and "NoneType" in str(error):
                 self._explain_absent_tangents(args[0], error)
+            if (self.is_higher or self.transposing) and "Number, not Tensor" in str(error):
+                raise call.definition.error(
+                    method,
+                    f"passes a tensor as a number, which autograd cannot follow in this mode ({error}).",
+                    "Use the tensor in arithmetic, as in `grad.expand_as(x)` or `a + alpha * b`.",
+                ) from error
             raise
 
     def _explain_absent_tangents(self, tangent: Any, error: TypeError) -> None:
@@ -147,7 +153,8 @@ def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seed
             partial = partial.conjugate()
         elif is_tensor and partial.is_complex():
             partial = partial.conj()
-        term = cotangent * partial if is_tensor or not _is(partial, 1) else cotangent
+        term = widened(cotangent, meta.dtype)
+        term = term * partial if is_tensor or not _is(partial, 1) else term
         gradients.append(
             projection.cast_like(term if term.shape == meta.shape else term.sum_to_size(meta.shape), meta)
         )
@@ -159,14 +166,15 @@ def jvp_from_partials(call: Record, partials: list[Any], tangents: Seeds) -> See
     total = None
     for partial, tangent in zip(partials, tangents):
         if tangent is not None and not _is(partial, 0):
-            tangent = (
-                tangent.to(torch.promote_types(tangent.dtype, meta.dtype))
-                if tangent.dtype != meta.dtype
-                else tangent
-            )
+            tangent = widened(tangent, meta.dtype)
             term = tangent if _is(partial, 1) else tangent * partial
             total = term if total is None else total + term
     return [meta.zeros() if total is None else projection.spread_like(total, meta)]
+
+
+def widened(seed: Tensor, dtype: torch.dtype) -> Tensor:
+    """The seed in a dtype that also holds `dtype`, so that a product or a sum does not overflow on the way."""
+    return seed if seed.dtype == dtype else seed.to(torch.promote_types(seed.dtype, dtype))
 
 
 def _is(partial: Any, number: int) -> bool:

@@ -7,7 +7,6 @@ import types
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
@@ -157,7 +156,7 @@ def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
     assigned = tx.output.side_effects.store_attr_mutations.get(tensor, {})
     found.update({key: value for key, value in assigned.items() if not hasattr(Tensor, key)})
     cls = _type_of(tensor)
-    is_thin = cls not in (Tensor, torch.nn.Parameter) and anatomy.is_thin(cls)
+    is_thin = cls is not Tensor and anatomy.is_thin(cls)
     is_seen = names is None or any(hasattr(cls, key) and not hasattr(Tensor, key) for key in names)
     return found if found or (is_thin and is_seen) else None
 

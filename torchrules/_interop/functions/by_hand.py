@@ -80,7 +80,9 @@ class ReusableContext:
             *(held for held in found if any(aliases(held, each) for each in others)),
         ]
         self._was_used = False
-        held = [tensor for tensor in tensors_in(vars(ctx).values()) if tensor.requires_grad]
+        held = [t for t in tensors_in(vars(ctx).values()) if t.requires_grad and not among(t, arguments)]
+        #: The copies that the latest run got, each beside its original.
+        self._spares: list[tuple[Tensor, Tensor]] = []
         self._holds_graph = not all(tensor.is_leaf for tensor in held)
         #: A backward that calls `.backward()` and reads their `.grad` must find it empty each time.
         self._accumulators = [t for t in held if type(t) is Tensor and t.is_leaf and t.grad is None]
@@ -88,16 +90,18 @@ class ReusableContext:
     def fresh(self, is_probe: bool = False) -> Context:
         """A `ctx` for one run of backward. A probe, which no user asked for, gets copies of the caller's tensors."""
 
-        def spare(tensor: Tensor) -> Tensor:
+        def spared(tensor: Tensor) -> Tensor:
             is_callers = among(tensor, self._callers)
             is_in_graph = tensor.requires_grad and (self._holds_graph or not is_callers)
             if is_in_graph or (is_callers and not is_probe):
                 return tensor
             with functorch.Outside():  # A probe may run under a transform, which forbids `requires_grad_`.
-                return with_appearance(tensor.detach().clone(), appearance_of(tensor)).requires_grad_(
-                    tensor.requires_grad
-                )
+                spare = with_appearance(tensor.detach().clone(), appearance_of(tensor))
+                spare.requires_grad_(tensor.requires_grad)
+            self._spares += [(tensor, spare)] * is_callers
+            return spare
 
+        self._spares = []
         for tensor in self._accumulators:
             tensor.grad = None
         ctx = copy.copy(self._ctx)
@@ -105,10 +109,14 @@ class ReusableContext:
             # The first run gets the containers themselves, since one may be the caller's own, such as a log.
             gets_original = not self._was_used and not isinstance(value, (Tensor, tuple))
             vars(self._ctx if gets_original else ctx)[name] = _mapped(
-                value, spare, lambda array: array.copy()
+                value, spared, lambda array: array.copy()
             )
         self._was_used = True
         return ctx
+
+    def standing_for(self, tensor: Tensor) -> list[Tensor]:
+        """An argument, and any copies of it that the latest run got."""
+        return [tensor, *(spare for original, spare in self._spares if original is tensor)]
 
     def keeping_graphs(self) -> contextlib.AbstractContextManager[Any]:
         """A context for backward in which autograd keeps any graph that forward left on the `ctx`."""

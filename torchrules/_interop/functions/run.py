@@ -1,6 +1,7 @@
 """One run of a Function's forward on plain tensors, and the derivatives at that point."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -97,10 +98,14 @@ class FunctionRun(ByReference):
         #: How many arguments the rule has in a graph.
         self._count = None if application else len(arguments)
         tracked = [is_inexact(tensor) and tensor.requires_grad for tensor in given]
+        run = watcher.current()
+        own = run.call.themselves if run and application else {}
         leaves = [
-            with_appearance(t.detach(), appearance_of(t)).requires_grad_(need)
-            for t, need in zip(given, tracked)
+            t if number in own else with_appearance(t.detach(), appearance_of(t)).requires_grad_(need)
+            for number, (t, need) in enumerate(zip(given, tracked))
         ]
+        #: By number, the leaves that are only copies, so that what is assigned to them stays here.
+        self._copies = {number: weakref.ref(t) for number, t in enumerate(leaves) if number not in own}
         args = self._lend(slot, leaves, application)
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         #: For each argument, the number of the leaf that it is.
@@ -122,7 +127,6 @@ class FunctionRun(ByReference):
             for t in ctx.to_save
         )
         self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
-        run = watcher.current()
         reaches = [run.call.definition.reach(), *run.reaches()[1:]] if run else []
         self._context = ReusableContext(
             ctx, leaves, [tensor for reach in reaches for tensor in reach.tensors]
@@ -160,7 +164,12 @@ class FunctionRun(ByReference):
             self._structures.start(frozenset())
             self._structures.catch_up([place for place, _ in self._structures.reach.contents])
             self._structures.start(frozenset())
+        copies = [
+            (each, each.detach()) for reference in self._copies.values() if (each := reference()) is not None
+        ]
         result = work()
+        if not tracing() and not all(aliases(each, before) or not before.numel() for each, before in copies):
+            raise self._lost_write("data", "it has only a copy of that tensor here")
         if self._has_copies:
             self._structures.settle(self._lost_write, lambda old, now: False, lambda tensor: False)
         if any(
@@ -178,7 +187,7 @@ class FunctionRun(ByReference):
     def _lost_write(self, path: str, why: str) -> RuleError:
         return RuleError(
             f"{self._function.__name__} assigns to `{path}`, but {why}, so the write would be lost.\n"
-            "Leave the call uncompiled."
+            "Leave the call uncompiled, and outside any transform."
         )
 
     def _kept(self, outputs: Sequence[Any], args: Sequence[Any], application: Application | None) -> Kept:
@@ -200,12 +209,11 @@ class FunctionRun(ByReference):
     def vjp(self, grad: Any) -> tuple[Any, ...]:
         with torch.no_grad():
             found = self._pull(list(grad) if self._returns_tuple else [grad])
-        gradients = [0 if gradient is None else gradient for gradient in found]
         if self._count is None:
-            return 0, *gradients
+            return 0, *found
         # A tensor that is passed twice has its whole gradient in the first place.
         numbers = self._numbers[: self._count]
-        return tuple(0 if n is None or n in numbers[:at] else gradients[n] for at, n in enumerate(numbers))
+        return tuple(0 if n is None or n in numbers[:at] else found[n] for at, n in enumerate(numbers))
 
     def jvp(self, tangents: Sequence[Any]) -> Any:
         by_leaf: list[Any] = list(tangents[1:])
@@ -253,6 +261,7 @@ class FunctionRun(ByReference):
             gradients = self._settled(autocast.under((), backward), self._context.arguments)
         totals: dict[int, Tensor] = {}
         for number, gradient in zip(self._numbers, gradients):
+            gradient = self._with_accumulated(number, gradient)
             if number is not None and gradient is not None and self._tracked[number]:
                 like = self._inputs[number]
                 share = cast_like(
@@ -260,6 +269,15 @@ class FunctionRun(ByReference):
                 )
                 totals[number] = totals[number] + share if number in totals else share
         return [totals.get(number) for number in range(len(self._inputs))]
+
+    def _with_accumulated(self, number: int | None, returned: Any) -> Any:
+        """What backward returned for a leaf; or in place of `None`, what it put into the `.grad` of a copy."""
+        leaf = self._copies[number]() if number in self._copies else None
+        for copy in () if leaf is None else self._context.standing_for(leaf):
+            filled, copy.grad = copy.grad, None
+            if filled is not None:
+                returned = filled if returned is None else returned
+        return returned
 
     def _refuse_what_a_derivative_would_miss(self) -> None:
         name = self._function.__name__

@@ -24,9 +24,8 @@ def opaque_partials(
         out = own.result_metas[0]
         found = Written(own, method, tensors, needs).partials()
         return [
-            torch.as_tensor(p, dtype=out.dtype, device=out.device).expand(out.shape)
+            None if p is None else torch.as_tensor(p, dtype=out.dtype, device=out.device).expand(out.shape)
             for p in found
-            if p is not None
         ]
 
     return list(_run(call, method, work, saved, [call.result_metas[0] if need else None for need in needs]))
@@ -111,17 +110,20 @@ def _run(
     )
     task = Task(call.definition, method, elementwise=elementwise, expands=True)
 
-    def example(tensors: list[Tensor]) -> tuple[list[Tensor], None]:
+    def example(tensors: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
         sizes = tensors[-1].shape[: tensors[-1].dim() - rank]
         found = work(_over_batch(call, sizes, rank) if sizes else call, tensors[:-1])
-        results = [tensor.detach() for tensor in found if tensor is not None]
-        return [
-            r.reshape(*sizes, *meta.shape) for r, meta in zip(results, wanted)
-        ] if sizes else results, None
+        found = [each for each, meta in zip(found, metas) if meta]
+        results = [meta.zeros() if each is None else each.detach() for each, meta in zip(found, wanted)]
+        results = [r.reshape(*sizes, *meta.shape) for r, meta in zip(results, wanted)] if sizes else results
+        return results, [each is None for each in found]
 
     job = functools.partial(job_of, task, example)
-    found, _ = run_opaquely(task, job, [*tensors, probe], lambda: (wanted, None))
-    return spread(found, [meta is not None for meta in metas])
+    found, runs = run_opaquely(task, job, [*tensors, probe], lambda: (wanted, None))
+    # A converted Function's `None` leaves a `.grad` empty, which an optimizer tells from zeros.
+    absent = map(all, zip(*runs)) if runs else [False] * len(found)
+    present = [None if is_absent else each for each, is_absent in zip(found, absent)]
+    return spread(present, [meta is not None for meta in metas])
 
 
 def _over_batch(call: Record, sizes: Sequence[int], rank: int) -> Record:

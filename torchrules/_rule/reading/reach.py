@@ -11,11 +11,13 @@ import itertools
 import sys
 import sysconfig
 import types
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrules._rule.reading.bytecode import Facts, read_code
 from torchrules._rule.reading.places import (
@@ -52,6 +54,10 @@ _IMPLIED = word_set("""
 #: With these, code can reach attributes that it does not name.
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
 _COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
+_NAMES = frozenset({str})
+_WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
+#: No system puts an object in its first pages of memory.
+_LEAST_ADDRESS = 1 << 16
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
 
 
@@ -79,6 +85,9 @@ class Reach(Facts):
         self.is_blind = False
         #: Whether any of the code could tell one tensor from an alias of it.
         self.compares_identity = False
+        #: The ids of the tensors that the code may know as keys or by `is`. Some may be other numbers.
+        self.identities: set[int] = set()
+        self.has_tensor_keys = False
 
         #: A record of all this that a graph may hold, once one has been made.
         self.settings: Any = None
@@ -114,6 +123,7 @@ class Reach(Facts):
             if self._assigns or attributes.holder:
                 self._hold(attributes)
         self._seen.clear()
+        self.identities.update(map(id, self.tensors) if self.compares_identity else ())
         #: Whether it may call `next` on an iterator that outlives the call, whose state cannot be read.
         self.advances_an_iterator = self._has_iterator and "next" in self._loaded
         #: Whether a run of this code takes more than its ops to watch.
@@ -264,6 +274,7 @@ class Reach(Facts):
     def _visit_object(self, obj: Any, whole: bool) -> None:
         cls = type(obj)
         self.is_blind |= is_compiled_module(cls) or issubclass(cls, torch.jit.ScriptFunction)
+        whole |= issubclass(cls, _WEAK_TABLES)
         if id(cls) not in self._seen:
             self._pending.append((cls, False))
         self._has_iterator |= cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
@@ -300,6 +311,8 @@ class Reach(Facts):
     def _hold(self, place: Place) -> Any:
         held, holder = place.read(), place.holder
         self.contents.append((place, held))
+        if place.holder is place.owner and isinstance(holder, (dict, set)):
+            self._note_keys(held)
         if isinstance(place, Items):
             self.facts.append(
                 (functools.partial(place.same, held), holder, True) if held else (len, holder, 0)
@@ -317,6 +330,11 @@ class Reach(Facts):
             self.facts.append((len, holder, len(holder)))
             self.facts += zip(itertools.repeat(look_up), held, held.values())
         return held
+
+    def _note_keys(self, keys: Collection[Any]) -> None:
+        if not _NAMES.issuperset(map(type, keys)):
+            self.identities |= identities_of(keys)
+            self.has_tensor_keys |= bool(identities_of(keys, numbers=False))
 
     def _is_read(self, module: Any) -> bool:
         if is_library(module):
@@ -339,6 +357,20 @@ def undone(reaches: list[Reach], also: Sequence[Place] = ()) -> Iterator[list[Ch
         written += changes(held)
         for place, before, _ in (*written, *changes(harmless)):
             place.write(before)
+
+
+def identities_of(keys: Iterable[Any], numbers: bool = True) -> set[int]:
+    """The ids of the tensors among some keys or weakly held by them, and those of their `numbers` that could be ids."""
+    found: set[int] = set()
+    for key in keys:
+        key = key() if isinstance(key, weakref.ref) else key
+        if isinstance(key, Tensor):
+            found.add(id(key))
+        elif type(key) is tuple:
+            found |= identities_of(key, numbers)
+        elif type(key) is int and numbers and key >= _LEAST_ADDRESS:
+            found.add(key)
+    return found
 
 
 def is_library(module: Any) -> bool:

@@ -28,6 +28,7 @@ from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_r
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.advanced import advances
+from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.dtypes import is_inexact
@@ -277,6 +278,7 @@ class ForwardWatcher(Watcher):
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
         call = self.call
         self._found = found = [*self.reach.changes(), *self.writes, *self._written_values()]
+        refuse_stand_ins_as_keys(self, [*self._earlier, *found])
         if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
             sources = [place.holder for place in call.definition.reach().generators]
             self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}

@@ -269,11 +269,12 @@ class HistoryWatcher(Watcher):
 
     def _note_write(self, target: Tensor, operands: list[Tensor], moving: bool) -> Taint:
         """The cuts made by a write that also changes tensors which autograd does not know to be views of `target`."""
-        base = base_of(functorch.raw(target))
+        bases = _bases_of(target)
         others = [
             other
             for other, _ in self._known.values()
-            if aliases(other, target) and base_of(functorch.raw(other)) is not base
+            if aliases(other, target)
+            and any(bases.get(level, base) is not base for level, base in _bases_of(other).items())
         ]
         if self.transposing and (
             (moving and (others or not torch.is_grad_enabled())) or any(map(self.transposing.tracks, others))
@@ -322,6 +323,9 @@ class HistoryWatcher(Watcher):
         if not twins:  # Code that was not seen may have made it, from anything.
             is_unseen = tensor.grad_fn is not None or any(reach.is_blind for reach in self.reaches())
             return frozenset(range(len(self.cuts) * is_unseen))
+        moves = self.transposing.tracks if self.transposing else None
+        if moves and not moves(tensor) and any(moves(other) for other, _ in twins):
+            self.blind_use = self.blind_use or "it makes an alias of it with no history, as `Variable` does"
         own = set(self._levels_of(tensor, inherited=True))
         detached = [other for other, _ in twins if self._levels.intersection(self._levels_of(other)) - own]
         cut = self._cut(detached, "an alias with no history, such as `Variable` makes", _WORK_IN_TORCH)
@@ -357,6 +361,12 @@ def not_transposed(call: Record, method: Method) -> RuleError:
         f"belongs to a rule that communicates, so {mode} cannot be derived from it on one rank.",
         f"Write `vjp` and `jvp`, or keep this rule out of {mode}.",
     )
+
+
+def _bases_of(tensor: Tensor) -> dict[int, Tensor]:
+    """For each level with an autograd of its own, the tensor of which it knows this one to be a view."""
+    layers = (layer for layer in functorch.layers(tensor) if not functorch.is_batched(layer))
+    return {functorch.level_of(layer): base_of(layer) for layer in layers}
 
 
 def _inside_function() -> bool:

@@ -19,29 +19,51 @@ class SharedMemory(NamedTuple):
     #: What it held. Unless the method has an address, this is the caller's tensor and `exposed` a copy.
     before: Tensor
     is_copy: bool
-    #: For an opaque method's argument, which torch's own ops must not change either.
+    #: The first version of `exposed`, if torch counts the changes to that.
     version: int | None = None
+    #: Whether torch's own ops may use the copy as scratch space.
+    is_expendable: bool = False
 
     def was_changed_by_torch(self) -> bool:
         return self.version is not None and eager.version(self.exposed) != self.version
 
     def was_overwritten(self) -> bool:
-        has_values = functorch.raw(self.exposed) is self.exposed and not tracing()
-        return has_values and not same_values(eager.plain(self.before), self.exposed)
+        if functorch.raw(self.exposed) is not self.exposed or tracing():
+            return self.was_changed_by_torch()
+        return not same_values(eager.plain(self.before), self.exposed)
+
+    def instead_of_a_copy(self, tensor: Tensor) -> "SharedMemory":
+        """The same, where the method gets the caller's tensor after all. The copy then tells what that held."""
+        return (
+            self._replace(exposed=tensor, before=self.exposed, is_copy=False, version=eager.version(tensor))
+            if self.is_copy
+            else self._replace(exposed=tensor)
+        )
 
     def restore(self) -> None:
         if not self.is_copy:
             self.exposed.data.copy_(self.before)
 
 
-def lend(at: int, tensor: Tensor, is_data: bool, is_address: bool) -> SharedMemory | None:
-    """What a method gets for `.data`, an address or an array of an argument, if that can be checked afterwards."""
-    has_memory = functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
-    if not (is_data or (has_memory and tensor.is_cpu)):
+def lend(at: int, tensor: Tensor, is_address: bool) -> SharedMemory | None:
+    """What a method gets for an address or an array of an argument, if that can be checked afterwards."""
+    if not (_has_memory(tensor) and tensor.is_cpu):
         return None
-    copy = eager.plain(tensor).clone() if has_memory else tensor.detach().clone()
+    copy = eager.plain(tensor).clone()
     # Code may tell tensors apart by their addresses, so it gets the true one.
     return SharedMemory(at, tensor, copy, False) if is_address else SharedMemory(at, copy, tensor, True)
+
+
+def lend_data(at: int, data: Tensor, may_change: bool, is_expendable: bool) -> SharedMemory:
+    """What a method gets for an argument's `.data`."""
+    copy = eager.plain(data).clone() if _has_memory(data) else data.clone()
+    if may_change:
+        return SharedMemory(at, data, copy, False)
+    return SharedMemory(at, copy, data, True, eager.version(copy), is_expendable)
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
 
 
 def aliases(a: Tensor, b: Tensor) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
@@ -23,6 +24,8 @@ class MethodRun:
     #: The positions in `given` of the tensors that it may change, and has.
     overwritten: Sequence[int] = ()
     communicates = False
+    #: Whether it has used `.data`, and so may have made aliases that count their changes apart.
+    took_data = False
     #: The states in which the method's draws left each generator.
     draws: Mapping[Any, set[bytes]] = {}
     #: Whether it has run autograd or forward mode by itself.
@@ -68,6 +71,12 @@ class MethodRun:
 
     def is_input(self, at: int) -> bool:
         return 0 <= self.places[at] < self.call.slots[-1].stop
+
+    def is_parameter(self, at: int) -> bool:
+        cls, _ = self.call.appearances.get(self.places[at], (Tensor, None))
+        return issubclass(cls, Parameter) or any(
+            isinstance(each[at], Parameter) for each in (self.given, self.tensors)
+        )
 
     def is_differentiated(self, at: int) -> bool:
         return not self.is_input(at) or self.places[at] in self.wanted or self.tensors[at].requires_grad

@@ -25,6 +25,8 @@ class Shield:
         self._protects = not run.call.definition.is_converted
         #: The positions in `given` of the inputs whose `.grad` a derivative has filled and not read.
         self._filled: set[int] = set()
+        #: Likewise, the parameters whose `.grad` it has read, which for a copy is empty.
+        self._read: set[int] = set()
         self._undo: list[functools.partial[Any]] = []
 
     def run(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
@@ -36,16 +38,20 @@ class Shield:
             return func(*args, **kwargs)
         if op.name == "requires_grad":
             return func(*args) or run.tensors[at].requires_grad or run.places[at] in run.wanted
-        if op.name == "data=" and self._protects:
+        if not self._protects:
+            return func(*args, **kwargs)
+        if op.name == "data=":
             raise run.changed(at)
-        if op.name in ("requires_grad_", "requires_grad=") and args[0] is run.tensors[at]:
+        if op.name in ("requires_grad_", "requires_grad=") and self._is_callers(at):
             self._restore_later(args[0], "requires_grad")
         elif op.name == "grad=" and args[1] is None:
             self._restore_later(args[0], "grad")  # It is about to run backward by itself.
-        elif op.name == "grad=" and self._has_a_copy(at):
+        elif op.name == "grad=" and self._loses_gradient(at):
             self._filled.add(at)
         elif op.name == "grad":
             self._filled.discard(at)
+            if run.is_parameter(at) and run.places[at] in run.wanted and self._is_a_copy(at):
+                self._read.add(at)
         return func(*args, **kwargs)
 
     def lift(self) -> None:
@@ -61,12 +67,18 @@ class Shield:
                 f"fills `{run.path_of(at)}.grad` and never reads it, but has only a copy here, so that would be lost.",
                 "Return that gradient. torchrules.vjp gives it, also for a module.",
             )
+        for at in () if run.differentiates else self._read:
+            raise run.call.definition.error(
+                run.method,
+                f"reads `{run.path_of(at)}.grad`, but has only a copy of that parameter here.",
+                "Pass what it needs as an option.",
+            )
 
     def _run_engine(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         """Run a backward pass. What it gives the method is none of the caller's business."""
         run, accumulates = self._run, op.name == "backward"
-        for own, callers in zip(run.given, run.tensors):
-            if own is callers and own is not None and own.is_leaf:
+        for at, own in enumerate(run.given) if self._protects else ():
+            if own is not None and own.is_leaf and self._is_callers(at):
                 if accumulates and self._restore_later(own, "grad"):
                     own.grad = None
                 for table in eager.hook_tables(own):
@@ -80,10 +92,23 @@ class Shield:
             self._filled = {at for at, own in inputs if own.grad is not None and run.is_differentiated(at)}
         return result
 
-    def _has_a_copy(self, at: int) -> bool:
+    def _is_callers(self, at: int) -> bool:
+        run = self._run
+        return run.given[at] is run.tensors[at] or run.places[at] in run.call.themselves
+
+    def _loses_gradient(self, at: int) -> bool:
         """Whether a derivative has only a copy of this input, whose `.grad` the caller will not see."""
+        run = self._run
+        return (
+            run.method.name != "forward"
+            and run.is_input(at)
+            and run.is_differentiated(at)
+            and self._is_a_copy(at)
+        )
+
+    def _is_a_copy(self, at: int) -> bool:
         run, own = self._run, self._run.given[at]
-        if run.method.name == "forward" or not (run.is_input(at) and run.is_differentiated(at)):
+        if run.places[at] in run.call.themselves:
             return False
         may_be_callers = (
             own is run.tensors[at] and own.requires_grad and not (run.call.traced or functorch.depth())

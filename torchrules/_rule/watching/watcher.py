@@ -26,7 +26,8 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend
+from torchrules._rule.watching.identity import give_themselves
+from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend, lend_data
 from torchrules._rule.watching.overtaken import Overtaken
 from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import MethodRun, by_place
@@ -99,6 +100,8 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.given = requiring_grad(
                 self.given, [place in wanted and place not in call.writable for place in places]
             )
+        if call.themselves:
+            self._give_themselves()
         if call.ties:
             firsts: dict[int, Tensor] = {}
             pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
@@ -153,6 +156,13 @@ class Watcher(MethodRun, TorchFunctionMode):
         ]
         self._shared += [
             SharedMemory(at, given[at], given[at].clone(), False) for at in on_cpu if self._must_return(at)
+        ]
+
+    def _give_themselves(self) -> None:
+        self.given = given = give_themselves(self, self.keeps_history)
+        self._shared = [
+            lent if lent.exposed is given[lent.at] else lent.instead_of_a_copy(given[lent.at])
+            for lent in self._shared
         ]
 
     def _note_kept_buffers(self) -> None:
@@ -279,6 +289,8 @@ class Watcher(MethodRun, TorchFunctionMode):
             self._refuse_options(operands)
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
+            if op.name == "data":
+                return self._lend_data(func(*args))
             args = args if op.kind is OpKind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
         elif op.kind is OpKind.AUTOGRAD:
             self.shield = self.shield or Shield(self)
@@ -398,10 +410,17 @@ class Watcher(MethodRun, TorchFunctionMode):
         at = self.position_of(tensor)
         if at is None or self._has_copy(at) or (self.may_change(at) and not self._must_return(at)):
             return tensor
-        if (
-            lent := lend(at, tensor, op.name == "data", op.kind is OpKind.ADDRESS or self.may_change(at))
-        ) is None:
+        if (lent := lend(at, tensor, op.kind is OpKind.ADDRESS or self.may_change(at))) is None:
             return tensor
+        self.is_careful, self._shared = True, [*self._shared, lent]
+        return lent.exposed
+
+    def _lend_data(self, data: Tensor) -> Tensor:
+        """What the method gets for a tensor's `.data`, whose changes torch does not count as that tensor's."""
+        self.took_data, at = True, self.position_of(data)
+        if at is None or (self.may_change(at) and not self._must_return(at)):
+            return data
+        lent = lend_data(at, data, self.may_change(at), not self.is_parameter(at))
         self.is_careful, self._shared = True, [*self._shared, lent]
         return lent.exposed
 
@@ -414,7 +433,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         for number, lent in enumerate(self._shared):
             if self.may_change(lent.at):
                 continue
-            if lent.was_changed_by_torch():
+            if lent.was_changed_by_torch() and not lent.is_expendable:
                 raise self.changed(lent.at)
             has_diverged = number in self._diverged or any(aliases(lent.before, each) for each in tensors)
             is_scratch = self.is_differentiated(lent.at) or any(

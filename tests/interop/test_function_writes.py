@@ -1,0 +1,92 @@
+"""What a converted Function does to its arguments takes effect as under autograd, or is refused."""
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import Function
+from torch.testing import assert_close
+
+from torchrules import RuleError, from_function
+
+X = torch.tensor([1.0, 2.0])
+
+
+class Reentrant(Function):
+    @staticmethod
+    def forward(ctx, module, x, *parameters):
+        ctx.module, ctx.x = module, x
+        return module(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.x.detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.module(x).backward(grad)
+        return None, x.grad, None, None
+
+
+class Fused(Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return x * w
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        w.grad = grad * x if w.grad is None else w.grad + grad * x
+        return grad * w, None
+
+
+class Observer(Function):
+    @staticmethod
+    def forward(ctx, x, peak):
+        peak.data = (peak.data + x.max()) / 2
+        ctx.peak = peak.item()
+        return x / peak
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad / ctx.peak, None
+
+
+def test_a_backward_that_accumulates_into_a_modules_parameters():
+    module = nn.Linear(2, 1)
+    for step in (1, 2):
+        from_function(Reentrant).apply(module, X, *module.parameters()).backward()
+        assert_close(module.weight.grad, step * X[None])
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, lambda f: torch.compile(lambda x, w: f(x, w), backend="aot_eager")],
+    ids=["eager", "compiled"],
+)
+def test_a_backward_that_assigns_a_gradient(wrap):
+    w, run = nn.Parameter(torch.ones(2)), wrap(from_function(Fused).apply)
+    for step in (1, 2):
+        run(X, w).sum().backward()
+        assert_close(w.grad, step * X)
+
+
+@pytest.mark.parametrize("jacobian", [func.jacrev, func.jacfwd])
+def test_an_assigned_gradient_under_a_transform(jacobian):
+    assert_close(jacobian(from_function(Fused).apply, 1)(X, torch.ones(2)), X.diag())
+
+
+def test_data_that_is_assigned():
+    peak, x = torch.tensor(6.0), X.clone().requires_grad_()
+    from_function(Observer).apply(x, peak).sum().backward()
+    assert (peak, x.grad.tolist()) == (4, [0.25, 0.25])
+    with pytest.raises(RuleError, match="would be lost"):
+        func.grad(lambda x: from_function(Observer).apply(x, peak).sum())(X)
+
+
+def test_a_parameter_that_is_given_no_gradient_is_not_decayed():
+    class Ignores(Function):
+        forward = staticmethod(lambda ctx, x, w: 2 * x)
+        backward = staticmethod(lambda ctx, grad: (2 * grad, None))
+
+    w = nn.Parameter(torch.ones(2))
+    from_function(Ignores).apply(X.clone().requires_grad_(), w).sum().backward()
+    assert w.grad is None

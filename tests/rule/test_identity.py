@@ -1,0 +1,180 @@
+"""A method that knows an input by its identity, or reads what only the caller's tensor has, is right or refused."""
+
+import weakref
+
+import pytest
+import torch
+from torch import func, nn
+from torch.autograd import Variable
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, rule_with
+from torchrules import RuleError, keep, opaque
+
+MASK = torch.tensor([1.0, 0.0, 1.0], dtype=X.dtype)
+
+
+def by_key(w):
+    table = {w: MASK}
+    return lambda t: table.get(t, 1.0)
+
+
+def by_id(w):
+    table = {id(w): MASK}
+    return lambda t: table.get(id(t), 1.0)
+
+
+def by_pair(w):
+    table = {("mask", id(w)): MASK}
+    return lambda t: table.get(("mask", id(t)), 1.0)
+
+
+def by_weak_key(w):
+    table = WeakIdKeyDictionary({w: MASK})
+    return lambda t: table.get(t, 1.0)
+
+
+def by_set(w):
+    pruned = {w}
+    return lambda t: MASK if t in pruned else 1.0
+
+
+def by_is(w):
+    return lambda t: MASK if t is w else 1.0
+
+
+def by_class(w):
+    return lambda t: MASK if isinstance(t, nn.Parameter) else 1.0
+
+
+WRAPS = {
+    "plain": lambda f: f,
+    "checkpoint": lambda f: lambda *args: checkpoint(f, *args, use_reentrant=False),
+    "compiled": lambda f: compiled(lambda *args: f(*args), fullgraph=False),
+    "vmap": lambda f: lambda x, w: torch.vmap(f, (0, None))(x[None], w)[0],
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["watched", "opaque"])
+@pytest.mark.parametrize("table", [by_key, by_id, by_pair, by_weak_key, by_set, by_is, by_class])
+def test_a_parameter_that_is_looked_up(table, mark, wrap):
+    w = nn.Parameter(X.cos())
+    mask = table(w)
+    both = rule_with(
+        mark(lambda x, w: x * w * mask(w)),
+        vjp=mark(lambda grad, x, w: (grad * w * mask(w), grad * x * mask(w))),
+    )
+    only_backward = rule_with(lambda x, w: x * w, vjp=both.vjp)
+    for rule, expected in ((both, X * w * MASK), (only_backward, X * w)):
+        for create_graph in (False, wrap != "compiled"):
+            out = WRAPS[wrap](rule.apply)(X, w)
+            assert_close(out, expected)
+            assert_close(torch.autograd.grad(out.sum(), w, create_graph=create_graph)[0], X * MASK)
+
+
+def test_a_table_that_is_filled_after_compiling():
+    w, table = nn.Parameter(X.cos()), {}
+    rule = rule_with(lambda w: 2 * w, vjp=lambda grad, w: 2 * grad * table.get(w, 1.0))
+    run = WRAPS["compiled"](rule.apply)
+    assert_close(torch.autograd.grad(run(w).sum(), w)[0], torch.full_like(X, 2))
+    table[w] = MASK
+    assert_close(torch.autograd.grad(run(w).sum(), w)[0], 2 * MASK)
+    torch.compiler.reset()
+    with pytest.raises(RuleError, match="by its identity"):
+        compiled(lambda w: rule.apply(w))(w)
+
+
+def test_a_table_that_forward_fills():
+    table, w = {}, nn.Parameter(X.clone())
+
+    def forward(w):
+        table[id(w)] = MASK
+        return w * MASK
+
+    rule = rule_with(forward, vjp=opaque(lambda grad, w: grad * table.get(id(w), 1.0)))
+    assert_close(torch.autograd.grad(rule.apply(w).sum(), w)[0], MASK)
+    table.clear()
+    with pytest.raises(RuleError, match="only a stand-in"):
+        rule_with(opaque(forward), vjp=rule.vjp).apply(w)
+
+
+def test_a_known_parameter_is_not_overwritten_through_numpy():
+    w = nn.Parameter(X.clone())
+    known = {w}
+
+    def forward(w):
+        w.numpy()[:] *= 1 + (w in known)
+        return w.clone()
+
+    with pytest.raises(RuleError, match="changed `w` in place"):
+        rule_with(opaque(forward), partials=lambda: 2).apply(w)
+    assert_close(w, X)
+
+
+def test_a_graph_does_not_hold_an_input_that_is_not_asked_for():
+    x = X.clone().requires_grad_() * 1
+    table, reference = WeakIdKeyDictionary({x: 2.0}), weakref.ref(x)
+    out = rule_with(lambda x: x * table[x], partials=lambda: 2).apply(x)
+    del x
+    assert reference() is None and out.requires_grad
+
+
+@pytest.mark.parametrize("wrap", ["checkpoint", "compiled"])
+def test_the_gradient_of_a_parameter_that_is_only_a_copy(wrap):
+    w = nn.Parameter(X.clone())
+    w.grad = MASK.clone()
+    rule = rule_with(lambda w: w + 0, vjp=lambda grad, w: grad * (1 if w.grad is None else w.grad))
+    assert_close(torch.autograd.grad(rule.apply(w).sum(), w)[0], MASK)
+    with pytest.raises(RuleError, match=r"reads `w\.grad`"):
+        torch.autograd.grad(WRAPS[wrap](rule.apply)(w).sum(), w)
+
+
+def halves(x, *, scale):
+    scale.data.mul_(0.5)
+    return keep(x * scale, used=scale.clone())
+
+
+def clamps(x, *, scale):
+    (data := x.data).clamp_(-1, 1)
+    return keep(data * scale, used=scale.clone())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_a_write_through_data(wrap):
+    scale = torch.tensor(4.0)
+    for forward in (halves, clamps):
+        rule = rule_with(forward, vjp=lambda grad, used: grad * used)
+        with pytest.raises(RuleError, match="in place"):
+            wrap(lambda x, rule=rule: rule.apply(x, scale=scale))(nn.Parameter(3 * X))
+    declared = rule_with(halves, vjp=rule.vjp, mutates=("scale",))
+    assert_close(backward(wrap(lambda x: declared.apply(x, scale=scale))), torch.full_like(X, 2))
+    assert scale == 2
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_residual_that_is_the_outputs_data(order):
+    def forward(x):
+        out, slope = (y := x.exp(), y.data)[::order]
+        return keep(out, slope=slope)
+
+    rule = rule_with(forward, vjp=lambda grad, slope: grad * slope)
+    assert_close(backward(lambda x: rule.apply(x).mul_(2)), 2 * X.exp())
+
+
+def through_data(value):
+    (copy := torch.empty_like(value)).data.copy_(value)
+    return copy
+
+
+@pytest.mark.parametrize("cut", [Variable, through_data])
+def test_an_alias_without_history(cut):
+    rule = rule_with(vjp=lambda grad, x: cut(grad) * x.cos())
+    assert_close(backward(rule.apply), X.cos())
+    with pytest.raises(RuleError, match="must be linear"):
+        func.jvp(rule.apply, (X,), (X,))
+    for mode in SECOND_ORDER.values():
+        with pytest.raises(RuleError):
+            mode(rule_with(vjp=lambda grad, x: grad * cut(x.cos())).apply)

@@ -1,0 +1,89 @@
+"""Inputs that a rule's code knows by their identity, as it does a parameter that is a key of `optimizer.state`.
+
+A method often gets a stand-in, which such a lookup would miss. It is given the caller's tensor, or is refused.
+"""
+
+import functools
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.places import Change, Entries, changed_keys
+from torchrules._rule.reading.reach import identities_of
+from torchrules._rule.record import Record
+from torchrules._rule.watching.run import MethodRun
+from torchrules._torch import compiler, dynamo, eager, functorch
+
+
+def known_inputs(call: Record, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """By index, those of the caller's tensors that the methods must get as themselves."""
+    definition = call.definition
+    if call.traced:
+        return _refuse_in_a_graph(call, tensors)
+    if definition.is_converted and not call.is_transformed:
+        return dict(enumerate(tensors))  # As autograd would pass them.
+    known = definition.reach(call.brought()).identities
+    return {at: each for at, each in enumerate(tensors) if id(each) in known} if known else {}
+
+
+def _refuse_in_a_graph(call: Record, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """Raise if the code knows a tensor that a graph would pass by value. Recompile if it comes to."""
+    if not call.defers_derivative:
+        return {}
+    reals = [id(compiler.real_behind(functorch.raw(each))) for each in tensors]
+    is_unknown = functools.partial(_knows_none, call.definition, call.brought(), reals)
+    if not is_unknown():
+        raise Untraceable(
+            f"{call.name} may look an input up by its identity, which a compiled graph does not keep.\n"
+            "Look it up outside the rule, and pass what you find as an option."
+        )
+    if dynamo.dynamo_is_tracing():
+        dynamo.guard_graph(call.name, object(), is_unknown)
+    return {}
+
+
+def _knows_none(definition: Definition, brought: Sequence[object], identities: list[int]) -> bool:
+    reach = definition.reach(brought)
+    # The graph may be used again with other tensors, of which any could be a key.
+    return not reach.has_tensor_keys and reach.identities.isdisjoint(identities)
+
+
+def give_themselves(run: MethodRun, keeps_history: bool) -> list[Tensor]:
+    """What the method gets, with the caller's own tensors in place of the stand-ins for those that it knows."""
+    call, given = run.call, list(run.given)
+    for at, place in enumerate(run.places):
+        own = call.themselves.get(place)
+        if own is None or given[at] is own:
+            continue
+        *wrappers, bare = functorch.layers(run.tensors[at])
+        is_moving = any(each.requires_grad or functorch.is_batched(each) for each in wrappers)
+        is_constant = keeps_history and own.requires_grad and not bare.requires_grad
+        if is_moving or is_constant or place in call.copied or eager.tangent_levels(run.tensors[at]):
+            raise _only_a_stand_in(run, at, "may look")
+        given[at] = own
+    return given
+
+
+def refuse_stand_ins_as_keys(run: MethodRun, found: Sequence[Change]) -> None:
+    """Raise if `forward` has filed something under a stand-in, where nothing will find it again."""
+    keys: list[object] = []
+    for place, before, after in found:
+        if isinstance(place, Entries):
+            keys += changed_keys(before, after)
+        elif isinstance(place.holder, set):
+            keys += place.new_values(before, after)
+    known = identities_of(keys)
+    for at, own in enumerate(run.given) if known else ():
+        if id(own) in known and id(own) not in run.call.callers:
+            raise _only_a_stand_in(run, at, "files something to look")
+
+
+def _only_a_stand_in(run: MethodRun, at: int, does: str) -> RuleError:
+    return run.call.definition.error(
+        run.method,
+        f"{does} `{run.path_of(at)}` up by its identity, but has only a stand-in for it here.",
+        "Look it up outside the rule, and pass what you find as an option.",
+    )
