@@ -8,7 +8,7 @@ from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.steps import Steps
 from torchrules.diagnostics._record.passes.backward import Backward
 from torchrules.diagnostics._record.passes.checkpoints import Checkpoints
-from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.rules.calls import RuleCalls
 from torchrules.diagnostics._record.schedule import Schedule
@@ -54,6 +54,7 @@ class Recorder:
     def settle(self, frames: list[FrameType]) -> None:
         """Bring the record up to date before it is read. `frames`, outermost first, give things their names."""
         run, leaves, meter = self.run, self.leaves, self._inventory.meter
+        routine.settle()
         if run.backward_passes or run.crash or run.passes:
             self._backward.settle()
             self._inventory.names.take(frames)

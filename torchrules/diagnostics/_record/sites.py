@@ -40,16 +40,16 @@ _adopted: list[dict[str, bool]] = []
 def adopt(packages: dict[str, bool]) -> None:
     """Count these packages, or folders, as the user's own code until `disown`, and read what is loaded."""
     _adopted.append(packages)
-    modules = [each for name, each in list(sys.modules.items()) if not name.startswith("torch.")]
-    files = [each.__dict__.get("__file__") for each in modules if type(each) is types.ModuleType]
-    by_folder = not any(_adopted)  # Only a source can make one file of a folder the user's, and not the next.
-    verdicts: dict[str, Whose] = {}
-    for file in files:
-        if not isinstance(file, str) or not file.endswith(".py"):
+    foreign = {"torch", *sys.stdlib_module_names}
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] in foreign or type(module) is not types.ModuleType:
             continue
-        key = file.rpartition(os.sep)[0] if by_folder else file
-        if (verdicts.get(key) or verdicts.setdefault(key, _classify(file))) == "user":
-            _sources.remember(file)
+        file = module.__dict__.get("__file__")
+        if isinstance(file, str) and file.endswith(".py"):
+            if _classify(file) == "user":
+                _sources.remember(file)
+            elif not any(_adopted):  # Only a source can make a part of such a package the user's.
+                foreign.add(name)
     if packages:
         _files.clear()
         _sites.clear()

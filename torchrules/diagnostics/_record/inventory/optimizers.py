@@ -20,7 +20,8 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 #: Scripts that make an optimizer for every task must not fill the memory.
 MOST_OPTIMIZERS = 256
 #: While all is well and passes are not checked, the gradients are looked at in one step of this many.
-INSPECT_EVERY = 7
+#: After the first steps that is rarer. Primes do not fall in step with a script's cycles.
+INSPECT_EVERY, INSPECT_LATER_EVERY, _EARLY_STEPS = 7, 29, 200
 _MOST_DISCARDS = 64
 #: The most passes that are checked because an optimizer's pace has slowed.
 _MOST_RECHECKED = 64
@@ -147,7 +148,9 @@ class Optimizers(Listener):
         if facts.steps <= FIRST_STEPS or passes - previous > facts.longest_pause:
             self._note_pace(state, previous)
         is_routine = state.all_had_gradients and self._last_checked <= previous and not facts.raised
-        if is_routine and facts.steps % INSPECT_EVERY:
+        if is_routine and facts.steps % (
+            INSPECT_EVERY if facts.steps < _EARLY_STEPS else INSPECT_LATER_EVERY
+        ):
             return None
         self._look_at_gradients(optimizer, state, previous)
         return facts

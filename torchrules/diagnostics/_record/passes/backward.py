@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from torchrules._torch import functorch
-from torchrules._torch.autograd_graph import next_node_number
+from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.compiler import dispatch_modes
 from torchrules._torch.eager import jit_tracing
 from torchrules._torch.frames import never_compile
-from torchrules._torch.probes import is_capturing_stream, is_recording_program
+from torchrules._torch.probes import is_capturing_stream, is_recording_program, unobserved
 from torchrules._torch.replays import backward_pass
 from torchrules.diagnostics._record.facts import (
     Failures,
@@ -36,9 +36,10 @@ from torchrules.diagnostics._record.passes.lifetimes import Lifetimes
 from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory
 from torchrules.diagnostics._record.passes.spot_check import SpotCheck, has_events, loss_is_finite
 from torchrules.diagnostics._record.passes.terms import TermFlows, needs_every_flow
-from torchrules.diagnostics._record.patches import installer
-from torchrules.diagnostics._record.patches.counting import RunCounter, replaying
-from torchrules.diagnostics._record.patches.listener import Ending, Listener, counters
+from torchrules.diagnostics._record.patches import installer, routine
+from torchrules.diagnostics._record.patches.counting import RunCounter
+from torchrules.diagnostics._record.patches.listener import Ending, Listener
+from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
@@ -93,26 +94,52 @@ class Backward(Listener):
         self._derivatives: int | None = None
         self._derivatives_before = 0
 
+    def takes_as_routine(self, roots: Sequence[Any]) -> bool:
+        schedule = self._schedule
+        if self._run.backward_passes >= schedule.quiet_until or len(roots) != 1 or replaying.depth:
+            return False
+        if backward_pass() != -1 or jit_tracing() or dispatch_modes():
+            return False
+        if (next_node_number() - self._thread.last_node, self._derivatives) not in schedule.seen:
+            return False
+        self._derivatives_before = self._counter.derivatives + routine.derivatives
+        try:
+            with unobserved():
+                return self._known_spoiled or loss_is_finite(roots[0])
+        except Exception:  # The long way meets it again, and contains it.
+            return False
+
+    def routine_backward(self, arguments: Sequence[Any], error: BaseException | None) -> None:
+        roots, passes = arguments[0], self._run.backward_passes + 1
+        try:
+            with unobserved():
+                if error is None and (
+                    self._known_spoiled or self._spot_check.looks_well(roots[0], passes, self._scaled)
+                ):
+                    self._count(None, True)
+                else:
+                    self._finish_check(
+                        self._start_check(roots, arguments[4], True), arguments[3], None, error
+                    )
+        except Exception as fault:
+            self.failed(fault)
+        if error is None:
+            self.backward_finished()
+
     def backward(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool, retain: bool
     ) -> Ending | None:
         schedule = self._schedule
         if schedule.tracing:
             installer.resume_after_step()
-        # Every pass comes here, so `is_recording_program` and `in_backward` are spared their calls.
-        if replaying.depth or ((jit_tracing() or dispatch_modes()) and is_recording_program()):
+        if replaying.depth or is_recording_program():
             return None
-        if backward_pass() != -1:
+        if in_backward():
             self._note_nested(roots, accumulate)
             return None
-        shape = next_node_number() - self._thread.last_node, self._derivatives
-        is_ordinary = accumulate and len(roots) == 1
-        is_routine = self._run.backward_passes < schedule.quiet_until and shape in schedule.seen
-        if is_ordinary and is_routine and (self._known_spoiled or loss_is_finite(roots[0])):
-            self._derivatives_before = self._counter.derivatives
-            return functools.partial(self._finish_routine, roots, inputs, create_graph)
         if is_inside_apply(sys._getframe()):
             return None
+        shape = next_node_number() - self._thread.last_node, self._derivatives
         return self._begin_other(shape, roots, inputs, accumulate, create_graph, retain)
 
     def _begin_other(
@@ -122,7 +149,7 @@ class Backward(Listener):
         schedule = self._schedule
         if is_capturing_stream():
             self._run.could_not_see("the replays of a CUDA graph, whose backward passes are not counted")
-        self._derivatives_before = self._counter.derivatives
+        self._derivatives_before = self._counter.derivatives + routine.derivatives
         is_ordinary = accumulate and len(roots) == 1 and not functorch.depth()
         spoiled = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
         if (schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
@@ -189,18 +216,6 @@ class Backward(Listener):
         if outer and accumulate and (inner := self._walk(roots)):
             outer[-1].nested += inner.leaves.values()
 
-    def _finish_routine(
-        self, roots: Any, inputs: Any, create_graph: bool, results: Any, error: BaseException | None
-    ) -> None:
-        """End a pass that is like earlier ones. Most come here, so each call from here shows in the cost."""
-        if error is None and (
-            self._known_spoiled
-            or self._spot_check.looks_well(roots[0], self._run.backward_passes + 1, self._scaled)
-        ):
-            self._count(None, True)
-        else:
-            self._finish_check(self._start_check(roots, inputs, True), create_graph, results, error)
-
     def _start_check(self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool) -> PassCheck:
         """Walk the graph and, if the pass is traced, hook its nodes and take the forward pass's records."""
         traced = self._schedule.tracing
@@ -232,7 +247,7 @@ class Backward(Listener):
                 if leaf.events["grad moved"] or not leaf.gradients:
                     graph.watch_arrival(self._meter, number)
         self.running.append(check)
-        counters.clear()
+        routine.ask_again()
         return check
 
     def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> LeafFacts:
@@ -317,7 +332,7 @@ class Backward(Listener):
         run, thread, counter = self._run, self._thread, self._counter
         index = counter.passes = run.backward_passes = run.backward_passes + 1
         thread.last_node, thread.finished = next_node_number(), True
-        self._derivatives = counter.derivatives - self._derivatives_before
+        self._derivatives = counter.derivatives + routine.derivatives - self._derivatives_before
         self._scaled = False
         if accumulate:
             self._optimizers.last_accumulating = index
@@ -371,4 +386,5 @@ class Archive:
         self._run.passes[:] = [each for each in self._run.passes if each not in records]
 
 
-never_compile(Backward.backward_finished, nor_callees=True)
+for _method in (Backward.takes_as_routine, Backward.routine_backward, Backward.backward_finished):
+    never_compile(_method, nor_callees=True)

@@ -1,9 +1,9 @@
 """Counting the runs of plain `autograd.Function`s and of `Rule`s, without tracing anything."""
 
+import functools
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,30 +16,14 @@ from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import is_recording_program
 from torchrules.diagnostics._model import RuleCounts
 from torchrules.diagnostics._record.facts import RuleTotals
-from torchrules.diagnostics._record.patches import installer
+from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.functions import is_torchs_own
-from torchrules.diagnostics._record.patches.listener import Counter, Listener, TracedStack
+from torchrules.diagnostics._record.patches.listener import Listener, TracedStack
+from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: With the GIL, Python changes threads only at a call or a loop, so a sum needs no lock.
 _HAS_GIL = getattr(sys, "_is_gil_enabled", lambda: True)()
-
-
-class _Replaying(threading.local):
-    depth = 0
-
-
-replaying = _Replaying()
-
-
-@contextmanager
-def uncounted() -> Iterator[None]:
-    """Keep the doctor's own runs of a Function out of the counts and the record."""
-    replaying.depth += 1
-    try:
-        yield
-    finally:
-        replaying.depth -= 1
 
 
 class _Runs(NamedTuple):
@@ -47,7 +31,7 @@ class _Runs(NamedTuple):
 
     own: RuleCounts
     tally: RuleTotals
-    add: Counter
+    add: Callable[[Mode], None]
 
 
 class RunCounter(Listener):
@@ -57,7 +41,7 @@ class RunCounter(Listener):
 
     def __init__(self, *, counts_compiled: bool = False) -> None:
         self.counts_compiled = counts_compiled
-        #: Derivatives of every class together.
+        #: Derivatives of every class together, apart from those that `routine` counts.
         self.derivatives = 0
         #: How many backward passes have ended, if someone counts them.
         self.passes = 0
@@ -74,12 +58,14 @@ class RunCounter(Listener):
 
     def count(self, rule: type, mode: Mode) -> int | None:
         """How often this class has run in this mode."""
+        routine.settle()
         entry = self._by_class.get(_events.rule_of(rule))
         runs: int | None = 0 if entry is None else entry.own[mode]
         return runs
 
     def counts(self) -> dict[type, RuleCounts]:
         """A copy of the counts of each class that is still alive."""
+        routine.settle()
         with self._lock:
             return {rule: replace(runs.own) for rule, runs in self._by_class.items()}
 
@@ -89,6 +75,7 @@ class RunCounter(Listener):
 
     def totals_by_origin(self) -> dict[tuple[str, str], RuleCounts]:
         """A copy of the counts for each module and qualified name."""
+        routine.settle()
         with self._lock:
             return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
 
@@ -101,8 +88,19 @@ class RunCounter(Listener):
     def ran(self, rule: type, mode: Mode) -> None:
         (self._by_class.by_id.get(id(rule)) or self._runs_of(rule)).add(mode)
 
-    def counters_for(self, function: type) -> list[Counter] | None:
-        return [] if is_torchs_own(function) else [self._runs_of(function).add]
+    def counters_for(self, function: type) -> list[routine.Counter] | None:
+        if not _HAS_GIL:
+            return None
+        return (
+            [] if is_torchs_own(function) else [functools.partial(self._add_earlier, self._runs_of(function))]
+        )
+
+    def _add_earlier(self, runs: _Runs, forward: int, vjp: int) -> None:
+        if vjp:
+            runs.tally.last_fired = max(runs.tally.last_fired, self.passes)
+        for counts in (runs.own, runs.tally.counts):
+            if counts.forward is not None and counts.vjp is not None:
+                counts.forward, counts.vjp = counts.forward + forward, counts.vjp + vjp
 
     def traced(self, rule: type) -> None:
         if not self.counts_compiled:
@@ -147,7 +145,7 @@ class RunCounter(Listener):
                 self._by_class.set(rule, runs)
             return runs
 
-    def _counter(self, own: RuleCounts, tally: RuleTotals) -> Counter:
+    def _counter(self, own: RuleCounts, tally: RuleTotals) -> Callable[[Mode], None]:
         """The function that counts a run. It is called for every run of a long training, so it touches little."""
         ours, shared = vars(own), vars(tally.counts)
 
@@ -167,7 +165,7 @@ class RunCounter(Listener):
                 add(mode)
 
         never_compile(add_under_lock, nor_callees=True)
-        counter: Counter = never_compile(add) if _HAS_GIL else add_under_lock
+        counter: Callable[[Mode], None] = never_compile(add) if _HAS_GIL else add_under_lock
         return counter
 
 

@@ -4,6 +4,7 @@ import threading
 from typing import Any
 
 import torch
+from torch import is_grad_enabled
 from torch.autograd.function import BackwardCFunction
 from torch.fx import Proxy
 
@@ -13,8 +14,10 @@ from torchrules._torch.autograd_graph import FUNC_WRAPPERS, class_of, function_o
 from torchrules._torch.compiler import dispatch_modes
 from torchrules._torch.eager import SingleLevelFunction, jit_tracing
 from torchrules._torch.frames import never_compile
-from torchrules.diagnostics._record.patches.listener import around, ask_for_counters, begin, counters, end
+from torchrules.diagnostics._record.patches import routine
+from torchrules.diagnostics._record.patches.listener import around, ask_for_counters, begin, end
 from torchrules.diagnostics._record.patches.patch import Patch
+from torchrules.diagnostics._record.patches.routine import pending, replaying
 
 
 class _Applying(threading.local):
@@ -39,13 +42,12 @@ def is_written(function: type) -> bool:
 def _wrap_apply(_: None) -> Any:
     @never_compile
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
-        counted = counters.get(cls)
-        # Each call of a Python function from here would show in the doctor's cost.
-        is_special = kwargs or _thread.lowering or (_IS_NATIVE and functorch.depth())
-        is_recorded = dispatch_modes() or jit_tracing() or Proxy in map(type, args)
-        if counted is not None and not (is_special or is_recorded):
-            for count in counted:
-                count("forward")
+        runs = pending.get(cls)
+        is_special = kwargs or _thread.lowering or replaying.depth or (_IS_NATIVE and functorch.depth())
+        if runs is not None and not (
+            is_special or dispatch_modes() or jit_tracing() or Proxy in map(type, args)
+        ):
+            runs.forward += 1
             if _IS_NATIVE:
                 _thread.expected = cls
             return super(SingleLevelFunction, cls).apply(*args)
@@ -90,10 +92,10 @@ def _derivative_patch(name: str, mode: Mode) -> Patch:
     def wrap(original: Any) -> Any:
         @never_compile
         def derivative(node: Any, *given: Any) -> Any:
-            counted = counters.get(class_of(node))
-            if counted is not None and mode == "vjp" and not (torch.is_grad_enabled() or dispatch_modes()):
-                for count in counted:
-                    count(mode)
+            runs = pending.get(class_of(node)) if mode == "vjp" else None
+            if runs is not None and not (is_grad_enabled() or dispatch_modes() or replaying.depth):
+                runs.vjp += 1
+                routine.derivatives += 1
                 return original(node, *given)
             function = function_of(node)
             if function is None or not is_written(function):

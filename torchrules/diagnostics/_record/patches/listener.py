@@ -11,13 +11,12 @@ import torch
 from torchrules._events import Mode, Observer
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import unobserved
+from torchrules.diagnostics._record.patches import routine
 
 #: Called when the thing that began is over, with its result or else its exception.
 Ending = Callable[[Any, BaseException | None], None]
 #: Called with the result of an op.
 Finish = Callable[[Any], None]
-#: Counts one run of a Function.
-Counter = Callable[[Mode], None]
 #: The code and line that Dynamo is tracing, innermost first.
 TracedStack = list[tuple[CodeType, int]]
 
@@ -56,10 +55,10 @@ class Listener(Observer):
         never_compile(run, nor_callees=True)
         return run
 
-    def counters_for(self, function: type) -> list[Counter] | None:
+    def counters_for(self, function: type) -> list[routine.Counter] | None:
         """The counters that replace `function` and `derivative` for a plain eager run, or `None` if it needs those.
 
-        A listener that overrides either overrides this too, and clears `counters` when its answer changes.
+        A listener that overrides either overrides this too, and calls `routine.ask_again` when its answer changes.
         """
         return None
 
@@ -95,8 +94,15 @@ class Listener(Observer):
         """The engine runs a pass: for `backward`, which accumulates, or `autograd.grad`, which returns gradients."""
         return None
 
+    def takes_as_routine(self, roots: Sequence[Any]) -> bool:
+        """Whether it wants `routine_backward` for this pass, which accumulates, in place of the other two events."""
+        return False
+
+    def routine_backward(self, arguments: Sequence[Any], error: BaseException | None) -> None:
+        """A routine pass, with these arguments of the engine, has ended. Its exceptions reach the script."""
+
     def backward_finished(self) -> None:
-        """A pass has returned. This is the one method whose exceptions reach the script."""
+        """A pass has returned. Its exceptions reach the script."""
 
     def op(
         self, name: str, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
@@ -162,25 +168,25 @@ after_backward: list[Callable[[], None]] = []
 _handlers: dict[str, list[tuple[Listener, Callable[..., Any]]]] = {}
 
 
-#: The Functions whose runs are only counted just now. Most runs of a long training go this short way.
-counters: dict[type, list[Counter]] = {}
-_MOST_COUNTED = 64
+#: The one listener that follows backward passes, if there is just one. It is offered each pass as a routine one.
+sole_follower: Listener | None = None
 
 
 def ask_for_counters(function: type) -> None:
-    """Put the Function in `counters`, if every listener is content with counting its runs."""
+    """Have the Function's runs only counted from now on, if every listener is content with that."""
     answers = [answer(function) for _, answer in _handlers.get("counters_for", ())]
-    if None not in answers and len(counters) < _MOST_COUNTED:
-        counters[function] = [counter for answer in answers for counter in answer or ()]
+    if None not in answers:
+        routine.count_in_passing(function, [counter for answer in answers for counter in answer or ()])
 
 
 def publish(current: tuple[Listener, ...]) -> None:
     """Make these the listeners, and sort their methods by event."""
-    global listeners, after_backward, _handlers
+    global listeners, after_backward, sole_follower, _handlers
     listeners = current
-    counters.clear()
+    routine.ask_again()
     _handlers = {event: _handlers_of(event) for event, member in vars(Listener).items() if callable(member)}
     after_backward = [handler for _, handler in _handlers["backward_finished"]]
+    sole_follower = _handlers["backward"][0][0] if len(_handlers["backward"]) == 1 else None
 
 
 def _handlers_of(event: str) -> list[tuple[Listener, Callable[..., Any]]]:

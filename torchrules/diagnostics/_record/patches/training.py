@@ -34,15 +34,24 @@ _OPTIMIZER_FILE = torch.optim.Optimizer.__init__.__code__.co_filename
 def _wrap_engine(original: Any) -> Any:
     @never_compile
     def run_backward(*args: Any, **kwargs: Any) -> Any:
+        follower = listener.sole_follower
+        if (
+            follower
+            and len(args) > 4
+            and kwargs.get("accumulate_grad")
+            and follower.takes_as_routine(args[0])
+        ):
+            try:
+                result = original(*args, **kwargs)
+            except BaseException as error:
+                follower.routine_backward(args, error)
+                raise
+            follower.routine_backward(args, None)
+            return result
         # Torch passes the first five by position.
         roots, _, retain, create_graph, inputs = args[:5] if len(args) > 4 else _by_name(*args, **kwargs)
         endings = begin("backward", roots, inputs, kwargs.get("accumulate_grad", False), create_graph, retain)
-        try:  # As `around` does, without the cost of its call in every step.
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            end(endings, None, error)
-            raise
-        end(endings, result, None)
+        result = around(endings, original, *args, **kwargs)
         for finished in listener.after_backward:
             finished()
         return result

@@ -42,17 +42,15 @@ from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import layout_of, sample_of
 from torchrules.diagnostics._record.passes.backward import Backward
 from torchrules.diagnostics._record.passes.checkpoints import Checkpoints
-from torchrules.diagnostics._record.patches import installer
-from torchrules.diagnostics._record.patches.counting import replaying
+from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.listener import (
-    Counter,
     Ending,
     Listener,
     TracedStack,
     around,
     both,
-    counters,
 )
+from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.rules.taping import Taping
 from torchrules.diagnostics._record.rules.verify import Verifier
 from torchrules.diagnostics._record.sites import (
@@ -102,7 +100,7 @@ class RuleCalls(Listener):
         wanted = bool(is_followed or self.verifier or self._exporting)
         if wanted != self.surrounds:
             self.surrounds = self.hears_rules = wanted
-            counters.clear()
+            routine.ask_again()
             installer.refresh()
 
     def _after_checked_pass(self) -> None:
@@ -111,7 +109,7 @@ class RuleCalls(Listener):
         if self.taping.is_due:
             self._schedule.check_again(self.taping.due_until)
 
-    def counters_for(self, function: type) -> list[Counter] | None:
+    def counters_for(self, function: type) -> list[routine.Counter] | None:
         return None if self.surrounds or self._backward.running else []
 
     def function(self, function: type, args: tuple[Any, ...], transformed: bool) -> Ending | None:

@@ -20,8 +20,8 @@ from torchrules._torch.probes import Invisible, is_capturing_stream, is_recordin
 from torchrules.diagnostics._record.facts import RuleFacts, RunFacts
 from torchrules.diagnostics._record.inventory.steps import is_distributed
 from torchrules.diagnostics._record.patches import installer
-from torchrules.diagnostics._record.patches.counting import replaying, uncounted
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
+from torchrules.diagnostics._record.patches.routine import replaying, uncounted
 from torchrules.diagnostics._record.rules import tape as tapes
 from torchrules.diagnostics._record.rules.comparison import (
     Sample,

@@ -18,8 +18,8 @@ from torchrules._rule.watching.draws import RandomState
 from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program
 from torchrules.diagnostics._record.facts import RuleFacts
-from torchrules.diagnostics._record.patches.counting import replaying, uncounted
 from torchrules.diagnostics._record.patches.listener import Ending
+from torchrules.diagnostics._record.patches.routine import replaying, uncounted
 from torchrules.diagnostics._record.rules.comparison import Sample, compare, snapshot, spared
 from torchrules.diagnostics._record.rules.tape import size_of
 

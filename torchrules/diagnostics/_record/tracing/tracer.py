@@ -15,9 +15,9 @@ from torchrules._torch.probes import is_recording_program, unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.inventory.steps import is_distributed
-from torchrules.diagnostics._record.patches import installer
-from torchrules.diagnostics._record.patches.counting import replaying
+from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.listener import Ending, Finish, Listener
+from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.sites import (
     describe_switch,
     first_frame_from,
@@ -169,6 +169,7 @@ class Tracer(Listener):
         if installer.ops_are_paused():
             return None
         holders = [each for each in self._modules.of(module).family() if each.mention]
+        routine.settle()
         runs = [each.mention.rule.counts.forward for each in holders if each.mention]
         traced = self.tracing and not self.values.here.applying
         operands = Operands((*args, *module.parameters()) if traced else ())
@@ -177,6 +178,7 @@ class Tracer(Listener):
         def finish(result: Any, error: BaseException | None) -> None:
             if error is not None:
                 return
+            routine.settle()
             for holder, before in zip(holders, runs):
                 if holder.mention and holder.mention.rule.counts.forward == before:
                     holder.events.add("fused", site=nearest_user_site(sys._getframe()))
