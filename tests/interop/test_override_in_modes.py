@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
 from tests.interop.stand_ins import TwiceRound, marked, slope
 from torchrules import Rule, RuleError, override
+from torchrules.testing import assert_fires
 
 
 def block(x):
@@ -201,3 +203,51 @@ def test_compiled_code_refuses_the_op_inside_an_opaque_forward():
     assert value_and_slope(override(torch.floor, TwiceRound)(compiled)) == ([0, 2], [5, 5])
     with pytest.raises(RuleError, match=r"TwiceRound overrides `round`.*opaque Hidden.forward"):
         value_and_slope(override(torch.round, TwiceRound)(compiled))
+
+
+class Reversed(torchrules.Rule):
+    surrogate = True
+
+    @staticmethod
+    def forward(x):
+        return x.sin()
+
+    @staticmethod
+    def partials(x):
+        return -x.cos()
+
+
+@torchrules.override(torch.sin, Reversed, when=lambda x: x.requires_grad)
+def sine_if_differentiated(x):
+    return x.sin()
+
+
+def test_when_is_told_of_every_kind_of_differentiation():
+    x = torch.tensor([0.5, 1.0])
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: sine_if_differentiated(x)})()
+    for f in (torch.vmap(sine_if_differentiated), torch.export.export(model, (x,)).module()):
+        assert_close(torch.func.grad(lambda x, f=f: f(x).sum())(x), -x.cos())
+    assert_close(torch.func.jacfwd(sine_if_differentiated)(x).diag(), -x.cos())
+    with assert_fires(Reversed, mode="forward", times=0):
+        torch.vmap(sine_if_differentiated)(x)
+
+
+class Transpose(torchrules.Rule):
+    @staticmethod
+    def forward(x, *, dim0, dim1):
+        return torch.transpose(x, dim0, dim1)
+
+    @staticmethod
+    def vjp(grad, dim0, dim1):
+        return 2 * grad.transpose(dim0, dim1)
+
+
+def test_a_write_through_an_overridden_view_is_not_lost():
+    cache, x = torch.zeros(2, 2), torch.ones(2, 2, requires_grad=True)
+    with torchrules.override(torch.transpose, Transpose):
+        cache.transpose(0, 1)[0] = 1
+        view = (x * 1).transpose(0, 1)
+    assert cache.tolist() == [[1, 0], [1, 0]]
+    assert_close(torch.autograd.grad(view.sum(), x)[0], torch.full((2, 2), 2.0))
+    with pytest.raises(RuntimeError, match="is a view"):
+        view[0].mul_(2)

@@ -14,6 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast, derivative, forward, in_place, inlining, projection
 from torchrules._rule.forward import run_written_vmap
 from torchrules._rule.opaque.forward import compute_opaquely
+from torchrules._rule.primitives.active_override import standing_in
 from torchrules._rule.primitives.announce import announced, here
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
@@ -183,6 +184,9 @@ class Call(Record):
         self.differentiated = True
         if self.definition.takes_needs:
             self.needed = [at for at, is_wanted in enumerate(wanted) if is_wanted or at in self.needed]
+
+    def returns_views(self) -> bool:
+        return standing_in.for_a_view is self.definition.rule and not (self.is_transformed or self.traced)
 
     def incidental(self, inputs: Sequence[Tensor], is_checkpointed: bool) -> set[int]:
         parts = (

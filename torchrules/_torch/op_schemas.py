@@ -52,6 +52,12 @@ def changes_view_in_place(packet: Any) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads(packet))
 
 
+@functools.cache
+def may_return_view(packet: Any) -> bool:
+    aliases = (result.alias_info for overload in overloads(packet) for result in overload._schema.returns)
+    return any(alias is not None and not alias.is_write for alias in aliases)
+
+
 def signatures(op: Any) -> list[tuple[Parameter, ...]]:
     """Of each overload that takes a tensor and has no `out=`. `self` is called `input`, as in Python."""
     found = []

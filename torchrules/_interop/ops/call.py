@@ -6,12 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._interop.ops import binding
 from torchrules._interop.ops.spellings import name_of, spellings_of
+from torchrules._rule.primitives.active_override import standing_in
+from torchrules._rule.reading.ops import op_of
 from torchrules._signatures import signature
-from torchrules._torch import op_schemas
+from torchrules._structures.dtypes import is_inexact
+from torchrules._torch import eager, functorch, op_schemas
 from torchrules._torch.anatomy import named
 from torchrules._torch.reflection import split_function, untraced
 
@@ -26,7 +31,7 @@ class OpCall:
         self.op, self.args, self.kwargs = op, args, kwargs
         keywords = tuple([(name, type(value)) for name, value in kwargs.items()])
         self.form = op, func, tuple([type(arg) for arg in args]), keywords
-        self.reflected, self.in_place, self.changes_view = untraced(_traits, op, func)
+        self.reflected, self.in_place, self.changes_view, self.gives_view = untraced(_traits, op, func)
         self._recoded = untraced(_recoded, self.form)
 
     def fetch(self, source: binding.Source) -> Any:
@@ -51,9 +56,12 @@ class OpCall:
         readable, defaults = (when, 0) if template is None else (template, len(named(parts, "default")))
         fits, count = untraced(_fits, readable, defaults, len(args), tuple(kwargs))
         parameters = None if fits else untraced(_read_call, self.form)
-        if parameters is None:
+        if parameters is not None:
+            args, kwargs = [self.fetch(source) for _, source, _, _ in parameters[:count]], {}
+        if is_dynamo_compiling() or not (functorch.depth() or eager.in_dual_level() or is_exporting()):
             return bool(when(*args, **kwargs))
-        return bool(when(*[self.fetch(source) for _, source, _, _ in parameters[:count]]))
+        with _AnyDifferentiation():
+            return bool(when(*args, **kwargs))
 
     def run(self, rule: Any) -> Any:
         if untraced(_read_call, self.form) is None:
@@ -78,9 +86,15 @@ class OpCall:
                 )
         inputs = [self.fetch(source) for source in sources]
         options = {option: self.fetch(source) for option, source in named_sources}
-        if not (self.in_place or self.kwargs.get("inplace")):
+        if self.in_place or self.kwargs.get("inplace"):
+            return self._run_in_place(rule, inputs, options)
+        if not self.gives_view or is_dynamo_compiling():
             return rule.apply(*inputs, **options)
-        return self._run_in_place(rule, inputs, options)
+        outer, standing_in.for_a_view = standing_in.for_a_view, rule
+        try:
+            return rule.apply(*inputs, **options)
+        finally:
+            standing_in.for_a_view = outer
 
     def _run_in_place(self, rule: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
         target = self.args[0] if self.args else self.kwargs["input"]
@@ -96,13 +110,28 @@ class OpCall:
         return RuleError(f"{rule.__name__} overrides `{untraced(name_of, self.op)}`, but {problem}.\n{fix}")
 
 
+class _AnyDifferentiation(TorchFunctionMode):
+    """Makes `requires_grad` true of a tensor that is differentiated in any way, or that may be once it is exported."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op_of(func).name == "requires_grad":
+            return eager.is_tracked(args[0]) or (is_exporting() and is_inexact(args[0]))
+        return func(*args, **(kwargs or {}))
+
+
 # `untraced` takes plain functions, and returns literals.
 
 
-def _traits(op: Any, func: Any) -> tuple[bool, bool, bool]:
+def _traits(op: Any, func: Any) -> tuple[bool, bool, bool, bool]:
     spelling = spellings_of(op)[func]
-    packet = spelling.in_place and spelling.operator and op_schemas.packet_of(spelling.operator)
-    return spelling.reflected, spelling.in_place, bool(packet) and op_schemas.changes_view_in_place(packet)
+    packet = spelling.operator and op_schemas.packet_of(spelling.operator)
+    changes_view = bool(packet) and spelling.in_place and op_schemas.changes_view_in_place(packet)
+    return (
+        spelling.reflected,
+        spelling.in_place,
+        changes_view,
+        bool(packet) and op_schemas.may_return_view(packet),
+    )
 
 
 def _fits(when: Any, defaults: int, count: int, keywords: tuple[str, ...]) -> tuple[bool, int | None]:

@@ -3,6 +3,7 @@
 It travels as one more slot, after those of the arguments.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
@@ -13,6 +14,14 @@ from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch.replays import active_modes
 
 T = TypeVar("T")
+
+
+class _StandingIn(threading.local):
+    #: The rule that is being applied in place of an op that returns a view.
+    for_a_view: type | None = None
+
+
+standing_in = _StandingIn()
 
 
 class ActiveOverride(TorchFunctionMode):

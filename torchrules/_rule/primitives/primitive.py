@@ -52,6 +52,10 @@ class Primitive(abc.ABC):
         """Do `work`, which is one run in the direction that the user asked for."""
         return work()
 
+    def returns_views(self) -> bool:
+        """Whether an output in an input's memory stays a view, which torch then refuses to change with a history."""
+        return False
+
     def incidental(self, inputs: Sequence[Tensor], is_checkpointed: bool) -> set[int]:
         """The inputs to hold and not save: those that autograd refuses, or that a checkpoint's rerun may lack."""
         return set()
