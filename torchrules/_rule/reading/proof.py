@@ -19,7 +19,7 @@ from torch import Tensor
 from torchrules._rule.markers import MARK, keep
 from torchrules._rule.reading.bytecode import Facts, Step, read_code
 from torchrules._rule.reading.ops import SMOOTH, OpKind, kind_of, op_of
-from torchrules._rule.reading.reach import is_library
+from torchrules._rule.reading.reach import ATOMS, is_library
 from torchrules._rule.reading.slots import SYMBOLS
 from torchrules._structures import transforms
 from torchrules._structures.layout import Branch, Constant, Node, walk
@@ -251,8 +251,10 @@ def _is_written(member: Any) -> bool:
 
 def is_immutable(value: Any) -> bool:
     """Whether nothing about the value can change, and using it runs no user's code."""
+    if type(value) in ATOMS:
+        return True
     if type(value) in (tuple, torch.Size):
-        return all(map(is_immutable, value))
+        return ATOMS.issuperset(map(type, value)) or all(map(is_immutable, value))
     if not isinstance(value, _IMMUTABLE):
         return False
     # A user's enum, or subclass of float, may have attributes and methods of its own.
