@@ -5,6 +5,7 @@ import torch
 from torch import func, nn
 from torch.autograd import Function
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from torchrules import RuleError, from_function
 
@@ -90,3 +91,50 @@ def test_a_parameter_that_is_given_no_gradient_is_not_decayed():
     w = nn.Parameter(torch.ones(2))
     from_function(Ignores).apply(X.clone().requires_grad_(), w).sum().backward()
     assert w.grad is None
+
+
+class Logs(Function):
+    gain = 2.0
+
+    @staticmethod
+    def forward(ctx, x, log):
+        ctx.log, ctx.gain = log, Logs.gain
+        return ctx.gain * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.log.append(ctx.gain)
+        return ctx.gain * grad, None
+
+
+def test_a_checkpoint_leaves_the_first_context(monkeypatch):
+    x = X.clone().requires_grad_()
+    out = checkpoint(from_function(Logs).apply, x, [], use_reentrant=False)
+    monkeypatch.setattr(Logs, "gain", 5.0)
+    assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2, 2]
+
+
+def test_a_compiled_backward_cannot_write_to_an_argument():
+    log, apply = [], from_function(Logs).apply
+    out = torch.compile(lambda x: apply(x, log) * 2, backend="aot_eager")(X.clone().requires_grad_())
+    with pytest.raises(RuleError, match="would be lost"):
+        out.sum().backward()
+
+
+def test_an_optimizer_as_an_argument():
+    class Fisher(Function):
+        @staticmethod
+        def forward(ctx, w, optimizer):
+            ctx.state = optimizer.state[w]
+            return w + 0
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.state["fisher"] = ctx.state.get("fisher", 0) + grad**2
+            return grad, None
+
+    w, apply = nn.Parameter(torch.ones(())), from_function(Fisher).apply
+    optimizer = torch.optim.SGD([w])
+    for step in (1, 2):
+        (apply(w, optimizer) + apply(w, optimizer)).backward()
+        assert optimizer.state[w]["fisher"] == 2 * step

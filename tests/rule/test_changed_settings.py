@@ -1,8 +1,10 @@
 """A setting that both `forward` and a derivative read may not change between them."""
 
 import contextlib
+import contextvars
 import dataclasses
 import gc
+import queue
 import sys
 import types
 import weakref
@@ -27,6 +29,7 @@ class Config:
 HERE = sys.modules[__name__]
 GAIN, CONFIG, CURRENT, TENSOR, SCALE = 1.0, Config(1.0), None, torch.tensor(1.0), abs
 TABLE, LIST, STACK, ARRAY = {"gain": 1.0}, [1.0], [], np.ones(1)
+VARIABLE = contextvars.ContextVar("gain", default=1.0)
 
 
 class Holder:
@@ -53,6 +56,7 @@ SETTINGS = {
         lambda: STACK[-1] if STACK else 1.0,
         lambda value: STACK.append(value) if value != 1 else STACK.clear(),
     ),
+    "context variable": (lambda: VARIABLE.get(), VARIABLE.set),
     "new tensor": (lambda: TENSOR, assigning(HERE, "TENSOR", torch.tensor)),
     "array": (lambda: float(ARRAY[0]), lambda value: ARRAY.fill(value)),
     "function": (lambda: SCALE(1), assigning(HERE, "SCALE", lambda v: abs if v == 1 else lambda _: v)),
@@ -122,10 +126,8 @@ def test_a_setting_that_only_the_derivative_reads_is_read_when_it_runs(setting):
     assert_close(backward(lambda x: (rule.apply(x), write(2.0))[0]), 2 * X.cos())
 
 
-# An object or a closure that is gone cannot be tried.
-@pytest.mark.parametrize(
-    "setting", [each for each in SETTINGS if each not in ("context", "function")], indirect=True
-)
+# A changed array is refused, since such a derivative cannot run twice.
+@pytest.mark.parametrize("setting", [each for each in SETTINGS if each != "array"], indirect=True)
 def test_a_setting_that_the_derivative_only_logs(setting):
     (read, write), log = setting, []
     rule = rule_with(
@@ -268,7 +270,54 @@ def test_a_graph_does_not_hold_the_object_that_a_setting_was_read_from():
     old = weakref.ref(CONFIG := Config(1.0))
     out = rule.apply(X.clone().requires_grad_())
     CONFIG = Config(1.0)
-    rule.apply(X.clone().requires_grad_())
+    backward(rule.apply)
     gc.collect()
     assert old() is None
     out.sum().backward()
+
+
+@pytest.mark.parametrize("outlet", ["queue", "print", "optimizer"])
+def test_a_derivative_with_side_effects_runs_once(outlet, capsys):
+    state, deferred, w = types.SimpleNamespace(step=0), queue.Queue(), nn.Parameter(torch.zeros(()))
+    optimizer, w.grad = torch.optim.SGD([w], lr=1), torch.ones(())
+    act, count = {
+        "queue": (lambda: deferred.put(state.step), deferred.qsize),
+        "print": (lambda: print(state.step), lambda: len(capsys.readouterr().out.split())),
+        "optimizer": (lambda: state.step and optimizer.step(), lambda: -w),
+    }[outlet]
+    rule = rule_with(lambda x: x + 0 * state.step, vjp=lambda grad: (act(), grad)[1])
+    backward(lambda x: (rule.apply(x), setattr(state, "step", 1))[0])
+    assert count() == 1
+
+
+def test_a_setting_that_forward_only_logs():
+    schedule, log = types.SimpleNamespace(weight=1.0), []
+    rule = rule_with(
+        lambda x: (log.append(schedule.weight), x + 0)[1], vjp=lambda grad: -schedule.weight * grad
+    )
+    assert backward(lambda x: (rule.apply(x), setattr(schedule, "weight", 2.0))[0]).tolist() == [-2] * 3
+
+
+def test_a_stash_for_each_microbatch():
+    stash, current = {}, types.SimpleNamespace()
+
+    def forward(x):
+        stash[current.number] = x.cos()
+        return x.sin()
+
+    rule, x = (
+        rule_with(forward, vjp=lambda grad: grad * stash.pop(current.number)),
+        X.clone().requires_grad_(),
+    )
+    outs = [rule.apply(x + current.number) for current.number in range(3)]
+    for current.number in range(3):
+        assert_close(torch.autograd.grad(outs[current.number].sum(), x)[0], (X + current.number).cos())
+
+
+def test_a_graph_does_not_hold_a_tensor_that_was_a_setting():
+    table = {"mask": torch.ones(3)}
+    rule = rule_with(lambda x: x * len(table["mask"]), vjp=lambda grad: grad * len(table["mask"]))
+    out, old = rule.apply(X.clone().requires_grad_()), weakref.ref(table["mask"])
+    table["mask"] = torch.ones(3)
+    rule.apply(X)
+    assert old() is None and out.requires_grad

@@ -237,3 +237,14 @@ def test_residuals_may_be_python_values_and_optional():
 
     assert_close(slope(Mean.apply, X), torch.full((3,), 2 / 3))
     assert_close(func.vmap(func.jacfwd(Mean.apply))(X[None]), torch.full((1, 3), 2 / 3))
+
+
+def test_an_option_of_a_module_can_become_a_buffer():
+    class Scale(Rule):
+        forward = staticmethod(lambda x, *, gain=1: x * gain)
+        partials = staticmethod(lambda gain: gain)
+
+    layer = Scale.module(gain=5)
+    del layer.gain
+    layer.register_buffer("gain", torch.tensor(2.0))
+    assert layer(torch.ones(())) == 2

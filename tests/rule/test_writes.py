@@ -1,5 +1,6 @@
 """A write takes effect once for each call or is refused, wherever it goes and whoever makes it."""
 
+import collections
 import types
 
 import pytest
@@ -306,3 +307,60 @@ def test_batched_values_written_to_shared_state_are_refused_by_name(write, shape
 
     with pytest.raises(RuleError, match=r"Tracks.forward .* the same for"):
         torch.vmap(lambda x: Tracks.apply(x, state=torch.zeros(shape)))(torch.ones(2, *shape))
+
+
+ACCUMULATE = {
+    "new key": (dict, lambda d, g: d.update(total=d.get("total", 0) + g), lambda d: d["total"]),
+    "nested": (
+        dict,
+        lambda d, g: (e := d.setdefault("a", {})).update(n=e.get("n", 0) + g),
+        lambda d: d["a"]["n"],
+    ),
+    "lists": (
+        lambda: collections.defaultdict(list),
+        lambda d, g: d["all"].append(g),
+        lambda d: sum(d["all"]),
+    ),
+    "attribute": (nn.Module, lambda m, g: setattr(m, "n", getattr(m, "n", 0) + g), lambda m: m.n),
+}
+
+
+@pytest.mark.parametrize("how", ACCUMULATE)
+def test_what_several_derivatives_accumulate_in_an_option(how):
+    make, accumulate, total = ACCUMULATE[how]
+    state = make()
+    rule = rule_with(lambda x, *, state: x + 0, vjp=lambda grad, state: (accumulate(state, grad), grad)[1])
+    for step in (1, 2):
+        backward(lambda x: rule.apply(rule.apply(rule.apply(x, state=state), state=state), state=state))
+        assert_close(total(state), torch.full_like(X, 3 * step))
+
+
+def test_what_one_rules_derivative_leaves_for_anothers():
+    def sends(grad, box):
+        box["norm"] = grad.max().item()
+        return grad
+
+    box = {"norm": 1.0}
+    early = rule_with(lambda x, *, box: x + 0, vjp=lambda grad, box: grad / box["norm"])
+    late = rule_with(lambda x, *, box: x + 0, vjp=sends)
+    for size in (4, 5):
+        assert (
+            backward(lambda x, size=size: size * late.apply(early.apply(x, box=box), box=box)).tolist()
+            == [1] * 3
+        )
+
+
+def test_what_a_log_holds_is_not_looked_into():
+    class Entry:
+        looks = 0
+
+        def __getattribute__(self, name):
+            Entry.looks += 1
+            return object.__getattribute__(self, name)
+
+    log, history = [Entry()], {"loss": [Entry()]}
+    writing = rule_with(lambda x: (log.append(1), history["loss"].append(1), x + 0)[2], partials=lambda: 1)
+    backward(writing.apply)
+    assert (Entry.looks, len(log), len(history["loss"])) == (0, 2, 2)
+    backward(rule_with(lambda x: (log.append(1), x * len(log))[1], partials=lambda: 1).apply)
+    assert Entry.looks

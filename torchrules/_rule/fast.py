@@ -33,6 +33,7 @@ from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.stand_ins import SEED, appearance_of
 from torchrules._rule.watching.watcher import Watcher
+from torchrules._rule.watching.writes import derivatives_writes, has_derivatives_writes
 from torchrules._rule.written import Written, vjp_from_partials, widened
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.matching import ReadingGradient
@@ -246,11 +247,20 @@ class _Route(Form):
     def call_with(self, *constants: Any) -> Call:
         """The call with these constants, apart from its shapes."""
         if self.has_containers:
-            return self.call.replace(slots=constants[0])
+            roots = {s.rest.name: s.rest.root for s in constants[0] if s.kind == "structure"}
+            held = {
+                name: root.original.value for name, root in roots.items() if getattr(root, "original", None)
+            }
+            originals = {name: lambda value=value: value for name, value in held.items()}
+            return self.call.replace(slots=constants[0], originals=originals)
         values = iter(constants)
         return self.call.replace(
             slots=[s if s.kind == "tensor" else s._replace(rest=next(values)) for s in self.call.slots]
         )
+
+    def is_behind(self, slots: Sequence[Slot]) -> bool:
+        """Whether another derivative has assigned to one of these containers."""
+        return bool(derivatives_writes.owners) and has_derivatives_writes(self.call_with(slots))
 
     def may_read(self, tensor: Tensor) -> bool:
         """Whether a method may read one of the tensor's Python attributes."""

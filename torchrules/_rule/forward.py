@@ -77,7 +77,7 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
         if effects is not NO_EFFECTS or run.communicates or any(precision):
             outcome = outcome._replace(precision=precision, communicates=run.communicates, effects=effects)
     check_recomputation(run, results)
-    if settings := settings_for(call):
+    if settings := settings_for(run):
         outcome = outcome._replace(settings=settings)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)

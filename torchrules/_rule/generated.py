@@ -25,7 +25,7 @@ def apply({arguments}):
     ):
         return general({arguments})
     {prove_forward}
-    if {is_watched} and (({known_reach}).identities or is_checkpointing()):
+    if {is_watched} and (current_reach().identities or is_checkpointing()):
         return general({arguments})
     if state := autocast_active():
         if not (is_closed and form.call.has_known_precision([{tensors}])):
@@ -57,7 +57,7 @@ def run_forward(ctx, call, {tensors}):
     try:
         if is_closed:
             run, returned = None, (autocast.under(state, forward) if state else forward)({forward_arguments})
-        elif {are_own_stand_ins} and (reach := definition.last_reach) and not reach.is_notable:
+        elif {are_own_stand_ins} and not (reach := definition.last_reach).is_notable:
             run = forward_watchers[recording + (ctx is not None)]()
             run.reach, run.derived = reach, {{{ids}}}
             run.tensors = run.given = {tensors}
@@ -272,7 +272,6 @@ class Form:
             else _PROVE.format("forward_method"),
             "may_read_settings": "True" if definition.forward.opaque else "forward_method.may_read_settings",
             "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
-            "known_reach": f"not is_closed and ({are_own}) and definition.last_reach or current_reach()",
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
             "detach_constants": _each(
                 constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "
@@ -316,7 +315,9 @@ class Form:
         at_hand = "".join(f"{name}_arg, " if name in saved else "None, " for name in self.tensors)
         is_alone = len(inputs) == 1 and not self.has_containers
         unserved = [f"{name}_cotangent is not None" for name in definition.residuals]
-        unserved += ["not form.call.is_closed(derivative_method)"] * self.has_containers
+        unserved += [
+            "form.is_behind(_slots_arg) or not form.call.is_closed(derivative_method)"
+        ] * self.has_containers
         positional = ["grad"] * is_vjp + [p.name for p in asks if p.kind is not p.KEYWORD_ONLY]
         keywords = [p.name for p in asks if p.kind is p.KEYWORD_ONLY]
 

@@ -2,7 +2,7 @@
 
 Format 1 is JSON: the rule's module, qualified name and fingerprint, and for each argument its slot. A lowered
 program adds the autocast state of the call, if there was one. If the rule may read a Python attribute of a
-parameter, the name of one is there too.
+parameter, the name of one is there too, and so are the Python numbers that an opaque `forward` was said to return.
 Constants that JSON lacks are pickled, as the rest of an exported program is.
 """
 
@@ -24,9 +24,13 @@ from torchrules._rule.autocast import State
 from torchrules._rule.primitives.deferred import PROCESS
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
+from torchrules._rule.symbols import has_symbols, with_constants
+from torchrules._structures.layout import Constant, Layout
 from torchrules._torch.anatomy import template_of
 
 FORMAT = 1
+#: In a structure, a constant of one of these types is the JSON of a value with symbolic sizes in it.
+_SYMBOL, _SLICE = "symbolic number", "symbolic slice"
 
 # What this process put into keys. It may be impossible to pickle, or one of several rules of one name.
 _local: dict[str, Any] = {}
@@ -46,7 +50,16 @@ def encode(rule: type, slots: Sequence[Slot], stays: bool, attribute: str | None
             return {type(value).__name__: [constant(item) for item in value]}
         if value is None or type(value) in (int, float, bool, str):
             return value
+        if isinstance(value, Layout) and (root := with_constants(value.root, numbered)) is not value.root:
+            return {**constant(value._replace(root=root)), "has sizes": True}
         return {"local": _remember(value), "pickle": _pickled(value)}
+
+    def numbered(node: Constant) -> Constant:
+        if not has_symbols(node.value):
+            return node
+        is_slice = type(node.value) is slice
+        parts = (node.value.start, node.value.stop, node.value.step) if is_slice else node.value
+        return Constant(_SLICE if is_slice else _SYMBOL, json.dumps(constant(parts)))
 
     def encoded(slot: Slot) -> list[Any]:
         rest = [encoded(part) for part in slot.rest] if slot.kind == "tuple" else constant(slot.rest)
@@ -82,7 +95,15 @@ def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slo
             return torch.Size(items) if "Size" in value else items
         if value["local"] not in _local:
             _local[value["local"]] = _unpickled(fields["rule"], value["pickle"])
-        return _local[value["local"]]
+        found = _local[value["local"]]
+        return found._replace(root=with_constants(found.root, filled)) if "has sizes" in value else found
+
+    def filled(node: Constant) -> Constant:
+        if node.type_name not in (_SYMBOL, _SLICE):
+            return node
+        value = constant(json.loads(node.value))
+        value = slice(*value) if node.type_name == _SLICE else value
+        return Constant(type(value).__name__, value)
 
     def decoded(kind: str, start: int, stop: int, rest: Any) -> Slot:
         return Slot(
@@ -95,6 +116,10 @@ def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slo
 def with_autocast(key: str, state: State) -> str:
     named = {kind: str(dtype).removeprefix("torch.") for kind, dtype in state}
     return json.dumps({**json.loads(key), "autocast": named}, separators=(",", ":"))
+
+
+def with_numbers(key: str, numbers: list[Any]) -> str:
+    return json.dumps({**json.loads(key), "numbers": numbers}, separators=(",", ":"))
 
 
 def autocast_of(fields: dict[str, Any]) -> State:

@@ -32,6 +32,13 @@ class RuleModule(torch.nn.Module):
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name in self.options and name not in self.__dict__:
+            del self.options[name]
+            self.tensor_options += (name,)  # It is about to become a buffer or an ordinary attribute.
+        else:
+            super().__delattr__(name)
+
     def extra_repr(self) -> str:
         options = [f"{name}={value!r}" for name, value in self.options.items()]
         return ", ".join([self.rule.__name__, *options, *self.tensor_options])

@@ -16,6 +16,7 @@ from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
 from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
+from torchrules._rule.watching.writes import has_derivatives_writes
 from torchrules._structures.matching import ReadingGradient
 from torchrules._torch.eager import dual_level_shared
 from torchrules._torch.functorch import ReverseLevel
@@ -121,11 +122,12 @@ class Written:
         call, method, outcome = self.call, self.method, self.call.outcome
         tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
         tensors = in_place.expendable(call, tensors, places) if call.definition.consumes else tensors
+        is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
-            if self.transposing or not (has_history and call.is_closed(method, Does.SMOOTH)):
+            if self.transposing or is_behind or not (has_history and call.is_closed(method, Does.SMOOTH)):
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
-        elif not call.is_closed(method):
+        elif is_behind or not call.is_closed(method):
             return Watcher(call, method, tensors, places, self._wanted())
         return MethodRun(call, method, tensors, places)
 

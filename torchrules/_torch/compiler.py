@@ -59,6 +59,27 @@ def recording_for_others() -> bool:
     return _recording() and not (compiling() or torch.compiler.is_exporting())
 
 
+def when_recorded(action: Callable[[], None]) -> None:
+    """Call `action` once the graph that is being recorded is complete, so that what it raises ends the trace."""
+    mode = _C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
+    if mode is None:
+        return
+    graph = mode.tracer.graph
+    if "torchrules" not in vars(graph):
+        actions: list[Callable[[], None]] = vars(graph).setdefault("torchrules", [])
+
+        def extended(earlier: Any) -> Callable[[list[str]], list[str]]:
+            def transform(body: list[str]) -> list[str]:
+                while actions:
+                    actions.pop()()
+                return earlier(body) if earlier else body
+
+            return transform
+
+        graph.on_generate_code(extended)
+    vars(graph)["torchrules"].append(action)
+
+
 def is_decomposed(op: Any) -> bool:
     """Whether the tracer that is running has been given a decomposition of this op."""
     with checked():
@@ -102,7 +123,8 @@ def assigned_attributes(tensor: torch.Tensor) -> set[str]:
     return {
         name
         for name in vars(tensor)
-        if name not in own and not name.startswith(("_dynamo", "_debug", "_is_param", "_is_buffer"))
+        if name not in own
+        and not name.startswith(("_dynamo", "_has_dynamo", "_debug", "_is_param", "_is_buffer"))
     }
 
 

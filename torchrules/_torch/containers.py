@@ -42,4 +42,6 @@ def registered_names(obj: object) -> list[str | None] | None:
 
 
 def join_registered(cls: type, children: Sequence[Any], context: Any) -> Any:
+    if cls is torch.Size:  # Its registration gives a tuple.
+        return torch.Size(children)
     return _pytree.SUPPORTED_NODES[cls].unflatten_fn(children, context)

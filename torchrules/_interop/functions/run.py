@@ -106,7 +106,7 @@ class FunctionRun(ByReference):
         ]
         #: By number, the leaves that are only copies, so that what is assigned to them stays here.
         self._copies = {number: weakref.ref(t) for number, t in enumerate(leaves) if number not in own}
-        args = self._lend(slot, leaves, application)
+        args = self._lend(slot, leaves, application, len(own) == len(leaves))
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         #: For each argument, the number of the leaf that it is.
         self._numbers = [numbers.get(id(arg)) for arg in args]
@@ -140,14 +140,19 @@ class FunctionRun(ByReference):
             raise self._works_in_place()
         return self._kept(outputs, args, application)
 
-    def _lend(self, slot: Slot, leaves: list[Tensor], application: Application | None) -> list[Any]:
+    def _lend(
+        self, slot: Slot, leaves: list[Tensor], application: Application | None, are_own: bool
+    ) -> list[Any]:
         """The Function's arguments. Its `ctx` may hold those that are copies, and write to them in backward."""
         holders = application.holders if application else {}
         whole = [holders.get(at) for at in range(len(slot.rest.root.keys))]
         self._structures = StructureArguments({"args": lambda: whole} if application else {})
         args = list(self._structures.lend(slot, leaves))
         given = application.given if application else {}
-        self._has_copies = any(isinstance(part, Branch) for part in slot.rest.root.children)
+        given = {**given, **holders} if are_own else given
+        self._has_copies = not (application and are_own) and any(
+            isinstance(part, Branch) for part in slot.rest.root.children
+        )
         if not self._has_copies:
             self._structures = StructureArguments({})
         return [given.get(at, arg) for at, arg in enumerate(args)]
@@ -171,7 +176,11 @@ class FunctionRun(ByReference):
         if not tracing() and not all(aliases(each, before) or not before.numel() for each, before in copies):
             raise self._lost_write("data", "it has only a copy of that tensor here")
         if self._has_copies:
-            self._structures.settle(self._lost_write, lambda old, now: False, lambda tensor: False)
+            writes = self._structures.settle(self._lost_write, lambda old, now: False, lambda tensor: False)
+            self._structures.note_derivatives_writes(writes)
+            for path, part in self._structures.parts().items() if in_graph and writes else ():
+                if any(change.place.owner is part for change in writes):
+                    raise self._lost_write(path, "it has only a copy of that here")
         if any(
             each.was_changed_by_torch() or (each.exposed.is_cpu and each.was_overwritten()) for each in lent
         ):

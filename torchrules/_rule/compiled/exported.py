@@ -19,12 +19,15 @@ from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, take
+from torchrules._rule.reading.settings import Settings
+from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, take
 from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_coarse, is_inexact
+from torchrules._structures.layout import Constant
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.eager import is_tracked
 from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.probes import unobserved
 
 #: The op returns only tensors. Its kernel leaves here how they fit together.
 _latest = threading.local()
@@ -39,6 +42,13 @@ def apply_as_op(
 ) -> tuple[list[Tensor], Slot]:
     """Apply a rule as one op. With `stays`, even a compiler leaves that in its graph, unless it differentiates it."""
     key, sizes = keys.encode(rule, slots, stays, attribute)
+    definition = rule._runner.definition  # type: ignore[attr-defined]
+    if compiler.tracing() and definition.forward.opaque and "output_like" in definition.methods:
+        with compiler.off_the_record(), unobserved():
+            _open(key, [meta_of(tensor).zeros() for tensor in tensors], sizes)
+        key = keys.with_numbers(key, numbers) if (numbers := _numbers_in(_latest.out)) else key
+    if compiler.tracing() and torch.compiler.is_exporting():
+        _refuse_passing_settings(definition)
     results, out = torch.ops.torchrules.apply(key, tensors, sizes), _latest.out
     for at, index in _latest.changed:
         old, new = tensors[index], results[at]
@@ -63,9 +73,45 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         runner.announce_traced()
     state = keys.autocast_of(_fields(key)) or autocast.state()
     apply: Callable[..., list[Tensor]] = functools.partial(autocast.under(state, _apply), rule)
-    if len(slots) > len(runner.definition.arguments):
-        return under_override(apply, slots, tensors)
-    return apply(slots, tensors)
+    has_override = len(slots) > len(runner.definition.arguments)
+    results = under_override(apply, slots, tensors) if has_override else apply(slots, tensors)
+    told = _fields(key).get("numbers", ())
+    for expected, number in zip(told, _numbers_in(_latest.out) if told else ()):
+        if None not in (expected, number) and expected != number:
+            raise runner.definition.error(
+                runner.definition.forward,
+                f"returned the number {number}, but the program was exported for the {expected} of `output_like`.",
+                "Return a number that depends on values as a tensor.",
+            )
+    return results
+
+
+def _numbers_in(out: Slot) -> list[Any]:
+    """The Python numbers in an output, with `None` for one that is symbolic."""
+    values = [node.value for node in out.nodes() if isinstance(node, Constant)]
+    flat = [each for value in values for each in (value if type(value) in (tuple, torch.Size) else [value])]
+    return [
+        None if isinstance(each, SYMBOLS) else each
+        for each in flat
+        if isinstance(each, (int, float, *SYMBOLS))
+    ]
+
+
+def _refuse_passing_settings(definition: Definition) -> None:
+    """Raise when the model's trace ends, if a setting of this call has changed by then. A program keeps none."""
+    before = Settings(definition.reach().contents, ())
+
+    def check() -> None:
+        reach = definition.reach()
+        for key, change in before.changes(reach.contents):
+            if isinstance(key, str) and reach.may_load(key, change.place) and key not in reach.assigned:
+                raise RuleError(
+                    f"{definition.name} reads `{key}`, which this model changes around the call. An exported "
+                    "program reads it when it runs, and makes no such change.\nPass that value as an option."
+                )
+
+    if before.has_contents:
+        compiler.when_recorded(check)
 
 
 def _apply(rule: Any, slots: Sequence[Slot], tensors: list[Tensor]) -> list[Tensor]:

@@ -26,6 +26,7 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
+from torchrules._rule.symbols import OutputNumbers
 from torchrules._torch import compiler, dynamo, eager
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import symbolically, untraced
@@ -42,6 +43,7 @@ class _Plan:
             in_dual_level,
         )
         self.out: Slot | None = None
+        self.numbers: OutputNumbers | None = None
         self.error: RuleError | None = None
         self.shared: _SharedState | None = None
 
@@ -193,7 +195,7 @@ def _reach_of(definition: Any, slots: list[Slot]) -> Reach:
     return Reach([*(method.function for method in definition.methods.values()), *code], None)
 
 
-def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]:
+def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
     plan = _plans[number]
     if plan.error is not None:
         return []
@@ -201,13 +203,17 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Tensor]
     dual_level = eager.dual_level_restored() if plan.in_dual_level else contextlib.nullcontext()
     try:
         with dual_level, compiler.unread_values_ignored():
-            results, plan.out = plan.runner.run(slots, list(tensors), carried=plan.carried)
+            results, out = plan.runner.run(slots, list(tensors), carried=plan.carried)
     except RuleError as error:
         if plan.out is not None:
             raise
         plan.error = error  # Dynamo would bury it here. It is raised by the next step.
         return []
-    return plan.shared.checked(results) if plan.shared else results
+    if plan.out is None:
+        plan.numbers = OutputNumbers.of(out, results)
+        plan.out = plan.numbers.slot if plan.numbers else out
+    returned = plan.numbers.numbers(out, results) if plan.numbers else []
+    return [*(plan.shared.checked(results) if plan.shared else results), *returned]
 
 
 def _form_of_output(number: int) -> str:

@@ -256,6 +256,11 @@ def _run_as_predicted(
         dense(result).to(meta.device, meta.dtype, copy=True, memory_format=torch.contiguous_format)
         for result, meta in zip(results, metas)
     ]
+    for result, copy in zip(results, copies):
+        if result.dtype != copy.dtype and bool((copy.isinf() & ~dense(result).isinf().to(copy.device)).any()):
+            raise unpredicted(
+                task, f"returned {result.dtype}, which overflows the {copy.dtype} that was expected."
+            )
     if getattr(predicted, "by_ticket", False):
         vars(copies[-1].untyped_storage()).update(vars(results[-1].untyped_storage()))
     return [*written.values(), *copies]

@@ -121,7 +121,8 @@ def redeemed(call: Record, ticket: Tensor) -> Iterator[Record]:
     if not number:  # That run went as predicted, and left nothing.
         yield call.replace(outcome=call.outcome._replace(by_ticket=False))
         return
-    stub = _stubs.get(number)
+    # Under a checkpoint the ticket is that of the recomputation, but autograd keeps a Function's first `ctx`.
+    stub = call.stubs[0] if call.definition.is_converted and len(call.stubs) == 1 else _stubs.get(number)
     if stub is None:
         raise RuleError(
             f"{call.name} has lost what its forward left for the derivative, since its saved tensors were copied.\n"

@@ -14,6 +14,9 @@ Step = tuple[str, Any]
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 #: One of these comes before the load in `owner.count += 1`.
 _DUPLICATES = ("COPY", "DUP_TOP")
+_NAMING = frozenset({*dis.hasname, *dis.hasfree})
+_PASSES_A_CELL = ("LOAD_CLOSURE", "MAKE_CELL")
+_LOADS_A_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW")
 _BY_VALUE = (int, float, complex, str, bytes, tuple, types.MethodType)
 
 
@@ -34,6 +37,10 @@ class Code(NamedTuple):
     loaded: frozenset[str]
     #: Whether it calls `id`, or has an `is` whose right side is no literal, global or metadata of a tensor.
     compares_identity: bool
+    #: The names, of variables too, that it loads other than to append to their value or to an item of that.
+    opened: frozenset[str]
+    #: The attributes and variables that it assigns to; and its strings, if it assigns to any item.
+    assigned: frozenset[str]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -48,7 +55,16 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         for previous, step in itertools.pairwise(steps)
         if step.opcode in dis.hasname and step.opname != "STORE_ATTR" and previous.opname not in _DUPLICATES
     }
+    opened = {
+        step.argval
+        for at, step in enumerate(steps)
+        if step.opcode in _NAMING
+        and step.opname not in _PASSES_A_CELL
+        and not _only_appends(steps[at + 1 : at + 4])
+    }
     may_mutate = any(_mutates(step) for step in steps)
+    assigned = {step.argval for step in steps if step.opcode in _NAMING and step.opname.startswith("STORE_")}
+    assigned.update(_strings_in(code.co_consts) if may_mutate else ())
     comparisons = {at for at, step in enumerate(steps) if step.opname == "IS_OP"}
     at = 0
     while at < len(steps):
@@ -79,6 +95,8 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             may_mutate |= inner.may_mutate
             names |= inner.names
             loaded |= inner.loaded
+            opened |= inner.opened
+            assigned |= inner.assigned
             compares_identity |= inner.compares_identity
     distinct = tuple(dict.fromkeys(chains))
     return Code(
@@ -89,7 +107,20 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         frozenset(names),
         frozenset(loaded),
         compares_identity,
+        frozenset(opened),
+        frozenset(assigned),
     )
+
+
+def _only_appends(following: list[dis.Instruction]) -> bool:
+    """Whether these steps look up `append` on the value before them, or on an item of it under a plain key."""
+    if len(following) == 3 and following[0].opname in _LOADS_A_KEY and _is_subscript(following[1]):
+        following = following[2:]
+    return bool(following) and following[0].opname in _LOADS_ATTRIBUTE and following[0].argval == "append"
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname == "BINARY_SUBSCR" or step.argrepr == "[]"
 
 
 def _mutates(step: dis.Instruction) -> bool:
@@ -104,12 +135,13 @@ def _follow(steps: list[dis.Instruction], at: int) -> tuple[tuple[Step, ...], in
     path: list[Step] = []
     while not steps[at].is_jump_target:
         step, following = steps[at], steps[min(at + 1, len(steps) - 1)]
-        is_subscript = following.opname == "BINARY_SUBSCR" or following.argrepr == "[]"
         if step.opname in _LOADS_ATTRIBUTE:
             path.append(("attribute", step.argval))
             at += 1
         elif (
-            step.opname in ("LOAD_CONST", "LOAD_SMALL_INT") and is_subscript and not following.is_jump_target
+            step.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+            and _is_subscript(following)
+            and not following.is_jump_target
         ):
             if type(step.argval) not in (int, str):
                 break

@@ -133,8 +133,6 @@ class Definition:
         self._reach_with: tuple[tuple[Any, ...], Reach | None] = (), None
         #: The arrays and tensors from outside that `forward` has been seen to write to, by id.
         self.scratch: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        #: By their place in an argument, the names of the numbers that its derivatives have assigned to.
-        self.kept_by_derivatives: dict[tuple[str, int], set[str]] = {}
         #: The settings that its methods have been compiled with.
         self.compiled_with: set[str] = set()
 
@@ -159,10 +157,11 @@ class Definition:
         return reach
 
     def settings(self, brought: Sequence[Any] = ()) -> Settings | None:
-        """What is in its reach now, or `None` if that is only code. It is one object until something changes."""
+        """What is in its reach now, as far as that can be checked later. It is one object until something changes."""
         reach = self.reach(brought)
         if reach.settings is None or not reach.settings.arrays_hold():
-            reach.settings = Settings(reach.contents, self.shared_arrays(brought) if reach.arrays else ())
+            contents = () if reach.may_report or reach.may_act else reach.contents
+            reach.settings = Settings(contents, self.shared_arrays(brought) if reach.arrays else ())
         return None if reach.settings.is_empty else reach.settings
 
     def shared_arrays(self, brought: Sequence[Any]) -> list[Place]:

@@ -111,13 +111,15 @@ def _lacks_room_for_batch(said: str) -> bool:
 
 
 def changed_in_place(
-    definition: Definition, method: Method, path: str, is_buffer: bool, is_residual: bool
+    definition: Definition, method: Method, path: str, is_buffer: bool, is_residual: bool, is_parameter: bool
 ) -> RuleError:
     declaration = "mutates" if method is definition.forward else "consumes" if is_residual else None
     name = re.split(r"[.\[]", path)[0]
     or_declare = f' If it is meant, declare `{declaration} = ("{name}",)`.' if declaration else ""
     if not declaration and name in definition.options:
         or_declare = " State that a derivative updates belongs in a global."
+    if is_parameter and declaration:
+        or_declare = " To change a parameter, do so before you apply the rule, under `torch.no_grad()`."
     if name in definition.mutates and method is definition.forward:
         return definition.mistake(
             method, f"assigns to `{path}.data`, which `mutates` does not cover.", "Use `copy_`."

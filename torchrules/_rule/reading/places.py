@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 import functools
 import operator
 import pickle
@@ -124,6 +125,19 @@ class _Descriptors(collections.UserDict[str, Any]):
         self.descriptors[name].__delete__(self.obj)
 
 
+class _Variable:
+    """A context variable's value, as a descriptor."""
+
+    def __get__(self, variable: Any) -> Any:
+        try:
+            return variable.get()
+        except LookupError:
+            return None
+
+    def __set__(self, variable: Any, value: Any) -> None:
+        variable.set(value)
+
+
 class Items(Place):
     """A list, deque or set."""
 
@@ -145,7 +159,8 @@ class Items(Place):
         return _without(current, _without(base, changed)) + _without(changed, base)
 
     def new_values(self, before: list[Any], after: list[Any]) -> list[Any]:
-        return after[len(before) :] if starts_with(after, before) else _without(after, before)
+        is_extension = starts_with(after, before) or starts_with(before, after)
+        return after[len(before) :] if is_extension else _without(after, before)
 
 
 def starts_with(items: list[Any], start: Any) -> bool:
@@ -262,6 +277,8 @@ def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
         return [*cells, Entries(obj, vars(obj), keys)]
     if issubclass(cls, type):
         return [Entries(obj, vars(obj), keys)]
+    if cls is contextvars.ContextVar:
+        return [Entries(obj, _Descriptors(obj, {"get": _Variable()}))]
     if cls is _MEMO:
         return [Memo(obj, obj)]
     if str(cls.__module__).startswith("numpy"):

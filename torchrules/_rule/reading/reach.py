@@ -5,9 +5,11 @@ No result rests on the code doing any of it. The places are compared before and 
 
 import collections
 import contextlib
+import contextvars
 import functools
 import gc
 import itertools
+import logging
 import sys
 import sysconfig
 import types
@@ -54,7 +56,16 @@ _IMPLIED = word_set("""
 #: With these, code can reach attributes that it does not name.
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
 _COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
+_LISTS = frozenset({list, collections.deque})
+_TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
+#: Calling the code of these packages does nothing but compute, and change what it is given.
+_ONLY_COMPUTING = word_set("""
+    torch torchrules numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib copy
+    dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
+""")
+#: These only write text, or read the time.
+_ONLY_REPORTING = word_set("logging warnings time _pytest")
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
 #: No system puts an object in its first pages of memory.
 _LEAST_ADDRESS = 1 << 16
@@ -89,6 +100,8 @@ class Reach(Facts):
         self.identities: set[int] = set()
         self.has_tensor_keys = False
 
+        #: Whether running the code may do something that cannot be undone: only report, or also more than that.
+        self.may_report = self.may_act = False
         #: A record of all this that a graph may hold, once one has been made.
         self.settings: Any = None
 
@@ -97,6 +110,12 @@ class Reach(Facts):
         #: The names that may be read, as torch reads `training`.
         self._loaded = {"training"}
         self._loaded_globals: set[str] = set()
+        #: The names and keys that the code may assign to.
+        self.assigned: set[str] = set()
+        self._opened: set[str] = set()
+        #: The lists that the code only appends to, and the dicts of such lists. What they hold is not followed.
+        self._logs: dict[int, Any] = {}
+        self._cells: list[tuple[str, Place, bool]] = []
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
         self._by_name: list[tuple[Entries, bool]] = []
@@ -111,7 +130,12 @@ class Reach(Facts):
             for place, is_users in self._by_name:
                 if is_users and not self._names.isdisjoint(_COMPUTES_NAMES):
                     place.keys = None
-                self._follow(place.read().values(), False)
+                self._follow(self._opened_among(place.read()), False)
+            for name, cell, whole in self._cells:
+                self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
+        for log in self._logs.values():
+            if id(log) not in self._seen:
+                self._hold((Entries if isinstance(log, dict) else Items)(log, log))
         for place, is_users in self._by_name:
             if (
                 is_users
@@ -123,6 +147,10 @@ class Reach(Facts):
             if self._assigns or attributes.holder:
                 self._hold(attributes)
         self._seen.clear()
+        self.may_report |= "print" in self._loaded_globals
+        self.may_act |= "open" in self._loaded_globals or not self._names.isdisjoint(
+            ("save", "queue_callback")
+        )
         self.identities.update(map(id, self.tensors) if self.compares_identity else ())
         #: Whether it may call `next` on an iterator that outlives the call, whose state cannot be read.
         self.advances_an_iterator = self._has_iterator and "next" in self._loaded
@@ -191,6 +219,18 @@ class Reach(Facts):
         """The arrays and these tensors, each with a copy of what it holds."""
         return [(place, place.read()) for place in (*self.arrays, *elements_of(tensors))]
 
+    def _opened_among(self, named: dict[Any, Any]) -> list[Any]:
+        """The values whose contents the code may read. The others are logs, which may be very long."""
+        found = []
+        for name, value in named.items():
+            lists = list(value.values()) if type(value) in _TABLES and name not in self._opened else [value]
+            is_log = name not in self._opened and _LISTS.issuperset(map(type, lists))
+            if is_log and self._names.isdisjoint(_COMPUTES_NAMES):
+                self._logs.update({id(each): each for each in (value, *lists)})
+            else:
+                found.append(value)
+        return found
+
     def _follow(self, values: Iterable[Any], whole: bool) -> None:
         values = list(values)
         kinds = set(map(type, values)) - ATOMS
@@ -215,15 +255,18 @@ class Reach(Facts):
         elif cls is types.FunctionType:
             self._visit_function(obj, whole)
         elif issubclass(cls, types.ModuleType):
+            self._note_home(obj.__name__)
             self.is_distributed |= obj.__name__.startswith("torch.distributed")
             self._by_name.append((Entries(obj, vars(obj), self._names), self._is_read(obj.__name__)))
         elif issubclass(cls, type):
+            self._note_home(obj.__module__)
             self.is_distributed |= is_distributed_binding(obj)
             if self._is_read(obj.__module__):
                 self._by_name.append((Entries(obj, vars(obj), self._names), True))
                 self._follow(obj.__bases__, False)
         elif cls is types.BuiltinFunctionType:
             self.is_blind |= is_extension(obj)
+            self._note_home(obj.__module__ or "builtins")
             self._follow([] if isinstance(obj.__self__, types.ModuleType) else [obj.__self__], whole)
         elif issubclass(cls, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
             self._follow([part for part in gc.get_referents(obj) if type(part) is not str], whole)
@@ -233,6 +276,10 @@ class Reach(Facts):
             self.torch_generators.append(Generator(obj, obj))
         elif issubclass(cls, handle_types()):
             self.is_distributed = True
+        elif cls is contextvars.ContextVar:
+            self._take(places_of(obj)[0], whole)
+        elif issubclass(cls, logging.Logger):
+            self.may_report = True
         elif classify(cls) != "atom" and not op_schemas.is_operator(obj):
             self._visit_object(obj, whole)
 
@@ -244,6 +291,7 @@ class Reach(Facts):
             return
         self.is_distributed |= home.startswith("torch.distributed")
         self.is_blind |= is_dynamos(home)
+        self._note_home(home)
         if self._is_read(home):
             code = read_code(self.attribute(function, "__code__"))
             names = code.names
@@ -251,6 +299,8 @@ class Reach(Facts):
             self.compares_identity |= code.compares_identity
             self._names |= names
             self._loaded |= code.loaded
+            self._opened |= code.opened
+            self.assigned |= code.assigned
             self._loaded_globals.update(name for is_global, name, _ in code.chains if is_global)
             if id(namespace) not in self._globals:
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())
@@ -266,14 +316,19 @@ class Reach(Facts):
             self._follow([getattr(function, "__wrapped__", None)], whole)
             return
         *cells, attributes = places_of(function)
-        for place in cells:
-            self._take(place, whole)
+        for name, place in zip(function.__code__.co_freevars, cells):
+            if self._is_read(home):
+                self._hold(place)
+                self._cells.append((name, place, whole))
+            else:
+                self._take(place, whole)
         self._follow(vars(function).values(), whole)
         self._functions.append(attributes)
 
     def _visit_object(self, obj: Any, whole: bool) -> None:
         cls = type(obj)
         self.is_blind |= is_compiled_module(cls) or issubclass(cls, torch.jit.ScriptFunction)
+        self.may_act |= cls.__module__ == "itertools"
         whole |= issubclass(cls, _WEAK_TABLES)
         if id(cls) not in self._seen:
             self._pending.append((cls, False))
@@ -330,6 +385,15 @@ class Reach(Facts):
             self.facts.append((len, holder, len(holder)))
             self.facts += zip(itertools.repeat(look_up), held, held.values())
         return held
+
+    def _note_home(self, module: Any) -> None:
+        """Note what the code of this module may do, if that code is not read."""
+        package = str(module).partition(".")[0]
+        if str(module).startswith(("torch.optim", "torch.utils.tensorboard")):
+            self.may_act = True
+        elif package not in _ONLY_COMPUTING and not self._is_read(module):
+            is_known_to_act = package in sys.stdlib_module_names and package not in _ONLY_REPORTING
+            self.may_act, self.may_report = self.may_act or is_known_to_act, True
 
     def _note_keys(self, keys: Collection[Any]) -> None:
         if not _NAMES.issuperset(map(type, keys)):

@@ -1,10 +1,11 @@
 """The values outside a rule as one `forward` left them, to tell later which have changed.
 
-A graph holds this record. So it holds no object that could lead back to a graph, and knows a place by its position.
+A graph holds this record. So of what `forward` only read it holds no object, and knows a place by its position.
 """
 
 import collections
 import types
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from torchrules._rule.reading.bytecode import is_same
-from torchrules._rule.reading.places import ABSENT, Change, Entries, Place
+from torchrules._rule.reading.places import ABSENT, Change, Entries, Place, changed_keys
 from torchrules._rule.reading.proof import is_definition, is_immutable
 from torchrules._rule.reading.reach import ATOMS
 from torchrules._structures.kinds import is_array
@@ -25,11 +26,12 @@ Contents = Sequence[tuple[Place, Any]]
 class _Gone:
     """Stands for a value that was not held. Code that is given this in its place can do nothing with it."""
 
-    def __init__(self, value: object) -> None:
+    def __init__(self, value: object, *, weakly: bool = False) -> None:
         self.__kind = _kind_of(value)
+        self.reference = weakref.ref(value) if weakly else None
 
     def stands_for(self, value: object) -> bool:
-        return _kind_of(value) is self.__kind
+        return self.reference() is value if self.reference else _kind_of(value) is self.__kind
 
 
 def _kind_of(value: object) -> object:
@@ -37,20 +39,36 @@ def _kind_of(value: object) -> object:
 
 
 class _Held(NamedTuple):
-    holder: int
+    owner: int
     #: The class of the place's owner, and the place's index in that.
     kind: tuple[type, int]
     values: Any
 
 
 class Settings:
-    """What some namespaces, collections and arrays held."""
+    """What some namespaces, collections and arrays held; and the entries that `forward` itself has `stored`."""
 
-    def __init__(self, contents: Contents, arrays: Sequence[Place]) -> None:
+    def __init__(self, contents: Contents, arrays: Sequence[Place], stored: Sequence[Change] = ()) -> None:
         with unobserved():
-            self._held = [_Held(id(place.holder), _kind(place), _held(values)) for place, values in contents]
+            self._held = [_Held(id(place.owner), _kind(place), _held(values)) for place, values in contents]
         self._arrays = [(place, place.read()) for place in arrays]
-        self.is_empty = not arrays and all(_only_defines(place, values) for place, values in contents)
+        self._stored = [
+            (place, key, after[key])
+            for place, before, after in stored
+            if isinstance(place, Entries)
+            for key in changed_keys(before, after)
+            if key in after and _is_key(key) and _can_be_held(after[key])
+        ]
+        self.has_contents = not all(_only_defines(place, values) for place, values in contents)
+        self.is_empty = not (arrays or self._stored or self.has_contents)
+
+    def replaced(self) -> list[tuple[Any, Change]]:
+        """Each entry that `forward` stored and that now holds another value, with its key."""
+        return [
+            (key, Change(place, {key: then}, {key: now}))
+            for place, key, then in self._stored
+            if (now := place.holder.get(key, ABSENT)) is not ABSENT and not is_same(then, now)
+        ]
 
     def arrays_hold(self) -> bool:
         return all(place.holds(held) for place, held in self._arrays)
@@ -64,19 +82,21 @@ class Settings:
             if isinstance(place, Entries):
                 for key in {**then, **now}:
                     if _is_key(key) and not _is_same(then.get(key, ABSENT), now.get(key, ABSENT)):
-                        yield key, Change(place, only(key, then), only(key, now))
+                        yield (
+                            key,
+                            Change(place, {key: _revived(then[key])} if key in then else {}, only(key, now)),
+                        )
             else:
-                old = [new if _is_same(each, new) else each for each, new in zip(then, now)] + then[
-                    len(now) :
-                ]
+                old = [new if _is_same(each, new) else _revived(each) for each, new in zip(then, now)]
+                old += map(_revived, then[len(now) :])
                 if not place.same(old, now):
                     yield None, Change(place, old, now)
 
     def _pairs(self, contents: Contents) -> Iterator[tuple[Any, tuple[Place, Any]]]:
-        unmatched = {(held.holder, held.kind): held for held in self._held}
+        unmatched = {(held.owner, held.kind): held for held in self._held}
         others = collections.defaultdict(list)
         for pair in contents:
-            if held := unmatched.pop((id(pair[0].holder), _kind(pair[0])), None):
+            if held := unmatched.pop((id(pair[0].owner), _kind(pair[0])), None):
                 yield held.values, pair
             else:
                 others[_kind(pair[0])].append(pair)
@@ -112,14 +132,25 @@ def _is_key(key: Any) -> bool:
 
 
 def _or_gone(value: Any) -> Any:
-    if type(value) in ATOMS:
+    if type(value) in ATOMS or is_code(value) or is_immutable(value):
         return value
+    return _Gone(value, weakly=_can_be_held(value))
+
+
+def _revived(held: Any) -> Any:
+    value = held.reference() if type(held) is _Gone and held.reference else None
+    return held if value is None else value
+
+
+def _can_be_held(value: Any) -> bool:
+    """Whether it leads to no graph."""
     if isinstance(value, Tensor):
-        has_history = functorch.requires_grad_anywhere(value) and not isinstance(value, torch.nn.Parameter)
-        return _Gone(value) if has_history or functorch.is_batched_anywhere(value) else value
-    if type(value) is tuple:
-        return _Gone(value) if any(type(_or_gone(each)) is _Gone for each in value) else value
-    return value if is_code(value) or is_array(value) or is_immutable(value) else _Gone(value)
+        with unobserved():
+            has_history = functorch.requires_grad_anywhere(value) and not isinstance(
+                value, torch.nn.Parameter
+            )
+        return not (has_history or functorch.is_batched_anywhere(value))
+    return is_array(value) or is_immutable(value)
 
 
 def is_code(value: Any) -> bool:

@@ -62,7 +62,7 @@ def checked(direction: Direction) -> Direction:
         if not comparison.doubtful:
             return results
         others, was_repeated = None, comparison.repeated is not None
-        if not (comparison.communicates or call.is_last_use):
+        if not (comparison.acts or call.is_last_use):
             comparison.is_trial = True
             work = functools.partial(direction, call, saved, seeds, needs)
             others = second_run(work, comparison.draws)  # It may need a value that `forward` left for it.
@@ -84,7 +84,8 @@ class Comparison:
 
     def __init__(self, call: Record) -> None:
         self._definition, self._advanced = call.definition, call.outcome.effects.advanced
-        self.communicates = call.outcome.communicates
+        #: Whether the derivative may do what cannot be undone, and so must not run twice.
+        self.acts = call.outcome.communicates
         #: The positions in `advanced` of those that a run which differentiated may have read.
         self.doubtful: set[int] = set()
         self.draws = RandomState(call.definition.reach(call.brought()))
@@ -116,7 +117,7 @@ class Comparison:
             if reach.covers(change) and not reach.only_writes(change.place, self._advanced[at].key)
         }
         self.doubtful.update(doubtful)
-        self.communicates |= run.communicates
+        self.acts |= run.communicates or reach.may_act
         return doubtful
 
     def _changes(self, parts: Mapping[str, Any]) -> dict[int, Change]:

@@ -26,7 +26,6 @@ from torchrules._rule.reading.places import Change, Elements, Entries, Place, ch
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
-from torchrules._rule.watching import draws
 from torchrules._rule.watching.advanced import advances
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
@@ -67,8 +66,6 @@ class ForwardWatcher(Watcher):
     _depth = 0
     #: The changes to what it reaches that were made before any value left torch.
     _earlier: Sequence[Change] = ()
-    #: The others, once it has run.
-    _found: Sequence[Change] = ()
 
     def __init__(
         self,
@@ -179,7 +176,7 @@ class ForwardWatcher(Watcher):
     @property
     def changes_state(self) -> bool:
         has_written = any(eager.version(each) != version for each, version in self._outsiders.values())
-        return bool(self.call.state or self._found or self._earlier or has_written)
+        return bool(self.call.state or self.changes or has_written)
 
     def outsiders(self) -> Sequence[Tensor]:
         return [tensor for tensor, _ in self._outsiders.values()]
@@ -277,15 +274,13 @@ class ForwardWatcher(Watcher):
     def effects(self) -> tuple[Effects, bool]:
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
         call = self.call
-        self._found = found = [*self.reach.changes(), *self.writes, *self._written_values()]
+        found = [*self.reach.changes(), *self.writes, *self._written_values()]
         refuse_stand_ins_as_keys(self, [*self._earlier, *found])
-        if found and not self.reach.is_notable:  # The fast path had not seen that it reaches these.
-            sources = [place.holder for place in call.definition.reach().generators]
-            self.draws = {**self.draws, **{s: {state} for s, state in zip(sources, draws.states(sources))}}
         if not self.structures:  # Then the inputs had no attributes.
             found += [
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
+        self.changes = [*self._earlier, *found]
         is_open = (
             call.differentiated
             and not (tracing() or call.definition.is_converted)
@@ -318,7 +313,7 @@ class ForwardWatcher(Watcher):
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
         if is_open:
-            effects.advanced, effects.read = advances([*self._earlier, *found], self.parts), read
+            effects.advanced, effects.read = advances(self.changes, self.parts), read
         if self.structures and self.writes:
             self._note_edits(effects)
         if not (

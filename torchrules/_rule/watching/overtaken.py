@@ -27,23 +27,42 @@ from torchrules._rule.watching.second_run import (
     second_run,
     taken_back,
 )
-from torchrules._torch import eager
+from torchrules._structures.kinds import is_array
+from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.sharding import is_distributed
 
 
-def settings_for(call: Record) -> Settings | None:
-    """What the derivative of a `forward` that has just run may need to find unchanged."""
-    definition = call.definition
+def settings_for(run: MethodRun) -> Settings | None:
+    """What the derivative of this `forward` may need to find unchanged.
+
+    Code that keeps or writes a log may read a value for that alone. Of such code, only what it stored counts.
+    """
+    call, definition = run.call, run.call.definition
     if not call.differentiated or definition.is_converted or (call.traced and not call.defers_derivative):
         return None
     is_closed = call.is_closed(definition.forward) and not call.attributes
     if tracing() or (is_closed and not definition.forward.proof().reads_settings):
         return None
-    brought = call.brought()
-    if not (attributes := _attributes(call)):
+    brought, attributes = call.brought(), _attributes(call)
+    if not (run.changes or attributes):
         return definition.settings(brought)
-    return Settings([*definition.reach(brought).contents, *attributes], definition.shared_arrays(brought))
+    reaches = run.reaches() if run.changes else [definition.reach(brought)]
+    arrays = definition.shared_arrays(brought) if any(reach.arrays for reach in reaches) else ()
+    if not run.changes:
+        is_plain = not (reaches[0].may_report or reaches[0].may_act)
+        return Settings([*reaches[0].contents, *attributes] * is_plain, arrays)
+    # A derivative gets a copy of an argument, and the graph must not keep a tensor alive.
+    own = set(map(id, run.parts().values()))
+    stored = [
+        each._replace(place=Entries(each.place.holder, each.place.holder))
+        if isinstance(each.place.owner, Tensor)
+        else each
+        for each in run.changes
+        if id(each.place.owner) not in own and isinstance(each.place, Entries)
+    ]
+    settings = Settings((), arrays, stored)
+    return None if settings.is_empty else settings
 
 
 def _attributes(call: Record) -> Contents:
@@ -66,17 +85,16 @@ def with_its_settings(direction: Direction) -> Direction:
         settings = call.outcome.settings
         if not (settings and (found := _changed(call, settings))):
             return direction(call, saved, seeds, needs)
-        reach = call.definition.reach(call.brought())
+        reach = _reach_of_derivatives(call)
         call, state = call.replace(is_last_use=False), RandomState(reach)
         results = direction(call, saved, seeds, needs)
-        # What the derivative changes too is a count or a log. An array may be scratch space, or be used up.
-        can_repeat = not (call.outcome.communicates or (reach.is_distributed and is_distributed()))
-        found = [
-            (key, change)
-            for key, change in found
-            if not has_changed(change.place, key, change.after)
-            or (can_repeat and isinstance(change.place, Elements))
-        ]
+        can_repeat = reach.holds() and not (reach.may_report or reach.may_act or _communicates(call, reach))
+        if not can_repeat:  # Then a number may be for a log, and what it changes too is its own.
+            found = [
+                (key, change)
+                for key, change in found
+                if _is_data(key, change, settings) and not has_changed(change.place, key, change.after)
+            ]
         if not found:
             return results
         key, (place, _, _) = found[0]
@@ -94,28 +112,50 @@ def with_its_settings(direction: Direction) -> Direction:
     return run
 
 
-def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
-    """The changes since `forward` to what it names and a derivative may read, each with its key."""
-    definition, brought, attributes = call.definition, call.brought(), _attributes(call)
-    if not attributes and definition.settings(brought) is settings:
-        return []
-    reach = definition.reach(brought)
-    found = list(settings.changes([*reach.contents, *attributes]))
+def _communicates(call: Record, reach: Reach) -> bool:
+    return call.outcome.communicates or (reach.is_distributed and is_distributed())
+
+
+def _is_data(key: Any, change: Change, settings: Settings) -> bool:
+    """Whether it is to an array's elements, or replaces a tensor or an array that `forward` stored."""
+    if isinstance(change.place, Elements):
+        return True
+    old = None if settings.has_contents else change.before[key]
+    return (isinstance(old, Tensor) or is_array(old)) and not _is_equal(old, change.after[key])
+
+
+def _is_equal(old: Any, now: Any) -> bool:
+    """Whether they hold the same values, as after a checkpoint has stored them again."""
+    with functorch.Outside():
+        return type(old) is type(now) and Elements(old, old).same(Elements(old, old).read(), now)
+
+
+def _reach_of_derivatives(call: Record) -> Reach:
     kept = [each for _, slot in call.outcome.residuals if slot.kind == "structure" for each in slot.code()]
-    found = [(key, change) for key, change in found if kept or reach.may_load(key)]
-    if found:
+    functions = [method.function for method in call.definition.derivatives]
+    data = [*(attributes for _, attributes in call.appearances.values()), *kept]
+    return Reach([*functions, *call.brought()], call.definition.homes, data)
+
+
+def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
+    """The changes since `forward` to what it used and a derivative may read, each with its key."""
+    definition, brought, attributes = call.definition, call.brought(), _attributes(call)
+    if settings.has_contents and not attributes and definition.settings(brought) is settings:
+        return []
+    found = settings.replaced()
+    if settings.has_contents:
+        found = list(settings.changes([*definition.reach(brought).contents, *attributes]))
         data = [place.holder for place, _ in attributes]
-        first = Reach([definition.forward.function, *brought], definition.homes, data)
-        functions = [method.function for method in definition.derivatives]
-        second = Reach([*functions, *brought], definition.homes, [*data, *kept])
+        first = Reach([definition.forward.function, *brought], definition.homes, data) if found else None
         found = [
-            (key, change)
-            for key, change in found
-            if first.covers(change)
-            and first.names(key)
-            and second.covers(change)
-            and second.may_load(key, change.place)
+            (key, change) for key, change in found if first and first.covers(change) and first.names(key)
         ]
+    second = _reach_of_derivatives(call) if found else None
+    found = [
+        (key, change)
+        for key, change in found
+        if second and second.covers(change) and second.may_load(key, change.place)
+    ]
     return found + [(None, change) for change in settings.changed_arrays()]
 
 
@@ -142,5 +182,6 @@ def _refusal(call: Record, method: Method, what: str) -> RuleError:
     return call.definition.error(
         method,
         f"reads {what} from outside, which has changed since its own forward ran.",
-        "Have forward return a copy with torchrules.keep, or make the change after the backward pass.",
+        "Have forward return a copy with torchrules.keep, or make the change after the backward pass. "
+        "If the derivative is meant to differ, give it a setting that forward does not read.",
     )

@@ -10,6 +10,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.failures import changed_in_place, explain_failure
+from torchrules._rule.reading.places import Change
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
@@ -30,6 +31,8 @@ class MethodRun:
     draws: Mapping[Any, set[bytes]] = {}
     #: Whether it has run autograd or forward mode by itself.
     differentiates = False
+    #: What it has changed in the places that it reaches, once `forward` has run.
+    changes: Sequence[Change] = ()
     #: The calls that it has given to `torchrules.vjp` and its like.
     transformed: Collection[FlatCall] = ()
 
@@ -131,8 +134,9 @@ class MethodRun:
     def changed(self, at: int) -> RuleError:
         call, place = self.call, self.places[at]
         is_residual = place >= len(call.input_paths()) + call.output_count
+        is_parameter = at < len(self.given) and self.is_parameter(at) and place not in call.frozen()
         return changed_in_place(
-            call.definition, self.method, self.path_of(at), place in call.frozen(), is_residual
+            call.definition, self.method, self.path_of(at), place in call.frozen(), is_residual, is_parameter
         )
 
 

@@ -4,6 +4,7 @@ No op shows a number, a flag or an array being used, so nothing else can tell.
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Sequence
 
 import torch
@@ -84,4 +85,6 @@ def name_of(path: str, place: Place, key: object) -> str:
     """A place in words. `path` leads to its owner, if that is part of an argument."""
     if path and key != "cell_contents":
         return f"`{path}{place.step(key) if isinstance(place, Entries) else ''}`"
+    if isinstance(place.owner, contextvars.ContextVar):
+        return f"`{place.owner.name}`"
     return f"`{key}`" if isinstance(key, str) and key != "cell_contents" else "a variable"

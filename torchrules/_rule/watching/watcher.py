@@ -33,7 +33,7 @@ from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.shield import Shield
 from torchrules._rule.watching.stand_ins import SEED, plain_stand_ins, requiring_grad, stand_ins
-from torchrules._rule.watching.writes import StructureArguments
+from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant
@@ -212,7 +212,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         self.inside_op = True
         if self.structures:
             if self.method.name in DERIVATIVES and (
-                self.call.comparison or self.call.definition.kept_by_derivatives
+                self.call.comparison or has_derivatives_writes(self.call)
             ):
                 self.structures.catch_up_counts(self.call, self.method)
             attributes = [attributes for _, attributes in self.appearances.values()]
@@ -338,7 +338,7 @@ class Watcher(MethodRun, TorchFunctionMode):
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale, self.lacks_history)
                 if self.writes and self.method.name in DERIVATIVES:
-                    self.structures.note_kept(self.call.definition, self.writes)
+                    self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
             if self._overtaken:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.bytecode import is_same
-from torchrules._rule.reading.definition import Definition, Method
+from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import (
     ABSENT,
     Change,
@@ -29,11 +29,45 @@ from torchrules._rule.record import Record
 from torchrules._structures.layout import Branch, Layout, walk
 from torchrules._structures.tree import parts_by_path
 
+_MOST_OWNERS = 50_000
 _OVERTAKEN = "another call or other code has changed that since the copy was made"
 #: Makes the error for a write to a path that cannot be carried over, given the path and the reason.
 Refusal = Callable[[str, str], RuleError]
 #: Whether the method read its tensor, and the caller's place has since been given another.
 IsStale = Callable[[Tensor, Any], bool]
+
+
+class _Writes:
+    """The latest values that derivatives have assigned to entries of their arguments. It keeps nothing alive."""
+
+    def __init__(self) -> None:
+        #: By the id of each object, the marks of its entries.
+        self.owners: dict[int, dict[tuple[int, int], object]] = {}
+
+    def note(self, place: Place, key: Any, value: Any) -> None:
+        entries = self.owners[id(place.owner)] = self.owners.pop(id(place.owner), {})
+        entries[place.index, hash(key)] = _mark(value)
+        if len(self.owners) > _MOST_OWNERS:
+            self.owners.pop(next(iter(self.owners)), None)
+
+    def includes(self, place: Place, key: Any, value: Any) -> bool:
+        return self.owners.get(id(place.owner), {}).get((place.index, hash(key))) == _mark(value)
+
+
+def has_derivatives_writes(call: Record) -> bool:
+    """Whether some derivative has assigned to a part of the caller's arguments."""
+    if not derivatives_writes.owners:
+        return False
+    layouts = [slot.rest for slot in call.structures()]
+    parts = (parts_by_path(each.root, call.originals.get(each.name, lambda: None)()) for each in layouts)
+    return any(id(part) in derivatives_writes.owners for each in parts for part in each.values())
+
+
+def _mark(value: Any) -> object:
+    return type(value), id(value)
+
+
+derivatives_writes = _Writes()
 
 
 class StructureArguments:
@@ -107,47 +141,53 @@ class StructureArguments:
         return found
 
     def catch_up(
-        self, places: Iterable[Place], is_chosen: Callable[[Place, Any], bool] = lambda *_: True
+        self, places: Iterable[Place], is_chosen: Callable[[Place, Any, bool], bool] = lambda *_: True
     ) -> None:
-        """Give these places in the copies the numbers and strings that have since been assigned to the originals."""
+        """Give these places in the copies the originals' numbers and strings, and what derivatives have assigned."""
         for place in places:
             home = self._home_of(place) if isinstance(place, Entries) else None
             if home and type(home[1]) is type(place.owner):
-                own, current = place.read(), places_of(home[1])[place.index].read()
-                stale = [key for key in changed_keys(own, current) if _is_scalar(current.get(key))]
-                place.write({**own, **{key: current[key] for key in stale if is_chosen(place, key)}})
+                target = places_of(home[1])[place.index]
+                own, current = place.read(), target.read()
+                for key in changed_keys(own, current):
+                    is_theirs = key in current and derivatives_writes.includes(target, key, current[key])
+                    if (is_theirs or _is_scalar(current.get(key))) and is_chosen(place, key, is_theirs):
+                        own[key] = current[key]
+                place.write(own)
 
     def catch_up_counts(self, call: Record, method: Method) -> None:
-        """Bring up to date what a derivative only counts in, and what derivatives keep and `forward` never reads."""
+        """Bring up to date what it only counts in, and what other derivatives assigned that `forward` did not read."""
         definition, parts = call.definition, self.parts()
         paths = {id(part): path for path, part in parts.items()}
         reach = functools.cache(lambda function: Reach([function], definition.homes, parts.values()))
 
-        def is_chosen(place: Place, key: Any) -> bool:
-            is_kept = key in definition.kept_by_derivatives.get((paths[id(place.owner)], place.index), ())
-            return reach(method.function).only_writes(place, key) or (
-                is_kept and not reach(definition.forward.function).may_load(key)
+        def is_chosen(place: Place, key: Any, is_from_a_derivative: bool) -> bool:
+            if is_from_a_derivative and not (
+                key in place.holder and reach(definition.forward.function).may_load(key)
+            ):
+                return True
+            return (paths[id(place.owner)], place.index) in counts and reach(method.function).only_writes(
+                place, key
             )
 
-        wheres = {*definition.kept_by_derivatives, *(each.where for each in call.outcome.effects.advanced)}
-        inside = [where for where in wheres if isinstance(where, tuple) and where[0] in parts]
+        counts = {each.where for each in call.outcome.effects.advanced if isinstance(each.where, tuple)}
+        changed = {path for path, _ in counts}
+        for layout, _ in self._copies:
+            homes = parts_by_path(layout.root, self._originals.get(layout.name, lambda: None)())
+            changed.update(
+                layout.name + path for path, home in homes.items() if id(home) in derivatives_writes.owners
+            )
         self.catch_up(
-            [each for path, index in inside for each in places_of(parts[path])[index : index + 1]], is_chosen
+            [place for path in changed & parts.keys() for place in places_of(parts[path])], is_chosen
         )
 
-    def note_kept(self, definition: Definition, writes: Sequence[Change]) -> None:
-        """Remember which numbers and strings in the arguments a derivative assigns to."""
-        paths = {id(part): path for path, part in self.parts().items()}
+    def note_derivatives_writes(self, writes: Sequence[Change]) -> None:
+        """Remember what a derivative has assigned to the caller's arguments, which later derivatives must see."""
         for place, before, after in writes:
-            if isinstance(place, Entries) and id(place.owner) in paths:
-                keys = [
-                    key
-                    for key in changed_keys(before, after)
-                    if type(key) is str and _is_scalar(after.get(key))
-                ]
-                definition.kept_by_derivatives.setdefault(
-                    (paths[id(place.owner)], place.index), set()
-                ).update(keys)
+            home = self._home_of(place) if isinstance(place, Entries) else None
+            target = places_of(home[1])[place.index] if home and type(home[1]) is type(place.owner) else place
+            for key in changed_keys(before, after) if isinstance(place, Entries) else ():
+                derivatives_writes.note(target, key, after.get(key, ABSENT))
 
     def _home_of(self, place: Place) -> tuple[str, Any] | None:
         """For a place in a copy, its path and the caller's object there, which is `ABSENT` if out of reach."""

@@ -1,0 +1,125 @@
+"""Numbers that a tracer makes symbolic keep their values in a rule's arguments and output."""
+
+import collections
+import dataclasses
+import io
+
+import numpy as np
+import pytest
+import torch
+from torch import func
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.export import Dim
+from torch.testing import assert_close
+
+import torchrules
+from tests.rule.helpers import backward, compiled, rule_with
+from tests.rule.test_export import Model
+from torchrules import Rule, RuleError, keep, opaque
+
+Count = collections.namedtuple("Count", "n")
+#: How a size is packed, and how it is found again.
+PACKINGS = {
+    "int": (lambda n: n, lambda n: n),
+    "tuple": (lambda n: (1, n), lambda each: each[1]),
+    "size": (lambda n: torch.Size([n, 2]), lambda size: size[0] if type(size) is torch.Size else None),
+    "list": (lambda n: [n], lambda each: each[0]),
+    "dict": (lambda n: {"shape": torch.Size([n])}, lambda each: each["shape"][0]),
+    "record": (Count, lambda each: each.n),
+    "slice": (lambda n: slice(0, n), lambda each: each.stop),
+}
+OUTPUTS = {
+    **PACKINGS,
+    "float": (lambda n: n / 2, lambda half: 2 * half),
+    "bool": (lambda n: n > 3, lambda is_long: 5 if is_long else 2),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.parametrize("packing", OUTPUTS)
+def test_a_size_in_a_compiled_output(packing, backend):
+    pack, unpack = OUTPUTS[packing]
+    rule = rule_with(lambda x: (x.square().sum(), pack(x.shape[0])), vjp=lambda grad, x: grad[0] * 2 * x)
+
+    def mean(x):
+        total, count = rule.apply(x)
+        return total / unpack(count)
+
+    counter = CompileCounterWithBackend(backend)
+    run = compiled(mean, counter)
+    for size in (2, 4, 5, 6):
+        assert_close(backward(run, torch.ones(size)), backward(mean, torch.ones(size)))
+    assert counter.frame_count == 2 or packing == "slice"
+
+
+def test_an_option_that_is_returned():
+    rule = rule_with(lambda x, *, scale: (x * scale, scale), vjp=lambda grad, scale: grad[0] * scale)
+    run = compiled(lambda x, scale: torch.div(*rule.apply(x, scale=scale)))
+    for scale in (2.0, 3.0, 4.0):
+        assert_close(backward(lambda x, scale=scale: run(x, scale), torch.ones(2)), torch.ones(2))
+
+
+def test_a_size_that_is_returned_under_a_compiled_transform():
+    rule = rule_with(lambda x: (2 * x, x.shape[0]), vjp=lambda grad: 2 * grad[0])
+    run = compiled(func.vmap(lambda x: torch.div(*rule.apply(x))), dynamic=True)
+    assert_close(run(torch.ones(2, 4)), torch.full((2, 4), 0.5))
+
+
+@dataclasses.dataclass
+class Settings:
+    packing: str
+    packed: object
+
+
+class Mean(Rule):
+    @staticmethod
+    def forward(x, *, settings):
+        return x.sum() / PACKINGS[settings.packing][1](settings.packed)
+
+    @staticmethod
+    def vjp(grad, x, settings):
+        return grad.expand_as(x) / PACKINGS[settings.packing][1](settings.packed)
+
+
+@pytest.mark.parametrize("packing", PACKINGS)
+def test_a_size_in_an_exported_structure(packing):
+    model = Model(lambda x: Mean.apply(x, settings=Settings(packing, PACKINGS[packing][0](x.shape[0]))))
+    program = torch.export.export(model, (torch.ones(3),), dynamic_shapes=(({0: Dim.AUTO},),))
+    torch.export.save(program, file := io.BytesIO())
+    for each in (program, torch.export.load(file)):
+        assert_close(backward(each.module(), torch.ones(5)), torch.full((5,), 0.2))
+    assert program.run_decompositions(torchrules.decompositions()).module()(torch.ones(5)) == 1
+
+
+def test_a_number_that_output_like_only_guessed():
+    rule = rule_with(
+        opaque(lambda x: (2 * x, int(x.sum()))),
+        output_like=lambda x: (torch.empty_like(x), 2),
+        vjp=lambda grad: 2 * grad[0],
+    )
+    run = torch.export.export(Model(lambda x: torch.mul(*rule.apply(x))), (torch.ones(2),)).module()
+    assert run(torch.ones(2)).tolist() == [4, 4]
+    with pytest.raises(RuleError, match="returned the number 6"):
+        run(torch.full((2,), 3.0))
+
+
+def test_a_setting_that_an_exported_model_changes_around_the_call():
+    settings = {"gain": 1.0}
+    rule = rule_with(lambda x: keep(x * settings["gain"], gain=settings["gain"]), partials=lambda gain: gain)
+
+    def scoped(x):
+        settings["gain"] = 3.0
+        out = rule.apply(x)
+        settings["gain"] = 1.0
+        return out
+
+    with pytest.raises(RuleError, match="reads `gain`, which this model changes"):
+        torch.export.export(Model(scoped), (torch.ones(2),))
+
+
+def test_an_opaque_result_that_overflows_the_predicted_dtype():
+    rule = rule_with(opaque(lambda x: torch.as_tensor(np.exp(x.double().numpy()))), partials=lambda out: out)
+    run = compiled(lambda x: rule.apply(x).log())
+    assert_close(run(torch.ones(2)), torch.ones(2))
+    with pytest.raises(RuleError, match=r"overflows the torch\.float32"):
+        run(torch.full((2,), 100.0))

@@ -1,0 +1,68 @@
+"""The symbolic numbers in a rule's arguments and output, which a graph must carry beside the tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from torchrules._rule.reading.slots import SYMBOLS, Slot
+from torchrules._structures.layout import Branch, Constant, Leaf, Node
+from torchrules._structures.tree import flatten
+
+
+def with_constants(node: Node, change: Callable[[Constant], Node]) -> Node:
+    """The node, with each constant under it replaced."""
+    if isinstance(node, Constant):
+        return change(node)
+    if not isinstance(node, Branch):
+        return node
+    children = tuple(with_constants(child, change) for child in node.children)
+    is_same = all(new is old for new, old in zip(children, node.children))
+    return node if is_same else node._replace(children=children, original=None)
+
+
+def has_symbols(value: Any) -> bool:
+    parts = (value.start, value.stop, value.step) if type(value) is slice else value
+    return any(map(has_symbols, parts)) if type(parts) in (tuple, torch.Size) else isinstance(value, SYMBOLS)
+
+
+def specialised(value: Any) -> Any:
+    """The value that a symbolic one has now. The graph is then guarded on that."""
+    if type(value) is slice:
+        return slice(*map(specialised, (value.start, value.stop, value.step)))
+    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+    return kinds[type(value)](value) if type(value) in kinds else value
+
+
+class OutputNumbers(NamedTuple):
+    """How an output with symbolic numbers is built from its tensors, followed by those numbers."""
+
+    slot: Slot
+    #: The positions of those among all its constants. In a later run they may be plain numbers.
+    positions: list[int]
+
+    @classmethod
+    def of(cls, out: Slot, tensors: list[Tensor]) -> "OutputNumbers | None":
+        if not any(map(has_symbols, out.code())):
+            return None
+        layout = flatten(out.build(tensors), "out", ties=False)[1]
+        seen: list[Constant] = []
+        positions: list[int] = []
+
+        def change(node: Constant) -> Node:
+            seen.append(node)
+            if not isinstance(node.value, (torch.SymInt, torch.SymFloat)):
+                return node._replace(value=specialised(node.value)) if has_symbols(node.value) else node
+            positions.append(len(seen) - 1)
+            return Leaf(len(tensors) + len(positions) - 1)
+
+        root = with_constants(layout.root, change)
+        return cls(Slot("structure", 0, len(tensors) + len(positions), layout._replace(root=root)), positions)
+
+    def numbers(self, out: Slot, tensors: Sequence[Tensor]) -> list[Any]:
+        """Those numbers in one run's output."""
+        root = flatten(out.build(tensors), "out", ties=False)[1].root
+        seen: list[Any] = []
+        with_constants(root, lambda node: seen.append(node.value) or node)  # type: ignore[func-returns-value]
+        return [seen[at] for at in self.positions]
