@@ -14,6 +14,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.rule import helpers
+from tests.rule.helpers import X, rule_with
 from torchrules import Rule, RuleError, keep, opaque
 from torchrules._rule import runner
 from torchrules._rule.call import Call
@@ -241,3 +242,19 @@ def test_a_tensor_in_a_key_or_a_fields_default_counts_as_captured(forward, given
 def test_a_dict_may_be_the_gradient_of_its_kin(pack):
     rule = helpers.rule_with(lambda d: 2 * d["a"], vjp=lambda grad: {"a": 2 * grad})
     assert helpers.backward(lambda x: rule.apply(pack(a=x))).tolist() == [2, 2, 2]
+
+
+@pytest.mark.parametrize("size", [3, 100])
+@pytest.mark.parametrize("kind", [list, lambda values: dict(enumerate(values))])
+def test_a_table_of_numbers_of_any_length(kind, size):
+    table, x = kind([2.0] * size), X.clone().requires_grad_()
+    out = rule_with(lambda x, *, t: x * t[1], vjp=lambda grad, t: grad * t[1]).apply(x, t=table)
+    table[1] = 5.0
+    assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2] * 3
+
+    rule = rule_with(
+        lambda x: keep(x.sin(), t=kind(x.cos().tolist() * size)), vjp=lambda grad, t: grad * t[0]
+    )
+    (first,) = torch.autograd.grad(rule.apply(x).sum(), x, create_graph=True)
+    with pytest.raises(RuleError, match="a Python or NumPy value in `t`"):
+        torch.autograd.grad(first.sum(), x)

@@ -342,3 +342,19 @@ def test_a_list_of_the_callers_that_is_kept_may_be_emptied():
     rule, queue = helpers.rule_with(lambda x, *, q: torchrules.keep(x * 2, queue=q), vjp=vjp), [2.0]
     assert_close(helpers.backward(lambda x: rule.apply(x, q=queue)), torch.full_like(helpers.X, 2))
     assert not queue
+
+
+def test_a_residual_that_goes_back_to_a_pool():
+    pool = []
+
+    def forward(x):
+        return keep(x.sin(), slope=torch.cos(x, out=pool.pop() if pool else torch.empty_like(x)))
+
+    def vjp(grad, slope):
+        pool.append(slope)
+        return grad * slope
+
+    rule = rule_with(forward, vjp=vjp)
+    for _ in range(3):
+        assert_close(backward(rule.apply), X.cos())
+    assert len(pool) == 1

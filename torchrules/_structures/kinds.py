@@ -16,6 +16,9 @@ from torchrules._torch.anatomy import named
 
 Parts = dict[Key, Any]
 
+_SCALARS = frozenset({type(None), bool, int, float, str})
+_LONG = 32
+
 
 class Kind:
     #: Whether `allocate` gives the object before its parts exist, so that they may refer back to it.
@@ -119,6 +122,24 @@ class _Set(Kind):
 
     def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
         return cls(list(parts.values()))
+
+
+class _Table(Kind):
+    """A long list or dict of numbers and strings, such as a vocabulary or a log. It is copied whole, which is quick."""
+
+    def split(self, obj: Any) -> tuple[Any, Parts]:
+        return (tuple(obj), tuple(obj.values())) if type(obj) is dict else ((), tuple(obj)), {}
+
+    def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
+        return dict(zip(*context)) if cls is dict else list(context[1])
+
+
+def is_table(obj: Any) -> bool:
+    if type(obj) not in (list, dict) or torch.compiler.is_dynamo_compiling() or len(obj) < _LONG:
+        return False
+    return _SCALARS.issuperset(map(type, obj)) and (
+        type(obj) is list or _SCALARS.issuperset(map(type, obj.values()))
+    )
 
 
 class _Array(Kind):
@@ -269,6 +290,7 @@ KINDS: dict[str, Kind] = {
     "dict": _Dict(),
     "deque": _Deque(),
     "set": _Set(),
+    "table": _Table(),
     "array": _Array(),
     "object": _Object(),
     "module": _Module(),

@@ -1,5 +1,6 @@
 """Take the tensors out of any object, and build the same object around other tensors."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._structures.classes import classify, hides_tensors, reaches_tensors
-from torchrules._structures.kinds import KINDS, REFERRING, has_bytes, referent
+from torchrules._structures.kinds import KINDS, REFERRING, has_bytes, is_table, referent
 from torchrules._structures.layout import (
     Backlink,
     Branch,
@@ -113,7 +114,7 @@ class _Flattening:
             return self.uncopyable(obj, kind, type_name, path)
         if kind == "weak" and self.leads_out(obj):
             return Constant(type_name, obj)
-        node = self.branch(obj, kind, type_name, identity, path)
+        node = self.branch(obj, "table" if is_table(obj) else kind, type_name, identity, path)
         if kind != "tuple" and (self.ties or not holds_tensors(node)):
             self.finished[identity] = obj, node
         return node
@@ -238,6 +239,9 @@ def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:
 def _is_unchanged(node: Node, obj: object) -> bool:
     if not isinstance(node, Branch):
         return isinstance(node, Constant) and node.value is obj
+    if node.kind == "table" and type(obj) is node.cls:
+        now = KINDS["table"].split(obj)[0]  # type: ignore[index]
+        return all(len(a) == len(b) and all(map(operator.is_, a, b)) for a, b in zip(node.context, now))
     if classify(type(obj)) != node.kind or node.cls not in (None, type(obj)):
         return False
     if node.kind == "array":

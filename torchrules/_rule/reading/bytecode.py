@@ -14,6 +14,8 @@ Step = tuple[str, Any]
 _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 #: One of these comes before the load in `owner.count += 1`.
 _DUPLICATES = ("COPY", "DUP_TOP")
+#: One of these follows the key in `table["key"] = 1` and in `table["key"] += 1`.
+_ASSIGNS_AN_ITEM = ("STORE_SUBSCR", "COPY", "DUP_TOP_TWO")
 _NAMING = frozenset({*dis.hasname, *dis.hasfree})
 _PASSES_A_CELL = ("LOAD_CLOSURE", "MAKE_CELL")
 _LOADS_A_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW")
@@ -39,7 +41,7 @@ class Code(NamedTuple):
     compares_identity: bool
     #: The names, of variables too, that it loads other than to append to their value or to an item of that.
     opened: frozenset[str]
-    #: The attributes and variables that it assigns to; and its strings, if it assigns to any item.
+    #: The attributes, variables and literal keys that it assigns to.
     assigned: frozenset[str]
 
 
@@ -64,7 +66,11 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     }
     may_mutate = any(_mutates(step) for step in steps)
     assigned = {step.argval for step in steps if step.opcode in _NAMING and step.opname.startswith("STORE_")}
-    assigned.update(_strings_in(code.co_consts) if may_mutate else ())
+    assigned.update(
+        key.argval
+        for key, step in itertools.pairwise(steps)
+        if key.opname == "LOAD_CONST" and type(key.argval) is str and step.opname in _ASSIGNS_AN_ITEM
+    )
     comparisons = {at for at, step in enumerate(steps) if step.opname == "IS_OP"}
     at = 0
     while at < len(steps):

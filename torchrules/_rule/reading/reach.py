@@ -56,6 +56,7 @@ _IMPLIED = word_set("""
 #: With these, code can reach attributes that it does not name.
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
 _COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
+_CONSTRUCTORS = ("__init__", "__post_init__")
 _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
@@ -110,7 +111,7 @@ class Reach(Facts):
         #: The names that may be read, as torch reads `training`.
         self._loaded = {"training"}
         self._loaded_globals: set[str] = set()
-        #: The names and keys that the code may assign to.
+        #: The names and keys that the code may assign to, other than in making a new object.
         self.assigned: set[str] = set()
         self._opened: set[str] = set()
         #: The lists that the code only appends to, and the dicts of such lists. What they hold is not followed.
@@ -300,7 +301,7 @@ class Reach(Facts):
             self._names |= names
             self._loaded |= code.loaded
             self._opened |= code.opened
-            self.assigned |= code.assigned
+            self.assigned.update(() if function.__name__ in _CONSTRUCTORS else code.assigned)
             self._loaded_globals.update(name for is_global, name, _ in code.chains if is_global)
             if id(namespace) not in self._globals:
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())

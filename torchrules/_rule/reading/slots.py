@@ -242,6 +242,8 @@ def holds_real_numbers(value: object) -> bool:
 def layout_holds_real_numbers(node: Node, has_whole_parts: bool = False) -> bool:
     if isinstance(node, Constant) and has_whole_parts:
         return holds_real_numbers(node.value)
+    if isinstance(node, Branch) and node.kind == "table":
+        return float in map(type, node.context[1])
     if isinstance(node, Branch):
         return (
             node.context[0].kind in "fc"

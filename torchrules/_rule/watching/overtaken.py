@@ -144,7 +144,11 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
         return []
     found = settings.replaced()
     if settings.has_contents:
-        found = list(settings.changes([*definition.reach(brought).contents, *attributes]))
+        reach = definition.reach(brought)
+        # This `forward` assigned nothing, so what the rule's code assigns to is a derivative's own.
+        found = [
+            pair for pair in settings.changes([*reach.contents, *attributes]) if pair[0] not in reach.assigned
+        ]
         data = [place.holder for place, _ in attributes]
         first = Reach([definition.forward.function, *brought], definition.homes, data) if found else None
         found = [

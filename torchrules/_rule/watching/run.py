@@ -75,6 +75,9 @@ class MethodRun:
     def is_input(self, at: int) -> bool:
         return 0 <= self.places[at] < self.call.slots[-1].stop
 
+    def is_residual(self, at: int) -> bool:
+        return self.places[at] >= len(self.call.input_metas) + self.call.output_count
+
     def is_parameter(self, at: int) -> bool:
         cls, _ = self.call.appearances.get(self.places[at], (Tensor, None))
         return issubclass(cls, Parameter) or any(

@@ -37,7 +37,10 @@ class Shield:
         if at is None:
             return func(*args, **kwargs)
         if op.name == "requires_grad":
-            return func(*args) or run.tensors[at].requires_grad or run.places[at] in run.wanted
+            has_history = run.method.name == "forward" or not run.is_residual(at)
+            return (
+                func(*args) or (has_history and run.tensors[at].requires_grad) or run.places[at] in run.wanted
+            )
         if not self._protects:
             return func(*args, **kwargs)
         if op.name == "data=":

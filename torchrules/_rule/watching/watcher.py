@@ -100,6 +100,11 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.given = requiring_grad(
                 self.given, [place in wanted and place not in call.writable for place in places]
             )
+        if is_derivative and call.outcome.residuals and not (self.keeps_history or functorch.depth()):
+            self.given = [
+                own.detach() if self.is_residual(at) and own.requires_grad else own
+                for at, own in enumerate(self.given)
+            ]
         if call.themselves:
             self._give_themselves()
         if call.ties:
