@@ -149,8 +149,12 @@ def test_changing_a_saved_tensor_is_an_error():
     x, y = torch.ones(2, requires_grad=True), torch.ones(2)
     out = from_function(Several).apply(x, y)[0]
     y.mul_(2)
-    with pytest.raises(RuleError, match="changed in place"):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):  # As autograd says it.
         out.sum().backward()
+    _, pullback = func.vjp(lambda x: from_function(Several).apply(x, y)[0], x)
+    y.mul_(2)
+    with pytest.raises(RuleError, match="changed in place"):
+        pullback(torch.ones(2))
 
 
 @pytest.mark.parametrize("draw", [torch.rand_like, lambda x: torch.tensor(np.random.rand())])

@@ -1,5 +1,7 @@
 """What a converted Function does to its arguments takes effect as under autograd, or is refused."""
 
+import weakref
+
 import pytest
 import torch
 from torch import func, nn
@@ -138,3 +140,26 @@ def test_an_optimizer_as_an_argument():
     for step in (1, 2):
         (apply(w, optimizer) + apply(w, optimizer)).backward()
         assert optimizer.state[w]["fisher"] == 2 * step
+
+
+def test_autograd_holds_what_a_function_saves():
+    memories = []
+
+    class Saves(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x, None, power := x.exp())
+            memories.extend(weakref.ref(each.untyped_storage()) for each in (x, power))
+            return power * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            x, _, power = ctx.saved_tensors
+            return grad * power.mul_(1 + x)
+
+    w = X.clone().requires_grad_()
+    out = checkpoint(lambda w: from_function(Saves).apply(2 * w), w, use_reentrant=False)
+    assert [each() for each in memories] == [None, None]
+    for _ in range(2):
+        (gradient,) = torch.autograd.grad(out.sum(), w, retain_graph=True)
+        assert_close(gradient, 2 * (2 * X).exp() * (1 + 2 * X))

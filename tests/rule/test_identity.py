@@ -178,3 +178,18 @@ def test_an_alias_without_history(cut):
     for mode in SECOND_ORDER.values():
         with pytest.raises(RuleError):
             mode(rule_with(vjp=lambda grad, x: grad * cut(x.cos())).apply)
+
+
+@pytest.mark.parametrize("key", [lambda w: w, id], ids=["tensor", "id"])
+def test_a_table_that_is_an_option(key):
+    def files(grad, w, table):
+        table[key(w)] = MASK
+        return grad
+
+    w = nn.Parameter(X.clone())
+    reading = rule_with(lambda w, *, table: w + 0, vjp=lambda grad, w, table: grad * table.get(key(w), 1.0))
+    out = WRAPS["checkpoint"](lambda w: reading.apply(w, table={key(w): MASK}))(w)
+    assert_close(torch.autograd.grad(out.sum(), w)[0], MASK)
+    out = WRAPS["checkpoint"](lambda w: rule_with(reading.forward, vjp=files).apply(w, table={}))(w)
+    with pytest.raises(RuleError, match="only a stand-in"):
+        out.sum().backward()

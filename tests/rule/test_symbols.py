@@ -123,3 +123,35 @@ def test_an_opaque_result_that_overflows_the_predicted_dtype():
     assert_close(run(torch.ones(2)), torch.ones(2))
     with pytest.raises(RuleError, match=r"overflows the torch\.float32"):
         run(torch.full((2,), 100.0))
+
+
+NUMBERS = {
+    "padding": lambda n: -n % 4,
+    "inverse": lambda n: 1 / n,
+    "root": lambda n: n**-0.5,
+    "in a dict": lambda n: {"n": n // 2},
+}
+
+
+@pytest.mark.parametrize("tracer", ["compile", "export"])
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["plain", "opaque"])
+@pytest.mark.parametrize("number", NUMBERS)
+def test_a_number_that_is_worked_out_from_a_size(number, mark, tracer):
+    work_out = NUMBERS[number]
+    rule = rule_with(
+        mark(lambda x: (2 * x, work_out(x.shape[0]))),
+        output_like=lambda x: (torch.empty_like(x), work_out(x.shape[0])),
+        vjp=lambda grad: 2 * grad[0],
+    )
+
+    def f(x):
+        out, factor = rule.apply(x)
+        return out * (factor["n"] if type(factor) is dict else factor)
+
+    dynamic = (({0: Dim.AUTO},),)
+    if tracer == "compile":
+        run = compiled(f, dynamic=True)
+    else:
+        run = torch.export.export(Model(f), (torch.ones(5),), dynamic_shapes=dynamic).module()
+    for size in (5, 7):
+        assert_close(backward(run, torch.ones(size)), backward(f, torch.ones(size)))

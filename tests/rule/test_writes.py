@@ -364,3 +364,53 @@ def test_what_a_log_holds_is_not_looked_into():
     assert (Entry.looks, len(log), len(history["loss"])) == (0, 2, 2)
     backward(rule_with(lambda x: (log.append(1), x * len(log))[1], partials=lambda: 1).apply)
     assert Entry.looks
+
+
+def clips(grad, state):
+    state.append(grad.max().item())
+    return grad / max(state)
+
+
+def counts_in_a_list(grad, state):
+    state[0] += 1
+    return grad / state[0]
+
+
+def files_by_number(grad, state):
+    state[grad.max().item() > 1] = grad.max().item()
+    return grad / max(state.values())
+
+
+@pytest.mark.parametrize(
+    ("vjp", "state", "expected"),
+    [(clips, [], 0.25), (counts_in_a_list, [0], 0.5), (files_by_number, {False: 1.0, True: 1.0}, 0.25)],
+)
+def test_state_that_forward_never_touches_is_shared_by_derivatives(vjp, state, expected):
+    rule = rule_with(lambda x, *, state: x + 0, vjp=vjp)
+    found = backward(
+        lambda x: rule.apply(x, state=state) + 4 * rule.apply(X.clone().requires_grad_() + 0 * x, state=state)
+    )
+    assert found.tolist() == [expected] * 3
+
+
+def test_a_count_in_a_list_that_forward_reads_is_not_lost():
+    rule, state = rule_with(lambda x, *, state: x + 0 * state[0], vjp=counts_in_a_list), [0]
+    with pytest.raises(RuleError, match="the write would be lost"):
+        backward(lambda x: rule.apply(rule.apply(x, state=state), state=state))
+
+
+def test_a_meter_for_each_direction():
+    class Meter:
+        total = 0
+
+        def update(self, value):
+            self.total += value
+
+    meters = {"out": Meter(), "grad": Meter()}
+    rule = rule_with(
+        lambda x, *, meters: (meters["out"].update(1), x + 0)[1],
+        vjp=lambda grad, meters: (meters["grad"].update(10), grad)[1],
+    )
+    for step in (1, 2):
+        backward(lambda x: rule.apply(rule.apply(x, meters=meters), meters=meters))
+        assert (meters["out"].total, meters["grad"].total) == (2 * step, 20 * step)

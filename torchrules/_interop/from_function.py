@@ -95,8 +95,8 @@ def _make_rule(function: Any) -> type[Rule]:
     def forward(*args: Any) -> Any:
         return FunctionRun(function).forward(args)
 
-    def vjp(grad: Any, run: FunctionRun) -> Any:
-        return run.vjp(grad)
+    def vjp(grad: Any, run: FunctionRun, saved: Any = ()) -> Any:
+        return run.vjp(grad, saved)
 
     def jvp(tangent: Any, run: FunctionRun) -> Any:
         return run.jvp(tangent)

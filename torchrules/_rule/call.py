@@ -111,7 +111,7 @@ class Call(Record):
         if has_ties and definition.reach(self.brought()).compares_identity:
             ids, self.tied = list(map(id, inputs)), tied
             self.ties = {at: first for at, each in enumerate(ids) if (first := ids.index(each)) < at}
-        if not self.is_pure(*definition.methods.values()):
+        if not self.is_pure(*definition.methods.values()) or not self.has_plain_arguments:
             self.themselves, self.callers = known_inputs(self, tensors), list(map(id, tensors))
         if not self.is_closed(definition.forward):
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
@@ -120,7 +120,13 @@ class Call(Record):
     def remember(self, tensors: Sequence[Tensor]) -> None:
         """Keep those of the caller's tensors that the derivative asks for, and may know once `forward` has run."""
         known = {} if self.traced or not self.differentiated else known_inputs(self, tensors)
-        self.themselves = {at: each for at, each in known.items() if at in self.kept and at not in self.state}
+        # A Function is given all its inputs as themselves, but a checkpoint must be able to free the computed ones.
+        held = [
+            at
+            for at in known
+            if not self.definition.is_converted or (known[at].is_leaf and known[at].requires_grad)
+        ]
+        self.themselves = {at: known[at] for at in held if at in self.kept and at not in self.state}
 
     def _note_appearances(self, tensors: Sequence[Tensor]) -> None:
         self.appearances = dict(enumerate(map(appearance_of, tensors)))

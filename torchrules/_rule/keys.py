@@ -24,7 +24,7 @@ from torchrules._rule.autocast import State
 from torchrules._rule.primitives.deferred import PROCESS
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
-from torchrules._rule.symbols import has_symbols, with_constants
+from torchrules._rule.reading.symbols import has_symbols, with_constants
 from torchrules._structures.layout import Constant, Layout
 from torchrules._torch.anatomy import template_of
 

@@ -14,6 +14,7 @@ from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import Meta, Slot
 from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.layout import Branch
 
 R = TypeVar("R", bound="Record")
 
@@ -210,6 +211,18 @@ class Record(Primitive):
             distinct = {id(each): each for each in found}.values()
             self._brought = [each for each in distinct if not is_immutable(each)]
         return self._brought
+
+    def keys(self) -> list[Any]:
+        """The keys of the dicts in the arguments."""
+        tables = [
+            n
+            for s in self.structures()
+            for n in s.nodes()
+            if isinstance(n, Branch) and n.kind in ("dict", "table")
+        ]
+        return [
+            key for n in tables for key in (n.context[0] if n.kind == "table" else [key for _, key in n.keys])
+        ]
 
     def frozen(self) -> list[int]:
         """The indices of the buffers and frozen parameters in the arguments."""

@@ -1,6 +1,7 @@
 """Tracers: whether one is running, and how an op of ours behaves under one."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -140,6 +141,24 @@ def real_behind(tensor: torch.Tensor) -> torch.Tensor:
 def example_size(size: Any) -> int:
     """The value that a symbolic size has in this trace, without guarding on it."""
     return size if isinstance(size, int) else size.node.hint or 2
+
+
+def worked_out_from(number: Any, known: Iterable[Any]) -> Any:
+    """A symbolic number, computed anew from those of `known` that are its symbols; or `None` if some are missing."""
+    with checked():
+        from torch.utils._sympy.interp import sympy_interp
+        from torch.utils._sympy.reference import PythonReferenceAnalysis
+
+    symbols = {each.node.expr: each for each in known if isinstance(each, (torch.SymInt, torch.SymFloat))}
+    if number.node.expr in symbols:
+        return symbols[number.node.expr]
+    if not number.node.expr.free_symbols <= symbols.keys():
+        return None
+    arithmetic = type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": operator.truediv})
+    found = sympy_interp(arithmetic, symbols, number.node.expr)
+    return (
+        found if isinstance(found, (type(number), int, float)) else None
+    )  # Some ops give sympy's own types.
 
 
 def unknowns_in(sizes: Iterable[Any], kinds: tuple[type, ...] = (torch.SymInt,)) -> set[str]:

@@ -84,6 +84,9 @@ def _takes_part(argument: object) -> bool:
 class FunctionRun(ByReference):
     """One run of a Function's forward, which is the residual of its rule and gives both derivatives."""
 
+    #: For each saved tensor that autograd holds: its position, whether it is the caller's, and if it requires grad.
+    _handed: list[tuple[int, bool, bool]] = []
+
     def __init__(self, function: Any) -> None:
         self._function = function
 
@@ -126,11 +129,11 @@ class FunctionRun(ByReference):
             t.detach().clone() if t is not None and any(aliases(t, d) for d in ctx.dirty_tensors) else t
             for t in ctx.to_save
         )
-        self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
         reaches = [run.call.definition.reach(), *run.reaches()[1:]] if run else []
-        self._context = ReusableContext(
-            ctx, leaves, [tensor for reach in reaches for tensor in reach.tensors]
-        )
+        others = [tensor for reach in reaches for tensor in reach.tensors]
+        saved = self._hand_over(ctx, leaves, others) if own else ()
+        self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
+        self._context = ReusableContext(ctx, leaves, others)
         dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}
         if application:
             application.dirty_outputs = {
@@ -138,7 +141,40 @@ class FunctionRun(ByReference):
             }
         elif dirty:
             raise self._works_in_place()
-        return self._kept(outputs, args, application)
+        kept = self._kept(outputs, args, application)
+        kept.residuals.update({"saved": saved} if saved else {})
+        return kept
+
+    def _hand_over(self, ctx: Context, leaves: list[Tensor], others: list[Tensor]) -> tuple[Tensor, ...]:
+        """Take the saved tensors off the `ctx`, for autograd to save. A checkpoint or a hook can then free them."""
+        saved, left = [], list(ctx.to_save)
+        self._handed = []
+        for at, tensor in enumerate(ctx.to_save):
+            is_input = among(tensor, leaves)
+            is_in_a_graph = tensor is not None and tensor.requires_grad and eager.view_base(tensor) is None
+            if tensor is None or not (
+                is_input
+                or not (is_in_a_graph or tensor.grad_fn or any(aliases(tensor, each) for each in others))
+            ):
+                continue
+            is_callers = any(aliases(tensor, each) for each in leaves)
+            self._handed.append((at, is_callers, is_input and tensor.requires_grad))
+            saved.append(tensor if is_input else tensor.detach())
+            left[at] = None
+        ctx.to_save = tuple(left)
+        return tuple(saved)
+
+    def _hand_back(self, ctx: Context, saved: Sequence[Tensor]) -> None:
+        tensors = list(ctx.to_save)
+        for (at, is_callers, needs_grad), tensor in zip(self._handed, saved):
+            tensor = tensor if is_callers else tensor.clone()  # Backward may use it up, and then run again.
+            is_stand_in = needs_grad and not tensor.requires_grad
+            tensors[at] = (
+                with_appearance(tensor.detach(), appearance_of(tensor)).requires_grad_()
+                if is_stand_in
+                else tensor
+            )
+        ctx.to_save = tuple(tensors)
 
     def _lend(
         self, slot: Slot, leaves: list[Tensor], application: Application | None, are_own: bool
@@ -215,9 +251,9 @@ class FunctionRun(ByReference):
         kept.constants = tuple(constants)
         return kept
 
-    def vjp(self, grad: Any) -> tuple[Any, ...]:
+    def vjp(self, grad: Any, saved: Sequence[Tensor]) -> tuple[Any, ...]:
         with torch.no_grad():
-            found = self._pull(list(grad) if self._returns_tuple else [grad])
+            found = self._pull(list(grad) if self._returns_tuple else [grad], saved=saved)
         if self._count is None:
             return 0, *found
         # A tensor that is passed twice has its whole gradient in the first place.
@@ -256,10 +292,11 @@ class FunctionRun(ByReference):
             raise not_transposed(run.call, run.call.definition.derivatives[0])
         return found
 
-    def _pull(self, cotangents: Sequence[Any], is_probe: bool = False) -> Seeds:
+    def _pull(self, cotangents: Sequence[Any], is_probe: bool = False, saved: Sequence[Tensor] = ()) -> Seeds:
         """The gradient of each leaf."""
         self._refuse_what_a_derivative_would_miss()
         ctx = self._context.fresh(is_probe)
+        self._hand_back(ctx, saved)
         seeds = [
             seed_for(ctx, None if at in self._constant_outputs else cotangent, meta)
             for at, (cotangent, meta) in enumerate(zip(cotangents, self._outputs))

@@ -21,6 +21,7 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, take
+from torchrules._rule.reading.symbols import on_the_record
 from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_coarse, is_inexact
 from torchrules._structures.layout import Constant
@@ -55,7 +56,7 @@ def apply_as_op(
         # Lowering turns `copy_` into an op that has no derivative.
         is_trained = at < out.stop and is_inexact(new) and not is_coarse(new)
         results[at] = old.fill_(-0.0).add_(new) if is_trained else old.copy_(new)
-    return results[: out.stop], out
+    return results[: out.stop], on_the_record(out, [*tensors, *results], sizes)
 
 
 @functools.lru_cache(maxsize=1024)

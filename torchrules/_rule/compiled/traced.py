@@ -26,7 +26,7 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
-from torchrules._rule.symbols import OutputNumbers
+from torchrules._rule.reading.symbols import OutputNumbers, on_the_record
 from torchrules._torch import compiler, dynamo, eager
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import symbolically, untraced
@@ -209,6 +209,7 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
             raise
         plan.error = error  # Dynamo would bury it here. It is raised by the next step.
         return []
+    out = on_the_record(out, [*tensors, *results], numbers)
     if plan.out is None:
         plan.numbers = OutputNumbers.of(out, results)
         plan.out = plan.numbers.slot if plan.numbers else out

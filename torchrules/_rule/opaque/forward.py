@@ -22,6 +22,7 @@ from torchrules._rule.opaque.trial import run_trial
 from torchrules._rule.primitives.active_override import override_maker
 from torchrules._rule.reading.proof import is_immutable
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
+from torchrules._rule.reading.symbols import on_the_record, with_values
 from torchrules._rule.record import NO_EFFECTS, Outcome, Record
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.layout import Branch, Constant
@@ -112,13 +113,15 @@ def _job(
 
 
 def _as_returned(outcome: Outcome) -> Outcome:
-    """The outcome, as far as the caller can tell it from another."""
-    return Outcome(outcome.out, constants=outcome.constants, changed=outcome.changed)
+    """The outcome, as far as the caller can tell it from another. A number that was symbolic is like any other."""
+    return Outcome(
+        with_values(outcome.out, lambda value: value), constants=outcome.constants, changed=outcome.changed
+    )
 
 
 def _as_read(outcome: Outcome, reads_effects: bool) -> tuple[list[int], Outcome]:
     """The outcome, as far as a derivative can tell it from another."""
-    rest = outcome._replace(has_ticket=False, by_ticket=False, kept_inputs=())
+    rest = outcome._replace(out=_as_returned(outcome).out, has_ticket=False, by_ticket=False, kept_inputs=())
     rest = rest if reads_effects else rest._replace(effects=NO_EFFECTS, settings=None)
     return list(map(id, _objects_in(outcome))), rest
 
@@ -162,6 +165,8 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     with functorch.Outside(), compiler.off_the_record():
         blanks = [meta_of(tensor).zeros() for tensor in inputs]
         results, outcome = _as_told(call, blanks) if is_told else run_trial(call, inputs, blanks)
+    numbers = [value for slot in call.slots for value in slot.code()]
+    outcome = outcome._replace(out=on_the_record(outcome.out, inputs, numbers))
     metas = [meta_of(result) for result in results[: len(results) - outcome.has_ticket]]
     plain = outcome.plain or (forward.plain_residual(call, outcome) if is_told else None)
     if not call.differentiated:

@@ -16,8 +16,7 @@ _LOADS_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _DUPLICATES = ("COPY", "DUP_TOP")
 #: One of these follows the key in `table["key"] = 1` and in `table["key"] += 1`.
 _ASSIGNS_AN_ITEM = ("STORE_SUBSCR", "COPY", "DUP_TOP_TWO")
-_NAMING = frozenset({*dis.hasname, *dis.hasfree})
-_PASSES_A_CELL = ("LOAD_CLOSURE", "MAKE_CELL")
+_NAMING = frozenset({*dis.hasname, *(code for name, code in dis.opmap.items() if name.endswith("_DEREF"))})
 _LOADS_A_KEY = ("LOAD_CONST", "LOAD_SMALL_INT", "LOAD_FAST", "LOAD_FAST_BORROW")
 _BY_VALUE = (int, float, complex, str, bytes, tuple, types.MethodType)
 
@@ -60,9 +59,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     opened = {
         step.argval
         for at, step in enumerate(steps)
-        if step.opcode in _NAMING
-        and step.opname not in _PASSES_A_CELL
-        and not _only_appends(steps[at + 1 : at + 4])
+        if step.opcode in _NAMING and not _only_appends(steps[at + 1 : at + 4])
     }
     may_mutate = any(_mutates(step) for step in steps)
     assigned = {step.argval for step in steps if step.opcode in _NAMING and step.opname.startswith("STORE_")}
@@ -203,3 +200,12 @@ def is_same(a: Any, b: Any) -> bool:
     if type(a) is not type(b) or type(a) not in _BY_VALUE:
         return False
     return len(a) == len(b) and all(map(is_same, a, b)) if type(a) is tuple else bool(a == b)
+
+
+def paths_from(function: Any, parameter: str) -> list[tuple[Step, ...]]:
+    """The attributes and literal keys that a function follows from one of its parameters, at each use of that."""
+    code = getattr(function, "__code__", None)
+    if code is None or parameter not in code.co_varnames + code.co_cellvars or "locals" in code.co_names:
+        return [()]
+    chains = read_code(code, frozenset({parameter})).chains
+    return [path for is_global, name, path in chains if not is_global and name == parameter]

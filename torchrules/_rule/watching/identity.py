@@ -26,6 +26,7 @@ def known_inputs(call: Record, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     if definition.is_converted and not call.is_transformed:
         return dict(enumerate(tensors))  # As autograd would pass them.
     known = definition.reach(call.brought()).identities
+    known = known if call.has_plain_arguments else known | identities_of(call.keys())
     return {at: each for at, each in enumerate(tensors) if id(each) in known} if known else {}
 
 
@@ -35,7 +36,8 @@ def _refuse_in_a_graph(call: Record, tensors: Sequence[Tensor]) -> dict[int, Ten
         return {}
     reals = [id(compiler.real_behind(functorch.raw(each))) for each in tensors]
     is_unknown = functools.partial(_knows_none, call.definition, call.brought(), reals)
-    if not is_unknown():
+    keys = call.keys()
+    if not is_unknown() or identities_of(keys, numbers=False) or not identities_of(keys).isdisjoint(reals):
         raise Untraceable(
             f"{call.name} may look an input up by its identity, which a compiled graph does not keep.\n"
             "Look it up outside the rule, and pass what you find as an option."
@@ -68,7 +70,7 @@ def give_themselves(run: MethodRun, keeps_history: bool) -> list[Tensor]:
 
 
 def refuse_stand_ins_as_keys(run: MethodRun, found: Sequence[Change]) -> None:
-    """Raise if `forward` has filed something under a stand-in, where nothing will find it again."""
+    """Raise if the method has filed something under a stand-in, where nothing will find it again."""
     keys: list[object] = []
     for place, before, after in found:
         if isinstance(place, Entries):
@@ -77,7 +79,7 @@ def refuse_stand_ins_as_keys(run: MethodRun, found: Sequence[Change]) -> None:
             keys += place.new_values(before, after)
     known = identities_of(keys)
     for at, own in enumerate(run.given) if known else ():
-        if id(own) in known and id(own) not in run.call.callers:
+        if id(own) in known and run.is_input(at) and id(own) not in run.call.callers:
             raise _only_a_stand_in(run, at, "files something to look")
 
 

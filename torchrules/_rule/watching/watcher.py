@@ -26,7 +26,7 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
-from torchrules._rule.watching.identity import give_themselves
+from torchrules._rule.watching.identity import give_themselves, refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend, lend_data
 from torchrules._rule.watching.overtaken import Overtaken
 from torchrules._rule.watching.own_autograd import OwnAutograd
@@ -351,6 +351,8 @@ class Watcher(MethodRun, TorchFunctionMode):
                 self._overtaken.finish(self.read | returned)
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
+        if self.call.callers and self.method.name in DERIVATIVES:
+            refuse_stand_ins_as_keys(self, [*self.writes, *self.reach.changes()])
         if self.method.proof().does is Does.ANYTHING or self.structures or self._kept:
             held = [*self.call.definition.reach().tensors, *self.outsiders()]
             results = [result.clone() if is_borrowed(result, held) else result for result in results]

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule.reading.bytecode import is_same
+from torchrules._rule.reading.bytecode import is_same, paths_from
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import (
     ABSENT,
@@ -26,7 +27,7 @@ from torchrules._rule.reading.places import (
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
-from torchrules._structures.layout import Branch, Layout, walk
+from torchrules._structures.layout import Branch, Layout, step_text, walk
 from torchrules._structures.tree import parts_by_path
 
 _MOST_OWNERS = 50_000
@@ -38,20 +39,20 @@ IsStale = Callable[[Tensor, Any], bool]
 
 
 class _Writes:
-    """The latest values that derivatives have assigned to entries of their arguments. It keeps nothing alive."""
+    """What derivatives have last written to the caller's arguments. It keeps nothing alive."""
 
     def __init__(self) -> None:
-        #: By the id of each object, the marks of its entries.
+        #: By the id of each object, the marks of its entries. A list is one entry, under the key `None`.
         self.owners: dict[int, dict[tuple[int, int], object]] = {}
 
     def note(self, place: Place, key: Any, value: Any) -> None:
         entries = self.owners[id(place.owner)] = self.owners.pop(id(place.owner), {})
-        entries[place.index, hash(key)] = _mark(value)
+        entries[place.index, hash(key)] = _mark(place, value)
         if len(self.owners) > _MOST_OWNERS:
             self.owners.pop(next(iter(self.owners)), None)
 
     def includes(self, place: Place, key: Any, value: Any) -> bool:
-        return self.owners.get(id(place.owner), {}).get((place.index, hash(key))) == _mark(value)
+        return self.owners.get(id(place.owner), {}).get((place.index, hash(key))) == _mark(place, value)
 
 
 def has_derivatives_writes(call: Record) -> bool:
@@ -63,8 +64,8 @@ def has_derivatives_writes(call: Record) -> bool:
     return any(id(part) in derivatives_writes.owners for each in parts for part in each.values())
 
 
-def _mark(value: Any) -> object:
-    return type(value), id(value)
+def _mark(place: Place, value: Any) -> object:
+    return hash(tuple(map(id, value))) if isinstance(place, Items) else (type(value), id(value))
 
 
 derivatives_writes = _Writes()
@@ -145,9 +146,13 @@ class StructureArguments:
     ) -> None:
         """Give these places in the copies the originals' numbers and strings, and what derivatives have assigned."""
         for place in places:
-            home = self._home_of(place) if isinstance(place, Entries) else None
-            if home and type(home[1]) is type(place.owner):
-                target = places_of(home[1])[place.index]
+            target = self._original_of(place)
+            if isinstance(target, Items):
+                if derivatives_writes.includes(target, None, now := target.read()) and is_chosen(
+                    place, None, True
+                ):
+                    place.write(now)
+            elif isinstance(target, Entries):
                 own, current = place.read(), target.read()
                 for key in changed_keys(own, current):
                     is_theirs = key in current and derivatives_writes.includes(target, key, current[key])
@@ -156,19 +161,23 @@ class StructureArguments:
                 place.write(own)
 
     def catch_up_counts(self, call: Record, method: Method) -> None:
-        """Bring up to date what it only counts in, and what other derivatives assigned that `forward` did not read."""
+        """Bring up to date what it only counts in, and what other derivatives wrote that `forward` did not read."""
         definition, parts = call.definition, self.parts()
         paths = {id(part): path for path, part in parts.items()}
         reach = functools.cache(lambda function: Reach([function], definition.homes, parts.values()))
+        touched = _touched_by_forward(call, parts)
 
         def is_chosen(place: Place, key: Any, is_from_a_derivative: bool) -> bool:
+            path = paths[id(place.owner)]
+            if is_from_a_derivative and not any(_is_under(path, each) for each in touched):
+                return True
+            if not isinstance(place, Entries):
+                return False
             if is_from_a_derivative and not (
                 key in place.holder and reach(definition.forward.function).may_load(key)
             ):
                 return True
-            return (paths[id(place.owner)], place.index) in counts and reach(method.function).only_writes(
-                place, key
-            )
+            return (path, place.index) in counts and reach(method.function).only_writes(place, key)
 
         counts = {each.where for each in call.outcome.effects.advanced if isinstance(each.where, tuple)}
         changed = {path for path, _ in counts}
@@ -182,12 +191,18 @@ class StructureArguments:
         )
 
     def note_derivatives_writes(self, writes: Sequence[Change]) -> None:
-        """Remember what a derivative has assigned to the caller's arguments, which later derivatives must see."""
+        """Remember what a derivative has written to the caller's arguments, which later derivatives must see."""
         for place, before, after in writes:
-            home = self._home_of(place) if isinstance(place, Entries) else None
-            target = places_of(home[1])[place.index] if home and type(home[1]) is type(place.owner) else place
+            target = self._original_of(place) or place
+            if isinstance(place, Items):
+                derivatives_writes.note(target, None, target.read())
             for key in changed_keys(before, after) if isinstance(place, Entries) else ():
                 derivatives_writes.note(target, key, after.get(key, ABSENT))
+
+    def _original_of(self, place: Place) -> Place | None:
+        """For a place in a copy, the same place in the caller's object."""
+        home = self._home_of(place)
+        return places_of(home[1])[place.index] if home and type(home[1]) is type(place.owner) else None
 
     def _home_of(self, place: Place) -> tuple[str, Any] | None:
         """For a place in a copy, its path and the caller's object there, which is `ABSENT` if out of reach."""
@@ -200,6 +215,20 @@ class StructureArguments:
                     original = parts_by_path(layout.root, root).get(path, ABSENT)
                     return None if original is part else (layout.name + path, original)
         return None
+
+
+def _touched_by_forward(call: Record, parts: Mapping[str, Any]) -> list[str]:
+    """The paths of the parts that `forward` takes from its arguments, and so may read anything under."""
+    touched = []
+    for name in call.definition.arguments:
+        for steps in paths_from(call.definition.forward.function, name):
+            paths = itertools.accumulate(map(step_text, steps), initial=name)
+            touched.append([name, *itertools.takewhile(parts.__contains__, paths)][-1])
+    return touched
+
+
+def _is_under(path: str, other: str) -> bool:
+    return path == other or path.startswith((other + ".", other + "["))
 
 
 def _layout_of(slot: Slot) -> Layout:
@@ -230,19 +259,20 @@ def _carry(change: Change, path: str, original: Any, refusal: Refusal, is_stale:
         raise refusal(path, "it has only a copy of that here")
     target = places_of(original)[place.index]
     current = target.read()
-    overtaken = refusal(path, _OVERTAKEN)
     if isinstance(place, Items) and len(before) == len(current) and not starts_with(after, before):
+        if any(_is_scalar(old) and not is_same(old, now) for old, now in zip(before, current)):
+            raise refusal(path, _OVERTAKEN)
         own = dict(zip(map(id, before), current))
         target.write([own.get(id(item), item) for item in after])
         return
     if isinstance(place, Items) and not starts_with(after, before):
-        raise overtaken
+        raise refusal(path, _OVERTAKEN)
     if (
         isinstance(place, Elements)
         and before.shape == current.shape
         and ((before != after) & (before != current) & (before == before)).any()
     ):
-        raise overtaken
+        raise refusal(path, _OVERTAKEN)
     if isinstance(place, Entries):
         for key in changed_keys(before, after):
             old, now = before.get(key), current.get(key)

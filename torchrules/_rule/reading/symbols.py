@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrules._rule.reading.slots import SYMBOLS, Slot
 from torchrules._structures.layout import Branch, Constant, Leaf, Node
 from torchrules._structures.tree import flatten
+from torchrules._torch import compiler, functorch
 
 
 def with_constants(node: Node, change: Callable[[Constant], Node]) -> Node:
@@ -33,6 +34,41 @@ def specialised(value: Any) -> Any:
         return slice(*map(specialised, (value.start, value.stop, value.step)))
     kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
     return kinds[type(value)](value) if type(value) in kinds else value
+
+
+def with_values(slot: Slot, change: Callable[[Any], Any]) -> Slot:
+    """The slot, with `change` applied to each of its constants, and to each item of one that is a tuple."""
+
+    def changed(value: Any) -> Any:
+        return type(value)(map(changed, value)) if type(value) in (tuple, torch.Size) else change(value)
+
+    def constant(node: Constant) -> Constant:
+        value = changed(node.value)
+        return (
+            node
+            if value is node.value and node.type_name == type(value).__name__
+            else Constant(type(value).__name__, value)
+        )
+
+    if slot.kind == "structure":
+        return slot._replace(rest=slot.rest._replace(root=with_constants(slot.rest.root, constant)))
+    if slot.kind == "tuple":
+        return slot._replace(rest=tuple(with_values(part, change) for part in slot.rest))
+    return slot._replace(rest=changed(slot.rest)) if slot.kind == "constant" else slot
+
+
+def on_the_record(out: Slot, tensors: Sequence[Tensor], numbers: Sequence[Any]) -> Slot:
+    """The output, with its symbolic numbers worked out again where the tracer sees it, from these sizes and numbers."""
+    if not any(map(has_symbols, out.code())):
+        return out
+    known = [*(size for tensor in tensors for size in functorch.raw(tensor).shape), *numbers]
+
+    def again(value: Any) -> Any:
+        is_known = isinstance(value, SYMBOLS) and not compiler.unknowns_in([value], SYMBOLS)
+        found = compiler.worked_out_from(value, known) if is_known else value
+        return specialised(value) if found is None else found
+
+    return with_values(out, again)
 
 
 class OutputNumbers(NamedTuple):
