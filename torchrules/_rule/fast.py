@@ -41,7 +41,7 @@ from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
-from torchrules._torch.saved_hooks import hide_hooks, is_checkpointing
+from torchrules._torch.saved_hooks import hide_hooks, is_checkpointing, top_hooks
 from torchrules._words import word_set
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
@@ -81,6 +81,7 @@ _NAMES = {
     "is_surrounded": lambda: (
         compiler.tracing() or any(isinstance(mode, (Watcher, ActiveOverride)) for mode in active_modes())
     ),
+    "top_hooks": top_hooks,
     "meta": _meta,
     "meta_of": meta_of,
     "pop_mode": pop_mode,
@@ -167,7 +168,7 @@ class _Route(Form):
             "announced": functools.partial(announced_in_passing, definition.rule),
             "calls": calls,
             "current_reach": definition.reach,
-            "current_settings": definition.settings,
+            "settings_in": definition.settings,
             "definition": definition,
             "derivative_watcher": Watcher.preset(self.call, derivative, saved_places),
             "forward_watchers": [ForwardWatcher.preset(call, definition.forward, places) for call in calls],

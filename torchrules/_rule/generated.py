@@ -25,8 +25,10 @@ def apply({arguments}):
     ):
         return general({arguments})
     {prove_forward}
-    if {is_watched} and (current_reach().identities or is_checkpointing()):
-        return general({arguments})
+    if {is_watched}:
+        {find_reach}
+        if reach.identities or (top_hooks() and is_checkpointing()):
+            return general({arguments})
     if state := autocast_active():
         if not (is_closed and form.call.has_known_precision([{tensors}])):
             return general({arguments})
@@ -83,7 +85,8 @@ def run_forward(ctx, call, {tensors}):
     {detach_residuals}
     if ctx is not None:
         state = state and autocast.state_for(state, [{tensors}{results}])
-        settings = {may_read_settings} and current_settings()
+        if not (settings := run and run.reach.lasting) and {may_read_settings}:
+            settings = settings_in(run.reach if run else current_reach())
         ctx.facts = {metas}, ({constants}), state, {result_metas}, settings
         ctx.materialize_grads = False  # A zero cotangent times a NaN partial would be NaN.
         ctx.to_save = ({saved})
@@ -100,9 +103,12 @@ def record(ctx, done, {tensors}):
 def backward(ctx, grad, {of_residuals}):
     saved = ctx.saved_tensors
     {meta_names}({constants}), state, _, settings = ctx.facts
+    if reach := settings:
+        {find_reach}
     if (
         {is_unserved} or grad is None or grad_enabled() or is_legacy_batched(grad)
-        or innermost() is not None or {in_dual_level} or (settings and settings is not current_settings())
+        or innermost() is not None or {in_dual_level}
+        or (settings and settings is not reach.lasting and settings is not settings_in(reach))
         or (events.observers and not announced("vjp"))
     ):
         return form.fall_back(ctx, saved, (grad, {of_residuals}))
@@ -121,7 +127,7 @@ _RUN_WRITTEN = """\
     try:
         if is_closed:
             run, found = None, function({asked})
-        elif {saved_are_own_stand_ins} and not (reach := definition.last_reach or current_reach()).is_notable:
+        elif {saved_are_own_stand_ins} and not (reach := reach or current_reach()).is_notable:
             run = derivative_watcher()
             run.reach = reach
             run.tensors = run.given = grad, {saved}
@@ -160,6 +166,13 @@ _PROVE = """try:
                 raise LookupError
     except (AttributeError, LookupError, ValueError):
         is_closed = {0}.proof().is_closed"""
+#: Likewise, `Definition.reach`.
+_FIND_REACH = """try:
+            for look_up, key, value in (reach := definition.last_reach).facts:
+                if look_up(key) is not value:
+                    raise LookupError
+        except (AttributeError, LookupError, ValueError):
+            reach = current_reach()"""
 #: For one input: whether what the derivative returned fits it as it is, and then its gradient.
 _VJP = "type({0}_found) is Tensor and meta({0}_found) == ({0}_shape, {0}_dtype, {0}_device)", "{0}_found"
 # Autograd sums the product over broadcast dimensions, and casts it.
@@ -272,6 +285,7 @@ class Form:
             else _PROVE.format("forward_method"),
             "may_read_settings": "True" if definition.forward.opaque else "forward_method.may_read_settings",
             "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
+            "find_reach": _FIND_REACH,
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
             "detach_constants": _each(
                 constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "

@@ -156,12 +156,12 @@ class Definition:
                 self._reach_with = tuple(brought), reach
         return reach
 
-    def settings(self, brought: Sequence[Any] = ()) -> Settings | None:
-        """What is in its reach now, as far as that can be checked later. It is one object until something changes."""
-        reach = self.reach(brought)
-        if reach.settings is None or not reach.settings.arrays_hold():
+    def settings(self, reach: Reach, brought: Sequence[Any] = ()) -> Settings | None:
+        """What is in its present reach, as far as that can be checked later. It is one object until that changes."""
+        if reach.settings is None or (reach.arrays and not reach.settings.arrays_hold()):
             contents = () if reach.may_report or reach.may_act else reach.contents
             reach.settings = Settings(contents, self.shared_arrays(brought) if reach.arrays else ())
+            reach.lasting = None if reach.arrays or reach.settings.is_empty else reach.settings
         return None if reach.settings.is_empty else reach.settings
 
     def shared_arrays(self, brought: Sequence[Any]) -> list[Place]:

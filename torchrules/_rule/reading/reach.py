@@ -103,8 +103,9 @@ class Reach(Facts):
 
         #: Whether running the code may do something that cannot be undone: only report, or also more than that.
         self.may_report = self.may_act = False
-        #: A record of all this that a graph may hold, once one has been made.
+        #: A record of all this that a graph may hold, once one has been made; and the same if no array can outdate it.
         self.settings: Any = None
+        self.lasting: Any = None
 
         self._homes = homes
         self._names = set(_IMPLIED)
@@ -125,6 +126,11 @@ class Reach(Facts):
         self._assigns = False
         self._has_iterator = False
         self._globals: dict[int, Entries] = {}
+        self._explore()
+        self._hold_what_is_named()
+        self._conclude()
+
+    def _explore(self) -> None:
         while self._pending:  # A helper may name an attribute of an object that was met before it.
             while self._pending:
                 self._visit(*self._pending.pop())
@@ -134,6 +140,8 @@ class Reach(Facts):
                 self._follow(self._opened_among(place.read()), False)
             for name, cell, whole in self._cells:
                 self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
+
+    def _hold_what_is_named(self) -> None:
         for log in self._logs.values():
             if id(log) not in self._seen:
                 self._hold((Entries if isinstance(log, dict) else Items)(log, log))
@@ -148,6 +156,8 @@ class Reach(Facts):
             if self._assigns or attributes.holder:
                 self._hold(attributes)
         self._seen.clear()
+
+    def _conclude(self) -> None:
         self.may_report |= "print" in self._loaded_globals
         self.may_act |= "open" in self._loaded_globals or not self._names.isdisjoint(
             ("save", "queue_callback")

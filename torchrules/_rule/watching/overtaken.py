@@ -46,7 +46,7 @@ def settings_for(run: MethodRun) -> Settings | None:
         return None
     brought, attributes = call.brought(), _attributes(call)
     if not (run.changes or attributes):
-        return definition.settings(brought)
+        return definition.settings(definition.reach(brought), brought)
     reaches = run.reaches() if run.changes else [definition.reach(brought)]
     arrays = definition.shared_arrays(brought) if any(reach.arrays for reach in reaches) else ()
     if not run.changes:
@@ -140,26 +140,25 @@ def _reach_of_derivatives(call: Record) -> Reach:
 def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
     """The changes since `forward` to what it used and a derivative may read, each with its key."""
     definition, brought, attributes = call.definition, call.brought(), _attributes(call)
-    if settings.has_contents and not attributes and definition.settings(brought) is settings:
-        return []
     found = settings.replaced()
     if settings.has_contents:
         reach = definition.reach(brought)
+        if not attributes and definition.settings(reach, brought) is settings:
+            return []
         # This `forward` assigned nothing, so what the rule's code assigns to is a derivative's own.
         found = [
             pair for pair in settings.changes([*reach.contents, *attributes]) if pair[0] not in reach.assigned
         ]
-        data = [place.holder for place, _ in attributes]
-        first = Reach([definition.forward.function, *brought], definition.homes, data) if found else None
+        if found:
+            first = Reach(
+                [definition.forward.function, *brought], definition.homes, [p.holder for p, _ in attributes]
+            )
+            found = [(key, change) for key, change in found if first.covers(change) and first.names(key)]
+    if found:
+        second = _reach_of_derivatives(call)
         found = [
-            (key, change) for key, change in found if first and first.covers(change) and first.names(key)
+            (key, each) for key, each in found if second.covers(each) and second.may_load(key, each.place)
         ]
-    second = _reach_of_derivatives(call) if found else None
-    found = [
-        (key, change)
-        for key, change in found
-        if second and second.covers(change) and second.may_load(key, change.place)
-    ]
     return found + [(None, change) for change in settings.changed_arrays()]
 
 
