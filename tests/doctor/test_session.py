@@ -21,7 +21,7 @@ from torchrules.diagnostics._record.facts import RunFacts
 from torchrules.diagnostics._record.inventory import names
 from torchrules.diagnostics._record.inventory import steps as stepping
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.passes import graph
+from torchrules.diagnostics._record.passes import graph, saved_tensors
 from torchrules.diagnostics._record.passes.spot_check import SpotCheck
 from torchrules.diagnostics._record.tracing import results, tracer
 from torchrules.diagnostics._session import Session
@@ -253,6 +253,30 @@ def test_a_fault_in_the_doctor_does_not_reach_the_script(owner, name, monkeypatc
     assert torch.equal(weight, expected)
     assert "planted" in report.failure
     assert not torch.overrides.has_torch_function((weight,))
+
+
+def test_a_fault_in_the_hook_that_compares_a_saved_input_does_not_reach_the_script(monkeypatch):
+    def broken(tensor):
+        raise ZeroDivisionError("planted")
+
+    monkeypatch.setattr(saved_tensors, "sample_of", broken)
+    x, session = torch.ones(3, requires_grad=True), Session()
+    session.start()
+    Double.apply(x.exp()).sum().backward()
+    report = session.stop()
+    assert torch.equal(x.grad, 2 * x.detach().exp())
+    assert "planted" in report.failure
+
+
+def test_the_runs_of_a_long_training_are_all_counted():
+    x, session = torch.ones(3, requires_grad=True), Session()
+    session.start()
+    for step in range(1, 451):
+        Double.apply(x).sum().backward()
+        if step in (50, 51, 400):
+            assert (session.counts()[Double].forward, session.counts()[Double].vjp) == (step, step)
+    (counts,) = session.stop().rules
+    assert (counts.forward, counts.vjp) == (450, 450)
 
 
 def test_a_checked_pass_reads_from_the_device_once(monkeypatch, device):

@@ -11,7 +11,6 @@ import gc
 import itertools
 import logging
 import sys
-import sysconfig
 import types
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +21,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrules._rule.reading.bytecode import Facts, read_code
+from torchrules._rule.reading.packages import acts, is_extension, is_library, is_read, only_computes
 from torchrules._rule.reading.places import (
     Change,
     Elements,
@@ -43,10 +43,6 @@ from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module, is_d
 from torchrules._torch.sharding import handle_types, is_distributed_binding
 from torchrules._words import word_set
 
-#: Their code keeps no state of the user's. In a test, every `assert` leads into the last.
-_LIBRARIES = sys.stdlib_module_names | word_set("torch torchrules numpy scipy jax jaxlib _pytest")
-
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 #: What Python and torch call on an object without the caller's code naming it.
 _IMPLIED = word_set("""
     forward backward setup_context jvp vjp partials vmap __wrapped__ __call__ __init__ __getattr__ __setattr__
@@ -60,13 +56,6 @@ _CONSTRUCTORS = ("__init__", "__post_init__")
 _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
-#: Calling the code of these packages does nothing but compute, and change what it is given.
-_ONLY_COMPUTING = word_set("""
-    torch torchrules numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib copy
-    dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
-""")
-#: These only write text, or read the time.
-_ONLY_REPORTING = word_set("logging warnings time _pytest")
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
 #: No system puts an object in its first pages of memory.
 _LEAST_ADDRESS = 1 << 16
@@ -399,12 +388,8 @@ class Reach(Facts):
 
     def _note_home(self, module: Any) -> None:
         """Note what the code of this module may do, if that code is not read."""
-        package = str(module).partition(".")[0]
-        if str(module).startswith(("torch.optim", "torch.utils.tensorboard")):
-            self.may_act = True
-        elif package not in _ONLY_COMPUTING and not self._is_read(module):
-            is_known_to_act = package in sys.stdlib_module_names and package not in _ONLY_REPORTING
-            self.may_act, self.may_report = self.may_act or is_known_to_act, True
+        if not (only_computes(module) or self._is_read(module)):
+            self.may_act, self.may_report = self.may_act or acts(module), True
 
     def _note_keys(self, keys: Collection[Any]) -> None:
         if not _NAMES.issuperset(map(type, keys)):
@@ -412,11 +397,7 @@ class Reach(Facts):
             self.has_tensor_keys |= bool(identities_of(keys, numbers=False))
 
     def _is_read(self, module: Any) -> bool:
-        if is_library(module):
-            return False
-        package = str(module).partition(".")[0]
-        file = getattr(sys.modules.get(module), "__file__", None) or ""
-        return self._homes is None or package in self._homes or not file.startswith(_INSTALLED)
+        return is_read(module, self._homes)
 
 
 @contextlib.contextmanager
@@ -446,12 +427,3 @@ def identities_of(keys: Iterable[Any], numbers: bool = True) -> set[int]:
         elif type(key) is int and numbers and key >= _LEAST_ADDRESS:
             found.add(key)
     return found
-
-
-def is_library(module: Any) -> bool:
-    return str(module).partition(".")[0] in _LIBRARIES
-
-
-def is_extension(function: Any) -> bool:
-    """Whether a built-in function is somebody's compiled code, which can use a tensor's memory unseen."""
-    return function.__module__ is not None and not is_library(function.__module__)

@@ -22,7 +22,8 @@ from torchrules._rule.reading.ops import (
     taken_as_numbers,
     tensors_in,
 )
-from torchrules._rule.reading.reach import Reach, is_extension
+from torchrules._rule.reading.packages import is_extension
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place

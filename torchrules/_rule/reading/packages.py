@@ -1,0 +1,50 @@
+"""Whose code is read, and what is assumed of the code that is not."""
+
+import sys
+import sysconfig
+from typing import Any
+
+from torchrules._words import word_set
+
+#: Their code keeps no state of the user's. In a test, every `assert` leads into the last.
+_LIBRARIES = sys.stdlib_module_names | word_set("torch torchrules numpy scipy jax jaxlib _pytest")
+_INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
+#: Their code does nothing but compute, and change what it is given.
+_ONLY_COMPUTING = word_set("""
+    torch torchrules numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib copy
+    dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
+""")
+#: These only write text, or read the time.
+_ONLY_REPORTING = word_set("logging warnings time")
+_ACTING_PARTS = ("torch.optim", "torch.utils.tensorboard")
+
+
+def is_library(module: Any) -> bool:
+    return _package(module) in _LIBRARIES
+
+
+def is_read(module: Any, homes: frozenset[str] | None) -> bool:
+    """Whether a module's code is read. An installed package's is only if it is among `homes`, or that is `None`."""
+    if is_library(module):
+        return False
+    file = getattr(sys.modules.get(module), "__file__", None) or ""
+    return homes is None or _package(module) in homes or not file.startswith(_INSTALLED)
+
+
+def is_extension(function: Any) -> bool:
+    """Whether a built-in function is somebody's compiled code, which can use a tensor's memory unseen."""
+    return function.__module__ is not None and not is_library(function.__module__)
+
+
+def only_computes(module: Any) -> bool:
+    return _package(module) in _ONLY_COMPUTING and not str(module).startswith(_ACTING_PARTS)
+
+
+def acts(module: Any) -> bool:
+    """Whether its code is known to do what must not be done twice, as a queue's or an optimizer's does."""
+    is_standard = _package(module) in sys.stdlib_module_names and _package(module) not in _ONLY_REPORTING
+    return str(module).startswith(_ACTING_PARTS) or (is_standard and not only_computes(module))
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
