@@ -115,11 +115,15 @@ def decode(fields: dict[str, Any], sizes: Sequence[int]) -> tuple[type, list[Slo
 
 def with_autocast(key: str, state: State) -> str:
     named = {kind: str(dtype).removeprefix("torch.") for kind, dtype in state}
-    return json.dumps({**json.loads(key), "autocast": named}, separators=(",", ":"))
+    return _with_field(key, "autocast", named)
 
 
 def with_numbers(key: str, numbers: list[Any]) -> str:
-    return json.dumps({**json.loads(key), "numbers": numbers}, separators=(",", ":"))
+    return _with_field(key, "numbers", numbers)
+
+
+def _with_field(key: str, name: str, value: Any) -> str:
+    return json.dumps({**json.loads(key), name: value}, separators=(",", ":"))
 
 
 def autocast_of(fields: dict[str, Any]) -> State:

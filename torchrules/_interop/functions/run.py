@@ -150,12 +150,11 @@ class FunctionRun(ByReference):
         saved, left = [], list(ctx.to_save)
         self._handed = []
         for at, tensor in enumerate(ctx.to_save):
+            if tensor is None:
+                continue
             is_input = among(tensor, leaves)
-            is_in_a_graph = tensor is not None and tensor.requires_grad and eager.view_base(tensor) is None
-            if tensor is None or not (
-                is_input
-                or not (is_in_a_graph or tensor.grad_fn or any(aliases(tensor, each) for each in others))
-            ):
+            is_in_a_graph = tensor.grad_fn or (tensor.requires_grad and eager.view_base(tensor) is None)
+            if not is_input and (is_in_a_graph or any(aliases(tensor, each) for each in others)):
                 continue
             is_callers = any(aliases(tensor, each) for each in leaves)
             self._handed.append((at, is_callers, is_input and tensor.requires_grad))
@@ -321,8 +320,8 @@ class FunctionRun(ByReference):
         leaf = self._copies[number]() if number in self._copies else None
         for copy in () if leaf is None else self._context.standing_for(leaf):
             filled, copy.grad = copy.grad, None
-            if filled is not None:
-                returned = filled if returned is None else returned
+            if returned is None:
+                returned = filled
         return returned
 
     def _refuse_what_a_derivative_would_miss(self) -> None:

@@ -86,11 +86,11 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
         if eager.in_dual_level() and new.layout is torch.strided and 0 in new.stride():
             new = new.contiguous()  # Torch would give its tangent the same strides.
         for other in (*inputs, *owned) if at < primitive.output_count else ():
-            if eager.shares_storage(result, other) and primitive.returns_views():
-                new = result
-                break
             if eager.shares_storage(result, other):
-                new = copy_on_write(new, other) if torch.is_grad_enabled() else new.clone()
+                if primitive.returns_views():
+                    new = result
+                else:
+                    new = copy_on_write(new, other) if torch.is_grad_enabled() else new.clone()
                 break
         else:
             if type(result) is Tensor and result.__dict__:

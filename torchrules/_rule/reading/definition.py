@@ -144,22 +144,24 @@ class Definition:
 
     def reach(self, brought: Sequence[Any] = ()) -> Reach:
         """What its methods can get hold of as it is now, with any code that a call's arguments have `brought`."""
-        roots = [method.function for method in self.methods.values()]
         if not brought:
             if self.last_reach is None or not self.last_reach.holds():
-                self.last_reach = Reach(roots, self.homes)
+                self.last_reach = self._new_reach(())
             return self.last_reach
         last, reach = self._reach_with
         if reach is None or not (is_same(last, tuple(brought)) and reach.holds()):
-            reach = Reach([*roots, *brought], self.homes)
+            reach = self._new_reach(brought)
             if all(map(is_code, brought)):  # Anything else must not be kept alive.
                 self._reach_with = tuple(brought), reach
         return reach
 
+    def _new_reach(self, brought: Sequence[Any]) -> Reach:
+        return Reach([*(method.function for method in self.methods.values()), *brought], self.homes)
+
     def settings(self, reach: Reach, brought: Sequence[Any] = ()) -> Settings | None:
         """What is in its present reach, as far as that can be checked later. It is one object until that changes."""
         if reach.settings is None or (reach.arrays and not reach.settings.arrays_hold()):
-            contents = () if reach.may_report or reach.may_act else reach.contents
+            contents = () if reach.has_side_effects() else reach.contents
             reach.settings = Settings(contents, self.shared_arrays(brought) if reach.arrays else ())
             reach.lasting = None if reach.arrays or reach.settings.is_empty else reach.settings
         return None if reach.settings.is_empty else reach.settings

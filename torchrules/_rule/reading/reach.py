@@ -168,6 +168,10 @@ class Reach(Facts):
     def changes(self) -> list[Change]:
         return [] if self.holds() else changes(self.contents)
 
+    def has_side_effects(self) -> bool:
+        """Whether the code may log or act on something that cannot be put back, so that a second run would show."""
+        return self.may_report or self.may_act
+
     def covers(self, change: Change) -> bool:
         """Whether the code can see this change."""
         places = [*(place for place, _ in self.contents), *self.arrays]

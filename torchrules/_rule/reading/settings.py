@@ -57,7 +57,7 @@ class Settings:
             for place, before, after in stored
             if isinstance(place, Entries)
             for key in changed_keys(before, after)
-            if key in after and _is_key(key) and _can_be_held(after[key])
+            if key in after and is_immutable(key) and _can_be_held(after[key])
         ]
         self.has_contents = not all(_only_defines(place, values) for place, values in contents)
         self.is_empty = not (arrays or self._stored or self.has_contents)
@@ -81,7 +81,7 @@ class Settings:
         for then, (place, now) in self._pairs(contents):
             if isinstance(place, Entries):
                 for key in {**then, **now}:
-                    if _is_key(key) and not _is_same(then.get(key, ABSENT), now.get(key, ABSENT)):
+                    if is_immutable(key) and not _is_same(then.get(key, ABSENT), now.get(key, ABSENT)):
                         yield (
                             key,
                             Change(place, {key: _revived(then[key])} if key in then else {}, only(key, now)),
@@ -124,15 +124,11 @@ def _held(values: Any) -> Any:
         return values if ATOMS.issuperset(map(type, values)) else list(map(_or_gone, values))
     if ATOMS.issuperset(map(type, values)) and ATOMS.issuperset(map(type, values.values())):
         return values
-    return {key: _or_gone(value) for key, value in values.items() if _is_key(key)}
-
-
-def _is_key(key: Any) -> bool:
-    return type(key) in ATOMS or is_immutable(key)
+    return {key: _or_gone(value) for key, value in values.items() if is_immutable(key)}
 
 
 def _or_gone(value: Any) -> Any:
-    if type(value) in ATOMS or is_code(value) or is_immutable(value):
+    if is_immutable(value) or is_code(value):
         return value
     return _Gone(value, weakly=_can_be_held(value))
 

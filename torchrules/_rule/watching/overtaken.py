@@ -50,7 +50,7 @@ def settings_for(run: MethodRun) -> Settings | None:
     reaches = run.reaches() if run.changes else [definition.reach(brought)]
     arrays = definition.shared_arrays(brought) if any(reach.arrays for reach in reaches) else ()
     if not run.changes:
-        is_plain = not (reaches[0].may_report or reaches[0].may_act)
+        is_plain = not reaches[0].has_side_effects()
         return Settings([*reaches[0].contents, *attributes] * is_plain, arrays)
     # A derivative gets a copy of an argument, and the graph must not keep a tensor alive.
     own = set(map(id, run.parts().values()))
@@ -88,7 +88,7 @@ def with_its_settings(direction: Direction) -> Direction:
         reach = _reach_of_derivatives(call)
         call, state = call.replace(is_last_use=False), RandomState(reach)
         results = direction(call, saved, seeds, needs)
-        can_repeat = reach.holds() and not (reach.may_report or reach.may_act or _communicates(call, reach))
+        can_repeat = reach.holds() and not (reach.has_side_effects() or _communicates(call, reach))
         if not can_repeat:  # Then a number may be for a log, and what it changes too is its own.
             found = [
                 (key, change)
