@@ -1,4 +1,4 @@
-"""Triton kernels for x³ and its derivative."""
+"""Triton kernels for x³ and its derivative. Each may be given one tensor as an operand and as `out`."""
 
 import torch
 import triton
@@ -21,8 +21,8 @@ def cube_backward(x, grad, out, size, BLOCK: tl.constexpr):
     tl.store(out + at, 3 * value * value * tl.load(grad + at, mask=at < size), mask=at < size)
 
 
-def launch(kernel, x, other):
+def launch(kernel, x, other, out=None):
     x, other = x.contiguous(), other.contiguous()
-    out = torch.empty_like(x)
+    out = torch.empty_like(x) if out is None else out
     kernel[(triton.cdiv(x.numel(), BLOCK),)](x, other, out, x.numel(), BLOCK=BLOCK)
     return out

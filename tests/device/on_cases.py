@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.device.accelerator import DEVICE
 from tests.doctor.running import alarms, examine, run_script
 from tests.doctor.test_cases import CASES, EXPECTED, assert_is_named
 
@@ -17,12 +18,12 @@ CANNOT_RUN = {
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if name not in CANNOT_RUN])
 def test_a_fault(name):
-    with torch.device("sim"):
+    with torch.device(DEVICE):
         assert_is_named(name)
 
 
 @pytest.mark.parametrize("name", sorted({path.stem for path in CASES.glob("healthy/*.py")} - CANNOT_RUN))
 def test_a_correct_script(name):
-    with torch.device("sim"):
+    with torch.device(DEVICE):
         report, error = examine(lambda: run_script(CASES / "healthy" / f"{name}.py"))
     assert (error, alarms(report)) == (None, [])

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests.device.accelerator import DEVICE
 from tests.doctor.catalogue import CATALOGUE, examine_example, needs_ranks, report_text
 from torchrules.diagnostics._findings import CODES
 
@@ -18,7 +19,7 @@ def without_figures(text):
 
 @pytest.mark.parametrize("code", ONE_PROCESS)
 def test_the_broken_script(code):
-    with torch.device("sim"):
+    with torch.device(DEVICE):
         report, _ = examine_example(code, "broken")
     assert without_figures(report_text(report)) == without_figures(
         (CATALOGUE / code / "report.txt").read_text()
@@ -27,6 +28,6 @@ def test_the_broken_script(code):
 
 @pytest.mark.parametrize("code", ONE_PROCESS)
 def test_the_fixed_script(code):
-    with torch.device("sim"):
+    with torch.device(DEVICE):
         report, error = examine_example(code, "fixed")
     assert (error, report.findings) == (None, [])

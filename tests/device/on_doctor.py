@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from tests.device import standin
+from tests.device.accelerator import DEVICE, ONLY_STAND_IN, standin, waits
 from tests.doctor.running import alarms, examine
 
 
@@ -40,12 +40,13 @@ def summary(run, **options):
 def test_a_late_nan_gets_the_cpus_finding(start, steps, options):
     on_cpu = summary(lambda: train("cpu", start, steps, **options))
     assert [code for code, *_ in on_cpu] == ["nonfinite-gradient"]
-    assert summary(lambda: train("sim", start, steps, **options)) == on_cpu
+    assert summary(lambda: train(DEVICE, start, steps, **options)) == on_cpu
 
 
 def test_steps_that_are_not_checked_wait_for_nothing():
     counts = []
-    examine(lambda: train("sim", None, 300), on_backward=lambda _: counts.append(len(standin.reads)))
+    with waits() as seen:
+        examine(lambda: train(DEVICE, None, 300), on_backward=lambda _: counts.append(len(seen)))
     steps_that_wait = [step for step in range(100, 300) if counts[step] != counts[step - 1]]
     assert steps_that_wait == [193, 290]
 
@@ -61,7 +62,7 @@ def test_a_node_that_the_devices_thread_made_is_traced_to_its_line():
             (slope - 1).square().mean().backward()
             optimizer.step()
 
-    ((_, _, place, _),) = found = summary(lambda: run("sim"))
+    ((_, _, place, _),) = found = summary(lambda: run(DEVICE))
     assert "autograd.grad" in place.source
     assert found == summary(lambda: run("cpu"))
 
@@ -78,11 +79,12 @@ class Sine(torch.autograd.Function):
 
 
 def sines(sign, steps=3):
-    weight = torch.randn(4, device="sim", requires_grad=True)
+    weight = torch.randn(4, device=DEVICE, requires_grad=True)
     for _ in range(steps):
         Sine.apply(weight, sign).square().sum().backward()
 
 
+@ONLY_STAND_IN
 @pytest.mark.parametrize("verify", [False, True])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_backward_is_checked_without_float64(sign, verify, monkeypatch):
@@ -92,6 +94,7 @@ def test_a_backward_is_checked_without_float64(sign, verify, monkeypatch):
     assert report.unseen == []
 
 
+@ONLY_STAND_IN
 @pytest.mark.parametrize("verify", [False, True])
 def test_nothing_is_read_while_a_graph_is_captured(verify, monkeypatch):
     @contextlib.contextmanager

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.device import standin
+from tests.device.accelerator import DEVICE, ONLY_STAND_IN, standin, waits
 from tests.rule.zoo import Exp, Sin
 from torchrules import Rule, RuleError, keep, opaque
 from torchrules.testing import check
@@ -65,7 +65,26 @@ class Classic(torch.autograd.Function):
         return 6 * ctx.saved_tensors[0] ** 2 * grad
 
 
-RULES = [Sin, Exp, Kept, Masked, Nested, Opaque, torchrules.from_function(Classic)]
+def foreign(tensor):
+    """The tensor's memory as a raw kernel has it: torch counts no write to it."""
+    blank = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return blank.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class Raw(Rule):
+    @opaque
+    def forward(x):
+        return foreign(x) ** 3
+
+    def output_like(x):
+        return torch.empty_like(x)
+
+    @opaque
+    def vjp(grad, x):
+        return 6 * foreign(x.data) ** 2 * foreign(grad)
+
+
+RULES = [Sin, Exp, Kept, Masked, Nested, Opaque, Raw, torchrules.from_function(Classic)]
 
 
 def backward(f, x, create_graph=False):
@@ -97,7 +116,7 @@ def outcome(mode, rule, device):
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
 @pytest.mark.parametrize("mode", MODES)
 def test_the_result_or_the_refusal_is_the_cpus(mode, rule):
-    expected, actual = outcome(mode, rule, "cpu"), outcome(mode, rule, "sim")
+    expected, actual = outcome(mode, rule, "cpu"), outcome(mode, rule, DEVICE)
     if isinstance(expected, str):
         assert mode in ("double backward", "hessian")
         assert actual == expected
@@ -107,13 +126,14 @@ def test_the_result_or_the_refusal_is_the_cpus(mode, rule):
 
 @pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.__name__)
 def test_a_steady_backward_reads_nothing(rule):
-    x = torch.randn(8, device="sim")
+    x = torch.randn(8, device=DEVICE)
     backward(rule.apply, x)
-    standin.reads.clear()
-    backward(rule.apply, x)
-    assert standin.reads == []
+    with waits() as seen:
+        backward(rule.apply, x)
+    assert seen == []
 
 
+@ONLY_STAND_IN
 def test_a_derivative_that_stops_being_linear_is_still_refused():
     class Shifted(Rule):
         def forward(x):
@@ -123,13 +143,13 @@ def test_a_derivative_that_stops_being_linear_is_still_refused():
             return tangent + (x > 5)
 
     with pytest.raises(RuleError, match="linear"):
-        backward(Shifted.apply, torch.full((2,), 6.0, device="sim"))
-    backward(Shifted.apply, torch.ones(2, device="sim"))
+        backward(Shifted.apply, torch.full((2,), 6.0, device=DEVICE))
+    backward(Shifted.apply, torch.ones(2, device=DEVICE))
     with pytest.raises(RuntimeError, match="linear"):
-        backward(Shifted.apply, torch.full((2,), 6.0, device="sim"))
+        backward(Shifted.apply, torch.full((2,), 6.0, device=DEVICE))
 
 
-@pytest.mark.parametrize("has_float64", [True, False])
+@pytest.mark.parametrize("has_float64", [True, pytest.param(False, marks=ONLY_STAND_IN)])
 def test_check(has_float64, monkeypatch):
     class Scale(Rule):
         def forward(x, scale, *, slip=1):
@@ -138,9 +158,10 @@ def test_check(has_float64, monkeypatch):
         def partials(x, scale, slip):
             return slip * scale, x
 
-    monkeypatch.setattr(standin, "no_float64", not has_float64)
+    if not has_float64:
+        monkeypatch.setattr(standin, "no_float64", True)
     inputs, modes = (
-        (torch.randn(3, 4, device="sim"), torch.randn(4, device="sim")),
+        (torch.randn(3, 4, device=DEVICE), torch.randn(4, device=DEVICE)),
         ["backward", "vmap", "jvp"],
     )
     verdict = check(Scale, *inputs, modes=modes)
@@ -148,3 +169,95 @@ def test_check(has_float64, monkeypatch):
     assert any("checked loosely" in note for note in verdict.notes) != has_float64
     with pytest.raises(AssertionError, match="2 times"):
         check(Scale, *inputs, modes=modes, options={"slip": 2})
+
+
+WRITES = {
+    "scaled": lambda t: t.mul_(2),
+    "negated": lambda t: t.neg_(),
+    "reordered": lambda t: t.copy_(t.flip(0)),
+    "one element": lambda t: t[-1, -1].add_(1),
+}
+
+
+@pytest.mark.parametrize("mark", [opaque, lambda method: method], ids=["opaque", "watched"])
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("target", ["forward x", "forward x.data", "vjp grad", "vjp x", "vjp out"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_raw_write_to_an_argument_is_refused(target, write, mark, dtype):
+    def forward(x):
+        if target.startswith("forward"):
+            WRITES[write](foreign(x.data if target.endswith("data") else x))
+        return x.sin()
+
+    def vjp(grad, x, out):
+        WRITES[write](foreign({"grad": grad, "x": x, "out": out}[target.split()[1]]))
+        return grad * x.cos()
+
+    # A check of its own, since one that has passed is left to the device.
+    name = f"Writes {target} {write} {mark.__name__} {dtype}"
+    rule = type(name, (Rule,), {"forward": mark(forward), "vjp": mark(vjp)})
+    x = torch.randn(40, 30).to(DEVICE, dtype).T.requires_grad_()
+    with pytest.raises(RuleError, match=f"changed `{target.split()[1].removesuffix('.data')}` in place"):
+        rule.apply(x).backward(torch.randn(30, 40).to(DEVICE, dtype))
+
+
+def test_a_raw_write_that_is_declared_is_right():
+    class Twice(Rule):
+        mutates, consumes = ("x",), ("slope",)
+
+        @opaque
+        def forward(x):
+            foreign(x).mul_(2)
+            return keep(x, slope=torch.full_like(x, 3))
+
+        @opaque
+        def vjp(grad, slope):
+            foreign(slope).mul_(grad)
+            return slope
+
+    class Unreturned(Rule):
+        mutates = ("x",)
+
+        @opaque
+        def forward(x):
+            return foreign(x).mul_(2).clone()
+
+        def vjp(grad):
+            return 2 * grad
+
+    x = torch.ones(5, device=DEVICE, requires_grad=True)
+    y = Twice.apply(x * 1)
+    assert (y.tolist(), torch.autograd.grad(y.sum(), x)[0].tolist()) == ([2] * 5, [3] * 5)
+    with pytest.raises(RuleError, match="did not return it"):
+        Unreturned.apply(x * 1)
+
+
+@ONLY_STAND_IN
+def test_a_raw_write_that_begins_later_is_asserted_by_the_device():
+    class Scale(Rule):
+        def forward(x, *, by):
+            return x * by
+
+        @opaque
+        def vjp(grad, by):
+            return foreign(grad).mul_(by).clone()
+
+    x = torch.ones(5, device=DEVICE)
+    backward(lambda x: Scale.apply(x, by=1.0), x)
+    with pytest.raises(RuntimeError, match="changed `grad` in place"):
+        backward(lambda x: Scale.apply(x, by=2.0), x)
+
+
+def test_a_raw_write_by_a_converted_function_is_refused_in_a_graph():
+    class Halve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x / 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            return foreign(ctx.saved_tensors[0]).mul_(grad).clone()
+
+    with pytest.raises(RuleError, match="works in place"):
+        MODES["compile"](torchrules.from_function(Halve).apply, torch.rand(5, device=DEVICE))

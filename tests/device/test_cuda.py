@@ -4,6 +4,8 @@ Those that take `device` run on the CPU too, which checks the test itself.
 """
 
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -13,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.conftest import NEEDS_CUDA
 from tests.doctor.running import alarms, examine
 from tests.rule.zoo import Sin
-from torchrules import Rule, RuleError, keep, opaque
+from torchrules import Rule, RuleError, from_function, keep, opaque
+from torchrules.testing import check
 
 
 class Relu(Rule):
@@ -151,13 +154,18 @@ def test_a_late_nan_is_found(device):
 
 
 @pytest.fixture
-def cube(device):
-    """A rule whose two methods are Triton kernels. On the CPU, TRITON_INTERPRET=1 runs them."""
+def kernels(device):
+    """On the CPU, TRITON_INTERPRET=1 runs them."""
     if device.type == "cpu" and not os.environ.get("TRITON_INTERPRET"):
         pytest.skip("needs a GPU, or Triton's interpreter")
     pytest.importorskip("triton")
     from tests.device import kernels
 
+    return kernels
+
+
+@pytest.fixture
+def cube(kernels):
     class Cube(Rule):
         @opaque(elementwise=True)
         def forward(x):
@@ -189,3 +197,126 @@ def test_a_second_derivative_through_a_triton_kernel_is_refused(cube, device):
     with pytest.raises(RuleError):
         (slope,) = torch.autograd.grad(cube.apply(x).sum(), x, create_graph=True)
         slope.sum().backward()
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+@pytest.mark.parametrize("mark", [opaque, lambda method: method], ids=["opaque", "watched"])
+@pytest.mark.parametrize("victim", ["x", "grad"])
+def test_a_triton_kernel_that_overwrites_an_argument_is_refused(kernels, mark, victim):
+    def vjp(grad, x):
+        return kernels.launch(kernels.cube_backward, x, grad, out={"x": x, "grad": grad}[victim])
+
+    rule = type(
+        f"Overwrites_{victim}_{mark.__name__}", (Rule,), {"forward": lambda x: x**3, "vjp": mark(vjp)}
+    )
+    x = torch.randn(300, device="cuda", requires_grad=True)
+    with pytest.raises(RuleError, match=f"changed `{victim}` in place"):
+        rule.apply(x).backward(torch.ones_like(x))
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+def test_what_a_triton_kernel_only_reads_takes_no_other_kernel(cube):
+    x, seed = torch.randn(300, device="cuda", requires_grad=True), torch.ones(300, device="cuda")
+    torch.autograd.grad(cube.apply(x), x, seed)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        torch.autograd.grad(cube.apply(x), x, seed)
+        torch.cuda.synchronize()
+    launched = [each.name for each in profile.events() if each.device_type.name == "CUDA"]
+    assert launched == ["cube", "cube_backward"]
+
+
+@NEEDS_CUDA
+@pytest.mark.parametrize("device", [torch.device("cuda")])
+def test_triton_kernels_are_captured(cube):
+    test_a_rule_is_captured_and_replayed_at_other_inputs(cube, lambda x: 3 * x * x)
+
+
+STOPS_BEING_LINEAR = """
+import torch
+from torchrules import Rule
+
+class Shifted(Rule):
+    forward = lambda x: x.relu()
+    jvp = lambda tangent, x: tangent + (x > 5)
+
+for value in (1.0, 6.0):
+    x = torch.full((2,), value, device="cuda", requires_grad=True)
+    Shifted.apply(x).sum().backward()
+    print(x.grad.tolist(), flush=True)
+"""
+
+
+@NEEDS_CUDA
+def test_the_device_asserts_a_check_that_has_passed_once():
+    done = subprocess.run(
+        [sys.executable, "-c", STOPS_BEING_LINEAR], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode != 0, done.stdout.splitlines()[0]) == (True, "[1.0, 1.0]")
+    assert done.stdout.count("[1.0") == 1
+    assert "Shifted.jvp must be linear" in done.stdout + done.stderr
+
+
+class Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return nn.functional.conv2d(x, weight, padding=1)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        return nn.grad.conv2d_input(x.shape, weight, grad, padding=1), nn.grad.conv2d_weight(
+            x, weight.shape, grad, padding=1
+        )
+
+
+class Product(Rule):
+    def forward(x, weight):
+        return x @ weight
+
+    def vjp(grad, x, weight):
+        return grad @ weight.T, x.T @ grad
+
+
+@pytest.fixture
+def tf32():
+    torch.set_float32_matmul_precision("high")
+    yield
+    torch.set_float32_matmul_precision("highest")
+
+
+def test_rounding_to_tf32_is_not_taken_for_nonlinearity(device):
+    x, tangent = torch.randn(2, 4, 64, 16, 16, device=device)
+    weight = torch.randn(64, 64, 3, 3, device=device)
+    _, found = torch.func.jvp(lambda x: from_function(Convolve).apply(x, weight), (x,), (tangent,))
+    torch.testing.assert_close(found, Convolve.apply(tangent, weight), rtol=0, atol=0.2)
+
+
+@pytest.mark.parametrize("verify", [False, True])
+def test_rounding_to_tf32_raises_no_alarm(device, verify, tf32):
+    def run():
+        weight = torch.randn(64, 64, 3, 3, device=device, requires_grad=True)
+        matrix = torch.randn(64, 64, device=device, requires_grad=True)
+        for _ in range(3):
+            hidden = Convolve.apply(torch.randn(2, 64, 8, 8, device=device), weight)
+            Product.apply(hidden.view(-1, 64), matrix).square().mean().backward()
+
+    report, error = examine(run, verify=verify)
+    assert (error, report.findings, report.unseen) == (None, [], [])
+
+
+def test_check_passes_a_rule_that_computes_in_tf32(device, tf32):
+    class Single(Rule):
+        def forward(x, weight):
+            return (x.float() @ weight.float()).tanh()
+
+        def vjp(grad, x, weight, out):
+            inner = grad * (1 - out * out)
+            return inner @ weight.float().T, x.float().T @ inner
+
+    inputs = torch.randn(2, 32, 32, device=device).div(3).unbind()
+    modes = ["backward", "vmap", "jvp"]
+    assert check(Single, *inputs, modes=modes).passed == modes
+    assert check(Product, *inputs, modes=modes).passed == modes

@@ -35,8 +35,14 @@ _engine = _C._ImperativeEngine()
 FUNC_MODULE: Any = eager_transforms
 shares_storage = _C._is_alias_of
 _any_autocast = _C._is_any_autocast_enabled
-#: Fails on the device when it gets there, with the message, and reads nothing back.
-assert_on_device = torch._assert_async
+_assert_async = torch._assert_async
+#: CUDA takes no longer message.
+_MOST_ASSERTED_BYTES = 254
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail on the device when it gets there, with the start of the message, and read nothing back."""
+    _assert_async(condition, message.encode()[:_MOST_ASSERTED_BYTES].decode(errors="ignore"))
 
 
 def any_autocast_with_mps() -> bool:

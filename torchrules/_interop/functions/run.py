@@ -21,12 +21,13 @@ from torchrules._interop.functions.by_hand import (
 from torchrules._rule import autocast
 from torchrules._rule.markers import Kept
 from torchrules._rule.primitives import transpose
+from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.projection import cast_like
 from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
-from torchrules._rule.watching.memory import SharedMemory, aliases
+from torchrules._rule.watching.memory import Checksum, aliases
 from torchrules._rule.watching.stand_ins import appearance_of, with_appearance
 from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.dtypes import is_inexact
@@ -117,7 +118,9 @@ class FunctionRun(ByReference):
         paths = enumerate(leaf_paths(slot.rest))
         self._nested = [path for number, path in paths if tracked[number] and number not in self._numbers]
         ctx = Context([number is not None and tracked[number] for number in self._numbers])
-        out = self._settled(lambda: function_context.run_forward(self._function, ctx, args), leaves)
+        out = self._settled(
+            "forward", lambda: function_context.run_forward(self._function, ctx, args), leaves
+        )
 
         outputs = as_tuple(out)
         self._returns_tuple = isinstance(out, tuple)
@@ -192,14 +195,10 @@ class FunctionRun(ByReference):
             self._structures = StructureArguments({})
         return [given.get(at, arg) for at, arg in enumerate(args)]
 
-    def _settled(self, work: Callable[[], Any], tensors: Sequence[Tensor]) -> Any:
+    def _settled(self, method: str, work: Callable[[], Any], tensors: Sequence[Tensor]) -> Any:
         """Run a method that can reach these arguments. Its writes reach the caller, or are refused."""
         in_graph = self._count is not None and not tracing()
-        lent = [
-            SharedMemory(0, t, t.detach().clone() if t.is_cpu else t, False, eager.version(t))
-            for t in tensors
-            if in_graph
-        ]
+        lent = [(t, eager.version(t), Checksum.can_cover(t) and Checksum(t)) for t in tensors if in_graph]
         if self._has_copies:
             self._structures.start(frozenset())
             self._structures.catch_up([place for place, _ in self._structures.reach.contents])
@@ -216,10 +215,11 @@ class FunctionRun(ByReference):
             for path, part in self._structures.parts().items() if in_graph and writes else ():
                 if any(change.place.owner is part for change in writes):
                     raise self._lost_write(path, "it has only a copy of that here")
-        if any(
-            each.was_changed_by_torch() or (each.exposed.is_cpu and each.was_overwritten()) for each in lent
-        ):
-            raise self._works_in_place()
+        for at, (tensor, version, checksum) in enumerate(lent):
+            if eager.version(tensor) != version:
+                raise self._works_in_place()
+            if checksum:
+                refuse_if_any(f"write by {method} to {at}", checksum.differences(), self._works_in_place, [])
         return result
 
     def _works_in_place(self) -> RuleError:
@@ -280,7 +280,9 @@ class FunctionRun(ByReference):
         metas = [None if number is None else self._inputs[number] for number in self._numbers]
         seeds = [seed_for(ctx, tangent, meta) for tangent, meta in zip(by_argument, metas)]
         with torch.no_grad():
-            return as_tuple(self._settled(lambda: self._function.jvp(ctx, *seeds), self._context.arguments))
+            return as_tuple(
+                self._settled("jvp", lambda: self._function.jvp(ctx, *seeds), self._context.arguments)
+            )
 
     def _derived_jvp(self, tangents: Seeds) -> Seeds:
         varying = [None if at in self._constant_outputs else meta for at, meta in enumerate(self._outputs)]
@@ -303,7 +305,7 @@ class FunctionRun(ByReference):
         with self._context.keeping_graphs():
             backward = functools.partial(run_backward, self._function, ctx, seeds)
             # As under autograd, only `custom_bwd` gives it forward's autocast.
-            gradients = self._settled(autocast.under((), backward), self._context.arguments)
+            gradients = self._settled("backward", autocast.under((), backward), self._context.arguments)
         totals: dict[int, Tensor] = {}
         for number, gradient in zip(self._numbers, gradients):
             gradient = self._with_accumulated(number, gradient)

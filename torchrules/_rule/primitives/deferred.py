@@ -27,8 +27,8 @@ Job = Callable[[list[Tensor]], list[Tensor]]
 PROCESS = uuid.uuid4().hex[:12]
 _serials = itertools.count()
 _jobs: dict[str, tuple[Job, list[Meta], int]] = {}
-#: The checks that have passed on a device, by their messages.
-_passed: set[str] = set()
+#: The checks that have passed on a device, by their names and messages.
+_passed: set[tuple[str, str]] = set()
 
 
 class _Hole:
@@ -123,18 +123,18 @@ def when_known(name: str, action: Callable[[Tensor], None], witness: Tensor, res
 
 def refuse_if_any(name: str, fault: Tensor, error: Callable[[], RuleError], results: Seeds) -> Seeds:
     """`results`, unless some element of `fault` is true."""
-    return when_known(name, functools.partial(_refuse_if_any, error), fault, results)
+    return when_known(name, functools.partial(_refuse_if_any, name, error), fault, results)
 
 
-def _refuse_if_any(error: Callable[[], RuleError], fault: Tensor) -> None:
+def _refuse_if_any(name: str, error: Callable[[], RuleError], fault: Tensor) -> None:
     """Raise if `fault` has a true element. Reading would stall a device, so after one pass the device asserts it."""
     message = "" if fault.is_cpu or fault.is_mps else str(error())
-    if message in _passed or (message and is_capturing_stream()):
+    if (name, message) in _passed or (message and is_capturing_stream()):
         assert_on_device(~fault.any(), message)
     elif fault.any():
         raise error()
     elif message:
-        _passed.add(message)
+        _passed.add((name, message))
 
 
 def tied_to(zero: Tensor, result: Tensor) -> Tensor:

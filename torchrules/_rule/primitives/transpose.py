@@ -231,7 +231,9 @@ def _unless(fault: Tensor, refusal: Refusal, why: str, results: Seeds) -> Seeds:
 def _scales(typed: Sequence[Any]) -> tuple[float, float, float]:
     """A tolerance for these dtypes, and a small and a large factor. Powers of two add no rounding."""
     infos = [torch.finfo(each.dtype) for each in typed if is_inexact(each)]
-    tolerance = max(1e-4, 4 * max(info.eps for info in infos))
+    # By default cuDNN's convolutions and Triton's products round float32 to the ten bits of TF32.
+    is_tf32 = any(each.device.type == "cuda" and each.dtype.to_real() is torch.float32 for each in typed)
+    tolerance = max(1e-4, 4 * max(2.0**-10 * is_tf32, *(info.eps for info in infos)))
     return (
         (tolerance, 2.0**-10, -(2.0**40))
         if min(info.max for info in infos) > 1e30

@@ -7,12 +7,12 @@ from typing import Any
 from torchrules._words import word_set
 
 #: Their code keeps no state of the user's. In a test, every `assert` leads into the last.
-_LIBRARIES = sys.stdlib_module_names | word_set("torch torchrules numpy scipy jax jaxlib _pytest")
+_LIBRARIES = sys.stdlib_module_names | word_set("torch torchrules triton numpy scipy jax jaxlib _pytest")
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")})
 #: Their code does nothing but compute, and change what it is given.
 _ONLY_COMPUTING = word_set("""
-    torch torchrules numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib copy
-    dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
+    torch torchrules triton numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib
+    copy dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
 """)
 #: These only write text, or read the time.
 _ONLY_REPORTING = word_set("logging warnings time")

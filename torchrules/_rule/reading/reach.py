@@ -40,6 +40,7 @@ from torchrules._structures.layout import ByReference
 from torchrules._torch import op_schemas
 from torchrules._torch.anatomy import empty_tables
 from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module, is_dynamos
+from torchrules._torch.eager import to_dlpack
 from torchrules._torch.sharding import handle_types, is_distributed_binding
 from torchrules._words import word_set
 
@@ -84,6 +85,8 @@ class Reach(Facts):
         self.is_distributed = False
         #: Whether it reaches compiled code, whose ops no watcher sees.
         self.is_blind = False
+        #: Whether it reaches somebody's extension, which takes a tensor's memory with no op; or code that might.
+        self.has_extension = self.has_unread_code = False
         #: Whether any of the code could tell one tensor from an alias of it.
         self.compares_identity = False
         #: The ids of the tensors that the code may know as keys or by `is`. Some may be other numbers.
@@ -147,6 +150,7 @@ class Reach(Facts):
         self._seen.clear()
 
     def _conclude(self) -> None:
+        self.is_blind |= self.has_extension
         self.may_report |= "print" in self._loaded_globals
         self.may_act |= "open" in self._loaded_globals or not self._names.isdisjoint(
             ("save", "queue_callback")
@@ -269,7 +273,7 @@ class Reach(Facts):
                 self._by_name.append((Entries(obj, vars(obj), self._names), True))
                 self._follow(obj.__bases__, False)
         elif cls is types.BuiltinFunctionType:
-            self.is_blind |= is_extension(obj)
+            self.has_extension |= is_extension(obj) or obj is to_dlpack
             self._note_home(obj.__module__ or "builtins")
             self._follow([] if isinstance(obj.__self__, types.ModuleType) else [obj.__self__], whole)
         elif issubclass(cls, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
@@ -394,6 +398,7 @@ class Reach(Facts):
         """Note what the code of this module may do, if that code is not read."""
         if not (only_computes(module) or self._is_read(module)):
             self.may_act, self.may_report = self.may_act or acts(module), True
+            self.has_unread_code |= not is_library(module)
 
     def _note_keys(self, keys: Collection[Any]) -> None:
         if not _NAMES.issuperset(map(type, keys)):

@@ -13,14 +13,13 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.slots import CONSTANT_TYPES, meta_of
+from torchrules._rule.watching.memory import column_sums
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch import eager, functorch, replays
 from torchrules._torch.compiler import tracing
 from torchrules._torch.probes import unobserved
 
 _LOG = "_torchrules_log"
-#: A tensor's fingerprint is this many sums of its elements. A prime does not fall in step with its rows.
-_SUMS = 251
 
 
 @dataclasses.dataclass
@@ -98,8 +97,7 @@ def _fingerprint(tensors: Sequence[Tensor]) -> Tensor:
     for tensor in (each for each in tensors if eager.has_storage(each) and each.layout is torch.strided):
         flat = tensor.detach().reshape(-1)
         flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
-        whole = len(flat) - len(flat) % _SUMS
-        parts += [flat[:whole].view(-1, _SUMS).sum(0, dtype=torch.float32), flat[whole:].float()]
+        parts.append(column_sums(flat, torch.float32))
     return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)
 
 

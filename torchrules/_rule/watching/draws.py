@@ -25,8 +25,8 @@ Source = Any
 
 def sources_for(tensors: Iterable[Tensor | None], kwargs: Mapping[str, Any]) -> list[Source]:
     """The torch generators that an op on these tensors may draw from."""
-    if isinstance(kwargs.get("generator"), torch.Generator):
-        return [kwargs["generator"]]
+    if isinstance(generator := kwargs.get("generator"), torch.Generator):
+        return [generator] if generator.device.type == "cpu" or not is_capturing_stream() else []
     devices = {tensor.device for tensor in tensors if tensor is not None}
     devices.add(torch.device(kwargs.get("device") or torch.get_default_device()))
     has_state = [d for d in devices if d.type not in ("cpu", "meta") and not is_capturing_stream()]
@@ -145,8 +145,8 @@ class RandomState:
 
 
 def _accelerators() -> list[torch.device]:
-    """The accelerators that are in use. Asking an unused one for its state would start it."""
-    kind = torch.accelerator.current_accelerator()
+    """The accelerators whose state can be read. Asking an unused one would start it, and a capture forbids it."""
+    kind = None if is_capturing_stream() else torch.accelerator.current_accelerator()
     backend = None if kind is None else torch.get_device_module(kind)
     if kind is None or backend is None or not getattr(backend, "is_initialized", backend.is_available)():
         return []

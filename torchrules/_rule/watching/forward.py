@@ -32,7 +32,7 @@ from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
-from torchrules._torch import eager, functorch
+from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
 from torchrules._torch.eager import autocast_active, is_tracked
 from torchrules._torch.frames import never_compile
@@ -227,8 +227,12 @@ class ForwardWatcher(Watcher):
             self._earlier, self.reach = self.reach.changes(), self.call.definition.reach()
             self._note_values()
         is_outsider = any(aliases(tensor, other) for other in self.outsiders())
-        if op.kind is not OpKind.NUMBERS and op.name != "data" and is_outsider and self._may_leave_doors():
+        if op.kind is OpKind.NUMBERS or op.name == "data" or not (is_outsider and self._may_leave_doors()):
+            return
+        if tensor.is_cpu:
             self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
+        elif not triton_kernels.only_reads(tensor):  # Comparing would stall the device.
+            self._written = [*self._written, tensor]
 
     def _note_values(self) -> None:
         if self._may_leave_doors() and not self._values:

@@ -8,7 +8,13 @@ from torch import Tensor
 
 from torchrules._rule.reading.places import same_values
 from torchrules._torch import eager, functorch
+from torchrules._torch.anatomy import is_thin
 from torchrules._torch.compiler import tracing
+from torchrules._torch.probes import unobserved
+
+#: A tensor is summed in this many columns. A prime does not fall in step with its rows.
+_COLUMNS = 251
+_INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
 class SharedMemory(NamedTuple):
@@ -28,7 +34,8 @@ class SharedMemory(NamedTuple):
         return self.version is not None and eager.version(self.exposed) != self.version
 
     def was_overwritten(self) -> bool:
-        if functorch.raw(self.exposed) is not self.exposed or tracing():
+        """Whether it has changed. Comparing values would stall a device, so there a `Checksum` must tell the rest."""
+        if functorch.raw(self.exposed) is not self.exposed or tracing() or not self.exposed.is_cpu:
             return self.was_changed_by_torch()
         return not same_values(eager.plain(self.before), self.exposed)
 
@@ -45,9 +52,40 @@ class SharedMemory(NamedTuple):
             self.exposed.data.copy_(self.before)
 
 
+class Checksum:
+    """The bits of a tensor that foreign code is about to get, summed. It takes no copy, and no wait for a device."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor, self._before = tensor, self._of(tensor)
+
+    @staticmethod
+    def can_cover(tensor: Tensor) -> bool:
+        is_dense = _has_memory(tensor) and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        return is_dense and is_thin(type(tensor)) and eager.has_storage(tensor) and tensor.numel() > 0
+
+    def differences(self) -> Tensor:
+        return self._of(self.tensor) != self._before
+
+    @staticmethod
+    def _of(tensor: Tensor) -> Tensor:
+        with functorch.Outside(), unobserved():
+            tensor = eager.plain(tensor)
+            # In the order of its memory and without what is broadcast, most tensors are flat already.
+            dims = sorted((pair for pair in zip(tensor.stride(), tensor.shape) if pair[0]), reverse=True)
+            once = tensor.as_strided([size for _, size in dims] + [1], [stride for stride, _ in dims] + [1])
+            bits = once.contiguous().view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int32))
+            return column_sums(bits, bits.dtype)
+
+
+def column_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
+    """A few numbers that change with the elements of a flat tensor, and with their order."""
+    whole = len(flat) - len(flat) % _COLUMNS
+    return torch.cat([flat[:whole].view(-1, _COLUMNS).sum(0, dtype=dtype), flat[whole:].to(dtype)])
+
+
 def lend(at: int, tensor: Tensor, is_address: bool) -> SharedMemory | None:
-    """What a method gets for an address or an array of an argument, if that can be checked afterwards."""
-    if not (_has_memory(tensor) and tensor.is_cpu):
+    """What a method gets for an address or an array of an argument on the CPU, if that can be checked afterwards."""
+    if not _has_memory(tensor):
         return None
     copy = eager.plain(tensor).clone()
     # Code may tell tensors apart by their addresses, so it gets the true one.
@@ -58,7 +96,7 @@ def lend_data(at: int, data: Tensor, may_change: bool, is_expendable: bool) -> S
     """What a method gets for an argument's `.data`."""
     copy = eager.plain(data).clone() if _has_memory(data) else data.clone()
     if may_change:
-        return SharedMemory(at, data, copy, False)
+        return SharedMemory(at, data, copy, False, eager.version(data))
     return SharedMemory(at, copy, data, True, eager.version(copy), is_expendable)
 
 

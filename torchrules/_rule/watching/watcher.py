@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
+from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import (
@@ -27,7 +28,15 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.identity import give_themselves, refuse_stand_ins_as_keys
-from torchrules._rule.watching.memory import SharedMemory, aliases, is_borrowed, lend, lend_data
+from torchrules._rule.watching.memory import (
+    Checksum,
+    SharedMemory,
+    aliases,
+    is_borrowed,
+    is_same_memory,
+    lend,
+    lend_data,
+)
 from torchrules._rule.watching.overtaken import Overtaken
 from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import MethodRun, by_place
@@ -37,7 +46,7 @@ from torchrules._rule.watching.writes import StructureArguments, has_derivatives
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant
-from torchrules._torch import dispatcher, eager, functorch
+from torchrules._torch import dispatcher, eager, functorch, triton_kernels
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
@@ -69,6 +78,8 @@ class Watcher(MethodRun, TorchFunctionMode):
     _overtaken: Overtaken | None = None
     _unreadable: Sequence[tuple[Tensor, str]] = ()
     _shared: Sequence[SharedMemory] = ()
+    #: For each argument that foreign code has got without a copy, its position and what it held.
+    _checksums: Sequence[tuple[int, Checksum]] = ()
     _kept: Sequence[tuple[Place, Any]] = ()
     #: The positions in `_shared` of the copies whose originals were used afterwards.
     _diverged: frozenset[int] = frozenset()
@@ -229,6 +240,10 @@ class Watcher(MethodRun, TorchFunctionMode):
         sources = [] if tracing() else sources
         if sources:
             function = functools.partial(draws.watched, self, sources, function)
+        if any(reach.has_extension or (reach.has_unread_code and self.method.opaque) for reach in reaches):
+            for at, own in enumerate(self.given):
+                if own is not None and not self._has_copy(at):
+                    self._expose(at, own)
         self.note_start()
         if any(reach.is_distributed for reach in reaches) and is_distributed():
             function = functools.partial(self._dispatching, function)
@@ -339,6 +354,8 @@ class Watcher(MethodRun, TorchFunctionMode):
             if self.shield:
                 self.shield.refuse_lost_gradients()
             self._check_shared(results)
+            for at, checksum in self._checksums:
+                refuse_if_any("write", checksum.differences(), functools.partial(self.changed, at), [])
             draws.check(self)
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale, self.lacks_history)
@@ -415,12 +432,26 @@ class Watcher(MethodRun, TorchFunctionMode):
     def _lend(self, op: Op, tensor: Tensor) -> Tensor:
         """The tensor whose memory the method gets in place of this one's."""
         at = self.position_of(tensor)
+        if not tensor.is_cpu:
+            at = next((lent.at for lent in self._shared if aliases(lent.exposed, tensor)), at)
+            if at is not None and not triton_kernels.only_reads(tensor):
+                self._expose(at, tensor)
+            return tensor
         if at is None or self._has_copy(at) or (self.may_change(at) and not self._must_return(at)):
             return tensor
         if (lent := lend(at, tensor, op.kind is OpKind.ADDRESS or self.may_change(at))) is None:
             return tensor
         self.is_careful, self._shared = True, [*self._shared, lent]
         return lent.exposed
+
+    def _expose(self, at: int, tensor: Tensor) -> None:
+        """Take note that foreign code may write to an argument's own memory."""
+        if not ((self.call.differentiated or self.method.name in DERIVATIVES) and Checksum.can_cover(tensor)):
+            return
+        if self._must_return(at):
+            self.overwritten = [*self.overwritten, at]
+        elif not (self.may_change(at) or any(is_same_memory(tensor, c.tensor) for _, c in self._checksums)):
+            self._checksums = [*self._checksums, (at, Checksum(tensor))]
 
     def _lend_data(self, data: Tensor) -> Tensor:
         """What the method gets for a tensor's `.data`, whose changes torch does not count as that tensor's."""
