@@ -333,6 +333,25 @@ def test_a_changed_cotangent_is_an_error_where_another_branch_holds_it(join, sev
     assert verdict(run) == [(severity, "cotangent-mutated")]
 
 
+@pytest.mark.parametrize("depth", [1, 150])
+@pytest.mark.parametrize(
+    ("join", "factor", "expected"),
+    [(torch.mul, 2, []), (torch.add, 1, []), (torch.add, 2, [("error", "cotangent-mutated")])],
+)
+def test_a_cotangent_that_a_kernel_overwrites_is_reported_if_it_is_shared(join, factor, expected, depth):
+    def kernel(g, x):
+        torch.empty(0).set_(g.untyped_storage()).mul_(factor)
+        return g
+
+    scribble = function(lambda x: factor * x, kernel)
+
+    def run():
+        body = nn.Sequential(*(nn.Linear(4, 4) for _ in range(depth)))
+        fit(body.parameters(), lambda: join(hidden := body(X), scribble.apply(hidden)).square().mean())
+
+    assert verdict(run) == expected
+
+
 def test_a_prior_whose_support_is_tested_is_no_lost_term():
     def run():
         rate = nn.Parameter(torch.tensor(0.5))

@@ -2,7 +2,7 @@
 
 Autograd hands one tensor to several nodes, for instance to both sides of a residual sum. Changing it in
 place corrupts the gradient of the others. Where nothing else was seen to hold the tensor, it is
-only a warning, or in a library a note.
+only a warning, or in a library a note. A write by a kernel or by NumPy is reported only if the tensor is shared.
 """
 
 import ast

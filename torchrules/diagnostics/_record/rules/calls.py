@@ -31,6 +31,7 @@ from torchrules._torch.probes import (
 from torchrules.diagnostics._record.facts import (
     DroppedBackward,
     GradSwitch,
+    Measurement,
     RuleCall,
     RuleFacts,
     Sampled,
@@ -65,6 +66,7 @@ from torchrules.diagnostics._record.tracing.operands import Operands
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_CALLS = 10_000
+_MOST_COTANGENTS = 32
 #: Dynamo compiles a frame twice or three times as a matter of course: for new shapes, and for evaluation.
 _MANY_COMPILATIONS = 4
 
@@ -91,6 +93,8 @@ class RuleCalls(Listener):
         #: The line that called `torch.export.export`, while it runs.
         self._exporting: list[Site | None] = []
         self._sampled: set[object] = set()
+        #: How far each sampled cotangent moved in its backward, and whether it is known to be shared.
+        self._cotangents: list[tuple[RuleFacts, Measurement, bool]] = []
         self._contained = self.contained(lambda action, *args: action(*args))
         backward.on_checked = self._after_checked_pass
 
@@ -104,6 +108,12 @@ class RuleCalls(Listener):
             installer.refresh()
 
     def _after_checked_pass(self) -> None:
+        while self._cotangents:
+            rule, change, is_shared = self._cotangents.pop()
+            if change.size:
+                self._schedule.symptom((rule, "cotangent changed"))
+                if is_shared:
+                    rule.events.add("cotangent changed")
         self.taping.after_pass()
         self.reconsider()
         if self.taping.is_due:
@@ -263,9 +273,15 @@ class RuleCalls(Listener):
         versions = [version(each) for each in cotangents]
         check = self._backward.running[-1] if self._backward.running else None
         builds_graph = torch.is_grad_enabled()
-        if check and check.graph and check.graph.watched_all and node in check.graph.numbers:
-            is_shared = check.is_seeded or any(map(check.graph.is_shared, cotangents))
-            rule.events.add("cotangent shared" if is_shared else "cotangent its own")
+        # A kernel's write shows only in the values. Kernels reuse a cotangent on purpose, so its own are left out.
+        exposed = cotangents if check and check.record.traced and rule.whose != "torch" else []
+        is_known = bool(check and check.graph and check.graph.watched_all and node in check.graph.numbers)
+        if check and check.graph and is_known:
+            shared = list(filter(check.graph.is_shared, cotangents))
+            rule.events.add("cotangent shared" if check.is_seeded or shared else "cotangent its own")
+            exposed = exposed and shared
+        is_sampled = len(self._cotangents) < _MOST_COTANGENTS and not is_compiled_function(cls)
+        samples = [(each, sample_of(each)) for each in exposed if is_sampled]
 
         # The first run shows what a backward does with its saved tensors.
         is_first = rule.whose != "torch" and rule.events["returned"].last in (
@@ -280,6 +296,9 @@ class RuleCalls(Listener):
             if compare_saved:
                 compare_saved()
             changed = versions != [version(each) for each in cotangents]
+            for cotangent, before in samples:
+                if before is not None and (after := sample_of(cotangent)) is not None:
+                    self._cotangents.append((rule, self._meter.distance(before, after), is_known))
             if error is not None or not (changed or check or builds_graph):
                 return
             if changed and not is_compiled_function(cls):
