@@ -4,6 +4,8 @@ import contextlib
 import contextvars
 import dataclasses
 import gc
+import logging
+import os
 import queue
 import sys
 import types
@@ -59,6 +61,11 @@ SETTINGS = {
     "context variable": (lambda: VARIABLE.get(), VARIABLE.set),
     "new tensor": (lambda: TENSOR, assigning(HERE, "TENSOR", torch.tensor)),
     "array": (lambda: float(ARRAY[0]), lambda value: ARRAY.fill(value)),
+    "environment": (
+        lambda: float(os.environ.get("TEST_GAIN", 1)),
+        lambda v: os.environ.update(TEST_GAIN=str(v)),
+    ),
+    "getenv": (lambda: float(os.getenv("TEST_GAIN", 1)), lambda v: os.environ.update(TEST_GAIN=str(v))),
     "function": (lambda: SCALE(1), assigning(HERE, "SCALE", lambda v: abs if v == 1 else lambda _: v)),
 }
 CHANGED = "from outside, which has changed since its own forward ran"
@@ -126,8 +133,41 @@ def test_a_setting_that_only_the_derivative_reads_is_read_when_it_runs(setting):
     assert_close(backward(lambda x: (rule.apply(x), write(2.0))[0]), 2 * X.cos())
 
 
-# A changed array is refused, since such a derivative cannot run twice.
-@pytest.mark.parametrize("setting", [each for each in SETTINGS if each != "array"], indirect=True)
+class Tally:
+    calls = 0
+
+
+def count():
+    Tally.calls += 1
+
+
+HISTORY, BY_NUMBER, OUTBOX, LOGGER = [], {}, queue.Queue(), logging.getLogger(__name__)
+ASIDES = {
+    "print": lambda: print("ran"),
+    "logger": lambda: LOGGER.warning("ran"),
+    "count": count,
+    "list": lambda: HISTORY.append(1.0),
+    "table": lambda: BY_NUMBER.setdefault(len(BY_NUMBER), 1.0),
+    "queue": lambda: OUTBOX.put(1),
+}
+
+
+@pytest.mark.parametrize("where", ["forward", "vjp", "both"])
+@pytest.mark.parametrize("aside", ASIDES.values(), ids=ASIDES)
+def test_a_setting_that_changes_under_a_rule_with_side_effects(setting, aside, where):
+    read, write = setting
+    first, second = (aside if where in (name, "both") else float for name in ("forward", "vjp"))
+    rule = rule_with(
+        lambda x: (first(), read() * x.sin())[1], vjp=lambda grad, x: (second(), grad * read() * x.cos())[1]
+    )
+    for _ in range(2):
+        assert_close(backward(lambda x: rule.apply(x) + rule.apply(x)), 2 * X.cos())
+        with pytest.raises(RuleError, match=CHANGED):
+            backward(set_during(write, rule.apply))
+
+
+# The other two were objects that the graph does not keep, so the derivative cannot be tried with them.
+@pytest.mark.parametrize("setting", sorted(SETTINGS.keys() - {"context", "function"}), indirect=True)
 def test_a_setting_that_the_derivative_only_logs(setting):
     (read, write), log = setting, []
     rule = rule_with(
@@ -276,26 +316,23 @@ def test_a_graph_does_not_hold_the_object_that_a_setting_was_read_from():
     out.sum().backward()
 
 
-@pytest.mark.parametrize("outlet", ["queue", "print", "optimizer"])
-def test_a_derivative_with_side_effects_runs_once(outlet, capsys):
+@pytest.mark.parametrize("outlet", ["queue", "print", "logger", "optimizer"])
+def test_a_derivative_with_side_effects_has_them_once(outlet, capsys, caplog):
     state, deferred, w = types.SimpleNamespace(step=0), queue.Queue(), nn.Parameter(torch.zeros(()))
     optimizer, w.grad = torch.optim.SGD([w], lr=1), torch.ones(())
     act, count = {
         "queue": (lambda: deferred.put(state.step), deferred.qsize),
         "print": (lambda: print(state.step), lambda: len(capsys.readouterr().out.split())),
+        "logger": (lambda: LOGGER.warning(state.step), lambda: len(caplog.records)),
         "optimizer": (lambda: state.step and optimizer.step(), lambda: -w),
     }[outlet]
     rule = rule_with(lambda x: x + 0 * state.step, vjp=lambda grad: (act(), grad)[1])
-    backward(lambda x: (rule.apply(x), setattr(state, "step", 1))[0])
+    can_be_muted = outlet in ("print", "logger")
+    with contextlib.nullcontext() if can_be_muted else pytest.raises(RuleError, match=CHANGED):
+        backward(lambda x: (rule.apply(x), setattr(state, "step", 1))[0])
     assert count() == 1
-
-
-def test_a_setting_that_forward_only_logs():
-    schedule, log = types.SimpleNamespace(weight=1.0), []
-    rule = rule_with(
-        lambda x: (log.append(schedule.weight), x + 0)[1], vjp=lambda grad: -schedule.weight * grad
-    )
-    assert backward(lambda x: (rule.apply(x), setattr(schedule, "weight", 2.0))[0]).tolist() == [-2] * 3
+    print("heard")
+    assert capsys.readouterr().out == "heard\n"
 
 
 def test_a_stash_for_each_microbatch():

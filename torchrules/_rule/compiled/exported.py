@@ -104,7 +104,7 @@ def _refuse_passing_settings(definition: Definition) -> None:
 
     def check() -> None:
         reach = definition.reach()
-        for key, change in before.changes(reach.contents):
+        for key, change in before.changes(reach.readable()):
             if isinstance(key, str) and reach.may_load(key, change.place) and key not in reach.assigned:
                 raise RuleError(
                     f"{definition.name} reads `{key}`, which this model changes around the call. An exported "

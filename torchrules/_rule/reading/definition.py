@@ -161,8 +161,7 @@ class Definition:
     def settings(self, reach: Reach, brought: Sequence[Any] = ()) -> Settings | None:
         """What is in its present reach, as far as that can be checked later. It is one object until that changes."""
         if reach.settings is None or (reach.arrays and not reach.settings.arrays_hold()):
-            contents = () if reach.has_side_effects() else reach.contents
-            reach.settings = Settings(contents, self.shared_arrays(brought) if reach.arrays else ())
+            reach.settings = Settings(reach.readable(), self.shared_arrays(brought) if reach.arrays else ())
             reach.lasting = None if reach.arrays or reach.settings.is_empty else reach.settings
         return None if reach.settings.is_empty else reach.settings
 

@@ -14,7 +14,7 @@ _ONLY_COMPUTING = word_set("""
     torch torchrules triton numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib
     copy dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
 """)
-#: These only write text, or read the time.
+#: These only read the time, or write text that a second run can do without.
 _ONLY_REPORTING = word_set("logging warnings time")
 _ACTING_PARTS = ("torch.optim", "torch.utils.tensorboard")
 

@@ -10,6 +10,7 @@ import functools
 import gc
 import itertools
 import logging
+import os
 import sys
 import types
 import weakref
@@ -58,6 +59,8 @@ _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
+#: `os.environ` itself decodes a new string at each look.
+_ENVIRONMENT = vars(os.environ)["_data"]
 #: No system puts an object in its first pages of memory.
 _LEAST_ADDRESS = 1 << 16
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -93,8 +96,8 @@ class Reach(Facts):
         self.identities: set[int] = set()
         self.has_tensor_keys = False
 
-        #: Whether running the code may do something that cannot be undone: only report, or also more than that.
-        self.may_report = self.may_act = False
+        #: Whether running the code may do something that can be neither undone nor muted.
+        self.may_act = False
         #: A record of all this that a graph may hold, once one has been made; and the same if no array can outdate it.
         self.settings: Any = None
         self.lasting: Any = None
@@ -134,9 +137,9 @@ class Reach(Facts):
                 self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
 
     def _hold_what_is_named(self) -> None:
-        for log in self._logs.values():
-            if id(log) not in self._seen:
-                self._hold((Entries if isinstance(log, dict) else Items)(log, log))
+        self._only_appended = self._logs.keys() - self._seen.keys()
+        for log in (self._logs[key] for key in self._logs if key in self._only_appended):
+            self._hold((Entries if isinstance(log, dict) else Items)(log, log))
         for place, is_users in self._by_name:
             if (
                 is_users
@@ -151,7 +154,6 @@ class Reach(Facts):
 
     def _conclude(self) -> None:
         self.is_blind |= self.has_extension
-        self.may_report |= "print" in self._loaded_globals
         self.may_act |= "open" in self._loaded_globals or not self._names.isdisjoint(
             ("save", "queue_callback")
         )
@@ -173,8 +175,12 @@ class Reach(Facts):
         return [] if self.holds() else changes(self.contents)
 
     def has_side_effects(self) -> bool:
-        """Whether the code may log or act on something that cannot be put back, so that a second run would show."""
-        return self.may_report or self.may_act
+        """Whether the code may act on something that cannot be put back, so that a second run would show."""
+        return self.has_unread_code or self.may_act
+
+    def readable(self) -> list[tuple[Place, Any]]:
+        """The contents, apart from the logs."""
+        return [pair for pair in self.contents if id(pair[0].holder) not in self._only_appended]
 
     def covers(self, change: Change) -> bool:
         """Whether the code can see this change."""
@@ -260,10 +266,15 @@ class Reach(Facts):
             self._visit_object(obj, True)
         elif issubclass(cls, (tuple, frozenset)):
             self._follow(obj, whole)
+        elif obj is os.environ or obj is os.getenv:
+            if id(_ENVIRONMENT) not in self._seen:
+                self._seen[id(_ENVIRONMENT)] = _ENVIRONMENT
+                self._hold(Entries(os.environ, _ENVIRONMENT))
         elif cls is types.FunctionType:
             self._visit_function(obj, whole)
         elif issubclass(cls, types.ModuleType):
-            self._note_home(obj.__name__)
+            if obj is not os:  # What is named in it tells.
+                self._note_home(obj.__name__)
             self.is_distributed |= obj.__name__.startswith("torch.distributed")
             self._by_name.append((Entries(obj, vars(obj), self._names), self._is_read(obj.__name__)))
         elif issubclass(cls, type):
@@ -286,9 +297,7 @@ class Reach(Facts):
             self.is_distributed = True
         elif cls is contextvars.ContextVar:
             self._take(places_of(obj)[0], whole)
-        elif issubclass(cls, logging.Logger):
-            self.may_report = True
-        elif classify(cls) != "atom" and not op_schemas.is_operator(obj):
+        elif classify(cls) != "atom" and not (issubclass(cls, logging.Logger) or op_schemas.is_operator(obj)):
             self._visit_object(obj, whole)
 
     def _visit_function(self, function: types.FunctionType, whole: bool) -> None:
@@ -397,7 +406,7 @@ class Reach(Facts):
     def _note_home(self, module: Any) -> None:
         """Note what the code of this module may do, if that code is not read."""
         if not (only_computes(module) or self._is_read(module)):
-            self.may_act, self.may_report = self.may_act or acts(module), True
+            self.may_act |= acts(module)
             self.has_unread_code |= not is_library(module)
 
     def _note_keys(self, keys: Collection[Any]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.places import Change, Elements, Entries
+from torchrules._rule.reading.places import Change, Elements, Entries, Items, changed_keys
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Record
@@ -34,10 +34,7 @@ from torchrules._torch.sharding import is_distributed
 
 
 def settings_for(run: MethodRun) -> Settings | None:
-    """What the derivative of this `forward` may need to find unchanged.
-
-    Code that keeps or writes a log may read a value for that alone. Of such code, only what it stored counts.
-    """
+    """What the derivative of this `forward` may need to find unchanged."""
     call, definition = run.call, run.call.definition
     if not call.differentiated or definition.is_converted or (call.traced and not call.defers_derivative):
         return None
@@ -45,15 +42,12 @@ def settings_for(run: MethodRun) -> Settings | None:
     if tracing() or (is_closed and not definition.forward.proof().reads_settings):
         return None
     brought, attributes = call.brought(), _attributes(call)
+    reach = definition.reach(brought)
     if not (run.changes or attributes):
-        return definition.settings(definition.reach(brought), brought)
-    reaches = run.reaches() if run.changes else [definition.reach(brought)]
-    arrays = definition.shared_arrays(brought) if any(reach.arrays for reach in reaches) else ()
-    if not run.changes:
-        is_plain = not reaches[0].has_side_effects()
-        return Settings([*reaches[0].contents, *attributes] * is_plain, arrays)
+        return definition.settings(reach, brought)
+    arrays = definition.shared_arrays(brought) if any(each.arrays for each in (reach, *run.reaches())) else ()
     # A derivative gets a copy of an argument, and the graph must not keep a tensor alive.
-    own = set(map(id, run.parts().values()))
+    own = set(map(id, run.parts().values())) if run.changes else ()
     stored = [
         each._replace(place=Entries(each.place.holder, each.place.holder))
         if isinstance(each.place.owner, Tensor)
@@ -61,8 +55,20 @@ def settings_for(run: MethodRun) -> Settings | None:
         for each in run.changes
         if id(each.place.owner) not in own and isinstance(each.place, Entries)
     ]
-    settings = Settings((), arrays, stored)
+    filled = _filled(run.changes)
+    read = [pair for pair in (*reach.readable(), *attributes) if id(pair[0].holder) not in filled]
+    settings = Settings(read, arrays, stored)
     return None if settings.is_empty else settings
+
+
+def _filled(changes: Sequence[Change]) -> set[int]:
+    """The ids of the collections that a method fills or empties. Its other calls do too, so they are no settings."""
+    return {
+        id(place.holder)
+        for place, before, after in changes
+        if isinstance(place, Items)
+        or (isinstance(place, Entries) and not all(type(key) is str for key in changed_keys(before, after)))
+    }
 
 
 def _attributes(call: Record) -> Contents:
@@ -88,13 +94,18 @@ def with_its_settings(direction: Direction) -> Direction:
         reach = _reach_of_derivatives(call)
         call, state = call.replace(is_last_use=False), RandomState(reach)
         results = direction(call, saved, seeds, needs)
-        can_repeat = reach.holds() and not (reach.has_side_effects() or _communicates(call, reach))
-        if not can_repeat:  # Then a number may be for a log, and what it changes too is its own.
-            found = [
-                (key, change)
-                for key, change in found
-                if _is_data(key, change, settings) and not has_changed(change.place, key, change.after)
-            ]
+        can_repeat, own = not (reach.has_side_effects() or _communicates(call, reach)), reach.changes()
+        filled = _filled(own)
+        found = [
+            (key, change)
+            for key, change in found
+            if (can_repeat and isinstance(change.place, Elements))
+            or not (
+                id(change.place.holder) in filled
+                or has_changed(change.place, key, change.after)
+                or _is_equal(key, change)
+            )
+        ]
         if not found:
             return results
         key, (place, _, _) = found[0]
@@ -104,7 +115,9 @@ def with_its_settings(direction: Direction) -> Direction:
             each._replace(after=each.place.read()) if isinstance(each.place, Elements) else each
             for _, each in found
         ]
-        trial = functools.partial(direction, call.replace(comparison=_Trial(changes)), saved, seeds, needs)
+        trial = functools.partial(
+            direction, call.replace(comparison=_Trial([*changes, *own])), saved, seeds, needs
+        )
         if not can_repeat or (others := second_run(trial, state)) is None:
             raise refusal()
         return refuse_if_different(results, others, refusal)
@@ -116,18 +129,15 @@ def _communicates(call: Record, reach: Reach) -> bool:
     return call.outcome.communicates or (reach.is_distributed and is_distributed())
 
 
-def _is_data(key: Any, change: Change, settings: Settings) -> bool:
-    """Whether it is to an array's elements, or replaces a tensor or an array that `forward` stored."""
-    if isinstance(change.place, Elements):
-        return True
-    old = None if settings.has_contents else change.before[key]
-    return (isinstance(old, Tensor) or is_array(old)) and not _is_equal(old, change.after[key])
-
-
-def _is_equal(old: Any, now: Any) -> bool:
-    """Whether they hold the same values, as after a checkpoint has stored them again."""
+def _is_equal(key: Any, change: Change) -> bool:
+    """Whether a tensor or an array has made way for one with the same values, as when a checkpoint stores it again."""
+    if not isinstance(change.place, Entries):
+        return False
+    old, now = change.before.get(key), change.after.get(key)
+    if not (type(old) is type(now) and (is_array(old) or isinstance(old, Tensor))):
+        return False
     with functorch.Outside():
-        return type(old) is type(now) and Elements(old, old).same(Elements(old, old).read(), now)
+        return Elements(old, old).same(Elements(old, old).read(), now)
 
 
 def _reach_of_derivatives(call: Record) -> Reach:
@@ -145,15 +155,18 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
         reach = definition.reach(brought)
         if not attributes and definition.settings(reach, brought) is settings:
             return []
-        # This `forward` assigned nothing, so what the rule's code assigns to is a derivative's own.
-        found = [
-            pair for pair in settings.changes([*reach.contents, *attributes]) if pair[0] not in reach.assigned
+        # What the rule's own code assigns to is no setting, unless this `forward` stored it.
+        taken = {(id(change.place.holder), key) for key, change in found}
+        others = [
+            (key, change)
+            for key, change in settings.changes([*reach.readable(), *attributes])
+            if key not in reach.assigned and (id(change.place.holder), key) not in taken
         ]
-        if found:
+        if others:
             first = Reach(
                 [definition.forward.function, *brought], definition.homes, [p.holder for p, _ in attributes]
             )
-            found = [(key, change) for key, change in found if first.covers(change) and first.names(key)]
+            found += [(key, change) for key, change in others if first.covers(change) and first.names(key)]
     if found:
         second = _reach_of_derivatives(call)
         found = [

@@ -3,9 +3,13 @@
 No op shows a number, a flag or an array being used, so nothing else can tell.
 """
 
+import builtins
 import contextlib
 import contextvars
+import logging
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -32,12 +36,29 @@ def second_run(work: Callable[[], Seeds], first: RandomState) -> Seeds | None:
     latest = first.again()
     first.restore()
     try:
-        with Quietly():
+        with Quietly(), _muted():
             return work()
     except Exception:
         return None
     finally:
         latest.restore()
+
+
+@contextlib.contextmanager
+def _muted() -> Iterator[None]:
+    """Drop what this thread prints and logs, which the first run has shown already."""
+    threads = {threading.get_ident()}
+
+    def unless_muted(show: Callable[..., None]) -> Callable[..., None]:
+        return lambda *args, **kwargs: None if threading.get_ident() in threads else show(*args, **kwargs)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(threads.clear)  # Another thread's block may put these functions back later.
+        outlets: list[tuple[Any, str]] = [(builtins, "print"), (logging.Logger, "handle")]
+        for owner, name in outlets:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, unless_muted(getattr(owner, name)))
+        yield
 
 
 def refuse_if_different(results: Seeds, others: Seeds, refusal: Callable[[], RuleError]) -> Seeds:
