@@ -1,6 +1,7 @@
 """What the doctor costs, beside a plain run and `detect_anomaly`."""
 
 import contextlib
+import itertools
 import statistics
 import warnings
 from functools import partial
@@ -106,6 +107,5 @@ def memory_rows():
 
 def main(device="cpu"):
     # A step on a GPU is mostly the launching of kernels, and one round keeps that job short.
-    print_table(
-        [*speed_rows(device, 5 if device == "cpu" else 1), *(memory_rows() if device == "cpu" else [])]
-    )
+    rows = speed_rows(device, 5 if device == "cpu" else 1), memory_rows() if device == "cpu" else ()
+    print_table(itertools.chain(*rows))

@@ -130,6 +130,21 @@ def opaque_rows(device):
         yield compare(work, rounds, "classic Function", target)
 
 
+def kernel_rows(device):
+    if device.type != "cuda":
+        return
+    from benchmarks import kernels
+
+    kinds = {"Triton kernels": kernels.launch, "kernels that need checksums": kernels.launch_by_address}
+    for kind, launch in kinds.items():
+        for size, count in (("16", 16), ("256M", 1 << 28)):
+            x = torch.randn(count, device=device)
+            rounds = interleaved({name: trained(f, x) for name, f in kernels.contenders(launch).items()})
+            yield compare(
+                f"forward + backward, {size} elements, opaque {kind}", rounds, "classic Function", None
+            )
+
+
 def module_rows(device):
     nn = torch.nn
     mlp = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64)).to(device)
@@ -213,12 +228,13 @@ def main(device="cpu"):
         eager_rows,
         other_kinds_rows,
         opaque_rows,
+        kernel_rows,
         module_rows,
         transform_rows,
         transposition_rows,
         compiled_rows,
     )
-    print_table([row for group in groups for row in group(torch.device(device))])
+    print_table(row for group in groups for row in group(torch.device(device)))
 
 
 if __name__ == "__main__":

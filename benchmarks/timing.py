@@ -3,7 +3,7 @@
 import gc
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
@@ -42,7 +42,7 @@ def compare(work: str, rounds: dict[str, list[float]], against: str, target: flo
     return Row(work, against, ratio, target, f"{ours:,.1f} / {theirs:,.1f} µs")
 
 
-def print_table(rows: list[Row]) -> None:
+def print_table(rows: Iterable[Row]) -> None:
     print("| Work | Against | Ratio | Target | Measured |\n|---|---|---|---|---|")
     for row in rows:
         target = (

@@ -232,6 +232,24 @@ def test_a_raw_write_that_is_declared_is_right():
         Unreturned.apply(x * 1)
 
 
+@pytest.mark.parametrize("opened", [foreign, lambda tensor: tensor], ids=["raw", "op"])
+def test_a_workspace_that_the_next_call_has_filled(opened):
+    work, x = torch.zeros(5, device=DEVICE), torch.rand(5, device=DEVICE)
+
+    def forward(x):
+        opened(work).copy_(x.cos())
+        return x.sin()
+
+    members = {"forward": opaque(forward), "vjp": opaque(lambda grad: grad * opened(work))}
+    f = type(f"Workspace {opened.__name__}", (Rule,), members).apply
+    with pytest.raises(RuleError, match="reads a buffer from outside"):
+        backward(lambda x: f(f(x)), x)
+    with waits() as seen:
+        found = backward(f, x)
+    assert seen == []
+    assert_close(found, backward(torch.sin, x))
+
+
 @ONLY_STAND_IN
 def test_a_raw_write_that_begins_later_is_asserted_by_the_device():
     class Scale(Rule):

@@ -320,3 +320,22 @@ def test_check_passes_a_rule_that_computes_in_tf32(device, tf32):
     modes = ["backward", "vmap", "jvp"]
     assert check(Single, *inputs, modes=modes).passed == modes
     assert check(Product, *inputs, modes=modes).passed == modes
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_the_dropout_of_a_recurrent_layer_is_a_draw(kind, device):
+    class Again(Rule):
+        def forward(x):
+            return layers(x)[0]
+
+        def vjp(grad, x):
+            with torch.enable_grad():
+                return torch.autograd.grad(layers(x)[0], x, grad)[0]
+
+    x = torch.randn(5, 2, 8, device=device, requires_grad=True)
+    layers = kind(8, 8, 2).to(device).requires_grad_(False)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (Again.apply(x), layers(x)[0])))
+    layers.dropout = 0.5
+    for _ in range(2):
+        with pytest.raises(RuleError, match="draws"):
+            Again.apply(x).sum().backward()

@@ -77,6 +77,22 @@ def test_an_assigned_gradient_under_a_transform(jacobian):
     assert_close(jacobian(from_function(Fused).apply, 1)(X, torch.ones(2)), X.diag())
 
 
+@pytest.mark.parametrize("way", [func.grad, lambda f: lambda w: torch.autograd.grad(f(w), w)[0] + w.grad])
+def test_a_gradient_that_is_partly_assigned_and_partly_returned(way):
+    class Split(Function):
+        @staticmethod
+        def forward(ctx, w):
+            ctx.w = w
+            return 5 * w
+
+        @staticmethod
+        def backward(ctx, grad):
+            ctx.w.grad = 2 * grad
+            return 3 * grad
+
+    assert way(lambda w: from_function(Split).apply(w).sum())(nn.Parameter(torch.ones(2))).tolist() == [5, 5]
+
+
 def test_data_that_is_assigned():
     peak, x = torch.tensor(6.0), X.clone().requires_grad_()
     from_function(Observer).apply(x, peak).sum().backward()

@@ -241,6 +241,64 @@ def test_what_the_next_call_has_overwritten(rule, request):
         backward(lambda x: rule.apply(x + 9) + rule.apply(x + 20))
 
 
+class DeviceArray:
+    """As much of CuPy's array as shows it for one."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, values):
+        self.__dlpack__ = lambda **options: values.__dlpack__(**options)
+
+    def __dlpack__(self):
+        raise NotImplementedError
+
+    def __dlpack_device__(self):
+        return 1, 0
+
+
+BUFFERS = {
+    "op": (lambda t: t, lambda t: t),
+    "view": (lambda t: t, lambda t: t[:3]),
+    "data": (lambda t: t, lambda t: t.data),
+    "array": (lambda t: t, lambda t: torch.from_numpy(t.numpy())),
+    "address": (lambda t: t, lambda t: torch.empty(0).double().set_(t.untyped_storage())),
+    "device array": (lambda t: DeviceArray(np.zeros(3)), torch.from_dlpack),
+}
+
+
+@pytest.mark.parametrize("mark", [opaque, lambda f: f], ids=["opaque", "watched"])
+@pytest.mark.parametrize("way", BUFFERS)
+def test_a_buffer_that_the_next_call_has_filled(way, mark):
+    make, opened = BUFFERS[way]
+    buffer = make(torch.zeros_like(X))
+
+    def rule_that(vjp):
+        return rule_with(mark(lambda x: (opened(buffer).copy_(x.cos()), x.sin())[1]), vjp=mark(vjp)).apply
+
+    reads = rule_that(lambda grad: grad * opened(buffer))
+    assert_close(backward(reads), X.cos())
+    assert_close(backward(lambda x: checkpoint(reads, x, use_reentrant=False)), X.cos())
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(lambda x: reads(reads(x)))
+    refills = rule_that(lambda grad, x: grad * opened(buffer).copy_(x.cos()))
+    ignores = rule_that(lambda grad, x: grad * x.cos())
+    for f in (refills, ignores):
+        assert_close(backward(lambda x, f=f: f(f(x))), backward(lambda x: x.sin().sin()))
+
+
+def test_a_device_array_that_is_a_residual():
+    buffer = DeviceArray(np.zeros(3))
+
+    def forward(x):
+        torch.from_dlpack(buffer).copy_(x.cos())
+        return keep(x.sin(), slope=buffer)
+
+    f = rule_with(opaque(forward), vjp=opaque(lambda grad, slope: grad * torch.from_dlpack(slope))).apply
+    assert_close(backward(f), X.cos())
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(lambda x: f(f(x)))
+
+
 @pytest.mark.parametrize("make", [float, torch.tensor])
 def test_an_attribute_of_a_tensor(make):
     rule, w = rule_with(lambda w: w * w.gain, vjp=lambda grad, w: grad * w.gain), nn.Parameter(X.clone())

@@ -167,3 +167,22 @@ def test_a_compiled_checkpoint_never_differentiates_another_draw(name):
         assert_close(torch.autograd.grad(out.sum(), x)[0], out.detach())
     except RuleError as error:
         assert "a compiled checkpoint does not replay" in str(error)
+
+
+@pytest.mark.parametrize("seeds", [[0, 0], [0, 1]])
+def test_a_generator_that_is_made_anew_in_code_that_is_differentiated_again(seeds):
+    remaining = iter(seeds)
+
+    def noisy(x):
+        return x * torch.rand(3, generator=torch.Generator().manual_seed(remaining.__next__()))
+
+    def vjp(grad, x):
+        with torch.enable_grad():
+            return torch.autograd.grad(noisy(x), x, grad)[0]
+
+    rule = rule_with(noisy, vjp=vjp)
+    if seeds[0] == seeds[1]:
+        assert_close(backward(rule.apply), torch.rand(3, generator=torch.Generator().manual_seed(0)).double())
+    else:
+        with pytest.raises(RuleError, match="draws new random numbers"):
+            backward(rule.apply)

@@ -1,6 +1,7 @@
 """Which of its tensors a Triton kernel may write to, by the analysis that `torch.compile` trusts."""
 
 import functools
+import logging
 import sys
 from typing import Any
 
@@ -48,11 +49,12 @@ def _read_only(kernel: Any, form: tuple[tuple[type, Any], ...]) -> frozenset[str
         for name, (cls, value) in zip(kernel.arg_names, form)
     }
     # Where the analysis fails, it takes every tensor for written, and logs a traceback.
-    was_disabled, wrap.log.disabled = wrap.log.disabled, True
+    log = logging.getLogger("torch._dynamo")
+    was_disabled, log.disabled = log.disabled, True
     try:
         if hasattr(wrap, "identify_mutated_tensors"):  # Before torch 2.12.
             return frozenset(blanks).difference(wrap.identify_mutated_tensors(kernel, blanks, {}))
         accesses = wrap.identify_accessed_tensors(kernel, blanks, {})
         return frozenset(blanks).difference(each.name for each in accesses.read_writes.writes)
     finally:
-        wrap.log.disabled = was_disabled
+        log.disabled = was_disabled

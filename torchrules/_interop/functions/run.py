@@ -318,12 +318,12 @@ class FunctionRun(ByReference):
         return [totals.get(number) for number in range(len(self._inputs))]
 
     def _with_accumulated(self, number: int | None, returned: Any) -> Any:
-        """What backward returned for a leaf; or in place of `None`, what it put into the `.grad` of a copy."""
+        """What backward returned for a leaf; with what else it put into the `.grad` of a copy."""
         leaf = self._copies[number]() if number in self._copies else None
         for copy in () if leaf is None else self._context.standing_for(leaf):
             filled, copy.grad = copy.grad, None
-            if returned is None:
-                returned = filled
+            if filled is not None and (returned is None or not aliases(filled, returned)):
+                returned = filled if returned is None else returned.sum_to_size(filled.shape) + filled
         return returned
 
     def _refuse_what_a_derivative_would_miss(self) -> None:

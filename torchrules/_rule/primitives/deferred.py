@@ -20,6 +20,7 @@ from torchrules._torch.compiler import dispatch_restored, example_size, off_the_
 from torchrules._torch.eager import assert_on_device
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.probes import is_capturing_stream
+from torchrules._torch.replays import backward_pass
 
 Job = Callable[[list[Tensor]], list[Tensor]]
 
@@ -27,8 +28,8 @@ Job = Callable[[list[Tensor]], list[Tensor]]
 PROCESS = uuid.uuid4().hex[:12]
 _serials = itertools.count()
 _jobs: dict[str, tuple[Job, list[Meta], int]] = {}
-#: The checks that have passed on a device, by their names and messages.
-_passed: set[tuple[str, str]] = set()
+#: The checks that have passed on a device, by their names and messages, each with the backward pass that it did so in.
+_passed: dict[tuple[str, str], int] = {}
 
 
 class _Hole:
@@ -127,14 +128,15 @@ def refuse_if_any(name: str, fault: Tensor, error: Callable[[], RuleError], resu
 
 
 def _refuse_if_any(name: str, error: Callable[[], RuleError], fault: Tensor) -> None:
-    """Raise if `fault` has a true element. Reading would stall a device, so after one pass the device asserts it."""
-    message = "" if fault.is_cpu or fault.is_mps else str(error())
-    if (name, message) in _passed or (message and is_capturing_stream()):
+    """Raise if `fault` has a true element. Reading would stall a device, so in later steps the device asserts it."""
+    message, now = "" if fault.is_cpu or fault.is_mps else str(error()), backward_pass()
+    first = _passed.get((name, message))
+    if (first is not None and (now == -1 or now != first)) or (message and is_capturing_stream()):
         assert_on_device(~fault.any(), message)
     elif fault.any():
         raise error()
     elif message:
-        _passed.add((name, message))
+        _passed[name, message] = now
 
 
 def tied_to(zero: Tensor, result: Tensor) -> Tensor:

@@ -55,6 +55,7 @@ _IMPLIED = word_set("""
 _COMPUTES_NAMES = word_set("getattr setattr vars globals __dict__ attrgetter")
 _COLLECTIONS: dict[type, type[Place]] = {dict: Entries, list: Items, set: Items}
 _CONSTRUCTORS = ("__init__", "__post_init__")
+_DEVICE_ARRAY = ("__cuda_array_interface__", "__dlpack__")
 _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
@@ -83,6 +84,8 @@ class Reach(Facts):
         self.torch_generators: list[Place] = []
         self.memos: list[Place] = []
         self.tensors: list[Tensor] = []
+        #: Those of CuPy and its like.
+        self.device_arrays: list[Any] = []
         self.scripts: list[Any] = []
         #: Whether it reaches `torch.distributed`.
         self.is_distributed = False
@@ -101,6 +104,8 @@ class Reach(Facts):
         #: A record of all this that a graph may hold, once one has been made; and the same if no array can outdate it.
         self.settings: Any = None
         self.lasting: Any = None
+        #: The part of this that a rule's derivatives reach, once that has been asked.
+        self.of_derivatives: Reach | None = None
 
         self._homes = homes
         self._names = set(_IMPLIED)
@@ -295,6 +300,8 @@ class Reach(Facts):
             self.torch_generators.append(Generator(obj, obj))
         elif issubclass(cls, handle_types()):
             self.is_distributed = True
+        elif _is_device_array(cls):
+            self.device_arrays.append(obj)
         elif cls is contextvars.ContextVar:
             self._take(places_of(obj)[0], whole)
         elif classify(cls) != "atom" and not (issubclass(cls, logging.Logger) or op_schemas.is_operator(obj)):
@@ -416,6 +423,10 @@ class Reach(Facts):
 
     def _is_read(self, module: Any) -> bool:
         return is_read(module, self._homes)
+
+
+def _is_device_array(cls: type) -> bool:
+    return all(hasattr(cls, name) for name in _DEVICE_ARRAY) and not is_library(cls.__module__)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import ctypes
 import pickle
 import random
 import sys
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,10 +18,12 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.watching.checkpoints import open_logs, recomputation
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch import functorch, replays
+from torchrules._torch.compiler import tracing
 from torchrules._torch.probes import is_capturing_stream, unobserved
 
 #: A torch generator; a device, for its default one; or one of Python's or NumPy's.
 Source = Any
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def sources_for(tensors: Iterable[Tensor | None], kwargs: Mapping[str, Any]) -> list[Source]:
@@ -76,11 +79,23 @@ def watched(
     return result
 
 
+def note_hidden_dropout(run: MethodRun, name: str, args: Sequence[Any]) -> None:
+    """Note the dropout of a recurrent layer on CUDA. cuDNN keeps a state for that, which nothing can read or repeat."""
+    if name in _RECURRENT and args[0].is_cuda and torch.backends.cudnn.enabled and not tracing():
+        layers, share, is_training = [each for each in args if isinstance(each, int | float)][1:4]
+        if layers > 1 and share and is_training:
+            run.draws = {**run.draws, "cudnn": {uuid.uuid4().bytes}}
+
+
 def check(run: MethodRun) -> None:
     """Raise if the method drew other random numbers than `forward` did from the same generator."""
     earlier = run.call.outcome.effects.draws
+    # Code that is differentiated again may make its generator anew, and then has one in place of another.
+    unused = earlier.keys() - run.draws.keys() - {torch.default_generator} if run.differentiates else ()
+    replaced = [earlier[source] for source in unused if isinstance(source, torch.Generator)]
     for source, drawn in run.draws.items():
-        if (source in earlier or run.call.repeats) and not drawn <= earlier.get(source, set()):
+        allowed = earlier.get(source) or set().union(*replaced)
+        if (allowed or run.call.repeats) and not drawn <= allowed:
             raise run.call.definition.error(
                 run.method,
                 "draws new random numbers, as forward did, so it would differentiate another draw. "

@@ -29,6 +29,7 @@ from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching.advanced import advances
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
+from torchrules._rule.watching.overtaken import checksums_for
 from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
@@ -56,6 +57,8 @@ class ForwardWatcher(Watcher):
     _survivors: Sequence[Tensor] = ()
     #: Outsiders that it has written to.
     _written: Sequence[Tensor] = ()
+    #: Outsiders whose memory it has given to code that may write.
+    _exposed: Sequence[Tensor] = ()
     #: The ids of the constants into which it has written derived values, and so into every view of them.
     _filled: set[int] = set()
     #: Arrays and outsiders, with what they held before any value left torch.
@@ -227,11 +230,17 @@ class ForwardWatcher(Watcher):
             self._earlier, self.reach = self.reach.changes(), self.call.definition.reach()
             self._note_values()
         is_outsider = any(aliases(tensor, other) for other in self.outsiders())
-        if op.kind is OpKind.NUMBERS or op.name == "data" or not (is_outsider and self._may_leave_doors()):
+        if (
+            op.kind is OpKind.NUMBERS
+            or op.name == "data"
+            or not is_outsider
+            or triton_kernels.only_reads(tensor)
+        ):
             return
-        if tensor.is_cpu:
+        self._exposed = [*self._exposed, tensor]
+        if self._may_leave_doors() and tensor.is_cpu:
             self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
-        elif not triton_kernels.only_reads(tensor):  # Comparing would stall the device.
+        elif self._may_leave_doors():  # Comparing would stall the device.
             self._written = [*self._written, tensor]
 
     def _note_values(self) -> None:
@@ -293,8 +302,9 @@ class ForwardWatcher(Watcher):
         read = [
             (t, version) for t, version in self._outsiders.values() if is_open and eager.version(t) == version
         ]
+        filled = checksums_for(self, self._maybe_written()) if is_open else []
         if not call.differentiated or not (
-            found or self._earlier or self._written or self._survivors or read
+            found or self._earlier or self._written or self._survivors or read or filled
         ):
             return Effects(self.draws) if self.draws else NO_EFFECTS, False
         left = [value for change in found for value in change.place.new_values(change.before, change.after)]
@@ -318,6 +328,7 @@ class ForwardWatcher(Watcher):
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
         if is_open:
             effects.advanced, effects.read = advances(self.changes, self.parts), read
+            effects.filled = filled
         if self.structures and self.writes:
             self._note_edits(effects)
         if not (
@@ -327,9 +338,19 @@ class ForwardWatcher(Watcher):
             or effects.cached
             or effects.advanced
             or effects.read
+            or effects.filled
         ):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)
+
+    def _maybe_written(self) -> list[Tensor]:
+        """The outsiders that it has changed, or that foreign code may have."""
+        changed = [
+            each
+            for each, version in self._outsiders.values()
+            if self.reach.has_extension or eager.version(each) != version
+        ]
+        return [*changed, *self._exposed]
 
     def _refuse_kept_copies(self, doors: list[Tensor]) -> None:
         """Raise if `forward` has stored the copy that it got of a structure's tensor, which would go stale."""

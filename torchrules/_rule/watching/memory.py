@@ -53,10 +53,10 @@ class SharedMemory(NamedTuple):
 
 
 class Checksum:
-    """The bits of a tensor that foreign code is about to get, summed. It takes no copy, and no wait for a device."""
+    """A tensor's bits, summed, to see a write that torch does not count. It takes no copy and no wait for a device."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self._before = tensor, self._of(tensor)
+        self.tensor, self.sums = tensor, self._of(tensor)
 
     @staticmethod
     def can_cover(tensor: Tensor) -> bool:
@@ -64,7 +64,7 @@ class Checksum:
         return is_dense and is_thin(type(tensor)) and eager.has_storage(tensor) and tensor.numel() > 0
 
     def differences(self) -> Tensor:
-        return self._of(self.tensor) != self._before
+        return self._of(self.tensor) != self.sums
 
     @staticmethod
     def _of(tensor: Tensor) -> Tensor:

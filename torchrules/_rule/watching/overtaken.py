@@ -9,8 +9,10 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from torchrules._errors import RuleError
+from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import Change, Elements, Entries, Items, changed_keys
@@ -18,6 +20,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Record
 from torchrules._rule.watching.draws import RandomState
+from torchrules._rule.watching.memory import Checksum, aliases
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
     Direction,
@@ -30,6 +33,7 @@ from torchrules._rule.watching.second_run import (
 from torchrules._structures.kinds import is_array
 from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
+from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import is_distributed
 
 
@@ -175,23 +179,53 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
     return found + [(None, change) for change in settings.changed_arrays()]
 
 
+def checksums_for(run: MethodRun, written: Sequence[Tensor]) -> list[tuple[Checksum, bool]]:
+    """What `forward` has left in the outside buffers that a derivative can find, of which these are its tensors."""
+    call, definition = run.call, run.call.definition
+    arrays = [array for reach in run.reaches() for array in reach.device_arrays]
+    if not (written or arrays):
+        return []
+    reach = definition.reach(call.brought())
+    reach.of_derivatives = theirs = reach.of_derivatives or Reach(
+        [*(method.function for method in definition.derivatives), *call.brought()], definition.homes
+    )
+    found = [(each, True) for each in theirs.tensors if any(aliases(each, other) for other in written)]
+    if not definition.residuals:  # Through a residual, a derivative can find whatever `forward` can.
+        shared = {*map(id, theirs.device_arrays)}.union(
+            *(map(id, r.device_arrays) for r in run.reaches()[1:])
+        )
+        arrays = [array for array in arrays if id(array) in shared]
+    with functorch.Outside(), unobserved():
+        found += [(from_dlpack(array), False) for array in arrays]
+    return [(Checksum(each), is_seen) for each, is_seen in found if Checksum.can_cover(each)]
+
+
 class Overtaken:
-    """Raises if a run of a derivative reads an outside tensor that was changed in place after `forward` read it."""
+    """Raises if a run of a derivative reads an outside tensor that was changed in place after its `forward`."""
 
     def __init__(self, call: Record, method: Method) -> None:
         self._call, self._method = call, method
-        #: Those tensors, each with the version that it has now.
-        self.tensors = [
-            (tensor, now)
-            for tensor, then in call.outcome.effects.read
-            if (now := eager.version(tensor)) != then
+        effects = call.outcome.effects
+        #: Those tensors that `forward` only read, each with the version that it has now.
+        self._read = [(each, now) for each, then in effects.read if (now := eager.version(each)) != then]
+        #: A kernel's write is not counted, and a checkpoint writes the same again, so values tell for the others.
+        self._filled = [
+            (then, Checksum(then.tensor), eager.version(then.tensor), is_seen)
+            for then, is_seen in effects.filled
         ]
+        self.is_empty = not (self._read or self._filled)
 
-    def finish(self, read: Collection[int]) -> None:
+    def finish(self, read: Collection[int], is_blind: bool) -> None:
         """`read` has the ids of the tensors that ops have read. One that the derivative changes too is its own."""
-        for tensor, version in self.tensors:
-            if id(tensor) in read and eager.version(tensor) == version:
+        for tensor, version in self._read:
+            if (is_blind or id(tensor) in read) and eager.version(tensor) == version:
                 raise _refusal(self._call, self._method, "a tensor")
+        for at, (then, start, version, is_seen) in enumerate(self._filled):
+            if (is_blind or id(then.tensor) in read or not is_seen) and eager.version(then.tensor) == version:
+                with functorch.Outside(), unobserved():
+                    fault = (then.sums != start.sums).any() & ~start.differences().any()
+                refusal = functools.partial(_refusal, self._call, self._method, "a buffer")
+                refuse_if_any(f"buffer {at}", fault, refusal, [])
 
 
 def _refusal(call: Record, method: Method, what: str) -> RuleError:

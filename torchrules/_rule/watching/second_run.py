@@ -64,7 +64,8 @@ def _muted() -> Iterator[None]:
 def refuse_if_different(results: Seeds, others: Seeds, refusal: Callable[[], RuleError]) -> Seeds:
     for own, other in zip(results, others):
         if own is not None and other is not None:
-            fault = differ(own, other, torch.finfo(own.dtype).eps ** 0.75)
+            # A device's atomic sums round otherwise in each run.
+            fault = differ(own, other, torch.finfo(own.dtype).eps ** (0.75 if own.is_cpu else 0.5))
             results = refuse_if_any("check of state", fault, refusal, results)
         elif own is not other:
             raise refusal()

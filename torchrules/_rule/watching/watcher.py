@@ -100,7 +100,9 @@ class Watcher(MethodRun, TorchFunctionMode):
         self._unreadable = call.outcome.effects.unreadable
         is_simple = call.has_plain_arguments and not (call.attributes or self._unreadable)
         is_derivative = method.name in DERIVATIVES
-        if is_derivative and call.outcome.effects.read and (overtaken := Overtaken(call, method)).tensors:
+        effects = call.outcome.effects
+        may_be_overtaken = is_derivative and (effects.read or effects.filled) and not tracing()
+        if may_be_overtaken and not (overtaken := Overtaken(call, method)).is_empty:
             self._overtaken, self.is_careful, self.is_eventful = overtaken, True, True
             self.read = set()
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
@@ -124,7 +126,6 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
         if method.name != "forward" and call.outcome.residuals and not call.is_last_use:
             self._note_kept_buffers()
-        effects = call.outcome.effects
         if call.ties or (
             is_derivative and (effects.left or call.state or self.structures or reach.is_notable)
         ):
@@ -355,7 +356,7 @@ class Watcher(MethodRun, TorchFunctionMode):
                 self.shield.refuse_lost_gradients()
             self._check_shared(results)
             for at, checksum in self._checksums:
-                refuse_if_any("write", checksum.differences(), functools.partial(self.changed, at), [])
+                refuse_if_any(f"write {at}", checksum.differences(), functools.partial(self.changed, at), [])
             draws.check(self)
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale, self.lacks_history)
@@ -365,7 +366,7 @@ class Watcher(MethodRun, TorchFunctionMode):
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
             if self._overtaken:
                 returned = {id(functorch.raw(each)) for each in tensors_in(results)}
-                self._overtaken.finish(self.read | returned)
+                self._overtaken.finish(self.read | returned, self.reach.has_extension)
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.call.callers and self.method.name in DERIVATIVES:
@@ -483,7 +484,9 @@ class Watcher(MethodRun, TorchFunctionMode):
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
-        if op.kind is OpKind.UNKNOWN and is_distributed():
+        if op.kind is OpKind.RANDOM:
+            draws.note_hidden_dropout(self, op.name, args)
+        elif is_distributed():
             func = functools.partial(self._dispatching, func)
         return draws.watched(self, sources, func, *args, **kwargs)
 
