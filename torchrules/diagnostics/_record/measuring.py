@@ -42,6 +42,8 @@ class Meter:
     def distance(self, before: torch.Tensor, after: torch.Tensor) -> Measurement:
         """How far apart two samples are, relative to the larger. Elements that are not finite do not count."""
         with Invisible():
+            if before.is_cpu and after.is_cpu and before.dtype is after.dtype and torch.equal(before, after):
+                return Measurement(0.0)
             pair = torch.stack([before.float(), after.float().to(before.device)])
             pair = torch.where(pair.isfinite().all(0), pair, 0)
             pair = pair / pair.abs().max().clamp(min=torch.finfo(pair.dtype).tiny)
