@@ -191,6 +191,8 @@ def test_a_compiled_extension_is_opaque_though_it_is_not_marked(tmp_path, monkey
     assert_refused_or_right(rule.apply)
     with cProfile.Profile(), pytest.raises(RuleError, match="`times_cos`, which is compiled code"):
         double_backward(rule.apply)
+    with pytest.raises(RuleError, match="changed `grad` in place"):
+        backward(rule_with(vjp=lambda grad, x: (kernel(grad, x), grad)[1]).apply)
     wrapped = rule_with(opaque(lambda x: vjp(torch.ones_like(x), x)), partials=lambda x: -x.sin())
     assert_close(double_backward(rule_with(partials=lambda x: wrapped.apply(x)).apply), -X.sin())
 

@@ -1,12 +1,11 @@
-"""Memory that a method shares with others, and that may change without torch counting it."""
+"""Whether tensors share memory, and whether it has changed without torch counting that."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrules._rule.reading.places import same_values
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
 from torchrules._torch.compiler import tracing
@@ -17,41 +16,6 @@ _COLUMNS = 251
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
-class SharedMemory(NamedTuple):
-    """An argument's memory, as NumPy or other foreign code gets it."""
-
-    at: int
-    exposed: Tensor
-    #: What it held. Unless the method has an address, this is the caller's tensor and `exposed` a copy.
-    before: Tensor
-    is_copy: bool
-    #: The first version of `exposed`, if torch counts the changes to that.
-    version: int | None = None
-    #: Whether torch's own ops may use the copy as scratch space.
-    is_expendable: bool = False
-
-    def was_changed_by_torch(self) -> bool:
-        return self.version is not None and eager.version(self.exposed) != self.version
-
-    def was_overwritten(self) -> bool:
-        """Whether it has changed. Comparing values would stall a device, so there a `Checksum` must tell the rest."""
-        if functorch.raw(self.exposed) is not self.exposed or tracing() or not self.exposed.is_cpu:
-            return self.was_changed_by_torch()
-        return not same_values(eager.plain(self.before), self.exposed)
-
-    def instead_of_a_copy(self, tensor: Tensor) -> "SharedMemory":
-        """The same, where the method gets the caller's tensor after all. The copy then tells what that held."""
-        return (
-            self._replace(exposed=tensor, before=self.exposed, is_copy=False, version=eager.version(tensor))
-            if self.is_copy
-            else self._replace(exposed=tensor)
-        )
-
-    def restore(self) -> None:
-        if not self.is_copy:
-            self.exposed.data.copy_(self.before)
-
-
 class Checksum:
     """A tensor's bits, summed, to see a write that torch does not count. It takes no copy and no wait for a device."""
 
@@ -60,7 +24,7 @@ class Checksum:
 
     @staticmethod
     def can_cover(tensor: Tensor) -> bool:
-        is_dense = _has_memory(tensor) and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
+        is_dense = has_memory(tensor) and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
         return is_dense and is_thin(type(tensor)) and eager.has_storage(tensor) and tensor.numel() > 0
 
     def differences(self) -> Tensor:
@@ -83,24 +47,7 @@ def column_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat([flat[:whole].view(-1, _COLUMNS).sum(0, dtype=dtype), flat[whole:].to(dtype)])
 
 
-def lend(at: int, tensor: Tensor, is_address: bool) -> SharedMemory | None:
-    """What a method gets for an address or an array of an argument on the CPU, if that can be checked afterwards."""
-    if not _has_memory(tensor):
-        return None
-    copy = eager.plain(tensor).clone()
-    # Code may tell tensors apart by their addresses, so it gets the true one.
-    return SharedMemory(at, tensor, copy, False) if is_address else SharedMemory(at, copy, tensor, True)
-
-
-def lend_data(at: int, data: Tensor, may_change: bool, is_expendable: bool) -> SharedMemory:
-    """What a method gets for an argument's `.data`."""
-    copy = eager.plain(data).clone() if _has_memory(data) else data.clone()
-    if may_change:
-        return SharedMemory(at, data, copy, False, eager.version(data))
-    return SharedMemory(at, copy, data, True, eager.version(copy), is_expendable)
-
-
-def _has_memory(tensor: Tensor) -> bool:
+def has_memory(tensor: Tensor) -> bool:
     return functorch.raw(tensor) is tensor and tensor.layout is torch.strided and not tracing()
 
 

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
-from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import (
@@ -28,25 +27,21 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.identity import give_themselves, refuse_stand_ins_as_keys
+from torchrules._rule.watching.lending import Lending
 from torchrules._rule.watching.memory import (
-    Checksum,
-    SharedMemory,
     aliases,
     is_borrowed,
-    is_same_memory,
-    lend,
-    lend_data,
 )
 from torchrules._rule.watching.overtaken import Overtaken
 from torchrules._rule.watching.own_autograd import OwnAutograd
-from torchrules._rule.watching.run import MethodRun, by_place
+from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
-from torchrules._rule.watching.stand_ins import SEED, plain_stand_ins, requiring_grad, stand_ins
+from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant
-from torchrules._torch import dispatcher, eager, functorch, triton_kernels
+from torchrules._torch import dispatcher, eager, functorch
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
@@ -56,13 +51,11 @@ from torchrules._torch.sharding import is_distributed
 _APPLY = Op("apply", OpKind.PLAIN)
 
 
-class Watcher(MethodRun, TorchFunctionMode):
+class Watcher(Lending, TorchFunctionMode):
     """A run of a method that sees each of its ops once. A rule that the method applies counts as one op."""
 
     #: Whether anything has happened that `finish` must look into.
     is_eventful = False
-    #: Whether even routine ops must be looked at.
-    is_careful = False
     #: Whether the method's results may be differentiated with respect to its arguments.
     keeps_history = False
     inside_op = False
@@ -77,12 +70,7 @@ class Watcher(MethodRun, TorchFunctionMode):
     _own_autograd: OwnAutograd | None = None
     _overtaken: Overtaken | None = None
     _unreadable: Sequence[tuple[Tensor, str]] = ()
-    _shared: Sequence[SharedMemory] = ()
-    #: For each argument that foreign code has got without a copy, its position and what it held.
-    _checksums: Sequence[tuple[int, Checksum]] = ()
     _kept: Sequence[tuple[Place, Any]] = ()
-    #: The positions in `_shared` of the copies whose originals were used afterwards.
-    _diverged: frozenset[int] = frozenset()
     #: In compiled code, the attributes that each tensor had.
     _attributes: Sequence[dict[str, Any]] = ()
     shield: Shield | None = None
@@ -119,7 +107,7 @@ class Watcher(MethodRun, TorchFunctionMode):
                 for at, own in enumerate(self.given)
             ]
         if call.themselves:
-            self._give_themselves()
+            self.lend_instead(give_themselves(self, self.keeps_history))
         if call.ties:
             firsts: dict[int, Tensor] = {}
             pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
@@ -147,12 +135,8 @@ class Watcher(MethodRun, TorchFunctionMode):
 
     def _prepare_for_more(self) -> None:
         """Prepare a run in which there is more to see than ops: structures, attributes or opaque memory."""
-        call, tensors, self.is_eventful, self.appearances = (
-            self.call,
-            self.tensors,
-            True,
-            self.call.appearances,
-        )
+        call, tensors = self.call, self.tensors
+        self.is_eventful, self.appearances = True, call.appearances
         if call.attributes or self._unreadable or not call.has_plain_arguments:
             self.structures = StructureArguments(
                 call.originals, call.leaves if self.method.name == "forward" else ()
@@ -162,25 +146,10 @@ class Watcher(MethodRun, TorchFunctionMode):
             self.is_careful = True
             if call.carried:
                 self.appearances = self.structures.lend(call.carried, by_place(self.places, tensors))
-        if not self.method.opaque:
+        if self.method.opaque:
+            self.lend_plain_tensors(self.appearances)
+        else:
             self.given = stand_ins(tensors, self.places, self.appearances, self.keeps_history)
-            return
-        on_cpu = [at for at, tensor in enumerate(tensors) if tensor is not None and tensor.is_cpu]
-        copied = [at for at in on_cpu if not self.may_change(at)]
-        self.given = given = plain_stand_ins(tensors, self.places, self.appearances, copied)
-        self._shared = [
-            SharedMemory(at, given[at], tensors[at], True, eager.version(given[at])) for at in copied
-        ]
-        self._shared += [
-            SharedMemory(at, given[at], given[at].clone(), False) for at in on_cpu if self._must_return(at)
-        ]
-
-    def _give_themselves(self) -> None:
-        self.given = given = give_themselves(self, self.keeps_history)
-        self._shared = [
-            lent if lent.exposed is given[lent.at] else lent.instead_of_a_copy(given[lent.at])
-            for lent in self._shared
-        ]
 
     def _note_kept_buffers(self) -> None:
         """Note the arrays and lists among the residuals, which the next run of the derivative needs as they are."""
@@ -192,20 +161,6 @@ class Watcher(MethodRun, TorchFunctionMode):
             shared.update(id(place.holder) for place, _ in self.reach.contents)
             self._kept = [(place, place.read()) for place in places if id(place.holder) not in shared]
             self.is_eventful = True
-
-    def _must_return(self, at: int) -> bool:
-        """Whether `forward` may change the tensor only if it returns it, so that a change must still be seen."""
-        return self.method.name == "forward" and at in self.call.writable and at not in self.call.state
-
-    def accept_changes(self, returned: Sequence[int]) -> None:
-        allowed = [lent for lent in self._shared if self._must_return(lent.at) and lent.at not in returned]
-        self.overwritten = [*self.overwritten, *(lent.at for lent in allowed if lent.was_overwritten())]
-        super().accept_changes(returned)
-
-    def index_of(self, tensor: Tensor) -> int | None:
-        at = super().index_of(tensor)
-        is_scratch = any(lent.at == at and lent.was_overwritten() for lent in self._shared)
-        return None if is_scratch else at
 
     def reaches(self) -> list[Reach]:
         return [self.reach, self.structures.reach] if self.structures else [self.reach]
@@ -242,9 +197,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         if sources:
             function = functools.partial(draws.watched, self, sources, function)
         if any(reach.has_extension or (reach.has_unread_code and self.method.opaque) for reach in reaches):
-            for at, own in enumerate(self.given):
-                if own is not None and not self._has_copy(at):
-                    self._expose(at, own)
+            self.expose_all()
         self.note_start()
         if any(reach.is_distributed for reach in reaches) and is_distributed():
             function = functools.partial(self._dispatching, function)
@@ -311,8 +264,8 @@ class Watcher(MethodRun, TorchFunctionMode):
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
             if op.name == "data":
-                return self._lend_data(func(*args))
-            args = args if op.kind is OpKind.NUMBERS else [self._lend(op, args[0]), *args[1:]]
+                return self.lend_data(func(*args))
+            args = args if op.kind is OpKind.NUMBERS else [self.lend_memory(op, args[0]), *args[1:]]
         elif op.kind is OpKind.AUTOGRAD:
             self.shield = self.shield or Shield(self)
             return self.shield.run(op, func, args, kwargs)
@@ -325,7 +278,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         if dispatcher.communicates(op) and _enclosing.outer is not self:
             self.note_collective(tensors_in(args))
             for tensor in tensors_in(args[:1]) if op.overloadpacket.__name__.endswith("_") else ():
-                if (at := self.position_of(tensor)) is not None and not self._has_copy(at):
+                if (at := self.position_of(tensor)) is not None and not self.has_copy(at):
                     self.note_change(at)
         return op(*args, **kwargs)
 
@@ -354,9 +307,7 @@ class Watcher(MethodRun, TorchFunctionMode):
         if self.is_eventful:
             if self.shield:
                 self.shield.refuse_lost_gradients()
-            self._check_shared(results)
-            for at, checksum in self._checksums:
-                refuse_if_any(f"write {at}", checksum.differences(), functools.partial(self.changed, at), [])
+            self.check_loans(results)
             draws.check(self)
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale, self.lacks_history)
@@ -389,12 +340,6 @@ class Watcher(MethodRun, TorchFunctionMode):
         """The tensors from outside that ops were seen to use."""
         return ()
 
-    def position_of(self, tensor: Tensor) -> int | None:
-        """The position in `given` of a tensor whose memory this one shares."""
-        return next(
-            (at for at, own in enumerate(self.given) if own is not None and aliases(own, tensor)), None
-        )
-
     def detaches(self, op: Op) -> bool:
         """Whether the op says that a constant is meant, as `detach` does in code that autograd could follow."""
         return op.name in ("detach", "data") and not self.method.opaque
@@ -426,61 +371,8 @@ class Watcher(MethodRun, TorchFunctionMode):
             if self._unreadable and not are_variables and (why := self._why_unreadable(tensor)):
                 fix = "Have forward return what the derivative needs with torchrules.keep."
                 raise self.call.definition.error(self.method, f"reads {why}.", fix)
-            for number, lent in enumerate(self._shared):
-                if lent.is_copy and aliases(lent.before, tensor):
-                    self._diverged |= {number}
-
-    def _lend(self, op: Op, tensor: Tensor) -> Tensor:
-        """The tensor whose memory the method gets in place of this one's."""
-        at = self.position_of(tensor)
-        if not tensor.is_cpu:
-            at = next((lent.at for lent in self._shared if aliases(lent.exposed, tensor)), at)
-            if at is not None and not triton_kernels.only_reads(tensor):
-                self._expose(at, tensor)
-            return tensor
-        if at is None or self._has_copy(at) or (self.may_change(at) and not self._must_return(at)):
-            return tensor
-        if (lent := lend(at, tensor, op.kind is OpKind.ADDRESS or self.may_change(at))) is None:
-            return tensor
-        self.is_careful, self._shared = True, [*self._shared, lent]
-        return lent.exposed
-
-    def _expose(self, at: int, tensor: Tensor) -> None:
-        """Take note that foreign code may write to an argument's own memory."""
-        if not ((self.call.differentiated or self.method.name in DERIVATIVES) and Checksum.can_cover(tensor)):
-            return
-        if self._must_return(at):
-            self.overwritten = [*self.overwritten, at]
-        elif not (self.may_change(at) or any(is_same_memory(tensor, c.tensor) for _, c in self._checksums)):
-            self._checksums = [*self._checksums, (at, Checksum(tensor))]
-
-    def _lend_data(self, data: Tensor) -> Tensor:
-        """What the method gets for a tensor's `.data`, whose changes torch does not count as that tensor's."""
-        self.took_data, at = True, self.position_of(data)
-        if at is None or (self.may_change(at) and not self._must_return(at)):
-            return data
-        lent = lend_data(at, data, self.may_change(at), not self.is_parameter(at))
-        self.is_careful, self._shared = True, [*self._shared, lent]
-        return lent.exposed
-
-    def _has_copy(self, at: int) -> bool:
-        return self.method.opaque and self.given[at].is_cpu
-
-    def _check_shared(self, results: list[Any]) -> None:
-        """Raise if the method wrote to an argument's memory, other than to a copy that served as scratch space."""
-        tensors = tensors_in(results)
-        for number, lent in enumerate(self._shared):
-            if self.may_change(lent.at):
-                continue
-            if lent.was_changed_by_torch() and not lent.is_expendable:
-                raise self.changed(lent.at)
-            has_diverged = number in self._diverged or any(aliases(lent.before, each) for each in tensors)
-            is_scratch = self.is_differentiated(lent.at) or any(
-                aliases(lent.exposed, each) for each in tensors
-            )
-            if not (lent.is_copy and is_scratch and not has_diverged) and lent.was_overwritten():
-                lent.restore()
-                raise self.changed(lent.at)
+            if self.loans:
+                self.note_use(tensor)
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
