@@ -157,7 +157,7 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
     found = settings.replaced()
     if settings.has_contents:
         reach = definition.reach(brought)
-        if not attributes and definition.settings(reach, brought) is settings:
+        if not attributes and reach.settings is settings and settings.arrays_hold():
             return []
         # What the rule's own code assigns to is no setting, unless this `forward` stored it.
         taken = {(id(change.place.holder), key) for key, change in found}
