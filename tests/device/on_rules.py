@@ -201,6 +201,21 @@ def test_a_raw_write_to_an_argument_is_refused(target, write, mark, dtype):
         rule.apply(x).backward(torch.randn(30, 40).to(DEVICE, dtype))
 
 
+@pytest.mark.parametrize("after", [lambda y: y.T * y.detach().cos(), lambda y: y.sum(0) * y.detach()[0]])
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_an_opaque_derivative_gets_its_cotangent_packed(after, device):
+    class Flat(Rule):
+        def forward(x):
+            return x.sin()
+
+        @opaque
+        def vjp(grad, x):
+            return grad.view(-1).view_as(x) * x.cos()
+
+    x = torch.rand(3, 3, device=device)
+    assert_close(backward(lambda x: after(Flat.apply(x)), x), backward(lambda x: after(x.sin()), x))
+
+
 def test_a_raw_write_that_is_declared_is_right():
     class Twice(Rule):
         mutates, consumes = ("x",), ("slope",)

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import gc
 import logging
 import os
@@ -284,6 +285,72 @@ def test_a_buffer_that_the_next_call_has_filled(way, mark):
     ignores = rule_that(lambda grad, x: grad * x.cos())
     for f in (refills, ignores):
         assert_close(backward(lambda x, f=f: f(f(x))), backward(lambda x: x.sin().sin()))
+
+
+def chained(forward, vjp):
+    rule = rule_with(lambda x, *, i: (forward(x, i), x.sin())[1], vjp=vjp)
+    return lambda x: rule.apply(rule.apply(x, i=0), i=1)
+
+
+@pytest.mark.parametrize("fill", ["view", "item", "out"])
+def test_each_layer_has_a_row_of_one_buffer(fill):
+    rows = torch.zeros(2, 3).double()
+    forward = {
+        "view": lambda x, i: rows[i].copy_(x.cos()),
+        "item": lambda x, i: rows.__setitem__(i, x.cos()),
+        "out": lambda x, i: torch.cos(x, out=rows[i]),
+    }[fill]
+    assert_close(
+        backward(chained(forward, lambda grad, i: grad * rows[i])), backward(lambda x: x.sin().sin())
+    )
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(chained(lambda x, i: forward(x, 0), lambda grad: grad * rows[0]))
+
+
+def test_a_derivative_that_changes_the_buffer_too():
+    work = torch.zeros_like(X)
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(chained(lambda x, i: work.copy_(x.cos()), lambda grad: work.mul_(grad).clone()))
+    counts = chained(lambda x, i: work.add_(1), lambda grad, x: (work.add_(1), grad * x.cos())[1])
+    scratch = chained(lambda x, i: work.copy_(x), lambda grad, x: torch.cos(x, out=work).mul_(grad))
+    for f in (counts, scratch):
+        assert_close(backward(f), backward(lambda x: x.sin().sin()))
+
+
+@pytest.mark.parametrize("pool", ["lru_cache", "cache", "dict"])
+def test_a_buffer_that_the_first_call_allocates(pool):
+    def new(size):
+        return torch.empty(size, dtype=X.dtype)
+
+    table = {}
+    get = getattr(functools, pool)(new) if pool != "dict" else lambda size: table.setdefault(size, new(size))
+    f = chained(lambda x, i: get(len(x)).copy_(x.cos()), lambda grad: grad * get(len(grad)))
+    for _ in range(2):
+        with pytest.raises(RuleError, match=CHANGED):
+            backward(f)
+
+
+def test_a_history_that_later_calls_extend():
+    history = []
+
+    def forward(x, i):
+        history.append(x.cos())
+
+    expected = backward(lambda x: x.sin().sin())
+    assert_close(backward(chained(forward, lambda grad, i: grad * history[i])), expected)
+    assert_close(backward(chained(forward, lambda grad: grad * history.pop())), expected)
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(chained(forward, lambda grad: grad * history[-1]))
+
+
+def test_a_setting_that_only_a_side_gradient_depends_on(setting):
+    (read, write), w = setting, nn.Parameter(X.clone())
+    w.main_grad = torch.zeros_like(X)
+    rule = rule_with(lambda w: w * read(), vjp=lambda grad, w: (w.main_grad.add_(grad * read()), 0)[1])
+    rule.apply(w).sum().backward()
+    assert w.main_grad.tolist() == [1, 1, 1]
+    with pytest.raises(RuleError, match=CHANGED):
+        set_during(write, rule.apply)(w).sum().backward()
 
 
 def test_a_device_array_that_is_a_residual():

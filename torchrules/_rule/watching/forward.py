@@ -27,9 +27,9 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching.advanced import advances
+from torchrules._rule.watching.buffers import checksums_for
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
-from torchrules._rule.watching.overtaken import checksums_for
 from torchrules._rule.watching.watcher import Watcher, enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
@@ -57,8 +57,8 @@ class ForwardWatcher(Watcher):
     _survivors: Sequence[Tensor] = ()
     #: Outsiders that it has written to.
     _written: Sequence[Tensor] = ()
-    #: Outsiders whose memory it has given to code that may write.
-    _exposed: Sequence[Tensor] = ()
+    #: The parts of outsiders that it has changed, or given to code that may.
+    _targets: Sequence[Tensor] = ()
     #: The ids of the constants into which it has written derived values, and so into every view of them.
     _filled: set[int] = set()
     #: Arrays and outsiders, with what they held before any value left torch.
@@ -132,7 +132,10 @@ class ForwardWatcher(Watcher):
         )
         if op.kind in ESCAPES and operands:
             self._note_escape(op, operands[0])
+        versions = eager.versions(operands) if self._outsiders else ()
         result = Watcher.see(self, op, operands, func, args, kwargs)
+        if changed := [each for each, old in zip(operands, versions) if eager.version(each) != old]:
+            self._note_targets(op, args, changed)
         results = tensors_in((args[0] if op.name in ("__setitem__", "requires_grad=", "data=") else result,))
         if op.name == "data" and operands and id(operands[0]) in self._outsiders:
             self._note_outsider(result)
@@ -237,7 +240,7 @@ class ForwardWatcher(Watcher):
             or triton_kernels.only_reads(tensor)
         ):
             return
-        self._exposed = [*self._exposed, tensor]
+        self._targets = [*self._targets, tensor]
         if self._may_leave_doors() and tensor.is_cpu:
             self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
         elif self._may_leave_doors():  # Comparing would stall the device.
@@ -302,7 +305,8 @@ class ForwardWatcher(Watcher):
         read = [
             (t, version) for t, version in self._outsiders.values() if is_open and eager.version(t) == version
         ]
-        filled = checksums_for(self, self._maybe_written()) if is_open else []
+        targets = self.outsiders() if self.reach.has_extension else self._targets
+        filled = checksums_for(self, targets, self._constants) if is_open else []
         if not call.differentiated or not (
             found or self._earlier or self._written or self._survivors or read or filled
         ):
@@ -343,14 +347,11 @@ class ForwardWatcher(Watcher):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found)
 
-    def _maybe_written(self) -> list[Tensor]:
-        """The outsiders that it has changed, or that foreign code may have."""
-        changed = [
-            each
-            for each, version in self._outsiders.values()
-            if self.reach.has_extension or eager.version(each) != version
-        ]
-        return [*changed, *self._exposed]
+    def _note_targets(self, op: Op, args: Sequence[Any], changed: list[Tensor]) -> None:
+        """Note the parts of outsiders that an op has changed. Each layer may have a row of its own in one tensor."""
+        for tensor in (each for each in changed if any(aliases(each, other) for other in self.outsiders())):
+            part = tensor[args[1]] if op.name == "__setitem__" and not tensors_in(args[1:2]) else tensor
+            self._targets = [*self._targets, part if aliases(part, tensor) else tensor]
 
     def _refuse_kept_copies(self, doors: list[Tensor]) -> None:
         """Raise if `forward` has stored the copy that it got of a structure's tensor, which would go stale."""

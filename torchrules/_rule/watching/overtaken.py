@@ -5,14 +5,12 @@ The next call may have replaced what `forward` stored on its class, or other cod
 
 import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from torchrules._errors import RuleError
-from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import Change, Elements, Entries, Items, changed_keys
@@ -20,7 +18,6 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Record
 from torchrules._rule.watching.draws import RandomState
-from torchrules._rule.watching.memory import Checksum, aliases
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
     Direction,
@@ -33,7 +30,6 @@ from torchrules._rule.watching.second_run import (
 from torchrules._structures.kinds import is_array
 from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
-from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import is_distributed
 
 
@@ -59,14 +55,14 @@ def settings_for(run: MethodRun) -> Settings | None:
         for each in run.changes
         if id(each.place.owner) not in own and isinstance(each.place, Entries)
     ]
-    filled = _filled(run.changes)
+    filled = _filled([each for each in run.changes if not isinstance(each.place, Items)])
     read = [pair for pair in (*reach.readable(), *attributes) if id(pair[0].holder) not in filled]
     settings = Settings(read, arrays, stored)
     return None if settings.is_empty else settings
 
 
 def _filled(changes: Sequence[Change]) -> set[int]:
-    """The ids of the collections that a method fills or empties. Its other calls do too, so they are no settings."""
+    """The ids of the lists and the tables that have changed, apart from tables by name, which hold settings too."""
     return {
         id(place.holder)
         for place, before, after in changes
@@ -97,8 +93,14 @@ def with_its_settings(direction: Direction) -> Direction:
             return direction(call, saved, seeds, needs)
         reach = _reach_of_derivatives(call)
         call, state = call.replace(is_last_use=False), RandomState(reach)
+        # What it adds to `w.main_grad` is a result too, which a second run would not show.
+        outlets = [
+            each for _, held in _attributes(call) for each in held.values() if isinstance(each, Tensor)
+        ]
+        versions = eager.versions(outlets)
         results = direction(call, saved, seeds, needs)
-        can_repeat, own = not (reach.has_side_effects() or _communicates(call, reach)), reach.changes()
+        acts = reach.has_side_effects() or _communicates(call, reach) or eager.versions(outlets) != versions
+        can_repeat, own = not acts, reach.changes()
         filled = _filled(own)
         found = [
             (key, change)
@@ -114,7 +116,7 @@ def with_its_settings(direction: Direction) -> Direction:
             return results
         key, (place, _, _) = found[0]
         what = "an array" if isinstance(place, Elements) else name_of("", place, key)
-        refusal = functools.partial(_refusal, call, call.definition.derivatives[0], what)
+        refusal = functools.partial(changed_since_forward, call, call.definition.derivatives[0], what)
         changes = [
             each._replace(after=each.place.read()) if isinstance(each.place, Elements) else each
             for _, each in found
@@ -179,56 +181,7 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
     return found + [(None, change) for change in settings.changed_arrays()]
 
 
-def checksums_for(run: MethodRun, written: Sequence[Tensor]) -> list[tuple[Checksum, bool]]:
-    """What `forward` has left in the outside buffers that a derivative can find, of which these are its tensors."""
-    call, definition = run.call, run.call.definition
-    arrays = [array for reach in run.reaches() for array in reach.device_arrays]
-    if not (written or arrays):
-        return []
-    reach = definition.reach(call.brought())
-    reach.of_derivatives = theirs = reach.of_derivatives or Reach(
-        [*(method.function for method in definition.derivatives), *call.brought()], definition.homes
-    )
-    found = [(each, True) for each in theirs.tensors if any(aliases(each, other) for other in written)]
-    if not definition.residuals:  # Through a residual, a derivative can find whatever `forward` can.
-        shared = {*map(id, theirs.device_arrays)}.union(
-            *(map(id, r.device_arrays) for r in run.reaches()[1:])
-        )
-        arrays = [array for array in arrays if id(array) in shared]
-    with functorch.Outside(), unobserved():
-        found += [(from_dlpack(array), False) for array in arrays]
-    return [(Checksum(each), is_seen) for each, is_seen in found if Checksum.can_cover(each)]
-
-
-class Overtaken:
-    """Raises if a run of a derivative reads an outside tensor that was changed in place after its `forward`."""
-
-    def __init__(self, call: Record, method: Method) -> None:
-        self._call, self._method = call, method
-        effects = call.outcome.effects
-        #: Those tensors that `forward` only read, each with the version that it has now.
-        self._read = [(each, now) for each, then in effects.read if (now := eager.version(each)) != then]
-        #: A kernel's write is not counted, and a checkpoint writes the same again, so values tell for the others.
-        self._filled = [
-            (then, Checksum(then.tensor), eager.version(then.tensor), is_seen)
-            for then, is_seen in effects.filled
-        ]
-        self.is_empty = not (self._read or self._filled)
-
-    def finish(self, read: Collection[int], is_blind: bool) -> None:
-        """`read` has the ids of the tensors that ops have read. One that the derivative changes too is its own."""
-        for tensor, version in self._read:
-            if (is_blind or id(tensor) in read) and eager.version(tensor) == version:
-                raise _refusal(self._call, self._method, "a tensor")
-        for at, (then, start, version, is_seen) in enumerate(self._filled):
-            if (is_blind or id(then.tensor) in read or not is_seen) and eager.version(then.tensor) == version:
-                with functorch.Outside(), unobserved():
-                    fault = (then.sums != start.sums).any() & ~start.differences().any()
-                refusal = functools.partial(_refusal, self._call, self._method, "a buffer")
-                refuse_if_any(f"buffer {at}", fault, refusal, [])
-
-
-def _refusal(call: Record, method: Method, what: str) -> RuleError:
+def changed_since_forward(call: Record, method: Method, what: str) -> RuleError:
     return call.definition.error(
         method,
         f"reads {what} from outside, which has changed since its own forward ran.",

@@ -94,6 +94,10 @@ def plain_stand_ins(
     for at, (tensor, place) in enumerate(zip(tensors, places)):
         if tensor is not None:
             new = eager.plain(tensor)
+            if place == SEED and new.layout is torch.strided and not _is_packed(new):
+                new = (
+                    new.contiguous()
+                )  # Its layout is an accident of the ops that follow, and a kernel assumes one.
             tensor = with_appearance(
                 new.clone() if at in copied else new, appearances.get(place) or _own_appearance(tensor)
             )
@@ -103,3 +107,8 @@ def plain_stand_ins(
 
 def _own_appearance(tensor: Tensor) -> Appearance:
     return type(tensor), tensor.__dict__ if is_thin(type(tensor)) or not tracing() else {}
+
+
+def _is_packed(tensor: Tensor) -> bool:
+    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
+    return any(tensor.is_contiguous(memory_format=each) for each in formats)

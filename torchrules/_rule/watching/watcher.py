@@ -26,13 +26,13 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
+from torchrules._rule.watching.buffers import OutsideTensors
 from torchrules._rule.watching.identity import give_themselves, refuse_stand_ins_as_keys
 from torchrules._rule.watching.lending import Lending
 from torchrules._rule.watching.memory import (
     aliases,
     is_borrowed,
 )
-from torchrules._rule.watching.overtaken import Overtaken
 from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
@@ -68,7 +68,7 @@ class Watcher(Lending, TorchFunctionMode):
     #: Where that matters, the ids of the plain tensors under those that ops have read.
     read: set[int]
     _own_autograd: OwnAutograd | None = None
-    _overtaken: Overtaken | None = None
+    _outside: OutsideTensors | None = None
     _unreadable: Sequence[tuple[Tensor, str]] = ()
     _kept: Sequence[tuple[Place, Any]] = ()
     #: In compiled code, the attributes that each tensor had.
@@ -90,8 +90,8 @@ class Watcher(Lending, TorchFunctionMode):
         is_derivative = method.name in DERIVATIVES
         effects = call.outcome.effects
         may_be_overtaken = is_derivative and (effects.read or effects.filled) and not tracing()
-        if may_be_overtaken and not (overtaken := Overtaken(call, method)).is_empty:
-            self._overtaken, self.is_careful, self.is_eventful = overtaken, True, True
+        if may_be_overtaken and not (outside := OutsideTensors(call, method)).is_empty:
+            self._outside, self.is_careful, self.is_eventful = outside, True, True
             self.read = set()
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
             self.given = stand_ins(tensors, places, call.appearances, self.keeps_history)
@@ -233,6 +233,8 @@ class Watcher(Lending, TorchFunctionMode):
             self.differentiates |= op.runs_engine(args) or op.makes_dual
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
+            if self._outside:
+                self._outside.see(op, operands, args, kwargs, result)
             if self._own_autograd:
                 self._own_autograd.see(op, operands, args, result)
             return result
@@ -315,9 +317,9 @@ class Watcher(Lending, TorchFunctionMode):
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
-            if self._overtaken:
+            if self._outside:
                 returned = {id(functorch.raw(each)) for each in tensors_in(results)}
-                self._overtaken.finish(self.read | returned, self.reach.has_extension)
+                self._outside.finish(self.read | returned, tensors_in(results), self.reach.has_extension)
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.call.callers and self.method.name in DERIVATIVES:
@@ -366,7 +368,7 @@ class Watcher(Lending, TorchFunctionMode):
 
     def _note_reads(self, operands: list[Tensor], are_variables: bool = False) -> None:
         for tensor in operands:
-            if self.structures or self._overtaken:
+            if self.structures or self._outside:
                 self.read.add(id(functorch.raw(tensor)))
             if self._unreadable and not are_variables and (why := self._why_unreadable(tensor)):
                 fix = "Have forward return what the derivative needs with torchrules.keep."
