@@ -171,6 +171,9 @@ def cube(kernels):
         def forward(x):
             return kernels.launch(kernels.cube, x, x)
 
+        def output_like(x):
+            return torch.empty_like(x)
+
         @opaque(elementwise=True)
         def vjp(grad, x):
             return kernels.launch(kernels.cube_backward, x, grad)
