@@ -10,6 +10,7 @@ import os
 import queue
 import sys
 import types
+import warnings
 import weakref
 
 import numpy as np
@@ -20,8 +21,9 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import X, backward, compiled, rule_with
+from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
 from torchrules import Rule, RuleError, keep, opaque
+from torchrules._rule.watching import memory
 
 
 @dataclasses.dataclass
@@ -315,6 +317,79 @@ def test_a_derivative_that_changes_the_buffer_too():
     scratch = chained(lambda x, i: work.copy_(x), lambda grad, x: torch.cos(x, out=work).mul_(grad))
     for f in (counts, scratch):
         assert_close(backward(f), backward(lambda x: x.sin().sin()))
+
+
+SCRATCH_WRITES = {
+    "addmv": lambda work, value: work.addmv_(value.diag(), torch.ones_like(value), beta=0),
+    "index_copy": lambda work, value: work.index_copy_(0, torch.arange(3), value),
+    "scatter": lambda work, value: work.scatter_(0, torch.arange(3), value),
+    "data": lambda work, value: work.data.copy_(value),
+    "array": lambda work, value: np.copyto(work.numpy(), value.numpy()),
+    "freed": lambda work, value: (work.untyped_storage().resize_(24), work.copy_(value)),
+}
+
+
+@pytest.mark.parametrize("mode", ["backward", "jacrev", "jacfwd", "vmap(grad)"])
+@pytest.mark.parametrize("way", SCRATCH_WRITES)
+def test_scratch_space_that_the_derivative_writes_before_it_reads(way, mode):
+    work = torch.zeros_like(X)
+
+    def through(value):
+        SCRATCH_WRITES[way](work, value.expand(3))
+        result = work[: value.numel()].reshape(value.shape).clone()
+        if way == "freed":
+            work.untyped_storage().resize_(0)
+        return result
+
+    f = rule_with(
+        opaque(lambda x: through(x).sin()), vjp=opaque(lambda grad, x: grad * through(x.cos()))
+    ).apply
+    for _ in range(2):
+        assert_close(FIRST_ORDER[mode](lambda x: f(f(x))), backward(lambda x: x.sin().sin()))
+
+
+def test_scratch_space_is_summed_only_until_it_is_known_for_that(monkeypatch):
+    work, sums, sum_of = torch.zeros_like(X), [], memory.column_sums
+    monkeypatch.setattr(memory, "column_sums", lambda *args: (sums.append(1), sum_of(*args))[1])
+    f = chained(lambda x, i: work.copy_(x), lambda grad, x: grad * torch.cos(x, out=work))
+    backward(f)
+    first = len(sums)
+    backward(f)
+    assert len(sums) == first > 0
+
+
+def test_constants_beside_scratch_space_and_a_table_that_is_resized():
+    arena, table = torch.ones(6).double(), torch.ones(1).double()
+
+    def forward(x, i):
+        arena[3:].copy_(x)
+        table.resize_(2 + i).fill_(1)
+
+    f = chained(forward, lambda grad, x: grad * x.cos() * arena[:3] * table[0])
+    assert_close(backward(f), backward(lambda x: x.sin().sin()))
+
+
+@pytest.mark.parametrize("read", [lambda scale: scale.item(), lambda scale: (2 * scale).item() / 2, float])
+def test_a_buffer_that_is_read_as_a_number(read):
+    scale = torch.ones(()).double()
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(chained(lambda x, i: scale.copy_(x.max()), lambda grad: grad * read(scale)))
+
+
+def test_a_warning_that_both_methods_give_once():
+    seen = set()
+
+    def warn_once(key):
+        if key not in seen:
+            seen.add(key)
+            warnings.warn(key, stacklevel=1)
+
+    f = chained(
+        lambda x, i: warn_once(f"layer {i}"), lambda grad, x: (warn_once("layer 0"), grad * x.cos())[1]
+    )
+    with pytest.warns(UserWarning, match="layer") as given:
+        assert_close(backward(f), backward(lambda x: x.sin().sin()))
+    assert len(given) == 2
 
 
 @pytest.mark.parametrize("pool", ["lru_cache", "cache", "dict"])

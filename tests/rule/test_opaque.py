@@ -10,7 +10,7 @@ from torch import func
 from torch.testing import assert_close
 
 from tests.rule.helpers import X, backward, compiled, rule_with
-from torchrules import RuleError, keep, opaque
+from torchrules import Rule, RuleError, keep, opaque
 
 BATCH = torch.stack([X, 100 * X.flip(0)])
 
@@ -152,3 +152,43 @@ def test_the_transpose_of_an_opaque_jvp_is_an_ordinary_tensor():
     assert func.jacrev(func.jacfwd(lambda x: (y := rule.apply(x)).mul_(y.clone())))(X)[0, 0, 0] == 8
     assert_close(torch.autograd.functional.jacobian(rule.apply, X, vectorize=True), 2 * torch.eye(3).double())
     assert func.jacrev(rule.apply)(X[:0]).shape == (0, 0)
+
+
+@pytest.mark.parametrize("other", ["meta", "freed"])
+@pytest.mark.parametrize("x", [torch.tensor(0.5), torch.tensor([0.5, 2.0])])
+def test_an_argument_that_has_only_a_shape(x, other):
+    class Scaled(Rule):
+        nondifferentiable = ("like",)
+
+        @opaque
+        def forward(x, like):
+            return len(like) * x.sin()
+
+        def output_like(x, like):
+            return torch.empty_like(x)
+
+        @opaque
+        def vjp(grad, x, like):
+            return len(like) * grad * x.cos(), 0
+
+    like = torch.empty(3, device="meta" if other == "meta" else "cpu")
+    like.untyped_storage().resize_(0)
+    x = x.clone().requires_grad_()
+    out = Scaled.apply(x, like)
+    torch.testing.assert_close((out, *torch.autograd.grad(out.sum(), x)), (3 * x.sin(), 3 * x.cos()))
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_a_cotangent_keeps_the_layout_of_the_input(memory_format):
+    class Strides(Rule):
+        def forward(x):
+            return 2 * x
+
+        @opaque
+        def vjp(grad, x):
+            assert grad.stride() == x.stride()
+            return 2 * grad
+
+    x = torch.randn(2, 3, 4, 5).to(memory_format=memory_format).requires_grad_()
+    seed = torch.randn(2, 3, 4, 5).to(memory_format=torch.channels_last)
+    assert torch.equal(torch.autograd.grad(Strides.apply(x), x, seed)[0], 2 * seed)

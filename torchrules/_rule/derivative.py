@@ -66,9 +66,7 @@ def _derive(
     if call.forbidden and (torch.is_grad_enabled() or eager.in_dual_level()):
         call = call.replace(forbids_in_derivative=True)
     if call.outcome.by_ticket:
-        has_values = not traced and not any(
-            tensor.is_meta for tensor in (*saved, *seeds) if tensor is not None
-        )
+        has_values = not traced and not any(seed.is_meta for seed in seeds if seed is not None)
         if has_values and not functorch.is_batched_anywhere(saved[-1]):
             with redeemed(call, saved[-1]) as own:
                 return direction(own, saved, seeds, needs)

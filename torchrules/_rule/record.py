@@ -47,8 +47,8 @@ class Effects:
     advanced: Sequence[Advance] = ()
     #: The outside tensors that it only read, each with its version.
     read: Sequence[tuple[Tensor, int]] = ()
-    #: A `Checksum` of each outside buffer that it may have filled, and whether an op would show it being read.
-    filled: Sequence[tuple[Any, bool]] = ()
+    #: The parts of outside buffers that it may have written to, each a `Filled`.
+    filled: Sequence[Any] = ()
     #: Tensors that the derivative must not read, each with the reason.
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.

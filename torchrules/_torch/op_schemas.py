@@ -53,6 +53,11 @@ def changes_view_in_place(packet: Any) -> bool:
 
 
 @functools.cache
+def is_pointwise(packet: Any) -> bool:
+    return any(torch.Tag.pointwise in overload.tags for overload in overloads(packet))
+
+
+@functools.cache
 def may_return_view(packet: Any) -> bool:
     aliases = (result.alias_info for overload in overloads(packet) for result in overload._schema.returns)
     return any(alias is not None and not alias.is_write for alias in aliases)

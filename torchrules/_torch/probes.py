@@ -66,10 +66,10 @@ def readable(tensor: torch.Tensor, *, masks_too: bool = False) -> torch.Tensor |
     has_numbers = tensor.is_floating_point() and tensor.element_size() > 1
     if not (has_numbers or (masks_too and tensor.dtype is torch.bool)) or not tensor.numel():
         return None
-    return None if is_zero_placeholder(tensor) or _is_freed(tensor) else tensor
+    return None if is_zero_placeholder(tensor) or is_freed(tensor) else tensor
 
 
-def _is_freed(tensor: torch.Tensor) -> bool:
+def is_freed(tensor: torch.Tensor) -> bool:
     """Whether the tensor has a shape but no memory, as sharded training leaves it between uses."""
     return bool(has_storage(tensor)) and tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0
 
@@ -77,7 +77,7 @@ def _is_freed(tensor: torch.Tensor) -> bool:
 def memory_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """The storage of a plain dense tensor of any dtype, which is one object for all its views."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
-    return tensor.untyped_storage() if is_plain and has_storage(tensor) and not _is_freed(tensor) else None
+    return tensor.untyped_storage() if is_plain and has_storage(tensor) and not is_freed(tensor) else None
 
 
 def storage_of(tensor: torch.Tensor | None) -> torch.UntypedStorage | None:

@@ -73,9 +73,10 @@ def run_opaquely(
         batches.insert(0, Batch(len(bare[dims.index(0)]), "error", tuple(dims)))
     sizes = [batch.size for batch in batches]
     traced = tracing()
-    has_values = not traced and all(sizes) and not any(tensor.is_meta for tensor in bare)
-    if not has_values:
+    has_values = not traced and all(sizes) and not (bare and all(tensor.is_meta for tensor in bare))
+    if not has_values or any(tensor.is_meta for tensor in bare):
         metas, description = predict()
+        has_values = has_values and not any(meta.device.type == "meta" for meta in metas)
         metas = [meta._replace(shape=(*sizes, *meta.shape)) for meta in metas]
     with functorch.Outside():
         bare = [tensor.detach() for tensor in bare]

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch.utils.weak import WeakIdKeyDictionary
+
 from torchrules._errors import RuleError
 from torchrules._rule.markers import is_elementwise, is_opaque
 from torchrules._rule.reading.blame import Mistake, blamed
@@ -133,6 +135,8 @@ class Definition:
         self._reach_with: tuple[tuple[Any, ...], Reach | None] = (), None
         #: The arrays and tensors from outside that `forward` has been seen to write to, by id.
         self.scratch: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: For each buffer that `forward` fills, whether the derivative was seen to overwrite it unread.
+        self.overwrites: Any = WeakIdKeyDictionary()
         #: The settings that its methods have been compiled with.
         self.compiled_with: set[str] = set()
 

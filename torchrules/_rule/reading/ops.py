@@ -101,6 +101,14 @@ class Op(NamedTuple):
         return self.name == "backward" or (self.name == "grad" and len(args) > 1)
 
     @property
+    def updates(self) -> bool:
+        """Whether it computes each element of its first operand from the old one, as `mul_` does."""
+        packet = (
+            op_schemas.aten_packet(self.name) if self.name.endswith("_") and self.name != "copy_" else None
+        )
+        return packet is not None and op_schemas.is_pointwise(packet)
+
+    @property
     def makes_dual(self) -> bool:
         return self.name.endswith("make_dual")
 

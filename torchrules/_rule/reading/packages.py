@@ -15,7 +15,7 @@ _ONLY_COMPUTING = word_set("""
     copy dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
 """)
 #: These only read the time, or write text that a second run can do without.
-_ONLY_REPORTING = word_set("logging warnings time")
+_ONLY_REPORTING = word_set("logging warnings _warnings time")
 _ACTING_PARTS = ("torch.optim", "torch.utils.tensorboard")
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from torchrules._structures.kinds import has_bytes, is_array
 from torchrules._torch.anatomy import slots_of
 from torchrules._torch.containers import MEMBER_TABLES
+from torchrules._torch.probes import is_freed, unobserved
 
 ABSENT = object()
 
@@ -183,7 +184,7 @@ class Elements(Place):
     def read(self) -> Any:
         holder = self.holder
         if isinstance(holder, Tensor):
-            return holder.detach().clone()
+            return _or_blank(holder).clone()
         return (
             holder.copy()
             if holder.dtype.hasobject
@@ -191,11 +192,13 @@ class Elements(Place):
         )
 
     def holds(self, contents: Any) -> bool:
-        return self.same(contents, self.holder.detach() if isinstance(self.holder, Tensor) else self.holder)
+        return self.same(contents, _or_blank(self.holder) if isinstance(self.holder, Tensor) else self.holder)
 
     def write(self, contents: Any) -> None:
         if not isinstance(self.holder, Tensor):
             self.holder[...] = contents
+        elif contents.is_meta or _or_blank(self.holder).is_meta:
+            return
         elif contents.shape == self.holder.shape:
             self.holder.data.copy_(contents)  # No change that autograd should object to.
         else:
@@ -207,7 +210,7 @@ class Elements(Place):
         return a.shape == b.shape and has_bytes(b, a.base if type(a.base) is bytes else a.tobytes())
 
     def merged(self, base: Any, changed: Any, current: Any) -> Any:
-        if not base.shape == changed.shape == current.shape:
+        if not base.shape == changed.shape == current.shape or getattr(current, "is_meta", False):
             return changed
         where = torch.where if isinstance(base, Tensor) else sys.modules["numpy"].where
         return where(base == changed, current, changed)
@@ -220,8 +223,15 @@ def elements_of(tensors: Iterable[Tensor]) -> list[Place]:
     ]
 
 
+def _or_blank(tensor: Tensor) -> Tensor:
+    """The tensor detached; or just its shape, if its memory has been freed and reading it would crash."""
+    with unobserved():
+        has_values = not is_freed(tensor)
+    return tensor.detach() if has_values else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
 def same_values(a: Tensor, b: Tensor) -> bool:
-    if a.shape != b.shape or a.dtype != b.dtype or a.layout is not torch.strided or a.is_meta:
+    if a.shape != b.shape or a.dtype != b.dtype or a.layout is not torch.strided or a.is_meta or b.is_meta:
         return a.shape == b.shape and a.dtype == b.dtype
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 

@@ -1,35 +1,45 @@
 """Refuse a derivative that reads an outside tensor which no longer holds what its own `forward` read or left there."""
 
+import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import from_dlpack
 
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.ops import Op, tensors_in
+from torchrules._rule.reading.ops import Op, OpKind, tensors_in
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
-from torchrules._rule.watching.memory import Checksum, aliases
+from torchrules._rule.watching.memory import Checksum, aliases, span_of
 from torchrules._rule.watching.overtaken import changed_since_forward
 from torchrules._rule.watching.run import MethodRun
-from torchrules._torch import eager, functorch
-from torchrules._torch.probes import memory_of, unobserved
-
-#: These do not read what their first argument held.
-_OVERWRITES = ("copy_", "zero_", "fill_", "__setitem__")
+from torchrules._torch import eager, functorch, triton_kernels
+from torchrules._torch.probes import is_capturing_stream, memory_of, unobserved
 
 
-def checksums_for(
-    run: MethodRun, written: Sequence[Tensor], allocated: Collection[int]
-) -> list[tuple[Checksum, bool]]:
-    """What `forward` has left in the buffers that a derivative can find; each with whether it is a tensor.
+class Filled(NamedTuple):
+    """A part of a buffer, as `forward` left it."""
 
-    Those are the parts that it has `written` to, those that it has `allocated`, by id, and any library's device arrays.
+    #: A tensor's storage, or a library's device array, of whose use no op tells.
+    buffer: Any
+    checksum: Checksum
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    with functorch.Outside(), unobserved():
+        yield
+
+
+def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[int]) -> list[Filled]:
+    """What `forward` has left in the buffers that a derivative can find, and is not known to overwrite.
+
+    Those are the parts that it has `written` to, those that it has `allocated`, by id, and any device array.
     """
     call, definition, reaches = run.call, run.call.definition, run.reaches()
     arrays = [array for reach in reaches for array in reach.device_arrays]
@@ -41,15 +51,16 @@ def checksums_for(
     )
     tensors = [*theirs.tensors, *(each for memo in theirs.memos for each in _cached_by(memo.holder))]
     parts = [each for each in written if any(aliases(each, other) for other in tensors)]
-    found = [(each, True) for each in (*parts, *(each for each in tensors if id(each) in allocated))]
+    parts += [each for each in tensors if id(each) in allocated]
     if not definition.residuals:  # Through a residual, a derivative can find whatever `forward` can.
         shared = {id(array) for each in (theirs, *reaches[1:]) for array in each.device_arrays}
         arrays = [array for array in arrays if id(array) in shared]
-    with functorch.Outside(), unobserved():
-        found += [(from_dlpack(array), False) for array in arrays]
-        covered = [(each, is_tensor) for each, is_tensor in found if Checksum.can_cover(each)]
-        distinct = {(each.data_ptr(), each.shape, each.stride()): (each, kind) for each, kind in covered}
-    return [(Checksum(each), is_tensor) for each, is_tensor in distinct.values()]
+    if not (parts or arrays):
+        return []
+    with _unseen():
+        found = [(each.untyped_storage(), each) for each in _joined(list(filter(Checksum.can_cover, parts)))]
+        found += [(array, each) for array in arrays if Checksum.can_cover(each := from_dlpack(array))]
+    return [Filled(buffer, Checksum(each)) for buffer, each in found if not definition.overwrites.get(buffer)]
 
 
 def _cached_by(memo: Any) -> list[Tensor]:
@@ -58,56 +69,147 @@ def _cached_by(memo: Any) -> list[Tensor]:
     return tensors_in([*parts, *(each for part in parts if type(part) is dict for each in part.values())])
 
 
-class OutsideTensors:
-    """Follows one run of a derivative, and raises if it has used one that has changed."""
+def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
+    """The same elements in few tensors, since a loop may have filled a buffer row by row."""
+    joined: list[Tensor] = []
+    for part in sorted(parts, key=Tensor.data_ptr):
+        last = joined[-1] if joined and aliases(joined[-1], part) and joined[-1].dtype is part.dtype else None
+        if (
+            last is not None
+            and last.is_contiguous()
+            and part.is_contiguous()
+            and span_of(part).start <= span_of(last).stop
+        ):
+            size = max(span_of(last).stop, span_of(part).stop) - span_of(last).start
+            joined[-1] = last.detach().as_strided((size // last.element_size(),), (1,))
+        elif last is None or not last.is_set_to(part):
+            joined.append(part)
+    return joined
 
-    def __init__(self, call: Record, method: Method) -> None:
+
+class OutsideTensors:
+    """Follows one run of a derivative, and raises if it has used one that has changed.
+
+    A kernel's write is not counted, and a checkpoint writes the same again, so for what `forward` filled values tell.
+    """
+
+    def __init__(self, call: Record, method: Method, has_extension: bool) -> None:
         self._refusal, effects = functools.partial(changed_since_forward, call, method), call.outcome.effects
+        self._overwrites, self._has_extension = call.definition.overwrites, has_extension
         #: Those that `forward` only read and that torch has seen change, each with the version that it has now.
         self._read = [(each, now) for each, then in effects.read if (now := eager.version(each)) != then]
-        #: A kernel's write is not counted, and a checkpoint writes the same again, so values tell for the others.
-        self._filled = [
-            (then, Checksum(then.tensor), eager.version(then.tensor), is_tensor)
-            for then, is_tensor in effects.filled
+        self._filled: list[Filled] = [
+            each for each in effects.filled if not self._overwrites.get(each.buffer)
         ]
         self.is_empty = not (self._read or self._filled)
-        #: For the memory of each of those, whether an op has been given it.
-        self._buffers = dict.fromkeys(_memories([then.tensor for then, _ in effects.filled]), False)
-        #: For any memory, the buffers from whose first contents its values are computed.
-        self._sources = weakref.WeakKeyDictionary({each: frozenset([each]) for each in self._buffers})
+        # The rest know a part by its position in `_filled`.
+        #: What each held when this run first came to it.
+        self._found: dict[int, Checksum] = {}
+        #: Those that ops have written over, and those that foreign code may have read or written.
+        self._overwritten: set[int] = set()
+        self._exposed: set[int] = set()
+        #: Those whose values have reached Python or foreign code that only reads.
+        self._escaped: set[int] = set()
+        #: For any memory, the parts from whose first contents its values are computed.
+        self._sources: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
+        with _unseen():
+            hidden = (
+                at
+                for at, each in enumerate(self._filled)
+                if has_extension or not isinstance(each.buffer, UntypedStorage)
+            )
+            self._exposed.update(self._arrive(list(hidden)))
 
-    def see(self, op: Op, operands: list[Tensor], args: Sequence[Any], kwargs: Any, result: Any) -> None:
-        if not self._buffers:
-            return
-        self._buffers.update((each, True) for each in _memories(operands) if each in self._buffers)
-        targets = tensors_in([kwargs.get("out"), *args[: op.name in _OVERWRITES]])
-        others = [*args[op.name in _OVERWRITES :], *(value for key, value in kwargs.items() if key != "out")]
-        sources = self._sources_of(tensors_in(others) if targets else operands)
-        self._sources.update(dict.fromkeys(_memories(targets or tensors_in([result])), sources))
+    def follow(self, op: Op, operands: list[Tensor], run: Callable[[], Any]) -> Any:
+        """Run one op."""
+        if not self._filled:
+            return run()
+        with _unseen():
+            parts = [self._arrive(self._parts_under(each)) for each in operands]
+        versions = eager.versions(operands)
+        result = run()
+        with _unseen():
+            self._see(
+                op, operands, parts, [eager.version(t) != old for t, old in zip(operands, versions)], result
+            )
+        return result
 
-    def _sources_of(self, tensors: Sequence[Tensor]) -> frozenset[UntypedStorage]:
-        return frozenset().union(*(self._sources.get(each, ()) for each in _memories(tensors)))
+    def _see(
+        self, op: Op, operands: list[Tensor], parts: list[set[int]], changed: list[bool], result: Any
+    ) -> None:
+        targets = {id(each): each for each, is_changed in zip(operands, changed) if is_changed}
+        # A target that is passed once, to anything but arithmetic in place, is taken to be written and not read.
+        unread = set() if op.updates else set(targets)
+        sources: set[int] = set()
+        for each, own in reversed(list(zip(operands, parts))):
+            if id(each) in unread:
+                unread.remove(id(each))
+                self._overwritten |= own
+            elif op.kind in (OpKind.MEMORY, OpKind.ADDRESS) and op.name != "data":
+                (self._escaped if triton_kernels.only_reads(each) else self._exposed).update(own)
+                sources |= self._sources_of(each)
+            else:
+                sources |= own | self._sources_of(each)
+        made = [*targets.values(), *tensors_in([result])]
+        if not made or self._has_extension:
+            self._escaped |= sources
+        buffers = {id(each.buffer) for each in self._filled}
+        for tensor in made:
+            memory = memory_of(functorch.raw(tensor))
+            if memory is not None and (id(tensor) in targets or id(memory) not in buffers):
+                self._sources[memory] = sources
 
-    def finish(self, read: Collection[int], results: list[Tensor], is_blind: bool) -> None:
+    def _parts_under(self, tensor: Tensor) -> list[int]:
+        """The parts that the tensor overlaps, and that still hold what this run found there."""
+        memory = memory_of(tensor := functorch.raw(tensor))
+        return [
+            at
+            for at, (buffer, then) in enumerate(self._filled)
+            if buffer is memory
+            and at not in self._overwritten
+            and at not in self._exposed
+            and max(span_of(tensor).start, span_of(then.tensor).start)
+            < min(span_of(tensor).stop, span_of(then.tensor).stop)
+        ]
+
+    def _arrive(self, parts: list[int]) -> set[int]:
+        """Note what these parts hold, if this is the first time. Returns those that have not been freed."""
+        for at in parts:
+            if at not in self._found and Checksum.can_cover(tensor := self._filled[at].checksum.tensor):
+                self._found[at] = Checksum(tensor)
+        return self._found.keys() & parts
+
+    def _sources_of(self, tensor: Tensor) -> set[int]:
+        memory = memory_of(functorch.raw(tensor))
+        return set() if memory is None else self._sources.get(memory, set())
+
+    def finish(self, read: Collection[int], results: list[Tensor]) -> None:
         """`read` has the ids of the tensors that ops have read. One that the derivative changes too is its own."""
         for tensor, version in self._read:
-            if (is_blind or id(tensor) in read) and eager.version(tensor) == version:
+            if (self._has_extension or id(tensor) in read) and eager.version(tensor) == version:
                 raise self._refusal("a tensor")
-        used = self._sources_of(results)
-        for at, (then, start, version, is_tensor) in enumerate(self._filled):
-            memory, is_counted = (
-                next(iter(_memories([then.tensor])), None),
-                eager.version(then.tensor) != version,
+        with _unseen():
+            faults = self._faults(results)
+        for at, fault in faults.items():
+            refuse_if_any(f"buffer {at}", fault, functools.partial(self._refusal, "a buffer"), [])
+
+    def _faults(self, results: list[Tensor]) -> dict[int, Tensor]:
+        used = self._escaped.union(
+            *(self._arrive(self._parts_under(r)) | self._sources_of(r) for r in results)
+        )
+        faults = {
+            at: (self._filled[at].checksum.sums != self._found[at].sums).any() for at in used | self._exposed
+        }
+        for at in self._exposed - used:
+            was_written = self._found[at].differences().any()
+            faults[at] &= ~was_written
+            is_new = self._filled[at].buffer not in self._overwrites and not is_capturing_stream()
+            if (was_written.is_cpu or is_new) and was_written:  # A device is waited for only once.
+                self._overwritten.add(at)
+        verdicts: dict[int, bool] = {}
+        for at, (buffer, _) in enumerate(self._filled):
+            verdicts[id(buffer)] = (
+                verdicts.get(id(buffer), True) and at in self._overwritten and at not in used
             )
-            may_be_read = is_blind or not is_tensor or memory not in self._buffers or self._buffers[memory]
-            if memory in used if is_counted else may_be_read:
-                with functorch.Outside(), unobserved():
-                    fault = (then.sums != start.sums).any()
-                    fault = fault if is_counted else fault & ~start.differences().any()
-                refuse_if_any(f"buffer {at}", fault, functools.partial(self._refusal, "a buffer"), [])
-
-
-def _memories(tensors: Sequence[Tensor]) -> list[UntypedStorage]:
-    with unobserved():
-        found = [memory_of(functorch.raw(each)) for each in tensors]
-    return [each for each in found if each is not None]
+            self._overwrites[buffer] = verdicts[id(buffer)]
+        return faults

@@ -27,7 +27,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching.advanced import advances
-from torchrules._rule.watching.buffers import checksums_for
+from torchrules._rule.watching.buffers import filled_by
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.watcher import Watcher, enclosing
@@ -306,7 +306,7 @@ class ForwardWatcher(Watcher):
             (t, version) for t, version in self._outsiders.values() if is_open and eager.version(t) == version
         ]
         targets = self.outsiders() if self.reach.has_extension else self._targets
-        filled = checksums_for(self, targets, self._constants) if is_open else []
+        filled = filled_by(self, targets, self._constants) if is_open else []
         if not call.differentiated or not (
             found or self._earlier or self._written or self._survivors or read or filled
         ):

@@ -19,6 +19,7 @@ from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.stand_ins import plain_stand_ins
 from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
+from torchrules._torch.probes import is_freed
 
 
 class Loan(NamedTuple):
@@ -69,7 +70,11 @@ class Lending(MethodRun):
 
     def lend_plain_tensors(self, appearances: Mapping[int, Appearance]) -> None:
         """Choose what an opaque method gets."""
-        on_cpu = [at for at, tensor in enumerate(self.tensors) if tensor is not None and tensor.is_cpu]
+        on_cpu = [
+            at
+            for at, tensor in enumerate(self.tensors)
+            if tensor is not None and tensor.is_cpu and not is_freed(tensor)
+        ]
         copied = [at for at in on_cpu if not self.may_change(at)]
         self.given = given = plain_stand_ins(self.tensors, self.places, appearances, copied)
         self.loans = [Loan(at, given[at], self.tensors[at], True, eager.version(given[at])) for at in copied]

@@ -11,8 +11,8 @@ from torchrules._torch.anatomy import is_thin
 from torchrules._torch.compiler import tracing
 from torchrules._torch.probes import unobserved
 
-#: A tensor is summed in this many columns. A prime does not fall in step with its rows.
-_COLUMNS = 251
+#: A tensor is summed in this many columns. The prime keeps them out of step with its rows, and the 8 makes it fast.
+_COLUMNS = 8 * 251
 _INTEGERS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -20,15 +20,21 @@ class Checksum:
     """A tensor's bits, summed, to see a write that torch does not count. It takes no copy and no wait for a device."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.sums = tensor, self._of(tensor)
+        with functorch.Outside(), unobserved():
+            self.tensor = tensor.detach()  # It keeps this shape, whatever becomes of the other's.
+        self.sums = self._of(self.tensor)
 
     @staticmethod
     def can_cover(tensor: Tensor) -> bool:
         is_dense = has_memory(tensor) and not (tensor.is_meta or tensor.is_nested or tensor.is_quantized)
-        return is_dense and is_thin(type(tensor)) and eager.has_storage(tensor) and tensor.numel() > 0
+        if not (is_dense and is_thin(type(tensor)) and eager.has_storage(tensor) and tensor.numel()):
+            return False
+        with unobserved():
+            return tensor.untyped_storage().nbytes() >= span_of(tensor).stop
 
     def differences(self) -> Tensor:
-        return self._of(self.tensor) != self.sums
+        """Which sums have changed. Memory that has been freed counts as unchanged."""
+        return (self._of(self.tensor) if self.can_cover(self.tensor) else self.sums) != self.sums
 
     @staticmethod
     def _of(tensor: Tensor) -> Tensor:
@@ -39,6 +45,13 @@ class Checksum:
             once = tensor.as_strided([size for _, size in dims] + [1], [stride for stride, _ in dims] + [1])
             bits = once.contiguous().view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int32))
             return column_sums(bits, bits.dtype)
+
+
+def span_of(tensor: Tensor) -> range:
+    """The bytes of its storage from the tensor's first element to its last."""
+    count = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    return range(start, start + count * tensor.element_size())
 
 
 def column_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ The next call may have replaced what `forward` stored on its class, or other cod
 
 import contextlib
 import functools
+from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -55,7 +56,7 @@ def settings_for(run: MethodRun) -> Settings | None:
         for each in run.changes
         if id(each.place.owner) not in own and isinstance(each.place, Entries)
     ]
-    filled = _filled([each for each in run.changes if not isinstance(each.place, Items)])
+    filled = _filled([each for each in run.changes if not isinstance(each.place.holder, list | deque)])
     read = [pair for pair in (*reach.readable(), *attributes) if id(pair[0].holder) not in filled]
     settings = Settings(read, arrays, stored)
     return None if settings.is_empty else settings

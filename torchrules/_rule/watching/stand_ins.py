@@ -94,10 +94,8 @@ def plain_stand_ins(
     for at, (tensor, place) in enumerate(zip(tensors, places)):
         if tensor is not None:
             new = eager.plain(tensor)
-            if place == SEED and new.layout is torch.strided and not _is_packed(new):
-                new = (
-                    new.contiguous()
-                )  # Its layout is an accident of the ops that follow, and a kernel assumes one.
+            if place == SEED and new.layout is torch.strided and not _has_twin(new, tensors, places):
+                new = new.contiguous()
             tensor = with_appearance(
                 new.clone() if at in copied else new, appearances.get(place) or _own_appearance(tensor)
             )
@@ -109,6 +107,12 @@ def _own_appearance(tensor: Tensor) -> Appearance:
     return type(tensor), tensor.__dict__ if is_thin(type(tensor)) or not tracing() else {}
 
 
-def _is_packed(tensor: Tensor) -> bool:
-    formats = (torch.contiguous_format, torch.channels_last, torch.channels_last_3d)
-    return any(tensor.is_contiguous(memory_format=each) for each in formats)
+def _has_twin(seed: Tensor, tensors: Sequence[Any], places: Sequence[int]) -> bool:
+    """Whether it is laid out as a saved tensor is. Any other layout is an accident, which a kernel would not expect."""
+    saved = (each for each, place in zip(tensors, places) if place != SEED and each is not None)
+    return any(
+        each.layout is torch.strided
+        and not each.is_nested
+        and (each.shape, each.stride()) == (seed.shape, seed.stride())
+        for each in saved
+    )

@@ -90,7 +90,7 @@ class Watcher(Lending, TorchFunctionMode):
         is_derivative = method.name in DERIVATIVES
         effects = call.outcome.effects
         may_be_overtaken = is_derivative and (effects.read or effects.filled) and not tracing()
-        if may_be_overtaken and not (outside := OutsideTensors(call, method)).is_empty:
+        if may_be_overtaken and not (outside := OutsideTensors(call, method, reach.has_extension)).is_empty:
             self._outside, self.is_careful, self.is_eventful = outside, True, True
             self.read = set()
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
@@ -229,12 +229,11 @@ class Watcher(Lending, TorchFunctionMode):
         self.inside_op = self.is_eventful = True
         try:
             operands = op.operands(args, kwargs)
-            result = self.see(op, operands, func, args, kwargs)
+            run = functools.partial(self.see, op, operands, func, args, kwargs)
+            result = self._outside.follow(op, operands, run) if self._outside else run()
             self.differentiates |= op.runs_engine(args) or op.makes_dual
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
-            if self._outside:
-                self._outside.see(op, operands, args, kwargs, result)
             if self._own_autograd:
                 self._own_autograd.see(op, operands, args, result)
             return result
@@ -319,7 +318,7 @@ class Watcher(Lending, TorchFunctionMode):
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
             if self._outside:
                 returned = {id(functorch.raw(each)) for each in tensors_in(results)}
-                self._outside.finish(self.read | returned, tensors_in(results), self.reach.has_extension)
+                self._outside.finish(self.read | returned, tensors_in(results))
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.call.callers and self.method.name in DERIVATIVES:
