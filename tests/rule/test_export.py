@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from tests.interop.functions import Cube
-from tests.rule.helpers import X, backward, rule_with
+from tests.rule.helpers import X, backward, exported, rule_with
 from tests.rule.zoo import CASES, Sin, gradients, inputs_of, scalar
 from torchrules import Rule, RuleError, from_function, opaque
 
@@ -215,3 +215,21 @@ def test_a_returned_number_that_depends_on_values_is_refused(number, strict):
     model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x)})()
     with pytest.raises(RuntimeError, match="forward returns a Python number"):
         torch.export.export(model, (torch.ones(3),), strict=strict)
+
+
+def test_exporting_leaves_a_rules_counts_and_caches_as_they_were():
+    table, filled, cache, calls = torch.zeros(8).double(), set(), {}, []
+
+    def scale(size):
+        if size not in filled:
+            table[size] = 1 / size
+            filled.add(size)
+        return table[size] * cache.setdefault(size, torch.ones(size))
+
+    rule = rule_with(
+        lambda x: (calls.append(1), x * scale(len(x)))[1], vjp=lambda grad: grad * scale(len(grad))
+    )
+    program = exported(rule.apply).module()
+    assert (filled, cache, calls) == (set(), {}, [])
+    assert_close(backward(program), torch.full_like(X, 1 / 3))
+    assert calls == [1]

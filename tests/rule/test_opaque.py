@@ -175,7 +175,9 @@ def test_an_argument_that_has_only_a_shape(x, other):
     like.untyped_storage().resize_(0)
     x = x.clone().requires_grad_()
     out = Scaled.apply(x, like)
-    torch.testing.assert_close((out, *torch.autograd.grad(out.sum(), x)), (3 * x.sin(), 3 * x.cos()))
+    outs = [out, compiled(Scaled.apply)(x, like)] if other == "meta" else [out]
+    for out in outs:
+        torch.testing.assert_close((out, *torch.autograd.grad(out.sum(), x)), (3 * x.sin(), 3 * x.cos()))
 
 
 @pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])

@@ -1,5 +1,6 @@
 """The op that stands for a rule in an exported program and keeps its derivative, or is replaced by its `forward`."""
 
+import contextlib
 import functools
 import json
 import sys
@@ -19,6 +20,7 @@ from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
+from torchrules._rule.reading.reach import undone
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, take
 from torchrules._rule.reading.symbols import on_the_record
@@ -75,7 +77,10 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     state = keys.autocast_of(_fields(key)) or autocast.state()
     apply: Callable[..., list[Tensor]] = functools.partial(autocast.under(state, _apply), rule)
     has_override = len(slots) > len(runner.definition.arguments)
-    results = under_override(apply, slots, tensors) if has_override else apply(slots, tensors)
+    # The program runs `forward` itself. What this trace left in a count or a cache would be false.
+    is_trial = compiler.tracing() and torch.compiler.is_exporting()
+    with undone([runner.definition.reach()]) if is_trial else contextlib.nullcontext():
+        results = under_override(apply, slots, tensors) if has_override else apply(slots, tensors)
     told = _fields(key).get("numbers", ())
     for expected, number in zip(told, _numbers_in(_latest.out) if told else ()):
         if None not in (expected, number) and expected != number:
@@ -100,7 +105,7 @@ def _numbers_in(out: Slot) -> list[Any]:
 
 def _refuse_passing_settings(definition: Definition) -> None:
     """Raise when the model's trace ends, if a setting of this call has changed by then. A program keeps none."""
-    before = Settings(definition.reach().contents, ())
+    before = Settings(definition.reach().readable(), ())
 
     def check() -> None:
         reach = definition.reach()

@@ -205,6 +205,8 @@ def _run(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> l
 
 
 def _fake(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    if not tracing() and all(meta.device.type != "meta" for meta in _job_for(key)[1]):
+        return _run(key, anchor, tensors, sizes)  # Torch came here because an argument is a meta tensor.
     new_size = functools.cache(lambda _: torch.library.get_ctx().new_dynamic_size())
 
     def fill(value: Any) -> Any:

@@ -229,8 +229,11 @@ class Watcher(Lending, TorchFunctionMode):
         self.inside_op = self.is_eventful = True
         try:
             operands = op.operands(args, kwargs)
-            run = functools.partial(self.see, op, operands, func, args, kwargs)
-            result = self._outside.follow(op, operands, run) if self._outside else run()
+            if self._outside:
+                run = functools.partial(self.see, op, operands, func, args, kwargs)
+                result = self._outside.follow(op, operands, run)
+            else:
+                result = self.see(op, operands, func, args, kwargs)
             self.differentiates |= op.runs_engine(args) or op.makes_dual
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
