@@ -176,8 +176,8 @@ def test_a_rule_inside_autocast(is_converted, strict):
     model = type("Mixed", (torch.nn.Module,), {"forward": lambda self, x: call(x)})()
     model.layer = layer
     program = torch.export.export(model, (x,), strict=strict)
-    for exported in (program.module(), program.run_decompositions().module()):
-        assert_close((exported(x), backward(exported, x)), (call(x), backward(call, x)))
+    for module in (program.module(), program.run_decompositions().module()):
+        assert_close((module(x), backward(module, x)), (call(x), backward(call, x)))
 
 
 @pytest.mark.parametrize("pre_dispatch", [False, True])
