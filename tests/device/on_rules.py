@@ -196,9 +196,10 @@ def test_a_raw_write_to_an_argument_is_refused(target, write, mark, dtype):
     # A check of its own, since one that has passed is left to the device.
     name = f"Writes {target} {write} {mark.__name__} {dtype}"
     rule = type(name, (Rule,), {"forward": mark(forward), "vjp": mark(vjp)})
-    x = torch.randn(40, 30).to(DEVICE, dtype).T.requires_grad_()
+    # Large enough that the checksum adds rows up.
+    x = torch.randn(140, 130).to(DEVICE, dtype).T.requires_grad_()
     with pytest.raises(RuleError, match=f"changed `{target.split()[1].removesuffix('.data')}` in place"):
-        rule.apply(x).backward(torch.randn(30, 40).to(DEVICE, dtype))
+        rule.apply(x).backward(torch.randn(130, 140).to(DEVICE, dtype))
 
 
 @pytest.mark.parametrize("after", [lambda y: y.T * y.detach().cos(), lambda y: y.sum(0) * y.detach()[0]])

@@ -180,6 +180,24 @@ def test_a_setting_that_the_derivative_only_logs(setting):
     assert log == [1.0]
 
 
+@pytest.mark.parametrize("setting", ["context", "function"], indirect=True)
+def test_a_logged_setting_whose_old_object_is_gone_is_refused(setting):
+    (read, write), log = setting, []
+    rule = rule_with(lambda x: read() * x.sin(), vjp=lambda grad: (log.append(read()), grad)[1])
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(set_during(write, rule.apply))
+    assert log == [1.0]
+
+
+def test_a_setting_that_forward_only_logs_is_refused():
+    schedule, log = types.SimpleNamespace(weight=1.0), []
+    rule = rule_with(
+        lambda x: (log.append(schedule.weight), x + 0)[1], vjp=lambda grad: -schedule.weight * grad
+    )
+    with pytest.raises(RuleError, match=CHANGED):
+        backward(lambda x: (rule.apply(x), setattr(schedule, "weight", 2.0))[0])
+
+
 def test_a_setting_that_an_arguments_code_reads(setting):
     read, write = setting
 

@@ -52,7 +52,7 @@ def _read_only(kernel: Any, form: tuple[tuple[type, Any], ...]) -> frozenset[str
     log = logging.getLogger("torch._dynamo")
     was_disabled, log.disabled = log.disabled, True
     try:
-        if hasattr(wrap, "identify_mutated_tensors"):  # Before torch 2.12.
+        if hasattr(wrap, "identify_mutated_tensors"):  # Its name in torch 2.10.
             return frozenset(blanks).difference(wrap.identify_mutated_tensors(kernel, blanks, {}))
         accesses = wrap.identify_accessed_tensors(kernel, blanks, {})
         return frozenset(blanks).difference(each.name for each in accesses.read_writes.writes)

@@ -165,16 +165,25 @@ class Definition:
     def settings(self, reach: Reach, brought: Sequence[Any] = ()) -> Settings | None:
         """What is in its present reach, as far as that can be checked later. It is one object until that changes."""
         if reach.settings is None or (reach.arrays and not reach.settings.arrays_hold()):
-            reach.settings = Settings(reach.readable(), self.shared_arrays(brought) if reach.arrays else ())
+            reach.settings = Settings(
+                reach.readable(), self.shared_arrays(reach, brought) if reach.arrays else ()
+            )
             reach.lasting = None if reach.arrays or reach.settings.is_empty else reach.settings
         return None if reach.settings.is_empty else reach.settings
 
-    def shared_arrays(self, brought: Sequence[Any]) -> list[Place]:
+    def reach_of_derivatives(self, reach: Reach, brought: Sequence[Any]) -> Reach:
+        """The part of its present reach that a derivative can get hold of."""
+        if reach.of_derivatives is None:
+            reach.of_derivatives = Reach(
+                [*(each.function for each in self.derivatives), *brought], self.homes
+            )
+        return reach.of_derivatives
+
+    def shared_arrays(self, reach: Reach, brought: Sequence[Any]) -> list[Place]:
         """The outside arrays that can change, and that both `forward` and a derivative can get hold of."""
-        functions = [method.function for method in self.derivatives]
         first = Reach([self.forward.function, *brought], self.homes).arrays
         # Through a residual, a derivative can find whatever `forward` can.
-        second = Reach([*functions, *brought], self.homes).arrays + first * bool(self.residuals)
+        second = self.reach_of_derivatives(reach, brought).arrays + first * bool(self.residuals)
         return [
             place
             for place in {id(place.holder): place for place in second}.values()

@@ -142,8 +142,8 @@ class Reach(Facts):
                 self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
 
     def _hold_what_is_named(self) -> None:
-        self._only_appended = self._logs.keys() - self._seen.keys()
-        for log in (self._logs[key] for key in self._logs if key in self._only_appended):
+        self._logs = {key: log for key, log in self._logs.items() if key not in self._seen}
+        for log in self._logs.values():
             self._hold((Entries if isinstance(log, dict) else Items)(log, log))
         for place, is_users in self._by_name:
             if (
@@ -185,7 +185,7 @@ class Reach(Facts):
 
     def readable(self) -> list[tuple[Place, Any]]:
         """The contents, apart from the logs."""
-        return [pair for pair in self.contents if id(pair[0].holder) not in self._only_appended]
+        return [pair for pair in self.contents if id(pair[0].holder) not in self._logs]
 
     def covers(self, change: Change) -> bool:
         """Whether the code can see this change."""

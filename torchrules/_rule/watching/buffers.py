@@ -1,10 +1,9 @@
 """Refuse a derivative that reads an outside tensor which no longer holds what its own `forward` read or left there."""
 
-import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, UntypedStorage
@@ -13,7 +12,6 @@ from torch.utils.dlpack import from_dlpack
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import Op, OpKind, tensors_in
-from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import Checksum, aliases, span_of
 from torchrules._rule.watching.overtaken import changed_since_forward
@@ -30,12 +28,6 @@ class Filled(NamedTuple):
     checksum: Checksum
 
 
-@contextlib.contextmanager
-def _unseen() -> Iterator[None]:
-    with functorch.Outside(), unobserved():
-        yield
-
-
 def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[int]) -> list[Filled]:
     """What `forward` has left in the buffers that a derivative can find, and is not known to overwrite.
 
@@ -45,10 +37,7 @@ def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[i
     arrays = [array for reach in reaches for array in reach.device_arrays]
     if not (written or arrays or (allocated and (run.changes or reaches[0].memos))):
         return []
-    reach = definition.reach(call.brought())
-    reach.of_derivatives = theirs = reach.of_derivatives or Reach(
-        [*(method.function for method in definition.derivatives), *call.brought()], definition.homes
-    )
+    theirs = definition.reach_of_derivatives(definition.reach(call.brought()), call.brought())
     tensors = [*theirs.tensors, *(each for memo in theirs.memos for each in _cached_by(memo.holder))]
     parts = [each for each in written if any(aliases(each, other) for other in tensors)]
     parts += [each for each in tensors if id(each) in allocated]
@@ -57,7 +46,7 @@ def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[i
         arrays = [array for array in arrays if id(array) in shared]
     if not (parts or arrays):
         return []
-    with _unseen():
+    with functorch.Outside(), unobserved():
         found = [(each.untyped_storage(), each) for each in _joined(list(filter(Checksum.can_cover, parts)))]
         found += [(array, each) for array in arrays if Checksum.can_cover(each := from_dlpack(array))]
     return [Filled(buffer, Checksum(each)) for buffer, each in found if not definition.overwrites.get(buffer)]
@@ -87,6 +76,10 @@ def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
     return joined
 
 
+def _overlap(a: range, b: range) -> bool:
+    return max(a.start, b.start) < min(a.stop, b.stop)
+
+
 class OutsideTensors:
     """Follows one run of a derivative, and raises if it has used one that has changed.
 
@@ -101,6 +94,7 @@ class OutsideTensors:
         self._filled: list[Filled] = [
             each for each in effects.filled if not self._overwrites.get(each.buffer)
         ]
+        self._buffers = {id(each.buffer) for each in self._filled}
         self.is_empty = not (self._read or self._filled)
         # The rest know a part by its position in `_filled`.
         #: What each held when this run first came to it.
@@ -112,7 +106,7 @@ class OutsideTensors:
         self._escaped: set[int] = set()
         #: For any memory, the parts from whose first contents its values are computed.
         self._sources: weakref.WeakKeyDictionary[UntypedStorage, set[int]] = weakref.WeakKeyDictionary()
-        with _unseen():
+        with functorch.Outside(), unobserved():
             hidden = (
                 at
                 for at, each in enumerate(self._filled)
@@ -124,11 +118,11 @@ class OutsideTensors:
         """Run one op."""
         if not self._filled:
             return run()
-        with _unseen():
+        with functorch.Outside(), unobserved():
             parts = [self._arrive(self._parts_under(each)) for each in operands]
         versions = eager.versions(operands)
         result = run()
-        with _unseen():
+        with functorch.Outside(), unobserved():
             self._see(
                 op, operands, parts, [eager.version(t) != old for t, old in zip(operands, versions)], result
             )
@@ -153,10 +147,9 @@ class OutsideTensors:
         made = [*targets.values(), *tensors_in([result])]
         if not made or self._has_extension:
             self._escaped |= sources
-        buffers = {id(each.buffer) for each in self._filled}
         for tensor in made:
             memory = memory_of(functorch.raw(tensor))
-            if memory is not None and (id(tensor) in targets or id(memory) not in buffers):
+            if memory is not None and (id(tensor) in targets or id(memory) not in self._buffers):
                 self._sources[memory] = sources
 
     def _parts_under(self, tensor: Tensor) -> list[int]:
@@ -168,8 +161,7 @@ class OutsideTensors:
             if buffer is memory
             and at not in self._overwritten
             and at not in self._exposed
-            and max(span_of(tensor).start, span_of(then.tensor).start)
-            < min(span_of(tensor).stop, span_of(then.tensor).stop)
+            and _overlap(span_of(tensor), span_of(then.tensor))
         ]
 
     def _arrive(self, parts: list[int]) -> set[int]:
@@ -185,10 +177,11 @@ class OutsideTensors:
 
     def finish(self, read: Collection[int], results: list[Tensor]) -> None:
         """`read` has the ids of the tensors that ops have read. One that the derivative changes too is its own."""
+        read = {*read, *(id(functorch.raw(each)) for each in results)}
         for tensor, version in self._read:
             if (self._has_extension or id(tensor) in read) and eager.version(tensor) == version:
                 raise self._refusal("a tensor")
-        with _unseen():
+        with functorch.Outside(), unobserved():
             faults = self._faults(results)
         for at, fault in faults.items():
             refuse_if_any(f"buffer {at}", fault, functools.partial(self._refusal, "a buffer"), [])

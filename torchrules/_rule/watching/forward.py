@@ -241,9 +241,11 @@ class ForwardWatcher(Watcher):
         ):
             return
         self._targets = [*self._targets, tensor]
-        if self._may_leave_doors() and tensor.is_cpu:
+        if not self._may_leave_doors():
+            return
+        if tensor.is_cpu:
             self._values = [*self._values, (place := Elements(tensor, tensor), place.read())]
-        elif self._may_leave_doors():  # Comparing would stall the device.
+        else:  # Comparing would stall the device.
             self._written = [*self._written, tensor]
 
     def _note_values(self) -> None:

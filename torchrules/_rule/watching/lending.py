@@ -125,9 +125,12 @@ class Lending(MethodRun):
             if at is not None and not triton_kernels.only_reads(tensor):
                 self._expose(at, tensor)
             return tensor
-        if at is None or self.has_copy(at) or (self.may_change(at) and not self._must_return(at)):
-            return tensor
-        if not has_memory(tensor):
+        if (
+            at is None
+            or self.has_copy(at)
+            or not has_memory(tensor)
+            or (self.may_change(at) and not self._must_return(at))
+        ):
             return tensor
         copy = eager.plain(tensor).clone()
         # Code may tell tensors apart by their addresses, so it gets the true one.

@@ -46,7 +46,8 @@ def settings_for(run: MethodRun) -> Settings | None:
     reach = definition.reach(brought)
     if not (run.changes or attributes):
         return definition.settings(reach, brought)
-    arrays = definition.shared_arrays(brought) if any(each.arrays for each in (reach, *run.reaches())) else ()
+    has_arrays = any(each.arrays for each in (reach, *run.reaches()))
+    arrays = definition.shared_arrays(reach, brought) if has_arrays else ()
     # A derivative gets a copy of an argument, and the graph must not keep a tensor alive.
     own = set(map(id, run.parts().values())) if run.changes else ()
     stored = [
@@ -101,12 +102,12 @@ def with_its_settings(direction: Direction) -> Direction:
         versions = eager.versions(outlets)
         results = direction(call, saved, seeds, needs)
         acts = reach.has_side_effects() or _communicates(call, reach) or eager.versions(outlets) != versions
-        can_repeat, own = not acts, reach.changes()
+        own = reach.changes()
         filled = _filled(own)
         found = [
             (key, change)
             for key, change in found
-            if (can_repeat and isinstance(change.place, Elements))
+            if (not acts and isinstance(change.place, Elements))
             or not (
                 id(change.place.holder) in filled
                 or has_changed(change.place, key, change.after)
@@ -125,7 +126,7 @@ def with_its_settings(direction: Direction) -> Direction:
         trial = functools.partial(
             direction, call.replace(comparison=_Trial([*changes, *own])), saved, seeds, needs
         )
-        if not can_repeat or (others := second_run(trial, state)) is None:
+        if acts or (others := second_run(trial, state)) is None:
             raise refusal()
         return refuse_if_different(results, others, refusal)
 

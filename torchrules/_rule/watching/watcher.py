@@ -29,10 +29,7 @@ from torchrules._rule.watching import draws
 from torchrules._rule.watching.buffers import OutsideTensors
 from torchrules._rule.watching.identity import give_themselves, refuse_stand_ins_as_keys
 from torchrules._rule.watching.lending import Lending
-from torchrules._rule.watching.memory import (
-    aliases,
-    is_borrowed,
-)
+from torchrules._rule.watching.memory import aliases, is_borrowed
 from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
@@ -320,8 +317,7 @@ class Watcher(Lending, TorchFunctionMode):
             if self._own_autograd:
                 self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
             if self._outside:
-                returned = {id(functorch.raw(each)) for each in tensors_in(results)}
-                self._outside.finish(self.read | returned, tensors_in(results))
+                self._outside.finish(self.read, tensors_in(results))
             if (outer := _enclosing.outer) is not None:
                 outer.absorb(self)
         if self.call.callers and self.method.name in DERIVATIVES:
