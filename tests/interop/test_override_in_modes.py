@@ -1,5 +1,7 @@
 """An override holds wherever its code is run again, transformed or traced."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -251,3 +253,68 @@ def test_a_write_through_an_overridden_view_is_not_lost():
     assert_close(torch.autograd.grad(view.sum(), x)[0], torch.full((2, 2), 2.0))
     with pytest.raises(RuntimeError, match="is a view"):
         view[0].mul_(2)
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, f, x):
+        ctx.f, ctx.x = f, x.detach().requires_grad_()
+        return f(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.f(ctx.x), ctx.x, grad)
+
+
+CHECKPOINTS = {
+    "plain": lambda f, x: checkpoint(f, x, use_reentrant=False),
+    "reentrant": lambda f, x: checkpoint(f, x, use_reentrant=True),
+    "own": OwnCheckpoint.apply,
+    "nested": lambda f, x: checkpoint(lambda x: checkpoint(f, x, use_reentrant=True), x, use_reentrant=True),
+}
+
+
+def twice_rounded(x):
+    return (x * 1).sin().round() * x + (x * 2).round() * x
+
+
+def slope_with(make_when, run, change=lambda: None):
+    x = torch.tensor([0.7, 1.2], requires_grad=True)
+    with override(torch.round, Straight, when=make_when()):
+        loss = run(twice_rounded, x).sum()
+    change()
+    loss.backward()
+    return x.grad
+
+
+class Straight(Rule):
+    def forward(x):
+        return x.round()
+
+    def partials():
+        return 1
+
+
+def every_third():
+    count = itertools.count()
+    return lambda x: next(count) % 3 == 0
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize(
+    "make_when",
+    [lambda: lambda x: x.requires_grad, lambda: lambda x: torch.is_grad_enabled(), every_third],
+    ids=["requires_grad", "grad mode", "count"],
+)
+def test_when_chooses_the_same_calls_under_a_checkpoint(kind, make_when):
+    assert_close(slope_with(make_when, CHECKPOINTS[kind]), slope_with(make_when, lambda f, x: f(x)))
+
+
+@pytest.mark.parametrize("kind", CHECKPOINTS)
+@pytest.mark.parametrize("is_on", [False, True])
+def test_a_switch_that_when_reads_may_change_before_backward(kind, is_on):
+    switch = [is_on]
+    expected = slope_with(lambda: lambda x: is_on, lambda f, x: f(x))
+    found = slope_with(lambda: lambda x: switch[0], CHECKPOINTS[kind], lambda: switch.insert(0, not is_on))
+    assert_close(found, expected)

@@ -389,7 +389,7 @@ def test_scratch_space_that_the_derivative_writes_before_it_reads(way, mode):
         assert_close(FIRST_ORDER[mode](lambda x: f(f(x))), backward(lambda x: x.sin().sin()))
 
 
-@pytest.mark.parametrize("order", itertools.permutations([(True, True), (False, False), (True, False)]))
+@pytest.mark.parametrize("order", list(itertools.permutations([(True, True), (False, False), (True, False)])))
 @pytest.mark.parametrize("way", ["op", "array"])
 def test_a_workspace_is_checked_whatever_earlier_calls_did_with_it(way, order):
     work = torch.zeros_like(X)
@@ -652,3 +652,26 @@ def test_tables_that_hold_each_other():
     out = rule.apply(x).sum()
     first["unread"] = 2.0
     assert_close(torch.autograd.grad(out, x)[0], torch.ones_like(X))
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["closed", "opaque"])
+@pytest.mark.parametrize(
+    ("make", "read", "change"),
+    [
+        (lambda: {"gain": 2.0}, lambda c: c["gain"], lambda c: c.update(gain=3.0)),
+        (lambda: {"own": [2.0]}, lambda c: c["own"][0], lambda c: c["own"].insert(0, 3.0)),
+        (lambda: Config(2.0), lambda c: c.gain, lambda c: setattr(c, "gain", 3.0)),
+    ],
+    ids=["dict", "nested", "object"],
+)
+def test_an_argument_that_is_kept_by_reference(mark, make, read, change):
+    rule = rule_with(
+        mark(lambda x, *, config: keep(x * read(config), kept=config)),
+        vjp=lambda grad, kept: grad * read(kept),
+    )
+    x, config = X.clone().requires_grad_(), make()
+    out = rule.apply(x, config=config).sum()
+    assert_close(torch.autograd.grad(out, x, retain_graph=True)[0], torch.full_like(X, 2))
+    change(config)
+    with pytest.raises(RuleError, match="has changed since its own forward ran"):
+        out.backward()

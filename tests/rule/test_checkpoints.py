@@ -1,5 +1,7 @@
-"""What a checkpoint cannot recompute: a `forward` that reads the state it updates, or a tensor that is then changed."""
+"""What a checkpoint cannot recompute: a `forward` whose state, options or saved tensors have changed."""
 
+import functools
+import itertools
 import types
 
 import pytest
@@ -8,7 +10,7 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from tests.rule.helpers import X, backward, rule_with
+from tests.rule.helpers import UNPROVABLE, X, backward, rule_with
 from torchrules import RuleError, keep, opaque
 
 SHELF = types.SimpleNamespace()
@@ -141,3 +143,104 @@ def test_a_buffer_that_each_checkpoint_fills_again():
         return x
 
     assert_close(backward(twice), backward(lambda x: (2 * (2 * x).sin()).sin()))
+
+
+def by_option(mark):
+    rule = rule_with(
+        mark(lambda x, *, gain: (x * gain).tanh()), partials=lambda out, gain: gain * (1 - out**2)
+    )
+    return lambda x, config: rule.apply(x, gain=config.gain)
+
+
+def by_input(mark):
+    rule = rule_with(mark(lambda x, gain: (x * gain).tanh()), vjp=lambda grad, out: (grad * (1 - out**2), 0))
+    return lambda x, config: rule.apply(x, config.gain)
+
+
+def in_a_dict(mark):
+    rule = rule_with(mark(lambda x, *, own: (x * own["gain"]).tanh()), partials=lambda out: 1 - out**2)
+    return lambda x, config: rule.apply(x, own={"gain": config.gain})
+
+
+def in_an_object(mark):
+    rule = rule_with(mark(lambda x, *, config: (x * config.gain).tanh()), partials=lambda out: 1 - out**2)
+    return lambda x, config: rule.apply(x, config=config)
+
+
+def in_a_closure(mark):
+    rule = rule_with(mark(lambda x, *, f: f(x).tanh()), partials=lambda out: 1 - out**2)
+    return lambda x, config: rule.apply(x, f=lambda x, gain=config.gain: x * gain)
+
+
+def in_a_global(mark):
+    rule = rule_with(mark(lambda x: (x * SHELF.gain).tanh()), partials=lambda out: 1 - out**2)
+    return lambda x, config: rule.apply(x)
+
+
+def watched(forward):
+    return functools.wraps(forward)(lambda *args, **kwargs: UNPROVABLE(forward(*args, **kwargs)))
+
+
+def changed_before_backward(f, reentrant, gain):
+    vars(SHELF).clear()
+    x, SHELF.gain = X.clone().requires_grad_(), 2.0
+    out = checkpoint(lambda x: f(x, SHELF).sin(), x, use_reentrant=reentrant)
+    SHELF.gain = gain
+    out.sum().backward()
+    return x.grad
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("mark", [lambda f: f, watched, opaque], ids=["closed", "watched", "opaque"])
+@pytest.mark.parametrize("way", [by_option, by_input, in_a_dict, in_an_object, in_a_closure, in_a_global])
+def test_a_value_that_changes_before_the_recomputation(way, mark, reentrant):
+    f = way(mark)
+    unchanged = changed_before_backward(f, reentrant, float("2"))
+    assert_close(unchanged, backward(lambda x: f(x, SHELF).sin()))
+    with pytest.raises(RuleError, match="between a checkpoint's first run and its recomputation"):
+        changed_before_backward(f, reentrant, 3.0)
+
+
+def test_an_option_that_only_the_derivative_reads():
+    rule = rule_with(lambda x, *, gain: x.clone(), partials=lambda gain: -gain)
+
+    def reverse(x, config):
+        return rule.apply(x, gain=config.gain)
+
+    assert_close(changed_before_backward(reverse, False, 3.0), -2 * X.cos())
+    with pytest.raises(RuleError, match="depends on `gain`"):
+        changed_before_backward(reverse, True, 3.0)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_options_that_differ_and_change_no_result(reentrant, capsys):
+    def forward(x, *, step, saves):
+        print("step", step)
+        mask = torch.rand_like(x)
+        return keep(x * mask, mask=mask if saves else None)
+
+    rule, steps = rule_with(forward, vjp=lambda grad, mask: grad * mask, random=True), itertools.count()
+    torch.manual_seed(0)
+    found = gradient(lambda x: rule.apply(x, step=next(steps), saves=torch.is_grad_enabled()), reentrant)
+    torch.manual_seed(0)
+    assert_close(found, gradient(lambda x: x * torch.rand_like(x), reentrant))
+    assert capsys.readouterr().out.split()[1::2] == list("012345")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_value_that_the_checkpoint_is_given_may_change(reentrant):
+    f, x = by_option(lambda f: f), X.clone().requires_grad_()
+
+    def block(x, gain):
+        return f(f(x, types.SimpleNamespace(gain=gain)), types.SimpleNamespace(gain=gain + 1))
+
+    sum(checkpoint(block, x, gain, use_reentrant=reentrant) for gain in (1.0, 2.0)).sum().backward()
+    assert_close(x.grad, backward(lambda x: (2 * x.tanh()).tanh() + (3 * (2 * x).tanh()).tanh()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_lambda_that_each_run_makes_anew_costs_no_further_run(reentrant):
+    rule = rule_with(lambda x, *, f: f(x), partials=lambda out: out)
+    with torch.profiler.profile() as profile:
+        gradient(lambda x: rule.apply(x, f=lambda x: x.exp()), reentrant)
+    assert sum(event.name == "aten::exp" for event in profile.events()) == 6

@@ -91,12 +91,18 @@ class override:
         return overridden  # type: ignore[return-value]
 
 
+#: By the id of a `when` and the form of a call, each answer that it gave and whether grad mode was on then.
+Answers = dict[Any, list[tuple[bool, bool]]]
+
+
 class _Entry(NamedTuple):
     op: Any
     rule: Any
     when: Any
     #: The checkpoints that the block is inside. Their recomputation enters it again by itself.
     within: tuple[Any, ...]
+    #: In a recomputation, what `when` answered in the first run and has yet to be asked again.
+    answers: Answers | None = None
 
 
 class _Overriding(ActiveOverride):
@@ -149,9 +155,24 @@ class _Overriding(ActiveOverride):
         if not self.is_exempt([entry.rule for entry in entries]):
             for entry in entries:
                 call = OpCall(entry.op, func, args, kwargs)
-                if entry.when is None or call.passes(entry.when):
+                if entry.when is None or self.accepts(entry, call):
                     return self.run_rule(entry.rule, call)
         return func(*args, **kwargs)
+
+    def accepts(self, entry: _Entry, call: OpCall) -> bool:
+        """Whether `when` lets the rule take this call. A recomputation gets the answer of its first run."""
+        if is_dynamo_compiling():
+            return call.passes(entry.when)
+        key = id(entry.when), *call.form
+        if entry.answers and entry.answers.get(key):
+            answer, had_graph = entry.answers[key].pop(0)
+            # A reentrant checkpoint first runs without a graph, where nothing computed requires grad.
+            answer = answer or (not had_graph and call.passes_only_with_a_graph(entry.when))
+        else:
+            answer = call.passes(entry.when)
+        for answers in self.carry_into_replays():
+            answers.setdefault(key, []).append((answer, torch.is_grad_enabled()))
+        return answer
 
     def run_other_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op that is not overridden, looking inside it for one that is."""
@@ -227,18 +248,20 @@ class _Overriding(ActiveOverride):
 
         return overridden
 
-    def carry_into_replays(self) -> None:
-        """Arrange for each open checkpoint to recompute under these overrides, after the block has ended."""
-        for site in _open_sites():
+    def carry_into_replays(self) -> list[Answers]:
+        """Arrange for each open checkpoint to recompute under these overrides. Returns the answers that each holds."""
+        sites = _open_sites()
+        for site in sites:
             outside = [entry for entry in self.entries if not any(site is other for other in entry.within)]
             if outside and not hasattr(site, _CARRIED):
-                setattr(site, _CARRIED, True)
+                setattr(site, _CARRIED, {})
                 entries = tuple((entry.op, entry.rule, entry.when) for entry in outside)
-                make_mode = functools.partial(_replaying, entries)
+                make_mode = functools.partial(_replaying, entries, answers=getattr(site, _CARRIED))
                 if isinstance(site, Call):
                     site.surround = make_mode
                 else:
                     replays.replay_under(site, make_mode)
+        return [getattr(site, _CARRIED) for site in sites if hasattr(site, _CARRIED)]
 
 
 def _changed_input(rule: Any) -> str | None:
@@ -262,9 +285,11 @@ def _open_sites() -> list[Any]:
     ]
 
 
-def _replaying(entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None) -> _Overriding:
-    sites = tuple(_open_sites())
-    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries), out_of_reach)
+def _replaying(
+    entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None, answers: Answers | None = None
+) -> _Overriding:
+    sites, left = tuple(_open_sites()), answers and {key: list(each) for key, each in answers.items()}
+    return _Overriding(tuple(_Entry(*entry, sites, left) for entry in entries), out_of_reach)
 
 
 def _innermost_mode() -> _Overriding | None:

@@ -23,7 +23,9 @@ from torchrules._rule.reading.proof import is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.identity import known_inputs
+from torchrules._rule.watching.recomputation import in_checkpoint
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
@@ -209,7 +211,9 @@ class Call(Record):
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
         if found is None:
             is_opaque = self.definition.forward.opaque or self.defers_forward
-            found = (compute_opaquely if is_opaque else forward.compute)(self, inputs)
+            compute = compute_opaquely if is_opaque else forward.compute
+            is_compared = is_checkpointed() and not self.traced
+            found = in_checkpoint(compute, self, inputs) if is_compared else compute(self, inputs)
         return self.conclude(inputs, *found)
 
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:

@@ -30,6 +30,7 @@ from torchrules._rule.reading.definition import Definition, Needs
 from torchrules._rule.reading.failures import explain_failure
 from torchrules._rule.reading.proof import Proof, is_container_type
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, meta_of
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.stand_ins import SEED
@@ -44,7 +45,7 @@ from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.probes import REAL_DTYPES
 from torchrules._torch.replays import active_modes
-from torchrules._torch.saved_hooks import hide_hooks, is_checkpointing, top_hooks
+from torchrules._torch.saved_hooks import hide_hooks, top_hooks
 from torchrules._words import word_set
 
 _TENSORS = frozenset({Tensor, torch.nn.Parameter})
@@ -79,7 +80,7 @@ _NAMES = {
     "inference_enabled": torch.is_inference_mode_enabled,
     "is_transforming": functorch.is_transforming,
     "is_broadcast": functools.lru_cache(maxsize=256)(is_broadcast),
-    "is_checkpointing": is_checkpointing,
+    "is_checkpointed": is_checkpointed,
     "is_legacy_batched": functorch.is_legacy_batched,
     "is_surrounded": lambda: (
         compiler.tracing() or any(isinstance(mode, (Watcher, ActiveOverride)) for mode in active_modes())
@@ -142,8 +143,7 @@ def _with_containers(
 
     @traced_whole_or_not_at_all
     def apply(*values: Any) -> Any:
-        is_usual = functorch.innermost() is None and not is_checkpointing()
-        if is_usual and all(map(blank.is_closed, methods)):
+        if functorch.innermost() is None and all(map(blank.is_closed, methods)):
             try:
                 slots, tensors = take_arguments(definition, values)
             except RuleError:

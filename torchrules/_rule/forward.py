@@ -24,10 +24,10 @@ from torchrules._rule.reading.slots import (
     take_each,
 )
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
-from torchrules._rule.watching.checkpoints import check_recomputation
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.overtaken import settings_for
+from torchrules._rule.watching.recomputation import compare_fingerprints
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.layout import Constant
@@ -76,8 +76,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
         precision = run.precision(results)
         if effects is not NO_EFFECTS or run.communicates or any(precision):
             outcome = outcome._replace(precision=precision, communicates=run.communicates, effects=effects)
-    check_recomputation(run, results)
-    if settings := settings_for(run):
+    compare_fingerprints(run, results)
+    if settings := settings_for(run, outcome):
         outcome = outcome._replace(settings=settings)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)

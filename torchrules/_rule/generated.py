@@ -25,9 +25,11 @@ def apply({arguments}):
     ):
         return general({arguments})
     {prove_forward}
+    if {may_be_recomputed_otherwise} and is_checkpointed():
+        return general({arguments})
     if {is_watched}:
         {find_reach}
-        if reach.identities or (top_hooks() and is_checkpointing()):
+        if reach.identities:
             return general({arguments})
     if state := autocast_active():
         if not (is_closed and form.call.has_known_precision([{tensors}])):
@@ -275,6 +277,7 @@ class Form:
         repeats = " or ".join(f"{a}_arg is {b}_arg" for a, b in itertools.combinations(tensors, 2))
         are_own = _are_own_stand_ins([f"{n}_arg" for n in tensors]) + " and False" * definition.forward.opaque
         derives_closed = all(method.proof().is_closed for method in definition.derivatives)
+        may_read_settings = "True" if definition.forward.opaque else "forward_method.may_read_settings"
         # A tensor that is saved can be asked for its device later, and only the general path will.
         devices_later = [
             name for at, name in enumerate(tensors) if definition.partials and at in self.call.kept
@@ -298,7 +301,10 @@ class Form:
             "prove_forward": f"is_closed = {self.has_containers}"
             if definition.forward.opaque or self.has_containers
             else _PROVE.format("forward_method"),
-            "may_read_settings": "True" if definition.forward.opaque else "forward_method.may_read_settings",
+            "may_read_settings": may_read_settings,
+            "may_be_recomputed_otherwise": may_read_settings
+            if derives_closed and not self.constants
+            else "True",
             "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
             "find_reach": _FIND_REACH,
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),

@@ -16,6 +16,7 @@ from torchrules._rule.reading.slots import Meta, Slot
 from torchrules._structures.appearance import Appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import keys_in
+from torchrules._structures.layout import Branch
 
 R = TypeVar("R", bound="Record")
 
@@ -211,6 +212,11 @@ class Record(Primitive):
             distinct = {id(each): each for each in found}.values()
             self._brought = [each for each in distinct if not is_immutable(each)]
         return self._brought
+
+    def tensor_free_parts(self) -> set[int]:
+        """The ids of the caller's own objects in the arguments that hold no tensor."""
+        nodes = (node for slot in self.slots for node in slot.nodes() if isinstance(node, Branch))
+        return {id(node.original.value) for node in nodes if node.original}
 
     def keys(self) -> list[Any]:
         """The keys in the arguments."""

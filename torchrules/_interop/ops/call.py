@@ -63,6 +63,18 @@ class OpCall:
         with _AnyDifferentiation():
             return bool(when(*args, **kwargs))
 
+    def passes_only_with_a_graph(self, when: Callable[..., Any]) -> bool:
+        """Whether `when` accepts the call each time, and would not if the code around it ran under `no_grad`."""
+        if not (self.passes(when) and self.passes(when)):
+            return False
+
+        def bare(value: Any) -> Any:
+            return value.detach() if isinstance(value, Tensor) and not value.is_leaf else value
+
+        with torch.no_grad():
+            kwargs = {name: bare(value) for name, value in self.kwargs.items()}
+            return not OpCall(*self.form[:2], list(map(bare, self.args)), kwargs).passes(when)
+
     def run(self, rule: Any) -> Any:
         if untraced(_read_call, self.form) is None:
             given = ", ".join([f"{len(self.args)} positional", *[f"`{key}`" for key in self.kwargs]])

@@ -3,11 +3,10 @@
 The next call may have replaced what `forward` stored on its class, or other code changed a setting that it read.
 """
 
-import contextlib
 import functools
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -17,16 +16,16 @@ from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import Change, Elements, Entries, Items, changed_keys
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
-from torchrules._rule.record import Record
+from torchrules._rule.record import Outcome, Record
 from torchrules._rule.watching.draws import RandomState
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
     Direction,
+    Trial,
     has_changed,
     name_of,
     refuse_if_different,
     second_run,
-    taken_back,
 )
 from torchrules._structures.kinds import is_array
 from torchrules._torch import eager, functorch
@@ -34,15 +33,16 @@ from torchrules._torch.compiler import tracing
 from torchrules._torch.sharding import is_distributed
 
 
-def settings_for(run: MethodRun) -> Settings | None:
+def settings_for(run: MethodRun, outcome: Outcome) -> Settings | None:
     """What the derivative of this `forward` may need to find unchanged."""
     call, definition = run.call, run.call.definition
     if not call.differentiated or definition.is_converted or (call.traced and not call.defers_derivative):
         return None
-    is_closed = call.is_closed(definition.forward) and not call.attributes
+    kept = _kept_arguments(call, outcome)
+    is_closed = call.is_closed(definition.forward) and not (call.attributes or kept)
     if tracing() or (is_closed and not definition.forward.proof().reads_settings):
         return None
-    brought, attributes = call.brought(), _attributes(call)
+    brought, attributes = call.brought(), [*_attributes(call), *kept]
     reach = definition.reach(brought)
     if not (run.changes or attributes):
         return definition.settings(reach, brought)
@@ -78,11 +78,14 @@ def _attributes(call: Record) -> Contents:
     return [(place, place.read()) for place in places] if any(place.holder for place in places) else []
 
 
-class _Trial(NamedTuple):
-    changes: Sequence[Change]
-
-    def around(self, run: MethodRun) -> contextlib.AbstractContextManager[None]:
-        return taken_back(run, self.changes)
+def _kept_arguments(call: Record, outcome: Outcome) -> Contents:
+    """The contents of the caller's own objects among the residuals, which the derivative gets by reference."""
+    if call.has_plain_arguments or not outcome.residuals:
+        return []
+    own = call.tensor_free_parts()
+    kept = [each for _, slot in outcome.residuals if slot.kind == "structure" for each in slot.code()]
+    contents = Reach((), frozenset(), kept).readable() if own and kept else []
+    return [(place, held) for place, held in contents if id(place.owner) in own]
 
 
 def with_its_settings(direction: Direction) -> Direction:
@@ -91,9 +94,16 @@ def with_its_settings(direction: Direction) -> Direction:
     @functools.wraps(direction)
     def run(call: Record, saved: Sequence[Tensor], seeds: Seeds, needs: Sequence[bool]) -> Seeds:
         settings = call.outcome.settings
-        if not (settings and (found := _changed(call, settings))):
+        if not (settings and (found := changed_for_forward(call, settings))):
             return direction(call, saved, seeds, needs)
         reach = _reach_of_derivatives(call)
+        found = [
+            (key, each)
+            for key, each in found
+            if isinstance(each.place, Elements) or (reach.covers(each) and reach.may_load(key, each.place))
+        ]
+        if not found:
+            return direction(call, saved, seeds, needs)
         call, state = call.replace(is_last_use=False), RandomState(reach)
         # What it adds to `w.main_grad` is a result too, which a second run would not show.
         outlets = [
@@ -124,7 +134,7 @@ def with_its_settings(direction: Direction) -> Direction:
             for _, each in found
         ]
         trial = functools.partial(
-            direction, call.replace(comparison=_Trial([*changes, *own])), saved, seeds, needs
+            direction, call.replace(comparison=Trial([*changes, *own])), saved, seeds, needs
         )
         if acts or (others := second_run(trial, state)) is None:
             raise refusal()
@@ -155,9 +165,10 @@ def _reach_of_derivatives(call: Record) -> Reach:
     return Reach([*functions, *call.brought()], call.definition.homes, data)
 
 
-def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
-    """The changes since `forward` to what it used and a derivative may read, each with its key."""
-    definition, brought, attributes = call.definition, call.brought(), _attributes(call)
+def changed_for_forward(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
+    """The changes to what `forward` used since these settings were noted, each with its key."""
+    definition, brought = call.definition, call.brought()
+    attributes = [*_attributes(call), *_kept_arguments(call, call.outcome)]
     found = settings.replaced()
     if settings.has_contents:
         reach = definition.reach(brought)
@@ -172,18 +183,13 @@ def _changed(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
         ]
         if others:
             first = Reach(
-                [definition.forward.function, *brought], definition.homes, [p.holder for p, _ in attributes]
+                [definition.forward.function, *brought], definition.homes, [p.owner for p, _ in attributes]
             )
             found += [
                 (key, change)
                 for key, change in others
                 if first.covers(change) and first.names(key, change.place)
             ]
-    if found:
-        second = _reach_of_derivatives(call)
-        found = [
-            (key, each) for key, each in found if second.covers(each) and second.may_load(key, each.place)
-        ]
     return found + [(None, change) for change in settings.changed_arrays()]
 
 

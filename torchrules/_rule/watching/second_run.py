@@ -1,4 +1,4 @@
-"""Run a derivative a second time from other values, to see whether its result depends on them.
+"""Run a method a second time from other values, to see whether its result depends on them.
 
 No op shows a number, a flag or an array being used, so nothing else can tell.
 """
@@ -9,7 +9,7 @@ import contextvars
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ from torchrules._rule.reading.reach import undone
 from torchrules._rule.record import Record
 from torchrules._rule.watching.draws import RandomState
 from torchrules._rule.watching.run import MethodRun
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import functorch
 
 #: One direction of a call's derivative: from the call, its saved tensors, the seeds and `needs`.
@@ -65,7 +66,8 @@ def refuse_if_different(results: Seeds, others: Seeds, refusal: Callable[[], Rul
     for own, other in zip(results, others):
         if own is not None and other is not None:
             # A device's atomic sums round otherwise in each run.
-            fault = differ(own, other, torch.finfo(own.dtype).eps ** (0.75 if own.is_cpu else 0.5))
+            eps = torch.finfo(own.dtype).eps if is_inexact(own) else 0
+            fault = differ(own, other, eps ** (0.75 if own.is_cpu else 0.5))
             results = refuse_if_any("check of state", fault, refusal, results)
         elif own is not other:
             raise refusal()
@@ -91,6 +93,15 @@ def taken_back(run: MethodRun, changes: Sequence[Change]) -> Iterator[None]:
         for place, before, after in reversed(changes):
             place.patch(after, before)
         yield
+
+
+class Trial(NamedTuple):
+    """Surrounds a run of a method, which then finds these changes taken back."""
+
+    changes: Sequence[Change]
+
+    def around(self, run: MethodRun) -> contextlib.AbstractContextManager[None]:
+        return taken_back(run, self.changes)
 
 
 def has_changed(place: Place, key: object, before: object) -> bool:

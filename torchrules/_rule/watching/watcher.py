@@ -42,7 +42,7 @@ from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
-from torchrules._structures.layout import Branch, Constant
+from torchrules._structures.layout import Constant
 from torchrules._torch import dispatcher, eager, functorch
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.frames import never_compile
@@ -162,8 +162,7 @@ class Watcher(Lending, TorchFunctionMode):
         slots = [slot for _, slot in self.call.outcome.residuals if slot.kind == "structure"]
         values = [node.value for slot in slots for node in slot.nodes() if isinstance(node, Constant)]
         if places := buffers_in(tuple(values)):
-            nodes = [node for slot in self.call.slots for node in slot.nodes() if isinstance(node, Branch)]
-            shared = {id(node.original.value) for node in nodes if node.original}
+            shared = self.call.tensor_free_parts()
             shared.update(id(place.holder) for place, _ in self.reach.contents)
             self._kept = [(place, place.read()) for place in places if id(place.holder) not in shared]
             self.is_eventful = True

@@ -1,0 +1,159 @@
+"""Refuse a checkpoint's recomputation of a `forward` that is not the call which its first run made.
+
+Fingerprints take a pass over the tensors, so only a `forward` that changes state leaves them. Any other leaves its
+options and settings, and is tried with those again if they have changed.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._errors import RuleError
+from torchrules._rule.primitives.deferred import refuse_if_any
+from torchrules._rule.reading.bytecode import is_same
+from torchrules._rule.reading.proof import is_immutable
+from torchrules._rule.reading.settings import Settings, is_code
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, meta_of
+from torchrules._rule.reading.symbols import with_values
+from torchrules._rule.record import Outcome, Record
+from torchrules._rule.watching.checkpoints import Log, open_logs, recomputation, recomputing
+from torchrules._rule.watching.draws import RandomState
+from torchrules._rule.watching.memory import column_sums
+from torchrules._rule.watching.overtaken import changed_for_forward
+from torchrules._rule.watching.run import MethodRun
+from torchrules._rule.watching.second_run import Trial, name_of, refuse_if_different, second_run
+from torchrules._torch import eager, functorch, replays, saved_hooks
+from torchrules._torch.compiler import tracing
+from torchrules._torch.probes import unobserved
+
+Compute = Callable[[Record, Sequence[Tensor]], tuple[list[Tensor], Outcome]]
+
+
+def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+    """`compute`, made to raise if it is a recomputation whose results depend on a value that has changed."""
+    definition, brought, log = call.definition, call.brought(), recomputation.log
+    constants = [value for slot in call.slots for value in _constants_in(slot)]
+    settings = definition.settings(definition.reach(brought), brought)
+    form, key = (definition, len(constants), *map(meta_of, inputs)), (*map(_identity, constants), settings)
+    for each in open_logs():
+        each.values.setdefault(form, {})[key] = constants, settings
+    firsts = log.values.get(form) if log and not any(each[0] is definition for each in log.calls) else None
+    if not firsts or key in firsts:
+        return compute(call, inputs)
+    nearest = min(firsts, key=lambda other: sum(map(operator.ne, key, other)))
+    what, first = _as_first_made(call, *firsts[nearest])
+    if what is None:
+        return compute(call, inputs)
+    refusal = functools.partial(_changed_since_first_run, call, what)
+    copies = [each.clone() if at in call.writable else each for at, each in enumerate(inputs)]
+    draws = RandomState(definition.reach(brought))
+    results, outcome = compute(call, inputs)
+    count = outcome.out.stop
+    with recomputing(Log()):
+        others: Any = None if outcome.communicates else second_run(lambda: compute(first, copies)[0], draws)
+    if not others or list(map(meta_of, others[:count])) != list(map(meta_of, results[:count])):
+        raise refusal()
+    # A reentrant checkpoint differentiates the second call, so there the derivative would get the new value.
+    if not saved_hooks.is_checkpointing() and any(
+        name in definition.requested and new.kind == "constant" and not is_same(old.rest, new.rest)
+        for name, old, new in zip(definition.arguments, first.slots, call.slots)
+    ):
+        raise refusal()
+    refuse_if_different(results[:count], others, refusal)
+    return results, outcome
+
+
+def _is_compared(value: Any) -> bool:
+    return is_immutable(value) or is_code(value)
+
+
+def _identity(constant: Any) -> Any:
+    """What tells one constant from another. A lambda is made anew in each run."""
+    return getattr(constant, "__code__", constant)
+
+
+def _constants_in(slot: Slot) -> list[Any]:
+    found: list[Any] = []
+    with_values(slot, lambda value: found.append(value) or value)  # type: ignore[func-returns-value]
+    return list(filter(_is_compared, found))
+
+
+def _as_first_made(
+    call: Record, constants: list[Any], settings: Settings | None
+) -> tuple[str | None, Record]:
+    """The name of a value that has changed, if there is one; and the call with the values that it first had."""
+    changes, remaining = changed_for_forward(call, settings) if settings else [], iter(constants)
+    slots = [with_values(slot, lambda v: next(remaining) if _is_compared(v) else v) for slot in call.slots]
+    names = [name_of("", change.place, key) for key, change in changes] + [
+        f"`{name}`"
+        for name, old, new in zip(call.definition.arguments, slots, call.slots)
+        if list(map(_identity, _constants_in(old))) != list(map(_identity, _constants_in(new)))
+    ]
+    trial = Trial([change for _, change in changes])
+    return min(names, default=None), call.replace(slots=slots, leaves=(), originals={}, comparison=trial)
+
+
+def _changed_since_first_run(call: Record, what: str) -> RuleError:
+    return call.definition.error(
+        call.definition.forward,
+        f"depends on {what}, which has changed between a checkpoint's first run and its recomputation.",
+        "Pass that value to the checkpoint as an argument, or make the change after the backward pass.",
+    )
+
+
+def compare_fingerprints(run: MethodRun, results: Sequence[Tensor]) -> None:
+    """Raise if a `forward` that changed state in a checkpoint's first run now gives other results for those inputs."""
+    earlier = recomputation.log.calls if recomputation.log else {}
+    if not (earlier or run.changes_state) or functorch.depth() or tracing():
+        return
+    logs = open_logs() if run.changes_state and replays.may_be_checkpointed() else []
+    if not (earlier or logs):
+        return
+    call = run.call
+    bare = [slot.start for each in call.slots for slot in each.parts() if slot.kind == "tensor"]
+    given = [run.tensors[at] for at in bare if at not in call.writable]
+    constants = [s.rest for s in call.slots if s.kind == "constant" and type(s.rest) in CONSTANT_TYPES]
+    weights = [id(each) for each in call.leaves if isinstance(each, torch.nn.Parameter)]
+    form = call.definition, *constants, *weights, *map(meta_of, (*given, *results))
+    with unobserved():
+        prints = _fingerprint(given), _fingerprint(results)
+        if form in earlier and len(prints[1]):
+            eps = max(
+                torch.finfo(each.dtype).eps
+                for each in results
+                if each.is_floating_point() or each.is_complex()
+            )
+            inputs, outputs = (
+                _are_close(torch.stack(firsts), own, eps**0.5)
+                for firsts, own in zip(zip(*earlier[form]), prints)
+            )
+            inputs = inputs.to(outputs.device)
+            fault = inputs.any() & ~(inputs & outputs).any()
+            refuse_if_any("recomputation", fault, functools.partial(_advanced_by_first_run, run), [])
+    for log in logs:
+        log.calls.setdefault(form, []).append(prints)
+
+
+def _fingerprint(tensors: Sequence[Tensor]) -> Tensor:
+    parts = []
+    for tensor in (each for each in tensors if eager.has_storage(each) and each.layout is torch.strided):
+        flat = tensor.detach().reshape(-1)
+        flat = torch.view_as_real(flat.resolve_conj()).reshape(-1) if flat.is_complex() else flat
+        parts.append(column_sums(flat, torch.float32))
+    return torch.cat([part.to(parts[0].device) for part in parts]) if parts else torch.zeros(0)
+
+
+def _are_close(rows: Tensor, row: Tensor, tolerance: float) -> Tensor:
+    return ~((rows - row).abs().sum(1) > tolerance * (rows.abs().sum(1) + row.abs().sum()))
+
+
+def _advanced_by_first_run(run: MethodRun) -> RuleError:
+    return run.call.definition.error(
+        run.method,
+        "gave other results when a checkpoint ran it again, since it reads state that its first run changed.",
+        "Update that state outside the checkpoint, and pass the rule the value that it should use.",
+    )
