@@ -315,3 +315,21 @@ def test_forward_mode_with_an_integer_argument():
 
     x, counts = torch.ones(2), torch.tensor([2, 3])
     assert torch.func.jvp(lambda x: from_function(Times).apply(x, counts), (x,), (x,))[1].tolist() == [2, 3]
+
+
+def test_a_compiled_checkpoint_that_is_given_a_module_and_its_parameters():
+    class Again(Function):
+        @staticmethod
+        def forward(ctx, module, x, *parameters):
+            ctx.module, ctx.x, ctx.parameters = module, x.detach().requires_grad_(), parameters
+            return module(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                return None, *torch.autograd.grad(ctx.module(ctx.x), (ctx.x, *ctx.parameters), grad)
+
+    torch.compiler.reset()
+    module, x, rule = torch.nn.Linear(2, 2), torch.ones(2), from_function(Again)
+    run = torch.compile(lambda x: rule.apply(module, x, *module.parameters()), backend="aot_eager")
+    assert_close(*(torch.autograd.grad(f(x).square().sum(), module.weight) for f in (run, module)))

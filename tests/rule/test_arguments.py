@@ -12,7 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 import torchrules
-from tests.rule.helpers import FIRST_ORDER, REVERSE, UNPROVABLE, X, backward, compiled, rule_with
+from tests.rule.helpers import FIRST_ORDER, MODES, REVERSE, UNPROVABLE, X, backward, compiled, rule_with
 from torchrules import RuleError, keep, opaque
 
 MARKS = pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
@@ -369,3 +369,73 @@ def test_a_constant_input_in_inference_mode_under_a_transform():
             return rule.apply(x, gain)
 
     assert_close(torch.func.vjp(f, X, X.cos())[0], X * X.cos())
+
+
+def quarter(x):
+    return with_attribute(x / 4, 4.0)
+
+
+@MARKS
+@pytest.mark.parametrize("mode", [*FIRST_ORDER, "checkpoint", "func.grad", "grad(vmap)"])
+def test_an_attribute_of_an_output_reaches_the_caller(mode, mark):
+    rule = rule_with(mark(lambda x: quarter(x)), partials=lambda: 0.5)
+    found = MODES[mode](lambda x: (out := rule.apply(x)) * getattr(out, "scale", 1))
+    assert_close(found, torch.full_like(X, 2))
+
+
+def test_an_attribute_of_an_output_breaks_a_graph():
+    rule = rule_with(quarter, partials=lambda: 0.5)
+
+    def rescaled(x):
+        return (out := rule.apply(x)) * getattr(out, "scale", 1)
+
+    assert_close(REVERSE["compile"](rescaled), torch.full_like(X, 2))
+    for mode in ("fullgraph", "lowered"):
+        with pytest.raises(RuleError, match="sets the attribute `scale` of its output"):
+            MODES[mode](rescaled)
+
+
+@MARKS
+@pytest.mark.parametrize("mode", [*FIRST_ORDER, "checkpoint", "func.grad", "grad(vmap)"])
+def test_attributes_of_results_reach_the_derivative(mode, mark):
+    rule = rule_with(
+        lambda x: keep(quarter(x), slope=with_attribute(x.cos())),
+        vjp=mark(lambda grad, out, slope: grad * slope * getattr(slope, "scale", 1) * out.scale),
+    )
+    assert_close(MODES[mode](rule.apply), 12 * X.cos())
+
+
+@pytest.mark.parametrize("mode", ["fullgraph", "compile(vmap(grad))", "lowered"])
+def test_an_attribute_of_a_residual_reaches_the_derivative_in_a_graph(mode):
+    rule = rule_with(
+        lambda x: keep(x.sin(), slope=with_attribute(x.cos())),
+        vjp=lambda grad, slope: grad * slope * slope.scale,
+    )
+    assert_close(MODES[mode](rule.apply), 3 * X.cos())
+
+
+class Defaults:
+    gain = 1.0
+
+
+class Table(dict):
+    pass
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+
+@pytest.mark.parametrize("make", [Defaults, Slotted, lambda: Table(bits=8), types.SimpleNamespace, nn.Module])
+@pytest.mark.parametrize("is_option", [False, True])
+def test_a_compiled_rule_sees_the_first_attribute_that_an_object_is_given(make, is_option):
+    forward = (lambda x, *, config: x * 1) if is_option else (lambda x, config: x * 1)
+
+    def vjp(grad, config):
+        return {"x": grad * getattr(config, "gain", 1.0)}
+
+    rule, config = rule_with(forward, vjp=vjp), make()
+    run = compiled(lambda x: rule.apply(x, config=config))
+    assert_close(backward(run), torch.ones_like(X))
+    config.gain = 3.0
+    assert_close(backward(run), torch.full_like(X, 3))

@@ -675,3 +675,29 @@ def test_an_argument_that_is_kept_by_reference(mark, make, read, change):
     change(config)
     with pytest.raises(RuleError, match="has changed since its own forward ran"):
         out.backward()
+
+
+def test_a_kept_argument_that_the_next_call_assigns_to():
+    def forward(x, *, solver):
+        solver.slope = 2 * x.numpy()
+        return keep(x * x, own=solver)
+
+    rule = rule_with(opaque(forward), vjp=opaque(lambda grad, own: grad * torch.as_tensor(own.slope)))
+    solver = types.SimpleNamespace()
+    for _ in range(2):
+        assert_close(backward(lambda x: rule.apply(x, solver=solver)), 2 * X)
+    with pytest.raises(RuleError, match="reads `slope` from outside"):
+        backward(lambda x: rule.apply(x, solver=solver) + rule.apply(3 * x, solver=solver))
+
+
+def test_a_kept_view_of_an_arguments_array():
+    rule = rule_with(
+        opaque(lambda x, *, matrix: keep(torch.as_tensor(matrix @ x.numpy()), flipped=matrix.T)),
+        vjp=opaque(lambda grad, flipped: torch.as_tensor(flipped @ grad.numpy())),
+    )
+    x, matrix = X.clone().requires_grad_(), scipy.sparse.eye(3, format="csr")
+    out = rule.apply(x, matrix=matrix).sum()
+    assert_close(torch.autograd.grad(out, x, retain_graph=True)[0], torch.ones_like(X))
+    matrix *= 3
+    with pytest.raises(RuleError, match="reads an array from outside"):
+        out.backward()

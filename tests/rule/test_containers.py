@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import gc
+import itertools
 import types
 import weakref
 from typing import NamedTuple
@@ -258,3 +259,27 @@ def test_a_table_of_numbers_of_any_length(kind, size):
     (first,) = torch.autograd.grad(rule.apply(x).sum(), x, create_graph=True)
     with pytest.raises(RuleError, match="a Python or NumPy value in `t`"):
         torch.autograd.grad(first.sum(), x)
+
+
+def test_a_container_is_read_the_same_whichever_came_before_it():
+    rule = rule_of(
+        forward=lambda pair: pair.scale * pair.a * pair.b,
+        vjp=lambda grad, pair: Pair(2 * grad * pair.scale * pair.b, 3 * grad * pair.scale * pair.a),
+    )
+    a, b = leaves()
+    frozen, trained = torch.nn.Parameter(b.detach(), requires_grad=False), torch.nn.Parameter(b.detach())
+    extended = Pair(a, b)
+    extended.note = "more"
+    cases = [
+        (Pair(a, b), 2 * b),
+        (Pair(a, b, 3.0), 6 * b),
+        (Pair(a, a), 5 * a),
+        (Pair(b, a), 3 * b),
+        (Pair(a, frozen), 2 * b),
+        (Pair(a, trained), 2 * b),
+        (Pair(a, 4.0), torch.full_like(a, 8)),
+        (extended, 2 * b),
+    ]
+    for order in itertools.permutations(cases, 2):
+        for pair, expected in order:
+            assert_close(torch.autograd.grad(rule.apply(pair).sum(), a)[0], expected)

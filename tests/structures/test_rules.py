@@ -287,3 +287,39 @@ def test_a_derivative_that_repeats_the_dropout_mask():
     x = torch.ones(50, requires_grad=True)
     out = Repeats.apply(nn.Dropout(), x)
     assert_close(torch.autograd.grad(out.sum(), x)[0], out.detach())
+
+
+def called(module, x):
+    return module(x)
+
+
+def test_a_hook_that_is_added_after_compiling_is_run():
+    torch.compiler.reset()
+    module, x = nn.Sequential(nn.Linear(2, 2)), torch.ones(2)
+    run = torch.compile(lambda x: Doubled.apply(module, x, use=called), backend="aot_eager", fullgraph=True)
+    assert_close(run(x), module(x).sin())
+    module[0].register_forward_hook(lambda module, args, out: 3 * out)
+    assert_close(run(x), module(x).sin())
+
+
+def test_a_module_that_uses_a_layer_twice_is_exported():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = nn.Sequential(layer := nn.Linear(2, 2), nn.Tanh(), layer)
+
+        def forward(self, x):
+            return Doubled.apply(self.body, x, use=called).sum()
+
+    model, x = Model(), torch.ones(2)
+    exported = torch.export.export(model, (x,)).module()
+    expected = torch.autograd.grad(2 * model.body(x).sin().sum(), list(model.parameters()))
+    assert_close(torch.autograd.grad(exported(x), list(model.parameters())), expected)
+
+
+def test_a_distribution_whose_transform_knows_its_inverse():
+    kinds, shift, x = torch.distributions, torch.tensor(0.5, requires_grad=True), torch.ones(2)
+    shifted = kinds.TransformedDistribution(kinds.Normal(0.0, 1.0), [kinds.AffineTransform(shift, 2.0)])
+    expected = torch.autograd.grad(2 * shifted.log_prob(x).sin().sum(), shift)
+    out = Doubled.apply(shifted, x, use=lambda each, x: each.log_prob(x))
+    assert_close(torch.autograd.grad(out.sum(), shift), expected)

@@ -137,3 +137,18 @@ def test_torchs_private_packages_are_recognised():
     assert sharding.is_distributed_binding(torch.distributed.ReduceOp)
     assert sharding.is_distributed_binding(torch._C._distributed_c10d.Reducer)
     assert not sharding.is_distributed_binding(torch.Generator)
+
+
+def test_an_export_hands_out_proxies_of_a_model_that_shares_a_module():
+    seen = []
+
+    class Model(nn.Module):
+        def forward(self, x):
+            seen.append(self.first)
+            return self.first(x)
+
+    model = Model()
+    model.first = model.second = nn.Linear(1, 1)
+    torch.export.export(model, (torch.ones(1),))
+    assert seen[0] is not model.first
+    assert containers.without_proxy(seen[0]) is containers.without_proxy(model.first) is model.first

@@ -101,8 +101,6 @@ class _Entry(NamedTuple):
     when: Any
     #: The checkpoints that the block is inside. Their recomputation enters it again by itself.
     within: tuple[Any, ...]
-    #: In a recomputation, what `when` answered in the first run and has yet to be asked again.
-    answers: Answers | None = None
 
 
 class _Overriding(ActiveOverride):
@@ -114,6 +112,8 @@ class _Overriding(ActiveOverride):
         self.out_of_reach = out_of_reach
         self.shadowed = False
         self.enclosing = _innermost_mode()
+        #: In a recomputation, what each `when` answered in the first run to the calls that are still to come.
+        self.answers: Answers = self.enclosing.answers if self.enclosing is not None else {}
         self.enclosing_was_shadowed = self.enclosing is not None and self.enclosing.shadowed
         self.backward_pass = None if is_dynamo_compiling() else replays.backward_pass()
         self.outer_frames = set() if is_dynamo_compiling() else _callers()
@@ -164,8 +164,8 @@ class _Overriding(ActiveOverride):
         if is_dynamo_compiling():
             return call.passes(entry.when)
         key = id(entry.when), *call.form
-        if entry.answers and entry.answers.get(key):
-            answer, had_graph = entry.answers[key].pop(0)
+        if self.answers.get(key):
+            answer, had_graph = self.answers[key].pop(0)
             # A reentrant checkpoint first runs without a graph, where nothing computed requires grad.
             answer = answer or (not had_graph and call.passes_only_with_a_graph(entry.when))
         else:
@@ -256,7 +256,7 @@ class _Overriding(ActiveOverride):
             if outside and not hasattr(site, _CARRIED):
                 setattr(site, _CARRIED, {})
                 entries = tuple((entry.op, entry.rule, entry.when) for entry in outside)
-                make_mode = functools.partial(_replaying, entries, answers=getattr(site, _CARRIED))
+                make_mode = functools.partial(_recomputing, entries, getattr(site, _CARRIED))
                 if isinstance(site, Call):
                     site.surround = make_mode
                 else:
@@ -285,11 +285,16 @@ def _open_sites() -> list[Any]:
     ]
 
 
-def _replaying(
-    entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None, answers: Answers | None = None
-) -> _Overriding:
-    sites, left = tuple(_open_sites()), answers and {key: list(each) for key, each in answers.items()}
-    return _Overriding(tuple(_Entry(*entry, sites, left) for entry in entries), out_of_reach)
+def _replaying(entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None) -> _Overriding:
+    """A new mode for these entries. Exported programs hold this function with its defaults, so neither can change."""
+    sites = tuple(_open_sites())
+    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries), out_of_reach)
+
+
+def _recomputing(entries: tuple[tuple[Any, Any, Any], ...], answers: Answers) -> _Overriding:
+    mode = _replaying(entries)
+    mode.answers = {key: list(each) for key, each in answers.items()}
+    return mode
 
 
 def _innermost_mode() -> _Overriding | None:

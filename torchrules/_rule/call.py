@@ -19,7 +19,7 @@ from torchrules._rule.primitives.announce import announced, here
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Definition
-from torchrules._rule.reading.proof import is_plain_data
+from torchrules._rule.reading.proof import Does, is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
@@ -75,6 +75,13 @@ class Call(Record):
             outputs[at] = outputs[at].detach()
         if self.writable:
             in_place.write_back(self, tensors, inputs, outputs)
+        return self.with_attributes(outputs) if self.outcome.attributes else outputs
+
+    def with_attributes(self, outputs: list[Tensor]) -> list[Tensor]:
+        """The outputs, with the attributes that `forward` gave those that they stand for."""
+        for at, attributes in self.outcome.attributes:
+            if at < self.output_count:
+                vars(outputs[at]).update(attributes)
         return outputs
 
     def _prepare(self, tensors: Sequence[Tensor], values: Sequence[Any]) -> list[Tensor]:
@@ -113,9 +120,10 @@ class Call(Record):
         if has_ties and definition.reach(self.brought()).compares_identity:
             ids, self.tied = list(map(id, inputs)), tied
             self.ties = {at: first for at, each in enumerate(ids) if (first := ids.index(each)) < at}
-        if not self.is_pure(*definition.methods.values()) or not self.has_plain_arguments:
+        does = list(map(self.does, definition.methods.values()))  # `forward` is the first.
+        if max(does) > Does.PURE or not self.has_plain_arguments:
             self.themselves, self.callers = known_inputs(self, tensors), list(map(id, tensors))
-        if not self.is_closed(definition.forward):
+        if does[0] > Does.NUMBERS:
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
         return inputs
 

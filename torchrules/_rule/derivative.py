@@ -200,6 +200,7 @@ class _Derivation:
     may_branch = True
 
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
+        call = call.with_results_attributes() if call.outcome.attributes else call
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
         self.method = call.definition.derivatives[0]
         self.given = [tensor for tensor in (*saved, *seeds) if tensor is not None]

@@ -28,8 +28,8 @@ from torchrules._rule.primitives.primitive import spread
 from torchrules._rule.projection import for_each_input, is_broadcast
 from torchrules._rule.reading.definition import Definition, Needs
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.proof import Proof, is_container_type
-from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, meta_of
+from torchrules._rule.reading.proof import Does, Proof, is_container_type
+from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, can_be_reused, meta_of, tensors_like
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.run import MethodRun
@@ -66,6 +66,8 @@ _NAMES = {
     "Unusual": _Unusual,
     **{name: getattr(eager, name) for name in word_set("autocast_active function_mode_active has_storage")},
     **{name: getattr(eager, name) for name in word_set("jit_tracing set_grad_enabled storage_id")},
+    "derivatives_writes": derivatives_writes.owners,
+    "has_derivatives_writes": has_derivatives_writes,
     "ForwardWatcher": ForwardWatcher,
     "REAL": REAL_DTYPES,
     "COMPLEX": frozenset({torch.complex32, torch.complex64, torch.complex128}),
@@ -141,17 +143,29 @@ def _with_containers(
             return None
         return _Route(definition, attach, counts, has_containers=True).make_apply(lambda *_: NotImplemented)
 
+    #: The latest slots that can be reused, and the code for them.
+    latest: Any = (), None
+
+    def take_apart(values: Sequence[Any]) -> tuple[list[Slot], list[Tensor], Callable[..., Any] | None]:
+        nonlocal latest
+        try:
+            slots, tensors = take_arguments(definition, values)
+        except RuleError:
+            return [], [], None
+        is_plain = _TENSORS.issuperset(map(type, tensors)) and all(map(holds_plain_data, slots))
+        flat = apply_for(*map(_stop, slots)) if is_plain and len(tensors) <= _MOST_TENSORS else None
+        if flat and all(map(can_be_reused, slots)):
+            latest = slots, flat
+        return slots, tensors, flat
+
     @traced_whole_or_not_at_all
     def apply(*values: Any) -> Any:
-        if functorch.innermost() is None and all(map(blank.is_closed, methods)):
-            try:
-                slots, tensors = take_arguments(definition, values)
-            except RuleError:
-                return general(*values)
-            if _TENSORS.issuperset(map(type, tensors)) and all(map(holds_plain_data, slots)):
-                flat = apply_for(*map(_stop, slots)) if len(tensors) <= _MOST_TENSORS else None
-                if flat and (out := flat(values, slots, *tensors)) is not NotImplemented:
-                    return out
+        if not functorch.is_transforming() and max(map(blank.does, methods)) <= Does.NUMBERS:
+            slots, flat = latest
+            if not (tensors := flat and tensors_like(slots, values)):
+                slots, tensors, flat = take_apart(values)
+            if flat and (out := flat(values, slots, *tensors)) is not NotImplemented:
+                return out
         return general(*values)
 
     return apply
@@ -205,6 +219,10 @@ class _Route(Form):
     def read(self, slots: Sequence[Slot], returned: Any, ctx: Any) -> list[Any]:
         """What a derivative returned for containers, as one value for each tensor."""
         assert self.derivative
+        count = len(self.definition.inputs)
+        each = (returned,) if count == 1 else returned
+        if type(each) is tuple and len(each) == count and (found := tensors_like(slots[:count], each)):
+            return found
         with ReadingGradient():
             return for_each_input(
                 self.call.replace(slots=slots), self.derivative, returned, ctx.needs_input_grad[1:]
@@ -265,10 +283,6 @@ class _Route(Form):
             slots=[s if s.kind == "tensor" else s._replace(rest=next(values)) for s in self.call.slots]
         )
 
-    def is_behind(self, slots: Sequence[Slot]) -> bool:
-        """Whether another derivative has assigned to one of these containers."""
-        return bool(derivatives_writes.owners) and has_derivatives_writes(self.call_with(slots))
-
     def may_read(self, tensor: Tensor) -> bool:
         """Whether a method may read one of the tensor's Python attributes."""
         call = self.call.replace(attributes=frozenset(vars(tensor)))
@@ -314,7 +328,7 @@ class _Route(Form):
             or call.themselves
             or any(map(vars, tensors))
         ):
-            return outcome.out.build(adopt(call, tensors, results, tracked))
+            return outcome.out.build(call.with_attributes(adopt(call, tensors, results, tracked)))
         out, *residuals = adopt(call, tensors, results, False)
         metas = [part for meta in call.input_metas for part in meta[:3]]
         facts = *metas, constants, outcome.precision.autocast, tuple(call.result_metas), outcome.settings

@@ -1,7 +1,6 @@
 """Run the user's `forward`, or the `vmap` that stands for it on a batch, and read what it returned."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torchrules._rule import in_place
 from torchrules._rule.autocast import Precision, state_for
 from torchrules._rule.markers import Kept
 from torchrules._rule.reading.definition import Definition, Method
+from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.mistakes import check_residuals
 from torchrules._rule.reading.places import Elements, buffers_in
 from torchrules._rule.reading.proof import Does, is_immutable
@@ -30,9 +30,10 @@ from torchrules._rule.watching.overtaken import settings_for
 from torchrules._rule.watching.recomputation import compare_fingerprints
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.classes import reaches_tensors
+from torchrules._structures.kinds import may_share_memory
 from torchrules._structures.layout import Constant
 from torchrules._torch import functorch
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.functorch import outlived_its_transform
 from torchrules._torch.saved_hooks import is_checkpointing
 from torchrules._words import listing
@@ -66,6 +67,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
             outcome = outcome._replace(precision=Precision(state_for(call.autocast, [*run.given, *results])))
         left_torch, plain = run.method.proof().does is Does.NUMBERS, None
     else:
+        if attributes := _attributes_of(run, results, outcome.out.stop):
+            outcome = outcome._replace(attributes=attributes)
         own = {at: results[at] for at, _ in (*outcome.changed, *outcome.kept_inputs)}
         results = [own.get(at, result) for at, result in enumerate(run.finish(results))]
         if call.maybe_stale:
@@ -89,6 +92,22 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if plain or outcome.effects.side_doors or may_differ:
         return [*results, new_ticket(0)], outcome._replace(plain=plain, has_ticket=True)
     return results, outcome
+
+
+def _attributes_of(
+    run: MethodRun, results: list[Tensor], outputs: int
+) -> tuple[tuple[int, dict[str, Any]], ...]:
+    """What `forward` has assigned to those of its results that are no argument. The first few are `outputs`."""
+    found = []
+    for at, result in enumerate(results):
+        if vars(result) and run.index_of(result) is None and (names := assigned_attributes(result)):
+            if at < outputs and (run.call.traced or tracing()):
+                raise Untraceable(
+                    f"{run.call.name}.forward sets the attribute `{min(names)}` of its output, which a graph does "
+                    "not keep.\nReturn that value beside the tensor, or set it outside the rule."
+                )
+            found.append((at, {name: vars(result)[name] for name in names}))
+    return tuple(found)
 
 
 def _with_inputs_found(run: MethodRun, results: list[Tensor], outcome: Outcome) -> Outcome:
@@ -190,7 +209,7 @@ def _holds_buffer(reaches: Callable[[], list[Reach]], outputs: list[Tensor], par
     own = [place.holder for place in buffers_in(part) if isinstance(place, Elements)]
     others = [place.holder for reach in reaches() for place in reach.arrays] if own else []
     for array in own:
-        if any(sys.modules["numpy"].may_share_memory(array, other) for other in others):
+        if any(may_share_memory(array, other) for other in others):
             return True
         while getattr(array, "base", None) is not None:
             array = array.base

@@ -351,7 +351,8 @@ class Form:
         is_alone = len(inputs) == 1 and not self.has_containers
         unserved = [f"{name}_cotangent is not None" for name in definition.residuals]
         unserved += [
-            "form.is_behind(_slots_arg) or not form.call.is_closed(derivative_method)"
+            "(derivatives_writes and has_derivatives_writes(form.call_with(_slots_arg)))",
+            "not form.call.is_closed(derivative_method)",
         ] * self.has_containers
         positional = ["grad"] * is_vjp + [p.name for p in asks if p.kind is not p.KEYWORD_ONLY]
         keywords = [p.name for p in asks if p.kind is p.KEYWORD_ONLY]

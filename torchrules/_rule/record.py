@@ -78,6 +78,8 @@ class Outcome(NamedTuple):
     #: The outputs that are inputs changed in place, in the same form.
     changed: tuple[tuple[int, int], ...] = ()
     settings: Settings | None = None
+    #: The Python attributes that `forward` gave its results, each with the result's position.
+    attributes: tuple[tuple[int, dict[str, Any]], ...] = ()
 
 
 ONE_TENSOR = Outcome(Slot("tensor", 0, 1))
@@ -159,22 +161,27 @@ class Record(Primitive):
         #: One for each of `definition.arguments`.
         self.slots = slots
 
-    def is_closed(self, method: Method, most: Does = Does.NUMBERS) -> bool:
-        """Whether it is proved that `method` does no more than `most` here. By default, nothing that needs watching."""
+    def does(self, method: Method) -> Does:
+        """The most that `method` is proved to do in this call."""
         effects = self.outcome.effects
-        if (
-            not self.has_plain_data
-            or self.forbidden
-            or self.ties
-            or self.comparison
-            or effects.side_doors
-            or effects.edited
-            or (method.opaque and most < Does.PURE)
-        ):
-            return False
+        if not self.has_plain_data or self.forbidden or self.ties or self.comparison:
+            return Does.ANYTHING
         proof = method.proof()
-        is_harmless = self.has_plain_arguments or not proof.may_mutate
-        return is_harmless and proof.does <= most and self.attributes.isdisjoint(proof.attributes)
+        if effects.side_doors or effects.edited or (proof.may_mutate and not self.has_plain_arguments):
+            return Does.ANYTHING
+        if self.attributes and not self.attributes.isdisjoint(proof.attributes):
+            return Does.ANYTHING
+        return max(proof.does, Does.PURE) if method.opaque else proof.does
+
+    def is_closed(self, method: Method) -> bool:
+        """Whether it is proved that `method` does nothing here that needs watching."""
+        return self.does(method) <= Does.NUMBERS
+
+    def with_results_attributes(self: R) -> R:
+        """The call as a derivative sees it, in which `out` and the residuals have their attributes."""
+        looks = {len(self.input_metas) + at: (Tensor, each) for at, each in self.outcome.attributes}
+        names = self.attributes.union(*(each for _, each in self.outcome.attributes))
+        return self.replace(appearances={**self.appearances, **looks}, attributes=names)
 
     def has_known_precision(self, inputs: Sequence[Tensor]) -> bool:
         """Whether the precision of a closed `forward` under autocast can be told from its inputs and results."""
@@ -182,7 +189,7 @@ class Record(Primitive):
 
     def is_pure(self, *methods: Method) -> bool:
         """Whether these methods can neither read nor leave state that changes."""
-        return all(self.is_closed(method, Does.PURE) for method in methods)
+        return max(map(self.does, methods)) <= Does.PURE
 
     @property
     def input_slots(self) -> Sequence[Slot]:
@@ -213,10 +220,10 @@ class Record(Primitive):
             self._brought = [each for each in distinct if not is_immutable(each)]
         return self._brought
 
-    def tensor_free_parts(self) -> set[int]:
-        """The ids of the caller's own objects in the arguments that hold no tensor."""
+    def tensor_free_parts(self) -> dict[int, Any]:
+        """By id, the caller's own objects in the arguments that hold no tensor."""
         nodes = (node for slot in self.slots for node in slot.nodes() if isinstance(node, Branch))
-        return {id(node.original.value) for node in nodes if node.original}
+        return {id(node.original.value): node.original.value for node in nodes if node.original}
 
     def keys(self) -> list[Any]:
         """The keys in the arguments."""

@@ -125,7 +125,7 @@ class Written:
         is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
-            if self.transposing or is_behind or not (has_history and call.is_closed(method, Does.SMOOTH)):
+            if self.transposing or is_behind or not (has_history and call.does(method) is Does.SMOOTH):
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif is_behind or not call.is_closed(method):
             return Watcher(call, method, tensors, places, self._wanted())

@@ -47,6 +47,11 @@ def with_appearance(alias: Tensor, look: Appearance) -> Tensor:
     return alias
 
 
+def detached(tensor: Tensor) -> Tensor:
+    """The tensor without its history, but with its class and attributes."""
+    return with_appearance(tensor.detach(), appearance_of(tensor))
+
+
 def is_frozen_parameter(tensor: Tensor) -> bool:
     return (
         not tensor.requires_grad

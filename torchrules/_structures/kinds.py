@@ -165,6 +165,10 @@ def is_array(value: object) -> bool:
     return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
 
 
+def may_share_memory(a: Any, b: Any) -> bool:
+    return bool(sys.modules["numpy"].may_share_memory(a, b))
+
+
 def is_frozen(array: Any) -> bool:
     """Whether nothing can write to the array's memory."""
     return bool(array.flags.owndata and not array.flags.writeable)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Parameter
 
 from torchrules._errors import RuleError
 from torchrules._structures.appearance import is_frozen_parameter
@@ -23,11 +24,11 @@ from torchrules._structures.layout import (
     holds_tensors,
     step_text,
 )
-from torchrules._torch.containers import REGISTER
+from torchrules._torch.containers import REGISTER, without_proxy
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import identify, identify_each, untraced
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = (Tensor, Parameter)
 _LAZY = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 
 
@@ -108,6 +109,8 @@ class _Flattening:
             return self.leaf(obj, identity, path, step)
         if self.whole is not None and self.whole(obj):
             return Constant(type_name, obj)
+        if kind == "module" and not torch.compiler.is_dynamo_compiling():
+            identity = id(obj := without_proxy(obj))
         if identity in self.finished:
             return self.repeat(self.finished[identity][1])
         if identity in self.open:
@@ -198,7 +201,9 @@ class _Flattening:
 
     def cycle(self, obj: object, type_name: str, identity: int, path: str) -> Node:
         target, kind, referrers = self.open[identity]
-        if KINDS[kind].allocates and self.referrers > referrers:
+        # Users cannot mend a cycle of torch's own, such as that between a transform and its inverse.
+        is_torchs = kind == "object" and type(obj).__module__.startswith("torch.")
+        if is_torchs or (KINDS[kind].allocates and self.referrers > referrers):
             return Backlink(target)
         if identity not in self.tensor_free and untraced(reaches_tensors, obj):
             raise self.cannot_rebuild(
@@ -216,13 +221,13 @@ class _Flattening:
 
 
 def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:
-    if isinstance(node, Constant):
-        return node.value
-    if isinstance(node, Leaf):
-        return leaves[node.number]
-    if isinstance(node, Backlink) or node.path in built:
+    if not isinstance(node, Branch):
+        if isinstance(node, Backlink):
+            return built[node.path]
+        return leaves[node.number] if isinstance(node, Leaf) else node.value
+    if node.path in built:
         return built[node.path]
-    if node.original is not None and _is_unchanged(node, node.original.value):
+    if node.original is not None and is_like(node, node.original.value, []):
         obj = node.original.value
     else:
         kind = KINDS[node.kind]
@@ -238,20 +243,25 @@ def _build(node: Node, leaves: Sequence[Any], built: dict[str, Any]) -> Any:
     return obj
 
 
-def _is_unchanged(node: Node, obj: object) -> bool:
+def is_like(node: Node, obj: Any, leaves: list[Tensor]) -> bool:
+    """Whether the node describes the object. Its tensors, none of them frozen, are then in `leaves`, once a place."""
     if not isinstance(node, Branch):
         return isinstance(node, Constant) and node.value is obj
     if node.kind == "table" and type(obj) is node.cls:
         now = KINDS["table"].split(obj)[0]  # type: ignore[index]
         return all(len(a) == len(b) and all(map(operator.is_, a, b)) for a, b in zip(node.context, now))
-    if classify(type(obj)) != node.kind or node.cls not in (None, type(obj)):
+    if node.cls not in (type(obj), None) or classify(type(obj)) != node.kind:
         return False
     if node.kind == "array" and node.context[2] is not None:
-        array: Any = obj
-        return (array.dtype, array.shape) == node.context[:2] and has_bytes(array, node.context[2])
+        return (obj.dtype, obj.shape) == node.context[:2] and has_bytes(obj, node.context[2])
     if not node.keys and node.cls in (set, list, dict):  # Every module has one.
         return not obj
     context, parts = KINDS[node.kind].split(obj) or (None, {})
-    return (context, tuple(parts)) == (node.context, node.keys) and all(
-        map(_is_unchanged, node.children, parts.values())
-    )
+    if (context, tuple(parts)) != (node.context, node.keys):
+        return False
+    for child, part in zip(node.children, parts.values()):
+        if type(child) is Leaf and (type(part) is Tensor or (type(part) is Parameter and part.requires_grad)):
+            leaves.append(part)
+        elif not is_like(child, part, leaves):
+            return False
+    return True

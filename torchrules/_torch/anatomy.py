@@ -1,6 +1,7 @@
 """How Python lays out objects and functions: what `reflection` and its traced twins both go by."""
 
 import collections
+import functools
 import sys
 import types
 import weakref
@@ -18,7 +19,8 @@ def is_thin(cls: type[Tensor]) -> bool:
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def slots_of(cls: type) -> dict[str, Any]:
+@functools.lru_cache(maxsize=1024)
+def slots_of(cls: Any) -> dict[str, Any]:
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -29,14 +31,13 @@ def slots_of(cls: type) -> dict[str, Any]:
 
 
 def stored_attributes(obj: object) -> dict[str, Any]:
-    cls = type(obj)
+    cls: Any = type(obj)
     found = dict(object.__getattribute__(obj, "__dict__")) if cls.__dictoffset__ else {}
-    if hasattr(cls, "__slots__"):
-        for name, slot in slots_of(cls).items():
-            try:
-                found[name] = slot.__get__(obj)
-            except AttributeError:
-                continue
+    for name, slot in slots_of(cls).items():
+        try:
+            found[name] = slot.__get__(obj)
+        except AttributeError:
+            continue
     return found
 
 

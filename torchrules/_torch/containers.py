@@ -20,6 +20,12 @@ def is_compiled_module(cls: type) -> bool:
     return issubclass(cls, torch.jit.ScriptModule) or bool(frames and issubclass(cls, frames.OptimizedModule))
 
 
+def without_proxy(module: Any) -> Any:
+    """The module itself. An export hands out proxies of them if the model uses any module twice."""
+    tracer = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    return module.get_base() if tracer and issubclass(type(module), tracer._AttrProxy) else module
+
+
 def is_dynamos(module: str) -> bool:
     """Whether the Python module of this name is part of Dynamo, whose functions run compiled code."""
     return module.startswith("torch._dynamo")

@@ -67,11 +67,10 @@ def set_attributes(obj: object, values: dict[str, Any]) -> None:
     if is_dynamo_compiling():
         symbolically("set_attributes", obj, values)
         return
-    cls = type(obj)
-    if not hasattr(cls, "__slots__"):
+    cls: Any = type(obj)
+    if not (slots := slots_of(cls)) and values:
         object.__getattribute__(obj, "__dict__").update(values)
         return
-    slots = slots_of(cls)
     for name, value in values.items():
         if name in slots:
             slots[name].__set__(obj, value)

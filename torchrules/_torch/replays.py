@@ -84,7 +84,7 @@ def open_sites() -> list[Any]:
 
 def may_be_checkpointed() -> bool:
     """A quick test that is false only outside any checkpoint. A Function's forward switches tangents off."""
-    return saved_hooks.is_checkpointing() or not tangents_enabled()
+    return not tangents_enabled() or (saved_hooks.top_hooks() is not None and saved_hooks.is_checkpointing())
 
 
 def open_checkpoints() -> list[Any]:

@@ -114,9 +114,9 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
             return {}
         _give_up(f"the attributes of {obj}")
     stored = anatomy.stored_attributes(obj.value)
-    slots = anatomy.slots_of(type(obj.value))
-    if obj.source and type(obj.value).__dictoffset__ and stored:
-        add_guard(AttrSource(obj.source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
+    slots = anatomy.slots_of(_type_of(obj))
+    if obj.source:
+        _guard_names(obj.source, obj.value, skipped)
     found = {}
     for name, value in stored.items():
         if name in skipped:
@@ -129,6 +129,23 @@ def _attributes(tx: Any, obj: Any, skipped: Collection[str] = ()) -> Any:
     found.update(tx.output.side_effects.store_attr_mutations.get(obj, {}))
     names = [name for name in found if name not in slots] + [name for name in slots if name in found]
     return {name: found[name] for name in names if not isinstance(found[name], variables.DeletedVariable)}
+
+
+def _guard_names(source: Any, obj: object, empty: Collection[str]) -> None:
+    """Recompile once the object gains an attribute, or one of its `empty` tables an entry."""
+    count = len(anatomy.stored_attributes(obj))
+
+    def is_same(value: object) -> bool:
+        stored = anatomy.stored_attributes(value)
+        return len(stored) == count and not any(map(stored.get, empty))
+
+    def SAME_NAMES(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
+        add_lambda(builder.get_guard_manager(guard), is_same, "attributes")
+
+    if not isinstance(obj, dict):
+        add_guard(source, SAME_NAMES)
+    elif type(obj).__dictoffset__:  # A dict's guards cannot be Python's.
+        add_guard(AttrSource(source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
 
 
 def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
@@ -162,14 +179,13 @@ def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:
 
 
 def _set_attributes(tx: Any, obj: Any, values: Any) -> None:
-    effects, slots = tx.output.side_effects, anatomy.slots_of(type(obj.value))
+    effects, slots = tx.output.side_effects, anatomy.slots_of(_type_of(obj))
     store_in_dict = getattr(effects, "store_instance_dict_attr", effects.store_attr)
     for name, value in values.keys_as_python_constant().items():
         (effects.store_attr if name in slots else store_in_dict)(obj, name, value)
 
 
 def _split_module(tx: Any, module: Any) -> Any:
-    # As Dynamo itself does, this sets no guard on an empty table of hooks.
     effects = tx.output.side_effects
     assigned = effects.store_attr_mutations.get(module, {})
     stored = vars(module.value) if isinstance(module, variables.UserDefinedObjectVariable) else {}

@@ -24,16 +24,17 @@ from torchrules._rule.primitives import transpose
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.projection import cast_like
+from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
 from torchrules._rule.watching.memory import Checksum, aliases
 from torchrules._rule.watching.writes import StructureArguments
-from torchrules._structures.appearance import appearance_of, with_appearance
+from torchrules._structures.appearance import detached
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, ByReference
 from torchrules._structures.tree import flatten, leaf_paths, rebuild
-from torchrules._torch import eager, function_context, functorch
+from torchrules._torch import dynamo, eager, function_context, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.function_context import Context
 
@@ -105,7 +106,7 @@ class FunctionRun(ByReference):
         run = watcher.current()
         own = run.call.themselves if run and application else {}
         leaves = [
-            t if number in own else with_appearance(t.detach(), appearance_of(t)).requires_grad_(need)
+            t if number in own else detached(t).requires_grad_(need)
             for number, (t, need) in enumerate(zip(given, tracked))
         ]
         #: By number, the leaves that are only copies, so that what is assigned to them stays here.
@@ -117,6 +118,9 @@ class FunctionRun(ByReference):
         self._tracked = tracked
         paths = enumerate(leaf_paths(slot.rest))
         self._nested = [path for number, path in paths if tracked[number] and number not in self._numbers]
+        if self._nested and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
+            # It may be an argument too, as a checkpoint's parameters are, which only a plain call can tell.
+            raise Untraceable(*self._nested_gradient().args)
         ctx = Context([number is not None and tracked[number] for number in self._numbers])
         out = self._settled(
             "forward", lambda: function_context.run_forward(self._function, ctx, args), leaves
@@ -171,11 +175,7 @@ class FunctionRun(ByReference):
         for (at, is_callers, needs_grad), tensor in zip(self._handed, saved):
             tensor = tensor if is_callers else tensor.clone()  # Backward may use it up, and then run again.
             is_stand_in = needs_grad and not tensor.requires_grad
-            tensors[at] = (
-                with_appearance(tensor.detach(), appearance_of(tensor)).requires_grad_()
-                if is_stand_in
-                else tensor
-            )
+            tensors[at] = detached(tensor).requires_grad_() if is_stand_in else tensor
         ctx.to_save = tuple(tensors)
 
     def _lend(
@@ -242,7 +242,8 @@ class FunctionRun(ByReference):
             constants += range(count, count + len(tensors)) if at in self._constant_outputs else ()
             count += len(tensors)
             # An input is copied, so that changing the output in place does not change what was saved.
-            own = [t.detach().clone() if among(t, args) else t.detach() for t in tensors]
+            own = [t.detach().clone() if among(t, args) else t for t in tensors]
+            own = [t.detach() if t.requires_grad else t for t in own]
             if application and not tensors:
                 application.python_outputs.setdefault(at, []).append(value)
             values.append(rebuild(layout, own) if tensors else None if application else value)
@@ -334,10 +335,13 @@ class FunctionRun(ByReference):
                 "Change a clone of it instead."
             )
         if self._nested:
-            raise RuleError(
-                f"`{self._nested[0]}` needs a gradient, but {name} gives none to a tensor inside an argument.\n"
-                "Pass it as an argument of its own, or freeze it."
-            )
+            raise self._nested_gradient()
+
+    def _nested_gradient(self) -> RuleError:
+        return RuleError(
+            f"`{self._nested[0]}` needs a gradient, but {self._function.__name__} gives none to a tensor inside "
+            "an argument.\nFreeze it, or pass it as an argument of its own too, in a call that is not in a graph."
+        )
 
 
 def transposed_backward(

@@ -126,9 +126,9 @@ def _job(
 
 def _as_returned(outcome: Outcome) -> Outcome:
     """The outcome, as far as the caller can tell it from another. A number that was symbolic is like any other."""
-    return Outcome(
-        with_values(outcome.out, lambda value: value), constants=outcome.constants, changed=outcome.changed
-    )
+    out = with_values(outcome.out, lambda value: value)
+    attributes = tuple(each for each in outcome.attributes if each[0] < out.stop)
+    return Outcome(out, constants=outcome.constants, changed=outcome.changed, attributes=attributes)
 
 
 def _as_read(outcome: Outcome, reads_effects: bool) -> tuple[list[int], Outcome]:
@@ -187,7 +187,7 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     if not (call.defers_derivative or has_objects or (is_told and call.autocast)):
         return metas, outcome
     outcome = outcome._replace(
-        residuals=_tensors_only(outcome), plain=plain, effects=NO_EFFECTS, settings=None
+        residuals=_tensors_only(outcome), plain=plain, effects=NO_EFFECTS, settings=None, attributes=()
     )
     return [*metas, Meta((), torch.float64, torch.device("cpu"))], outcome._replace(
         has_ticket=True, by_ticket=True

@@ -92,9 +92,6 @@ def adopt(primitive: Primitive, inputs: list[Tensor], results: list[Tensor], tra
                 else:
                     new = copy_on_write(new, other) if torch.is_grad_enabled() else new.clone()
                 break
-        else:
-            if type(result) is Tensor and result.__dict__:
-                vars(new).update(vars(result))
         owned.append(new)
     return list(primitive.attach((primitive, owned), *inputs)) if tracked else owned
 

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +18,7 @@ from torchrules._rule.reading.proof import Proof
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Settings, is_code
 from torchrules._signatures import signature
-from torchrules._structures.kinds import is_frozen
+from torchrules._structures.kinds import is_frozen, may_share_memory
 from torchrules._torch.function_context import without_amp_context
 from torchrules._words import listing
 
@@ -188,7 +187,7 @@ class Definition:
             place
             for place in {id(place.holder): place for place in second}.values()
             if not is_frozen(place.holder)
-            and any(sys.modules["numpy"].may_share_memory(place.holder, other.holder) for other in first)
+            and any(may_share_memory(place.holder, other.holder) for other in first)
         ]
 
     def whole_reach(self) -> Reach:

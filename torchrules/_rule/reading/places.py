@@ -309,7 +309,7 @@ def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
             places.append(Entries(obj, namespace, keys))
             if issubclass(cls, torch.nn.Module):
                 places += [Entries(obj, namespace.get(table, {})) for table in MEMBER_TABLES]
-        if hasattr(cls, "__slots__") and (slots := slots_of(cls)):
+        if slots := slots_of(cls):
             places.append(Entries(obj, _Descriptors(obj, slots), keys))
     return places
 

@@ -14,7 +14,7 @@ from torchrules._errors import RuleError
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant, Layout, Leaf, Node, holds_tensors, walk
 from torchrules._structures.matching import leaves_like
-from torchrules._structures.tree import flatten, leaf_paths, rebuild
+from torchrules._structures.tree import flatten, is_like, leaf_paths, rebuild
 from torchrules._torch.sharding import Sharding, sharding_of
 
 CONSTANT_TYPES = frozenset({int, float, bool, complex, str, type(None), torch.dtype, torch.device})
@@ -207,6 +207,29 @@ def take_each(values: Sequence[Any], name: str, tensors: list[Tensor], ties: boo
     start = len(tensors)
     slots = tuple([take(value, f"{name}[{at}]", tensors, ties) for at, value in enumerate(values)])
     return Slot("tuple", start, len(tensors), slots)
+
+
+def can_be_reused(slot: Slot) -> bool:
+    """Whether the slot says nothing of its value that `tensors_like` does not check."""
+    layouts = [part.rest for part in slot.parts() if part.kind == "structure"]
+    has_originals = any(isinstance(node, Branch) and node.original for node in slot.nodes())
+    return not (has_originals or any(any(each.frozen) for each in layouts))
+
+
+def tensors_like(slots: Sequence[Slot], values: Sequence[Any]) -> list[Tensor] | None:
+    """The tensors of these values, if they are distinct and all else is as in the slots. It is quicker than `take`."""
+    tensors: list[Tensor] = []
+    for slot, value in zip(slots, values):
+        if slot.kind == "structure":
+            fits = not slot.rest.tied and is_like(slot.rest.root, value, tensors)
+        elif slot.kind == "tensor":
+            fits = isinstance(value, Tensor)
+            tensors.append(value)
+        else:
+            fits = slot.rest is value
+        if not fits:
+            return None
+    return tensors if len(set(map(id, tensors))) == len(tensors) else None
 
 
 def copy_of(value: Any) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.places import Change, Elements, Entries, Items, changed_keys
+from torchrules._rule.reading.places import Change, Elements, Entries, Items, Place, changed_keys
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Outcome, Record
@@ -27,7 +27,7 @@ from torchrules._rule.watching.second_run import (
     refuse_if_different,
     second_run,
 )
-from torchrules._structures.kinds import is_array
+from torchrules._structures.kinds import is_array, may_share_memory
 from torchrules._torch import eager, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.sharding import is_distributed
@@ -38,18 +38,18 @@ def settings_for(run: MethodRun, outcome: Outcome) -> Settings | None:
     call, definition = run.call, run.call.definition
     if not call.differentiated or definition.is_converted or (call.traced and not call.defers_derivative):
         return None
-    kept = _kept_arguments(call, outcome)
+    kept, kept_arrays = _kept_arguments(call, outcome)
     is_closed = call.is_closed(definition.forward) and not (call.attributes or kept)
     if tracing() or (is_closed and not definition.forward.proof().reads_settings):
         return None
     brought, attributes = call.brought(), [*_attributes(call), *kept]
     reach = definition.reach(brought)
-    if not (run.changes or attributes):
+    if not (run.changes or attributes or kept_arrays):
         return definition.settings(reach, brought)
     has_arrays = any(each.arrays for each in (reach, *run.reaches()))
-    arrays = definition.shared_arrays(reach, brought) if has_arrays else ()
-    # A derivative gets a copy of an argument, and the graph must not keep a tensor alive.
-    own = set(map(id, run.parts().values())) if run.changes else ()
+    arrays = [*(definition.shared_arrays(reach, brought) if has_arrays else ()), *kept_arrays]
+    # A derivative gets a copy of an argument that is not kept, and the graph must not keep a tensor alive.
+    own = set(map(id, run.parts().values())) - {id(place.owner) for place, _ in kept} if run.changes else ()
     stored = [
         each._replace(place=Entries(each.place.holder, each.place.holder))
         if isinstance(each.place.owner, Tensor)
@@ -78,14 +78,18 @@ def _attributes(call: Record) -> Contents:
     return [(place, place.read()) for place in places] if any(place.holder for place in places) else []
 
 
-def _kept_arguments(call: Record, outcome: Outcome) -> Contents:
-    """The contents of the caller's own objects among the residuals, which the derivative gets by reference."""
-    if call.has_plain_arguments or not outcome.residuals:
-        return []
-    own = call.tensor_free_parts()
-    kept = [each for _, slot in outcome.residuals if slot.kind == "structure" for each in slot.code()]
-    contents = Reach((), frozenset(), kept).readable() if own and kept else []
-    return [(place, held) for place, held in contents if id(place.owner) in own]
+def _kept_arguments(call: Record, outcome: Outcome) -> tuple[Contents, list[Place]]:
+    """The parts of the arguments that the derivative gets by reference, in residuals: their contents, and arrays."""
+    kept = [] if call.has_plain_arguments else _kept_objects(outcome)
+    if not (kept and (own := call.tensor_free_parts())):
+        return [], []
+    reach, theirs = Reach((), frozenset(), kept), list(filter(is_array, own.values()))
+    arrays = [place for place in reach.arrays if any(may_share_memory(place.holder, each) for each in theirs)]
+    return [(place, held) for place, held in reach.readable() if id(place.owner) in own], arrays
+
+
+def _kept_objects(outcome: Outcome) -> list[Any]:
+    return [each for _, slot in outcome.residuals if slot.kind == "structure" for each in slot.code()]
 
 
 def with_its_settings(direction: Direction) -> Direction:
@@ -159,16 +163,15 @@ def _is_equal(key: Any, change: Change) -> bool:
 
 
 def _reach_of_derivatives(call: Record) -> Reach:
-    kept = [each for _, slot in call.outcome.residuals if slot.kind == "structure" for each in slot.code()]
     functions = [method.function for method in call.definition.derivatives]
-    data = [*(attributes for _, attributes in call.appearances.values()), *kept]
+    data = [*(attributes for _, attributes in call.appearances.values()), *_kept_objects(call.outcome)]
     return Reach([*functions, *call.brought()], call.definition.homes, data)
 
 
 def changed_for_forward(call: Record, settings: Settings) -> list[tuple[Any, Change]]:
     """The changes to what `forward` used since these settings were noted, each with its key."""
     definition, brought = call.definition, call.brought()
-    attributes = [*_attributes(call), *_kept_arguments(call, call.outcome)]
+    attributes = [*_attributes(call), *_kept_arguments(call, call.outcome)[0]]
     found = settings.replaced()
     if settings.has_contents:
         reach = definition.reach(brought)

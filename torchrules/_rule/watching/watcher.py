@@ -40,6 +40,7 @@ from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
 from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
+from torchrules._structures.appearance import detached
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Constant
@@ -107,7 +108,7 @@ class Watcher(Lending, TorchFunctionMode):
             )
         if is_derivative and call.outcome.residuals and not (self.keeps_history or functorch.depth()):
             self.given = [
-                own.detach() if self.is_residual(at) and own.requires_grad else own
+                detached(own) if self.is_residual(at) and own.requires_grad else own
                 for at, own in enumerate(self.given)
             ]
         if call.themselves:
@@ -162,7 +163,7 @@ class Watcher(Lending, TorchFunctionMode):
         slots = [slot for _, slot in self.call.outcome.residuals if slot.kind == "structure"]
         values = [node.value for slot in slots for node in slot.nodes() if isinstance(node, Constant)]
         if places := buffers_in(tuple(values)):
-            shared = self.call.tensor_free_parts()
+            shared = set(self.call.tensor_free_parts())
             shared.update(id(place.holder) for place, _ in self.reach.contents)
             self._kept = [(place, place.read()) for place in places if id(place.holder) not in shared]
             self.is_eventful = True

@@ -4,7 +4,6 @@ import functools
 import inspect
 import itertools
 import numbers
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,7 +28,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.search import ATOMS
 from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
-from torchrules._structures.kinds import is_array
+from torchrules._structures.kinds import is_array, may_share_memory
 from torchrules._structures.layout import Branch, Layout, step_text, walk
 from torchrules._structures.tree import parts_by_path
 
@@ -245,8 +244,7 @@ def _refer_to(values: Sequence[Any], parts: Iterable[Any]) -> bool:
     reach = Reach((), frozenset(), values)
     owners, arrays = {id(each.owner) for each, _ in reach.contents}, [each.holder for each in reach.arrays]
     return any(
-        id(part) in owners
-        or (is_array(part) and any(sys.modules["numpy"].may_share_memory(part, each) for each in arrays))
+        id(part) in owners or (is_array(part) and any(may_share_memory(part, each) for each in arrays))
         for part in parts
     )
 
