@@ -244,3 +244,19 @@ def test_a_lambda_that_each_run_makes_anew_costs_no_further_run(reentrant):
     with torch.profiler.profile() as profile:
         gradient(lambda x: rule.apply(x, f=lambda x: x.exp()), reentrant)
     assert sum(event.name == "aten::exp" for event in profile.events()) == 6
+
+
+def test_another_backward_pass_in_between_hides_no_change():
+    rule = rule_with(lambda x: x.exp(), partials=lambda out: out)
+
+    def another_pass(grad):
+        with torch.enable_grad():
+            backward(lambda x: checkpoint(lambda x: rule.apply(x).sin(), x, use_reentrant=False))
+
+    def block(x):
+        out = rule.apply(x).mul_(3)
+        out.register_hook(another_pass)
+        return out.sin()
+
+    with pytest.raises(RuleError, match="later in the same checkpoint"):
+        backward(lambda x: checkpoint(block, x, use_reentrant=False))

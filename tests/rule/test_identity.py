@@ -206,6 +206,7 @@ LOOKUPS = {
     "key": (lambda module: module in GAINS, lambda module: GAINS.update({module: 3})),
     "id": (lambda module: id(module) in GAINS, lambda module: GAINS.update({id(module): 3})),
     "list": (lambda module: module in LAYERS, LAYERS.append),
+    "mixed list": (lambda module: module in LAYERS, lambda module: LAYERS.extend(["first", module])),
     "is": (lambda module: module is CHOSEN, lambda module: globals().update(CHOSEN=module)),
 }
 

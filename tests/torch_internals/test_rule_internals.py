@@ -314,3 +314,14 @@ def test_no_grad_in_torchscript():
         return y
 
     assert torchscript.detaching_op(torch.jit.script(f)) == "no_grad"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_action_follows_a_backward_pass_however_that_ends(fails):
+    events, x = [], torch.ones((), requires_grad=True)
+    middle = x * 2
+    middle.register_hook(lambda grad: eager.after_backward_pass(lambda: events.append("after")))
+    x.register_hook(lambda grad: events.append("during") or grad / (1 // (not fails)))
+    with contextlib.suppress(ZeroDivisionError):
+        middle.backward()
+    assert events == ["during", "after"]

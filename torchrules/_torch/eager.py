@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -83,6 +84,16 @@ def node_maker(name: str, members: dict[str, Any]) -> Callable[..., Any]:
 def gradients_of(output: Tensor, cotangent: Tensor, leaves: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
     """`autograd.grad` without its checks, for a cotangent that is known to fit."""
     return _engine.run_backward((output,), (cotangent,), False, False, leaves, True, False)  # type: ignore[no-any-return]
+
+
+def after_backward_pass(action: Callable[[], object]) -> None:
+    """Call `action` once the backward pass that is running is over, even if it fails and so runs no callback."""
+
+    def held_by_the_pass() -> None:
+        return None
+
+    weakref.finalize(held_by_the_pass, action)
+    _engine.queue_callback(held_by_the_pass)
 
 
 def versions(tensors: Iterable[Tensor | None]) -> list[int]:

@@ -3,6 +3,7 @@
 The node that uses a recomputed tensor is not the one that saved it, so the two meet here, by the tensor's memory.
 """
 
+import functools
 import weakref
 from collections.abc import Sequence
 
@@ -23,16 +24,15 @@ def note_saved(saved: Sequence[Tensor]) -> None:
     if (current := backward_pass()) == -1 or tracing():
         return
     if current not in versions:
-        versions.clear()
+        versions[current] = {}
+        eager.after_backward_pass(functools.partial(versions.pop, current))
     for tensor, memory in _with_memory(saved):
-        entry = weakref.ref(memory), eager.version(tensor)
-        versions.setdefault(current, {}).setdefault(id(memory), []).append(entry)
+        versions[current].setdefault(id(memory), []).append((weakref.ref(memory), eager.version(tensor)))
 
 
 def check_saved(name: str, saved: Sequence[Tensor]) -> None:
     """Raise if the recomputation went on to change a tensor that this node is about to use."""
     if (noted := versions.get(backward_pass())) is None:
-        versions.clear()
         return
     for tensor, memory in _with_memory(saved):
         owner, version = entries.pop() if (entries := noted.get(id(memory))) else (None, None)

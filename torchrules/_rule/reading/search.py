@@ -374,8 +374,8 @@ class Search(Facts):
             )
 
     def _note_members(self, items: Collection[Any]) -> None:
-        if issubclass(type(next(iter(items), None)), torch.nn.Module):
-            self.known.update({id(each): type(each) for each in items})
+        if kinds := {cls for cls in set(map(type, items)) if issubclass(cls, torch.nn.Module)}:
+            self.known.update({id(each): type(each) for each in items if type(each) in kinds})
 
     def _is_read(self, module: Any) -> bool:
         return is_read(module, self._homes)
