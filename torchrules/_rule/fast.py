@@ -28,7 +28,7 @@ from torchrules._rule.primitives.primitive import spread
 from torchrules._rule.projection import for_each_input, is_broadcast
 from torchrules._rule.reading.definition import Definition, Needs
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.proof import Does, Proof, is_container_type
+from torchrules._rule.reading.proof import Proof, is_container_type
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, can_be_reused, meta_of, tensors_like
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.forward import ForwardWatcher
@@ -91,7 +91,6 @@ _NAMES = {
     "note_saved": recomputed.note_saved,
     "check_saved": recomputed.check_saved,
     "recomputed_versions": recomputed.versions,
-    "meta": _meta,
     "meta_of": meta_of,
     "pop_mode": pop_mode,
     "push_mode": push_mode,
@@ -148,6 +147,8 @@ def _with_containers(
 
     def take_apart(values: Sequence[Any]) -> tuple[list[Slot], list[Tensor], Callable[..., Any] | None]:
         nonlocal latest
+        if functorch.is_transforming() or not all(map(blank.is_closed, methods)):
+            return [], [], None
         try:
             slots, tensors = take_arguments(definition, values)
         except RuleError:
@@ -160,13 +161,11 @@ def _with_containers(
 
     @traced_whole_or_not_at_all
     def apply(*values: Any) -> Any:
-        if not functorch.is_transforming() and max(map(blank.does, methods)) <= Does.NUMBERS:
-            slots, flat = latest
-            if not (tensors := flat and tensors_like(slots, values)):
-                slots, tensors, flat = take_apart(values)
-            if flat and (out := flat(values, slots, *tensors)) is not NotImplemented:
-                return out
-        return general(*values)
+        slots, flat = latest
+        if not (tensors := flat and tensors_like(slots, values)):
+            slots, tensors, flat = take_apart(values)
+        out = flat(values, slots, *tensors) if flat else NotImplemented
+        return general(*values) if out is NotImplemented else out
 
     return apply
 
@@ -192,8 +191,8 @@ class _Route(Form):
             "definition": definition,
             "derivative_watcher": Watcher.preset(self.call, derivative, saved_places),
             "forward_watchers": [ForwardWatcher.preset(call, definition.forward, places) for call in calls],
-            "derivative": derivative and derivative.function,
-            "derivative_method": derivative,
+            "derivative": definition.derivatives[0].function,
+            "derivative_method": definition.derivatives[0],
             "explain_failure": functools.partial(explain_failure, definition),
             "form": self,
             "forward": definition.forward.function,

@@ -175,13 +175,15 @@ _RUN_TRANSPOSED = """\
 """
 #: `Method.proof`, without the cost of two calls while its facts are the very same.
 _PROVE = """try:
-        is_closed, facts = {0}.verdict
+        is_closed, code, facts = {0}_method.verdict
+        if code and {0}.__code__ is not code:
+            raise LookupError
         for look_up, key, value in facts:
             if look_up(key) is not value:
                 raise LookupError
     except (AttributeError, LookupError, ValueError):
-        is_closed = {0}.proof().is_closed"""
-#: Likewise, `Definition.reach`.
+        is_closed = {0}_method.proof().is_closed"""
+#: `Definition.reach`, without a call while its facts hold.
 _FIND_REACH = """try:
             for look_up, key, value in (reach := definition.last_reach).facts:
                 if look_up(key) is not value:
@@ -189,7 +191,11 @@ _FIND_REACH = """try:
         except (AttributeError, LookupError, ValueError):
             reach = current_reach()"""
 #: For one input: whether what the derivative returned fits it as it is, and then its gradient.
-_VJP = "type({0}_found) is Tensor and meta({0}_found) == ({0}_shape, {0}_dtype, {0}_device)", "{0}_found"
+_VJP = (
+    "(type({0}_found) is Tensor and {0}_found.shape == {0}_shape and {0}_found.dtype is {0}_dtype"
+    " and {0}_found.device == {0}_device)",
+    "{0}_found",
+)
 # Autograd sums the product over broadcast dimensions, and casts it.
 _PARTIAL = (
     "({0}_found.shape == {shape} and {0}_found.dtype not in COMPLEX if type({0}_found) is Tensor"
@@ -298,9 +304,13 @@ class Form:
                 " or ",
             ),
             "has_ties": f" or (({repeats}) and current_reach().compares_identity)" if repeats else "",
-            "prove_forward": f"is_closed = {self.has_containers}"
-            if definition.forward.opaque or self.has_containers
-            else _PROVE.format("forward_method"),
+            "prove_forward": self._proof("derivative", "NotImplemented")
+            + "\n    "
+            + self._proof("forward", "NotImplemented")
+            if self.has_containers
+            else "is_closed = False"
+            if definition.forward.opaque
+            else self._proof("forward"),
             "may_read_settings": may_read_settings,
             "may_be_recomputed_otherwise": may_read_settings
             if derives_closed and not self.constants
@@ -349,11 +359,10 @@ class Form:
         shape = "grad.shape" if self.varied[1:] else f"{self.varied[0]}_shape"
         at_hand = "".join(f"{name}_arg, " if name in saved else "None, " for name in self.tensors)
         is_alone = len(inputs) == 1 and not self.has_containers
+        of_residuals = _each(definition.residuals, "{0}_cotangent")
         unserved = [f"{name}_cotangent is not None" for name in definition.residuals]
-        unserved += [
-            "(derivatives_writes and has_derivatives_writes(form.call_with(_slots_arg)))",
-            "not form.call.is_closed(derivative_method)",
-        ] * self.has_containers
+        if self.has_containers:
+            unserved.append("(derivatives_writes and has_derivatives_writes(form.call_with(_slots_arg)))")
         positional = ["grad"] * is_vjp + [p.name for p in asks if p.kind is not p.KEYWORD_ONLY]
         keywords = [p.name for p in asks if p.kind is p.KEYWORD_ONLY]
 
@@ -363,12 +372,12 @@ class Form:
 
         return {
             "saved": variables(saved),
-            "prove_derivative": "is_closed = True"
-            if self.has_containers
-            else _PROVE.format("derivative_method"),
+            "prove_derivative": self._proof(
+                "derivative", f"form.fall_back(ctx, saved, (grad, {of_residuals}), True)"
+            ),
             "detach_saved": "; ".join(f"{n} = {n}.detach()" for n in variables(saved).split(", ")[:-1]),
             "meta_names": _each(self.tensors, "{0}_shape, {0}_dtype, {0}_device"),
-            "of_residuals": _each(definition.residuals, "{0}_cotangent"),
+            "of_residuals": of_residuals,
             "is_unserved": (" or ".join(unserved) or "False") if method else "True",
             "needs": "needs_arg = needs_of(ctx.needs_input_grad)" * any(p.name == "needs" for p in asks),
             "saved_versions": _each(variables(["grad"] * is_vjp + saved).split(", ")[:-1], eager.VERSION)
@@ -399,6 +408,11 @@ class Form:
                 for name in self.tensors
             ),
         }
+
+    def _proof(self, method: str, otherwise: str = "") -> str:
+        """The source that sets `is_closed`. Containers are given only to a closed method that cannot change them."""
+        refusal = f"\n    if not is_closed or {method}_method.may_mutate:\n        return {otherwise}"
+        return _PROVE.format(method) + refusal * self.has_containers
 
     def _arguments(self, parameters: Sequence[inspect.Parameter], container: str) -> str:
         """The source that passes a method these parameters. `container` gives an argument by its position."""

@@ -77,7 +77,10 @@ SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 def node_maker(name: str, members: dict[str, Any]) -> Callable[..., Any]:
     """The `apply` of a new Function, with no Python of torch's around its forward or its backward."""
     function: Any = type(name, (SingleLevelFunction,), members)
-    function._backward_cls.apply = function.backward
+    node = function._backward_cls
+    # With a slot for what the fast path records, most nodes never need a `__dict__`.
+    own = {"__slots__": ("facts",), "__module__": node.__module__, "apply": function.backward}
+    function._backward_cls = type(node.__name__, (node,), own)
     return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
 
 

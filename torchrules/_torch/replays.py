@@ -14,7 +14,6 @@ from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
 from torchrules._torch.dynamo import graph_being_built
-from torchrules._torch.eager import tangents_enabled
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
@@ -80,11 +79,6 @@ def open_sites() -> list[Any]:
             first = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
             sites += [value for value in first if isinstance(value, BackwardCFunction)]
     return sites
-
-
-def may_be_checkpointed() -> bool:
-    """A quick test that is false only outside any checkpoint. A Function's forward switches tangents off."""
-    return not tangents_enabled() or (saved_hooks.top_hooks() is not None and saved_hooks.is_checkpointing())
 
 
 def open_checkpoints() -> list[Any]:

@@ -77,8 +77,11 @@ class Method:
         """The proof of what the method may do now. It is made on first use, once its helpers exist."""
         if self._proof is None or (self._proof.facts and not self._proof.holds()):
             self._proof = Proof(self.function)
-            #: For the fast path, whether it is closed, and the facts that this rests on.
-            self.verdict = self._proof.is_closed, self._proof.facts
+            code, facts = getattr(self.function, "__code__", None), self._proof.facts
+            others = [fact for fact in facts if fact[1] is not self.function or fact[2] is not code]
+            #: For the fast path, whether it is closed; and its code and the other facts that this rests on.
+            self.verdict = self._proof.is_closed, facts and code, others
+            self.may_mutate = self._proof.may_mutate
             self.may_read_settings = self._proof.reads_settings or not self._proof.is_closed
         return self._proof
 

@@ -10,6 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._torch import replays
+from torchrules._torch.eager import tangents_enabled
+from torchrules._torch.saved_hooks import is_checkpointing, top_hooks
 
 _LOG = "_torchrules_log"
 
@@ -54,5 +56,9 @@ def recomputing(log: Log) -> Iterator[None]:
 
 
 def is_checkpointed() -> bool:
-    """A quick test that is false only outside both runs of any checkpoint."""
-    return recomputation.log is not None or replays.may_be_checkpointed()
+    """A quick test that is false only outside both runs of any checkpoint. A Function switches tangents off."""
+    return (
+        recomputation.log is not None
+        or not tangents_enabled()
+        or (top_hooks() is not None and is_checkpointing())
+    )

@@ -20,13 +20,13 @@ from torchrules._rule.reading.settings import Settings, is_code
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, meta_of
 from torchrules._rule.reading.symbols import with_values
 from torchrules._rule.record import Outcome, Record
-from torchrules._rule.watching.checkpoints import Log, open_logs, recomputation, recomputing
+from torchrules._rule.watching.checkpoints import Log, is_checkpointed, open_logs, recomputation, recomputing
 from torchrules._rule.watching.draws import RandomState
 from torchrules._rule.watching.memory import column_sums
 from torchrules._rule.watching.overtaken import changed_for_forward
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import Trial, name_of, refuse_if_different, second_run
-from torchrules._torch import eager, functorch, replays, saved_hooks
+from torchrules._torch import eager, functorch, saved_hooks
 from torchrules._torch.compiler import tracing
 from torchrules._torch.probes import unobserved
 
@@ -110,7 +110,7 @@ def compare_fingerprints(run: MethodRun, results: Sequence[Tensor]) -> None:
     earlier = recomputation.log.calls if recomputation.log else {}
     if not (earlier or run.changes_state) or functorch.depth() or tracing():
         return
-    logs = open_logs() if run.changes_state and replays.may_be_checkpointed() else []
+    logs = open_logs() if run.changes_state and is_checkpointed() else []
     if not (earlier or logs):
         return
     call = run.call
