@@ -8,7 +8,7 @@ import inspect
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torchrules._interop.from_function import as_written
 from torchrules._torch.autograd_graph import runs_compiled_graph
 from torchrules._torch.effects import define_effect, define_factor, is_allowed_in_graph
 from torchrules._torch.probes import active_transforms
+from torchrules.diagnostics._record.inventory.rule_book import subclasses_of
 from torchrules.diagnostics._record.patches import listener
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.patches.functions import is_torchs_own, is_written
@@ -43,12 +44,8 @@ def known_rules() -> list[type]:
     return [*_events.defined, *filter(is_final, _plain_functions())]
 
 
-def _plain_functions(base: type = torch.autograd.Function) -> Iterator[type]:
-    subclasses: list[type] = type.__subclasses__(base)
-    for function in subclasses:
-        if is_written(function) and not is_torchs_own(function):
-            yield function
-        yield from _plain_functions(function)
+def _plain_functions(base: type = torch.autograd.Function) -> list[type]:
+    return [each for each in subclasses_of(base) if is_written(each) and not is_torchs_own(each)]
 
 
 class _CountingMethods:

@@ -8,6 +8,7 @@ from enum import IntEnum
 from types import CodeType
 from typing import Any, Literal, TypeVar
 
+from torchrules.diagnostics._collections import reached_from
 from torchrules.diagnostics._model import RuleCounts
 
 
@@ -448,10 +449,7 @@ class ModuleFacts:
 
     def family(self) -> list[ModuleFacts]:
         """This module and every module beneath it."""
-        found = [self]
-        for member in found:
-            found += [child for child in member.children if child is not self]
-        return found
+        return reached_from([self], lambda module: module.children)
 
 
 @dataclass(eq=False, slots=True)

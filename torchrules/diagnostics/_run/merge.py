@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from torchrules.diagnostics._collections import group_by
 from torchrules.diagnostics._findings.ranks_diverge import Replica, divergence_of
 from torchrules.diagnostics._model import Finding, Report, RuleCounts, add_counts, by_severity
 
@@ -78,11 +79,12 @@ def _on_rank(finding: Finding, rank: int | None) -> Finding:
 
 
 def _merge_findings(findings: Iterable[Finding]) -> list[Finding]:
-    groups: dict[object, list[Finding]] = {}
-    for finding in findings:
-        place = (finding.location.file, finding.location.line) if finding.location else (*finding.subjects,)
-        groups.setdefault((finding.code, finding.symptom, place), []).append(finding)
+    groups = group_by(findings, lambda finding: (finding.code, finding.symptom, _place_of(finding)))
     return by_severity(finding for group in groups.values() for finding in _merge_group(group))
+
+
+def _place_of(finding: Finding) -> tuple[object, ...]:
+    return (finding.location.file, finding.location.line) if finding.location else tuple(finding.subjects)
 
 
 def _merge_group(group: list[Finding]) -> list[Finding]:

@@ -1,10 +1,11 @@
 """What a cause is made of, and what it finds."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar, get_args
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect
+from torchrules.diagnostics._collections import group_by
 from torchrules.diagnostics._model import Location, Symptom
 from torchrules.diagnostics._record.facts import Crash, LeafFacts, Pass, RuleFacts
 from torchrules.diagnostics._writing import places
@@ -32,7 +33,6 @@ Priority = Literal[
 #: What a fault can explain.
 Explainable = LeafFacts | RuleFacts | Pass | Crash
 _Item = TypeVar("_Item")
-_Key = TypeVar("_Key", bound=Hashable)
 
 
 class Says(NamedTuple):
@@ -113,13 +113,6 @@ class Cause:
     @property
     def precedence(self) -> tuple[int, str]:
         return get_args(Priority).index(self.priority), self.code
-
-
-def group_by(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
-    groups: dict[_Key, list[_Item]] = {}
-    for item in items:
-        groups.setdefault(key(item), []).append(item)
-    return groups
 
 
 def group_by_blame(

@@ -4,10 +4,11 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, Sign, graph, rules
+from torchrules.diagnostics._collections import group_by
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, user_sites
 from torchrules.diagnostics._writing import places, wording
-from torchrules.diagnostics._writing.cause import Cause, Fault, Faults, Says, group_by
+from torchrules.diagnostics._writing.cause import Cause, Fault, Faults, Says
 from torchrules.diagnostics._writing.places import locate
 
 _NORMS = frozenset({"pow", "__pow__", "square", "abs", "norm", "linalg_norm", "linalg_vector_norm"})

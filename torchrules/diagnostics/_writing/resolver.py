@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable
 from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Effect
+from torchrules.diagnostics._collections import group_by
 from torchrules.diagnostics._model import Finding, Location, by_severity
 from torchrules.diagnostics._writing import places, wording
-from torchrules.diagnostics._writing.cause import Cause, Explainable, Fault, Says, group_by
+from torchrules.diagnostics._writing.cause import Cause, Explainable, Fault, Says
 
 _MOST_RELATED = 5
 #: These effects leave a tensor training, so they explain nothing else about it.

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from torchrules import _events
+from torchrules.diagnostics._collections import reached_from
 from torchrules.diagnostics._record.facts import RuleFacts, RuleMention, RunFacts
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.sites import code_of, site_at, whose_class, whose_file
@@ -18,6 +19,11 @@ def is_rule(value: object) -> TypeGuard[type]:
     return isinstance(value, type) and (
         value in _events.defined or issubclass(value, torch.autograd.Function)
     )
+
+
+def subclasses_of(base: type) -> list[type]:
+    """The classes that inherit from `base`, directly or not."""
+    return reached_from([base], type.__subclasses__)[1:]
 
 
 class RuleBook:
@@ -111,10 +117,7 @@ def _resolve(name: str, function: types.FunctionType, owner: object) -> Any:
 
 
 def _every_class() -> list[type]:
-    classes: list[type] = [torch.autograd.Function]
-    for cls in classes:
-        classes += type.__subclasses__(cls)
-    written = [cls for cls in classes[1:] if not _events.is_generated(cls)]
+    written = [cls for cls in subclasses_of(torch.autograd.Function) if not _events.is_generated(cls)]
     return [*written, *_events.defined]
 
 

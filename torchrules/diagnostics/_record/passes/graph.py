@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
@@ -11,13 +11,12 @@ from torch.autograd.function import BackwardCFunction
 from torchrules._torch.autograd_graph import free_without_recursion, is_polynomial, leaf_of
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import storage_of
+from torchrules.diagnostics._collections import reached_from
 from torchrules.diagnostics._record.facts import Measurement, Origin, Value
 from torchrules.diagnostics._record.measuring import Meter
 from torchrules.diagnostics._record.op_kinds import TAME_NODES, node_kind
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.weak_table import WeakTable
-
-T = TypeVar("T")
 
 #: A larger graph costs too much time and memory to walk.
 MOST_NODES = 25_000
@@ -158,18 +157,6 @@ class BackwardGraph:
 
     def _targets(self, number: int, refused: Container[int]) -> list[int]:
         return [to for at, to in enumerate(self.edges[number]) if to is not None and at not in refused]
-
-
-def reached_from(starts: Iterable[T], following: Callable[[T], Iterable[T]]) -> list[T]:
-    """The starts and all that `following` leads to from them, each once and the nearest first."""
-    found = list(starts)
-    seen = set(found)
-    for item in found:
-        for other in following(item):
-            if other not in seen:
-                seen.add(other)
-                found.append(other)
-    return found
 
 
 @functools.lru_cache(maxsize=512)

@@ -3,11 +3,9 @@
 import sys
 from dataclasses import dataclass
 
-from torch import Tensor
-
-from torchrules.diagnostics._record.facts import Backprop, GraphEnd, KeptGraphs, Pass, RunFacts, Site, Value
+from torchrules.diagnostics._collections import group_by, reached_from
+from torchrules.diagnostics._record.facts import Backprop, GraphEnd, KeptGraphs, Pass, RunFacts, Value
 from torchrules.diagnostics._record.inventory.names import name_of
-from torchrules.diagnostics._record.passes.graph import reached_from
 from torchrules.diagnostics._record.sites import frames_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
@@ -50,12 +48,11 @@ class Lifetimes:
         if run.optimizers and steps == self._steps:
             return False
         self._steps = steps
-        by_site: dict[Site, list[tuple[Tensor, Value]]] = {}
-        for tensor, value in self._values.alive():
-            if value.site is not None:
-                by_site.setdefault(value.site, []).append((tensor, value))
+        by_site = group_by(self._values.alive(), lambda pair: pair[1].site)
         has_begun = False
         for site, held in by_site.items():
+            if site is None:
+                continue
             values = sorted((value for _, value in held), key=lambda value: value.serial)
             count = max(len({value.epoch for value in values}), *(value.generations + 1 for value in values))
             pile = run.piles.get(site)

@@ -54,11 +54,9 @@ def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
     witness = min(spoiled, key=lambda number: node_number(graph.nodes[number]), default=0)
     if spoiled and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
         return witness
-    earlier = [witness]
-    for number in earlier:
+    for number in graph.beneath(witness):
         if (number != witness or not spoiled) and not graph.is_tame(number):
             return number
-        earlier += [target for target in graph.edges[number] if target is not None and target not in earlier]
     return witness
 
 

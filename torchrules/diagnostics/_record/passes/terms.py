@@ -1,22 +1,21 @@
 """Follows each term of a loss through the backward graph, along the edges that carried a gradient."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torchrules._torch.autograd_graph import function_of
+from torchrules.diagnostics._collections import group_by, reached_from
 from torchrules.diagnostics._record.facts import (
     LeafFacts,
     Measurement,
     Origin,
     Pass,
     RunFacts,
-    Site,
     Term,
     Value,
 )
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.loss_terms import LossPart
-from torchrules.diagnostics._record.passes.graph import BackwardGraph, reached_from
+from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: In a larger graph, a hook on every node costs too much.
@@ -53,12 +52,12 @@ class TermFlows:
         if during.stack not in self._run.terms and len(self._run.terms) >= _MOST_LOSSES:
             self._run.could_not_see(_TOO_MANY_LOSSES)
             return False
-        terms, by_site = self._run.terms.setdefault(during.stack, {}), _by_site(parts)
+        terms = self._run.terms.setdefault(during.stack, {})
         flows = _Flows(graph, set(reachable), self._values) if _has_several(parts) else None
         if flows is not None and not graph.watched_all:
             self._run.could_not_see(_TOO_LARGE)
         has_died = False
-        for site, own in by_site.items():
+        for site, own in group_by(parts, lambda part: part.value.site).items():
             if site not in terms and len(terms) >= _MOST_TERMS:
                 self._run.could_not_see(_TOO_MANY_TERMS)
                 continue
@@ -91,13 +90,6 @@ def needs_every_flow(parts: list[LossPart], graph: BackwardGraph) -> bool:
 
 def _has_several(parts: list[LossPart]) -> bool:
     return sum(part.value.tracked for part in parts) > 1
-
-
-def _by_site(parts: Iterable[LossPart]) -> dict[Site | None, list[LossPart]]:
-    groups: dict[Site | None, list[LossPart]] = {}
-    for part in parts:
-        groups.setdefault(part.value.site, []).append(part)
-    return groups
 
 
 def _note_size(term: Term, reading: Measurement | None) -> None:
