@@ -10,8 +10,9 @@ from typing import NamedTuple
 from torchrules.diagnostics._analysis import Analysis, CutSearch, parameters
 from torchrules.diagnostics._analysis.cuts import first_cut_from
 from torchrules.diagnostics._analysis.escapes import SourceLinks
-from torchrules.diagnostics._analysis.graph import ancestry, by_age, leaves_behind
+from torchrules.diagnostics._analysis.graph import ancestry, by_age, is_cut, leaves_behind
 from torchrules.diagnostics._analysis.losses import constant_terms, numbers_in
+from torchrules.diagnostics._analysis.rules import custom_call
 from torchrules.diagnostics._model import (
     GradientSizes,
     GraphEdge,
@@ -151,7 +152,7 @@ def overview_graph(run: RunFacts) -> ModuleGraph | None:
     escapes = [escape for each in reentries.values() for escape in each]
     values = sorted(ancestry([*during.roots, *escapes]), key=by_age)
     deepest = max((len(module.lineage) for module in {value.module for value in values} if module), default=1)
-    cuts = [value for value in values if value.module and any(_is_cut(each, value) for each in value.parents)]
+    cuts = [value for value in values if value.module and any(is_cut(value, each) for each in value.parents)]
     opened = {module for cut in cuts[-_MOST_OPEN_CUTS:] if cut.module for module in cut.module.lineage}
     # Fold the innermost modules until it fits, but not a whole model into one box.
     for depth in range(max(deepest, 2), 1, -1):
@@ -206,9 +207,9 @@ class _Drawing:
 
     def _node_for(self, value: Value) -> GraphNode | None:
         module, leaf = value.module, value.leaf
-        if value.call is not None and value.call.rule.whose != "torch":
+        if call := custom_call(value):
             parent = self._module_node(module).id if module else None
-            return self._node((value.call.rule, parent), value.call.rule.name, "rule", parent)
+            return self._node((call.rule, parent), call.rule.name, "rule", parent)
         if leaf is not None and (leaf.owner or leaf.optimizers or leaf.name):
             return self._leaf_node(leaf)
         # A layer takes its place in the flow where it uses one of its own parameters.
@@ -255,15 +256,11 @@ def _is_layer(module: ModuleFacts) -> bool:
     return not module.children or (calls_none and bool(module.leaves))
 
 
-def _is_cut(parent: Value, value: Value) -> bool:
-    return parent.tracked and (not value.tracked or value.leaf is not None)
-
-
 def _inherited(value: Value, parents: list[Value], origins: dict[Value, _Origins]) -> _Origins:
     """The origins of all the value's parents. One uncut path from a node outweighs any that are cut."""
     sources: _Origins = {}
     for parent in parents:
-        is_cut_here = _is_cut(parent, value)
+        is_cut_here = is_cut(value, parent)
         for source, cut in origins.get(parent, {}).items():
             has_whole_path = source in sources and sources[source] is None
             if not has_whole_path and len(sources) < _MOST_NODES:
@@ -306,12 +303,12 @@ def gradient_sizes(run: RunFacts) -> list[GradientSizes]:
 
 def _is_trained(leaf: LeafFacts) -> bool:
     """Whether the leaf is trained, unlike an input that requires grad, which is a new tensor in each pass."""
-    return leaf.trainable and bool(leaf.optimizers or leaf.is_parameter or len(leaf.sizes) > 1)
+    return leaf.trainable and (leaf.is_weight or len(leaf.sizes) > 1)
 
 
 def _layers(leaves: list[LeafFacts]) -> dict[str, list[LeafFacts]]:
     """The leaves by layer, where the layers are the innermost modules of which there are few enough."""
-    deepest = max((len(leaf.owner.lineage) for leaf in leaves if leaf.owner), default=1)
+    deepest = max((len(leaf.lineage) for leaf in leaves if leaf.owner), default=1)
     for depth in range(deepest, 0, -1):
         layers = group_by(leaves, functools.partial(_layer_name, depth))
         if len(layers) <= _MOST_LAYERS:
@@ -320,7 +317,7 @@ def _layers(leaves: list[LeafFacts]) -> dict[str, list[LeafFacts]]:
 
 
 def _layer_name(depth: int, leaf: LeafFacts) -> str:
-    return wording.module_name(leaf.owner.lineage[-depth:][0]) if leaf.owner else wording.leaf_name(leaf)
+    return wording.module_name(leaf.lineage[-depth:][0]) if leaf.owner else wording.leaf_name(leaf)
 
 
 def _largest_by_pass(leaves: list[LeafFacts]) -> dict[int, float]:

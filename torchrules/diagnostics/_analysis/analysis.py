@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from torchrules.diagnostics._analysis.cuts import Blame, Cut, CutSearch
@@ -24,6 +24,7 @@ from torchrules.diagnostics._record.facts import (
     RuleCall,
     RuleFacts,
     RunFacts,
+    Stack,
     Term,
     Value,
     user_site,
@@ -79,6 +80,10 @@ class Analysis:
     def passes_like(self, during: Pass) -> list[Pass]:
         """The traced passes from the same call of `backward` as this one, itself included."""
         return [each for each in self.passes if each.stack == during.stack]
+
+    def stacks_feeding(self, leaves: Collection[LeafFacts]) -> set[Stack]:
+        """The stacks of the traced passes that gave one of these leaves a gradient."""
+        return {during.stack for during in self.passes if not during.received.isdisjoint(leaves)}
 
     def missing_or_zero(self, leaves: Iterable[LeafFacts]) -> list[LeafFacts]:
         """Those of the leaves whose gradient is missing or zero."""
@@ -201,7 +206,7 @@ class Analysis:
         if last is None:
             return False
         later = [each.index for each in self.passes_like(last) if each.index > last.index]
-        return bool(later) and rule.last_fired < later[0] and later[-1] - later[0] + 1 >= LATE_STEPS
+        return bool(later) and rule.tally.last_fired < later[0] and later[-1] - later[0] + 1 >= LATE_STEPS
 
     def _cut_calls(self, rule: RuleFacts) -> Iterator[tuple[RuleCall, Cut]]:
         is_asked = rule is self.question.rule

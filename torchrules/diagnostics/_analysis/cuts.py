@@ -13,6 +13,7 @@ from torchrules.diagnostics._analysis.graph import (
     ancestry,
     by_age,
     is_connected,
+    is_cut,
     leaves_behind,
     leaves_used_by,
     parameters_used_by,
@@ -323,7 +324,7 @@ class CutSearch:
     def _graph_ends(self, value: Value, parent: Value) -> bool:
         if not parent.tracked:
             return False
-        if not value.tracked or value.leaf:
+        if is_cut(value, parent):
             return True
         # Both have a graph, and still no gradient may pass from one to the other.
         reached = self._during.reached

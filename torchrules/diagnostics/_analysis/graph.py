@@ -44,6 +44,11 @@ def is_connected(value: Value, parent: Value) -> bool:
     return value.tracked and parent.tracked and value.leaf is None
 
 
+def is_cut(value: Value, parent: Value) -> bool:
+    """Whether `parent` has a graph, and `value`, which was computed from it, has none or starts a new one."""
+    return parent.tracked and (not value.tracked or value.leaf is not None)
+
+
 def connected(values: Iterable[Value]) -> list[Value]:
     """The values and all that a gradient for them would get to, nearest first."""
     return ancestry(values, is_connected)
@@ -80,7 +85,7 @@ def site_of_origin(origin: Origin, run: RunFacts) -> Site | None:
     """The line of a graph node. In an untraced pass, that of the same node in a traced graph of equal size."""
     if origin.guessed and origin.guessed[0] in run.node_sites:
         return run.node_sites[origin.guessed[0]][origin.guessed[1]]
-    return origin.value.site if origin.value else None
+    return origin.site
 
 
 def carried_over(during: Pass, *needed: Value) -> tuple[Value, Value] | None:

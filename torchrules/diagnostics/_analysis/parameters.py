@@ -1,9 +1,15 @@
 """Which tensors were meant to get a gradient and did not, and what is known of the modules that own them."""
 
-import math
 from collections.abc import Collection, Iterable
 
-from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts, Pass, RunFacts
+from torchrules.diagnostics._record.facts import (
+    LeafFacts,
+    ModuleFacts,
+    OptimizerFacts,
+    Pass,
+    RunFacts,
+    count_elements,
+)
 
 #: Steps without a gradient, at the end of a run, before a leaf that used to have one counts as missing it.
 LATE_STEPS = 3
@@ -40,7 +46,7 @@ def outlasts_a_step(leaf: LeafFacts) -> bool:
 
 def is_an_input_that_is_read(leaf: LeafFacts) -> bool:
     """Whether the script reads the leaf's gradient without training it, as an attack or a saliency map does."""
-    return bool(leaf.events["grad read"]) and not leaf.optimizers and not leaf.is_parameter
+    return bool(leaf.events["grad read"]) and not leaf.is_weight
 
 
 def left_out_of_optimizers(run: RunFacts, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[LeafFacts]:
@@ -48,9 +54,7 @@ def left_out_of_optimizers(run: RunFacts, plain_shapes: Collection[tuple[int, ..
 
     One that no module keeps is usually an input, and counts only if it lasts and has one of `plain_shapes`.
     """
-    # Sharded and master-weight training hands gradients from one set of tensors to another.
-    hands_over = any(leaf.events["grad assigned"] for leaf in run.leaves)
-    if hands_over or not any(optimizer.steps for optimizer in run.optimizers):
+    if run.assigns_gradients or not any(optimizer.steps for optimizer in run.optimizers):
         return []
     return [
         leaf
@@ -118,16 +122,15 @@ def trained_indirectly(run: RunFacts) -> set[LeafFacts]:
         if leaf.events["grad moved"] or (leaf.gradients and leaf.values["changed"] and not leaf.optimizers)
     )
     leaves = {leaf for model in models_of(givers) for leaf in leaves_under(model) if leaf.trainable}
-    own = sum(math.prod(leaf.shape) for leaf in leaves if leaf.optimizers and leaf not in receivers)
-    given, taken = (sum(math.prod(leaf.shape) for leaf in each) for each in (leaves, receivers))
-    return leaves if taken * run.world_size >= given - own else set()
+    own = count_elements(leaf for leaf in leaves if leaf.optimizers and leaf not in receivers)
+    return leaves if count_elements(receivers) * run.world_size >= count_elements(leaves) - own else set()
 
 
 def _missing_since(leaf: LeafFacts, run: RunFacts, due: set[OptimizerFacts]) -> int | None:
     """The last pass that gave the leaf a gradient, or 0; `None` unless it should have had one since."""
     if leaf.events["grad assigned"] or _moves_without_gradient(leaf, run):
         return None
-    if leaf.events["asked for"] and not leaf.gradients.times:
+    if leaf.events["asked for"] and not leaf.gradients:
         return 0
     if any(optimizer.steps for optimizer in leaf.optimizers):
         if not leaf.steps["applied"]:
@@ -137,9 +140,9 @@ def _missing_since(leaf: LeafFacts, run: RunFacts, due: set[OptimizerFacts]) -> 
         has_stopped = gap.streak >= LATE_STEPS and gap.streak > 2 * gap.longest
         return leaf.steps["applied"].last if has_stopped else None
     if run.optimizers:
-        return 0 if not leaf.gradients.times and not due.isdisjoint(leaf.optimizers) else None
+        return 0 if not leaf.gradients and not due.isdisjoint(leaf.optimizers) else None
     may_be_trained = leaf.is_parameter or leaf.events["no grad to read"] or leaf.gradients.times > 1
-    is_missed = not leaf.gradients.times or run.backward_passes - leaf.gradients.last >= LATE_STEPS
+    is_missed = not leaf.gradients or run.backward_passes - leaf.gradients.last >= LATE_STEPS
     return leaf.gradients.last if may_be_trained and is_missed else None
 
 
@@ -149,7 +152,7 @@ def _optimizers_due_to_step(run: RunFacts) -> set[OptimizerFacts]:
         return set()
     if len(run.optimizers) == 1 or not run.cut_short:
         return set(run.optimizers)
-    return {optimizer for leaf in run.leaves if leaf.gradients.times for optimizer in leaf.optimizers}
+    return {optimizer for leaf in run.leaves if leaf.gradients for optimizer in leaf.optimizers}
 
 
 def _moves_without_gradient(leaf: LeafFacts, run: RunFacts) -> bool:
@@ -163,13 +166,13 @@ def wants_gradient_from(leaf: LeafFacts, during: Pass, run: RunFacts, *, own_onl
     if leaf in during.received:
         return False
     if during.selective:
-        is_fed = leaf.gradients.times and leaf.steps["applied"] and not leaf.steps["missing"].streak
+        is_fed = leaf.gradients and leaf.steps["applied"] and not leaf.steps["missing"].streak
         return leaf in during.asked.values() and not is_fed
     if during.graphless:
         return True
     if leaf.optimizers:
         return not own_only or any(during.stack in optimizer.follows for optimizer in leaf.optimizers)
-    if leaf.gradients.times:
+    if leaf.gradients:
         same_line = [each for each in run.passes if each.stack == during.stack]
         return any(leaf in each.received for each in same_line) and leaf not in same_line[-1].received
     return bool(leaf.events["no grad to read"]) or not _may_be_a_teacher(leaf, during)

@@ -20,7 +20,7 @@ _NAMES_A_GRADIENT = re.compile(r"ctx$|.*grad|g(_?\w{0,3})$|d_?\w{1,6}$|delta|ups
 def check(analysis: Analysis) -> Faults:
     if not analysis.run.backward_passes:
         return
-    used = [each for each in analysis.run.modules if each.calls or each.events["forward called"]]
+    used = [each for each in analysis.run.modules if each.has_run]
     for owner, modules in group_by(used, _class_with_backward).items():
         if owner is None or (code := _derivative_of(owner)) is None:
             continue

@@ -42,7 +42,7 @@ def check(analysis: Analysis) -> Faults:
             f"{rule.name}.backward raised {reason}",
             _hint(crash, rule),
             place if user_sites(inner) else places.inside_rule(rule, place),
-            [places.of_first_call(rule, f"{rule.name} is applied here"), ran],
+            [places.of_first_call(rule), ran],
             names=[rule.name],
             about=[crash],
             explains=[rule],

@@ -36,7 +36,7 @@ def check(analysis: Analysis) -> Faults:
         f"{rule.name}.backward returns {what}",
         hint,
         places.of_derivative(rule, "autograd refuses this"),
-        [places.of_first_call(rule, f"{rule.name} is applied here"), places.of_backward(analysis.fatal)],
+        [places.of_first_call(rule), places.of_backward(analysis.fatal)],
         names=[rule.name],
         explains=[rule],
     )

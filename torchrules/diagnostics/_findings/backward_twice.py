@@ -39,13 +39,12 @@ def check(analysis: Analysis) -> Faults:
             locate(user.site, "the second loss uses it here"),
             ran,
         ]
-    elif during.carrier:
-        message = "backward reaches a graph that an earlier pass has freed"
-        hint = "compute it inside the loop, or detach what is kept from one step to the next"
-        place, related = locate(during.carrier, "this tensor leads to that graph"), [ran]
     else:
-        message, place, related = "backward reaches a graph that an earlier pass has freed", ran, []
+        message = "backward reaches a graph that an earlier pass has freed"
         hint = "detach what is kept from one step to the next"
+        place, related = locate(during.carrier, "this tensor leads to that graph"), [ran]
+        if place:
+            hint = f"compute it inside the loop, or {hint}"
     evidence = [None if during.traced else wording.NOT_TRACED]
     yield Fault(Effect.FAILED, message, hint, place or ran, related, evidence=evidence)
 

@@ -94,7 +94,7 @@ def _cuts_in_compiled_code(analysis: Analysis) -> Faults:
 
 def _blame_for_unseen(leaf: LeafFacts) -> Blame | None:
     is_unseen = leaf.owner is not None and leaf.owner.training and not leaf.owner.calls
-    if is_unseen and leaf.optimizers and not leaf.gradients.times and (place := _suspect(leaf)):
+    if is_unseen and leaf.optimizers and not leaf.gradients and (place := _suspect(leaf)):
         return Blame(place, _IF_COMPILED)
     return None
 
@@ -103,7 +103,7 @@ def _suspect(leaf: LeafFacts) -> Location | None:
     """Where the source of a module around the leaf seems to cut what is computed from it."""
     if leaf.owner is None:
         return None
-    holders = [(leaf.owner, leaf.attribute), *((each.parent, each.attribute) for each in leaf.owner.lineage)]
+    holders = [(leaf.owner, leaf.attribute), *((each.parent, each.attribute) for each in leaf.lineage)]
     found = (_cut_after(holder.cls, name) for holder, name in holders if holder and holder.whose == "user")
     return next(filter(None, found), None)
 

@@ -25,7 +25,7 @@ def check(analysis: Analysis) -> Faults:
     for key, leaves in _untraced_calls(analysis).items():
         calls.setdefault(key, leaves)
     for (rule, site), leaves in calls.items():
-        if rule.whose == "torch" or not rule.has_derivative:
+        if not rule.has_custom_derivative:
             continue
         is_trained = any(leaf.optimizers or leaf.values["changed"] for leaf in leaves)
         yield Fault(

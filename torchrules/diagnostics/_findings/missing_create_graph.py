@@ -40,22 +40,17 @@ def check(analysis: Analysis) -> Faults:
         terms_later = [term for each in later[:1] for term, _ in losses.constant_terms(each)]
         kept = set(graph.ancestry(terms_later, lambda _, parent: not parent.tracked))
         for gradient in (each for each in (*penalties, *residuals) if each not in kept):
-            yield Fault(
-                Effect.WEAKENED,
-                "a gradient is used in the loss as a constant, so nothing is trained through it",
-                _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)",
-                locate(gradient.site, "the result has no graph"),
-                [places.of_backward(during)],
-            )
+            message = "a gradient is used in the loss as a constant, so nothing is trained through it"
+            yield _fault(gradient, message, during)
         for gradient in _in_an_inner_update(during):
-            yield Fault(
-                Effect.WEAKENED,
-                "an update inside the loss uses a gradient as a constant, so its second-order terms are left out",
-                _HINT,
-                locate(gradient.site, "the result has no graph"),
-                [places.of_backward(during)],
-                signs=[Sign.FIRST_ORDER],
-            )
+            message = "an update inside the loss uses a gradient as a constant, so its second-order terms are left out"
+            yield _fault(gradient, message, during, Sign.FIRST_ORDER)
+
+
+def _fault(gradient: Value, message: str, during: Pass, *signs: Sign) -> Fault:
+    hint = _HINT if gradient.derivative else "take it with torch.autograd.grad(..., create_graph=True)"
+    place = locate(gradient.site, "the result has no graph")
+    return Fault(Effect.WEAKENED, message, hint, place, [places.of_backward(during)], signs=signs)
 
 
 def _in_an_inner_update(during: Pass) -> Iterator[Value]:
@@ -126,7 +121,7 @@ def _constants_after_the_model(loss: Value) -> list[Value]:
 def _is_of_a_trained_model(gradient: Value, during: Pass) -> bool:
     """Whether the gradient is of a model that this pass trains. Another's is a target, as in guidance."""
     behind = graph.leaves_behind(*gradient.parents)
-    return any(leaf in during.received and (leaf.is_parameter or leaf.optimizers) for leaf in behind)
+    return any(leaf in during.received and leaf.is_weight for leaf in behind)
 
 
 def _is_of_an_input(gradient: Value) -> bool:

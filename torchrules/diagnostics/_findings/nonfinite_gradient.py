@@ -89,9 +89,7 @@ def _should_be_finite(leaf: LeafFacts, analysis: Analysis) -> bool:
     """Whether the leaf has had a gradient that is not finite, and the script needs it to be."""
     nonfinite = leaf.gradients["nonfinite"]
     # A sharded trainer computes with gathered parameters, and hands their gradients to others.
-    is_handed_on = (
-        nonfinite and leaf.is_parameter and any(each.events["grad assigned"] for each in analysis.run.leaves)
-    )
+    is_handed_on = nonfinite and leaf.is_parameter and analysis.run.assigns_gradients
     if not nonfinite or is_handed_on or analysis.is_trained(leaf) or leaf in analysis.question.leaves:
         return bool(nonfinite)
     # A sampler or a search tries points that are out of bounds, and turns back.

@@ -18,7 +18,7 @@ def check(analysis: Analysis) -> Faults:
         unanswered = {
             value: leaf
             for value, leaf in during.asked.items()
-            if not leaf.gradients.times and value not in during.reached
+            if not leaf.gradients and value not in during.reached
         }
         if not unanswered:
             continue

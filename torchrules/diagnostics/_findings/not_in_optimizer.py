@@ -115,7 +115,7 @@ def _intended_optimizer(
 ) -> OptimizerFacts:
     """The optimizer that should hold the left-out leaves: one that steps after their pass, or the latest."""
     candidates = max((leaf.optimizers for leaf in trained), key=len)
-    feeding = {during.stack for during in analysis.passes if not during.received.isdisjoint(left_out)}
+    feeding = analysis.stacks_feeding(left_out)
     return next((each for each in reversed(candidates) if feeding & each.follows), candidates[-1])
 
 

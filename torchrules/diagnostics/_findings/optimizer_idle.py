@@ -85,7 +85,7 @@ def _left_waiting(optimizer: OptimizerFacts, analysis: Analysis) -> list[LeafFac
     if optimizer.steps:
         return waiting if _has_stopped(optimizer, analysis.run) else []
     # An attack or a saliency map reads an input's gradient, and fills those of the parameters only in passing.
-    feeding = {during.stack for during in analysis.passes if not during.received.isdisjoint(waiting)}
+    feeding = analysis.stacks_feeding(waiting)
     probing = {
         during.stack
         for during in analysis.passes

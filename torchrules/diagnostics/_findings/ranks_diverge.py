@@ -73,7 +73,7 @@ def divergence_of(copies: list[Replica]) -> Divergence | None:
 
 def _wrapper_of(leaf: LeafFacts) -> ModuleFacts | None:
     """The `DistributedDataParallel` that is set to average the leaf's gradient."""
-    around = leaf.owner.lineage if leaf.owner else []
+    around = leaf.lineage
     for depth, module in enumerate(around):
         path = ".".join([*(each.attribute for each in reversed(around[: depth - 1])), leaf.attribute])
         if module.averages and path not in module.averages.ignored:

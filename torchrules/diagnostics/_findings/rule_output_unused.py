@@ -5,7 +5,7 @@ with the rule's input by mistake.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, rules
-from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, Site, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 
@@ -35,10 +35,10 @@ def _unused_calls(rule: RuleFacts, analysis: Analysis) -> dict[Site | None, Rule
     calls = [call for during in analysis.passes for call in during.calls if call.rule is rule]
     if rule is analysis.question.rule:
         calls += rule.calls.values()
-    recorded = {user_site(call.stack): call for call in calls if rules.is_recorded(call)}
+    recorded = {call.site: call for call in calls if rules.is_recorded(call)}
     if not recorded:
         return {}
-    used = {user_site(value.call.stack) for value in analysis.loss_values() if value.call}
+    used = {value.call.site for value in analysis.loss_values() if value.call}
     return {site: call for site, call in recorded.items() if site not in used}
 
 

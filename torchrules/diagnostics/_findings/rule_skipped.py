@@ -77,7 +77,7 @@ def _only_read(module: ModuleFacts, mention: RuleMention, analysis: Analysis) ->
 def _reader(module: ModuleFacts, analysis: Analysis) -> Value | None:
     """An op that used the module's parameters on their way into a loss, outside any module that shares them."""
     own = set(module.leaves)
-    if not any(leaf.gradients.times for leaf in own):
+    if not any(leaf.gradients for leaf in own):
         return None
     for during in analysis.passes:
         users = [value for value in during.reached if not own.isdisjoint(graph.leaves_used_by(value))]

@@ -59,14 +59,15 @@ def _was_meant_to_learn(leaf: LeafFacts, run: RunFacts) -> bool:
 
 def _idle_part(leaf: LeafFacts) -> ModuleFacts | None:
     """The largest module around the leaf in which nothing was ever called."""
-    around = leaf.owner.lineage if leaf.owner else ()
-    idle = list(itertools.takewhile(lambda each: not (_has_run(each) or _has_gradients(each)), around))
+    idle = list(
+        itertools.takewhile(lambda each: not (_has_run_inside(each) or _has_gradients(each)), leaf.lineage)
+    )
     return idle[-1] if idle else None
 
 
-def _has_run(module: ModuleFacts) -> bool:
+def _has_run_inside(module: ModuleFacts) -> bool:
     """Whether the module, or any module inside it, was seen to run."""
-    return any(each.calls or each.events["forward called"] for each in module.family())
+    return any(each.has_run for each in module.family())
 
 
 def _has_gradients(module: ModuleFacts) -> bool:
@@ -116,7 +117,7 @@ def _never_used(leaf: LeafFacts, part: ModuleFacts | None) -> Blame:
 
 def _is_spare(leaf: LeafFacts, analysis: Analysis) -> bool:
     """Whether the leaf came with a library's or a loaded model that runs, unlike an adapter added later."""
-    for module in leaf.owner.lineage if leaf.owner else ():
+    for module in leaf.lineage:
         others = [other for other in parameters.leaves_under(module) if other not in analysis.missing]
         if others and not module.container:
             came_with_it = _made_by(leaf, module) in (_made_by(other, module) for other in others)
@@ -126,7 +127,11 @@ def _is_spare(leaf: LeafFacts, analysis: Analysis) -> bool:
             blocks = [each for each in siblings if each.cls is module.cls]
             if len(blocks) > 1 and all(map(analysis.any_missing, map(parameters.leaves_under, blocks))):
                 return False
-            return is_ready_made and came_with_it and (_has_run(module) or analysis.run.compiled_calls > 0)
+            return (
+                is_ready_made
+                and came_with_it
+                and (_has_run_inside(module) or analysis.run.compiled_calls > 0)
+            )
     return False
 
 
@@ -139,7 +144,7 @@ def _made_by(leaf: LeafFacts, model: ModuleFacts) -> tuple[list[Site], bool]:
 
 def _alternatives(leaf: LeafFacts) -> ModuleFacts | None:
     """The list or dict of modules in which others are trained, and the one with this leaf is not."""
-    fed = next(filter(_has_gradients, leaf.owner.lineage if leaf.owner else ()), None)
+    fed = next(filter(_has_gradients, leaf.lineage), None)
     return fed if fed and fed.container else None
 
 

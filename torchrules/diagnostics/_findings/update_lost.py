@@ -7,10 +7,8 @@ An optimizer of your own also changes nothing if its update makes a new tensor. 
 moves master copies of the weights, if those are never copied back to the model.
 """
 
-import math
-
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters
-from torchrules.diagnostics._record.facts import LeafFacts, Movement, OptimizerFacts
+from torchrules.diagnostics._record.facts import LeafFacts, Movement, OptimizerFacts, count_elements
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 _ENOUGH_STEPS = 4
@@ -58,7 +56,7 @@ def _never_copied_back(optimizer: OptimizerFacts, analysis: Analysis) -> Faults:
     """The fault of an optimizer that moves copies of a model's weights, while all of the model stays as it was."""
     masters = {leaf: leaf.events["grad handed on"].detail for leaf in analysis.run.leaves if leaf.owner}
     masters = {leaf: master for leaf, master in masters.items() if master and optimizer in master.optimizers}
-    given, taken = (sum(math.prod(leaf.shape) for leaf in each) for each in (masters, {*masters.values()}))
+    given, taken = count_elements(masters), count_elements(set(masters.values()))
     if given != taken or optimizer.steps < _ENOUGH_STEPS_OF_A_WRAPPER or analysis.run.cut_short:
         return
     is_left_behind = all(

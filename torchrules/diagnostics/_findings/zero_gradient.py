@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, rules
-from torchrules.diagnostics._record.facts import LeafFacts, Origin, Site
+from torchrules.diagnostics._record.facts import LeafFacts, Origin
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places, wording
 
 #: Zeros in a row that count, from the start of training, and after there was a gradient.
@@ -25,15 +25,11 @@ def check(analysis: Analysis) -> Faults:
     origins: dict[LeafFacts, Origin] = {
         leaf: origin for leaf in wanted if (origin := leaf.gradients["zero"].detail)
     }
-    for leaves in group_by(origins, lambda leaf: (origins[leaf].node, _site_of(origins[leaf]))).values():
+    for leaves in group_by(origins, lambda leaf: (origins[leaf].node, origins[leaf].site)).values():
         origin = origins[leaves[0]]
         # The second derivative of `abs` or `relu` is rightly zero.
         if not (origin.value and origin.value.derivative) and (fault := _fault(origin, leaves, analysis)):
             yield fault
-
-
-def _site_of(origin: Origin) -> Site | None:
-    return origin.value.site if origin.value else None
 
 
 def _fault(origin: Origin, leaves: list[LeafFacts], analysis: Analysis) -> Fault | None:
@@ -64,7 +60,7 @@ def _fault(origin: Origin, leaves: list[LeafFacts], analysis: Analysis) -> Fault
         Effect.NO_GRADIENT if is_flat else Effect.ZERO,
         Says("gets a gradient of zero"),
         reason.hint,
-        hook or in_rule or locate(_site_of(origin), reason.note),
+        hook or in_rule or locate(origin.site, reason.note),
         [] if is_flat else [places.of_leaf(leaves[0])],
         leaves,
         evidence=[f"seen in the last {min(streaks)} of {checked} backward passes that were checked"],

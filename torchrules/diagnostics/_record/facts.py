@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from types import CodeType
@@ -327,6 +329,20 @@ class LeafFacts:
     sizes: list[tuple[int, float]] = field(default_factory=list)
     movement: Movement | None = None
 
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a `Parameter` or an optimizer holds it, unlike an input that requires grad."""
+        return self.is_parameter or bool(self.optimizers)
+
+    @property
+    def lineage(self) -> list[ModuleFacts]:
+        """The module that registered it, that module's parent, and so on up to the root."""
+        return self.owner.lineage if self.owner else []
+
+
+def count_elements(leaves: Iterable[LeafFacts]) -> int:
+    return sum(math.prod(leaf.shape) for leaf in leaves)
+
 
 @dataclass(eq=False)
 class Movement:
@@ -436,6 +452,11 @@ class ModuleFacts:
     averages: Averaging | None = None
 
     @property
+    def has_run(self) -> bool:
+        """Whether it was seen to be called, itself or through its `forward`."""
+        return bool(self.calls or self.events["forward called"])
+
+    @property
     def root(self) -> ModuleFacts:
         return self.lineage[-1]
 
@@ -490,8 +511,14 @@ class RuleFacts:
         return self.tally.counts
 
     @property
-    def last_fired(self) -> int:
-        return self.tally.last_fired
+    def has_custom_derivative(self) -> bool:
+        """Whether the user or a library, and not torch, wrote a derivative for it."""
+        return self.whose != "torch" and self.has_derivative
+
+    @property
+    def is_worth_comparing(self) -> bool:
+        """Whether its custom derivative is meant to agree with finite differences."""
+        return self.has_custom_derivative and not self.is_surrogate
 
     @property
     def never_fired(self) -> bool:
@@ -521,6 +548,10 @@ class RuleCall:
     refused: set[Value] = field(default_factory=set)
     dtypes: list[object] = field(default_factory=list)
 
+    @property
+    def site(self) -> Site | None:
+        return user_site(self.stack)
+
 
 @dataclass(eq=False)
 class Bypass:
@@ -540,6 +571,10 @@ class Origin:
     before_node: bool = False
     #: The pass was not traced, so this is an inference: the size of the graph and the node's place in it.
     guessed: tuple[int, int] | None = None
+
+    @property
+    def site(self) -> Site | None:
+        return self.value.site if self.value else None
 
 
 @dataclass(eq=False)
@@ -801,6 +836,11 @@ class RunFacts:
     #: It is a block or a test, and the program goes on before and after it.
     is_excerpt: bool = False
     crash: Crash | None = None
+
+    @property
+    def assigns_gradients(self) -> bool:
+        """Whether gradients are handed from one set of tensors to another, as to shards or master weights."""
+        return any(leaf.events["grad assigned"] for leaf in self.leaves)
 
     def could_not_see(self, what: str) -> None:
         """Add to the report's list of what was not checked."""

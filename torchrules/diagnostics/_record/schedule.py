@@ -1,9 +1,15 @@
 """When to trace every op, when to check a backward pass for symptoms, and when only to count."""
 
-import math
 from collections.abc import Callable, Hashable, Iterable
 
-from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, Pass, RunFacts, Site
+from torchrules.diagnostics._record.facts import (
+    LeafFacts,
+    OptimizerFacts,
+    Pass,
+    RunFacts,
+    Site,
+    count_elements,
+)
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3
@@ -80,7 +86,7 @@ class Schedule:
     def review(self, checked: Pass) -> None:
         """Trace more if a checked pass shows a symptom or a step is still to come, and less if all is well."""
         if checked.traced and checked.index < FIRST_PASSES:
-            self._elements = max(self._elements, sum(math.prod(leaf.shape) for leaf in checked.received))
+            self._elements = max(self._elements, count_elements(checked.received))
         for leaf in checked.received:
             zero = leaf.gradients["zero"]
             unexplained_zero = zero.streak and zero.detail is None

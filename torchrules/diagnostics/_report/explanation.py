@@ -12,7 +12,7 @@ from torchrules.diagnostics._report.wording import Screen, printable
 def print_explanation(code: str) -> None:
     cause = CODES[code]
     console = Console()
-    page = f"## {code}\n\n{cause.summary}\n\nSymptom: `{cause.symptom}`\n\n{cause.explanation.strip()}"
+    page = f"## {code}\n\n{cause.summary}\n\nSymptom: `{cause.symptom}`\n\n{cause.explanation}"
     page = printable(page, console.encoding)
     if console.is_terminal and not console.options.ascii_only:
         console.print(Markdown(page), width=min(console.width, Screen.width))

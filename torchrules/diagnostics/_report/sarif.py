@@ -46,7 +46,7 @@ def render(report: Report) -> str:
 
 def _rule(code: str, level: str) -> dict[str, Any]:
     cause = CODES[code]
-    explanation = cause.explanation.strip()
+    explanation = cause.explanation
     return {
         "id": code,
         "shortDescription": {"text": cause.summary},

@@ -126,10 +126,11 @@ def of_call(call: RuleCall) -> Location | None:
     return locate(call.stack, f"{call.rule.name} is applied here")
 
 
-def of_first_call(rule: RuleFacts, note: str = "") -> Location | None:
+def of_first_call(rule: RuleFacts, note: str | None = None) -> Location | None:
     """The first line that applies the rule, preferring one with grad mode on."""
     recorded = (site for site, call in rule.calls.items() if not call.grad_off)
-    return locate(next(recorded, None) or next(iter(rule.calls), None), note)
+    site = next(recorded, None) or next(iter(rule.calls), None)
+    return locate(site, note or f"{rule.name} is applied here")
 
 
 def inside_rule(rule: RuleFacts, place: Location | None) -> Location | None:

@@ -98,7 +98,7 @@ def _shortest_names(leaves: list[LeafFacts]) -> list[str]:
         return all(leaf in chosen or not leaf.trainable for leaf in parameters.leaves_under(module))
 
     def name_for(leaf: LeafFacts) -> str:
-        around = leaf.owner.lineage if leaf.owner and len(chosen) > 1 else []
+        around = leaf.lineage if len(chosen) > 1 else []
         whole = list(itertools.takewhile(is_whole, around))
         return module_name(whole[-1]) if whole else leaf_name(leaf)
 

@@ -134,7 +134,7 @@ class Leaves:
 
 
 def _place_of(origin: Origin | None) -> object:
-    return origin and (origin.node, origin.value and origin.value.site)
+    return origin and (origin.node, origin.site)
 
 
 def _may_stand_still(leaf: LeafFacts) -> bool:

@@ -72,7 +72,7 @@ class RuleBook:
             site = site_at(function.__code__, line)
             if is_rule(cls):
                 rule = self.of(cls)
-                if rule.whose != "torch" and rule.has_derivative:
+                if rule.has_custom_derivative:
                     return RuleMention(rule, site, in_hook)
             elif depth and _is_helper(named, function, in_hook):
                 inner = self.mention(named, owner, in_hook=in_hook, depth=depth - 1)

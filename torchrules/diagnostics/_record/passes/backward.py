@@ -250,7 +250,7 @@ class Backward(Listener):
     def _leaf_for(self, tensor: Tensor, stack: Stack, position: int) -> LeafFacts:
         """The facts of one of a pass's `inputs`. One that is new in each step is known by where it is asked for."""
         leaf = self._leaves.of(tensor) if tensor.is_leaf else LeafFacts((), 0, False, ())
-        if leaf.is_parameter or leaf.optimizers or len(self._slots) > _MOST_SLOTS:
+        if leaf.is_weight or len(self._slots) > _MOST_SLOTS:
             return leaf
         leaf.events.add("asked for")
         return self._slots.setdefault((tuple(user_sites(stack)), position), leaf)

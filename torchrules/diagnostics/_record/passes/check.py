@@ -214,7 +214,7 @@ class PassCheck:
         record = self.record
         derivative = Derivative(
             create_graph,
-            any(leaf.is_parameter or leaf.optimizers for _, leaf in self.inputs),
+            any(leaf.is_weight for _, leaf in self.inputs),
             all(tensor.is_leaf for tensor, _ in self.inputs),
             self.rules,
             frozenset(record.asked),

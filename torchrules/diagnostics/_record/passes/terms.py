@@ -76,9 +76,7 @@ class TermFlows:
                 nodes = reachable if any(value.tracked for value in values) else []
                 reached = [leaf for leaf in during.received if nodes and not leaf.gradients["zero"].streak]
             term.fed += bool(nodes)
-            term.reaches.update(
-                leaf for leaf in reached if leaf.is_parameter or leaf.optimizers or leaf.gradients.times > 1
-            )
+            term.reaches.update(leaf for leaf in reached if leaf.is_weight or leaf.gradients.times > 1)
             has_died = has_died or bool(term.stops and not term.reaches)
         return has_died
 

@@ -196,7 +196,7 @@ class RuleCalls(Listener):
         """Sample the computed inputs, once for each line and op that made them, to see a kernel write to one."""
         samples = []
         for arg, value in zip(args, call.inputs):
-            key = call.rule, user_site(call.stack), value and value.op
+            key = call.rule, call.site, value and value.op
             if value and value.tracked and not value.leaf and key not in self._sampled:
                 self._sampled.add(key)
                 if (sample := sample_of(arg)) is not None:
@@ -220,14 +220,14 @@ class RuleCalls(Listener):
         call.hidden = [value for tensor in nested if (value := values.of(tensor))]
         if len(self._backward.calls) < _MOST_CALLS:
             self._backward.calls.append(call)
-        call.rule.calls[user_site(call.stack)] = call
+        call.rule.calls[call.site] = call
         return call
 
     def _describe_outputs(
         self, call: RuleCall, cls: type, args: tuple[Any, ...], result: Any, first_node: int
     ) -> None:
         """Assign values to a traced call's outputs."""
-        values, site = self._values, user_site(call.stack)
+        values, site = self._values, call.site
         parents = [*filter(None, call.inputs), *call.hidden, *call.captured]
         outputs = [unbatched(output) for output in Operands((result,)).tensors]
         if call.rule.is_rule and not all(isinstance(arg, Tensor | float | int | None) for arg in args):

@@ -124,7 +124,7 @@ class Taping:
 
     def apply(self, rule: RuleFacts, cls: type, args: tuple[Any, ...]) -> Ending | None:
         """Tape an outermost `apply`, if this round has room for it and has none like it."""
-        if rule in self._settled or rule.whose == "torch" or rule.is_surrogate or not rule.has_derivative:
+        if rule in self._settled or not rule.is_worth_comparing:
             return None
         round_ = self._rounds.setdefault(rule, _Round())
         if round_.is_full or len(round_.calls) + len(round_.done) >= _MOST_CALLS or not _may_tape():

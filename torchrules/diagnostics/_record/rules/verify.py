@@ -52,9 +52,7 @@ class Verifier:
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
         if (
             replaying.depth
-            or rule.whose == "torch"
-            or rule.is_surrogate
-            or not rule.has_derivative
+            or not rule.is_worth_comparing
             or is_recording_program()
             or is_capturing_stream()
             or any(map(is_batched_anywhere, tensors))
