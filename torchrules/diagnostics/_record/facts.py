@@ -13,6 +13,9 @@ from typing import Any, Literal, TypeVar
 from torchrules.diagnostics._collections import reached_from
 from torchrules.diagnostics._model import RuleCounts
 
+#: Whose code something is. Python's own library counts as torch's.
+Whose = Literal["user", "library", "torch"]
+
 
 @dataclass(eq=False, slots=True)
 class Site:
@@ -22,8 +25,7 @@ class Site:
     #: The instruction's offset, or -1 where only the line is known.
     offset: int
     line: int
-    #: Python's own library counts as torch's.
-    whose: Literal["user", "library", "torch"]
+    whose: Whose
     #: Where the user's line calls a library, the innermost line that was running there.
     inside: Site | None = None
     _pairs: dict[Site, Site] = field(default_factory=dict)
@@ -424,8 +426,7 @@ class ModuleFacts:
     """One `nn.Module`: its place in the model, what it holds, and when it was called."""
 
     cls: type
-    #: Whose code its class is.
-    whose: str
+    whose: Whose
     name: str | None = None
     parent: ModuleFacts | None = None
     attribute: str = ""
@@ -487,7 +488,7 @@ class RuleFacts:
     """A `Rule` or an `autograd.Function`."""
 
     name: str
-    whose: Literal["user", "library", "torch"]
+    whose: Whose
     is_rule: bool
     #: The code of the methods that were written.
     methods: dict[str, CodeType]

@@ -18,9 +18,9 @@ import torchrules
 from torchrules._torch.op_mode import STAND_IN
 from torchrules._torch.patch_points import GRAD_MODE_DECORATOR_FILE
 from torchrules.diagnostics import _sources
-from torchrules.diagnostics._record.facts import Bypass, GradSwitch, Site, Stack
+from torchrules.diagnostics._record.facts import Bypass, GradSwitch, Site, Stack, Whose
 
-Whose = Literal["user", "library", "torch", "ours"]
+_WhoseFile = Whose | Literal["ours"]
 
 
 class KnownCaller(NamedTuple):
@@ -38,7 +38,7 @@ _GRAD_MODE_FILE = torch.autograd.grad_mode.__file__
 _TYPED_IN = ("<stdin>", "<string>", "<console>", "<ipython-input", "<python-input", "<doctest")
 _INSTALLED = {"site-packages", "dist-packages"}
 
-_files: dict[str, Whose] = {}
+_files: dict[str, _WhoseFile] = {}
 _sites: dict[tuple[int, int], Site] = {}
 
 
@@ -74,7 +74,7 @@ def disown(packages: dict[str, bool]) -> None:
         _sites.clear()
 
 
-def whose_file(file: str) -> Whose:
+def whose_file(file: str) -> _WhoseFile:
     """Whose code a file is. The source of the user's and of libraries is kept for the report."""
     known = _files.get(file)
     if known is None:
@@ -84,7 +84,12 @@ def whose_file(file: str) -> Whose:
     return known
 
 
-def _classify(file: str) -> Whose:
+def is_users(frame: FrameType) -> bool:
+    """Whether the frame runs the user's code."""
+    return whose_file(frame.f_code.co_filename) == "user"
+
+
+def _classify(file: str) -> _WhoseFile:
     if file.startswith((_OURS, "<torchrules")):
         return "ours"
     if file.startswith("<"):
@@ -118,7 +123,7 @@ def keep_source(spec: ModuleSpec) -> None:
         _sources.remember(spec.origin, anew=True)
 
 
-def whose_class(cls: type) -> Literal["user", "library", "torch"]:
+def whose_class(cls: type) -> Whose:
     """Whose code a class is. It is the user's if any of its methods is."""
     if cls.__module__.partition(".")[0] == "torch":
         return "torch"

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -79,7 +79,8 @@ class Journal(Listener):
             entry.scaled = True
         elif entry.roots and not during.scaled and not any(root.gradient_of for root in during.roots):
             entry.scaled = False  # A cotangent that is given, or a gradient in the loss, may carry the scale.
-        return self._add(entry)
+        self._add(entry)
+        return entry
 
     def after_backward(self, entry: JournalEntry) -> None:
         """Measure again the gradients of the leaves outside the graph."""
@@ -177,7 +178,7 @@ class Journal(Listener):
             at -= 1  # The script clears after it updates.
         journal[at:at] = steps.values()
 
-    def _entry(self, kind: Any, site: Site | None) -> JournalEntry:
+    def _entry(self, kind: Literal["clip", "write"], site: Site | None) -> JournalEntry:
         """The entry for this line's op. Its ops in a row, as in a loop over parameters, share one."""
         last = self._run.journal[-1] if self._run.journal else None
         if last is not None and (last.kind, last.site) == (kind, site):
@@ -186,12 +187,11 @@ class Journal(Listener):
         self._add(entry)
         return entry
 
-    def _add(self, entry: JournalEntry | None) -> JournalEntry | None:
+    def _add(self, entry: JournalEntry | None) -> None:
         journal = self._run.journal
         journal.append(entry)
         if len(journal) > _MOST_ENTRIES:
             journal[_FIRST_ENTRIES : _FIRST_ENTRIES - _MOST_ENTRIES + 1] = [None]
-        return entry
 
 
 def _versions(held: dict[LeafFacts, Tensor]) -> set[tuple[LeafFacts, int]]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from torchrules._torch.dynamo_tracing import plain_path
 from torchrules._torch.patch_points import averaging_of, forward_hooks, has_own_call, is_program
-from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts, Site
+from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts, Site, Whose
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import whose_class
@@ -28,14 +28,14 @@ class Modules:
         self._run = run
         self._leaves = leaves
         self._rules = rules
-        self._owners: dict[type, str] = {}
+        self._whose: dict[type, Whose] = {}
 
     def of(self, module: nn.Module) -> ModuleFacts:
         """The facts of a module, made when it is first met."""
         facts = self.table.get(module)
         if facts is None:
             cls = type(module)
-            facts = ModuleFacts(cls, self._owners.get(cls) or self._owners.setdefault(cls, whose_class(cls)))
+            facts = ModuleFacts(cls, self._whose.get(cls) or self._whose.setdefault(cls, whose_class(cls)))
             facts.training = module.training
             facts.is_program = is_program(module)
             if isinstance(module, nn.ModuleDict | nn.ParameterDict):

@@ -4,7 +4,7 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -123,6 +123,7 @@ class Backward(Listener):
     def backward(
         self, roots: Sequence[Any], inputs: Sequence[Any], accumulate: bool, create_graph: bool, retain: bool
     ) -> Ending | None:
+        """Begin a pass that is not routine, and check it if the schedule or a non-finite loss calls for that."""
         schedule = self._schedule
         if schedule.tracing:
             installer.resume_after_step()
@@ -134,13 +135,6 @@ class Backward(Listener):
         if is_inside_apply(sys._getframe()):
             return None
         shape = next_node_number() - self._thread.first_node, self._derivatives
-        return self._begin_other(shape, roots, inputs, accumulate, create_graph, retain)
-
-    def _begin_other(
-        self, shape: Hashable, roots: Any, inputs: Any, accumulate: bool, create_graph: bool, retain: bool
-    ) -> Ending:
-        """Begin a pass that is not routine, and check it if the schedule or a non-finite loss calls for that."""
-        schedule = self._schedule
         if is_capturing_stream():
             self._run.could_not_see("the replays of a CUDA graph, whose backward passes are not counted")
         self._derivatives_before = self._counter.derivatives + routine.derivatives
@@ -258,45 +252,40 @@ class Backward(Listener):
     def _finish_check(
         self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
     ) -> None:
-        with self._lock:
-            self._conclude(check, create_graph, results, error)
-
-    def _conclude(
-        self, check: PassCheck, create_graph: bool, results: Any, error: BaseException | None
-    ) -> None:
         """Finish the check, file its record, and choose what to trace and to spot-check next."""
-        record = check.record
-        self.running.remove(check)
-        record.failed, record.error = error is not None, str(error or "")
-        if record.graphless:
-            record.grad_off = self._values.here.grad_off if not torch.is_grad_enabled() else None
-        # An optimizer's first step usually shows that most leaves need no comparing.
-        compare = record.index > 1 or not self._run.optimizers
-        if check.entry:
-            self._journal.after_backward(check.entry)
-        check.finish(results, create_graph=create_graph, compare_values=compare)
-        if record.traced:
-            self._archive.add_traced(record, check.graph)
-            self._inventory.names.after_pass(record, check.inputs)
-            if record.accumulates and not record.failed:
-                self._follow_graph(check)
-        elif record.failed:
-            self._archive.add_failed(record)
-        self._run.moves_gradients |= any(leaf.events["grad moved"] for leaf in record.received)
-        self._schedule.review(record)
-        if check.graph is not None and record.accumulates and check.graph.leaves:
-            self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
-            if self._spot_check.is_on_device:
-                self._prepare_for_flags(check)
-            self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
-            if not self._run.optimizers:
-                self._schedule.notice_absences(record, (leaf for _, leaf in self._leaves.table.items()))
-        if error is None:
-            self._count(record, record.accumulates)
-            self._advance(record)
-            self.on_checked()
-        elif isinstance(error, Exception):
-            self._note_failure(record, error)
+        with self._lock:
+            record = check.record
+            self.running.remove(check)
+            record.failed, record.error = error is not None, str(error or "")
+            if record.graphless:
+                record.grad_off = self._values.here.grad_off if not torch.is_grad_enabled() else None
+            # An optimizer's first step usually shows that most leaves need no comparing.
+            compare = record.index > 1 or not self._run.optimizers
+            if check.entry:
+                self._journal.after_backward(check.entry)
+            check.finish(results, create_graph=create_graph, compare_values=compare)
+            if record.traced:
+                self._archive.add_traced(record, check.graph)
+                self._inventory.names.after_pass(record, check.inputs)
+                if record.accumulates and not record.failed:
+                    self._follow_graph(check)
+            elif record.failed:
+                self._archive.add_failed(record)
+            self._run.moves_gradients |= any(leaf.events["grad moved"] for leaf in record.received)
+            self._schedule.review(record)
+            if check.graph is not None and record.accumulates and check.graph.leaves:
+                self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
+                if self._spot_check.is_on_device:
+                    self._prepare_for_flags(check)
+                self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
+                if not self._run.optimizers:
+                    self._schedule.notice_absences(record, (leaf for _, leaf in self._leaves.table.items()))
+            if error is None:
+                self._count(record, record.accumulates)
+                self._advance(record)
+                self.on_checked()
+            elif isinstance(error, Exception):
+                self._note_failure(record, error)
 
     def _note_failure(self, record: Pass, error: Exception) -> None:
         """Count a pass that raised, and trace the next in case the script goes on."""

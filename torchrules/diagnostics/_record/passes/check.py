@@ -16,6 +16,7 @@ from torchrules.diagnostics._record.facts import (
     Measurement,
     Origin,
     Pass,
+    RuleCall,
     RuleFacts,
     Value,
     user_site,
@@ -73,6 +74,7 @@ class PassCheck:
         self.parts = split(record.roots) if record.accumulates else []
         for value, reading in zip(record.roots, self._losses) if len(record.roots) == len(tensors) else ():
             value.reading = value.reading or reading
+        #: Once it is finished: the nodes that got a gradient.
         self.reachable: list[int] = []
 
     def guess_where_the_loss_spoiled(self) -> None:
@@ -89,7 +91,7 @@ class PassCheck:
         for is_finite in (True, False):
             if (number := origins.guess_from_structure(graph, loss_is_finite=is_finite)) is not None:
                 beneath = graph.beneath(number) if is_finite else range(len(graph.nodes))
-                leaves = [self._leaves.of(graph.leaves[each]) for each in beneath if each in graph.leaves]
+                leaves = list(map(self._leaves.of, graph.leaves_among(beneath)))
                 found[is_finite] = Suspect(graph.origin(number, None), leaves)
         return found
 
@@ -104,20 +106,15 @@ class PassCheck:
     def finish(self, results: Any, *, create_graph: bool, compare_values: bool) -> None:
         """Measure the gradients, with one read from the device, and log them with their leaves."""
         record, graph = self.record, self.graph
+        arrivals: dict[int, Measurement] = {}
         if graph is not None:
             graph.unwatch()
-        reachable = self.reachable = (
-            [] if graph is None else graph.reachable(self._refusals() | graph.sent_none)
-        )
-        if graph is not None and any(
-            graph.leaves[each].grad is None for each in reachable if each in graph.leaves
-        ):
-            heard = {node for node, _, _ in self.returned}
-            self._is_all_seen = all(node in heard or function_of(node) is None for node in graph.nodes)
-        gradients = [] if record.failed else self._gradients(reachable, results)
-        arrivals = (
-            {id(graph.leaves[number]): size for number, size in graph.arrivals.items()} if graph else {}
-        )
+            arrivals = {id(graph.leaves[number]): size for number, size in graph.arrivals.items()}
+            self.reachable = graph.reachable(self._refusals() | graph.sent_none)
+            if any(leaf.grad is None for leaf in graph.leaves_among(self.reachable)):
+                heard = {node for node, _, _ in self.returned}
+                self._is_all_seen = all(node in heard or function_of(node) is None for node in graph.nodes)
+        gradients = [] if record.failed else self._gradients(results)
         readings = self._meter.sizes(gradient for _, _, gradient in gradients)
         readings = [
             arrivals.get(id(tensor), size) if held is None else size
@@ -133,7 +130,7 @@ class PassCheck:
             if self.entry:
                 self.entry.after[leaf] = reading
         if self._values is not None:
-            self._mark_reached(self._values, reachable)
+            self._mark_reached(self._values)
             if not record.failed:
                 self._describe_results(self._values, results, create_graph)
                 steps = {optimizer: optimizer.steps for optimizer in self._optimizers}
@@ -150,13 +147,8 @@ class PassCheck:
         refusals: dict[Any, set[int]] = {}
         for node, rule, results in self.returned:
             maker = self._values.maker(node) if self._values else None
-            call = maker.call if maker and maker.call and maker.call.rule is rule else None
-            for source, dtype, result in zip(call.inputs, call.dtypes, results) if call else ():
-                if call and source and source.tracked:
-                    if result is None:
-                        call.refused.add(source)
-                    elif result != dtype:
-                        rule.events.add("other dtype", detail=(str(dtype), str(result)))
+            if maker and maker.call and maker.call.rule is rule:
+                _note_results(maker.call, results)
             # Only tensors have edges, and the arguments that need a gradient are those with a live one.
             edges = [
                 position for position, (target, _) in enumerate(node.next_functions) if target is not None
@@ -166,7 +158,7 @@ class PassCheck:
                 refusals[node] = {edge for edge, result in zip(edges, needed) if result is None}
         return refusals
 
-    def _gradients(self, reachable: list[int], results: Any) -> Gradients:
+    def _gradients(self, results: Any) -> Gradients:
         """The gradients that this pass returned, or left in `.grad`."""
         if not self.record.accumulates:
             answers = zip(self.inputs, results or ())
@@ -174,7 +166,7 @@ class PassCheck:
         if self.graph is None:
             tensors = [tensor for tensor, _ in self._leaves.table.items() if tensor.is_leaf]
         else:
-            tensors = [self.graph.leaves[number] for number in reachable if number in self.graph.leaves]
+            tensors = self.graph.leaves_among(self.reachable)
         unique = {id(tensor): tensor for tensor in (*tensors, *self.nested, *self._leaf_roots)}
         if self.record.selective:
             unique = {id(tensor): tensor for tensor, _ in self.inputs if id(tensor) in unique}
@@ -191,11 +183,11 @@ class PassCheck:
                 found.append((tensor, leaf, None))
         return found
 
-    def _mark_reached(self, values: Provenance, reachable: list[int]) -> None:
+    def _mark_reached(self, values: Provenance) -> None:
         """Fill `record.reached` with the values whose nodes got a gradient."""
         record, graph = self.record, self.graph
         if graph is not None:
-            record.reached.update(filter(None, map(graph.makers(values).__getitem__, reachable)))
+            record.reached.update(filter(None, map(graph.makers(values).__getitem__, self.reachable)))
         # Values that own no node, or whose graph was not walked, are reached if what they fed is.
         waiting = [root for root in record.roots if root.tracked]
         record.reached.update(waiting)
@@ -235,21 +227,13 @@ class PassCheck:
             if not (output.requires_grad and output.is_leaf):
                 values.assign(output, made[unbatched(output).requires_grad])
 
-    def _find_origins(
-        self,
-        graph: BackwardGraph,
-        gradients: Gradients,
-        readings: list[Measurement],
-    ) -> None:
+    def _find_origins(self, graph: BackwardGraph, gradients: Gradients, readings: list[Measurement]) -> None:
         """Find the node at which each zero or non-finite gradient became so."""
         record = self.record
         if any(reading.health for reading in readings) and record.nonfinite_origin is None:
             number = origins.first_nonfinite(graph)
             if self._values is None:
-                spoiled = [reading.health for reading in readings]
-                finite = {
-                    id(tensor) for (tensor, _, _), is_spoiled in zip(gradients, spoiled) if not is_spoiled
-                }
+                finite = {id(tensor) for (tensor, _, _), size in zip(gradients, readings) if not size.health}
                 healthy = {number for number, leaf in graph.leaves.items() if id(leaf) in finite}
                 number = origins.guess_backward_nonfinite(graph, healthy)
             if number is not None:
@@ -269,3 +253,13 @@ class PassCheck:
                 elif complete:
                     origin = Origin("AccumulateGrad", self._values.of(tensor), before_node=True)
                     leaf.gradients["zero"].detail = origin
+
+
+def _note_results(call: RuleCall, results: list[object]) -> None:
+    """Note the inputs for which the call's backward returned `None`, or a gradient of another dtype."""
+    for source, dtype, result in zip(call.inputs, call.dtypes, results):
+        if source and source.tracked:
+            if result is None:
+                call.refused.add(source)
+            elif result != dtype:
+                call.rule.events.add("other dtype", detail=(str(dtype), str(result)))

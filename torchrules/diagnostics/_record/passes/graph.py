@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -135,6 +135,10 @@ class BackwardGraph:
             self._hooks.pop().remove()
         if self._fault is not None:
             raise self._fault
+
+    def leaves_among(self, numbers: Iterable[int]) -> list[torch.Tensor]:
+        """The leaf tensors whose nodes are among these."""
+        return [self.leaves[number] for number in numbers if number in self.leaves]
 
     def beneath(self, number: int) -> list[int]:
         """The numbers of this node and of all that it sends a gradient to."""

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torchrules.diagnostics._collections import group_by, reached_from
 from torchrules.diagnostics._record.facts import Backprop, GraphEnd, KeptGraphs, Pass, RunFacts, Value
-from torchrules.diagnostics._record.inventory.names import name_of
 from torchrules.diagnostics._record.sites import frames_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.variables import variable_name
 
 _MOST_SITES = 500
 _MOST_TIPS = 16
@@ -24,17 +24,14 @@ class Lifetimes:
 
     def note_tips(self, during: Pass) -> None:
         """Before a traced pass, note the user's values with a graph that nothing went on to use."""
-        tips = [
-            value
-            for value in self._values.recent
-            if not (value.feeds or value.leaf or value in during.roots)
-            and value.site
-            and value.site.whose == "user"
-        ]
+        unused = (
+            each for each in self._values.recent if not (each.feeds or each.leaf or each in during.roots)
+        )
+        tips = [(value.site, value) for value in unused if value.site and value.site.whose == "user"]
         alive = {value for _, value in self._values.alive()} if tips else ()
-        for value in tips:
-            if value.site and (value.site in self._run.tips or len(self._run.tips) < _MOST_SITES):
-                tip = self._run.tips.setdefault(value.site, GraphEnd())
+        for site, value in tips:
+            if site in self._run.tips or len(self._run.tips) < _MOST_SITES:
+                tip = self._run.tips.setdefault(site, GraphEnd())
                 tip.epochs, tip.epoch = tip.epochs + (tip.epoch != value.epoch), value.epoch
                 tip.was_read = tip.is_read
                 tip.latest[value] = value not in alive
@@ -67,7 +64,7 @@ class Lifetimes:
             pile.newest, pile.steps, pile.most = values[-1], count, max(pile.most, count)
             if pile.changes["grew"].times == _WORTH_A_NAME and pile.changes["grew"].streak:
                 oldest = [tensor for tensor, value in held if value is values[0]]
-                pile.name = name_of(oldest, reversed(frames_from(sys._getframe())))
+                pile.name = variable_name(oldest, reversed(frames_from(sys._getframe())))
                 pile.backprop = _backprop_behind(values[0])
         return has_begun
 

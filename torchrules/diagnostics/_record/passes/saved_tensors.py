@@ -24,12 +24,12 @@ from torchrules.diagnostics._record.facts import (
     Write,
 )
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.names import assignment_of, named_objects
 from torchrules.diagnostics._record.measuring import Meter, layout_of, sample_of
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.sites import frames_from
 from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.variables import assignment_of, named_objects
 
 _MOST_RECORDS = 64
 _VERSIONS = re.compile(r"is at version (\d+); expected version (\d+)")
@@ -52,8 +52,10 @@ class SavedMemory:
         """For each piece of memory, the nodes that saved it, each with the value that made it."""
         savers: dict[torch.UntypedStorage, list[tuple[Any, Value]]] = {}
         for node, maker in zip(self._graph.nodes, self._graph.makers(self._values)):
-            for tensor in saved_tensors(node).values() if maker and not maker.leaf else ():
-                if maker and (memory := memory_of(tensor)) is not None:
+            if maker is None or maker.leaf:
+                continue
+            for tensor in saved_tensors(node).values():
+                if (memory := memory_of(tensor)) is not None:
                     savers.setdefault(memory, []).append((node, maker))
         return savers
 

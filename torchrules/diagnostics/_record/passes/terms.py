@@ -67,9 +67,7 @@ class TermFlows:
             _note_size(term, own[0].weighted.reading)
             if flows is not None:
                 nodes = flows.beneath(values)
-                reached = [
-                    self._leaves.of(graph.leaves[number]) for number in nodes if number in graph.leaves
-                ]
+                reached = list(map(self._leaves.of, graph.leaves_among(nodes)))
                 reached += nested if any(function_of(graph.nodes[number]) for number in nodes) else ()
                 term.stops = flows.stops_among(nodes)
             else:

@@ -53,17 +53,19 @@ from torchrules.diagnostics._record.patches.listener import (
     both,
 )
 from torchrules.diagnostics._record.patches.routine import replaying
+from torchrules.diagnostics._record.rules.comparison import is_float, results_of
 from torchrules.diagnostics._record.rules.taping import Taping
 from torchrules.diagnostics._record.rules.verify import Verifier
 from torchrules.diagnostics._record.sites import (
     current_stack,
+    is_users,
     nearest_user_site,
     site_at,
     site_of,
     user_frame,
     whose_file,
 )
-from torchrules.diagnostics._record.tracing.operands import Operands
+from torchrules.diagnostics._record.tracing.operands import Operands, is_scalar
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_CALLS = 10_000
@@ -245,15 +247,15 @@ class RuleCalls(Listener):
         made: dict[tuple[bool, bool], Value] = {}
         for output in outputs:
             tracked = output.requires_grad and output.grad_fn is not None
-            floating = output.is_floating_point() or output.is_complex()
+            floating = is_float(output)
             value = made.get((tracked, floating))
             if value is None:
                 value = made[tracked, floating] = values.new(call.rule.name, site, tuple(parents), tracked)
                 value.call, value.stack, value.grad_off = call, call.stack, call.grad_off
-                value.floating, value.scalar = floating, not output.is_nested and output.numel() == 1
+                value.floating, value.scalar = floating, is_scalar(output)
                 value.foreign = "data" if unknown else Operands(args).foreign
                 call.outputs.append(value)
-                if tracked and len([each for each in made.values() if each.tracked]) == 1:
+                if tracked and sum(each.tracked for each in made.values()) == 1:
                     values.made_nodes(value, first_node, next_node_number())
                     readings = self._meter.sizes([output, *(arg for arg in args if isinstance(arg, Tensor))])
                     value.reading, value.operand_readings = readings[0], tuple(readings[1:])
@@ -323,7 +325,7 @@ class RuleCalls(Listener):
             if changed and not is_compiled_function(cls):
                 rule.events.add("cotangent changed")
                 self._schedule.symptom((rule, "cotangent changed"))
-            results = result if isinstance(result, tuple) else (result,)
+            results = results_of(result)
             if builds_graph:
                 rule.events.add("create_graph")
                 returned = [each for each in results if isinstance(each, Tensor)]
@@ -362,8 +364,7 @@ class RuleCalls(Listener):
             rule.dropped.append(exported or DroppedBackward("fx", site, _outermost_caller(), epoch))
 
     def forward_fetched(self, owner: type, caller: FrameType) -> None:
-        is_users = whose_file(caller.f_code.co_filename) == "user"
-        if is_users and not self._values.here.applying and not in_backward():
+        if is_users(caller) and not self._values.here.applying and not in_backward():
             rule, site = self._rules.of(owner), site_of(caller)
             if site not in rule.fetched and torch.is_grad_enabled() and not replaying.depth:
                 rule.fetched.append(site)

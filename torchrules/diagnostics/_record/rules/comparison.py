@@ -81,8 +81,7 @@ class Sample:
         """Run forward on copies of these arguments, and return its outputs."""
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
         copies, options = spared(self.cls, copies, self.options)
-        result = self.cls.apply(*copies, **options)
-        return list(result) if isinstance(result, tuple) else [result]
+        return results_of(self.cls.apply(*copies, **options))
 
     def pull(self, args: list[Any], scale: float = 1, *, create_graph: bool = False) -> list[Any]:
         """Run forward and backward again, with the cotangents scaled and the gradients scaled back."""
@@ -280,9 +279,7 @@ class _ArgumentCheck:
                 found.mistake = "cotangent"
                 return
         for mistake, detail, corrected in corrections:
-            with contextlib.suppress(
-                Exception
-            ):  # The correction does not fit these shapes, or cannot be run.
+            with contextlib.suppress(Exception):  # A correction may not fit these shapes, or not run.
                 if (candidate := corrected()).shape == gradient.shape and self._agrees(candidate):
                     found.mistake, found.detail, found.stateful = mistake, detail, False
                     return
@@ -407,6 +404,11 @@ def _close(left: list[Any], right: list[Any], tolerance: float) -> bool:
 
 def _draw(like: Tensor, generator: torch.Generator) -> Tensor:
     return torch.randn(like.shape, dtype=like.dtype, generator=generator, device="cpu").to(like.device)
+
+
+def results_of(returned: Any) -> list[Any]:
+    """The results of a `forward` or a `backward`, which returns one as it is and several as a tuple."""
+    return list(returned) if isinstance(returned, tuple) else [returned]
 
 
 def is_float(value: Any) -> bool:

@@ -20,7 +20,7 @@ from torchrules._torch.probes import Invisible, is_capturing_stream, is_recordin
 from torchrules.diagnostics._record.facts import RuleFacts
 from torchrules.diagnostics._record.patches.listener import Ending
 from torchrules.diagnostics._record.patches.routine import replaying, uncounted
-from torchrules.diagnostics._record.rules.comparison import Sample, compare, snapshot, spared
+from torchrules.diagnostics._record.rules.comparison import Sample, compare, results_of, snapshot, spared
 from torchrules.diagnostics._record.rules.tape import size_of
 
 #: The first runs of each backward are sampled, and after them ever fewer.
@@ -76,7 +76,7 @@ class Verifier:
             sample = Sample(cls, *spared(cls, snapshot(args), options), wanted)
 
         def finish(result: Any, error: BaseException | None) -> None:
-            outputs = result if isinstance(result, tuple) else (result,)
+            outputs = results_of(result)
             node = next((o.grad_fn for o in outputs if isinstance(o, Tensor) and o.grad_fn is not None), None)
             if error is not None or node is None:
                 return
@@ -105,7 +105,7 @@ class Verifier:
                 # A write through `.data` leaves the version alone.
                 if not all(map(_is_unchanged, snapshot(given), sample.cotangents)):
                     rule.events.add("cotangent changed")
-                sample.gradients = snapshot(result if isinstance(result, tuple) else (result,))
+                sample.gradients = snapshot(results_of(result))
                 self._samples[rule].kept.append(sample)
 
         return finish

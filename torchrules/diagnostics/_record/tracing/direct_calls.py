@@ -38,8 +38,8 @@ class DirectCalls:
             if known and frame is known.frame and not in_user_code:
                 return known.bypass
             code, caller = frame.f_code, frame.f_back
-            is_users = whose_file(code.co_filename) == "user" and code.co_name != STAND_IN
-            in_user_code = in_user_code or is_users
+            is_own_code = whose_file(code.co_filename) == "user" and code.co_name != STAND_IN
+            in_user_code = in_user_code or is_own_code
             if code.co_name == "forward" and caller is not None and not _is_module_call(caller):
                 if whose_file(caller.f_code.co_filename) == "ours" and caller.f_code.co_name not in _RELAYS:
                     return None
@@ -47,7 +47,7 @@ class DirectCalls:
                 if rule is not None:
                     return Bypass(rule, stack_from(caller))
                 self._note_module(frame, caller)
-            elif in_user_code and not is_users:
+            elif in_user_code and not is_own_code:
                 break
             frame = caller
         return None

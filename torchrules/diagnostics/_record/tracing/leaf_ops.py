@@ -14,18 +14,18 @@ from torchrules._torch.frames import never_compile
 from torchrules._torch.patch_points import PARAMETER_COPIER
 from torchrules.diagnostics._record.facts import Hook, Stack, user_site
 from torchrules.diagnostics._record.inventory import Inventory
-from torchrules.diagnostics._record.inventory.names import name_of
 from torchrules.diagnostics._record.patches.listener import Finish
 from torchrules.diagnostics._record.sites import (
     frames_from,
+    is_users,
     nearest_user_site,
     site_of,
     sites_of,
     stack_from,
     variables_of,
-    whose_file,
 )
 from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.variables import variable_name
 
 
 class LeafOps:
@@ -67,7 +67,7 @@ class LeafOps:
     def _read_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
         """Note the user's read of `.grad`, and give the gradient a value so that its uses can be followed."""
         tensor = args[0]
-        if whose_file(caller.f_code.co_filename) != "user" or not tensor.requires_grad:
+        if not is_users(caller) or not tensor.requires_grad:
             return None
         source = self._values.of(tensor)
         if source is None:
@@ -77,7 +77,7 @@ class LeafOps:
             leaf, site = source.leaf, site_of(caller)
             if not tensor.is_leaf:
                 if gradient is None and not tensor.retains_grad and self._run.backward_passes > source.epoch:
-                    self._run.non_leaf_reads.setdefault(site, (source, name_of([tensor], [caller])))
+                    self._run.non_leaf_reads.setdefault(site, (source, variable_name([tensor], [caller])))
             elif leaf is not None and gradient is None:
                 if self._run.backward_passes:
                     self._leaves.enlist(leaf).events.add("no grad to read")
@@ -93,7 +93,7 @@ class LeafOps:
     def _set_grad(self, args: tuple[Any, ...], caller: FrameType) -> None:
         leaf = self._leaves.table.get(args[0])
         if leaf is not None and (len(args) < 2 or args[1] is None):
-            by_hand = whose_file(caller.f_code.co_filename) == "user"
+            by_hand = is_users(caller)
             leaf.events.add("grad cleared", self._run.backward_passes, nearest_user_site(caller), by_hand)
         elif leaf is not None and (value := self._values.known(args[1])) and value.gradient_of:
             self._journal.note_source(value.gradient_of, leaf)

@@ -60,6 +60,10 @@ class TracedOp:
         return tuple(filter(None, self.sources))
 
 
+def is_scalar(tensor: Tensor) -> bool:
+    return not tensor.is_nested and tensor.numel() == 1
+
+
 def written_by(name: str, args: tuple[Any, ...], target: Tensor | None) -> list[Tensor]:
     """Every tensor that an op with this target changes in place."""
     if name.startswith("_foreach_") and name.endswith("_"):

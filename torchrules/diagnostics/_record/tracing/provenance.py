@@ -26,7 +26,6 @@ from torchrules.diagnostics._record.facts import (
     Write,
 )
 from torchrules.diagnostics._record.inventory.leaves import Leaves
-from torchrules.diagnostics._record.inventory.names import assignment_of
 from torchrules.diagnostics._record.sites import (
     KnownCaller,
     frames_from,
@@ -34,6 +33,8 @@ from torchrules.diagnostics._record.sites import (
     stack_from,
     whose_file,
 )
+from torchrules.diagnostics._record.tracing.operands import is_scalar
+from torchrules.diagnostics._record.variables import assignment_of
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: How many nodes that no traced op made are looked through between two backward passes.
@@ -163,7 +164,7 @@ class Provenance:
             )
         value = self._behind(tensor.grad_fn)
         if value.op == "unseen":
-            value.scalar = not tensor.is_nested and tensor.numel() == 1
+            value.scalar = is_scalar(tensor)
             if node_number(tensor.grad_fn) < self.here.first_node:
                 self._date_back(value, tensor)
         self._values.set(tensor, value)
@@ -238,11 +239,12 @@ class Provenance:
             maker = next(
                 (each for each in candidates.get(number, ()) if node_number(node) in each.nodes), None
             )
-            if maker is not None:
-                node.metadata.setdefault(self._label, maker)
-                self._has_labels = True
-            for target in edges[number] if maker else ():
-                if maker and target is not None:
+            if maker is None:
+                continue
+            node.metadata.setdefault(self._label, maker)
+            self._has_labels = True
+            for target in edges[number]:
+                if target is not None:
                     candidates[target] = [*candidates.get(target, ()), maker, *maker.parents]
 
     def maker(self, node: Any) -> Value | None:

@@ -13,11 +13,11 @@ from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.facts import Foreign, GradSwitch, LeafFacts, Measurement, Site, Value
 from torchrules.diagnostics._record.inventory import Inventory
-from torchrules.diagnostics._record.inventory.names import holds_any
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site, site_of, stack_from
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
-from torchrules.diagnostics._record.tracing.operands import Operands, TracedOp
+from torchrules.diagnostics._record.tracing.operands import Operands, TracedOp, is_scalar
 from torchrules.diagnostics._record.tracing.provenance import Provenance
+from torchrules.diagnostics._record.variables import holds_any
 
 _UNKNOWN_SWITCH = GradSwitch(None, "no_grad")
 _MOST_THOROUGH_OPS = 50
@@ -73,7 +73,7 @@ class Results:
         value = self._values.new(op.name, nearest_user_site(op.caller, known), parents, tracked)
         value.foreign, value.in_place = foreign, op.in_place
         value.scaled = value.scaled or op.caller.f_code.co_filename.endswith(SCALER_FILES)
-        value.scalar = not output.is_nested and output.numel() == 1
+        value.scalar = is_scalar(output)
         value.floating = output.is_floating_point() or output.is_complex()
         loses_history = not tracked and any(parent.tracked for parent in parents)
         if loses_history or foreign:
@@ -157,7 +157,7 @@ class Results:
     def record_gather(self, op: TracedOp, receivers: list[Tensor]) -> None:
         """Record that a collective filled the receivers from its last operand, without autograd's knowledge."""
         value = self.describe(replace(op, sources=op.sources[-1:], readings=None), receivers[0], False)
-        for tensor in receivers if value else ():
+        for tensor in receivers:
             if value and not tensor.requires_grad:
                 self._values.assign(tensor, value)
 

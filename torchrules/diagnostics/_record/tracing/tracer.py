@@ -190,9 +190,9 @@ class Tracer(Listener):
         """Record a module that may take torch's fused path as one op, and note the rules that the path skips."""
         if installer.ops_are_paused():
             return None
-        holders = [each for each in self._modules.of(module).family() if each.mention]
+        rules = {each: each.mention.rule for each in self._modules.of(module).family() if each.mention}
         routine.settle()
-        runs = [each.mention.rule.counts.forward for each in holders if each.mention]
+        runs = {holder: rule.counts.forward for holder, rule in rules.items()}
         traced = self.tracing and not self.values.here.applying
         operands = Operands((*args, *module.parameters()) if traced else ())
         sources, first_node = list(map(self.values.of, operands.tensors)), next_node_number()
@@ -201,8 +201,8 @@ class Tracer(Listener):
             if error is not None:
                 return
             routine.settle()
-            for holder, before in zip(holders, runs):
-                if holder.mention and holder.mention.rule.counts.forward == before:
+            for holder, rule in rules.items():
+                if rule.counts.forward == runs[holder]:
                     holder.events.add("fused", site=nearest_user_site(sys._getframe()))
             if traced:
                 name = type(module).__name__
