@@ -53,7 +53,7 @@ def _parse(words: Sequence[str]) -> argparse.Namespace:
 
 
 def _doctor(arguments: argparse.Namespace) -> int:
-    from torchrules.diagnostics._run.command import examine
+    from torchrules.diagnostics._run.command import DoctorCommand
     from torchrules.diagnostics._run.destination import Destination, format_of
     from torchrules.diagnostics._run.script import Script
 
@@ -76,7 +76,7 @@ def _doctor(arguments: argparse.Namespace) -> int:
     )
     destination = Destination(arguments.output, settings.format)
     destination.check(script.path)
-    return examine(script, settings, destination)
+    return DoctorCommand(settings, destination).run(script)
 
 
 def _explain(code: str | None) -> int:

@@ -54,9 +54,7 @@ def doctor(
     settings = load_settings(root).overridden(
         known_codes(ignore, "doctor()"), known_sources(source, "doctor()", root), verify=verify, trace=trace
     )
-    session = Session(
-        verify=settings.verify, trace_all=settings.traces_all, source=settings.source, is_excerpt=True
-    )
+    session = Session(**settings.session_options, is_excerpt=True)
     report = Report()
 
     def fill(error: BaseException | None) -> None:

@@ -172,7 +172,7 @@ class Session:
         found = self._ask(Question(leaves=frozenset(leaves)))
         return _about_leaves(found, leaves, others, self._run)
 
-    def _ask(self, question: Question | None) -> list[Finding]:
+    def _ask(self, question: Question) -> list[Finding]:
         try:
             with unobserved():
                 self._recorder.settle(frames_from(sys._getframe())[::-1])

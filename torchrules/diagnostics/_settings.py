@@ -31,8 +31,9 @@ class Settings:
     fail_on: Severity = "warning"
 
     @property
-    def traces_all(self) -> bool:
-        return self.trace == "all"
+    def session_options(self) -> dict[str, Any]:
+        """The arguments of `Session` that these settings decide."""
+        return {"verify": self.verify, "trace_all": self.trace == "all", "source": self.source}
 
     def overridden(self, ignore: frozenset[str], source: frozenset[str], **options: Any) -> "Settings":
         """These settings with the options that are not `None` in place. `ignore` and `source` add to theirs."""

@@ -51,15 +51,13 @@ def _plain_functions(base: type = torch.autograd.Function) -> list[type]:
 class _CountingMethods:
     """Wraps a `Function`'s `forward` and `backward` while it is held, so that Dynamo compiles an op that counts.
 
-    Dynamo's guards notice the wrappers, so it compiles a second graph and keeps the usual one for later. The op
-    calls `on_run`.
+    Dynamo's guards notice the wrappers, so it compiles a second graph and keeps the usual one for later.
     """
 
-    def __init__(self, function: type, on_run: Callable[[type, Mode], None]) -> None:
+    def __init__(self, function: type) -> None:
         #: How many traces of `apply` are under way. Any other way into `forward` is not a run of the rule.
         self.applying = 0
         self._function = weakref.ref(function)
-        self._on_run = on_run
         self._key = len(_by_key)
         self._holders = 0
         self._own: dict[str, Any] = {}
@@ -93,8 +91,11 @@ class _CountingMethods:
         self._own = {}
 
     def ran(self, mode: Mode) -> None:
-        if (function := self._function()) is not None:
-            self._on_run(function, mode)
+        """Count one compiled run, in each counter that wants this `Function`."""
+        function = self._function()
+        for counter in listener.listeners:
+            if function is not None and isinstance(counter, ExactCounter) and counter.wants(function):
+                counter.ran(function, mode)
 
 
 _by_key: list[_CountingMethods] = []
@@ -218,10 +219,4 @@ _methods: weakref.WeakKeyDictionary[type, _CountingMethods] = weakref.WeakKeyDic
 
 
 def _methods_of(function: type) -> _CountingMethods:
-    return _methods.get(function) or _methods.setdefault(function, _CountingMethods(function, _ran_compiled))
-
-
-def _ran_compiled(function: type, mode: Mode) -> None:
-    for counter in listener.listeners:
-        if isinstance(counter, ExactCounter) and counter.wants(function):
-            counter.ran(function, mode)
+    return _methods.get(function) or _methods.setdefault(function, _CountingMethods(function))

@@ -46,7 +46,7 @@ class _ReceivedGradients:
         self._session = Session(trace_all=True)
         self._handles: list[RemovableHandle] = []
         #: By id, as `==` on tensors compares elements. The tensors are held, so that ids stay theirs.
-        self._hooked: dict[int, tuple[str, torch.Tensor]] = {}
+        self._hooked: dict[int, torch.Tensor] = {}
         self._had_gradient: set[int] = set()
         #: Kept on the device, so that backward waits for nothing.
         self._finite: dict[int, torch.Tensor] = {}
@@ -106,9 +106,9 @@ class _ReceivedGradients:
                 yield name, holder
 
     def _hook_new_tensors(self, *_: object) -> None:
-        for name, tensor in self._tensors():
+        for _name, tensor in self._tensors():
             if id(tensor) not in self._hooked and _could_be_trained(tensor):
-                self._hooked[id(tensor)] = name, tensor
+                self._hooked[id(tensor)] = tensor
                 hook = unserializable_hook(functools.partial(self._arrived, id(tensor)))
                 self._handles.append(_hook(tensor, hook))
 

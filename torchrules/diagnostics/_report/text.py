@@ -66,8 +66,8 @@ def render_findings(findings: Iterable[Finding], screen: Screen = _PLAIN) -> str
     return page.text()
 
 
-def render_rules(rules: Sequence[RuleCounts], screen: Screen = _PLAIN) -> str:
-    page = _Page(screen)
+def render_rules(rules: Sequence[RuleCounts]) -> str:
+    page = _Page(_PLAIN)
     page.rules(rules)
     return page.text()
 

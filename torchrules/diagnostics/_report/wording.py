@@ -19,6 +19,7 @@ from torchrules.diagnostics._model import (
 
 #: How many names are listed before the rest are only counted.
 MOST_NAMES = 4
+_LONGEST_TERM = 32
 #: Control characters, direction overrides and lone surrogates, which a terminal would obey or choke on.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -101,10 +102,10 @@ def split_line(place: Location) -> tuple[str, str, str]:
     return source[:start], source[start:end], source[end:]
 
 
-def quote_term(term: LossTerm, room: int = 32) -> str:
+def quote_term(term: LossTerm) -> str:
     """The term's expression. Where it is long, its middle is left out."""
     text = split_line(term.location)[1] if term.location else ""
-    return text if len(text) <= room else f"{text[: room - 13]}...{text[-10:]}"
+    return text if len(text) <= _LONGEST_TERM else f"{text[: _LONGEST_TERM - 13]}...{text[-10:]}"
 
 
 def printable(text: str, encoding: str = "utf-8") -> str:

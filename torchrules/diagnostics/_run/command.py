@@ -24,12 +24,7 @@ from torchrules.diagnostics._settings import Settings, UsageError
 from torchrules.diagnostics._statuses import ExitStatus, doctor_status, status_after, status_after_signal
 
 
-def examine(script: Script, settings: Settings, destination: Destination) -> int:
-    """Run the script under the doctor and return the exit status. The process must end afterwards."""
-    return _Command(settings, destination).run(script)
-
-
-class _Command:
+class DoctorCommand:
     def __init__(self, settings: Settings, destination: Destination) -> None:
         root = self._root = Path.cwd()
         self._settings = settings
@@ -55,6 +50,7 @@ class _Command:
         self._status: int | None = None
 
     def run(self, script: Script) -> int:
+        """Run the script under the doctor and return the exit status. The process must end afterwards."""
         self._children.script = os.path.abspath(script.path) if script.path else script.name
         self._start()
         error = None

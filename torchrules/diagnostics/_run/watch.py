@@ -112,12 +112,9 @@ class WatchedProcess:
         try:
             from torchrules.diagnostics._session import Session
 
+            on_finding = self._live.found if self._live else None
             session = Session(
-                verify=self._settings.verify,
-                trace_all=self._settings.traces_all,
-                source=self._settings.source,
-                on_backward=self._passed,
-                on_finding=self._live.found if self._live else None,
+                **self._settings.session_options, on_backward=self._passed, on_finding=on_finding
             )
             session.start()
             self._session = session

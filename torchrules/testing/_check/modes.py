@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -109,19 +110,7 @@ def _check_autocast(point: Point) -> list[Failure]:
 # The forward modes, against finite differences or else against `backward`.
 
 
-def _check_forward_ad(point: Point) -> list[Failure]:
-    return _check_tangents(point, _dual_push)
-
-
-def _check_jvp(point: Point) -> list[Failure]:
-    return _check_tangents(point, func_push)
-
-
-def _check_jacfwd(point: Point) -> list[Failure]:
-    return _check_tangents(point, _batched_push)
-
-
-def _check_tangents(point: Point, push: _Push) -> list[Failure]:
+def _check_tangents(push: _Push, point: Point) -> list[Failure]:
     """Check the tangents that `push` gives along each input alone, and then along all together."""
     compare = _against_differences if point.by_differences else _against_backward
     moves = enumerate(zip(point.primals, point.direction))
@@ -297,9 +286,9 @@ MODES = {
     "vmap": _ModeCheck(_check_vmap, "reverse"),
     "checkpoint": _ModeCheck(_check_checkpoint, "reverse"),
     "autocast": _ModeCheck(_check_autocast, "reverse"),
-    "forward_ad": _ModeCheck(_check_forward_ad, "forward"),
-    "jvp": _ModeCheck(_check_jvp, "forward"),
-    "jacfwd": _ModeCheck(_check_jacfwd, "forward"),
+    "forward_ad": _ModeCheck(partial(_check_tangents, _dual_push), "forward"),
+    "jvp": _ModeCheck(partial(_check_tangents, func_push), "forward"),
+    "jacfwd": _ModeCheck(partial(_check_tangents, _batched_push), "forward"),
     "double_backward": _ModeCheck(_check_double_backward, "second"),
     "hessian": _ModeCheck(_check_forward_over_reverse, "second"),
     "jacrev_jacfwd": _ModeCheck(_check_reverse_over_forward, "second"),

@@ -21,10 +21,7 @@ class DoctorPlugin:
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         from torchrules.diagnostics._session import Session
 
-        settings = self._settings
-        session = Session(
-            verify=settings.verify, trace_all=settings.traces_all, source=settings.source, is_excerpt=True
-        )
+        session = Session(**self._settings.session_options, is_excerpt=True)
         session.start()
         try:
             yield
