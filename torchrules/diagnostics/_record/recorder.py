@@ -39,7 +39,7 @@ class Recorder:
         self.verifier = self._calls.verifier
         self._listeners = (
             *(inventory.optimizers, inventory.journal, inventory.ties, self._steps),
-            *(self._tracer, self._backward, checkpoints, self._calls),
+            *(self._tracer, self._backward, checkpoints, self._calls, self._calls.compiling),
         )
         for listener in self._listeners:
             listener.on_failure = on_failure

@@ -1,9 +1,9 @@
-"""Follows values into and out of rules, and watches what their derivatives do."""
+"""Follows values into and out of rules, and hands each call to the parts that check it."""
 
 import dataclasses
 import sys
 from collections.abc import Callable
-from types import CodeType, FrameType, SimpleNamespace
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,12 +11,10 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from torchrules._events import Mode
-from torchrules._torch import dynamo_tracing, functorch
+from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import (
     in_backward,
-    is_compiled_function,
     next_node_number,
-    op_with_registered_backward,
 )
 from torchrules._torch.checkpoints import is_reentrant
 from torchrules._torch.eager import shares_storage, version
@@ -30,15 +28,10 @@ from torchrules._torch.probes import (
     unbatched,
 )
 from torchrules.diagnostics._record.facts import (
-    DroppedBackward,
     GradSwitch,
-    Measurement,
     RuleCall,
-    RuleFacts,
     Sampled,
-    Site,
     Value,
-    user_site,
 )
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import layout_of, sample_of
@@ -48,34 +41,25 @@ from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.listener import (
     Ending,
     Listener,
-    TracedStack,
     around,
     both,
 )
 from torchrules.diagnostics._record.patches.routine import replaying
-from torchrules.diagnostics._record.rules.comparison import is_float, results_of
+from torchrules.diagnostics._record.rules.backward_runs import BackwardRuns
+from torchrules.diagnostics._record.rules.comparison import is_float
+from torchrules.diagnostics._record.rules.compiling import Compiling
 from torchrules.diagnostics._record.rules.taping import Taping
 from torchrules.diagnostics._record.rules.verify import Verifier
 from torchrules.diagnostics._record.sites import (
     current_stack,
     is_users,
     nearest_user_site,
-    site_at,
     site_of,
-    user_frame,
-    whose_file,
 )
 from torchrules.diagnostics._record.tracing.operands import Operands, is_scalar
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 _MOST_CALLS = 10_000
-_MOST_COTANGENTS = 1024
-_TOO_MANY_COTANGENTS = (
-    f"whether a kernel overwrites a cotangent, after the first {_MOST_COTANGENTS:,} of a backward pass; "
-    "a shorter sequence or smaller model would show it"
-)
-#: Dynamo compiles a frame twice or three times as a matter of course: for new shapes, and for evaluation.
-_MANY_COMPILATIONS = 4
 
 
 class RuleCalls(Listener):
@@ -95,33 +79,25 @@ class RuleCalls(Listener):
         self._run, self._schedule = inventory.run, inventory.schedule
         self._rules, self._meter = inventory.rules, inventory.meter
         self._values, self._backward, self._checkpoints = values, backward, checkpoints
+        self._backward_runs = BackwardRuns(inventory, values, backward)
+        self.compiling = Compiling(inventory)
         self.taping = Taping(inventory.run, self)
         self.verifier = Verifier() if verify else None
-        #: The line that called `torch.export.export`, while it runs.
-        self._exporting: list[Site | None] = []
         self._sampled: set[object] = set()
-        self._first_passes: dict[object, int] = {}
-        #: How far each sampled cotangent moved in its backward, and whether it is known to be shared.
-        self._cotangents: list[tuple[RuleFacts, Measurement, bool]] = []
         self._contained = self.contained(lambda action, *args: action(*args))
         backward.on_checked = self._after_checked_pass
 
     def reconsider(self) -> None:
         """Decide whether the calls of rules are followed from now on, or only counted."""
         is_followed = self._schedule.tracing or self.taping.is_due or self._run.compiled_calls
-        wanted = bool(is_followed or self.verifier or self._exporting)
+        wanted = bool(is_followed or self.verifier or self.compiling.exporting)
         if wanted != self.surrounds:
             self.surrounds = self.hears_rules = wanted
             routine.ask_again()
             installer.refresh()
 
     def _after_checked_pass(self) -> None:
-        while self._cotangents:
-            rule, change, is_shared = self._cotangents.pop()
-            if change.size:
-                self._schedule.symptom((rule, "cotangent changed"))
-                if is_shared:
-                    rule.events.add("cotangent changed")
+        self._backward_runs.after_checked_pass()
         self.taping.after_pass()
         self.reconsider()
         if self.taping.is_due:
@@ -140,13 +116,7 @@ class RuleCalls(Listener):
         return around([(self, ending)] if ending else [], run)
 
     def _apply_rule(self, rule: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ending | None:
-        """Follow a `Rule`'s `apply`. If it runs as Python inside a compiled call, it broke the graph."""
-        if installer.in_compiled_call() and not is_recording_program() and not in_backward():
-            facts = self._rules.of(rule)
-            is_known = facts.events["graph break"] or facts.events["retraced"]
-            if not is_known and not dynamo_tracing.is_disabled(user_frame(sys._getframe())):
-                site = nearest_user_site(sys._getframe())
-                facts.events.add("graph break", site=site, detail="it could not be traced")
+        self.compiling.note_graph_break(rule)
         return self._apply(rule, args, kwargs, transformed=False)
 
     def _apply(
@@ -156,7 +126,7 @@ class RuleCalls(Listener):
         sampled = self.verifier.apply(self._rules.of(cls), cls, args, options) if self.verifier else None
         args = (*args, *options.values())
         taped = self._checkpoints.follow_call() if is_reentrant(cls) else None
-        is_outermost = not (self._values.here.applying or transformed or self._exporting)
+        is_outermost = not (self._values.here.applying or transformed or self.compiling.exporting)
         ending = both(sampled, self._follow_apply(cls, args, transformed))
         if taped is None and is_outermost and (self.taping.is_due or self._schedule.tracing):
             taped = self.taping.apply(self._rules.of(cls), cls, args)
@@ -166,8 +136,8 @@ class RuleCalls(Listener):
         """Record one `apply` as a single op, if it is traced, and keep the ops inside it out of the record."""
         if replaying.depth:
             return None
-        if self._exporting or _is_fx_call(args):
-            self._note_dropped(self._rules.of(cls), nearest_user_site(sys._getframe(1)))
+        if self.compiling.exporting or _is_fx_call(args):
+            self.compiling.note_dropped(self._rules.of(cls), nearest_user_site(sys._getframe(1)))
             return None
         if transformed:
             self._note_nested_jvp(cls, args)
@@ -282,69 +252,7 @@ class RuleCalls(Listener):
         if mode != "vjp" or not (self._backward.running or self.verifier or torch.is_grad_enabled()):
             return None
         sampled = self.verifier.derivative(self._rules.of(function), node, given) if self.verifier else None
-        return both(sampled, self._watch_derivative(function, node, given))
-
-    def _watch_derivative(self, cls: type, node: Any, given: tuple[Any, ...]) -> Ending | None:
-        """Note what a Function's backward does with its cotangents and saved tensors, and what it returns."""
-        if replaying.depth or is_recording_program():
-            return None
-        rule = self._rules.of(cls)
-        if op := op_with_registered_backward(cls):
-            self._run.could_not_see(
-                f"whether the backward of the op {op} is right; torch.autograd.gradcheck tests it"
-            )
-        cotangents = [each for each in given if isinstance(each, Tensor)]
-        versions = [version(each) for each in cotangents]
-        check = self._backward.running[-1] if self._backward.running else None
-        builds_graph = torch.is_grad_enabled()
-        # A kernel's write shows only in the values. Kernels reuse a cotangent on purpose, so its own are left out.
-        exposed = cotangents if check and check.record.traced and rule.whose != "torch" else []
-        is_known = bool(check and check.graph and check.graph.watched_all and node in check.graph.numbers)
-        if check and check.graph and is_known:
-            shared = list(filter(check.graph.is_shared, cotangents))
-            rule.events.add("cotangent shared" if check.is_seeded or shared else "cotangent its own")
-            exposed = exposed and shared
-        exposed = [] if is_compiled_function(cls) else exposed
-        if exposed and len(self._cotangents) >= _MOST_COTANGENTS:
-            self._run.could_not_see(_TOO_MANY_COTANGENTS)
-            exposed = []
-        samples = [(each, sample_of(each)) for each in exposed]
-        compare_saved = None
-        if check and check.saved and rule.whose != "torch" and self._is_first_pass(rule, node):
-            compare_saved = check.saved.around_backward(rule, node)
-
-        def finish(result: Any, error: BaseException | None) -> None:
-            if compare_saved:
-                compare_saved()
-            changed = versions != [version(each) for each in cotangents]
-            for cotangent, before in samples:
-                if before is not None and (after := sample_of(cotangent)) is not None:
-                    self._cotangents.append((rule, self._meter.distance(before, after), is_known))
-            if error is not None or not (changed or check or builds_graph):
-                return
-            if changed and not is_compiled_function(cls):
-                rule.events.add("cotangent changed")
-                self._schedule.symptom((rule, "cotangent changed"))
-            results = results_of(result)
-            if builds_graph:
-                rule.events.add("create_graph")
-                returned = [each for each in results if isinstance(each, Tensor)]
-                had_history = returned and any(each.requires_grad for each in cotangents)
-                if had_history and not any(each.requires_grad for each in returned):
-                    rule.events.add("graph dropped")
-            if check is not None:
-                check.rules.add(rule)
-                rule.events.add("returned", self._run.backward_passes + 1)
-            # The nodes of a pass inside this one are gone by the time this one ends.
-            if check is not None and check.graph is not None and node in check.graph.numbers:
-                check.returned.append((node, rule, [_summary(each) for each in results]))
-
-        return finish
-
-    def _is_first_pass(self, rule: RuleFacts, node: Any) -> bool:
-        """Whether no earlier pass has shown what the backward of this line's call does with its saved tensors."""
-        maker, passes = self._values.maker(node), self._run.backward_passes
-        return self._first_passes.setdefault((rule, maker and maker.site), passes) == passes
+        return both(sampled, self._backward_runs.watch(function, node, given))
 
     def _note_nested_jvp(self, cls: type, args: tuple[Any, ...]) -> None:
         forward = {level for level, kind in active_transforms().items() if kind == "Jvp"}
@@ -353,15 +261,6 @@ class RuleCalls(Listener):
             rule = self._rules.of(cls)
             if len(levels & forward) > 1 and not rule.events["nested jvp"]:
                 rule.events.add("nested jvp", detail=current_stack())
-
-    def _note_dropped(self, rule: RuleFacts, site: Site | None) -> None:
-        """Note that `torch.export` or `torch.fx` traced through a Function and left its backward behind."""
-        epoch = self._run.backward_passes
-        if not rule.is_rule and len(rule.dropped) < _MOST_CALLS:
-            exported = (
-                DroppedBackward("export", site, self._exporting[-1], epoch) if self._exporting else None
-            )
-            rule.dropped.append(exported or DroppedBackward("fx", site, _outermost_caller(), epoch))
 
     def forward_fetched(self, owner: type, caller: FrameType) -> None:
         if is_users(caller) and not self._values.here.applying and not in_backward():
@@ -375,54 +274,17 @@ class RuleCalls(Listener):
         installer.resume_after_step()
 
     def exported(self) -> Ending:
-        self._exporting.append(nearest_user_site(sys._getframe()))
+        self.compiling.exporting.append(nearest_user_site(sys._getframe()))
         self.reconsider()
 
         def finish(result: Any, error: BaseException | None) -> None:
-            self._exporting.pop()
+            self.compiling.exporting.pop()
             self._schedule.symptom(("export", self._run.backward_passes))
 
         return finish
 
-    def function_traced(self, function: type, stack: TracedStack) -> Ending:
-        rule, site = self._rules.of(function), _traced_site(stack)
-        under_grad = "Grad" in active_transforms().values()
-
-        def finish(kept_backward: Any, error: BaseException | None) -> None:
-            if error is not None:
-                if dynamo_tracing.is_graph_break(error) and not rule.events["graph break"]:
-                    rule.events.add("graph break", site=site, detail=str(error).strip().partition("\n")[0])
-            elif self._exporting:
-                self._note_dropped(rule, site)
-            elif under_grad and not kept_backward:
-                caller = nearest_user_site(sys._getframe(1))
-                rule.dropped.append(DroppedBackward("compile", site, caller, self._run.backward_passes))
-            else:
-                self._note_retraced(rule, stack)
-
-        return finish
-
     def traced(self, rule: type) -> None:
-        self._contained(lambda: self._note_retraced(self._rules.of(rule), dynamo_tracing.current_stack()))
-
-    def _note_retraced(self, rule: RuleFacts, stack: TracedStack) -> None:
-        """Note a rule whose caller Dynamo keeps compiling again, with the guards that failed."""
-        compilations = dynamo_tracing.compilation_number() + 1
-        if compilations >= _MANY_COMPILATIONS and stack:
-            detail = compilations, dynamo_tracing.recompile_reasons(stack[-1][0])
-            rule.events.add("retraced", site=_traced_site(stack), detail=detail)
-
-    def code_traced(self, code: CodeType, stack: TracedStack) -> None:
-        if active_transforms():
-            self._run.differentiated_otherwise = True
-        if (
-            code.co_name == "forward"
-            and torch.is_grad_enabled()
-            and whose_file(stack[0][0].co_filename) == "user"
-        ):
-            rule = self._rules.with_forward(code)
-            if rule is not None:
-                rule.events.add("inlined", site=_traced_site(stack))
+        self._contained(self.compiling.rule_traced, rule)
 
 
 def _is_fx_call(args: tuple[Any, ...]) -> bool:
@@ -435,29 +297,6 @@ def _fields(arg: Any) -> Any:
     if dataclasses.is_dataclass(type(arg)):
         return [getattr(arg, field.name, None) for field in dataclasses.fields(arg)]
     return vars(arg) if isinstance(arg, SimpleNamespace) else arg
-
-
-def _summary(result: Any) -> object:
-    """The dtype of a returned gradient, or `None`."""
-    return result.dtype if isinstance(result, Tensor) else None if result is None else "other"
-
-
-def _traced_site(stack: TracedStack) -> Site | None:
-    return user_site(tuple(site_at(code, line) for code, line in stack))
-
-
-def _outermost_caller() -> Site | None:
-    """The user's line that started the tracing, outside the code being traced."""
-    stack = current_stack()
-    start = max(
-        (
-            index
-            for index, site in enumerate(stack)
-            if "fx" in site.code.co_filename and site.whose == "torch"
-        ),
-        default=0,
-    )
-    return user_site(stack[start:])
 
 
 never_compile(RuleCalls.call)
