@@ -25,10 +25,10 @@ LAYERS = {
     "torchrules._rule": "markers module autocast reading primitives record watching stale_attributes in_place "
     "projection forward written opaque derivative inlining "
     "call by_autograd generated fast keys compiled runner self_test base explain",
-    "torchrules.diagnostics": "_collections _model _sources _imports _statuses _record _analysis _writing _findings "
-    "_settings _triage _overview _session _report _block _magic _run",
-    "torchrules.diagnostics._record": "facts weak_table op_kinds loss_terms sites variables measuring schedule "
-    "patches inventory tracing passes rules crash recorder",
+    "torchrules.diagnostics": "_collections _model _sources _imports _statuses _record _analysis "
+    "_writing _findings _settings _triage _overview _answers _session _report _block _magic _run",
+    "torchrules.diagnostics._record": "stacks event_log facts weak_table op_kinds loss_terms sites variables "
+    "measuring schedule patches inventory tracing passes rules crash recorder",
 }
 
 

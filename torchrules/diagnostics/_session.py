@@ -9,20 +9,20 @@ import torch
 
 from torchrules._events import Mode
 from torchrules._torch.probes import unobserved
-from torchrules.diagnostics._analysis import Effect, Question
-from torchrules.diagnostics._analysis.rules import is_recorded
-from torchrules.diagnostics._findings import CODES, analyse, diagnose
+from torchrules.diagnostics._analysis import Question
+from torchrules.diagnostics._answers import about_leaves, about_rule
+from torchrules.diagnostics._findings import analyse, diagnose
 from torchrules.diagnostics._findings.ranks_diverge import Replica, replicas
-from torchrules.diagnostics._model import Finding, Location, Report, RuleCounts, counted
-from torchrules.diagnostics._overview import gradient_sizes, overview_graph, term_tables
+from torchrules.diagnostics._model import Finding, Report, RuleCounts, counted
+from torchrules.diagnostics._overview.gradient_sizes import gradient_sizes
+from torchrules.diagnostics._overview.module_graph import module_graph
+from torchrules.diagnostics._overview.term_tables import term_tables
 from torchrules.diagnostics._record.crash import describe_crash, frames_of
-from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, RunFacts, Value
 from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.recorder import Recorder
 from torchrules.diagnostics._record.schedule import FIRST_STEPS
 from torchrules.diagnostics._record.sites import adopt, disown, frames_from
-from torchrules.diagnostics._writing import Fault, locate, places, wording
-from torchrules.diagnostics._writing.resolver import finding_of
+from torchrules.diagnostics._writing import wording
 
 #: Errors are announced after this many passes and seconds, and then each time the passes have doubled.
 FIRST_ANNOUNCEMENT = 8
@@ -107,12 +107,9 @@ class Session:
             run.could_not_see("any gradient, since no backward pass ran in this process")
         self._list_unchecked()
         analysis = analyse(run)
-        report.findings, report.terms, self.replicas = (
-            diagnose(analysis),
-            term_tables(analysis),
-            list(replicas(analysis)),
-        )
-        report.graph, report.gradients = overview_graph(run), gradient_sizes(run)
+        report.findings, report.terms = diagnose(analysis), term_tables(analysis)
+        self.replicas = list(replicas(analysis))
+        report.graph, report.gradients = module_graph(run), gradient_sizes(run)
 
     def _list_unchecked(self) -> None:
         """Add to the report the uncompared derivatives, untraced steps, caught failures and unmet `source` packages."""
@@ -156,12 +153,7 @@ class Session:
     def why_not(self, rule: type) -> list[Finding]:
         """The findings that say why this rule's derivative has not run so far."""
         facts = self._recorder.rules.of(rule)
-        found = [
-            each
-            for each in self._ask(Question(rule=facts))
-            if facts.name in each.subjects or facts.name in each.message
-        ]
-        return found or [_plain_reason_for_rule(facts)]
+        return about_rule(self._ask(Question(rule=facts)), facts)
 
     def why_no_gradient(self, tensors: Iterable[torch.Tensor]) -> list[Finding]:
         """The findings that say why these tensors have had no gradient so far, or one that is not finite."""
@@ -170,7 +162,7 @@ class Session:
         with unobserved():
             others = [recorder.values.known(tensor) for tensor in tensors if not tensor.is_leaf]
         found = self._ask(Question(leaves=frozenset(leaves)))
-        return _about_leaves(found, leaves, others, self._run)
+        return about_leaves(found, leaves, others, self._run)
 
     def _ask(self, question: Question) -> list[Finding]:
         try:
@@ -205,48 +197,3 @@ class Session:
             self._failure = "".join(traceback.format_exception(fault))
             self._recorder.stop()
             self._counter.stop()
-
-
-def _plain_reason_for_rule(rule: RuleFacts) -> Finding:
-    """The plain fact about a rule whose derivative has not run, for when no cause applies."""
-    name = rule.name
-    call = next(reversed(rule.calls.values()), None)
-    if call is None:
-        hint = f"call {name}.apply in the code under test"
-        return _plain("rule-skipped", [name], f"{name} is never applied", hint, places.of_rule(rule))
-    switch = None
-    if call.grad_off is not None:
-        code, fact = "rule-not-recorded", "is applied with grad mode off"
-        hint = "apply it outside the block"
-        switch = locate(call.grad_off.site, "grad mode is turned off here")
-    elif not is_recorded(call):
-        code, fact = "rule-input-cut", "is given no input that requires grad"
-        hint = "make an input require grad"
-    else:
-        code, fact = "rule-output-unused", "is applied, but no backward pass reaches it"
-        hint = "call backward on a loss that uses it"
-    return _plain(code, [name], f"{name} {fact}", hint, places.of_call(call), switch, places.of_rule(rule))
-
-
-def _about_leaves(
-    found: list[Finding], leaves: list[LeafFacts], non_leaves: list[Value | None], run: RunFacts
-) -> list[Finding]:
-    """The findings that name the leaves; failing that, any error or warning, which may be the cause."""
-    names = set(wording.leaf_names(leaves))
-    answers = [finding for finding in found if not names.isdisjoint(finding.subjects)]
-    answers += [_not_a_leaf(value) for value in non_leaves if value]
-    if answers:
-        return answers
-    if not run.backward_passes:
-        hint = "call backward on the loss"
-        return [_plain("no-backward", sorted(names), "no backward pass ran", hint, None)]
-    return [finding for finding in found if finding.severity != "note"]
-
-
-def _not_a_leaf(value: Value) -> Finding:
-    hint = "ask about the leaf that it was computed from, or call retain_grad()"
-    return _plain("non-leaf", [], "the tensor is not a leaf", hint, locate(value.site, "it is computed here"))
-
-
-def _plain(code: str, names: list[str], message: str, hint: str, *shown: Location | None) -> Finding:
-    return finding_of(CODES[code], Fault(Effect.NO_GRADIENT, message, hint, shown[0], shown[1:], names=names))

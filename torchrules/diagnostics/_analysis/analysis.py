@@ -24,11 +24,10 @@ from torchrules.diagnostics._record.facts import (
     RuleCall,
     RuleFacts,
     RunFacts,
-    Stack,
     Term,
     Value,
-    user_site,
 )
+from torchrules.diagnostics._record.stacks import Stack, user_site
 
 #: A run that is cut short before this many passes may not have got to the loss that uses a rule.
 _WARM_UP_PASSES = 8

@@ -21,8 +21,9 @@ from torchrules.diagnostics._analysis.graph import (
 from torchrules.diagnostics._analysis.parameters import is_in_eval_mode, is_in_training_mode
 from torchrules.diagnostics._analysis.severity import Sign
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import LeafFacts, Pass, Site, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
 from torchrules.diagnostics._record.op_kinds import SUMS
+from torchrules.diagnostics._record.stacks import Site
 
 # Of several cuts, the likeliest culprit is the one whose value goes most directly into the loss.
 # Each op on the way costs 1, and these are added.

@@ -16,7 +16,8 @@ from torchrules._words import word_set
 from torchrules.diagnostics._analysis import syntax
 from torchrules.diagnostics._analysis.graph import ancestry, by_age
 from torchrules.diagnostics._analysis.syntax import Function
-from torchrules.diagnostics._record.facts import Site, Stack, Value, user_sites
+from torchrules.diagnostics._record.facts import Value
+from torchrules.diagnostics._record.stacks import Site, Stack, user_sites
 
 _STORING_METHODS = word_set("append appendleft extend insert add put update setdefault")
 _CONVERSIONS = re.compile(r"from_numpy|from_dlpack|\w*Tensor")

@@ -1,26 +1,12 @@
-"""Walks the graph of recorded values backwards, and tells kinds of graph node apart."""
+"""Walks the graph of recorded values backwards."""
 
-import re
 from collections.abc import Callable, Iterable
 
-from torchrules.diagnostics._record.facts import LeafFacts, Origin, Pass, RunFacts, Site, Stack, Value
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
+from torchrules.diagnostics._record.stacks import Stack
 
 #: The ops that stop a gradient on purpose.
 STOPS = frozenset({"detach", "data"})
-#: Nodes whose derivative is zero whatever their input.
-STEP_FUNCTIONS = re.compile(r"(Round|Floor|Ceil|Trunc|Sign|Sgn|Heaviside)Backward|DivBackward[23]")
-DRAWS = re.compile(r"(Normal|Bernoulli|Poisson)Backward")
-#: Nodes that give zero where the other factor is zero, as in gates, warm-ups and zero-initialised adapters.
-PRODUCTS = re.compile(
-    r"(Mul|Div|Mm|Addmm|Bmm|Baddbmm|Mv|Dot|Convolution|Linear|Addcmul|Lerp|\w*Rnn\w*|Prod)Backward"
-)
-#: Nodes that give zero for what was not chosen, or where terms cancel.
-SELECTIONS = re.compile(
-    r"(Where|Masked|Index|Gather|Scatter|Select|Slice|Split|Unbind|Cat|Stack|Embedding|Max|Min|Amax|Topk|Sort|Copy"
-    r"|NllLoss|Sum|Mean|Add|Sub|Expand|Repeat|Native(Dropout|BatchNorm|GroupNorm)|Accumulate)"
-)
-#: Nodes that give zero on one side of a bound.
-_HINGES = re.compile(r"Relu|Clamp|Threshold|Hardtanh|\w*Margin")
 
 
 def ancestry(
@@ -81,13 +67,6 @@ def is_under_torch_func(stack: Stack) -> bool:
     return any("_functorch" in site.code.co_filename for site in stack)
 
 
-def site_of_origin(origin: Origin, run: RunFacts) -> Site | None:
-    """The line of a graph node. In an untraced pass, that of the same node in a traced graph of equal size."""
-    if origin.guessed and origin.guessed[0] in run.node_sites:
-        return run.node_sites[origin.guessed[0]][origin.guessed[1]]
-    return origin.site
-
-
 def carried_over(during: Pass, *needed: Value) -> tuple[Value, Value] | None:
     """The edge from this step to an earlier step's tensor, by which backward gets to a needed value."""
     return crossing(during, needed, lambda value: value.epoch < during.previous)
@@ -113,13 +92,3 @@ def is_made_once(during: Pass, old: Value) -> bool:
     recent = ancestry(during.roots, lambda _, parent: parent.epoch >= during.previous)
     repeated = {value.site for value in recent}
     return all(value.site not in repeated for value in connected([old]) if not value.leaf)
-
-
-def is_a_step_function(origin: Origin) -> bool:
-    """Whether the node's derivative is zero everywhere."""
-    return not origin.before_node and bool(STEP_FUNCTIONS.match(origin.node) or DRAWS.match(origin.node))
-
-
-def is_a_switch(origin: Origin) -> bool:
-    """Whether the node is a product, a selection or a hinge, by which scripts switch gradients off."""
-    return any(kind.match(origin.node) for kind in (PRODUCTS, SELECTIONS, _HINGES))

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from torchrules.diagnostics._analysis.parameters import is_an_input_that_is_read
-from torchrules.diagnostics._record.facts import JournalEntry, LeafFacts, Measurement, Site, Stack
+from torchrules.diagnostics._record.facts import JournalEntry, LeafFacts, Measurement
+from torchrules.diagnostics._record.stacks import Site, Stack
 
 #: What can go wrong with a gradient. Each comment names the journal entries of an `Occurrence`, in order.
 Irregularity = Literal[

@@ -9,7 +9,7 @@ from typing import Any
 
 import executing
 
-from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._sources import lines_of
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -11,7 +11,8 @@ import itertools
 import re
 
 from torchrules.diagnostics._analysis import Analysis, Effect, rules
-from torchrules.diagnostics._record.facts import Crash, RuleFacts, headline, user_sites
+from torchrules.diagnostics._record.facts import Crash, RuleFacts, headline
+from torchrules.diagnostics._record.stacks import user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 

@@ -7,7 +7,7 @@ each batch shrinks the earlier batches again and again.
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._analysis.ledger import shrinkage
-from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 _ORDER = "clip once, after the last backward pass and before the step"

@@ -11,7 +11,17 @@ A stopped value is not reported if it also shapes the gradient elsewhere in the 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torchrules.diagnostics._analysis import Analysis, Blame, Cut, CutSearch, Effect, Sign, graph, losses
+from torchrules.diagnostics._analysis import (
+    Analysis,
+    Blame,
+    Cut,
+    CutSearch,
+    Effect,
+    Sign,
+    graph,
+    losses,
+    nodes,
+)
 from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate
 
@@ -51,7 +61,7 @@ def _without_graph(during: Pass, analysis: Analysis) -> Iterator[_ConstantTerm]:
 def _without_slope(during: Pass, analysis: Analysis) -> Iterator[_ConstantTerm]:
     """The terms of this pass's loss whose gradient ends at a step function, such as `round`."""
     for term in analysis.run.terms.get(during.stack, {}).values():
-        flat = next((stop.value for stop in term.stops if graph.is_a_step_function(stop)), None)
+        flat = next((stop.value for stop in term.stops if nodes.is_a_step_function(stop)), None)
         is_dead = term.during is during and not any(map(analysis.is_trained, term.reaches))
         if flat and is_dead and not losses.is_an_estimate(during, has_derivative=False):
             hint = f"compute this term from the values before {flat.op}, or use a straight-through estimator"

@@ -13,7 +13,8 @@ from torchrules._words import word_set
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, syntax
 from torchrules.diagnostics._analysis.escapes import Flow
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import LeafFacts, Pass, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, Pass
+from torchrules.diagnostics._record.stacks import user_sites
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,

@@ -9,7 +9,7 @@ A term that is weighted by zero, or a hinge that is satisfied, is not reported.
 
 from dataclasses import replace
 
-from torchrules.diagnostics._analysis import Analysis, Blame, CutSearch, Effect, Sign, graph
+from torchrules.diagnostics._analysis import Analysis, Blame, CutSearch, Effect, Sign, graph, nodes
 from torchrules.diagnostics._analysis.cuts import first_cut_from
 from torchrules.diagnostics._record.facts import LeafFacts, Term, Value
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
@@ -40,12 +40,12 @@ def check(analysis: Analysis) -> Faults:
 def _flat(term: Term, leaves: list[LeafFacts]) -> Fault | None:
     """The fault of a term whose gradient becomes zero on every path to a trained leaf."""
     stop = next(iter(term.stops), None)
-    if stop is None or stop.value is None or any(map(graph.is_a_step_function, term.stops)):
+    if stop is None or stop.value is None or any(map(nodes.is_a_step_function, term.stops)):
         return None  # Behind a step function it is a constant-loss-term.
     op, place, is_zero = wording.op_name(stop.value), stop.value.site, term.sizes is None or not term.sizes[1]
     sign = Sign.BRIEF if term.passes < _ENOUGH_PASSES else None
     derivative = next((each for each in graph.connected(term.latest) if each.derivative), None)
-    if graph.is_a_switch(stop) and (is_zero or not derivative):
+    if nodes.is_a_switch(stop) and (is_zero or not derivative):
         if is_zero:
             return None
         note, hint, sign = f"{op} passes no gradient on", "check its bound, mask or factor", Sign.SWITCHED_OFF

@@ -9,7 +9,8 @@ Call `MyRule.apply(x)`. An `autograd.Function` supplies `ctx` itself.
 import ast
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, syntax
-from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, Site, Value, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, RuleFacts, Value
+from torchrules.diagnostics._record.stacks import Site, user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: For each rule and line that calls its `forward`, the leaves behind those calls.

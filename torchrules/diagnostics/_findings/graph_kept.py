@@ -11,7 +11,8 @@ import re
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import KeptGraphs, Site, Value, user_sites
+from torchrules.diagnostics._record.facts import KeptGraphs, Value
+from torchrules.diagnostics._record.stacks import Site, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 #: Kept graphs are reported once their number has grown in this many steps in a row.

@@ -9,7 +9,8 @@ A part that is frozen for good, and shares its loss with what is still trained, 
 from dataclasses import replace
 
 from torchrules.diagnostics._analysis import Analysis, Effect, parameters
-from torchrules.diagnostics._record.facts import OptimizerFacts, Pass, Stack
+from torchrules.diagnostics._record.facts import OptimizerFacts, Pass
+from torchrules.diagnostics._record.stacks import Stack
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 

@@ -5,7 +5,7 @@ optimizer's step all change a tensor in place, and torch then refuses to use it.
 changed the tensor and the line that had saved it.
 """
 
-from torchrules.diagnostics._analysis import Analysis, Effect, graph
+from torchrules.diagnostics._analysis import Analysis, Effect, graph, nodes
 from torchrules.diagnostics._record.facts import Origin, Overwritten, Write
 from torchrules.diagnostics._record.op_kinds import node_kind
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places, wording
@@ -19,7 +19,7 @@ def check(analysis: Analysis) -> Faults:
     saver, leaf, write = found.saver.value, found.leaf, found.write
     op = wording.op_name(saver) if saver else node_kind(found.saver.node) or "an op"
     what = wording.leaf_name(leaf) if leaf else "a tensor"
-    saved = locate(graph.site_of_origin(found.saver, analysis.run), f"{op} saves it here, for its derivative")
+    saved = locate(nodes.site_of_origin(found.saver, analysis.run), f"{op} saves it here, for its derivative")
     stepped = [each for each in leaf.optimizers if each.steps] if leaf and found.missed_a_write else []
     related, evidence = [saved, places.of_backward(during)], [None if during.traced else wording.NOT_TRACED]
     message = f"{what} was changed in place after {op} had saved it for backward"

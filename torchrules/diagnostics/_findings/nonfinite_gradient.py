@@ -11,8 +11,9 @@ import re
 from typing import Literal, NamedTuple
 
 from torchrules._words import word_set
-from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph
-from torchrules.diagnostics._record.facts import Health, LeafFacts, Pass, RunFacts, Site, Value
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, nodes
+from torchrules.diagnostics._record.facts import Health, LeafFacts, Pass, RunFacts, Value
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places
 
 #: Passes in a row, before a gradient that is not finite counts as more than a bad batch.
@@ -135,7 +136,7 @@ def _onset_in(during: Pass, run: RunFacts) -> _Onset:
     if origin is not None and origin.guessed is not None:
         op = origin.node.partition("Backward")[0].lower()
         return _Onset(
-            graph.site_of_origin(origin, run), op, "derivative" if loss_is_finite else "result", True
+            nodes.site_of_origin(origin, run), op, "derivative" if loss_is_finite else "result", True
         )
     node = origin.value if origin else None
     if node is not None and loss_is_finite:

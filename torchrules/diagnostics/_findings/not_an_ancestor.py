@@ -5,7 +5,8 @@ there is no gradient for it, and `allow_unused=True` turns the error into a quie
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, graph
-from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
+from torchrules.diagnostics._record.stacks import user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.

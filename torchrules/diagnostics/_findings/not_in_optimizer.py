@@ -10,7 +10,8 @@ Modules in eval mode are left alone, and parts that look frozen on purpose get a
 import functools
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters
-from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts, user_site
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts
+from torchrules.diagnostics._record.stacks import user_site
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,

@@ -9,7 +9,8 @@ import ast
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, parameters, syntax
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, RunFacts, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, RunFacts
+from torchrules.diagnostics._record.stacks import user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, places, wording
 
 #: Passes or steps that may go by with no update, in a warm-up or while gradients accumulate.

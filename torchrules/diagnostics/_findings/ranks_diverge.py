@@ -15,7 +15,8 @@ from typing import Literal
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, parameters, syntax
 from torchrules.diagnostics._model import Finding
-from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, Pass, Site, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, Pass
+from torchrules.diagnostics._record.stacks import Site, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, locate, places, wording
 from torchrules.diagnostics._writing.resolver import finding_of
 

@@ -8,7 +8,7 @@ import ast
 import re
 
 from torchrules.diagnostics._analysis import Analysis, Effect, syntax
-from torchrules.diagnostics._record.facts import Site
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 #: Once is normal: Dynamo compiles a second time to make a number dynamic.

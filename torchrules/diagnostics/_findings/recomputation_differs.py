@@ -7,7 +7,8 @@ The doctor compares a sample of each tensor, both times. A difference under 4% i
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign
-from torchrules.diagnostics._record.facts import Recomputation, Site
+from torchrules.diagnostics._record.facts import Recomputation
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, group_by, locate, wording
 
 #: Kernels that add in any order stay within the larger of this distance and this multiple of their precision.

@@ -9,9 +9,10 @@ even if it is read: a gradient with `create_graph=True`, a straight-through esti
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
-from torchrules.diagnostics._record.facts import GraphEnd, Site, Value
+from torchrules.diagnostics._record.facts import GraphEnd, Value
 from torchrules.diagnostics._record.loss_terms import split
 from torchrules.diagnostics._record.op_kinds import SUMS
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, wording
 
 _ADD = (

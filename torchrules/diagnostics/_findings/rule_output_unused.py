@@ -5,7 +5,8 @@ with the rule's input by mistake.
 """
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, rules
-from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, Site
+from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
 

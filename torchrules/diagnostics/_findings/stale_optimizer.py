@@ -6,7 +6,8 @@ with `assign=True`, the gradients go to new tensors and the optimizer steps the 
 
 from torchrules.diagnostics._analysis import Analysis, Effect, parameters
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, user_site, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts
+from torchrules.diagnostics._record.stacks import user_site, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, locate, wording
 
 

@@ -8,7 +8,7 @@ A `torchrules.Rule` is right in both cases.
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import Stack, user_sites
+from torchrules.diagnostics._record.stacks import Stack, user_sites
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, places
 
 

@@ -11,7 +11,8 @@ import inspect
 import itertools
 
 from torchrules.diagnostics._analysis import Analysis, Blame, Effect, Sign, graph, parameters
-from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, RunFacts, Site, user_site, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, RunFacts
+from torchrules.diagnostics._record.stacks import Site, user_site, user_sites
 from torchrules.diagnostics._writing import (
     Cause,
     Fault,

@@ -9,7 +9,7 @@ A zero that goes away, as behind a zero-initialised adapter, is not reported.
 import math
 from typing import NamedTuple
 
-from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, rules
+from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, nodes, rules
 from torchrules.diagnostics._record.facts import LeafFacts, Origin
 from torchrules.diagnostics._writing import Cause, Fault, Faults, Says, group_by, locate, places, wording
 
@@ -37,7 +37,7 @@ def _fault(origin: Origin, leaves: list[LeafFacts], analysis: Analysis) -> Fault
     streaks = [leaf.gradients["zero"].streak for leaf in leaves]
     always_zero = [leaf for leaf, streak in zip(leaves, streaks) if streak == leaf.gradients.times]
     is_trained = any(analysis.is_trained(leaf) or not leaf.events["asked for"] for leaf in leaves)
-    is_flat = graph.is_a_step_function(origin)
+    is_flat = nodes.is_a_step_function(origin)
     # Accumulated passes all see the same weights, so a zero-initialised gain has had no chance to move.
     steps = max((optimizer.steps for leaf in leaves for optimizer in leaf.optimizers), default=0)
     is_lasting = bool(always_zero) and min(max(streaks), steps or math.inf) >= _ENOUGH_PASSES
@@ -83,16 +83,16 @@ def _reason(
     if origin.before_node:  # With no hook there, gradients cancelled each other.
         hooked = _Reason("the gradient is zero after this hook", "check what the hook returns")
         return hooked if value and value.hook else None
-    if graph.DRAWS.match(node):
+    if nodes.DRAWS.match(node):
         hint = "reparameterise the draw, as in mean + std * torch.randn_like(std), or use .rsample()"
         if not node.startswith("Normal"):
             hint = "a discrete draw has no derivative: relax it, as F.gumbel_softmax does, or score it with log_prob"
         return _Reason(f"the derivative of {op} is zero everywhere", hint)
-    if graph.STEP_FUNCTIONS.match(node):
+    if nodes.STEP_FUNCTIONS.match(node):
         step = "floor" if node.startswith("Div") else op
         hint = f"use a straight-through estimator, x + (x.{step}() - x).detach(), or a Rule with a surrogate derivative"
         return _Reason(f"the derivative of {op} is zero everywhere", hint)
-    if graph.PRODUCTS.match(node):
+    if nodes.PRODUCTS.match(node):
         if value and len(graph.tracked_parents(value)) > 1 and any(map(_is_a_zero_matrix, always_zero)):
             return _Reason(
                 "both factors start at zero, so neither can move", "initialise one of them at random"
@@ -103,7 +103,7 @@ def _reason(
     if value and value.call and value.call.rule.whose == "torch":
         hint = "run the doctor with TORCH_COMPILE_DISABLE=1 to see the op"
         return _Reason("the gradient becomes zero inside this", hint) if analysis.run.compiled_calls else None
-    if graph.SELECTIONS.match(node):
+    if nodes.SELECTIONS.match(node):
         return _Reason(f"{op} passes no gradient to it", "check that it is ever chosen", Sign.SWITCHED_OFF)
     terms = (term for during in analysis.passes for term in losses.summands(during, per_sample=True)[1:])
     if others_learn and value and any(term.site is value.site and term.op == value.op for term in terms):

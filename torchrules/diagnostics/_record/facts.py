@@ -1,133 +1,98 @@
-"""The record that the recorder writes and the findings read. It holds no tensor, and needs no torch."""
+"""The record that the recorder writes and the findings read. It needs no torch.
+
+Its classes refer to each other in cycles, as a value does to its leaf and module, and so they share one file.
+"""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from enum import IntEnum
 from types import CodeType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 from torchrules.diagnostics._collections import reached_from
 from torchrules.diagnostics._model import RuleCounts
+from torchrules.diagnostics._record.event_log import Log
+from torchrules.diagnostics._record.stacks import Site, Stack, Whose, user_site
 
-#: Whose code something is. Python's own library counts as torch's.
-Whose = Literal["user", "library", "torch"]
-
-
-@dataclass(eq=False, slots=True)
-class Site:
-    """One instruction of Python code. Sites are interned, so the same place is the same object."""
-
-    code: CodeType
-    #: The instruction's offset, or -1 where only the line is known.
-    offset: int
-    line: int
-    whose: Whose
-    #: Where the user's line calls a library, the innermost line that was running there.
-    inside: Site | None = None
-    _pairs: dict[Site, Site] = field(default_factory=dict)
-
-    def over(self, inside: Site | None) -> Site:
-        """This site, paired with the line of a library that is running beneath it."""
-        if inside is None:
-            return self
-        return self._pairs.get(inside) or self._pairs.setdefault(inside, replace(self, inside=inside))
-
-
-#: The sites of the running frames, innermost first.
-Stack = tuple[Site, ...]
-
-
-def user_sites(stack: Stack) -> list[Site]:
-    return [site for site in stack if site.whose == "user"]
-
-
-def user_site(stack: Stack) -> Site | None:
-    """The user's innermost site in a stack, paired with a library's beneath it. Without one, the library's alone."""
-    inside = None
-    for site in stack:
-        if site.whose == "user":
-            return site.over(inside)
-        if site.whose == "library":
-            inside = inside or site
-    return inside
-
-
-@dataclass(eq=False, slots=True)
-class GradSwitch:
-    """Where `no_grad`, `inference_mode` or `set_grad_enabled` took effect."""
-
-    site: Site | None
-    kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
-    #: The first line of the function that it decorates.
-    decorated: Site | None = None
+# The run.
 
 
 @dataclass(eq=False)
-class DroppedBackward:
-    """One time that a tool traced through a Function's forward and left its backward behind."""
+class RunFacts:
+    """Everything that was recorded of one run."""
 
-    tool: Literal["compile", "export", "fx"]
-    applied: Site | None
-    traced: Site | None
-    epoch: int
-
-
-Kind = TypeVar("Kind")
-_clock = itertools.count(1)
-
-
-@dataclass(eq=False, slots=True)
-class Events:
-    """A summary of every event of one kind in a `Log`. It is false if there was none."""
-
-    times: int = 0
-    #: How many of the log's newest events in a row are of this kind, and the longest such row that has ended.
-    streak: int = 0
-    longest: int = 0
-    #: The backward pass of the first event of the latest row.
-    since: int = 0
-    #: The latest of them: its backward pass, its place among all events, its line, and what else is known.
-    last: int = 0
-    order: int = 0
-    site: Site | None = None
-    detail: Any = None
-
-    def __bool__(self) -> bool:
-        return self.times > 0
-
-
-_NEVER = Events()
-
-
-class Log(dict[Kind, Events]):
-    """Events by kind. A kind that never happened gives empty `Events`."""
-
-    __slots__ = ()
-
-    def __missing__(self, kind: Kind) -> Events:
-        return _NEVER
-
-    def add(self, kind: Kind, at: int = 0, site: Site | None = None, detail: Any = None) -> None:
-        """Record an event of backward pass `at`. Without a detail of its own, it keeps that of its streak."""
-        own = self.get(kind) or self.setdefault(kind, Events())
-        if not own.streak:
-            own.detail, own.since = None, at
-            for other in list(self.values()):
-                other.longest, other.streak = max(other.longest, other.streak), 0
-        own.times, own.streak, own.last, own.order = own.times + 1, own.streak + 1, at, next(_clock)
-        own.site, own.detail = site, own.detail if detail is None else detail
+    backward_passes: int = 0
+    traced_passes: int = 0
+    #: Something was differentiated in forward mode, or inside compiled code.
+    differentiated_otherwise: bool = False
+    compiled_calls: int = 0
+    #: A hook has been seen to take a gradient out of `.grad`.
+    moves_gradients: bool = False
+    world_size: int = 1
+    passes: list[Pass] = field(default_factory=list)
+    failures: dict[Site | None, Failures] = field(default_factory=dict)
+    leaves: list[LeafFacts] = field(default_factory=list)
+    modules: list[ModuleFacts] = field(default_factory=list)
+    optimizers: list[OptimizerFacts] = field(default_factory=list)
+    rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
+    #: By the line that read it: a non-leaf whose `.grad` was `None`, and its name.
+    non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
+    #: Custom ops that took a tangent and gave none.
+    lost_tangents: dict[str, Stack] = field(default_factory=dict)
+    #: For each size of graph that was traced, the line of each node.
+    node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
+    #: What was done with gradients in traced steps, in order. `None` marks a gap.
+    journal: list[JournalEntry | None] = field(default_factory=list)
+    #: The terms of each loss, by the stack of its backward pass and then by line.
+    terms: dict[Stack, dict[Site | None, Term]] = field(default_factory=dict)
+    tips: dict[Site, GraphEnd] = field(default_factory=dict)
+    piles: dict[Site, KeptGraphs] = field(default_factory=dict)
+    hooks: dict[Site, Hook] = field(default_factory=dict)
+    hidden_writes: dict[object, HiddenWrite] = field(default_factory=dict)
+    recomputations: list[Recomputation] = field(default_factory=list)
+    #: In a distributed run, by step: fingerprints of a leaf's values and gradient as the step began.
+    replicas: dict[LeafFacts, dict[int, tuple[Measurement, Measurement]]] = field(default_factory=dict)
+    #: What was not checked, in words for the report.
+    unseen: list[str] = field(default_factory=list)
+    #: It has not run to its end: it crashed, was stopped, or is still going.
+    cut_short: bool = True
+    #: It is a block or a test, and the program goes on before and after it.
+    is_excerpt: bool = False
+    crash: Crash | None = None
 
     @property
-    def times(self) -> int:
-        return sum(events.times for events in self.values())
+    def assigns_gradients(self) -> bool:
+        """Whether gradients are handed from one set of tensors to another, as to shards or master weights."""
+        return any(leaf.events["grad assigned"] for leaf in self.leaves)
 
-    @property
-    def last(self) -> int:
-        return max((events.last for events in self.values()), default=0)
+    def could_not_see(self, what: str) -> None:
+        """Add to the report's list of what was not checked."""
+        if what not in self.unseen:
+            self.unseen.append(what)
+
+
+@dataclass(eq=False)
+class Crash:
+    """The exception that ended the script."""
+
+    kind: type
+    message: str
+    stack: Stack
+    #: The Function in whose `apply`, `backward` or `jvp` it was raised.
+    rule: RuleFacts | None = None
+    method: str = ""
+    under_transform: bool = False
+
+
+def headline(kind: type, message: str) -> str:
+    """An exception's class and the first line of its message."""
+    return f"{kind.__name__}: {message.strip().partition(chr(10))[0]}"
+
+
+# Measurements.
 
 
 class Health(IntEnum):
@@ -151,30 +116,9 @@ class Measurement:
         return Health.INFINITE if self.size == float("inf") else Health.NAN
 
 
-@dataclass(eq=False)
-class Comparison:
-    """A disagreement between one real run of a backward and finite differences."""
-
-    order: int
-    argument: int
-    claimed: float
-    measured: float
-    #: The difference is no more than an iterative solver may leave.
-    is_slight: bool = False
-    #: The forward is flat, jumps or is the identity, or the backward clips its cotangent.
-    surrogate: bool = False
-    #: Run alone on the same inputs, the backward gives another result than it did in the script.
-    stateful: bool = False
-    mistake: Mistake | None = None
-    #: For a factor, what the gradient is times too large. For a swap, the other argument's position.
-    detail: float = 0
+# Leaves, optimizers and modules.
 
 
-#: What would make a wrong gradient right.
-Mistake = Literal["sign", "factor", "conjugate", "swapped", "axis", "layout", "cotangent"]
-
-#: What came into an op from outside torch: a nonzero Python float, or an array, list or unknown tensor.
-Foreign = Literal["number", "data"] | None
 LeafEvent = Literal[
     "frozen",
     "hooked",
@@ -196,105 +140,6 @@ LeafEvent = Literal[
     "rebound",  # It was given another tensor's memory.
     "listed twice",  # One optimizer holds it twice.
 ]
-OptimizerEvent = Literal["cleared", "own zero_grad", "closure", "scaler step", "nonzero rate"]
-ModuleEvent = Literal[
-    "forward called",  # Its `forward` was called directly. The detail is true if it has hooks.
-    "fused",  # It took torch's fused path, and so ran none of its children.
-    "decision",  # It read a tensor's value, to branch on it.
-]
-RuleEvent = Literal[
-    "cotangent changed",
-    "cotangent shared",  # Another branch of the graph, or the script, holds its cotangent too.
-    "cotangent its own",
-    "create_graph",
-    "graph dropped",  # Its backward returned a result with no history from a cotangent with one.
-    "intermediate unlinked",  # Its backward built a graph from a value of forward's that has no history.
-    "other dtype",  # The detail is an input's dtype, and that of the gradient returned for it.
-    "nested jvp",  # It was applied under two forward-mode transforms. The detail is the stack.
-    "jvp holds tensors",
-    "graph break",  # The detail is Dynamo's reason.
-    "retraced",  # The detail is how often, and the guards that failed.
-    "inlined",  # Dynamo traced its `forward` outside `apply`.
-    "output on ctx",  # The detail is the attribute's name.
-    "returned",  # Its backward ran to its end, in a pass that was checked.
-    "draws",  # A taped forward drew random numbers.
-    "not replayed",  # The detail says why.
-]
-
-
-@dataclass(eq=False, slots=True)
-class Backprop:
-    """A backward pass that went through a value."""
-
-    index: int
-    stack: Stack
-    retains_graph: bool
-    #: How many steps each optimizer had taken by then.
-    steps: dict[OptimizerFacts, int]
-
-
-@dataclass(eq=False, slots=True)
-class Value:
-    """The result of one op, and what it was computed from, whether or not autograd knows that."""
-
-    op: str
-    site: Site | None
-    parents: tuple[Value, ...]
-    #: Autograd follows it.
-    tracked: bool
-    #: It depends on something that autograd follows.
-    live: bool
-    #: Its place in the order of all values.
-    serial: int
-    #: How many backward passes came before it.
-    epoch: int
-    module: ModuleFacts | None = None
-    #: Set if it is a leaf, which has parents only if it was made from, or overwritten by, other values.
-    leaf: LeafFacts | None = None
-    #: Kept only where a history may have ended or a number may have come in.
-    stack: Stack = ()
-    #: Where grad mode was turned off, if it was off.
-    grad_off: GradSwitch | None = None
-    call: RuleCall | None = None
-    #: It was computed by a rule's `forward`, called as a plain function.
-    bypass: Bypass | None = None
-    foreign: Foreign = None
-    #: It is computed from this leaf's `.grad`.
-    gradient_of: LeafFacts | None = None
-    #: It is the result of this `autograd.grad`.
-    derivative: Derivative | None = None
-    hook: Site | None = None
-    scalar: bool = False
-    floating: bool = True
-    in_place: bool = False
-    is_view: bool = False
-    #: A `GradScaler` made it, or something that it is computed from.
-    scaled: bool = False
-    used: bool = False
-    #: An op that autograd follows has used it.
-    feeds: bool = False
-    #: How many times its graph crosses a backward pass, on the longest way back.
-    generations: int = 0
-    #: The numbers of the graph nodes that it made. Each thread counts its own.
-    nodes: range = range(0)
-    #: The latest pass through it that ran to its end, and the first.
-    backprop: Backprop | None = None
-    first_backprop: Backprop | None = None
-    #: The line that handed it an operand whose graph a backward pass had been through.
-    handed_at: Site | None = None
-    reading: Measurement | None = None
-    operand_readings: tuple[Measurement, ...] = ()
-
-
-@dataclass(eq=False)
-class Derivative:
-    """One call of `autograd.grad`, seen from its results."""
-
-    create_graph: bool
-    of_parameters: bool
-    of_leaves: bool
-    rules: set[RuleFacts]
-    inputs: frozenset[Value]
 
 
 @dataclass(eq=False)
@@ -364,6 +209,9 @@ class Movement:
         return self.moved.size is not None and self.moved.size > least
 
 
+OptimizerEvent = Literal["cleared", "own zero_grad", "closure", "scaler step", "nonzero rate"]
+
+
 @dataclass(eq=False)
 class OptimizerFacts:
     """One optimizer: what it holds, when it stepped, and what became of the gradients that it was given."""
@@ -403,22 +251,35 @@ class OptimizerFacts:
 
 
 @dataclass(eq=False)
-class RuleMention:
-    """A line that names a rule, in a module's `forward` or in a hook."""
+class JournalEntry:
+    """One entry of the journal: something that was done with gradients, and their sizes before and after it.
 
-    rule: RuleFacts
-    site: Site
-    in_hook: bool
+    An absent gradient has size zero.
+    """
+
+    kind: Literal["backward", "step", "clip", "write", "unscale"]
+    site: Site | None
+    before: dict[LeafFacts, Measurement] = field(default_factory=dict)
+    after: dict[LeafFacts, Measurement] = field(default_factory=dict)
+    #: For a backward pass: its stack and losses, and whether a `GradScaler` had scaled them, if that is known.
+    stack: Stack = ()
+    roots: tuple[object, ...] = ()
+    scaled: bool | None = None
+    #: The sizes, before and after it, for leaves outside its graph. FSDP fills those from the copies that it gathers.
+    outside: dict[LeafFacts, tuple[Measurement, Measurement]] = field(default_factory=dict)
+    #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
+    optimizer: OptimizerFacts | None = None
+    #: For a step that follows traced ops: how often the values of each leaf had been replaced by then.
+    replacements: dict[LeafFacts, int] = field(default_factory=dict)
+    #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
+    moved: list[Measurement] | None = None
 
 
-@dataclass(frozen=True)
-class Averaging:
-    """Among which ranks gradients are averaged, and whether a hook of the script's does it."""
-
-    ranks: tuple[int, ...]
-    has_hook: bool
-    #: The parameters that are left out, by name.
-    ignored: frozenset[str]
+ModuleEvent = Literal[
+    "forward called",  # Its `forward` was called directly. The detail is true if it has hooks.
+    "fused",  # It took torch's fused path, and so ran none of its children.
+    "decision",  # It read a tensor's value, to branch on it.
+]
 
 
 @dataclass(eq=False)
@@ -474,13 +335,46 @@ class ModuleFacts:
         return reached_from([self], lambda module: module.children)
 
 
-@dataclass(eq=False, slots=True)
-class RuleTotals:
-    """The counted runs of all rules that share one module and name."""
+@dataclass(frozen=True)
+class Averaging:
+    """Among which ranks gradients are averaged, and whether a hook of the script's does it."""
 
-    counts: RuleCounts
-    #: The last backward pass in which its derivative ran.
-    last_fired: int = 0
+    ranks: tuple[int, ...]
+    has_hook: bool
+    #: The parameters that are left out, by name.
+    ignored: frozenset[str]
+
+
+@dataclass(eq=False)
+class RuleMention:
+    """A line that names a rule, in a module's `forward` or in a hook."""
+
+    rule: RuleFacts
+    site: Site
+    in_hook: bool
+
+
+# Rules.
+
+
+RuleEvent = Literal[
+    "cotangent changed",
+    "cotangent shared",  # Another branch of the graph, or the script, holds its cotangent too.
+    "cotangent its own",
+    "create_graph",
+    "graph dropped",  # Its backward returned a result with no history from a cotangent with one.
+    "intermediate unlinked",  # Its backward built a graph from a value of forward's that has no history.
+    "other dtype",  # The detail is an input's dtype, and that of the gradient returned for it.
+    "nested jvp",  # It was applied under two forward-mode transforms. The detail is the stack.
+    "jvp holds tensors",
+    "graph break",  # The detail is Dynamo's reason.
+    "retraced",  # The detail is how often, and the guards that failed.
+    "inlined",  # Dynamo traced its `forward` outside `apply`.
+    "output on ctx",  # The detail is the attribute's name.
+    "returned",  # Its backward ran to its end, in a pass that was checked.
+    "draws",  # A taped forward drew random numbers.
+    "not replayed",  # The detail says why.
+]
 
 
 @dataclass(eq=False)
@@ -526,6 +420,15 @@ class RuleFacts:
         return self.counts.vjp == 0 and self.counts.jvp == 0
 
 
+@dataclass(eq=False, slots=True)
+class RuleTotals:
+    """The counted runs of all rules that share one module and name."""
+
+    counts: RuleCounts
+    #: The last backward pass in which its derivative ran.
+    last_fired: int = 0
+
+
 @dataclass(eq=False)
 class RuleCall:
     """One traced `apply` of a rule."""
@@ -563,87 +466,172 @@ class Bypass:
 
 
 @dataclass(eq=False)
-class Origin:
-    """The graph node where a gradient became zero or non-finite."""
+class DroppedBackward:
+    """One time that a tool traced through a Function's forward and left its backward behind."""
 
-    node: str
-    value: Value | None
-    #: A hook on the node's output did it, or gradients cancelled there.
-    before_node: bool = False
-    #: The pass was not traced, so this is an inference: the size of the graph and the node's place in it.
-    guessed: tuple[int, int] | None = None
+    tool: Literal["compile", "export", "fx"]
+    applied: Site | None
+    traced: Site | None
+    epoch: int
 
-    @property
-    def site(self) -> Site | None:
-        return self.value.site if self.value else None
+
+#: What would make a wrong gradient right.
+Mistake = Literal["sign", "factor", "conjugate", "swapped", "axis", "layout", "cotangent"]
 
 
 @dataclass(eq=False)
-class Term:
-    """What one line adds to the loss of one call of `backward`, over all traced passes."""
+class Comparison:
+    """A disagreement between one real run of a backward and finite differences."""
 
-    #: Its values, beneath any weight, in the first and in the latest pass.
-    first: Value
-    latest: list[Value]
-    during: Pass
-    passes: int = 0
-    #: The passes in which it was given a gradient, and so was not weighted by zero.
-    fed: int = 0
-    #: The leaves that it gave a gradient that was not zero.
-    reaches: set[LeafFacts] = field(default_factory=set)
-    #: Where its gradient last became zero, nearest first.
-    stops: list[Origin] = field(default_factory=list)
-    #: The least and the greatest of its absolute values, with its weight, and how many were measured.
-    sizes: tuple[float, float] | None = None
-    measured: int = 0
+    order: int
+    argument: int
+    claimed: float
+    measured: float
+    #: The difference is no more than an iterative solver may leave.
+    is_slight: bool = False
+    #: The forward is flat, jumps or is the identity, or the backward clips its cotangent.
+    surrogate: bool = False
+    #: Run alone on the same inputs, the backward gives another result than it did in the script.
+    stateful: bool = False
+    mistake: Mistake | None = None
+    #: For a factor, what the gradient is times too large. For a swap, the other argument's position.
+    detail: float = 0
 
 
-@dataclass(eq=False, slots=True)
-class Sampled:
-    """Some elements of a Function's input from before its forward ran, and how far that moved them."""
+# The values of a traced forward pass.
 
-    layout: tuple[Any, ...]
-    values: Any
-    moved: Measurement
+
+#: What came into an op from outside torch: a nonzero Python float, or an array, list or unknown tensor.
+Foreign = Literal["number", "data"] | None
 
 
 @dataclass(eq=False, slots=True)
-class Write:
-    """One op that changed a tensor in place."""
+class Value:
+    """The result of one op, and what it was computed from, whether or not autograd knows that."""
 
     op: str
     site: Site | None
-    module: ModuleFacts | None
-    #: The tensor's version afterwards, and its place among all values.
-    version: int
+    parents: tuple[Value, ...]
+    #: Autograd follows it.
+    tracked: bool
+    #: It depends on something that autograd follows.
+    live: bool
+    #: Its place in the order of all values.
     serial: int
-    #: It went through `.data`, which keeps a version of its own.
-    is_hidden: bool
-    #: If `op` is a Function, whose forward may have written unseen.
-    before: Sampled | None = None
+    #: How many backward passes came before it.
+    epoch: int
+    module: ModuleFacts | None = None
+    #: Set if it is a leaf, which has parents only if it was made from, or overwritten by, other values.
+    leaf: LeafFacts | None = None
+    #: Kept only where a history may have ended or a number may have come in.
+    stack: Stack = ()
+    #: Where grad mode was turned off, if it was off.
+    grad_off: GradSwitch | None = None
+    call: RuleCall | None = None
+    #: It was computed by a rule's `forward`, called as a plain function.
+    bypass: Bypass | None = None
+    foreign: Foreign = None
+    #: It is computed from this leaf's `.grad`.
+    gradient_of: LeafFacts | None = None
+    #: It is the result of this `autograd.grad`.
+    derivative: Derivative | None = None
+    hook: Site | None = None
+    scalar: bool = False
+    floating: bool = True
+    in_place: bool = False
+    is_view: bool = False
+    #: A `GradScaler` made it, or something that it is computed from.
+    scaled: bool = False
+    used: bool = False
+    #: An op that autograd follows has used it.
+    feeds: bool = False
+    #: How many times its graph crosses a backward pass, on the longest way back.
+    generations: int = 0
+    #: The numbers of the graph nodes that it made. Each thread counts its own.
+    nodes: range = range(0)
+    #: The latest pass through it that ran to its end, and the first.
+    backprop: Backprop | None = None
+    first_backprop: Backprop | None = None
+    #: The line that handed it an operand whose graph a backward pass had been through.
+    handed_at: Site | None = None
+    reading: Measurement | None = None
+    operand_readings: tuple[Measurement, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class GradSwitch:
+    """Where `no_grad`, `inference_mode` or `set_grad_enabled` took effect."""
+
+    site: Site | None
+    kind: Literal["no_grad", "inference_mode", "set_grad_enabled"]
+    #: The first line of the function that it decorates.
+    decorated: Site | None = None
 
 
 @dataclass(eq=False)
-class HiddenWrite:
-    """A write to memory that a node had saved, before that node ran, which autograd did not notice."""
+class Derivative:
+    """One call of `autograd.grad`, seen from its results."""
 
-    saver: Value
-    #: The op that wrote, or the Function whose backward may have.
-    writer: Write | RuleFacts
-    #: How far a Function has moved a sample of it.
-    changed: Measurement | None = None
+    create_graph: bool
+    of_parameters: bool
+    of_leaves: bool
+    rules: set[RuleFacts]
+    inputs: frozenset[Value]
+
+
+@dataclass(eq=False, slots=True)
+class Backprop:
+    """A backward pass that went through a value."""
+
+    index: int
+    stack: Stack
+    retains_graph: bool
+    #: How many steps each optimizer had taken by then.
+    steps: dict[OptimizerFacts, int]
 
 
 @dataclass(eq=False)
-class Overwritten:
-    """A node's saved tensor that had changed when backward came to need it."""
+class Hook:
+    """The hooks that one line puts on tensors that are not leaves."""
 
-    saver: Origin
-    #: The leaf whose memory it is.
-    leaf: LeafFacts | None
-    #: The first traced write after it was saved, and whether an untraced one came before that.
-    write: Write | None
-    missed_a_write: bool
+    value: Value
+    #: How many backward passes had run when it put the first.
+    since: int
+    fired: bool = False
+
+
+@dataclass(eq=False)
+class GraphEnd:
+    """The ends of graphs that one line makes: values that no op with a graph went on to use."""
+
+    #: In how many epochs it made one, and the latest of them.
+    epochs: int = 0
+    epoch: int = -1
+    #: The latest few values, each with whether its tensor was gone by the next backward pass.
+    latest: dict[Value, bool] = field(default_factory=dict)
+    was_read: bool = False
+
+    @property
+    def is_read(self) -> bool:
+        """Whether any of these values was used after all: printed, compared, detached, or given to a backward pass."""
+        return self.was_read or any(value.used or value.backprop for value in self.latest)
+
+
+@dataclass(eq=False)
+class KeptGraphs:
+    """The graphs of different steps that one line's results keep alive."""
+
+    newest: Value
+    steps: int = 0
+    most: int = 0
+    #: How the number of those graphs changed from each traced step to the next.
+    changes: Log[Literal["grew", "shrank", "stayed"]] = field(default_factory=Log)
+    #: How the script reaches one of the older results, and a pass that had been through that by then.
+    name: str | None = None
+    backprop: Backprop | None = None
+
+
+# Backward passes.
 
 
 @dataclass(eq=False)
@@ -685,11 +673,6 @@ class Pass:
     carrier: Site | None = None
 
 
-def headline(kind: type, message: str) -> str:
-    """An exception's class and the first line of its message."""
-    return f"{kind.__name__}: {message.strip().partition(chr(10))[0]}"
-
-
 @dataclass(eq=False)
 class Failures:
     """The backward passes that raised at one line."""
@@ -703,69 +686,90 @@ class Failures:
 
 
 @dataclass(eq=False)
-class JournalEntry:
-    """One entry of the journal: something that was done with gradients, and their sizes before and after it.
+class Origin:
+    """The graph node where a gradient became zero or non-finite."""
 
-    An absent gradient has size zero.
-    """
-
-    kind: Literal["backward", "step", "clip", "write", "unscale"]
-    site: Site | None
-    before: dict[LeafFacts, Measurement] = field(default_factory=dict)
-    after: dict[LeafFacts, Measurement] = field(default_factory=dict)
-    #: For a backward pass: its stack and losses, and whether a `GradScaler` had scaled them, if that is known.
-    stack: Stack = ()
-    roots: tuple[object, ...] = ()
-    scaled: bool | None = None
-    #: The sizes, before and after it, for leaves outside its graph. FSDP fills those from the copies that it gathers.
-    outside: dict[LeafFacts, tuple[Measurement, Measurement]] = field(default_factory=dict)
-    #: The optimizer of a step or an unscaling. There is none if the script updates the leaves itself.
-    optimizer: OptimizerFacts | None = None
-    #: For a step that follows traced ops: how often the values of each leaf had been replaced by then.
-    replacements: dict[LeafFacts, int] = field(default_factory=dict)
-    #: For a step that might not use its gradients: how many sampled elements it changed, for a few leaves.
-    moved: list[Measurement] | None = None
-
-
-@dataclass(eq=False)
-class GraphEnd:
-    """The ends of graphs that one line makes: values that no op with a graph went on to use."""
-
-    #: In how many epochs it made one, and the latest of them.
-    epochs: int = 0
-    epoch: int = -1
-    #: The latest few values, each with whether its tensor was gone by the next backward pass.
-    latest: dict[Value, bool] = field(default_factory=dict)
-    was_read: bool = False
+    node: str
+    value: Value | None
+    #: A hook on the node's output did it, or gradients cancelled there.
+    before_node: bool = False
+    #: The pass was not traced, so this is an inference: the size of the graph and the node's place in it.
+    guessed: tuple[int, int] | None = None
 
     @property
-    def is_read(self) -> bool:
-        """Whether any of these values was used after all: printed, compared, detached, or given to a backward pass."""
-        return self.was_read or any(value.used or value.backprop for value in self.latest)
+    def site(self) -> Site | None:
+        return self.value.site if self.value else None
 
 
 @dataclass(eq=False)
-class KeptGraphs:
-    """The graphs of different steps that one line's results keep alive."""
+class Term:
+    """What one line adds to the loss of one call of `backward`, over all traced passes."""
 
-    newest: Value
-    steps: int = 0
-    most: int = 0
-    #: How the number of those graphs changed from each traced step to the next.
-    changes: Log[Literal["grew", "shrank", "stayed"]] = field(default_factory=Log)
-    #: How the script reaches one of the older results, and a pass that had been through that by then.
-    name: str | None = None
-    backprop: Backprop | None = None
+    #: Its values, beneath any weight, in the first and in the latest pass.
+    first: Value
+    latest: list[Value]
+    during: Pass
+    passes: int = 0
+    #: The passes in which it was given a gradient, and so was not weighted by zero.
+    fed: int = 0
+    #: The leaves that it gave a gradient that was not zero.
+    reaches: set[LeafFacts] = field(default_factory=set)
+    #: Where its gradient last became zero, nearest first.
+    stops: list[Origin] = field(default_factory=list)
+    #: The least and the greatest of its absolute values, with its weight, and how many were measured.
+    sizes: tuple[float, float] | None = None
+    measured: int = 0
+
+
+# Tensors that were saved for backward.
+
+
+@dataclass(eq=False, slots=True)
+class Write:
+    """One op that changed a tensor in place."""
+
+    op: str
+    site: Site | None
+    module: ModuleFacts | None
+    #: The tensor's version afterwards, and its place among all values.
+    version: int
+    serial: int
+    #: It went through `.data`, which keeps a version of its own.
+    is_hidden: bool
+    #: If `op` is a Function, whose forward may have written unseen.
+    before: Sampled | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Sampled:
+    """Some elements of a Function's input from before its forward ran, and how far that moved them."""
+
+    layout: tuple[Any, ...]
+    values: Any
+    moved: Measurement
 
 
 @dataclass(eq=False)
-class Hook:
-    """The hooks that one line puts on tensors that are not leaves."""
+class HiddenWrite:
+    """A write to memory that a node had saved, before that node ran, which autograd did not notice."""
 
-    value: Value
-    #: How many backward passes had run when it put the first.
-    since: int
-    fired: bool = False
+    saver: Value
+    #: The op that wrote, or the Function whose backward may have.
+    writer: Write | RuleFacts
+    #: How far a Function has moved a sample of it.
+    changed: Measurement | None = None
+
+
+@dataclass(eq=False)
+class Overwritten:
+    """A node's saved tensor that had changed when backward came to need it."""
+
+    saver: Origin
+    #: The leaf whose memory it is.
+    leaf: LeafFacts | None
+    #: The first traced write after it was saved, and whether an untraced one came before that.
+    write: Write | None
+    missed_a_write: bool
 
 
 @dataclass(eq=False)
@@ -780,70 +784,3 @@ class Recomputation:
     restores_rng: bool = True
     #: For the buffers that an op may have filled after it saved them: how far it changed each, and that difference.
     filled_late: list[tuple[Measurement, Measurement]] = field(default_factory=list)
-
-
-@dataclass(eq=False)
-class Crash:
-    """The exception that ended the script."""
-
-    kind: type
-    message: str
-    stack: Stack
-    #: The Function in whose `apply`, `backward` or `jvp` it was raised.
-    rule: RuleFacts | None = None
-    method: str = ""
-    under_transform: bool = False
-
-
-@dataclass(eq=False)
-class RunFacts:
-    """Everything that was recorded of one run."""
-
-    backward_passes: int = 0
-    traced_passes: int = 0
-    #: Something was differentiated in forward mode, or inside compiled code.
-    differentiated_otherwise: bool = False
-    compiled_calls: int = 0
-    #: A hook has been seen to take a gradient out of `.grad`.
-    moves_gradients: bool = False
-    world_size: int = 1
-    passes: list[Pass] = field(default_factory=list)
-    failures: dict[Site | None, Failures] = field(default_factory=dict)
-    leaves: list[LeafFacts] = field(default_factory=list)
-    modules: list[ModuleFacts] = field(default_factory=list)
-    optimizers: list[OptimizerFacts] = field(default_factory=list)
-    rules: dict[tuple[str, str], RuleFacts] = field(default_factory=dict)
-    #: By the line that read it: a non-leaf whose `.grad` was `None`, and its name.
-    non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
-    #: Custom ops that took a tangent and gave none.
-    lost_tangents: dict[str, Stack] = field(default_factory=dict)
-    #: For each size of graph that was traced, the line of each node.
-    node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
-    #: What was done with gradients in traced steps, in order. `None` marks a gap.
-    journal: list[JournalEntry | None] = field(default_factory=list)
-    #: The terms of each loss, by the stack of its backward pass and then by line.
-    terms: dict[Stack, dict[Site | None, Term]] = field(default_factory=dict)
-    tips: dict[Site, GraphEnd] = field(default_factory=dict)
-    piles: dict[Site, KeptGraphs] = field(default_factory=dict)
-    hooks: dict[Site, Hook] = field(default_factory=dict)
-    hidden_writes: dict[object, HiddenWrite] = field(default_factory=dict)
-    recomputations: list[Recomputation] = field(default_factory=list)
-    #: In a distributed run, by step: fingerprints of a leaf's values and gradient as the step began.
-    replicas: dict[LeafFacts, dict[int, tuple[Measurement, Measurement]]] = field(default_factory=dict)
-    #: What was not checked, in words for the report.
-    unseen: list[str] = field(default_factory=list)
-    #: It has not run to its end: it crashed, was stopped, or is still going.
-    cut_short: bool = True
-    #: It is a block or a test, and the program goes on before and after it.
-    is_excerpt: bool = False
-    crash: Crash | None = None
-
-    @property
-    def assigns_gradients(self) -> bool:
-        """Whether gradients are handed from one set of tensors to another, as to shards or master weights."""
-        return any(leaf.events["grad assigned"] for leaf in self.leaves)
-
-    def could_not_see(self, what: str) -> None:
-        """Add to the report's list of what was not checked."""
-        if what not in self.unseen:
-            self.unseen.append(what)

@@ -2,14 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterable
 
-from torchrules.diagnostics._record.facts import (
-    LeafFacts,
-    OptimizerFacts,
-    Pass,
-    RunFacts,
-    Site,
-    count_elements,
-)
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, Pass, RunFacts, count_elements
+from torchrules.diagnostics._record.stacks import Site
 
 #: The first passes are traced in full, and more of them while that is cheap.
 FIRST_PASSES = 3

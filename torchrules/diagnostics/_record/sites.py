@@ -18,7 +18,8 @@ import torchrules
 from torchrules._torch.op_mode import STAND_IN
 from torchrules._torch.patch_points import GRAD_MODE_DECORATOR_FILE
 from torchrules.diagnostics import _sources
-from torchrules.diagnostics._record.facts import Bypass, GradSwitch, Site, Stack, Whose
+from torchrules.diagnostics._record.facts import Bypass, GradSwitch
+from torchrules.diagnostics._record.stacks import Site, Stack, Whose
 
 _WhoseFile = Whose | Literal["ours"]
 

@@ -10,13 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from torchrules._torch import dynamo_tracing
-from torchrules.diagnostics._record.facts import Site
-from torchrules.diagnostics._record.sites import (
-    is_users,
-    site_at,
-    variables_of,
-    whose_class,
-)
+from torchrules.diagnostics._record.sites import is_users, site_at, variables_of, whose_class
+from torchrules.diagnostics._record.stacks import Site
 
 _NAMED = (nn.Module, Tensor, torch.optim.Optimizer)
 _MOST_ITEMS = 200

@@ -6,7 +6,8 @@ from dataclasses import replace
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, Sign, graph, rules
 from torchrules.diagnostics._collections import group_by
 from torchrules.diagnostics._model import Location
-from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts, user_sites
+from torchrules.diagnostics._record.facts import LeafFacts, RuleCall, RuleFacts
+from torchrules.diagnostics._record.stacks import user_sites
 from torchrules.diagnostics._writing import places, wording
 from torchrules.diagnostics._writing.cause import Cause, Fault, Faults, Says
 from torchrules.diagnostics._writing.places import locate

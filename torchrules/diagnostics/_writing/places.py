@@ -16,11 +16,9 @@ from torchrules.diagnostics._record.facts import (
     Pass,
     RuleCall,
     RuleFacts,
-    Site,
-    Stack,
     Value,
-    user_site,
 )
+from torchrules.diagnostics._record.stacks import Site, Stack, user_site
 from torchrules.diagnostics._sources import lines_of
 
 

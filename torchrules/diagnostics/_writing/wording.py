@@ -7,15 +7,8 @@ from collections.abc import Iterable, Sequence
 
 from torchrules.diagnostics._analysis import parameters
 from torchrules.diagnostics._model import counted
-from torchrules.diagnostics._record.facts import (
-    LeafFacts,
-    ModuleFacts,
-    OptimizerFacts,
-    RuleFacts,
-    Site,
-    Value,
-    user_site,
-)
+from torchrules.diagnostics._record.facts import LeafFacts, ModuleFacts, OptimizerFacts, RuleFacts, Value
+from torchrules.diagnostics._record.stacks import Site, user_site
 
 NOT_TRACED = "this step was not traced, so its lines are inferred; `--trace all` names each of them"
 _MOST_NAMES = 3

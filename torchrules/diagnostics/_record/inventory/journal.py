@@ -19,8 +19,6 @@ from torchrules.diagnostics._record.facts import (
     OptimizerFacts,
     Pass,
     RunFacts,
-    Site,
-    user_site,
 )
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.optimizers import Optimizers
@@ -29,6 +27,7 @@ from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.listener import Finish, Listener
 from torchrules.diagnostics._record.schedule import Schedule
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site
+from torchrules.diagnostics._record.stacks import Site, user_site
 
 #: The first entries are kept, and the latest.
 _FIRST_ENTRIES, _MOST_ENTRIES = 160, 240

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 import torch
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, RunFacts, Stack
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, RunFacts
 from torchrules.diagnostics._record.measuring import Meter, sizes_now
+from torchrules.diagnostics._record.stacks import Stack
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Sampled gradient sizes kept for each leaf.

@@ -8,10 +8,11 @@ from torch import nn
 
 from torchrules._torch.dynamo_tracing import plain_path
 from torchrules._torch.patch_points import averaging_of, forward_hooks, has_own_call, is_program
-from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts, Site, Whose
+from torchrules.diagnostics._record.facts import Averaging, ModuleFacts, RunFacts
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import whose_class
+from torchrules.diagnostics._record.stacks import Site, Whose
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Scripts that build modules on every step must not fill the memory.

@@ -8,13 +8,15 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from torchrules._torch.eager import version
-from torchrules.diagnostics._record.facts import Events, LeafFacts, OptimizerFacts, Pass, RunFacts, Stack
+from torchrules.diagnostics._record.event_log import Events
+from torchrules.diagnostics._record.facts import LeafFacts, OptimizerFacts, Pass, RunFacts
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.measuring import sizes_now
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.schedule import FIRST_STEPS, Schedule
 from torchrules.diagnostics._record.sites import current_stack, nearest_user_site, whose_class
+from torchrules.diagnostics._record.stacks import Stack
 from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Scripts that make an optimizer for every task must not fill the memory.

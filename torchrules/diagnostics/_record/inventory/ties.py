@@ -7,10 +7,11 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from torchrules._torch.probes import memory_of
-from torchrules.diagnostics._record.facts import LeafFacts, Site
+from torchrules.diagnostics._record.facts import LeafFacts
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
+from torchrules.diagnostics._record.stacks import Site
 
 _MOST_TIES = 1000
 

@@ -1,9 +1,6 @@
 """Chooses the checked passes that stay in the record: the first and the latest of each kind."""
 
-from torchrules.diagnostics._record.facts import (
-    Pass,
-    RunFacts,
-)
+from torchrules.diagnostics._record.facts import Pass, RunFacts
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 

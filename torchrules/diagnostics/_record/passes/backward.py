@@ -17,17 +17,7 @@ from torchrules._torch.eager import jit_tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program, unobserved
 from torchrules._torch.replays import backward_pass
-from torchrules.diagnostics._record.facts import (
-    Failures,
-    LeafFacts,
-    Measurement,
-    Pass,
-    RuleCall,
-    Stack,
-    headline,
-    user_site,
-    user_sites,
-)
+from torchrules.diagnostics._record.facts import Failures, LeafFacts, Measurement, Pass, RuleCall, headline
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.archive import Archive
 from torchrules.diagnostics._record.passes.check import PassCheck
@@ -41,6 +31,7 @@ from torchrules.diagnostics._record.patches.counting import RunCounter
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.sites import current_stack, is_inside_apply
+from torchrules.diagnostics._record.stacks import Stack, user_site, user_sites
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: Histories are dropped after this many passes in a row, or a running average would hold them all.

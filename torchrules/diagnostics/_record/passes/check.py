@@ -19,7 +19,6 @@ from torchrules.diagnostics._record.facts import (
     RuleCall,
     RuleFacts,
     Value,
-    user_site,
 )
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.loss_terms import split
@@ -27,6 +26,7 @@ from torchrules.diagnostics._record.passes import origins
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory, examine_failure
 from torchrules.diagnostics._record.passes.spot_check import Suspect
+from torchrules.diagnostics._record.stacks import user_site
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 
 #: Each tensor that a pass reached, its facts, and its gradient unless a hook has taken that away.

@@ -12,11 +12,12 @@ from torchrules._torch import checkpoints, functorch
 from torchrules._torch.autograd_graph import function_of, in_backward
 from torchrules._torch.eager import version, view_base
 from torchrules._torch.probes import is_recording_program, memory_of
-from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Recomputation, Site
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Recomputation
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import sample_of
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.sites import nearest_user_site
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._record.tracing.operands import Operands
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 

@@ -19,7 +19,6 @@ from torchrules.diagnostics._record.facts import (
     Pass,
     RuleFacts,
     RunFacts,
-    Site,
     Value,
     Write,
 )
@@ -28,6 +27,7 @@ from torchrules.diagnostics._record.measuring import Meter, layout_of, sample_of
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.patches.listener import Listener
 from torchrules.diagnostics._record.sites import frames_from
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.variables import assignment_of, named_objects
 

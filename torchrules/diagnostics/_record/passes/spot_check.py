@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from torchrules._torch.probes import Invisible, is_capturing_stream, readable
-from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, Stack
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass
 from torchrules.diagnostics._record.inventory.leaves import Leaves
+from torchrules.diagnostics._record.stacks import Stack
 
 #: Up to this many numbers, asking Python is quicker than dispatching a reduction.
 _FEW = 1024

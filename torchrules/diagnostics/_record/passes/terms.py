@@ -4,15 +4,7 @@ from dataclasses import dataclass
 
 from torchrules._torch.autograd_graph import function_of
 from torchrules.diagnostics._collections import group_by, reached_from
-from torchrules.diagnostics._record.facts import (
-    LeafFacts,
-    Measurement,
-    Origin,
-    Pass,
-    RunFacts,
-    Term,
-    Value,
-)
+from torchrules.diagnostics._record.facts import LeafFacts, Measurement, Origin, Pass, RunFacts, Term, Value
 from torchrules.diagnostics._record.inventory.leaves import Leaves
 from torchrules.diagnostics._record.loss_terms import LossPart
 from torchrules.diagnostics._record.passes.graph import BackwardGraph

@@ -5,24 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrules._torch.autograd_graph import (
-    is_compiled_function,
-    op_with_registered_backward,
-)
+from torchrules._torch.autograd_graph import is_compiled_function, op_with_registered_backward
 from torchrules._torch.eager import version
-from torchrules._torch.probes import (
-    is_recording_program,
-)
-from torchrules.diagnostics._record.facts import (
-    Measurement,
-    RuleFacts,
-)
+from torchrules._torch.probes import is_recording_program
+from torchrules.diagnostics._record.facts import Measurement, RuleFacts
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import sample_of
 from torchrules.diagnostics._record.passes.backward import Backward
-from torchrules.diagnostics._record.patches.listener import (
-    Ending,
-)
+from torchrules.diagnostics._record.patches.listener import Ending
 from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.rules.comparison import results_of
 from torchrules.diagnostics._record.tracing.provenance import Provenance

@@ -12,10 +12,7 @@ from torch.fx import Proxy
 
 from torchrules._events import Mode
 from torchrules._torch import functorch
-from torchrules._torch.autograd_graph import (
-    in_backward,
-    next_node_number,
-)
+from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.checkpoints import is_reentrant
 from torchrules._torch.eager import shares_storage, version
 from torchrules._torch.frames import never_compile
@@ -27,35 +24,20 @@ from torchrules._torch.probes import (
     transform_levels,
     unbatched,
 )
-from torchrules.diagnostics._record.facts import (
-    GradSwitch,
-    RuleCall,
-    Sampled,
-    Value,
-)
+from torchrules.diagnostics._record.facts import GradSwitch, RuleCall, Sampled, Value
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import layout_of, sample_of
 from torchrules.diagnostics._record.passes.backward import Backward
 from torchrules.diagnostics._record.passes.checkpoints import Checkpoints
 from torchrules.diagnostics._record.patches import installer, routine
-from torchrules.diagnostics._record.patches.listener import (
-    Ending,
-    Listener,
-    around,
-    both,
-)
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, around, both
 from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.rules.backward_runs import BackwardRuns
 from torchrules.diagnostics._record.rules.comparison import is_float
 from torchrules.diagnostics._record.rules.compiling import Compiling
 from torchrules.diagnostics._record.rules.taping import Taping
 from torchrules.diagnostics._record.rules.verify import Verifier
-from torchrules.diagnostics._record.sites import (
-    current_stack,
-    is_users,
-    nearest_user_site,
-    site_of,
-)
+from torchrules.diagnostics._record.sites import current_stack, is_users, nearest_user_site, site_of
 from torchrules.diagnostics._record.tracing.operands import Operands, is_scalar
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 

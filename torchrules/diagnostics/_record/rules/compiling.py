@@ -7,26 +7,12 @@ from typing import Any
 import torch
 
 from torchrules._torch import dynamo_tracing
-from torchrules._torch.autograd_graph import (
-    in_backward,
-)
-from torchrules._torch.probes import (
-    active_transforms,
-    is_recording_program,
-)
-from torchrules.diagnostics._record.facts import (
-    DroppedBackward,
-    RuleFacts,
-    Site,
-    user_site,
-)
+from torchrules._torch.autograd_graph import in_backward
+from torchrules._torch.probes import active_transforms, is_recording_program
+from torchrules.diagnostics._record.facts import DroppedBackward, RuleFacts
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.patches import installer
-from torchrules.diagnostics._record.patches.listener import (
-    Ending,
-    Listener,
-    TracedStack,
-)
+from torchrules.diagnostics._record.patches.listener import Ending, Listener, TracedStack
 from torchrules.diagnostics._record.sites import (
     current_stack,
     nearest_user_site,
@@ -34,6 +20,7 @@ from torchrules.diagnostics._record.sites import (
     user_frame,
     whose_file,
 )
+from torchrules.diagnostics._record.stacks import Site, user_site
 
 _MOST_DROPPED = 10_000
 #: Dynamo compiles a frame twice or three times as a matter of course: for new shapes, and for evaluation.

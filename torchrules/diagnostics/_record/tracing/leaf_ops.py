@@ -12,7 +12,7 @@ from torch.utils.hooks import unserializable_hook
 from torchrules._torch import functorch
 from torchrules._torch.frames import never_compile
 from torchrules._torch.patch_points import PARAMETER_COPIER
-from torchrules.diagnostics._record.facts import Hook, Stack, user_site
+from torchrules.diagnostics._record.facts import Hook
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.patches.listener import Finish
 from torchrules.diagnostics._record.sites import (
@@ -24,6 +24,7 @@ from torchrules.diagnostics._record.sites import (
     stack_from,
     variables_of,
 )
+from torchrules.diagnostics._record.stacks import Stack, user_site
 from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.variables import variable_name
 

@@ -20,8 +20,6 @@ from torchrules.diagnostics._record.facts import (
     RuleCall,
     RunFacts,
     Sampled,
-    Site,
-    Stack,
     Value,
     Write,
 )
@@ -33,6 +31,7 @@ from torchrules.diagnostics._record.sites import (
     stack_from,
     whose_file,
 )
+from torchrules.diagnostics._record.stacks import Site, Stack
 from torchrules.diagnostics._record.tracing.operands import is_scalar
 from torchrules.diagnostics._record.variables import assignment_of
 from torchrules.diagnostics._record.weak_table import WeakTable

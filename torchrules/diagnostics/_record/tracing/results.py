@@ -11,9 +11,10 @@ from torchrules._torch.eager import view_base
 from torchrules._torch.patch_points import SCALER_FILES, STATE_LOADER
 from torchrules._torch.probes import unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
-from torchrules.diagnostics._record.facts import Foreign, GradSwitch, LeafFacts, Measurement, Site, Value
+from torchrules.diagnostics._record.facts import Foreign, GradSwitch, LeafFacts, Measurement, Value
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.sites import frames_from, nearest_user_site, site_of, stack_from
+from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
 from torchrules.diagnostics._record.tracing.operands import Operands, TracedOp, is_scalar
 from torchrules.diagnostics._record.tracing.provenance import Provenance

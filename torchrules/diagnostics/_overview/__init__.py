@@ -1,0 +1,1 @@
+"""The parts of a report besides its findings, one to a module."""
