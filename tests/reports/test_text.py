@@ -5,8 +5,8 @@ from rich.cells import cell_len
 
 from tests.reports import samples
 from torchrules.diagnostics._model import Location, RuleCounts
+from torchrules.diagnostics._report.phrases import Screen, name_ranks, verdict
 from torchrules.diagnostics._report.text import render
-from torchrules.diagnostics._report.wording import Screen, name_ranks, verdict
 
 EXPECTED = """\
 error[left-through-numpy]: model.denoiser gets no gradient (2 parameters)

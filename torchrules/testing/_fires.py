@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from torchrules._events import Mode
 from torchrules.diagnostics._model import MODES, Report, counted
 from torchrules.diagnostics._record.inventory.rule_book import is_rule
-from torchrules.diagnostics._report.wording import name_some
+from torchrules.diagnostics._report.phrases import name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
 from torchrules.testing._counter import ExactCounter

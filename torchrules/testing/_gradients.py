@@ -14,7 +14,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import active_transforms, unobserved
 from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._report.wording import name_some
+from torchrules.diagnostics._report.phrases import name_some
 from torchrules.diagnostics._session import Session
 from torchrules.testing._assertion import Assertion, explained
 

@@ -18,7 +18,7 @@ from torchrules.diagnostics._analysis.parameters import (
 )
 from torchrules.diagnostics._analysis.rules import rules_fired_in
 from torchrules.diagnostics._record.facts import (
-    Failures,
+    FailedPasses,
     LeafFacts,
     Pass,
     RuleCall,
@@ -205,7 +205,7 @@ class Analysis:
         if last is None:
             return False
         later = [each.index for each in self.passes_like(last) if each.index > last.index]
-        return bool(later) and rule.tally.last_fired < later[0] and later[-1] - later[0] + 1 >= LATE_STEPS
+        return bool(later) and rule.totals.last_fired < later[0] and later[-1] - later[0] + 1 >= LATE_STEPS
 
     def _cut_calls(self, rule: RuleFacts) -> Iterator[tuple[RuleCall, Cut]]:
         is_asked = rule is self.question.rule
@@ -228,7 +228,7 @@ class Analysis:
         return None
 
 
-def _lasting_failures(run: RunFacts) -> Failures | None:
+def _lasting_failures(run: RunFacts) -> FailedPasses | None:
     if run.crash or run.is_excerpt or not run.passes:
         return None
     known = run.failures.get(user_site(run.passes[-1].stack))
@@ -237,7 +237,7 @@ def _lasting_failures(run: RunFacts) -> Failures | None:
     return known if known and is_lasting and "memory" not in known.reason.lower() else None
 
 
-def _pass_among(failures: Failures, run: RunFacts) -> Pass:
+def _pass_among(failures: FailedPasses, run: RunFacts) -> Pass:
     """The first of the last row of failed passes that was traced, or else the last."""
     last = run.passes[-1]
     row = (each for each in run.passes if each.index > failures.after and each.stack == last.stack)

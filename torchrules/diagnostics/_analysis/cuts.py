@@ -303,7 +303,7 @@ class CutSearch:
                 continue
             onward[value] = later
             for earlier, step in self._steps_back(value):
-                if self._graph_ends(value, earlier):
+                if self._stops_gradient(value, earlier):
                     ends[value, earlier] = cost + step
                 heapq.heappush(heap, (cost + step, -earlier.serial, next(tie_breaker), earlier, value))
         return _Paths(sorted(ends, key=ends.__getitem__), onward)
@@ -322,7 +322,7 @@ class CutSearch:
             doubt = _COST_OF_GUESS if escape in self._reentries.guessed else 0
             yield escape, cost + _COST_OF_PYTHON + doubt + _cost_of_age(escape, value)
 
-    def _graph_ends(self, value: Value, parent: Value) -> bool:
+    def _stops_gradient(self, value: Value, parent: Value) -> bool:
         if not parent.tracked:
             return False
         if is_cut(value, parent):

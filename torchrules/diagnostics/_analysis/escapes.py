@@ -26,7 +26,7 @@ _SHAPE_ATTRIBUTES = frozenset({"shape", "ndim", "dtype", "device"})
 _MOST_ENTRIES = 1000
 
 
-class Flow:
+class SourceFlow:
     """The expressions and variables in some files that may hold the value of the given expressions."""
 
     def __init__(
@@ -167,7 +167,7 @@ class SourceLinks:
     """Tells from the source whether a value that left torch is an operand of a later op. It caches its answers."""
 
     def __init__(self) -> None:
-        self._flows: dict[tuple[Site | None, frozenset[str]], Flow] = {}
+        self._flows: dict[tuple[Site | None, frozenset[str]], SourceFlow] = {}
         self._answers: dict[tuple[Site, Stack], bool] = {}
 
     def connects(self, escape: Value, entry: Value, *, surely: bool = False) -> bool:
@@ -189,12 +189,12 @@ class SourceLinks:
             self._answers[key] = any(flow.reaches(site) for site in candidates if site not in leaving[1:])
         return self._answers[key]
 
-    def _flow(self, escape: Value, leaving: list[Site], entering: list[Site]) -> Flow:
+    def _flow(self, escape: Value, leaving: list[Site], entering: list[Site]) -> SourceFlow:
         files = frozenset(site.code.co_filename for site in (*leaving, *entering))
         if (escape.site, files) not in self._flows:
             # What a library does with the value is not all read, so its result may hold it too.
             sources = map(syntax.expression_at, [*leaving[:1], *user_sites(escape.stack)[:1]])
-            self._flows[escape.site, files] = Flow(sources, leaving, files)
+            self._flows[escape.site, files] = SourceFlow(sources, leaving, files)
         return self._flows[escape.site, files]
 
     def conversion(self, escape: Value) -> tuple[str, ast.Call] | None:

@@ -14,7 +14,7 @@ from torchrules.diagnostics._analysis.graph import (
     tracked_parents,
 )
 from torchrules.diagnostics._record.facts import Pass, Value
-from torchrules.diagnostics._record.loss_terms import split
+from torchrules.diagnostics._record.loss_terms import split_loss
 from torchrules.diagnostics._record.op_kinds import JOINS, SCALINGS, SUMS
 
 _PRODUCTS = frozenset({"mul", "div", "__rdiv__", "__rtruediv__"})
@@ -160,7 +160,7 @@ def _is_constant(term: Value) -> bool:
 
 def repeated_forward_passes(total: Value) -> list[Value]:
     """The terms of a sum that one line computed from several runs of a model, with graphs that no backward used."""
-    parts = [part.value for part in split([total]) if part.value.tracked]
+    parts = [part.value for part in split_loss([total]) if part.value.tracked]
     if len(parts) < _MANY_BATCHES or any(part.site is not parts[0].site or part.backprop for part in parts):
         return []
     first, last = (

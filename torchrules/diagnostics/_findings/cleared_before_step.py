@@ -39,7 +39,7 @@ def check(analysis: Analysis) -> Faults:
                 cleared,
                 signs=[clearing.detail and others_learn and Sign.PICKED_OUT],
             )
-        elif fed := _parted_from(optimizer, analysis):
+        elif fed := _fed_but_not_stepped(optimizer, analysis):
             yield Fault(
                 Effect.NOT_APPLIED,
                 Says(
@@ -80,7 +80,7 @@ def _is_cleared_too_early(leaf: LeafFacts, optimizer: OptimizerFacts, analysis: 
     return bool(leaf.steps["cleared"] or (comes_and_goes and was_cleared and leaf not in analysis.cut_off))
 
 
-def _parted_from(optimizer: OptimizerFacts, analysis: Analysis) -> list[LeafFacts]:
+def _fed_but_not_stepped(optimizer: OptimizerFacts, analysis: Analysis) -> list[LeafFacts]:
     """The parameters that are still fed, if the optimizer got its gradients by way of them and now finds none."""
     gaps = [leaf.steps["missing"] for leaf in optimizer.leaves]
     has_stopped = all(gap.streak >= _STEPS_AT_A_NEW_PACE and not gap.longest for gap in gaps)

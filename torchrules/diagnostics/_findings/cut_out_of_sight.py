@@ -11,7 +11,7 @@ from typing import TypeGuard
 
 from torchrules._words import word_set
 from torchrules.diagnostics._analysis import Analysis, Blame, Cut, Effect, syntax
-from torchrules.diagnostics._analysis.escapes import Flow
+from torchrules.diagnostics._analysis.escapes import SourceFlow
 from torchrules.diagnostics._model import Location
 from torchrules.diagnostics._record.facts import LeafFacts, Pass
 from torchrules.diagnostics._record.stacks import user_sites
@@ -79,7 +79,7 @@ def _new_cut(fatal: Pass, analysis: Analysis) -> Location | None:
     innocent = {(site.code.co_filename, site.line) for site in traced}
     for file in sorted(files) if sites else ():
         for node in filter(_looks_like_a_cut, syntax.nodes_in(syntax.tree_of(file))):
-            if (file, node.lineno) not in innocent and Flow([node], [], files).reaches(sites[0]):
+            if (file, node.lineno) not in innocent and SourceFlow([node], [], files).reaches(sites[0]):
                 return places.of_node(file, node, _NOTE)
     return None
 

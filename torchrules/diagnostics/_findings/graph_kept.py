@@ -21,7 +21,9 @@ _ENOUGH_STEPS = 4
 
 def check(analysis: Analysis) -> Faults:
     faults = (
-        _fault(site, pile, analysis) for site, pile in analysis.run.piles.items() if _keeps_growing(pile)
+        _fault(site, kept, analysis)
+        for site, kept in analysis.run.kept_graphs.items()
+        if _keeps_growing(kept)
     )
     found = [fault for fault in faults if fault]
     # A kept graph also keeps what its nodes saved, which no variable holds.
@@ -31,8 +33,8 @@ def check(analysis: Analysis) -> Faults:
 
 def _in_evaluation(analysis: Analysis) -> Faults:
     """The faults of totals that keep the graph of every evaluated batch."""
-    for tip in analysis.run.tips.values():
-        total = next(reversed(tip.latest))
+    for graph_end in analysis.run.graph_ends.values():
+        total = next(reversed(graph_end.latest))
         is_unused = total.scalar and not (total.feeds or total.backprop)
         if is_unused and (parts := losses.repeated_forward_passes(total)):
             adding = next(each for each in graph.connected([total]) if len(graph.tracked_parents(each)) > 1)
@@ -49,25 +51,25 @@ def _in_evaluation(analysis: Analysis) -> Faults:
             )
 
 
-def _keeps_growing(pile: KeptGraphs) -> bool:
-    grew, stayed = pile.changes["grew"], pile.changes["stayed"]
+def _keeps_growing(kept: KeptGraphs) -> bool:
+    grew, stayed = kept.changes["grew"], kept.changes["stayed"]
     is_bounded = stayed.streak > 0 and stayed.detail >= _ENOUGH_STEPS
     return max(grew.streak, grew.longest) >= _ENOUGH_STEPS and not is_bounded
 
 
-def _fault(site: Site, pile: KeptGraphs, analysis: Analysis) -> tuple[Fault, bool] | None:
+def _fault(site: Site, kept: KeptGraphs, analysis: Analysis) -> tuple[Fault, bool] | None:
     """The fault of one line's kept graphs, and whether it is known what holds them."""
-    values = graph.connected([pile.newest])
-    is_freed = pile.backprop is not None and not pile.backprop.retains_graph
+    values = graph.connected([kept.newest])
+    is_freed = kept.backprop is not None and not kept.backprop.retains_graph
     # A graph whose weights have been stepped since cannot be used any more.
     is_outdated = any(
-        leaf.steps["applied"].times >= pile.most - 1 for leaf in graph.leaves_behind(pile.newest)
+        leaf.steps["applied"].times >= kept.most - 1 for leaf in graph.leaves_behind(kept.newest)
     )
-    if pile.changes["shrank"] and not is_freed:
+    if kept.changes["shrank"] and not is_freed:
         return None  # It is unrolled over several steps, and then let go.
     link = next((each for each in values if any(_is_a_link(each, parent) for parent in each.parents)), None)
-    rule = pile.newest.call.rule if pile.newest.call else None
-    is_a_cycle = bool(rule and rule.events["output on ctx"] and not (pile.name or link))
+    rule = kept.newest.call.rule if kept.newest.call else None
+    is_a_cycle = bool(rule and rule.events["output on ctx"] and not (kept.name or link))
     hint = "keep its .item() or .detach() in its place"
     if link is not None:
         site = link.site or site
@@ -80,21 +82,21 @@ def _fault(site: Site, pile: KeptGraphs, analysis: Analysis) -> tuple[Fault, boo
             rule, places.of_node(code.co_filename, stores[0], "this makes the cycle") if stores else None
         )
     else:
-        place = _stored_at(pile, analysis) or locate(site, "each of these is kept, with its graph")
+        place = _stored_at(kept, analysis) or locate(site, "each of these is kept, with its graph")
     fault = Fault(
         Effect.LEAK,
-        "the graph of every step is kept alive" + (f" by {pile.name.partition('[')[0]}" if pile.name else ""),
+        "the graph of every step is kept alive" + (f" by {kept.name.partition('[')[0]}" if kept.name else ""),
         hint,
         place,
-        [locate(pile.newest.site, "it is made here")],
-        evidence=[f"the graphs of {pile.most} steps were alive at once"],
+        [locate(kept.newest.site, "it is made here")],
+        evidence=[f"the graphs of {kept.most} steps were alive at once"],
         signs=[
             is_a_cycle and Sign.CYCLE,
-            not (pile.backprop or is_outdated) and Sign.STILL_USABLE,
-            (site.inside or (rule or site).whose != "user") and not pile.name and Sign.LIBRARY,
+            not (kept.backprop or is_outdated) and Sign.STILL_USABLE,
+            (site.inside or (rule or site).whose != "user") and not kept.name and Sign.LIBRARY,
         ],
     )
-    return fault, bool(pile.name or link or is_a_cycle)
+    return fault, bool(kept.name or link or is_a_cycle)
 
 
 def _is_a_link(value: Value, parent: Value) -> bool:
@@ -107,14 +109,14 @@ def _is_a_link(value: Value, parent: Value) -> bool:
     )
 
 
-def _stored_at(pile: KeptGraphs, analysis: Analysis) -> Location | None:
+def _stored_at(kept: KeptGraphs, analysis: Analysis) -> Location | None:
     """The line that stores into the container that keeps the graphs. No op shows it, so the source is read."""
-    if pile.name is None:
+    if kept.name is None:
         return None
-    container = pile.name.partition("[")[0].rpartition(".")[2]
+    container = kept.name.partition("[")[0].rpartition(".")[2]
     sites = [site for during in analysis.passes for site in user_sites(during.stack)]
-    files = dict.fromkeys(site.code.co_filename for site in (pile.newest.site, *sites) if site)
-    keys = set(re.findall(r"\['(.*?)'\]", pile.name))
+    files = dict.fromkeys(site.code.co_filename for site in (kept.newest.site, *sites) if site)
+    keys = set(re.findall(r"\['(.*?)'\]", kept.name))
     stores = [
         (file, node)
         for file in files

@@ -30,7 +30,7 @@ def check(analysis: Analysis) -> Faults:
     found = [leaf for leaf in parameters.left_out_of_optimizers(analysis.run) if leaf not in targets]
     if not found or not parameters.models_of(trained):
         return  # Only an input is being optimised, as in an attack or a style transfer.
-    for blame, leaves in group_by_blame(found, _Training(analysis, found, trained).blame):
+    for blame, leaves in group_by_blame(found, _LeftOut(analysis, found, trained).blame):
         yield Fault.of(blame, Effect.LEFT_OUT, Says("is never updated", blame.message), leaves)
 
 
@@ -41,7 +41,7 @@ def _copy_targets(analysis: Analysis) -> set[LeafFacts]:
     return {*filled, *(sibling for leaf in filled if leaf.owner for sibling in leaf.owner.leaves)}
 
 
-class _Training:
+class _LeftOut:
     """Compares the leaves that were left out with those that are trained, to tell why they were."""
 
     def __init__(self, analysis: Analysis, left_out: list[LeafFacts], trained: list[LeafFacts]) -> None:

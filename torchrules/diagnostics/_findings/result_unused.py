@@ -10,7 +10,7 @@ even if it is read: a gradient with `create_graph=True`, a straight-through esti
 
 from torchrules.diagnostics._analysis import Analysis, Effect, Sign, graph, losses, syntax
 from torchrules.diagnostics._record.facts import GraphEnd, Value
-from torchrules.diagnostics._record.loss_terms import split
+from torchrules.diagnostics._record.loss_terms import split_loss
 from torchrules.diagnostics._record.op_kinds import SUMS
 from torchrules.diagnostics._record.stacks import Site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate, wording
@@ -21,7 +21,7 @@ _ADD = (
 
 
 def check(analysis: Analysis) -> Faults:
-    if not analysis.training or analysis.fatal or not analysis.run.tips:
+    if not analysis.training or analysis.fatal or not analysis.run.graph_ends:
         return
     used = {value.site for during in analysis.passes for value in during.reached}
     escapes = (
@@ -35,19 +35,21 @@ def check(analysis: Analysis) -> Faults:
     cut_off = {value.site for value in graph.ancestry([*analysis.loss_values(), *escapes])} - used
     all_terms = filter(None, analysis.run.terms.values())
     steps = min((max(term.passes for term in terms.values()) for terms in all_terms), default=0)
-    for site, tip in analysis.run.tips.items():
-        values = [value for value in tip.latest if not (value.feeds or value.backprop or value.call)]
-        if values and tip.epochs >= max(2, steps / 2) and not site.inside and site not in cut_off:
+    for site, graph_end in analysis.run.graph_ends.items():
+        values = [value for value in graph_end.latest if not (value.feeds or value.backprop or value.call)]
+        if values and graph_end.epochs >= max(2, steps / 2) and not site.inside and site not in cut_off:
             last = values[-1]
-            fault = _fault(last, tip, used, analysis) if last.tracked else _of_a_gradient(last, tip)
+            fault = (
+                _fault(last, graph_end, used, analysis) if last.tracked else _of_a_gradient(last, graph_end)
+            )
             if fault:
-                fault.evidence = [wording.seen_in(tip.epochs)]
+                fault.evidence = [wording.seen_in(graph_end.epochs)]
                 yield fault
 
 
-def _of_a_gradient(value: Value, tip: GraphEnd) -> Fault | None:
+def _of_a_gradient(value: Value, graph_end: GraphEnd) -> Fault | None:
     """The fault of an op on a `.grad` whose result is dropped, as if it worked in place."""
-    return _dropped(value) if value.op != "grad" and not tip.is_read and _is_dropped(value) else None
+    return _dropped(value) if value.op != "grad" and not graph_end.is_read and _is_dropped(value) else None
 
 
 def _is_dropped(value: Value) -> bool:
@@ -59,7 +61,7 @@ def _dropped(value: Value) -> Fault:
     return Fault(Effect.WASTED, f"the result of {wording.op_name(value)} is dropped", hint, place)
 
 
-def _fault(value: Value, tip: GraphEnd, used: set[Site | None], analysis: Analysis) -> Fault | None:
+def _fault(value: Value, graph_end: GraphEnd, used: set[Site | None], analysis: Analysis) -> Fault | None:
     unused = graph.ancestry(
         [value],
         lambda each, parent: graph.is_connected(each, parent) and not (parent.backprop or parent.leaf),
@@ -70,15 +72,15 @@ def _fault(value: Value, tip: GraphEnd, used: set[Site | None], analysis: Analys
     if not leaves or analysis.any_missing(leaves) or has_an_idle_rule:
         return None
     if not value.scalar:
-        return None if tip.is_read or value.site in used else _of_an_array(value, unused, tip)
+        return None if graph_end.is_read or value.site in used else _of_an_array(value, unused, graph_end)
     if losses.repeated_forward_passes(value):
         return None  # That is for graph-kept.
-    parts = [part.value for part in split([value]) if part.value.tracked]
+    parts = [part.value for part in split_loss([value]) if part.value.tracked]
     left_out = [part for part in parts if not (part.backprop or part.leaf or part.site in used)]
     place = locate(value.site, "no backward pass reaches this")
     if not left_out:
         loss_lines = (each.site for during in analysis.passes for each in losses.summands(during))
-        if tip.is_read or not all(tip.latest.values()) or value.site not in loss_lines:
+        if graph_end.is_read or not all(graph_end.latest.values()) or value.site not in loss_lines:
             return None
         message = "this line makes several losses in each step, and only one of them reaches backward"
         return Fault(Effect.WASTED, message, "add each to the total, as in `loss = loss + ...`", place)
@@ -96,15 +98,15 @@ def _fault(value: Value, tip: GraphEnd, used: set[Site | None], analysis: Analys
         return Fault(
             Effect.WASTED, message, _ADD, place, [locate(derivative.site, "the graph is built here")]
         )
-    signs = [tip.is_read and Sign.LOGGED, not syntax.is_never_loaded(value.site) and Sign.BY_PRODUCT]
+    signs = [graph_end.is_read and Sign.LOGGED, not syntax.is_never_loaded(value.site) and Sign.BY_PRODUCT]
     message = "a number is computed with a graph on every step, and is in no loss"
     return Fault(Effect.WASTED, message, _ADD, place, related, signs=signs)
 
 
-def _of_an_array(value: Value, unused: list[Value], tip: GraphEnd) -> Fault | None:
+def _of_an_array(value: Value, unused: list[Value], graph_end: GraphEnd) -> Fault | None:
     """The fault of an unused result that is not a scalar."""
     is_estimator = value.op in SUMS and any(parent.op in graph.STOPS for parent in value.parents)
-    if is_estimator and all(tip.latest.values()):
+    if is_estimator and all(graph_end.latest.values()):
         message = "a straight-through estimator's result is never used, so the unquantised values go on"
         place = locate(value.site, "nothing uses this")
         return Fault(Effect.WASTED, message, "use the result in place of its input", place)

@@ -33,7 +33,7 @@ class RunFacts:
     moves_gradients: bool = False
     world_size: int = 1
     passes: list[Pass] = field(default_factory=list)
-    failures: dict[Site | None, Failures] = field(default_factory=dict)
+    failures: dict[Site | None, FailedPasses] = field(default_factory=dict)
     leaves: list[LeafFacts] = field(default_factory=list)
     modules: list[ModuleFacts] = field(default_factory=list)
     optimizers: list[OptimizerFacts] = field(default_factory=list)
@@ -48,8 +48,8 @@ class RunFacts:
     journal: list[JournalEntry | None] = field(default_factory=list)
     #: The terms of each loss, by the stack of its backward pass and then by line.
     terms: dict[Stack, dict[Site | None, Term]] = field(default_factory=dict)
-    tips: dict[Site, GraphEnd] = field(default_factory=dict)
-    piles: dict[Site, KeptGraphs] = field(default_factory=dict)
+    graph_ends: dict[Site, GraphEnd] = field(default_factory=dict)
+    kept_graphs: dict[Site, KeptGraphs] = field(default_factory=dict)
     hooks: dict[Site, Hook] = field(default_factory=dict)
     hidden_writes: dict[object, HiddenWrite] = field(default_factory=dict)
     recomputations: list[Recomputation] = field(default_factory=list)
@@ -386,7 +386,7 @@ class RuleFacts:
     is_rule: bool
     #: The code of the methods that were written.
     methods: dict[str, CodeType]
-    tally: RuleTotals
+    totals: RuleTotals
     #: The names of the arguments of `apply`.
     arguments: tuple[str, ...] = ()
     has_derivative: bool = True
@@ -403,7 +403,7 @@ class RuleFacts:
 
     @property
     def counts(self) -> RuleCounts:
-        return self.tally.counts
+        return self.totals.counts
 
     @property
     def has_custom_derivative(self) -> bool:
@@ -674,7 +674,7 @@ class Pass:
 
 
 @dataclass(eq=False)
-class Failures:
+class FailedPasses:
     """The backward passes that raised at one line."""
 
     times: int = 0
@@ -737,11 +737,11 @@ class Write:
     #: It went through `.data`, which keeps a version of its own.
     is_hidden: bool
     #: If `op` is a Function, whose forward may have written unseen.
-    before: Sampled | None = None
+    before: InputSample | None = None
 
 
 @dataclass(eq=False, slots=True)
-class Sampled:
+class InputSample:
     """Some elements of a Function's input from before its forward ran, and how far that moved them."""
 
     layout: tuple[Any, ...]

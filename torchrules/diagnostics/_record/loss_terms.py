@@ -13,7 +13,7 @@ class LossPart(NamedTuple):
     value: Value
 
 
-def split(losses: list[Value]) -> list[LossPart]:
+def split_loss(losses: list[Value]) -> list[LossPart]:
     """The terms of these losses, oldest first. A term without a graph is among them if it was computed from one."""
     waiting, parts, seen = [LossPart(loss, loss) for loss in losses], [], set()
     for weighted, value in waiting:

@@ -49,33 +49,33 @@ class Schedule:
 
     def checks(self, shape: Hashable) -> bool:
         """Whether to check the coming pass. A `shape` not seen before means that the program has changed."""
-        return self._is_news(shape) or self._run.backward_passes >= self._next_check()
+        return self._traces_as_new(shape) or self._run.backward_passes >= self._next_check()
 
     def novelty(self, shape: Hashable) -> None:
         """Trace the next passes if `shape`, which describes something that the script does, is new."""
-        if self._is_news(shape):
-            self._switch()
+        if self._traces_as_new(shape):
+            self._update_tracing()
 
     def new_phase(self, site: Site) -> None:
         """Trace from now on, since a new line takes up the parameters: to freeze, copy or prune them, perhaps."""
-        if self.tracing or self._open("phase"):
-            self._switch()
+        if self.tracing or self._open_window("phase"):
+            self._update_tracing()
         self._remember(site)
 
     def first_step(self, optimizer: OptimizerFacts) -> None:
         """Trace the first steps of an optimizer that starts late, unless its line has made one before."""
         was_tracing = self.tracing
-        if self._is_news((optimizer.kind, optimizer.born)) and not was_tracing:
+        if self._traces_as_new((optimizer.kind, optimizer.born)) and not was_tracing:
             self._await_steps_until = self._run.backward_passes + ACCUMULATING_PASSES
-            self._switch()
+            self._update_tracing()
 
     def symptom(self, which: Hashable) -> None:
         """Trace the next passes thoroughly, since something looks wrong, unless this symptom was traced before."""
         will_measure = self._run.backward_passes + 2 <= self._thorough_until
-        if which not in self.seen and (will_measure or self._open("symptom")):
+        if which not in self.seen and (will_measure or self._open_window("symptom")):
             self._remember(which)
             self._thorough_until = max(self._thorough_until, self._trace_until - 1)
-            self._switch()
+            self._update_tracing()
 
     def review(self, checked: Pass) -> None:
         """Trace more if a checked pass shows a symptom or a step is still to come, and less if all is well."""
@@ -115,7 +115,7 @@ class Schedule:
         """Take note of a pass and its number of traced ops, and decide about the next."""
         self._ops += ops
         if self.tracing or self._run.backward_passes < self._trace_until:
-            self._switch()
+            self._update_tracing()
         self.quiet_until = self._next_check()
 
     def give_up(self) -> None:
@@ -132,9 +132,9 @@ class Schedule:
         later = (passes // CHECK_EVERY + 1) * CHECK_EVERY
         return next((number for number in EARLY_CHECKS if number > passes), later) - 1
 
-    def _is_news(self, shape: Hashable) -> bool:
+    def _traces_as_new(self, shape: Hashable) -> bool:
         """Whether `shape` is new and is, or now will be, traced."""
-        if shape in self.seen or not (self.tracing or self._open("novelty")):
+        if shape in self.seen or not (self.tracing or self._open_window("novelty")):
             return False
         self._remember(shape)
         return True
@@ -143,7 +143,7 @@ class Schedule:
         if len(self.seen) < _MOST_SEEN:
             self.seen.add(what)
 
-    def _open(self, reason: str) -> bool:
+    def _open_window(self, reason: str) -> bool:
         """Start a window of traced passes if the ration allows it, and say whether it did."""
         passes = self._run.backward_passes
         if self._windows[reason] >= FREE_WINDOWS + passes // PASSES_FOR_A_WINDOW:
@@ -154,7 +154,7 @@ class Schedule:
         self.quiet_until = 0
         return True
 
-    def _switch(self) -> None:
+    def _update_tracing(self) -> None:
         passes = self._run.backward_passes
         cheap = passes < CHEAP_PASSES and self._ops < CHEAP_OPS and self._elements < CHEAP_ELEMENTS
         wanted = self._trace_all or cheap or passes < self._trace_until
@@ -178,7 +178,7 @@ def _is_steady(run: RunFacts) -> bool:
         if leaf.trainable
     )
     has_more_to_show = (
-        run.tips
+        run.graph_ends
         or any(len(terms) > 1 for terms in run.terms.values())
         or any(entry and entry.kind == "clip" and not entry.after for entry in run.journal)
     )

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from torchrules.diagnostics._findings import CODES
-from torchrules.diagnostics._report.wording import Screen, printable
+from torchrules.diagnostics._report.phrases import Screen, printable
 
 
 def print_explanation(code: str) -> None:

@@ -11,7 +11,7 @@ from urllib.parse import quote
 from torchrules import __version__
 from torchrules.diagnostics._findings import CODES
 from torchrules.diagnostics._model import Finding, Location, Report, places_of
-from torchrules.diagnostics._report.wording import remarks
+from torchrules.diagnostics._report.phrases import remarks
 from torchrules.diagnostics._triage import shorten
 
 _LONGEST_DESCRIPTION = 1024

@@ -17,8 +17,8 @@ from torchrules.diagnostics._model import (
     places_of,
     with_several_terms,
 )
-from torchrules.diagnostics._report import wording
-from torchrules.diagnostics._report.wording import Screen
+from torchrules.diagnostics._report import phrases
+from torchrules.diagnostics._report.phrases import Screen
 
 _STYLES = {
     "error": "bold red",
@@ -53,7 +53,7 @@ def render(report: Report, screen: Screen = _PLAIN) -> str:
         page.paragraph(Text.assemble((label, style), page.safe(text)), indent=2)
     if asides:
         page.line()
-    page.paragraph(Text(f"torchrules: {wording.verdict(report)}", _STYLES[wording.outcome(report)]), indent=2)
+    page.paragraph(Text(f"torchrules: {phrases.verdict(report)}", _STYLES[phrases.outcome(report)]), indent=2)
     return page.text()
 
 
@@ -93,7 +93,7 @@ class _Page:
         return self._buffer.getvalue()
 
     def safe(self, text: str) -> str:
-        return wording.printable(text, self._encoding).replace("\t", "    ")
+        return phrases.printable(text, self._encoding).replace("\t", "    ")
 
     def line(self, *parts: str | Text | tuple[str, str]) -> None:
         text = Text.assemble(*parts)
@@ -121,7 +121,7 @@ class _Page:
             self.line(" " * gutter, (_BAR, _FRAME))
             self._excerpt(sorted(here, key=lambda place: place.line), gutter, finding.location, style)
         bullet = Text.assemble(" " * gutter, (_BULLET, _FRAME))
-        for remark in wording.remarks(finding):
+        for remark in phrases.remarks(finding):
             self.paragraph(Text(self.safe(remark)), len(bullet), bullet)
         if finding.hint:
             self.paragraph(Text.assemble(("help: ", "bold"), self.safe(finding.hint)), len(bullet), bullet)
@@ -129,7 +129,7 @@ class _Page:
     def _excerpt(self, places: list[Location], gutter: int, primary: Location | None, style: str) -> None:
         margin = Text(" " * gutter + _BAR, _FRAME)
         room = self._width - len(margin)
-        lines = [[self.safe(part) for part in wording.split_line(place)] for place in places]
+        lines = [[self.safe(part) for part in phrases.split_line(place)] for place in places]
         # If one line has to lose its indent they all do, or they would seem to nest as they do not.
         crowded = any(cell_len("".join(line)) > room for line in lines)
         shown = None
@@ -152,10 +152,10 @@ class _Page:
     def terms(self, loss: Loss) -> None:
         """Write a row for each term. Modules are listed, and not made columns, so that it fits any width."""
         self.paragraph(
-            Text(self.safe(f"terms of the loss at {wording.name_place(loss.location)}"), "bold"), indent=2
+            Text(self.safe(f"terms of the loss at {phrases.name_place(loss.location)}"), "bold"), indent=2
         )
         places = [
-            self.safe(f"{wording.name_place(term.location, loss.location)}  {wording.quote_term(term)}")
+            self.safe(f"{phrases.name_place(term.location, loss.location)}  {phrases.quote_term(term)}")
             for term in loss.terms
         ]
         room = min(max(map(cell_len, places)), self._width // 2)
@@ -166,12 +166,12 @@ class _Page:
             row = Text(self.safe(f"trains {', '.join(term.trains) or 'nothing'}"))
             for cell in (each for each in term.does_not_train if each.reason != "unused"):
                 row.append(
-                    self.safe(f"; not {cell.module} ({wording.why_untrained(cell, loss.location)})"), "yellow"
+                    self.safe(f"; not {cell.module} ({phrases.why_untrained(cell, loss.location)})"), "yellow"
                 )
             self.paragraph(row, room + 4, Text(f"  {place}{' ' * (room - cell_len(place))}  "))
 
     def rules(self, rules: Sequence[RuleCounts]) -> None:
-        rows = [[wording.show_count(rule[mode]) for mode in MODES] for rule in rules]
+        rows = [[phrases.show_count(rule[mode]) for mode in MODES] for rule in rules]
         widths = [max(map(len, column)) for column in zip(MODES, *rows)]
         names = [self.safe(rule.name) for rule in rules]
         room = min(max(map(cell_len, ["rule", *names])), self._width - sum(widths) - 2 * len(widths))

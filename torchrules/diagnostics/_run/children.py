@@ -20,7 +20,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchrules.diagnostics._run.endings import ExitHooks, die_of, exit_now
+from torchrules.diagnostics._run.exits import ExitHooks, die_of, exit_now
 from torchrules.diagnostics._run.live import LiveOutput
 from torchrules.diagnostics._run.merge import ProcessReport, load_reports, report_file
 from torchrules.diagnostics._run.script import Script
@@ -164,21 +164,21 @@ def _failed(part: ProcessReport) -> bool:
 class _Child:
     """Replaces what a child process is to run, and runs that under the doctor."""
 
-    def __init__(self, run: Callable[[], object], family: Children, folder: Path) -> None:
+    def __init__(self, run: Callable[[], object], children: Children, folder: Path) -> None:
         self._run = run
-        self._family = family
+        self._children = children
         self._folder = folder
 
     def __call__(self) -> None:
-        family = self._family
+        children = self._children
         self._ending = threading.Lock()  # Made only here, since a lock cannot be pickled.
         live = None
-        if family.allows_remarks:
-            live = LiveOutput(Terminal(), family.settings.ignore, family.root, self._folder)
-        self._watch = WatchedProcess(family.settings, family.root, live, self._halt, rank=None)
+        if children.allows_remarks:
+            live = LiveOutput(Terminal(), children.settings.ignore, children.root, self._folder)
+        self._watch = WatchedProcess(children.settings, children.root, live, self._halt, rank=None)
         with suppress(OSError):
             (self._folder / f"{os.getpid()}.began").touch()
-        family.follow()
+        children.follow()
         ExitHooks(self._on_signal, lambda status: self._hand_in(None, status)).install()
         self._watch.start()
         try:
@@ -207,7 +207,7 @@ class _Child:
         self._hand_in(StepLimit(), None)
         if LIMIT_SIGNAL is not None and self._folder.exists():
             with suppress(ProcessLookupError):
-                os.kill(self._family.doctor_pid, LIMIT_SIGNAL)
+                os.kill(self._children.doctor_pid, LIMIT_SIGNAL)
         exit_now(0)
 
     def _hand_in(self, error: BaseException | None, status: int | None) -> None:

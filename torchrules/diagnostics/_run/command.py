@@ -13,7 +13,7 @@ from pathlib import Path
 from torchrules.diagnostics._model import Report, counted
 from torchrules.diagnostics._run.children import LIMIT_SIGNAL, Children
 from torchrules.diagnostics._run.destination import Destination
-from torchrules.diagnostics._run.endings import ExitHooks, ctrl_c_ignored, exit_now
+from torchrules.diagnostics._run.exits import ExitHooks, ctrl_c_ignored, exit_now
 from torchrules.diagnostics._run.live import LiveOutput
 from torchrules.diagnostics._run.merge import ProcessReport, merge
 from torchrules.diagnostics._run.node import Node

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchrules.diagnostics._model import Report
 from torchrules.diagnostics._report import render
-from torchrules.diagnostics._report.wording import verdict
+from torchrules.diagnostics._report.phrases import verdict
 from torchrules.diagnostics._run.terminal import Terminal, flush_script_output
 from torchrules.diagnostics._settings import FORMATS, UsageError
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._report.wording import name_ranks
+from torchrules.diagnostics._report.phrases import name_ranks
 from torchrules.diagnostics._run.destination import Destination
 from torchrules.diagnostics._run.merge import ProcessReport, load_reports, merge
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from torchrules.diagnostics._model import Report
-from torchrules.diagnostics._report.wording import Screen, printable
+from torchrules.diagnostics._report.phrases import Screen, printable
 
 _NARROWEST = 40
 #: Make room below, save the cursor, open a line above the script's unfinished one; then go back to that.

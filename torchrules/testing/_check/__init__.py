@@ -19,7 +19,7 @@ from torchrules.testing._check.gradient import check_gradient, looks_like_a_surr
 from torchrules.testing._check.modes import MODES
 from torchrules.testing._check.point import Criteria, Point
 from torchrules.testing._check.subject import Subject
-from torchrules.testing._check.verdict import Failure, Refusal, Verdict, describe
+from torchrules.testing._check.verdict import Failure, Refusal, Verdict, failure_message
 
 __all__ = ["check"]
 
@@ -64,7 +64,7 @@ def check(
     finally:
         state.restore()
     if checker.failures:
-        message = describe(checker.verdict, checker.failures, checker.suspect())
+        message = failure_message(checker.verdict, checker.failures, checker.suspect())
         raise AssertionError(message) from checker.error
     return checker.verdict
 

@@ -13,7 +13,7 @@ from torchrules._rule.reading.places import same_values
 from torchrules._structures.tree import flatten, leaf_paths
 from torchrules.testing._check.flat import as_leaves, pull
 from torchrules.testing._check.point import Point
-from torchrules.testing._check.subject import Subject, readable
+from torchrules.testing._check.subject import Subject, comparable
 from torchrules.testing._check.verdict import Failure
 
 #: Multiplying by this moves a value far enough to show through rounding.
@@ -61,7 +61,7 @@ def _changed(now: dict[str, Tensor], before: dict[str, Tensor], mode: str) -> li
     return [
         Failure(f"`{path}` is changed in place. Work on a copy.", mode=mode)
         for path, tensor in now.items()
-        if not same_values(readable(tensor.detach()), readable(before[path]))
+        if not same_values(comparable(tensor.detach()), comparable(before[path]))
     ]
 
 

@@ -50,7 +50,7 @@ class Subject:
         #: For each input, the numbers of the leaves that are differentiated.
         self._active = [argument.active for argument in given]
         self.paths = [path for argument in given for path in argument.paths()]
-        self.primals = [readable(t.detach()) for argument in self._arguments() for t in argument.primals()]
+        self.primals = [comparable(t.detach()) for argument in self._arguments() for t in argument.primals()]
 
     @property
     def declares(self) -> bool:
@@ -91,7 +91,7 @@ class Subject:
         varying = [tensor for at, tensor in enumerate(tensors) if is_inexact(tensor) and at not in constants]
         if not torch.compiler.is_dynamo_compiling():
             self.rounding = max([self.rounding, *(torch.finfo(t.dtype).eps for t in varying if is_coarse(t))])
-        return [readable(tensor) for tensor in varying]
+        return [comparable(tensor) for tensor in varying]
 
     def like(self, function: Callable[..., Any]) -> Flat:
         """Another function of the same inputs, such as the reference, flattened in the same way."""
@@ -128,7 +128,7 @@ class Subject:
         return arguments
 
 
-def readable(tensor: Tensor) -> Tensor:
+def comparable(tensor: Tensor) -> Tensor:
     """The same values, in a layout and a dtype for which torch has arithmetic."""
     dense = tensor if tensor.layout is torch.strided else tensor.to_dense()
     return (dense.float() if dense.is_mps else dense.double()) if is_coarse(dense) else dense

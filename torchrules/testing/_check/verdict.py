@@ -46,7 +46,7 @@ class Verdict:
         return "\n".join(lines)
 
 
-def describe(verdict: Verdict, failures: list[Failure], derivative: Any) -> str:
+def failure_message(verdict: Verdict, failures: list[Failure], derivative: Any) -> str:
     modes = dict.fromkeys(failure.mode for failure in failures)
     lines = [f"{verdict.rule} failed its check in {', '.join(modes)}.", *_location(derivative)]
     if table := _table(failures[:_MOST_ROWS]):

@@ -14,7 +14,7 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 #: Sampled gradient sizes kept for each leaf.
 MOST_SIZES = 64
 #: How many leaves that are no parameters are kept from their first gradient on.
-MOST_PASSING = 64
+_MOST_INPUTS = 64
 
 #: Leaves whose values are being compared, each with its fingerprint if one was taken.
 Watched = list[tuple[torch.Tensor, LeafFacts, Measurement | None]]
@@ -29,7 +29,7 @@ class Leaves:
         self._listed: set[LeafFacts] = set()
         self._states: WeakTable[tuple[int, float | None]] = WeakTable()
         self._prune_at = 4096
-        self._passing = 0
+        self._inputs = 0
 
     def of(self, tensor: torch.Tensor, born: Stack = ()) -> LeafFacts:
         """The facts of a leaf tensor, made when it is first met. `born` is the stack that made it, if that was seen."""
@@ -62,8 +62,8 @@ class Leaves:
     def received(self, leaf: LeafFacts, reading: Measurement, during: Pass) -> None:
         """Log the size of the gradient that a checked pass gave the leaf."""
         # An input that requires grad is a new leaf on every step, and only the first few are worth keeping.
-        if leaf.is_parameter or leaf.gradients or self._passing < MOST_PASSING:
-            self._passing += not (leaf.is_parameter or leaf.gradients)
+        if leaf.is_parameter or leaf.gradients or self._inputs < _MOST_INPUTS:
+            self._inputs += not (leaf.is_parameter or leaf.gradients)
             self.enlist(leaf)
         _note_gradient(leaf, reading, during)
 

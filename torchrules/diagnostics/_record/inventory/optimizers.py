@@ -30,7 +30,7 @@ _MOST_RECHECKED = 64
 
 
 @dataclass
-class _Tracked:
+class _OptimizerState:
     """An optimizer's facts, and what the recorder remembers of it between events."""
 
     facts: OptimizerFacts
@@ -47,7 +47,7 @@ class _Tracked:
 
 class Optimizers(Listener):
     def __init__(self, run: RunFacts, leaves: Leaves, schedule: Schedule) -> None:
-        self.table: WeakTable[_Tracked] = WeakTable()
+        self.table: WeakTable[_OptimizerState] = WeakTable()
         self._run = run
         self._leaves = leaves
         self._schedule = schedule
@@ -55,12 +55,12 @@ class Optimizers(Listener):
         self._last_checked = self.last_unchecked = self.last_accumulating = 0
         self._last_stack: Stack = ()
 
-    def of(self, optimizer: Optimizer, born: Stack = ()) -> _Tracked:
+    def of(self, optimizer: Optimizer, born: Stack = ()) -> _OptimizerState:
         """The entry for an optimizer, made when it is first met."""
         state = self.table.get(optimizer)
         if state is None:
             cls, born_at = type(optimizer), next(self._leaves.clock) if born else 0
-            state = _Tracked(
+            state = _OptimizerState(
                 OptimizerFacts(cls.__name__, born, born_at, whose_class(cls) == "torch"),
                 self._run.backward_passes if born else 0,
             )
@@ -157,7 +157,7 @@ class Optimizers(Listener):
         self._look_at_gradients(optimizer, state, previous)
         return facts
 
-    def _note_pace(self, state: _Tracked, previous: int) -> None:
+    def _note_pace(self, state: _OptimizerState, previous: int) -> None:
         """Take note of one of the first steps, or of a pause that is longer than any before."""
         facts, passes = state.facts, self._run.backward_passes
         if facts.steps == 1:
@@ -180,7 +180,7 @@ class Optimizers(Listener):
             )
             self._schedule.check_again(passes + pauses)
 
-    def _look_at_gradients(self, optimizer: Optimizer, state: _Tracked, previous: int) -> None:
+    def _look_at_gradients(self, optimizer: Optimizer, state: _OptimizerState, previous: int) -> None:
         facts, passes = state.facts, self._run.backward_passes
         parameters = [p for group in stepped_by(optimizer) for p in group]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
@@ -215,7 +215,9 @@ class Optimizers(Listener):
         if passes > previous or facts.steps == 1 or complete:
             self._inspect([(p, self._leaves.of(p)) for p in parameters], state, previous)
 
-    def _inspect(self, held: list[tuple[torch.Tensor, LeafFacts]], state: _Tracked, previous: int) -> None:
+    def _inspect(
+        self, held: list[tuple[torch.Tensor, LeafFacts]], state: _OptimizerState, previous: int
+    ) -> None:
         """Log for each leaf whether this step applied its gradient, found none, or found it cleared."""
         facts, passes = state.facts, self._run.backward_passes
         all_checked = self.last_unchecked <= previous

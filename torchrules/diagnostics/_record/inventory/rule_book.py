@@ -128,7 +128,7 @@ def _describe(cls: type, counter: RunCounter) -> RuleFacts:
         if base is cls or base.__module__.partition(".")[0] not in ("torch", "torchrules", "builtins"):
             members.update(vars(base))
     methods = {name: code for name, member in members.items() if (code := code_of(member))}
-    facts = RuleFacts(cls.__name__, whose_class(cls), cls in _events.defined, methods, counter.tally(cls))
+    facts = RuleFacts(cls.__name__, whose_class(cls), cls in _events.defined, methods, counter.totals_of(cls))
     derivatives = ("backward", "vjp", "jvp", "partials")
     facts.has_derivative = any(name in members for name in derivatives)
     facts.is_surrogate = getattr(cls, "surrogate", False) is True

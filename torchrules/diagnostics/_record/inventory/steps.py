@@ -88,19 +88,21 @@ class Steps(Listener):
             return None
         groups = stepped_by(optimizer)
         parameters = [p for group in groups for p in group]
-        is_probed = number <= 2 or (self._journal.is_open and not facts.is_torchs)
+        is_sampled = number <= 2 or (self._journal.is_open and not facts.is_torchs)
         before = {
-            p: sample for p in (_probes(groups) if is_probed else ()) if (sample := sample_of(p)) is not None
+            p: sample
+            for p in (_leaves_to_sample(groups) if is_sampled else ())
+            if (sample := sample_of(p)) is not None
         }
         finished = self._finished
-        if is_distributed():
+        if has_several_ranks():
             self._run.world_size = torch.distributed.get_world_size()
 
         def look() -> Callable[[], JournalEntry] | None:
             if number <= 2:
                 self._start(facts, before, number)
                 self._ties.inspect(parameters)
-            if number <= MOST_STEPS and is_distributed():
+            if number <= MOST_STEPS and has_several_ranks():
                 self._fingerprint(parameters, number)
             return self._journal.measure_step(facts, parameters, site) if self._journal.is_open else None
 
@@ -139,7 +141,7 @@ class Steps(Listener):
             tensor = self._leaves.tensor_of(leaf)
             if tensor is None or number > MOST_STEPS or (leaf.movement and leaf.movement.has_moved):
                 del still[leaf]
-            elif not _is_held_still(tensor, optimizer):
+            elif not _has_zero_rate(tensor, optimizer):
                 dtype, moved = str(tensor.dtype).removeprefix("torch."), self._changes(start.values, tensor)
                 leaf.movement = Movement(dtype, tensor.dtype in HALVES, number, start.pushed, moved)
         if not still:
@@ -171,18 +173,18 @@ class Steps(Listener):
             replicas[leaf][number] = values, gradient
 
 
-def is_distributed() -> bool:
+def has_several_ranks() -> bool:
     group = torch.distributed
     return group.is_available() and group.is_initialized() and group.get_world_size() > 1
 
 
-def _is_held_still(parameter: Tensor, optimizer: Optimizer) -> bool:
+def _has_zero_rate(parameter: Tensor, optimizer: Optimizer) -> bool:
     """Whether the parameter's learning rate is zero."""
     rates = (group.get("lr") for group in optimizer.param_groups if id(parameter) in map(id, group["params"]))
     return any(isinstance(rate, int | float) and rate == 0 for rate in rates)
 
 
-def _probes(groups: list[list[Tensor]]) -> list[Tensor]:
+def _leaves_to_sample(groups: list[list[Tensor]]) -> list[Tensor]:
     """The leaves to sample: those whose updates may be rounded away, and a few of each group."""
     narrow = [p for group in groups for p in group if p.dtype in HALVES]
     few = [p for group in groups[:_MOST_GROUPS] for p in (*group[:1], *group[-2:])]

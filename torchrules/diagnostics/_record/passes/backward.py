@@ -17,7 +17,14 @@ from torchrules._torch.eager import jit_tracing
 from torchrules._torch.frames import never_compile
 from torchrules._torch.probes import is_capturing_stream, is_recording_program, unobserved
 from torchrules._torch.replays import backward_pass
-from torchrules.diagnostics._record.facts import Failures, LeafFacts, Measurement, Pass, RuleCall, headline
+from torchrules.diagnostics._record.facts import (
+    FailedPasses,
+    LeafFacts,
+    Measurement,
+    Pass,
+    RuleCall,
+    headline,
+)
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.passes.archive import Archive
 from torchrules.diagnostics._record.passes.check import PassCheck
@@ -71,7 +78,7 @@ class Backward(Listener):
         self._terms = TermFlows(self._run, self._leaves, self._values)
         self._lifetimes = Lifetimes(self._run, self._values)
         #: Gradients have been NaN for several passes, so a spot check has nothing new to find.
-        self._known_spoiled = False
+        self._known_nonfinite = False
         #: How many custom derivatives the last pass ran.
         self._derivatives: int | None = None
         self._derivatives_before = 0
@@ -87,7 +94,7 @@ class Backward(Listener):
         self._derivatives_before = self._counter.derivatives + routine.derivatives
         try:
             with unobserved():
-                return self._known_spoiled or loss_is_finite(roots[0])
+                return self._known_nonfinite or loss_is_finite(roots[0])
         except Exception:  # The long way meets it again, and contains it.
             return False
 
@@ -96,7 +103,7 @@ class Backward(Listener):
         try:
             with unobserved():
                 if error is None and (
-                    self._known_spoiled or self._spot_check.looks_well(roots[0], passes, self._scaled)
+                    self._known_nonfinite or self._spot_check.looks_well(roots[0], passes, self._scaled)
                 ):
                     self._count(None, True)
                 else:
@@ -128,12 +135,14 @@ class Backward(Listener):
             self._run.could_not_see("the replays of a CUDA graph, whose backward passes are not counted")
         self._derivatives_before = self._counter.derivatives + routine.derivatives
         is_ordinary = accumulate and len(roots) == 1 and not functorch.depth()
-        spoiled = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
-        if (schedule.checks(shape) or (spoiled and not self._known_spoiled)) and not is_capturing_stream():
+        nonfinite = is_ordinary and not schedule.tracing and not loss_is_finite(roots[0])
+        if (
+            schedule.checks(shape) or (nonfinite and not self._known_nonfinite)
+        ) and not is_capturing_stream():
             check = self._start_check(roots, inputs, accumulate)
             check.record.keeps_graph = retain
-            if spoiled:
-                check.guess_where_the_loss_spoiled()
+            if nonfinite:
+                check.guess_nonfinite_origin()
             return functools.partial(self._finish_check, check, create_graph)
 
         def finish(results: Any, error: BaseException | None) -> None:
@@ -159,15 +168,15 @@ class Backward(Listener):
     def settle(self) -> None:
         """Wait for the device, and take in what it has flagged since the last pass."""
         self._spot_check.read_flags(wait=True)
-        sighting, self._spot_check.sighting = self._spot_check.sighting, None
-        if sighting is None:
+        nonfinite_pass, self._spot_check.nonfinite_pass = self._spot_check.nonfinite_pass, None
+        if nonfinite_pass is None:
             return
-        for leaf in sighting.leaves:
+        for leaf in nonfinite_pass.leaves:
             if not leaf.gradients["nonfinite"].streak:
-                self._leaves.received(leaf, Measurement(math.nan), sighting.during)
+                self._leaves.received(leaf, Measurement(math.nan), nonfinite_pass.during)
 
     def _looks_well(self, roots: Sequence[Any]) -> bool:
-        return self._known_spoiled or self._spot_check.looks_well(
+        return self._known_nonfinite or self._spot_check.looks_well(
             roots[0], self._run.backward_passes + 1, self._scaled
         )
 
@@ -209,7 +218,7 @@ class Backward(Listener):
         if traced:
             record.escapes = self._values.escapes.take()
             record.calls, self.calls = self.calls, []
-            self._lifetimes.note_tips(record)
+            self._lifetimes.note_graph_ends(record)
             check.entry = self._journal.before_backward(record, roots, graph.leaves.values() if graph else ())
             if graph is not None:
                 check.saved = SavedMemory(self._run, graph, self._values, self._meter, self)
@@ -266,7 +275,9 @@ class Backward(Listener):
                 self._spot_check.choose(list(check.graph.leaves.values()), self._leaves)
                 if self._spot_check.is_on_device:
                     self._prepare_for_flags(check)
-                self._known_spoiled = any(leaf.gradients["nonfinite"].streak > 2 for leaf in record.received)
+                self._known_nonfinite = any(
+                    leaf.gradients["nonfinite"].streak > 2 for leaf in record.received
+                )
                 if not self._run.optimizers:
                     self._schedule.notice_absences(record, (leaf for _, leaf in self._leaves.table.items()))
             if error is None:
@@ -279,7 +290,7 @@ class Backward(Listener):
     def _note_failure(self, record: Pass, error: Exception) -> None:
         """Count a pass that raised, and trace the next in case the script goes on."""
         passes = self._run.backward_passes
-        known = self._run.failures.setdefault(user_site(record.stack), Failures())
+        known = self._run.failures.setdefault(user_site(record.stack), FailedPasses())
         known.in_a_row = known.in_a_row + 1 if known.after == passes else 1
         known.times, known.after = known.times + 1, passes
         known.reason = headline(type(error), record.error)
@@ -299,7 +310,7 @@ class Backward(Listener):
         record, nested = check.record, [self._leaves.of(tensor) for tensor in check.nested]
         if check.graph and self._terms.record(record, check.parts, check.graph, check.reachable, nested):
             self._schedule.symptom((record.stack, "a term is flat"))
-        if self._lifetimes.note_piles():
+        if self._lifetimes.note_kept_graphs():
             self._schedule.symptom((record.stack, "graphs are kept"))
 
     def _count(self, checked: Pass | None, accumulate: bool) -> None:

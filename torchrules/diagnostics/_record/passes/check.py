@@ -21,7 +21,7 @@ from torchrules.diagnostics._record.facts import (
     Value,
 )
 from torchrules.diagnostics._record.inventory import Inventory
-from torchrules.diagnostics._record.loss_terms import split
+from torchrules.diagnostics._record.loss_terms import split_loss
 from torchrules.diagnostics._record.passes import origins
 from torchrules.diagnostics._record.passes.graph import BackwardGraph
 from torchrules.diagnostics._record.passes.saved_tensors import SavedMemory, examine_failure
@@ -71,13 +71,13 @@ class PassCheck:
             record.roots = [value for root in tensors if (value := values.of(root))]
             if graph is not None:
                 values.label(graph.nodes, graph.edges, record.roots)
-        self.parts = split(record.roots) if record.accumulates else []
+        self.parts = split_loss(record.roots) if record.accumulates else []
         for value, reading in zip(record.roots, self._losses) if len(record.roots) == len(tensors) else ():
             value.reading = value.reading or reading
         #: Once it is finished: the nodes that got a gradient.
         self.reachable: list[int] = []
 
-    def guess_where_the_loss_spoiled(self) -> None:
+    def guess_nonfinite_origin(self) -> None:
         """Guess where the loss of an untraced pass stopped being finite, from what the nodes still hold."""
         if self.graph is not None and (number := origins.guess_forward_nonfinite(self.graph)) is not None:
             self.record.nonfinite_origin = self.graph.origin(number, self._values)

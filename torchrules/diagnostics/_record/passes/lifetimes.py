@@ -10,7 +10,7 @@ from torchrules.diagnostics._record.tracing.provenance import Provenance
 from torchrules.diagnostics._record.variables import variable_name
 
 _MOST_SITES = 500
-_MOST_TIPS = 16
+_MOST_LATEST = 16
 #: A pile of this many steps is worth the search for the variable that holds it.
 _WORTH_A_NAME = 3
 
@@ -22,23 +22,26 @@ class Lifetimes:
     #: How many steps the optimizers had taken at the last look.
     _steps: int = -1
 
-    def note_tips(self, during: Pass) -> None:
+    def note_graph_ends(self, during: Pass) -> None:
         """Before a traced pass, note the user's values with a graph that nothing went on to use."""
         unused = (
             each for each in self._values.recent if not (each.feeds or each.leaf or each in during.roots)
         )
-        tips = [(value.site, value) for value in unused if value.site and value.site.whose == "user"]
-        alive = {value for _, value in self._values.alive()} if tips else ()
-        for site, value in tips:
-            if site in self._run.tips or len(self._run.tips) < _MOST_SITES:
-                tip = self._run.tips.setdefault(site, GraphEnd())
-                tip.epochs, tip.epoch = tip.epochs + (tip.epoch != value.epoch), value.epoch
-                tip.was_read = tip.is_read
-                tip.latest[value] = value not in alive
-                if len(tip.latest) > _MOST_TIPS:
-                    del tip.latest[next(iter(tip.latest))]
+        graph_ends = [(value.site, value) for value in unused if value.site and value.site.whose == "user"]
+        alive = {value for _, value in self._values.alive()} if graph_ends else ()
+        for site, value in graph_ends:
+            if site in self._run.graph_ends or len(self._run.graph_ends) < _MOST_SITES:
+                graph_end = self._run.graph_ends.setdefault(site, GraphEnd())
+                graph_end.epochs, graph_end.epoch = (
+                    graph_end.epochs + (graph_end.epoch != value.epoch),
+                    value.epoch,
+                )
+                graph_end.was_read = graph_end.is_read
+                graph_end.latest[value] = value not in alive
+                if len(graph_end.latest) > _MOST_LATEST:
+                    del graph_end.latest[next(iter(graph_end.latest))]
 
-    def note_piles(self) -> bool:
+    def note_kept_graphs(self) -> bool:
         """After a traced pass, count the steps whose graphs each line keeps alive. Return whether one has begun to."""
         run = self._run
         steps = sum(optimizer.steps for optimizer in run.optimizers)
@@ -52,20 +55,20 @@ class Lifetimes:
                 continue
             values = sorted((value for _, value in held), key=lambda value: value.serial)
             count = max(len({value.epoch for value in values}), *(value.generations + 1 for value in values))
-            pile = run.piles.get(site)
-            if pile is None and count > 1 and len(run.piles) < _MOST_SITES:
-                pile = run.piles[site] = KeptGraphs(values[-1], 1)
+            kept = run.kept_graphs.get(site)
+            if kept is None and count > 1 and len(run.kept_graphs) < _MOST_SITES:
+                kept = run.kept_graphs[site] = KeptGraphs(values[-1], 1)
                 has_begun = True
-            elif pile is None or pile.newest is values[-1]:
+            elif kept is None or kept.newest is values[-1]:
                 continue
-            pile.changes.add(
-                "grew" if count > pile.steps else "shrank" if count < pile.steps else "stayed", detail=count
+            kept.changes.add(
+                "grew" if count > kept.steps else "shrank" if count < kept.steps else "stayed", detail=count
             )
-            pile.newest, pile.steps, pile.most = values[-1], count, max(pile.most, count)
-            if pile.changes["grew"].times == _WORTH_A_NAME and pile.changes["grew"].streak:
+            kept.newest, kept.steps, kept.most = values[-1], count, max(kept.most, count)
+            if kept.changes["grew"].times == _WORTH_A_NAME and kept.changes["grew"].streak:
                 oldest = [tensor for tensor, value in held if value is values[0]]
-                pile.name = variable_name(oldest, reversed(frames_from(sys._getframe())))
-                pile.backprop = _backprop_behind(values[0])
+                kept.name = variable_name(oldest, reversed(frames_from(sys._getframe())))
+                kept.backprop = _backprop_behind(values[0])
         return has_begun
 
 

@@ -48,14 +48,14 @@ def guess_forward_nonfinite(graph: BackwardGraph) -> int | None:
     saved = [saved_tensors(node) for node in graph.nodes]
     readings = [dict(zip(tensors, meter.sizes(tensors.values()))) for tensors in saved]
     meter.read()
-    spoiled = [
+    nonfinite = [
         n for n, each in enumerate(readings) if any(r.health is not Health.FINITE for r in each.values())
     ]
-    witness = min(spoiled, key=lambda number: node_number(graph.nodes[number]), default=0)
-    if spoiled and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
+    witness = min(nonfinite, key=lambda number: node_number(graph.nodes[number]), default=0)
+    if nonfinite and all(name.startswith("result") for name, r in readings[witness].items() if r.health):
         return witness
     for number in graph.beneath(witness):
-        if (number != witness or not spoiled) and not graph.is_tame(number):
+        if (number != witness or not nonfinite) and not graph.is_tame(number):
             return number
     return witness
 

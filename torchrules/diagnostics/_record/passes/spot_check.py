@@ -39,7 +39,7 @@ class Suspect(NamedTuple):
     leaves: list[LeafFacts]
 
 
-class Sighting(NamedTuple):
+class NonfinitePass(NamedTuple):
     """A pass that is over and had a non-finite gradient, with the leaves that are taken to have got it."""
 
     during: Pass
@@ -74,7 +74,7 @@ class SpotCheck:
         #: Of the last checked pass, on a device: its stack, and its suspects by whether the loss is finite.
         self.stack: Stack = ()
         self.suspects: dict[bool, Suspect] = {}
-        self.sighting: Sighting | None = None
+        self.nonfinite_pass: NonfinitePass | None = None
 
     @property
     def is_on_device(self) -> bool:
@@ -125,7 +125,7 @@ class SpotCheck:
                 flag.during.loss = Measurement(abs(loss)).health
                 if suspect := flag.suspects.get(math.isfinite(loss)):
                     flag.during.nonfinite_origin = suspect.origin
-                    self.sighting = Sighting(flag.during, suspect.leaves)
+                    self.nonfinite_pass = NonfinitePass(flag.during, suspect.leaves)
             elif size != 0 or (self._choice and self._choice.was_zero):
                 continue
             self._flags.clear()  # The later ones only show what followed from it.

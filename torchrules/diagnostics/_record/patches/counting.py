@@ -30,7 +30,7 @@ class _Runs(NamedTuple):
     """The counts of one class, and those that it shares with others of its name."""
 
     own: RuleCounts
-    tally: RuleTotals
+    totals: RuleTotals
 
 
 class RunCounter(Listener):
@@ -47,7 +47,7 @@ class RunCounter(Listener):
         self._lock = threading.RLock()
         self._by_class: WeakTable[_Runs] = WeakTable()
         # A class defined inside a function is a new one on each call, but one line of a report.
-        self._tallies: dict[tuple[str, str], RuleTotals] = {}
+        self._totals: dict[tuple[str, str], RuleTotals] = {}
 
     def start(self) -> None:
         installer.connect(self)
@@ -76,22 +76,22 @@ class RunCounter(Listener):
         """A copy of the counts for each module and qualified name."""
         routine.settle()
         with self._lock:
-            return {origin: replace(tally.counts) for origin, tally in self._tallies.items()}
+            return {origin: replace(totals.counts) for origin, totals in self._totals.items()}
 
-    def tally(self, rule: type) -> RuleTotals:
+    def totals_of(self, rule: type) -> RuleTotals:
         """The live counts for classes of this name. The report lists it from now on."""
         if is_torchs_own(rule):
             return RuleTotals(RuleCounts(rule.__name__))
-        return self._runs_of(rule).tally
+        return self._runs_of(rule).totals
 
     def ran(self, rule: type, mode: Mode) -> None:
         if replaying.depth:
             return
-        own, tally = self._by_class.by_id.get(id(rule)) or self._runs_of(rule)
+        own, totals = self._by_class.by_id.get(id(rule)) or self._runs_of(rule)
         if mode == "vjp":
             self.derivatives += 1
-            tally.last_fired = self.passes + 1
-        ours, shared = own.__dict__, tally.counts.__dict__
+            totals.last_fired = self.passes + 1
+        ours, shared = own.__dict__, totals.counts.__dict__
         if ours[mode] is not None:
             ours[mode] += 1
         if shared[mode] is not None:
@@ -106,8 +106,8 @@ class RunCounter(Listener):
 
     def _add_earlier(self, runs: _Runs, forward: int, vjp: int) -> None:
         if vjp:
-            runs.tally.last_fired = max(runs.tally.last_fired, self.passes)
-        for counts in (runs.own, runs.tally.counts):
+            runs.totals.last_fired = max(runs.totals.last_fired, self.passes)
+        for counts in (runs.own, runs.totals.counts):
             if counts.forward is not None and counts.vjp is not None:
                 counts.forward, counts.vjp = counts.forward + forward, counts.vjp + vjp
 
@@ -140,8 +140,8 @@ class RunCounter(Listener):
     def _lose_count(self, rule: type) -> None:
         """Mark its counts as unknown, since compiled code runs it unseen."""
         with self._lock:
-            own, tally = self._runs_of(rule)
-            for counts in (own, tally.counts):
+            own, totals = self._runs_of(rule)
+            for counts in (own, totals.counts):
                 counts.forward = counts.vjp = counts.jvp = counts.vmap = None
 
     def _runs_of(self, rule: type) -> _Runs:
@@ -149,8 +149,8 @@ class RunCounter(Listener):
             runs = self._by_class.get(rule)
             if runs is None:
                 origin, name = (rule.__module__, rule.__qualname__), rule.__name__
-                own, tally = RuleCounts(name), self._tallies.setdefault(origin, RuleTotals(RuleCounts(name)))
-                runs = _Runs(own, tally)
+                own, totals = RuleCounts(name), self._totals.setdefault(origin, RuleTotals(RuleCounts(name)))
+                runs = _Runs(own, totals)
                 self._by_class.set(rule, runs)
             return runs
 

@@ -77,7 +77,7 @@ def refresh() -> None:
         _set(_always, bool(everyone))
         _set(_dynamo, bool(everyone))
         _set(_engine, follows_training)
-        _set(_light, follows_training and not _hidden)
+        _set(_training, follows_training and not _hidden)
         _set(_tracing, bool(_tracers) and not _hidden)
     refresh_thread()
 
@@ -276,7 +276,7 @@ _importing_dynamo = False
 _always = [*functions.eager_patches(), ImportHook(dynamo_tracing.PACKAGE.__eq__, _around_dynamo_import)]
 _dynamo: list[Patch] = []
 _engine = [training.engine_patch(), ImportHook(lambda name: not name.startswith("torch."), keep_source)]
-_light = training.light_patches(ops_paused, hidden)
+_training = training.training_patches(ops_paused, hidden)
 _tracing = training.tracing_patches()
 
 never_compile(_enter_or_leave_compiled, nor_callees=True)

@@ -183,7 +183,7 @@ def ask_for_counters(function: type) -> None:
     """Have the Function's runs only counted from now on, if every listener is content with that."""
     answers = [answer(function) for _, answer in _handlers.get("counters_for", ())]
     if None not in answers:
-        routine.count_in_passing(function, [counter for answer in answers for counter in answer or ()])
+        routine.count_only(function, [counter for answer in answers for counter in answer or ()])
 
 
 def publish(current: tuple[Listener, ...]) -> None:

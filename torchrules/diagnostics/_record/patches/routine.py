@@ -53,7 +53,7 @@ derivatives = 0
 _retired: list[Pending] = []
 
 
-def count_in_passing(function: type, counters: list[Counter]) -> None:
+def count_only(function: type, counters: list[Counter]) -> None:
     if len(pending) < _MOST_COUNTED:
         pending.setdefault(function, Pending(function, counters))
 

@@ -275,7 +275,7 @@ def _wrap_export(hide: Pause) -> Callable[[Any], Any]:
     return wrap
 
 
-def light_patches(pause_ops: Pause, hide: Pause) -> list[Patch | GlobalHooks]:
+def training_patches(pause_ops: Pause, hide: Pause) -> list[Patch | GlobalHooks]:
     """The patches that are cheap enough to stay for the whole run. They leave while compiled code runs."""
     optimizer = torch.optim.Optimizer
     return [

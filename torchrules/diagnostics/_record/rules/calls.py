@@ -24,7 +24,7 @@ from torchrules._torch.probes import (
     transform_levels,
     unbatched,
 )
-from torchrules.diagnostics._record.facts import GradSwitch, RuleCall, Sampled, Value
+from torchrules.diagnostics._record.facts import GradSwitch, InputSample, RuleCall, Value
 from torchrules.diagnostics._record.inventory import Inventory
 from torchrules.diagnostics._record.measuring import layout_of, sample_of
 from torchrules.diagnostics._record.passes.backward import Backward
@@ -140,7 +140,7 @@ class RuleCalls(Listener):
             if call is not None and error is None:
                 for tensor, count, before in samples:
                     if version(tensor) == count and (after := sample_of(tensor)) is not None:
-                        sampled = Sampled(layout_of(tensor), before, self._meter.distance(before, after))
+                        sampled = InputSample(layout_of(tensor), before, self._meter.distance(before, after))
                         self._values.note_write(call.rule.name, tensor, sys._getframe(), sampled)
                 self._describe_outputs(call, cls, args, result, first_node)
 
@@ -194,7 +194,7 @@ class RuleCalls(Listener):
         call.passes_through = all(
             memory is not None and memory in given for memory in map(memory_of, outputs)
         )
-        if call.rule.whose == "torch" and self._hand_on(cls, args, outputs):
+        if call.rule.whose == "torch" and self._pass_through(cls, args, outputs):
             return
         made: dict[tuple[bool, bool], Value] = {}
         for output in outputs:
@@ -216,7 +216,7 @@ class RuleCalls(Listener):
                 if any(each is output for each in Operands((kept,)).tensors):
                     call.rule.events.add("output on ctx", detail=name)
 
-    def _hand_on(self, cls: type, args: tuple[Any, ...], outputs: list[Tensor]) -> bool:
+    def _pass_through(self, cls: type, args: tuple[Any, ...], outputs: list[Tensor]) -> bool:
         """If a Function of torch's only hands several tensors on, keep them apart, each with its input's value."""
         inputs = [arg for arg in args if isinstance(arg, Tensor)]
         if not 1 < len(inputs) == len(outputs) or any(each.is_leaf and each.requires_grad for each in inputs):

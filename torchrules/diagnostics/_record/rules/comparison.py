@@ -33,11 +33,11 @@ _LONGER = 100
 #: The one step of a first look, and how many times the precision its slope may be off.
 _SHORT_STEP, _ROUNDINGS = 1e-7, 2
 
-Function = Callable[[Tensor], list[Any]]
+_Differenced = Callable[[Tensor], list[Any]]
 
 
 @dataclass(eq=False)
-class Sample:
+class SampledCall:
     """One recorded run of a custom forward and backward."""
 
     cls: Any
@@ -80,7 +80,7 @@ class Sample:
     def run(self, args: list[Any]) -> list[Any]:
         """Run forward on copies of these arguments, and return its outputs."""
         copies = [arg.clone() if isinstance(arg, Tensor) else arg for arg in args]
-        copies, options = spared(self.cls, copies, self.options)
+        copies, options = with_state_copied(self.cls, copies, self.options)
         return results_of(self.cls.apply(*copies, **options))
 
     def pull(self, args: list[Any], scale: float = 1, *, create_graph: bool = False) -> list[Any]:
@@ -105,7 +105,7 @@ class _Unsettled(Exception):
     """Finite differences give no usable answer at this point."""
 
 
-def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
+def compare(sample: SampledCall, *, second_order: bool) -> list[Comparison] | None:
     """The sample's disagreements with finite differences, or `None` if its forward cannot be differenced there."""
     generator = torch.Generator().manual_seed(0)
     tolerance = max(_TOLERANCE, _ROOT_EPS * math.sqrt(sample.precision()))
@@ -141,10 +141,10 @@ def compare(sample: Sample, *, second_order: bool) -> list[Comparison] | None:
     return None
 
 
-def compare_replay(sample: Sample) -> list[Comparison] | None:
+def compare_replay(sample: SampledCall) -> list[Comparison] | None:
     """Do as `compare` does for a taped sample, after a cheap first look that settles the usual cases."""
     try:
-        verdict = _screen(sample)
+        verdict = _quick_compare(sample)
     except Exception:  # Some ops have no double precision.
         verdict = None
     if verdict is None:
@@ -152,7 +152,7 @@ def compare_replay(sample: Sample) -> list[Comparison] | None:
     return verdict if verdict or sample.is_whole else None
 
 
-def _screen(sample: Sample) -> list[Comparison] | None:
+def _quick_compare(sample: SampledCall) -> list[Comparison] | None:
     """Compare along one short step in each argument. Return the verdict, or `None` if that leaves a doubt."""
     args, generator = list(map(widen, sample.args)), torch.Generator().manual_seed(0)
     centre = sample.run(args)
@@ -192,7 +192,7 @@ def _inner(left: Tensor, right: Tensor) -> float:
     return float((left.conj().to(right.dtype, copy=True).mul_(right)).real.sum())
 
 
-def is_reproduced(sample: Sample) -> bool:
+def is_reproduced(sample: SampledCall) -> bool:
     """Whether backward, by itself, gives the gradients that it gave in the script."""
     try:
         return _close(sample.pull(sample.args), sample.gradients, _SLIGHT)
@@ -203,7 +203,9 @@ def is_reproduced(sample: Sample) -> bool:
 class _ArgumentCheck:
     """Compares the gradient of one argument of a sample with finite differences in that argument."""
 
-    def __init__(self, sample: Sample, args: list[Any], position: int, generator: torch.Generator) -> None:
+    def __init__(
+        self, sample: SampledCall, args: list[Any], position: int, generator: torch.Generator
+    ) -> None:
         self._sample, self._args, self._position, self._generator = sample, args, position, generator
         self._point: Tensor = args[position]
         self._scale = float(self._point.abs().mean()) or 1.0
@@ -337,7 +339,7 @@ class _ArgumentCheck:
 
     def _disagreement(
         self,
-        function: Function,
+        function: _Differenced,
         weights: list[Any],
         gradient: Tensor,
         tolerance: float = _TOLERANCE,
@@ -420,7 +422,7 @@ def widen(value: Any) -> Any:
     return value.to(torch.complex128 if value.is_complex() else torch.float64) if is_float(value) else value
 
 
-def spared(cls: Any, args: list[Any], options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def with_state_copied(cls: Any, args: list[Any], options: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """The arguments, with copies in place of the state that a rule declares it changes."""
     if not getattr(cls, "mutates", ()) or not issubclass(cls, Rule):
         return args, options

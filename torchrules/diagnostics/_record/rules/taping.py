@@ -18,13 +18,13 @@ from torchrules._torch.autograd_graph import function_of, in_backward, leaf_of, 
 from torchrules._torch.eager import in_dual_level
 from torchrules._torch.probes import Invisible, is_capturing_stream, is_recording_program, memory_of
 from torchrules.diagnostics._record.facts import RuleFacts, RunFacts
-from torchrules.diagnostics._record.inventory.steps import is_distributed
+from torchrules.diagnostics._record.inventory.steps import has_several_ranks
 from torchrules.diagnostics._record.patches import installer
 from torchrules.diagnostics._record.patches.listener import Ending, Listener
 from torchrules.diagnostics._record.patches.routine import replaying, uncounted
 from torchrules.diagnostics._record.rules import tape as tapes
 from torchrules.diagnostics._record.rules.comparison import (
-    Sample,
+    SampledCall,
     compare_replay,
     is_float,
     is_reproduced,
@@ -51,7 +51,7 @@ _SURROGATE = "it is taken for a surrogate, which `surrogate = True` in the class
 
 
 @dataclass(eq=False)
-class _Taped(Sample):
+class _Taped(SampledCall):
     """A sample whose forward and backward are replayed, and never run."""
 
     forward: Tape = field(kw_only=True)
@@ -118,13 +118,13 @@ class Taping:
         self.due_until = _ROUND
         self._next_round = 1
         self._rounds: dict[RuleFacts, _Round] = {}
-        self._settled: set[RuleFacts] = set()
+        self._decided: set[RuleFacts] = set()
         self._alive: weakref.WeakSet[_Taped] = weakref.WeakSet()
         self._finished: list[tuple[RuleFacts, _Taped]] = []
 
     def apply(self, rule: RuleFacts, cls: type, args: tuple[Any, ...]) -> Ending | None:
         """Tape an outermost `apply`, if this round has room for it and has none like it."""
-        if rule in self._settled or not rule.is_worth_comparing:
+        if rule in self._decided or not rule.is_worth_comparing:
             return None
         round_ = self._rounds.setdefault(rule, _Round())
         if round_.is_full or len(round_.calls) + len(round_.done) >= _MOST_CALLS or not _may_tape():
@@ -191,18 +191,18 @@ class Taping:
         was_large = any(each.is_full for each in self._rounds.values())
         if (
             passes >= max(self._next_round, _FIRST_LARGE_REPEAT * was_large)
-            and self._rounds.keys() - self._settled
+            and self._rounds.keys() - self._decided
         ):
             self._rounds = {rule: _Round() for rule in self._rounds}
             self._next_round, self.due_until = _SPACING * passes, passes + (_ROUND if passes > 1 else 1)
         self.is_due = passes < self.due_until
 
-    def compare(self, is_ready: Callable[[Sample], bool] = lambda _: True) -> None:
+    def compare(self, is_ready: Callable[[SampledCall], bool] = lambda _: True) -> None:
         for pair in [pair for pair in self._finished if is_ready(pair[1])]:
             self._finished.remove(pair)
             rule, sample = pair
             self._alive.discard(sample)
-            if rule not in self._settled:
+            if rule not in self._decided:
                 with uncounted(), Invisible(), torch.autocast("cpu", enabled=False):
                     self._judge(rule, sample)
 
@@ -212,7 +212,7 @@ class Taping:
     def _judge(self, rule: RuleFacts, sample: _Taped) -> None:
         """Compare one taped call with finite differences, and put the verdict in the rule's facts."""
         sample.move_to_host()  # It has double precision, and its memory is not the script's.
-        if is_distributed() and not is_reproduced(sample):
+        if has_several_ranks() and not is_reproduced(sample):
             rule.events.add("not replayed", detail="its backward may communicate with other ranks")
             return
         found = compare_replay(sample)
@@ -221,13 +221,13 @@ class Taping:
         elif any(each.surrogate for each in found):
             rule.events.add("not replayed", detail=_SURROGATE)
             rule.comparisons = None
-            self._settled.add(rule)
+            self._decided.add(rule)
         else:
             rule.comparisons = [*(rule.comparisons or ()), *found]
             if not rule.is_rule and sample.has_unlinked_slope():
                 rule.events.add("intermediate unlinked")
             if sum(not each.is_slight for each in rule.comparisons) > 1:
-                self._settled.add(rule)
+                self._decided.add(rule)
 
     def _await_backward(
         self,

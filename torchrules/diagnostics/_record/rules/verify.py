@@ -20,7 +20,13 @@ from torchrules._torch.probes import Invisible, is_capturing_stream, is_recordin
 from torchrules.diagnostics._record.facts import RuleFacts
 from torchrules.diagnostics._record.patches.listener import Ending
 from torchrules.diagnostics._record.patches.routine import replaying, uncounted
-from torchrules.diagnostics._record.rules.comparison import Sample, compare, results_of, snapshot, spared
+from torchrules.diagnostics._record.rules.comparison import (
+    SampledCall,
+    compare,
+    results_of,
+    snapshot,
+    with_state_copied,
+)
 from torchrules.diagnostics._record.rules.tape import size_of
 
 #: The first runs of each backward are sampled, and after them ever fewer.
@@ -36,14 +42,14 @@ _ENOUGH_DISAGREEMENTS = 3
 class _Samples:
     calls: int = 0
     next_late: int = 2 * FIRST_SAMPLES
-    kept: list[Sample] = field(default_factory=list)
+    kept: list[SampledCall] = field(default_factory=list)
 
 
 class Verifier:
     def __init__(self) -> None:
         self._bytes = 0
         self._samples: dict[RuleFacts, _Samples] = {}
-        self._waiting: weakref.WeakKeyDictionary[Any, Sample] = weakref.WeakKeyDictionary()
+        self._waiting: weakref.WeakKeyDictionary[Any, SampledCall] = weakref.WeakKeyDictionary()
 
     def apply(
         self, rule: RuleFacts, cls: type, args: tuple[Any, ...], options: dict[str, Any]
@@ -73,7 +79,7 @@ class Verifier:
             return None
         self._bytes += size
         with Invisible():
-            sample = Sample(cls, *spared(cls, snapshot(args), options), wanted)
+            sample = SampledCall(cls, *with_state_copied(cls, snapshot(args), options), wanted)
 
         def finish(result: Any, error: BaseException | None) -> None:
             outputs = results_of(result)

@@ -108,7 +108,7 @@ class LeafOps:
             elif value.hook and value.tracked and site_of(caller).whose == "user" and not functorch.depth():
                 hook = self._run.hooks.setdefault(value.hook, Hook(value, self._run.backward_passes))
                 if not hook.fired:
-                    args[0].register_hook(_witness(hook))
+                    args[0].register_hook(_marking_hook(hook))
 
     def _set_requires_grad(self, args: tuple[Any, ...], caller: FrameType) -> Finish | None:
         """Note a leaf that is frozen, or a tensor that becomes a new leaf."""
@@ -130,7 +130,7 @@ class LeafOps:
         return finish
 
 
-def _witness(hook: Hook) -> Any:
+def _marking_hook(hook: Hook) -> Any:
     """A hook that marks `hook` as fired. It runs whenever the script's own does, traced or not."""
 
     def note(gradient: Tensor | None) -> None:

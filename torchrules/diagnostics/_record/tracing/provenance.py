@@ -15,11 +15,11 @@ from torchrules._torch.eager import version, view_base
 from torchrules._torch.probes import memory_of, unbatched
 from torchrules.diagnostics._record.facts import (
     GradSwitch,
+    InputSample,
     LeafFacts,
     ModuleFacts,
     RuleCall,
     RunFacts,
-    Sampled,
     Value,
     Write,
 )
@@ -39,6 +39,7 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 #: How many nodes that no traced op made are looked through between two backward passes.
 MOST_UNSEEN_NODES = 5_000
 _MOST_WRITES = _MOST_SEARCHES = 64
+_MOST_ESCAPES = 4096
 
 
 class ThreadContext(threading.local):
@@ -128,7 +129,7 @@ class Provenance:
         self._data.set(alias, True)
 
     def note_write(
-        self, op: str, target: torch.Tensor, caller: FrameType, before: Sampled | None = None
+        self, op: str, target: torch.Tensor, caller: FrameType, before: InputSample | None = None
     ) -> None:
         """Log an op's write to the memory of `target`; or with `before`, one that a Function may have made unseen."""
         memory = memory_of(target)
@@ -161,7 +162,7 @@ class Provenance:
             return self.new_leaf(
                 tensor, "requires_grad_" if parents else "leaf", value.site if value else None, parents, ()
             )
-        value = self._behind(tensor.grad_fn)
+        value = self._value_of_node(tensor.grad_fn)
         if value.op == "unseen":
             value.scalar = is_scalar(tensor)
             if node_number(tensor.grad_fn) < self.here.first_node:
@@ -262,7 +263,7 @@ class Provenance:
             here.timeline, here.generation = ([], []), self.generation
         return here.timeline
 
-    def _behind(self, node: Any) -> Value:
+    def _value_of_node(self, node: Any) -> Value:
         """The value that made a node. For an untraced node, a new value whose parents are the nearest known ones."""
         maker = self.maker(node)
         if maker is not None:
@@ -307,9 +308,6 @@ class Provenance:
         self._timeline()
 
 
-_MOST_IN_A_PASS = 4096
-
-
 class Escapes:
     """The values that left torch for Python or NumPy, from which a later tensor may have been rebuilt."""
 
@@ -322,7 +320,7 @@ class Escapes:
         return bool(self._recent or self._earlier)
 
     def add(self, name: str, source: Value | None, caller: FrameType) -> None:
-        if source is not None and source.live and len(self._recent) < _MOST_IN_A_PASS:
+        if source is not None and source.live and len(self._recent) < _MOST_ESCAPES:
             value = self._values.new(name, nearest_user_site(caller), (source,), False)
             value.stack, value.scalar = stack_from(caller), source.scalar
             self._recent.append(value)

@@ -140,13 +140,13 @@ class Results:
         if op.name in kinds.OVERWRITES or owner is not None:
             op.sources = op.sources[1:]
         if owner is not None and owner.leaf is not None and op.name != "detach_":
-            self._into_leaf(op, target, owner.leaf)
+            self._record_leaf_write(op, target, owner.leaf)
             return
         base = view_base(target)
         if base is not None:
             op.sources = [*op.sources, self._values.known(base)]
         if target.requires_grad and (op.name == "data=" or not torch.is_grad_enabled()):
-            self._behind_autograd(op, target, before)
+            self._record_unseen_write(op, target, before)
             return
         value = self.describe(op, target, target.requires_grad)
         for tensor in (target,) if base is None else (target, base):
@@ -162,7 +162,7 @@ class Results:
             if value and not tensor.requires_grad:
                 self._values.assign(tensor, value)
 
-    def _into_leaf(self, op: TracedOp, target: Tensor, leaf: LeafFacts) -> None:
+    def _record_leaf_write(self, op: TracedOp, target: Tensor, leaf: LeafFacts) -> None:
         """Record a write to a leaf's memory, such as a load, an update by hand or a copy of other values."""
         if op.name in kinds.OVERWRITES:
             leaf.events.add("replaced", self._run.backward_passes)
@@ -179,7 +179,7 @@ class Results:
             written.stack = written.stack or stack_from(op.caller)
             self._values.overwrite(leaf, written)
 
-    def _behind_autograd(self, op: TracedOp, target: Tensor, before: Value | None) -> None:
+    def _record_unseen_write(self, op: TracedOp, target: Tensor, before: Value | None) -> None:
         """Record a write that autograd does not see, after which the tensor's history no longer fits its values."""
         others = [source for source in op.sources if source is not before]
         written = self.describe(replace(op, sources=others, readings=None), target, False)

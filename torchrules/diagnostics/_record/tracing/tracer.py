@@ -14,7 +14,7 @@ from torchrules._torch.patch_points import CLIPPING_FILE
 from torchrules._torch.probes import is_recording_program, unbatched
 from torchrules.diagnostics._record import op_kinds as kinds
 from torchrules.diagnostics._record.inventory import Inventory
-from torchrules.diagnostics._record.inventory.steps import is_distributed
+from torchrules.diagnostics._record.inventory.steps import has_several_ranks
 from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.listener import Ending, Finish, Listener
 from torchrules.diagnostics._record.patches.routine import replaying
@@ -137,7 +137,7 @@ class Tracer(Listener):
         if not here.applying:
             here.caller = KnownCaller(caller, site, self._direct.inspect(caller, known))
         here.module = self._modules.called(module, site)
-        if outer is None and is_distributed():
+        if outer is None and has_several_ranks():
             here.module.call_stack = stack_from(caller)
 
         def finish(result: Any, error: BaseException | None) -> None:

@@ -18,7 +18,7 @@ from torchrules.diagnostics._model import (
     places_of,
     with_several_terms,
 )
-from torchrules.diagnostics._report import wording
+from torchrules.diagnostics._report import phrases
 from torchrules.diagnostics._sources import lines_of
 
 _CONTEXT_LINES = 6
@@ -52,10 +52,10 @@ def _fill(template: str, **values: object) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: wording.printable(value) if type(value) is str else value,
+        finalize=lambda value: phrases.printable(value) if type(value) is str else value,
     )
     environment.globals.update(
-        asset=_asset, wording=wording, places_of=places_of, modes=MODES, with_several_terms=with_several_terms
+        asset=_asset, phrases=phrases, places_of=places_of, modes=MODES, with_several_terms=with_several_terms
     )
     return environment.get_template(template).render(values)
 
