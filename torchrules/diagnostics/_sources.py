@@ -3,7 +3,7 @@
 import linecache
 
 _texts: dict[str, list[str]] = {}
-#: The files that have been read for the sessions that are running. The end of the last one empties it.
+#: The files that have been read for the running sessions. It is emptied when the last session ends.
 current: set[str] = set()
 
 

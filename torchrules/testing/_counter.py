@@ -1,4 +1,4 @@
-"""Finds the rules that are defined, and counts their runs even in compiled code, whose Python runs only to be traced.
+"""Finds the rules that are defined, and counts their runs even in compiled code, where their Python does not run.
 
 A `Rule` counts its compiled runs by itself. A plain `Function` is given counting methods while compiled code is called.
 """

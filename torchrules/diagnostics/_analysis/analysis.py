@@ -54,7 +54,7 @@ class Analysis:
         self.links = SourceLinks()
         #: The failures that the script caught, if its last passes all raised at one line.
         self.swallowed = _lasting_failures(run)
-        #: The pass whose failure ended the script, or else one of those. No other failure counts.
+        #: The pass whose failure ended the script, or else one of the swallowed ones. No other failure counts.
         self.fatal = _pass_among(self.swallowed, run) if self.swallowed else _fatal_pass(run, question)
         #: The passes that were traced.
         self.passes = [each for each in run.passes if each.roots and (not each.failed or each is self.fatal)]
@@ -182,6 +182,7 @@ class Analysis:
         return [leaf for leaf in self.missing if leaf not in self.cut_off]
 
     def _expects(self, leaf: LeafFacts, during: Pass, own_only: bool) -> bool:
+        """Whether this pass should have given the leaf its missing gradient."""
         if during.index <= self.missing[leaf]:
             return False
         return leaf in self.question.leaves or wants_gradient_from(leaf, during, self.run, own_only=own_only)
@@ -197,6 +198,7 @@ class Analysis:
         return [found for rule in idle for found in itertools.islice(self._cut_calls(rule), 1)]
 
     def _is_idle(self, rule: RuleFacts) -> bool:
+        """Whether the rule's derivative has never run, or has stopped running in the loss where it used to."""
         if not self.owes_a_derivative(rule):
             return False
         if rule.never_fired:
@@ -208,6 +210,7 @@ class Analysis:
         return bool(later) and rule.totals.last_fired < later[0] and later[-1] - later[0] + 1 >= LATE_STEPS
 
     def _cut_calls(self, rule: RuleFacts) -> Iterator[tuple[RuleCall, Cut]]:
+        """The rule's calls whose outputs a cut kept from their gradient, latest pass first, each with that cut."""
         is_asked = rule is self.question.rule
         for during in reversed(self.passes):
             for call in during.calls:
@@ -229,6 +232,7 @@ class Analysis:
 
 
 def _lasting_failures(run: RunFacts) -> FailedPasses | None:
+    """The failures at the line where the script's last passes all raised, if it caught enough of them."""
     if run.crash or run.is_excerpt or not run.passes:
         return None
     known = run.failures.get(user_site(run.passes[-1].stack))
@@ -245,6 +249,7 @@ def _pass_among(failures: FailedPasses, run: RunFacts) -> Pass:
 
 
 def _fatal_pass(run: RunFacts, question: Question) -> Pass | None:
+    """The last pass, if it raised the exception that ended the script or failed an assertion."""
     if not run.passes or not (last := run.passes[-1]).failed:
         return None
     if run.crash is None:

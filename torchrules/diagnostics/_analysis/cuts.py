@@ -66,7 +66,7 @@ class Cut:
 
     @property
     def is_deliberate(self) -> bool:
-        """Whether `detach`, `.data` or grad mode made the cut. Those have no other purpose."""
+        """Whether `detach`, `.data` or grad mode made the cut, whose only purpose is to stop gradients."""
         return self.value.op in STOPS or self.value.grad_off is not None
 
     @property

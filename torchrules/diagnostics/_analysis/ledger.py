@@ -148,6 +148,7 @@ class Ledger:
             gradient.size = entry.after[leaf].size if leaf in entry.after else gradient.size
 
     def _apply(self, leaf: LeafFacts, gradient: _Gradient, step: JournalEntry) -> None:
+        """Note the irregularities of a gradient that this step is the first to apply."""
         for kind, entries in gradient.pending.items():
             self._note(kind, leaf, *entries, step)
         if gradient.is_scaled and step.optimizer:

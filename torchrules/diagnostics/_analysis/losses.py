@@ -34,7 +34,7 @@ def summands(during: Pass, *, per_sample: bool = False) -> list[Value]:
 
 
 def constant_terms(during: Pass) -> list[tuple[Value, Value]]:
-    """Terms that pass no gradient on, each with its sum. Where the term is a Python number, both are the sum."""
+    """The terms that pass no gradient on, each with its sum. A Python number has no value, so its sum stands in."""
     found = []
     for total in summands(during, per_sample=True):
         if total.op in SUMS:

@@ -52,7 +52,7 @@ def is_an_input_that_is_read(leaf: LeafFacts) -> bool:
 def left_out_of_optimizers(run: RunFacts, plain_shapes: Collection[tuple[int, ...]] = ()) -> list[LeafFacts]:
     """The leaves that get gradients which nothing applies or reads.
 
-    One that no module keeps is usually an input, and counts only if it lasts and has one of `plain_shapes`.
+    A tensor that no module keeps is usually an input. It counts only if it lasts and has one of `plain_shapes`.
     """
     if run.assigns_gradients or not any(optimizer.steps for optimizer in run.optimizers):
         return []

@@ -70,7 +70,8 @@ def _without_slope(during: Pass, analysis: Analysis) -> Iterator[_ConstantTerm]:
 
 
 def _is_a_lost_term(cut: Cut, term: Value, total: Value, analysis: Analysis) -> bool:
-    # A gradient is for missing-create-graph, and a number from an earlier step is a running statistic.
+    """Whether the cut turned a real term of the loss into a constant, unlike a statistic or a baseline."""
+    # `missing-create-graph` reports a gradient, and a number from an earlier step is a running statistic.
     if cut.value.derivative or cut.value.epoch != total.epoch:
         return False
     if not all(cut.links.connects(left, entry, surely=True) for left, entry in cut.hops):

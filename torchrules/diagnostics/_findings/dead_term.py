@@ -41,7 +41,7 @@ def _flat(term: Term, leaves: list[LeafFacts]) -> Fault | None:
     """The fault of a term whose gradient becomes zero on every path to a trained leaf."""
     stop = next(iter(term.stops), None)
     if stop is None or stop.value is None or any(map(nodes.is_a_step_function, term.stops)):
-        return None  # Behind a step function it is a constant-loss-term.
+        return None  # `constant-loss-term` reports a term that ends at a step function.
     op, place, is_zero = wording.op_name(stop.value), stop.value.site, term.sizes is None or not term.sizes[1]
     sign = Sign.BRIEF if term.passes < _ENOUGH_PASSES else None
     derivative = next((each for each in graph.connected(term.latest) if each.derivative), None)

@@ -45,6 +45,8 @@ def _trains_nothing(optimizer: OptimizerFacts, others: list[OptimizerFacts]) -> 
 def _failed_on_its_turn(
     fatal: Pass, optimizer: OptimizerFacts, own: set[Stack], others: list[OptimizerFacts]
 ) -> bool:
+    """Whether the pass that had no graph was meant for this optimizer, and not for one of the others."""
+
     def was_just_cleared(each: OptimizerFacts) -> bool:
         return bool(each.events["cleared"]) and each.events["cleared"].last == fatal.index - 1
 

@@ -180,6 +180,7 @@ def _nonfinite_behind(start: list[Value], node: Value | None) -> list[Value]:
 
 
 def _first_to_worsen(values: list[Value]) -> Value | None:
+    """The first of the values that is less finite than its operands, unless a mask made it so."""
     worsening = (value for value in values if value.reading and value.reading.health > _operand_health(value))
     return next((value for value in worsening if value.op not in _FILLS), None)
 

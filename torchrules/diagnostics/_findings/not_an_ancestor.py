@@ -9,7 +9,7 @@ from torchrules.diagnostics._record.facts import LeafFacts, Pass, Value
 from torchrules.diagnostics._record.stacks import user_site
 from torchrules.diagnostics._writing import Cause, Fault, Faults, locate
 
-#: How far up the stack of a backward pass `torch.func` shows, if it ran that pass.
+#: If `torch.func` ran a backward pass, it is among this many innermost frames of its stack.
 _TRANSFORM_DEPTH = 4
 _ASKED = "its gradient is asked for here"
 

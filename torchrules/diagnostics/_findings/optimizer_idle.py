@@ -24,7 +24,7 @@ _PAUSE_FACTOR = 3
 def check(analysis: Analysis) -> Faults:
     yield from _without_rate(analysis)
     for optimizer in analysis.run.optimizers:
-        # A trainer that skips the steps that overflow is right to.
+        # It is right to skip the steps whose gradients overflow.
         overflows = any(leaf.gradients["nonfinite"].streak for leaf in optimizer.leaves)
         may_skip = overflows or optimizer.events["scaler step"]
         if leaves := _left_by_a_failure(optimizer, analysis.run):

@@ -74,7 +74,7 @@ def _fault(value: Value, graph_end: GraphEnd, used: set[Site | None], analysis: 
     if not value.scalar:
         return None if graph_end.is_read or value.site in used else _of_an_array(value, unused, graph_end)
     if losses.repeated_forward_passes(value):
-        return None  # That is for graph-kept.
+        return None  # `graph-kept` reports that.
     parts = [part.value for part in split_loss([value]) if part.value.tracked]
     left_out = [part for part in parts if not (part.backprop or part.leaf or part.site in used)]
     place = locate(value.site, "no backward pass reaches this")

@@ -42,7 +42,7 @@ class RunFacts:
     non_leaf_reads: dict[Site | None, tuple[Value, str | None]] = field(default_factory=dict)
     #: Custom ops that took a tangent and gave none.
     lost_tangents: dict[str, Stack] = field(default_factory=dict)
-    #: For each size of graph that was traced, the line of each node.
+    #: By its number of nodes, the line of each node of a traced graph. An untraced one of that size borrows them.
     node_sites: dict[int, list[Site | None]] = field(default_factory=dict)
     #: What was done with gradients in traced steps, in order. `None` marks a gap.
     journal: list[JournalEntry | None] = field(default_factory=list)
@@ -57,9 +57,9 @@ class RunFacts:
     replicas: dict[LeafFacts, dict[int, tuple[Measurement, Measurement]]] = field(default_factory=dict)
     #: What was not checked, in words for the report.
     unseen: list[str] = field(default_factory=list)
-    #: It has not run to its end: it crashed, was stopped, or is still going.
+    #: The script has not run to its end: it crashed, was stopped, or is still going.
     cut_short: bool = True
-    #: It is a block or a test, and the program goes on before and after it.
+    #: The run is a block or a test, and the program goes on before and after it.
     is_excerpt: bool = False
     crash: Crash | None = None
 
@@ -146,7 +146,7 @@ LeafEvent = Literal[
 class LeafFacts:
     """A tensor that can be trained."""
 
-    #: The stack that made it, and its place in the order of all births. Empty and 0 if that was not seen.
+    #: The stack that made it, and when, by `Leaves.clock`. They are empty and 0 if that was not seen.
     born: Stack
     born_at: int
     is_parameter: bool
@@ -227,22 +227,22 @@ class OptimizerFacts:
     #: How many backward passes had run at its first step, and at its last.
     first_step_after: int = 0
     last_step_after: int = 0
-    #: The most passes between two steps, and how many passes and steps had run when such a pause first began.
+    #: The most passes between two steps, and how many passes and steps had run when that pause first began.
     longest_pause: int = 0
     pausing_since: tuple[int, int] = (0, 0)
     #: How many steps in a row have begun and not returned, and how many passes had run at the first of them.
     raised: int = 0
     raising_since: int = 0
     events: Log[OptimizerEvent] = field(default_factory=Log)
-    #: Its inspected steps. An empty one found no gradient, with no backward pass since they were cleared.
+    #: The steps whose gradients were looked at. An empty one had none, and no pass since `zero_grad`.
     inspected: Log[Literal["empty", "fed"]] = field(default_factory=Log)
     step_site: Site | None = None
     #: The stacks of the backward passes that came just before its steps.
     follows: set[Stack] = field(default_factory=set)
-    #: By the stack of a backward pass, how often its gradients were applied at this pace, and how often thrown away.
+    #: By the stack of a backward pass: how often, since `pausing_since`, its gradients were applied or cleared.
     applied: dict[Stack, int] = field(default_factory=dict)
     discarded: dict[Stack, int] = field(default_factory=dict)
-    #: Clearings of unapplied gradients since the last step.
+    #: The stacks of the passes whose gradients were cleared unapplied, since the last step.
     recent_discards: list[Stack] = field(default_factory=list)
 
     @property
@@ -475,7 +475,7 @@ class DroppedBackward:
     epoch: int
 
 
-#: What would make a wrong gradient right.
+#: The kinds of mistake that are recognised in a wrong gradient.
 Mistake = Literal["sign", "factor", "conjugate", "swapped", "axis", "layout", "cotangent"]
 
 
@@ -518,12 +518,12 @@ class Value:
     live: bool
     #: Its place in the order of all values.
     serial: int
-    #: How many backward passes came before it.
+    #: How many backward passes came before it. An epoch is the time between two passes, here and elsewhere.
     epoch: int
     module: ModuleFacts | None = None
     #: Set if it is a leaf, which has parents only if it was made from, or overwritten by, other values.
     leaf: LeafFacts | None = None
-    #: Kept only where a history may have ended or a number may have come in.
+    #: Set only where the graph may have been cut, or a value may have come in from outside torch.
     stack: Stack = ()
     #: Where grad mode was turned off, if it was off.
     grad_off: GradSwitch | None = None
@@ -626,7 +626,7 @@ class KeptGraphs:
     most: int = 0
     #: How the number of those graphs changed from each traced step to the next.
     changes: Log[Literal["grew", "shrank", "stayed"]] = field(default_factory=Log)
-    #: How the script reaches one of the older results, and a pass that had been through that by then.
+    #: The variable that holds the oldest result, and a backward pass that had been through its graph.
     name: str | None = None
     backprop: Backprop | None = None
 
@@ -648,7 +648,7 @@ class Pass:
     #: The values that autograd could get to from the roots.
     reached: set[Value] = field(default_factory=set)
     received: set[LeafFacts] = field(default_factory=set)
-    #: The `inputs`, each with the record that follows it from pass to pass.
+    #: The `inputs`, each with its facts. A tensor that is new in each step shares those of its forerunners.
     asked: dict[Value, LeafFacts] = field(default_factory=dict)
     #: Values that left for Python or NumPy before it.
     escapes: list[Value] = field(default_factory=list)
@@ -665,11 +665,11 @@ class Pass:
     nonfinite_origin: Origin | None = None
     #: In a failed pass, an op whose derivative torch does not have.
     unimplemented: Value | None = None
-    #: What a failed pass raised, and the values whose nodes then held nothing any more.
+    #: What a failed pass raised, and the values whose nodes had freed their saved tensors by then.
     error: str = ""
     freed: set[Value] = field(default_factory=set)
     overwritten: Overwritten | None = None
-    #: If such a node was made by no traced op, the line that assigned a tensor which leads to it.
+    #: If no traced op made a freed node, the line that assigned a tensor whose graph leads to that node.
     carrier: Site | None = None
 
 
@@ -678,7 +678,7 @@ class FailedPasses:
     """The backward passes that raised at one line."""
 
     times: int = 0
-    #: How many of them came last, with no pass between that ended well; and how many such passes had run by then.
+    #: The length of the latest unbroken row of failures, and how many passes had succeeded before it.
     in_a_row: int = 0
     after: int = 0
     #: The class and the first line of the latest exception.
@@ -736,7 +736,7 @@ class Write:
     serial: int
     #: It went through `.data`, which keeps a version of its own.
     is_hidden: bool
-    #: If `op` is a Function, whose forward may have written unseen.
+    #: Set if `op` is a Function, whose forward may have written with a kernel that no op shows.
     before: InputSample | None = None
 
 
@@ -782,5 +782,5 @@ class Recomputation:
     #: A parameter that the forward pass used, and the one that the recomputation used in its place.
     replaced: tuple[LeafFacts, LeafFacts] | None = None
     restores_rng: bool = True
-    #: For the buffers that an op may have filled after it saved them: how far it changed each, and that difference.
+    #: For each buffer that an op may have filled after saving it: how much it did, and its entry in `differences`.
     filled_late: list[tuple[Measurement, Measurement]] = field(default_factory=list)

@@ -28,7 +28,7 @@ class Schedule:
 
     def __init__(self, run: RunFacts, *, trace_all: bool, changed: Callable[[], None]) -> None:
         self.tracing = True
-        #: Until this many passes have run, one whose shape is in `seen` need not be reported here at all.
+        #: Until this many passes have run, a pass whose shape is in `seen` is routine.
         self.quiet_until = 0
         self.seen: set[Hashable] = set()
         self._run = run
@@ -57,7 +57,7 @@ class Schedule:
             self._update_tracing()
 
     def new_phase(self, site: Site) -> None:
-        """Trace from now on, since a new line takes up the parameters: to freeze, copy or prune them, perhaps."""
+        """Trace the next passes, since a new line lists the parameters, perhaps to freeze, copy or prune them."""
         if self.tracing or self._open_window("phase"):
             self._update_tracing()
         self._remember(site)
@@ -133,7 +133,7 @@ class Schedule:
         return next((number for number in EARLY_CHECKS if number > passes), later) - 1
 
     def _traces_as_new(self, shape: Hashable) -> bool:
-        """Whether `shape` is new and is, or now will be, traced."""
+        """Make sure that a `shape` not seen before is traced, if the ration allows it, and say whether it is."""
         if shape in self.seen or not (self.tracing or self._open_window("novelty")):
             return False
         self._remember(shape)

@@ -58,7 +58,7 @@ def adopt(packages: dict[str, bool]) -> None:
         if isinstance(file, str) and file.endswith(".py"):
             if _classify(file) == "user":
                 _sources.remember(file)
-            elif not any(_adopted):  # Only a source can make a part of such a package the user's.
+            elif not any(_adopted):  # Without `--source`, no part of an installed package is the user's.
                 foreign.add(name)
     if packages:
         _files.clear()

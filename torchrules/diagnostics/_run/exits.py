@@ -71,7 +71,7 @@ class ExitHooks:
             os.register_at_fork(after_in_child=self._forget)
 
     def _handle(self, number: int, frame: FrameType | None = None) -> None:
-        # A script's own handler may chain to the one it replaced. Without us there was none to call.
+        # A script's own handler may chain to the one it replaced. Without the doctor, that calls nothing.
         if signal.getsignal(number) == self._handle:
             self._on_signal(number)
 

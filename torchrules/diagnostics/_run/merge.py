@@ -42,7 +42,7 @@ def merge(parts: Sequence[ProcessReport]) -> Report:
     reports = trained or [part.report for part in parts]
     shown = next((report for report in reports if report.findings), reports[0])
     statuses = [part.report.script_exit for part in sorted(parts, key=lambda part: part.ended)]
-    # A launcher or an evaluator differentiates nothing, and is right not to.
+    # It is no fault that a launcher or an evaluator differentiates nothing.
     idle = [part for part in parts if trained and not part.report.backward_passes]
     findings = [
         _on_rank(finding, part.rank)

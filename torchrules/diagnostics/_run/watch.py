@@ -85,7 +85,7 @@ class WatchedProcess:
         was_waiting = self._hook in sys.meta_path
         self._hook.undo()
         if was_waiting and status == 0 and expects_backward:
-            self._start_session()  # It never imported torch; the session says what that means.
+            self._start_session()  # The script never imported torch, and an empty session reports that.
         report, replicas = Report(), []
         try:
             if self._session is not None:

@@ -38,7 +38,7 @@ _Item = TypeVar("_Item")
 class Says(NamedTuple):
     """A message about a fault's leaves. Their names are filled in after overlaps with other faults are removed."""
 
-    #: What follows the leaves' names. It starts with `is` or `gets`.
+    #: The words that follow the leaves' names. They start with `is` or `gets`.
     predicate: str
     reason: str | None = None
     lead: str = ""

@@ -42,7 +42,7 @@ def of_cuts(analysis: Analysis, causes: Collection[Cause]) -> Iterator[tuple[Cau
         fault = _fault(analysis, blame, replace(cut, leaves=leaves))
         if cause.symptom == "rule-bypassed" and (call := rules.custom_call(cut.value)):
             fault.names = [call.rule.name]
-        # What elsewhere only spoils a gradient has here taken all of it.
+        # This cause usually makes a gradient wrong, but here the leaves get none at all.
         yield cause, replace(fault, symptom="grad-none") if cause.symptom == "grad-wrong" else fault
     for cut in _cuts_hidden_by_a_penalty(analysis):
         cause, blame = recognise(cut, causes)
@@ -152,7 +152,7 @@ def _is_needed_elsewhere(cut: Cut, analysis: Analysis) -> bool:
 def _other_cuts(cut: Cut, analysis: Analysis) -> Iterator[Location | None]:
     """The places of the cuts that would remain on this path to the loss, and of those on other paths."""
     search = analysis.search(cut.during)
-    # An estimator's cut must stay, so the fix may lie on any way that follows it.
+    # A straight-through estimator's cut must stay, so the fix may be at any cut after it.
     for value in search.cuts_after(cut) if cut.is_straight_through else cut.later_cuts():
         yield locate(value.site, "the graph is cut again here")
     for other in search.cuts_beside(cut):

@@ -200,7 +200,7 @@ def _check_product(point: Point, product: Tensors) -> list[Failure]:
 
 def _check_curvature(point: Point, curvature: Tensor) -> list[Failure]:
     """Check a second derivative along the direction."""
-    if point.surrogate:  # Its gradient may use `out`, whose slope is not the rule's.
+    if point.surrogate:  # Its gradient may use `out`, whose true slope is not the surrogate one.
         expected, against = exact(point.first_curvature(curvature.detach())), "the first such mode"
     else:
         expected, against = weighed(point.curvature, point.direction), "finite differences"

@@ -13,7 +13,7 @@ from torchrules.diagnostics._record.weak_table import WeakTable
 
 #: Sampled gradient sizes kept for each leaf.
 MOST_SIZES = 64
-#: How many leaves that are no parameters are kept from their first gradient on.
+#: How many leaves that are not parameters are recorded at their first gradient. Later ones wait for a second.
 _MOST_INPUTS = 64
 
 #: Leaves whose values are being compared, each with its fingerprint if one was taken.
@@ -23,7 +23,7 @@ Watched = list[tuple[torch.Tensor, LeafFacts, Measurement | None]]
 class Leaves:
     def __init__(self, run: RunFacts) -> None:
         self.table: WeakTable[LeafFacts] = WeakTable()
-        #: Orders the births of leaves, optimizers and values, and the writes to them.
+        #: Orders the making of leaves, optimizers and values, and the writes to them.
         self.clock = itertools.count(1)
         self._run = run
         self._listed: set[LeafFacts] = set()

@@ -40,7 +40,7 @@ class Names:
             self._modules.note_modes()
 
     def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, LeafFacts]] = ()) -> None:
-        """Name all that these frames reach, the outermost first, and bring the facts of the modules up to date."""
+        """Name what the variables of these frames hold, and survey the modules. The first frame's names win."""
         asked = {id(layer): leaf for tensor, leaf in inputs for layer in layers(tensor)}
         for name, thing in named_objects(frames):
             if isinstance(thing, nn.Module):

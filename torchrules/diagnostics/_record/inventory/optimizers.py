@@ -25,7 +25,7 @@ MOST_OPTIMIZERS = 256
 #: After the first steps that is rarer. Primes do not fall in step with a script's cycles.
 INSPECT_EVERY, INSPECT_LATER_EVERY, _EARLY_STEPS = 7, 29, 200
 _MOST_DISCARDS = 64
-#: The most passes that are checked because an optimizer's pace has slowed.
+#: The most passes that are checked because an optimizer has begun to step less often.
 _MOST_RECHECKED = 64
 
 
@@ -181,6 +181,7 @@ class Optimizers(Listener):
             self._schedule.check_again(passes + pauses)
 
     def _look_at_gradients(self, optimizer: Optimizer, state: _OptimizerState, previous: int) -> None:
+        """Record what this step finds in `.grad`. `previous` is how many passes had run at the step before."""
         facts, passes = state.facts, self._run.backward_passes
         parameters = [p for group in stepped_by(optimizer) for p in group]
         gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
@@ -238,7 +239,7 @@ class Optimizers(Listener):
                 steps.add("missing", passes)
                 if steps["applied"] and steps["missing"].streak in (1, 8, 64):
                     self._schedule.symptom((leaf, steps["missing"].streak))
-            # A gradient that is cleared in place is always there, so only its return from `None` is news.
+            # A gradient that is cleared in place is never `None`, so its mere presence does not show a new one.
             elif received or all_checked or leaf in was_missing or not steps["applied"]:
                 if not leaf.gradients and (all_checked or self._was_filled_from_outside(leaf)):
                     leaf.events.add("grad assigned")

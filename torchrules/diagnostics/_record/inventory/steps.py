@@ -67,7 +67,7 @@ class Steps(Listener):
         return both(followed, installer.pause_for_step()) if self._schedule.tracing else followed
 
     def _await_return(self, facts: OptimizerFacts) -> Ending:
-        """Count the step as one that raised, until the result is called."""
+        """Count the step as one that raised, and return the ending that takes that back if it returns."""
         facts.raising_since = facts.raising_since if facts.raised else self._run.backward_passes
         facts.raised += 1
 

@@ -19,7 +19,7 @@ class Archive:
         run.traced_passes += 1
         record.previous = next((each.index for each in reversed(run.passes) if each.stack == record.stack), 0)
         size = 0 if graph is None else len(graph.nodes)
-        # A history that goes back to the start must not give way to one that does not.
+        # A pass whose values go back to the start of the run must not be replaced by one whose values do not.
         is_whole = self._values.generation == 0
         kind = record.stack, size, len(record.received), record.failed, self._values.made, is_whole
         kept = self._kinds.pop(kind, [])

@@ -95,7 +95,7 @@ class Backward(Listener):
         try:
             with unobserved():
                 return self._known_nonfinite or loss_is_finite(roots[0])
-        except Exception:  # The long way meets it again, and contains it.
+        except Exception:  # `backward` meets the same error, and keeps it from the script.
             return False
 
     def routine_backward(self, arguments: Sequence[Any], error: BaseException | None) -> None:
@@ -166,7 +166,7 @@ class Backward(Listener):
         self._spot_check.forget()
 
     def settle(self) -> None:
-        """Wait for the device, and take in what it has flagged since the last pass."""
+        """Wait for the device, and log any non-finite gradient that the spot checks there have found."""
         self._spot_check.read_flags(wait=True)
         nonfinite_pass, self._spot_check.nonfinite_pass = self._spot_check.nonfinite_pass, None
         if nonfinite_pass is None:
@@ -176,6 +176,7 @@ class Backward(Listener):
                 self._leaves.received(leaf, Measurement(math.nan), nonfinite_pass.during)
 
     def _looks_well(self, roots: Sequence[Any]) -> bool:
+        """Whether the spot check of the pass that has just run finds nothing new."""
         return self._known_nonfinite or self._spot_check.looks_well(
             roots[0], self._run.backward_passes + 1, self._scaled
         )
@@ -297,7 +298,7 @@ class Backward(Listener):
         self._schedule.symptom((record.stack, "raised"))
 
     def _prepare_for_flags(self, check: PassCheck) -> None:
-        """Leave suspects from this graph with the spot check, since a device's flag is read after its own is gone."""
+        """Give the spot check this graph's likely origins of a NaN, since it reads a device after the graph is gone."""
         self._spot_check.stack, self._spot_check.suspects = check.record.stack, check.suspects()
         devices = {tensor.device for tensor in check.graph.leaves.values()} if check.graph else ()
         for device in (each for each in devices if each.type not in ("cpu", "meta") and not has_events(each)):

@@ -78,7 +78,7 @@ class PassCheck:
         self.reachable: list[int] = []
 
     def guess_nonfinite_origin(self) -> None:
-        """Guess where the loss of an untraced pass stopped being finite, from what the nodes still hold."""
+        """Guess where the loss of an untraced pass stopped being finite, from the tensors that its nodes saved."""
         if self.graph is not None and (number := origins.guess_forward_nonfinite(self.graph)) is not None:
             self.record.nonfinite_origin = self.graph.origin(number, self._values)
 

@@ -11,7 +11,7 @@ from torchrules.diagnostics._record.variables import variable_name
 
 _MOST_SITES = 500
 _MOST_LATEST = 16
-#: A pile of this many steps is worth the search for the variable that holds it.
+#: Once the kept graphs have grown this often, the variable that holds them is searched for.
 _WORTH_A_NAME = 3
 
 
@@ -42,7 +42,7 @@ class Lifetimes:
                     del graph_end.latest[next(iter(graph_end.latest))]
 
     def note_kept_graphs(self) -> bool:
-        """After a traced pass, count the steps whose graphs each line keeps alive. Return whether one has begun to."""
+        """After a traced pass, count the steps whose graphs each line keeps alive. Return whether a new line does."""
         run = self._run
         steps = sum(optimizer.steps for optimizer in run.optimizers)
         if run.optimizers and steps == self._steps:

@@ -1,6 +1,6 @@
 """The spot check, which is cheap enough for every backward pass: a look at the loss and at one gradient.
 
-On a device they are read once it has got that far, a pass or more later, so that nothing waits for it.
+On a device the two numbers are read a pass or more later, once they are ready, so that nothing waits for them.
 """
 
 import collections
@@ -162,5 +162,5 @@ def has_events(device: torch.device) -> bool:
 
 
 def _total(tensor: Tensor) -> complex:
-    """The sum of a dense tensor, or 1 for a sparse one, which so passes for healthy."""
+    """The sum of a dense tensor, or 1 for a sparse one, so that it counts as finite and not zero."""
     return tensor.detach().sum().item() if tensor.layout is torch.strided else 1.0

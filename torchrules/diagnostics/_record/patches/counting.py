@@ -105,6 +105,7 @@ class RunCounter(Listener):
         )
 
     def _add_earlier(self, runs: _Runs, forward: int, vjp: int) -> None:
+        """Add runs that `routine` has counted since it was last settled."""
         if vjp:
             runs.totals.last_fired = max(runs.totals.last_fired, self.passes)
         for counts in (runs.own, runs.totals.counts):

@@ -28,7 +28,7 @@ class _ThreadState:
         self.pauses = 0
         #: One of the pauses is for an optimizer's step.
         self.stepping = False
-        #: A second mode, for the length of one call.
+        #: The second mode that `watch_ops` installs for the length of one call.
         self.borrowed: OpMode | None = None
         #: The compiled calls that are running, each with its endings.
         self.compiled: list[tuple[int, Any]] = []
@@ -164,7 +164,7 @@ def _watch_op(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], caller: 
 
 
 def _pause(change: int) -> None:
-    """This thread's mode is off the stack while the changes add up to more than zero."""
+    """Add to this thread's count of pauses. Its op mode is off the stack while that is above zero."""
     _threads.state.pauses += change
     refresh_thread()
 

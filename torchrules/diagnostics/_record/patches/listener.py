@@ -95,7 +95,7 @@ class Listener(Observer):
         return None
 
     def takes_as_routine(self, roots: Sequence[Any]) -> bool:
-        """Whether it wants `routine_backward` for this pass, which accumulates, in place of the other two events."""
+        """Whether this accumulating pass needs only `routine_backward`, not `backward` and `backward_finished`."""
         return False
 
     def routine_backward(self, arguments: Sequence[Any], error: BaseException | None) -> None:
@@ -180,7 +180,7 @@ sole_follower: Listener | None = None
 
 
 def ask_for_counters(function: type) -> None:
-    """Have the Function's runs only counted from now on, if every listener is content with that."""
+    """Have the Function's runs only counted from now on, if no listener needs more."""
     answers = [answer(function) for _, answer in _handlers.get("counters_for", ())]
     if None not in answers:
         routine.count_only(function, [counter for answer in answers for counter in answer or ()])

@@ -1,4 +1,4 @@
-"""The short way for the events of a routine step, which are nearly all those of a long training.
+"""Counts the runs of Functions without telling any listener, as nearly all steps of a long training allow.
 
 Each call of a Python function from a patch shows in the doctor's cost, so here a run is one addition.
 """
@@ -33,7 +33,7 @@ def uncounted() -> Iterator[None]:
 
 
 class Pending:
-    """The runs of one Function that its counters have yet to hear of, and the quickest ways to run it."""
+    """The runs of one Function that are not yet added to its counters, and its `apply` without any patch."""
 
     __slots__ = ("apply", "counters", "forward", "is_plain", "vjp")
 
@@ -47,13 +47,14 @@ class Pending:
 
 #: The Functions whose runs are only counted just now.
 pending: dict[type, Pending] = {}
-#: How many runs of a backward have gone this way.
+#: How many runs of any backward have been counted here.
 derivatives = 0
-#: Another thread may still add a run to one of these.
+#: The entries that `ask_again` last took out of `pending`. Another thread may still add a run to one.
 _retired: list[Pending] = []
 
 
 def count_only(function: type, counters: list[Counter]) -> None:
+    """From now on only count the runs of this Function, and add them to `counters` at `settle`."""
     if len(pending) < _MOST_COUNTED:
         pending.setdefault(function, Pending(function, counters))
 
@@ -67,7 +68,7 @@ def settle() -> None:
 
 
 def ask_again() -> None:
-    """Send the next run of each Function the long way, since a listener may now want more than its count."""
+    """Announce the next run of each Function to the listeners, since one may now want more than its count."""
     settle()
     _retired[:] = pending.values()
     pending.clear()

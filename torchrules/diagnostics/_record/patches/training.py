@@ -76,7 +76,7 @@ def engine_patch() -> Patch:
 
 
 def _before(point: tuple[Any, str], announce: Callable[..., Any]) -> Patch:
-    """A patch that first calls `announce` with the same arguments. That may return what `begin` did."""
+    """A patch that first calls `announce` with the same arguments, and afterwards any endings that it returned."""
 
     def wrap(original: Any) -> Any:
         @functools.wraps(original)
@@ -201,7 +201,7 @@ class GlobalHooks:
 
 class _Stepping(threading.local):
     def __init__(self) -> None:
-        #: By optimizer, since one may step another inside its own step.
+        #: The endings of the steps under way, by optimizer, since one may step another inside its own step.
         self.endings: dict[int, Any] = {}
 
 

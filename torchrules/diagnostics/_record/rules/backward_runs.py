@@ -55,7 +55,7 @@ class BackwardRuns:
         versions = [version(each) for each in cotangents]
         check = self._backward.running[-1] if self._backward.running else None
         builds_graph = torch.is_grad_enabled()
-        # A kernel's write shows only in the values. Kernels reuse a cotangent on purpose, so its own are left out.
+        # A kernel's write shows only in the values. It is harmless where nothing else holds the cotangent.
         exposed = cotangents if check and check.record.traced and rule.whose != "torch" else []
         is_known = bool(check and check.graph and check.graph.watched_all and node in check.graph.numbers)
         if check and check.graph and is_known:

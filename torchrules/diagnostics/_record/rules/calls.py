@@ -45,7 +45,7 @@ _MOST_CALLS = 10_000
 
 
 class RuleCalls(Listener):
-    """Hears Functions through the patches, and `Rule`s from themselves. A `Rule` is one op: it guards its inside."""
+    """Hears of Functions from the patches, and of `Rule`s as their observer. Each call is recorded as one op."""
 
     surrounds = hears_rules = True
 
@@ -217,7 +217,7 @@ class RuleCalls(Listener):
                     call.rule.events.add("output on ctx", detail=name)
 
     def _pass_through(self, cls: type, args: tuple[Any, ...], outputs: list[Tensor]) -> bool:
-        """If a Function of torch's only hands several tensors on, keep them apart, each with its input's value."""
+        """If a Function of torch's only passes tensors through, give each output its input's value, and say so."""
         inputs = [arg for arg in args if isinstance(arg, Tensor)]
         if not 1 < len(inputs) == len(outputs) or any(each.is_leaf and each.requires_grad for each in inputs):
             return False

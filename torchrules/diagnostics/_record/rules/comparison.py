@@ -30,7 +30,7 @@ _GROUPS = 32
 _FAINT = 2.0**-20
 #: Outside double precision, steps are this much longer.
 _LONGER = 100
-#: The one step of a first look, and how many times the precision its slope may be off.
+#: The step of `_quick_compare`, and the error that it allows in a slope, as a multiple of the precision.
 _SHORT_STEP, _ROUNDINGS = 1e-7, 2
 
 _Differenced = Callable[[Tensor], list[Any]]
@@ -322,7 +322,7 @@ class _ArgumentCheck:
         return False
 
     def _jump(self, reach: float) -> float:
-        """The size of a nearby jump in forward, relative to its output, or 0. Halving a step does not halve one."""
+        """The relative size of a nearby jump in forward, or 0. Bisection does not shrink a jump."""
         ends = [self._point, self._point + reach * self._direction()]
         values, gaps = list(map(self._flattened, ends)), []
         for _ in range(40 if self._eps < DOUBLE else 18):

@@ -95,7 +95,7 @@ class Tape:
         self._inputs = self._size = len(inputs)
         for number, tensor in reversed(list(enumerate(inputs))):
             self._slots.set(tensor, number)
-        #: The memory whose values depend on the varied inputs. Views and writes in place follow from that.
+        #: The memory whose values depend on the varied inputs. Going by memory covers views and writes in place.
         self._varied: WeakTable[bool] = WeakTable()
         for tensor in varied:
             self._varied.set(memory_of(tensor), True)

@@ -211,7 +211,7 @@ class Taping:
 
     def _judge(self, rule: RuleFacts, sample: _Taped) -> None:
         """Compare one taped call with finite differences, and put the verdict in the rule's facts."""
-        sample.move_to_host()  # It has double precision, and its memory is not the script's.
+        sample.move_to_host()  # The CPU has double precision, and the script needs the device's memory.
         if has_several_ranks() and not is_reproduced(sample):
             rule.events.add("not replayed", detail="its backward may communicate with other ranks")
             return

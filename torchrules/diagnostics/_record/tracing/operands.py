@@ -44,6 +44,8 @@ class Operands:
 
 @dataclass(slots=True)
 class TracedOp:
+    """One op that the tracer has heard, with the values of its operands."""
+
     name: str
     operands: Operands
     #: For each tensor operand, its value; `None` for plain data.

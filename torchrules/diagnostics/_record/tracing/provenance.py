@@ -55,7 +55,7 @@ class ThreadContext(threading.local):
     grad_off: GradSwitch | None = None
     #: The number of the first graph node after this thread's last backward pass.
     first_node = 0
-    #: That pass has yet to be announced.
+    #: That pass has ended, and the session has not been told yet.
     has_finished = False
 
     def __init__(self) -> None:
@@ -89,7 +89,7 @@ class Provenance:
         #: How often all histories have been dropped.
         self.generation = 0
         self._unseen_nodes = self._searches = 0
-        #: The threads that have made nodes. Those that this thread cannot tell by their numbers carry a label.
+        #: The threads that have made nodes. Their numbers collide, so with several threads nodes are labelled.
         self._threads: set[int] = set()
         self._label, self._has_labels = object(), False
 
@@ -171,7 +171,7 @@ class Provenance:
         return value
 
     def _date_back(self, value: Value, tensor: torch.Tensor) -> None:
-        """Place a value that was made in an earlier, untraced epoch, by the variable that holds it."""
+        """Move a value that an untraced step made to the previous epoch, and to the line that assigned its variable."""
         value.epoch -= 1
         if self._searches < _MOST_SEARCHES:
             self._searches += 1
