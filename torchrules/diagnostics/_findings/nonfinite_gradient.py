@@ -52,9 +52,8 @@ class _Onset(NamedTuple):
 
 
 def check(analysis: Analysis) -> Faults:
-    by_pass = group_by(
-        filter(lambda leaf: _should_be_finite(leaf, analysis), analysis.run.leaves), _first_nonfinite_pass
-    )
+    affected = (leaf for leaf in analysis.run.leaves if _should_be_finite(leaf, analysis))
+    by_pass: dict[Pass, list[LeafFacts]] = group_by(affected, lambda leaf: leaf.gradients["nonfinite"].detail)
     lasting = [during for during, leaves in by_pass.items() if _lasts(during, leaves, analysis)]
     # Once a NaN is in the weights it is everywhere, so only its first appearance says anything.
     during = min(lasting or by_pass, key=lambda each: each.index, default=None)
@@ -95,11 +94,6 @@ def _should_be_finite(leaf: LeafFacts, analysis: Analysis) -> bool:
         return bool(nonfinite)
     # A sampler or a search tries points that are out of bounds, and turns back.
     return analysis.is_wanted(leaf) and nonfinite.streak == nonfinite.times
-
-
-def _first_nonfinite_pass(leaf: LeafFacts) -> Pass:
-    during: Pass = leaf.gradients["nonfinite"].detail
-    return during
 
 
 def _lasts(during: Pass, leaves: list[LeafFacts], analysis: Analysis) -> bool:

@@ -100,17 +100,17 @@ def _fault(leaf: LeafFacts, blame: Blame, kind: Divergence) -> Fault:
 def _blames(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analysis) -> dict[Divergence, Blame]:
     broadcast = "broadcast the weights from one rank, after any loading"
     same_optimizer = "give every rank the same learning rate and optimizer state"
-    bypassed = _why_bypassed(leaf, wrapper, analysis)
+    during = next((each for each in reversed(analysis.passes) if leaf in each.received), None)
+    bypassed = _why_bypassed(wrapper, during)
     shared_out: dict[Divergence, Blame] = {"shared out": bypassed} if bypassed else {}
     return shared_out | {
-        "not averaged": bypassed or _why_not_averaged(leaf, wrapper, analysis),
+        "not averaged": bypassed or _why_not_averaged(leaf, wrapper, during),
         "start apart": Blame(places.of_leaf(leaf), broadcast, message="they start from different weights"),
         "step apart": Blame(None, same_optimizer, message="the same gradient moves them differently"),
     }
 
 
-def _why_bypassed(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analysis) -> Blame | None:
-    during = _last_pass(leaf, analysis)
+def _why_bypassed(wrapper: ModuleFacts | None, during: Pass | None) -> Blame | None:
     if bypass := wrapper and during and _bypass(wrapper, during):
         hint = "call the wrapper, and not its .module, in each forward pass that is trained on"
         place = locate(bypass, "this bypasses DistributedDataParallel")
@@ -118,11 +118,7 @@ def _why_bypassed(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analys
     return None
 
 
-def _last_pass(leaf: LeafFacts, analysis: Analysis) -> Pass | None:
-    return next((each for each in reversed(analysis.passes) if leaf in each.received), None)
-
-
-def _why_not_averaged(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: Analysis) -> Blame:
+def _why_not_averaged(leaf: LeafFacts, wrapper: ModuleFacts | None, during: Pass | None) -> Blame:
     if wrapper is None and (reduced := leaf.events["grad reduced"]):
         hint = "all_reduce each .grad itself, in place, after the step's last backward pass, and wait for it"
         place = locate(reduced.site, "the step does not get what this reduces")
@@ -132,7 +128,6 @@ def _why_not_averaged(leaf: LeafFacts, wrapper: ModuleFacts | None, analysis: An
         others_are_wrapped = any(map(_wrapper_of, leaf.optimizers[0].leaves))
         place, sign = (places.of_leaf(leaf), None) if others_are_wrapped else (None, Sign.OWN_AVERAGING)
         return Blame(place, hint, message="nothing averages its gradients", sign=sign)
-    during = _last_pass(leaf, analysis)
     hint = "run each step's last forward and backward outside no_sync(), and wrap the model once it is whole"
     place = locate(during.stack if during else (), "this leaves each rank its own gradients")
     sign = Sign.OWN_AVERAGING if wrapper.averages.has_hook else None

@@ -23,21 +23,22 @@ class Names:
         self._leaves = leaves
         self._modules = modules
         self._optimizers = optimizers
-        self._taken = 0
+        #: After how many passes the modules have been surveyed.
+        self._surveys = 0
 
     def after_pass(self, record: Pass, inputs: Sequence[tuple[Tensor, LeafFacts]]) -> None:
         """Look for names after the first traced pass, and again when something has none."""
         unnamed = any(
-            leaf.name is None and (leaf.is_parameter or self._taken < 2) for leaf in record.received
+            leaf.name is None and (leaf.is_parameter or self._surveys < 2) for leaf in record.received
         )
-        if self._taken < _MOST_SURVEYS and (not self._taken or self._modules.grown or unnamed):
-            self._taken += 1
+        if self._surveys < _MOST_SURVEYS and (not self._surveys or self._modules.grown or unnamed):
             self.take(reversed(frames_from(sys._getframe())), inputs)
-            self._modules.note_modes()
-        elif self._taken < 2:
-            self._taken += 1
+        elif self._surveys < 2:
             self._modules.survey()
-            self._modules.note_modes()
+        else:
+            return
+        self._surveys += 1
+        self._modules.note_modes()
 
     def take(self, frames: Iterable[FrameType], inputs: Sequence[tuple[Tensor, LeafFacts]] = ()) -> None:
         """Name what the variables of these frames hold, and survey the modules. The first frame's names win."""
