@@ -45,7 +45,7 @@ def install(folder: Path, torch: list[str], *package: str) -> Path:
     digest = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + repr((ROOT, torch, package)).encode())
     stamp = folder / f"installed-{digest.hexdigest()[:12]}"
     if not stamp.exists():
-        print(f"Installing into {folder.name}. This happens once.", flush=True)
+        print(f"Installing into {folder.name}. The next run of this command skips that.", flush=True)
         if not python_in(folder).exists():
             # Some interpreters, such as uv's on macOS, cannot run as a copy.
             venv.create(folder, with_pip=True, symlinks=os.name != "nt")

@@ -179,3 +179,59 @@ def test_autograd_holds_what_a_function_saves():
     for _ in range(2):
         (gradient,) = torch.autograd.grad(out.sum(), w, retain_graph=True)
         assert_close(gradient, 2 * (2 * X).exp() * (1 + 2 * X))
+
+
+def with_momentum(pack, update):
+    class Momentum(Function):
+        @staticmethod
+        def forward(ctx, x, state):
+            ctx.kept = pack(state)
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return update(ctx.kept, grad), None
+
+    return Momentum
+
+
+def add_up(state, grad):
+    state["sum"] = state.get("sum", 0) + grad
+    return state["sum"].clone()
+
+
+@pytest.mark.parametrize(
+    "pack", [lambda s: (s,), lambda s: [s], lambda s: {0: s}], ids=["tuple", "list", "dict"]
+)
+def test_every_backward_writes_to_an_argument_that_the_ctx_holds(pack):
+    x, state = torch.ones((), requires_grad=True), {}
+    out = from_function(with_momentum(pack, lambda kept, grad: add_up(kept[0], grad))).apply(x, state)
+    assert [torch.autograd.grad(out, x, retain_graph=True)[0] for _ in range(3)] == [1, 2, 3]
+    assert state == {"sum": 3}
+
+
+class Total:
+    def add(self, grad):
+        return add_up(vars(self), grad)
+
+
+def closing_over(state):
+    return lambda grad: add_up(state, grad)
+
+
+@pytest.mark.parametrize(
+    ("make", "update"),
+    [
+        (lambda: Total().add, lambda add, grad: add(grad)),
+        (lambda: closing_over({}), lambda add, grad: add(grad)),
+        (lambda: {"inner": {}}, lambda state, grad: add_up(state["inner"], grad)),
+        (lambda: torch.zeros(1), lambda tensor, grad: add_up(vars(tensor), grad)),
+    ],
+    ids=["method", "closure", "nested", "tensor"],
+)
+def test_a_compiled_backward_may_not_write_anywhere_in_an_argument(make, update):
+    torch.compiler.reset()
+    rule, state = from_function(with_momentum(lambda state: state, update)), make()
+    run = torch.compile(lambda x: rule.apply(x, state), backend="aot_eager")
+    with pytest.raises(RuleError, match="the write would be lost"):
+        run(torch.ones((), requires_grad=True)).backward()

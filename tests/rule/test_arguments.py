@@ -1,6 +1,8 @@
 """A method sees its arguments as an `autograd.Function` would, and no write to them is lost."""
 
 import ctypes
+import functools
+import io
 import types
 
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
@@ -439,3 +442,81 @@ def test_a_compiled_rule_sees_the_first_attribute_that_an_object_is_given(make, 
     assert_close(backward(run), torch.ones_like(X))
     config.gain = 3.0
     assert_close(backward(run), torch.full_like(X, 3))
+
+
+class ByGain(torchrules.Rule):
+    def forward(x, weight):
+        return x * weight * weight.gain
+
+    def partials(x, weight):
+        return weight * getattr(weight, "gain", 1), x * getattr(weight, "gain", 1)
+
+
+class Gained(nn.Module):
+    def __init__(self, gain, is_buffer):
+        super().__init__()
+        self.weight = (nn.Buffer if is_buffer else nn.Parameter)(torch.ones_like(X))
+        self.weight.gain = gain
+
+    def forward(self, x):
+        return ByGain.apply(x, self.weight)
+
+
+def saved_and_loaded(program):
+    torch.export.save(program, file := io.BytesIO())
+    return torch.export.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("is_buffer", [False, True])
+def test_a_saved_program_keeps_the_numbers_on_its_tensors(is_buffer):
+    loaded = saved_and_loaded(torch.export.export(Gained(3.0, is_buffer), (X,)))
+    assert_close(backward(loaded.module()), torch.full_like(X, 3))
+    assert_close(loaded.run_decompositions(torchrules.decompositions()).module()(X), 3 * X)
+
+
+def test_any_other_attribute_must_be_set_again_after_loading():
+    program = torch.export.export(Gained(gain := torch.full_like(X, 3), False), (X,))
+    assert_close(program.module()(X), gain * X)
+    loaded = saved_and_loaded(program).module()
+    with pytest.raises(
+        RuleError, match="attribute `gain` of a tensor, which is lost when a program is saved"
+    ):
+        loaded(X)
+    loaded.weight.gain = gain
+    assert_close(loaded(X), gain * X)
+
+
+def test_an_opaque_forward_cannot_read_a_copys_gradient():
+    rule = rule_with(opaque(lambda w: w * (2 if w.grad is None else 3)), partials=lambda: 1)
+    with pytest.raises(RuleError, match=r"reads `w\.grad`, but has only a copy"):
+        rule.apply(nn.Parameter(X.clone()))
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (lambda gain, step: types.SimpleNamespace(gain=gain, step=step), lambda config: config.gain),
+        (lambda gain, step: {"gains": [gain], "step": step}, lambda config: config["gains"][0]),
+    ],
+    ids=["object", "dict"],
+)
+def test_numbers_inside_an_option_recompile_once(make, read):
+    rule = rule_with(lambda x, *, config: x * read(config), partials=lambda config: 2 * read(config))
+    counter = CompileCounterWithBackend("aot_eager")
+    run = compiled(lambda x, config: rule.apply(x, config=config), backend=counter)
+    for step in range(2, 8):
+        found = backward(functools.partial(lambda config, x: run(x, config), make(1 / step, step)))
+        assert_close(found, torch.full_like(X, 2 / step))
+    assert counter.frame_count <= 2
+
+
+@pytest.mark.parametrize("where", ["forward", "derivative"])
+def test_a_dynamic_size_as_a_key_runs_as_python(where):
+    def forward(x, *, tables):
+        return x * (tables[x.shape[0]] if where == "forward" else 1)
+
+    rule = rule_with(forward, vjp=lambda grad, tables: grad * tables[grad.shape[0]])
+    tables = {size: torch.arange(size).double() for size in (3, 4, 5)}
+    run = compiled(lambda x: rule.apply(x, tables=tables), fullgraph=False)
+    for size, table in tables.items():
+        assert_close(backward(run, torch.ones(size).double()), table)

@@ -8,9 +8,9 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from tests.rule.helpers import UNPROVABLE, X, backward, rule_with
+from tests.rule.helpers import UNPROVABLE, X, backward, compiled, rule_with
 from torchrules import RuleError, keep, opaque
 
 SHELF = types.SimpleNamespace()
@@ -260,3 +260,115 @@ def test_another_backward_pass_in_between_hides_no_change():
 
     with pytest.raises(RuleError, match="later in the same checkpoint"):
         backward(lambda x: checkpoint(block, x, use_reentrant=False))
+
+
+def selectively(f):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mul.Tensor])
+    return lambda x: checkpoint(f, x, use_reentrant=False, context_fn=contexts)
+
+
+@pytest.mark.parametrize("state", ["mutates", "global", "module", "opaque"])
+def test_a_selective_checkpoint_sees_no_op_of_the_comparison(state):
+    f = STATES[state](False)
+    assert_close(backward(selectively(lambda x: (f(x) * x).sin())), backward(lambda x: (x * x).sin()))
+
+
+def test_a_selective_checkpoint_sees_no_op_of_a_trial():
+    rule, steps = rule_with(lambda x, *, step: x * x, partials=lambda x: 2 * x), itertools.count()
+    found = backward(selectively(lambda x: (rule.apply(x, step=next(steps)) * x).sin()))
+    assert_close(found, backward(lambda x: (x**3).sin()))
+
+
+def test_a_field_that_only_the_derivative_reads():
+    rule = rule_with(lambda x, *, config: x.clone(), partials=lambda config: -config.gain)
+    unread = rule_with(lambda x, *, config: x.clone(), partials=lambda config: -config.other)
+
+    def reverse(x, config):
+        return rule.apply(x, config=config)
+
+    assert_close(changed_before_backward(reverse, False, 3.0), -2 * X.cos())
+    with pytest.raises(RuleError, match="depends on `config`"):
+        changed_before_backward(reverse, True, 3.0)
+    found = changed_before_backward(
+        lambda x, config: unread.apply(x, config=types.SimpleNamespace(gain=config.gain, other=5.0)),
+        True,
+        3.0,
+    )
+    assert_close(found, -5 * X.cos())
+
+
+def test_state_that_only_the_derivative_reads():
+    def forward(x, *, peak):
+        peak.lerp_(x.abs().max(), 0.5)
+        return x.sin()
+
+    rule = rule_with(forward, vjp=lambda grad, peak: grad * peak, mutates=("peak",))
+
+    def run(wrap):
+        x, peak = X.clone().requires_grad_(), torch.tensor(10.0).double()
+        wrap(lambda x: rule.apply(x, peak=peak).exp(), x).sum().backward()
+        return x.grad
+
+    assert_close(run(functools.partial(checkpoint, use_reentrant=False)), run(lambda f, x: f(x)))
+    with pytest.raises(RuleError, match="other results when a checkpoint ran it again"):
+        run(functools.partial(checkpoint, use_reentrant=True))
+
+
+def test_a_setting_that_changes_before_compiled_code_is_recomputed():
+    f = in_a_global(watched)
+    run = compiled(lambda x: f(x, None))
+    changed_before_backward(lambda x, config: run(x), False, 2.0)
+    with pytest.raises(RuleError, match="depends on `gain`"):
+        changed_before_backward(lambda x, config: run(x), False, 3.0)
+
+
+GENERATOR = torch.Generator()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("seeds_itself", [False, True])
+def test_code_after_a_rule_draws_on_from_the_same_generator(reentrant, seeds_itself):
+    def noise():
+        return torch.rand(3, generator=GENERATOR, dtype=X.dtype)
+
+    rule = rule_with(
+        lambda x: keep(x * (mask := noise()), mask=mask), partials=lambda mask: mask, random=True
+    )
+
+    def block(x):
+        if seeds_itself:
+            GENERATOR.manual_seed(5)
+        return rule.apply(x) * noise()
+
+    GENERATOR.manual_seed(5)
+    expected, following = noise() * noise(), noise()
+    GENERATOR.manual_seed(5)
+    x = X.clone().requires_grad_()
+    checkpoint(block, x, use_reentrant=reentrant).sum().backward()
+    assert_close((x.grad, noise()), (expected, following))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("is_option", [False, True])
+def test_a_generators_state_that_is_kept_before_a_draw(reentrant, is_option):
+    def noise(generator):
+        return torch.rand(3, generator=generator, dtype=X.dtype)
+
+    def forward(x, *, own):
+        state = (own or GENERATOR).get_state()
+        return keep(x * noise(own or GENERATOR), state=state)
+
+    rule = rule_with(forward, partials=lambda state: noise(torch.Generator().set_state(state)), random=True)
+    x, own = X.clone().requires_grad_(), torch.Generator() if is_option else None
+    out = checkpoint(lambda x: rule.apply(x, own=own), x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_close(x.grad, out / X)
+
+
+def test_a_compiled_checkpoint_needs_no_replay_of_a_generator_that_forward_makes():
+    def noise(seed):
+        return torch.rand(3, generator=torch.Generator().manual_seed(seed), dtype=X.dtype)
+
+    rule = rule_with(lambda x, *, seed: x * noise(seed), partials=lambda seed: noise(seed))
+    run = compiled(lambda x: checkpoint(lambda x: rule.apply(x, seed=5).sin(), x, use_reentrant=False))
+    assert_close(backward(run), backward(lambda x: (x * noise(5)).sin()))

@@ -102,7 +102,7 @@ def test_what_cannot_be_turned_into_ops_is_refused():
 
     scaled = rule_with(lambda w: w * getattr(w, "scale", 1), partials=lambda: 1)
     model = applying(lambda self, x: x @ scaled.apply(self.weight))
-    model.weight.scale = 3
+    model.weight.scale = torch.tensor(3.0)
     with pytest.raises(RuleError, match="attribute `scale`"):
         decomposed(model, torch.ones(2))
 

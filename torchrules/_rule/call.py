@@ -23,9 +23,7 @@ from torchrules._rule.reading.proof import Does, is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
-from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.identity import known_inputs
-from torchrules._rule.watching.recomputation import in_checkpoint
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
@@ -213,15 +211,13 @@ class Call(Record):
         if not is_checkpointed:  # What a validation pass left on a module cannot be saved.
             return {at for at in parts if inputs[at].is_inference()}
         parts -= {index for _, index in self.outcome.kept_inputs}  # A residual is there both times.
-        return {at for at in parts if not inputs[at].requires_grad or at in self.unlinked}
+        return {*self.state, *(at for at in parts if not inputs[at].requires_grad or at in self.unlinked)}
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
         if found is None:
             is_opaque = self.definition.forward.opaque or self.defers_forward
-            compute = compute_opaquely if is_opaque else forward.compute
-            is_compared = is_checkpointed() and not self.traced
-            found = in_checkpoint(compute, self, inputs) if is_compared else compute(self, inputs)
+            found = (compute_opaquely if is_opaque else forward.compute)(self, inputs)
         return self.conclude(inputs, *found)
 
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:

@@ -24,10 +24,11 @@ from torchrules._rule.reading.slots import (
     take_each,
 )
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.overtaken import settings_for
-from torchrules._rule.watching.recomputation import compare_fingerprints
+from torchrules._rule.watching.recomputation import compare_fingerprints, in_checkpoint
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.kinds import may_share_memory
@@ -41,6 +42,14 @@ from torchrules._words import listing
 
 def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
     """The tensors that `forward` gives for these, and how they fit together."""
+    return (
+        in_checkpoint(_compute, call, inputs)
+        if is_checkpointed() and not tracing()
+        else _compute(call, inputs)
+    )
+
+
+def _compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
     return examine(*invoke(call, call.definition.forward, inputs))
 
 

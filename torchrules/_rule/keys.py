@@ -1,8 +1,8 @@
 """The text by which an exported program names a call of a rule, so that another process can make it.
 
 Format 1 is JSON: the rule's module, qualified name and fingerprint, and for each argument its slot. A lowered
-program adds the autocast state of the call, if there was one. If the rule may read a Python attribute of a
-parameter, the name of one is there too, and so are the Python numbers that an opaque `forward` was said to return.
+program adds the autocast state of the call, if there was one. The Python attributes of its tensors
+that the rule may read are there too, and so are the Python numbers that an opaque `forward` was said to return.
 Constants that JSON lacks are pickled, as the rest of an exported program is.
 """
 
@@ -29,6 +29,9 @@ from torchrules._structures.layout import Constant, Layout
 from torchrules._torch.anatomy import template_of
 
 FORMAT = 1
+#: The index of a tensor, and the name and value of one of its Python attributes.
+Attribute = tuple[int, str, Any]
+_JSON = (type(None), int, float, bool, str)
 #: In a structure, a constant of one of these types is the JSON of a value with symbolic sizes in it.
 _SYMBOL, _SLICE = "symbolic number", "symbolic slice"
 
@@ -36,7 +39,9 @@ _SYMBOL, _SLICE = "symbolic number", "symbolic slice"
 _local: dict[str, Any] = {}
 
 
-def encode(rule: type, slots: Sequence[Slot], stays: bool, attribute: str | None) -> tuple[str, list[Any]]:
+def encode(
+    rule: type, slots: Sequence[Slot], stays: bool, attributes: Sequence[Attribute]
+) -> tuple[str, list[Any]]:
     """The key, and the symbolic sizes that it leaves to the graph."""
     sizes: list[Any] = []
 
@@ -48,7 +53,7 @@ def encode(rule: type, slots: Sequence[Slot], stays: bool, attribute: str | None
             return float(value) if isinstance(value, torch.SymFloat) else bool(value)
         if type(value) in (tuple, torch.Size):
             return {type(value).__name__: [constant(item) for item in value]}
-        if value is None or type(value) in (int, float, bool, str):
+        if type(value) in _JSON:
             return value
         if isinstance(value, Layout) and (root := with_constants(value.root, numbered)) is not value.root:
             return {**constant(value._replace(root=root)), "has sizes": True}
@@ -65,7 +70,7 @@ def encode(rule: type, slots: Sequence[Slot], stays: bool, attribute: str | None
         rest = [encoded(part) for part in slot.rest] if slot.kind == "tuple" else constant(slot.rest)
         return [slot.kind, slot.start, slot.stop, rest]
 
-    fields = {
+    fields: dict[str, Any] = {
         "format": FORMAT,
         "rule": rule.__qualname__,
         "module": rule.__module__,
@@ -73,8 +78,11 @@ def encode(rule: type, slots: Sequence[Slot], stays: bool, attribute: str | None
         "local": _remember(rule),
         "stays": stays,
         "slots": [encoded(slot) for slot in slots],
-        **({"attribute": attribute} if attribute else {}),
     }
+    if attributes:  # Each is a tensor's index and a name, with the value too if JSON has that.
+        fields["attributes"] = [
+            [at, name, *[value] * (type(value) in _JSON)] for at, name, value in attributes
+        ]
     return json.dumps(fields, separators=(",", ":")), sizes
 
 

@@ -14,7 +14,7 @@ from torchrules._rule import generated, inlining
 from torchrules._rule.by_autograd import count_runs, counted, run_forward
 from torchrules._rule.call import Call, take_arguments
 from torchrules._rule.compiled.exported import apply_as_op, apply_erased, is_erasing
-from torchrules._rule.compiled.traced import apply_traced
+from torchrules._rule.compiled.traced import apply_traced, reach_of
 from torchrules._rule.fast import fast_path
 from torchrules._rule.primitives.active_override import under_override, with_override
 from torchrules._rule.primitives.announce import here
@@ -138,9 +138,13 @@ class Runner:
         if is_recorded or eager.jit_tracing():
             self.announce_traced()
             self._refuse_lost_attributes(slots, tensors, carried)
-            attribute = min(self._attributes_read(slots, [*map(compiler.real_behind, tensors)]), default=None)
+            attributes = [
+                (at, name, vars(real)[name])
+                for at, real in enumerate(map(compiler.real_behind, tensors))
+                for name in sorted(self._attributes_read(slots, [real]))
+            ]
             slots = slots if has_override else with_override(slots, tensors)
-            return apply_as_op(self.definition.rule, slots, tensors, attribute=attribute)
+            return apply_as_op(self.definition.rule, slots, tensors, attributes=attributes)
         if traced and eager.in_dual_level() and not (functorch.depth() or outer or carried):
             # A tracer does not see the tangents that its graph's inputs will carry.
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
@@ -167,8 +171,12 @@ class Runner:
     def _attributes_read(self, slots: Sequence[Slot], tensors: list[Tensor]) -> set[str]:
         """The Python attributes of these tensors that a method may read."""
         names = set().union(*map(compiler.assigned_attributes, tensors))
-        read = inlining.reads_attributes(self.definition, slots) if names else None
-        return names if read is None else names & read
+        if not names:
+            return names
+        if (read := inlining.reads_attributes(self.definition, slots)) is not None:
+            return names & read
+        reach = reach_of(self.definition, slots)
+        return {name for name in names if reach.may_load(name)}
 
     def _by_autograd(self, values: Sequence[Any]) -> Any:
         definition = self.definition

@@ -14,6 +14,10 @@ T = TypeVar("T")
 _templates: weakref.WeakValueDictionary[tuple[int, int], types.FunctionType] = weakref.WeakValueDictionary()
 
 
+class Lifted(int):
+    """The position of a symbolic number among those that were taken out of a value, in that number's place."""
+
+
 def is_thin(cls: type[Tensor]) -> bool:
     """Whether a tensor class only adds Python to ordinary tensors, so that any tensor can be viewed as one."""
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -9,6 +9,7 @@ import torch
 from torch._guards import CompileContext
 from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls
+from torch.utils import _python_dispatch
 
 from torchrules._torch import checked
 from torchrules._torch.functorch import innermost
@@ -43,6 +44,12 @@ def _recording() -> bool:
 
 #: Zero unless a tracer, or some other dispatch mode, is running.
 dispatch_modes = _C._len_torch_dispatch_stack
+
+
+#: A context without the dispatch modes. A selective checkpoint's must see the same ops in both of its runs.
+modes_set_aside: Callable[[], contextlib.AbstractContextManager[Any]] = (
+    _python_dispatch._disable_current_modes
+)
 
 
 def compiling() -> bool:
@@ -126,6 +133,7 @@ def assigned_attributes(tensor: torch.Tensor) -> set[str]:
         for name in vars(tensor)
         if name not in own
         and not name.startswith(("_dynamo", "_has_dynamo", "_debug", "_is_param", "_is_buffer"))
+        and not (name == "persistent" and "_is_buffer" in vars(tensor))
     }
 
 

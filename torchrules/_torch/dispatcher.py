@@ -10,8 +10,7 @@ from torch._guards import active_fake_mode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchrules._torch import checked
-from torchrules._torch.compiler import below_autograd
+from torchrules._torch.compiler import below_autograd, modes_set_aside
 from torchrules._torch.probes import unobserved
 
 OpOverload = torch._ops.OpOverload
@@ -78,10 +77,7 @@ def _safe_softmax(scores: torch.Tensor, dim: int, dtype: torch.dtype | None = No
 @contextlib.contextmanager
 def composites_whole() -> Iterator[None]:
     """Hide ops from every open mode and transform, so that a new dispatch mode sees composites as called."""
-    with checked():
-        from torch.utils._python_dispatch import _disable_current_modes
-
-    with unobserved(), _disable_current_modes(), below_autograd():
+    with unobserved(), modes_set_aside(), below_autograd():
         yield
 
 

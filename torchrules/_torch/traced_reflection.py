@@ -5,8 +5,9 @@ import functools
 import inspect
 import types
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch._dynamo import variables
 from torch._dynamo.comptime import comptime
@@ -46,9 +47,20 @@ def _symbolic(value: Any) -> Any:
     return variables.ConstantVariable.create(value)
 
 
-def _example(var: Any) -> Any:
+class _Lifting(NamedTuple):
+    """Collects the symbolic numbers that stand directly in named tuples of these classes."""
+
+    holders: tuple[type, ...]
+    numbers: list[Any]
+    is_held: bool = False
+
+
+def _example(var: Any, lifting: _Lifting | None = None) -> Any:
     """The Python object that stands behind a symbolic one; for a tensor, a fake."""
     var = var.realize()
+    if lifting and lifting.is_held and (isinstance(var, SymNodeVariable) or _type_of(var) is torch.Size):
+        lifting.numbers.append(var)
+        return anatomy.Lifted(len(lifting.numbers) - 1)
     if isinstance(var, variables.NumpyNdarrayVariable):
         _give_up("a NumPy array")
     if isinstance(var, variables.TensorVariable):
@@ -61,9 +73,10 @@ def _example(var: Any) -> Any:
         return var.get_function()
     cls = _type_of(var)
     if cls in (list, tuple):
-        return cls(map(_example, var.items))
+        return cls([_example(item, lifting) for item in var.items])
     if issubclass(cls, tuple) and hasattr(cls, "_make"):
-        return cls._make(map(_example, var.items))
+        inner = lifting and lifting._replace(is_held=cls in lifting.holders)
+        return cls._make([_example(item, inner) for item in var.items])
     if isinstance(var, variables.UserDefinedObjectVariable):
         if var.source and not isinstance(var.value, types.MethodType):
             add_guard(var.source, GuardBuilder.ID_MATCH)
@@ -95,9 +108,14 @@ def _identify_each(tx: Any, objects: Any, classify: Any) -> Any:
     return tuple(_identify(tx, obj.realize(), classify) for obj in objects.items)
 
 
-def _untraced(tx: Any, function: Any, *args: Any) -> Any:
+def _untraced_lifting(tx: Any, holders: Any, function: Any, *args: Any) -> Any:
+    lifting = _Lifting(holders.as_python_constant(), [])
+    return _untraced(tx, function, *args, lifting=lifting), tuple(lifting.numbers)
+
+
+def _untraced(tx: Any, function: Any, *args: Any, lifting: _Lifting | None = None) -> Any:
     try:
-        examples = [_example(arg) for arg in args]
+        examples = [_example(arg, lifting) for arg in args]
     except NotImplementedError:
         _give_up("an object made inside compiled code")
     return function.get_function()(*examples)
@@ -321,6 +339,7 @@ _TWINS: dict[str, Any] = {
     "split_module": _split_module,
     "add_empty_tables": _add_empty_tables,
     "untraced": _untraced,
+    "untraced_lifting": _untraced_lifting,
     "attributes": _attributes,
     "tensor_attributes": _tensor_attributes,
     "set_attributes": _set_attributes,

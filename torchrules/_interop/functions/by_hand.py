@@ -2,7 +2,8 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -68,9 +69,11 @@ def run_backward(function: Any, ctx: Context, grads: Sequence[Tensor | None]) ->
 class ReusableContext:
     """A `ctx` that serves a run of backward for each row of a Jacobian, though backward may use it up."""
 
-    def __init__(self, ctx: Context, arguments: Sequence[Tensor], others: Sequence[Tensor]) -> None:
-        """`others` are the tensors from outside that the Function can reach. Writes to them must take effect."""
-        self._ctx = ctx
+    def __init__(
+        self, ctx: Context, arguments: Sequence[Tensor], others: Sequence[Tensor], shared: Collection[int]
+    ) -> None:
+        """Writes must take effect on the outside tensors, `others`, and on the containers whose ids are `shared`."""
+        self._ctx, self._shared = ctx, shared
         found: list[Tensor] = []
         _mapped(vars(ctx), found.append, lambda array: array)
         #: The tensors that it holds which are the memory of an argument.
@@ -104,15 +107,21 @@ class ReusableContext:
         self._spares = []
         for tensor in self._accumulators:
             tensor.grad = None
-        ctx = copy.copy(self._ctx)
+        ctx, shared = copy.copy(self._ctx), () if is_probe else self._shared
+        copied = functools.partial(_mapped, tensor=spared, array=lambda array: array.copy(), shared=shared)
         for name, value in list(vars(ctx).items()):
-            # The first run gets the containers themselves, since one may be the caller's own, such as a log.
-            gets_original = not self._was_used and not isinstance(value, (Tensor, tuple))
-            vars(self._ctx if gets_original else ctx)[name] = _mapped(
-                value, spared, lambda array: array.copy()
-            )
+            vars(ctx)[name], vars(self._ctx)[name] = self._divided(value, copied)
         self._was_used = True
         return ctx
+
+    def _divided(self, value: Any, copied: Callable[[Any], Any]) -> tuple[Any, ...]:
+        """What this run gets for a value on the `ctx`, and what is left for the next."""
+        if type(value) is tuple and value:
+            return tuple(zip(*(self._divided(item, copied) for item in value)))
+        # The first run gets the containers themselves, since one may be the caller's own, such as a log.
+        return (
+            (copied(value), value) if self._was_used or isinstance(value, Tensor) else (value, copied(value))
+        )
 
     def standing_for(self, tensor: Tensor) -> list[Tensor]:
         """An argument, and any copies of it that the latest run got."""
@@ -123,14 +132,18 @@ class ReusableContext:
         return _RetainingGraphs() if self._holds_graph else contextlib.nullcontext()
 
 
-def _mapped(value: Any, tensor: Callable[[Tensor], Any], array: Callable[[Any], Any]) -> Any:
-    """A copy of the containers in `value`, with its tensors and arrays changed by these functions."""
+def _mapped(
+    value: Any, tensor: Callable[[Tensor], Any], array: Callable[[Any], Any], shared: Collection[int] = ()
+) -> Any:
+    """A copy of the containers in `value` that are not `shared`, with tensors and arrays changed by these functions."""
     if isinstance(value, Tensor):
         return tensor(value)
+    if id(value) in shared:
+        return value
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, tensor, array) for item in value)
+        return type(value)(_mapped(item, tensor, array, shared) for item in value)
     if type(value) is dict:
-        return {key: _mapped(item, tensor, array) for key, item in value.items()}
+        return {key: _mapped(item, tensor, array, shared) for key, item in value.items()}
     return array(value) if classify(type(value)) == "array" else value
 
 

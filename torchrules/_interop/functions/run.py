@@ -25,6 +25,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.projection import cast_like
 from torchrules._rule.reading.failures import Untraceable
+from torchrules._rule.reading.places import changed_keys
 from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
@@ -33,7 +34,7 @@ from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.appearance import detached
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, ByReference
-from torchrules._structures.tree import flatten, leaf_paths, rebuild
+from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
 from torchrules._torch import dynamo, eager, function_context, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.function_context import Context
@@ -140,7 +141,11 @@ class FunctionRun(ByReference):
         others = [tensor for reach in reaches for tensor in reach.tensors]
         saved = self._hand_over(ctx, leaves, others) if own else ()
         self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
-        self._context = ReusableContext(ctx, leaves, others)
+        places = [
+            place for reach in reaches for place in (*reach.arrays, *(each for each, _ in reach.contents))
+        ]
+        shared = {id(place.holder) for place in places} if own else ()
+        self._context = ReusableContext(ctx, leaves, others, shared)
         dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}
         if application:
             application.dirty_outputs = {
@@ -186,6 +191,8 @@ class FunctionRun(ByReference):
         whole = [holders.get(at) for at in range(len(slot.rest.root.keys))]
         self._structures = StructureArguments({"args": lambda: whole} if application else {})
         args = list(self._structures.lend(slot, leaves))
+        #: In a graph, the parts of the arguments by their paths. They are copies, even those with no tensor.
+        self._parts = {} if application else parts_by_path(slot.rest.root, args)
         given = application.given if application else {}
         given = {**given, **holders} if are_own else given
         self._has_copies = not (application and are_own) and any(
@@ -206,15 +213,18 @@ class FunctionRun(ByReference):
         copies = [
             (each, each.detach()) for reference in self._copies.values() if (each := reference()) is not None
         ]
+        attributes = [(t, dict(vars(t))) for t in tensors if in_graph]
         result = work()
+        for name in (name for t, before in attributes for name in changed_keys(before, vars(t))):
+            raise self._lost_write(name, "it has only a copy of that tensor here")
         if not tracing() and not all(aliases(each, before) or not before.numel() for each, before in copies):
             raise self._lost_write("data", "it has only a copy of that tensor here")
         if self._has_copies:
             writes = self._structures.settle(self._lost_write, lambda old, now: False, lambda tensor: False)
             self._structures.note_derivatives_writes(writes)
-            for path, part in self._structures.parts().items() if in_graph and writes else ():
+            for path, part in self._parts.items() if in_graph and writes else ():
                 if any(change.place.owner is part for change in writes):
-                    raise self._lost_write(path, "it has only a copy of that here")
+                    raise self._lost_write(f"args{path}", "it has only a copy of that here")
         for at, (tensor, version, checksum) in enumerate(lent):
             if eager.version(tensor) != version:
                 raise self._works_in_place()

@@ -41,10 +41,10 @@ def apply_as_op(
     slots: Sequence[Slot],
     tensors: list[Tensor],
     stays: bool = False,
-    attribute: str | None = None,
+    attributes: Sequence[keys.Attribute] = (),
 ) -> tuple[list[Tensor], Slot]:
     """Apply a rule as one op. With `stays`, even a compiler leaves that in its graph, unless it differentiates it."""
-    key, sizes = keys.encode(rule, slots, stays, attribute)
+    key, sizes = keys.encode(rule, slots, stays, attributes)
     definition = rule._runner.definition  # type: ignore[attr-defined]
     if compiler.tracing() and definition.forward.opaque and "output_like" in definition.methods:
         with compiler.off_the_record(), unobserved():
@@ -74,6 +74,7 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         dynamo.keep_out_of_disk_cache()
     if compiler.tracing() and not torch.compiler.is_exporting():
         runner.announce_traced()
+    tensors = _with_attributes(rule, _fields(key), tensors, may_lack=compiler.tracing())
     state = keys.autocast_of(_fields(key)) or autocast.state()
     apply: Callable[..., list[Tensor]] = functools.partial(autocast.under(state, _apply), rule)
     has_override = len(slots) > len(runner.definition.arguments)
@@ -90,6 +91,25 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
                 "Return a number that depends on values as a tensor.",
             )
     return results
+
+
+def _with_attributes(
+    rule: type, fields: dict[str, Any], tensors: list[Tensor], may_lack: bool
+) -> list[Tensor]:
+    """The tensors, with the Python attributes that they had in the export. Saving a program drops those."""
+    tensors = list(tensors)
+    for at, name, *stored in fields.get("attributes", ()):
+        cls, own = appearance_of(tensors[at])
+        real = appearance_of(compiler.real_behind(tensors[at]))[1] if compiler.tracing() else {}
+        if name not in own and (name in real or stored):
+            value = real[name] if name in real else stored[0]
+            tensors[at] = with_appearance(tensors[at].view_as(tensors[at]), (cls, {**own, name: value}))
+        elif name not in own and not may_lack:
+            raise RuleError(
+                f"{rule.__name__} may read the attribute `{name}` of a tensor, which is lost when a program is "
+                "saved or decomposed.\nSet it again after loading, or pass that value as an option."
+            )
+    return tensors
 
 
 def _numbers_in(out: Slot) -> list[Any]:
@@ -173,11 +193,7 @@ def _erased(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     """What the op returns, from `forward` alone."""
     rule, slots = keys.decode(fields := _fields(key), sizes)
     definition = rule._runner.definition  # type: ignore[attr-defined]
-    if "attribute" in fields:
-        raise RuleError(
-            f"{definition.name} may read the attribute `{fields['attribute']}` of a parameter, which is out of "
-            "sight when a program is decomposed.\nPass that value as an option."
-        )
+    tensors = _with_attributes(rule, fields, tensors, may_lack=False)
     copies = {index: tensors[index].clone() for index in in_place.declared(definition, slots)}
     apply = autocast.under(keys.autocast_of(fields) or autocast.state(), apply_erased)
     with dispatcher.constants_spelt_out():

@@ -26,8 +26,10 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
-from torchrules._rule.reading.symbols import OutputNumbers, on_the_record
+from torchrules._rule.reading.symbols import OutputNumbers, on_the_record, with_values
+from torchrules._structures.layout import Constant
 from torchrules._torch import compiler, dynamo, eager
+from torchrules._torch.anatomy import Lifted
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import symbolically, untraced
 
@@ -112,11 +114,13 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
         return take(out, "out", outputs).build(_counted(number, outputs))
 
     slots, tensors = take_arguments(definition, values)
-    numbers: list[Any] = []
-    planned = [_without_numbers(slot, numbers) for slot in slots]
-    carried = _carry_appearances(rule, planned, tensors)
-    number = untraced(_plan, rule, list(with_override(planned, tensors)), carried, in_dual_level, counting)
-    results = _run(number, tensors, numbers)
+    carried = _carry_appearances(rule, slots, tensors)
+    planned = list(with_override(slots, tensors))
+    # Symbolic numbers travel through the graph, and so recompile nothing.
+    number, numbers = symbolically(
+        "untraced_lifting", (Slot, Constant), _plan, rule, planned, carried, in_dual_level, counting
+    )
+    results = _run(number, tensors, list(numbers))
     form = untraced(_form_of_output, number)
     if form == "tensor":
         return results[0]
@@ -125,7 +129,7 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 
 def _carry_appearances(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:
     """The tensors' classes and attributes, which the compiler's stand-ins lack, where a method may look at them."""
-    names = untraced(_attributes_read, rule, slots)
+    names, _ = symbolically("untraced_lifting", (Slot, Constant), _attributes_read, rule, slots)
     is_exporting = untraced(_is_exporting)
     appearances = {}
     for index, tensor in enumerate(list(tensors)):
@@ -147,22 +151,12 @@ def _attributes_read(rule: Any, slots: list[Slot]) -> tuple[str, ...] | None:
     return None if names is None else tuple(sorted(names))
 
 
-def _without_numbers(slot: Slot, numbers: list[Any]) -> Slot:
-    """The slot with its numbers moved to `numbers`, which travel through the graph and so recompile nothing."""
-    if slot.kind == "tuple":
-        return Slot(
-            "tuple", slot.start, slot.stop, tuple([_without_numbers(part, numbers) for part in slot.rest])
-        )
-    if slot.kind == "constant" and type(slot.rest) in (int, float, tuple, torch.Size):
-        numbers.append(slot.rest)
-        return Slot("number", slot.start, slot.stop, len(numbers) - 1)
-    return slot
-
-
 def _with_numbers(slot: Slot, numbers: Sequence[Any]) -> Slot:
-    if slot.kind == "tuple":
-        return slot._replace(rest=tuple(_with_numbers(part, numbers) for part in slot.rest))
-    return slot._replace(kind="constant", rest=numbers[slot.rest]) if slot.kind == "number" else slot
+    return (
+        with_values(slot, lambda value: numbers[value] if type(value) is Lifted else value)
+        if numbers
+        else slot
+    )
 
 
 def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: bool, counting: bool) -> int:
@@ -177,8 +171,8 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
     rule._runner.announce_traced()
     definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
     if slots and inlining.reads_attributes(definition, slots) is None and not torch.compiler.is_exporting():
-        plan.shared = _SharedState(definition, _reach_of(definition, slots))
-    if slots and (pending := dynamo.pending_writes()) and any(_reach_of(definition, slots).among(pending)):
+        plan.shared = _SharedState(definition, reach_of(definition, slots))
+    if slots and (pending := dynamo.pending_writes()) and any(reach_of(definition, slots).among(pending)):
         plan.error = RuleError(
             f"{rule.__name__} may read something that this compiled function has changed, which takes effect only "
             "after its graph has run.\nPass that value as an option, or change it outside the compiled function."
@@ -189,7 +183,7 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
     return len(_plans) - 1
 
 
-def _reach_of(definition: Any, slots: list[Slot]) -> Reach:
+def reach_of(definition: Definition, slots: Sequence[Slot]) -> Reach:
     """All that the methods can reach, and the code in the arguments. Their data is passed as it is now."""
     code = [value for slot in slots for value in slot.code()]
     return Reach([*(method.function for method in definition.methods.values()), *code], None)
@@ -200,10 +194,11 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
     if plan.error is not None:
         return []
     slots = [_with_numbers(slot, numbers) for slot in plan.slots]
+    carried = plan.carried and _with_numbers(plan.carried, numbers)
     dual_level = eager.dual_level_restored() if plan.in_dual_level else contextlib.nullcontext()
     try:
         with dual_level, compiler.unread_values_ignored():
-            results, out = plan.runner.run(slots, list(tensors), carried=plan.carried)
+            results, out = plan.runner.run(slots, list(tensors), carried=carried)
     except RuleError as error:
         if plan.out is not None:
             raise

@@ -20,6 +20,7 @@ _UNTRACEABLE = (
     "DynamicOutputShape",
     "calling .item() on a Tensor",
     "dynamic shape",
+    "unhashable type: non-nested SymInt",
 )
 _IN_PLACE = (
     "more than one element of the written-to tensor",
@@ -37,7 +38,7 @@ class Untraceable(RuleError):
     """A method does what only an opaque one may."""
 
 
-def explain_failure(definition: Definition, method: Method, error: RuntimeError) -> None:
+def explain_failure(definition: Definition, method: Method, error: Exception) -> None:
     """Raise a `RuleError` in place of `error`, if it is one with a known remedy."""
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, RuleError):
@@ -80,8 +81,8 @@ def explain_failure(definition: Definition, method: Method, error: RuntimeError)
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
         kind = Untraceable
         problem = (
-            "does something that this mode cannot follow, such as NumPy, a branch on a value, a boolean index "
-            "or a sparse tensor."
+            "does something that this mode cannot follow, such as NumPy, a branch on a value, a boolean index, "
+            "a size as a key or a sparse tensor."
         )
         fix = f"Decorate `{method.name}` with @torchrules.opaque, or use torch ops alone, with torch.where to choose."
     elif (

@@ -38,6 +38,9 @@ class Reach(Search):
     def changes(self) -> list[Change]:
         return [] if self.holds() else changes(self.contents)
 
+    def all_generators(self) -> list[Place]:
+        return [*self.generators, *self.torch_generators]
+
     def has_side_effects(self) -> bool:
         """Whether the code may act on something that cannot be put back, so that a second run would show."""
         return self.has_unread_code or self.may_act

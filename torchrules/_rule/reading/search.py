@@ -81,7 +81,7 @@ class Search(Facts):
         #: These are dear to copy, so they are read only when it matters.
         self.arrays: list[Place] = []
         self.generators: list[Place] = []
-        #: Ops show the draws from these, so they are only ever put back.
+        #: Ops show the draws from these, so their states are never compared.
         self.torch_generators: list[Place] = []
         self.memos: list[Place] = []
         self.tensors: list[Tensor] = []
@@ -168,7 +168,9 @@ class Search(Facts):
         #: Whether it may call `next` on an iterator that outlives the call, whose state cannot be read.
         self.advances_an_iterator = self._has_iterator and not self._loaded.isdisjoint(_ADVANCES)
         #: Whether a run of this code takes more than its ops to watch.
-        self.is_notable = bool(self.generators) or self.is_distributed or self.is_blind
+        self.is_notable = (
+            bool(self.generators or self.torch_generators) or self.is_distributed or self.is_blind
+        )
         self.is_notable |= self.advances_an_iterator or any(
             each.requires_grad and each.is_leaf for each in self.tensors
         )

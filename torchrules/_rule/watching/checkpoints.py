@@ -9,8 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrules._torch import replays
+from torchrules._rule.reading.places import Generator
+from torchrules._torch import functorch, replays
 from torchrules._torch.eager import tangents_enabled
+from torchrules._torch.probes import unobserved
 from torchrules._torch.saved_hooks import is_checkpointing, top_hooks
 
 _LOG = "_torchrules_log"
@@ -47,12 +49,18 @@ def open_logs() -> list[Log]:
 
 @contextlib.contextmanager
 def recomputing(log: Log) -> Iterator[None]:
+    """Surround a recomputation, which leaves the generators as it found them."""
     draws = {source: list(states) for source, states in log.draws.items()}
+    with functorch.Outside(), unobserved():
+        latest = [(place := Generator(source, source), place.read()) for source in draws]
     outer, recomputation.log = recomputation.log, dataclasses.replace(log, draws=draws)
     try:
         yield
     finally:
         recomputation.log = outer
+        with functorch.Outside(), unobserved():
+            for place, state in latest:
+                place.write(state)
 
 
 def is_checkpointed() -> bool:

@@ -1,21 +1,20 @@
 """Seeing and repeating random draws, by the states of the generators."""
 
-import contextlib
 import ctypes
 import pickle
 import random
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchrules._rule.reading.failures import Untraceable
-from torchrules._rule.reading.places import Generator, Place
+from torchrules._rule.reading.places import Generator
 from torchrules._rule.reading.reach import Reach
-from torchrules._rule.watching.checkpoints import open_logs, recomputation
+from torchrules._rule.watching.checkpoints import is_checkpointed, open_logs, recomputation
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch import functorch, replays
 from torchrules._torch.compiler import tracing
@@ -29,11 +28,15 @@ _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 def sources_for(tensors: Iterable[Tensor | None], kwargs: Mapping[str, Any]) -> list[Source]:
     """The torch generators that an op on these tensors may draw from."""
     if isinstance(generator := kwargs.get("generator"), torch.Generator):
-        return [generator] if generator.device.type == "cpu" or not is_capturing_stream() else []
+        return readable([generator])
     devices = {tensor.device for tensor in tensors if tensor is not None}
     devices.add(torch.device(kwargs.get("device") or torch.get_default_device()))
     has_state = [d for d in devices if d.type not in ("cpu", "meta") and not is_capturing_stream()]
     return [torch.default_generator, *has_state]
+
+
+def readable(generators: Iterable[torch.Generator]) -> list[Source]:
+    return [each for each in generators if each.device.type == "cpu" or not is_capturing_stream()]
 
 
 def states(sources: Sequence[Source]) -> list[bytes]:
@@ -56,12 +59,12 @@ def watched(
 ) -> Any:
     """Call a part of the method that may draw from these generators, and note its draws."""
     call, is_forward = run.call, run.method.name == "forward"
-    with _replayed(sources if is_forward else ()) as unrepeatable:
-        before = states(sources)
-        result = function(*args, **kwargs)
-        after = states(sources)
+    unrepeatable = replay(sources) if is_forward else []
+    before = states(sources)
+    result = function(*args, **kwargs)
+    after = states(sources)
     for source, state in ((source, new) for source, old, new in zip(sources, before, after) if old != new):
-        if call.traced and call.differentiated and any(source is each for each in unrepeatable):
+        if call.traced and call.differentiated and source in unrepeatable and _may_outlast(run, source):
             raise call.definition.error(
                 run.method,
                 "draws from a generator that a compiled checkpoint does not replay.",
@@ -105,32 +108,32 @@ def check(run: MethodRun) -> None:
             )
 
 
-@contextlib.contextmanager
-def _replayed(sources: Sequence[Source]) -> Iterator[list[Source]]:
-    """Have a checkpoint's recomputation of a block draw what it first drew, as torch does for its default generators.
+def replay(sources: Sequence[Source]) -> list[Source]:
+    """Note the generators' states in a checkpoint's first run, and set them in its recomputation.
 
-    Yields the generators for which this may be a recomputation that nothing has recorded.
+    Torch does that for its default ones. Returns those for which this may be a recomputation that nothing recorded.
     """
     own = [
         each for each in sources if each is not torch.default_generator and not isinstance(each, torch.device)
     ]
-    places = [Generator(each, each) for each in dict.fromkeys(own)]
-    earlier = recomputation.log
-    latest: list[tuple[Place, Any]] = []
+    earlier, logs = recomputation.log, open_logs() if own and is_checkpointed() else []
     with functorch.Outside(), unobserved():
-        for place in places:
+        for place in (Generator(each, each) for each in dict.fromkeys(own)):
             if earlier and earlier.draws.get(place.holder):
-                latest.append((place, place.read()))
                 place.write(earlier.draws[place.holder].pop(0))
-        for log in open_logs() if own else ():
-            for place in places:
+            for log in logs:
                 log.draws.setdefault(place.holder, []).append(place.read())
-    try:
-        yield own if earlier is None and replays.backward_pass() != -1 else []
-    finally:
-        with functorch.Outside(), unobserved():
-            for each, state in latest:
-                each.write(state)
+    return own if earlier is None and replays.backward_pass() != -1 else []
+
+
+def _may_outlast(run: MethodRun, source: Source) -> bool:
+    """Whether the generator may be one that the method did not make for this run."""
+    return any(
+        reach.has_unread_code
+        or reach.memos
+        or any(source is place.holder for place in reach.all_generators())
+        for reach in run.reaches()
+    )
 
 
 class RandomState:
@@ -138,7 +141,7 @@ class RandomState:
 
     def __init__(self, reach: Reach | None = None) -> None:
         modules = [random.random.__self__, *([sys.modules["numpy"].random] if "numpy" in sys.modules else [])]  # type: ignore[attr-defined]
-        self._reach, others = reach, [*reach.generators, *reach.torch_generators] if reach else []
+        self._reach, others = reach, reach.all_generators() if reach else []
         with functorch.Outside(), unobserved():
             self._cpu = torch.get_rng_state()
             self._devices = {

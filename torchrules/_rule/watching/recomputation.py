@@ -14,7 +14,6 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.deferred import refuse_if_any
-from torchrules._rule.reading.bytecode import is_same
 from torchrules._rule.reading.proof import is_immutable
 from torchrules._rule.reading.settings import Settings, is_code
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot, meta_of
@@ -26,8 +25,9 @@ from torchrules._rule.watching.memory import column_sums
 from torchrules._rule.watching.overtaken import changed_for_forward
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import Trial, name_of, refuse_if_different, second_run
+from torchrules._structures.layout import Branch, Constant
 from torchrules._torch import eager, functorch, saved_hooks
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import modes_set_aside, tracing
 from torchrules._torch.probes import unobserved
 
 Compute = Callable[[Record, Sequence[Tensor]], tuple[list[Tensor], Outcome]]
@@ -53,18 +53,39 @@ def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> t
     draws = RandomState(definition.reach(brought))
     results, outcome = compute(call, inputs)
     count = outcome.out.stop
-    with recomputing(Log()):
+    with recomputing(Log()), modes_set_aside():
         others: Any = None if outcome.communicates else second_run(lambda: compute(first, copies)[0], draws)
     if not others or list(map(meta_of, others[:count])) != list(map(meta_of, results[:count])):
         raise refusal()
-    # A reentrant checkpoint differentiates the second call, so there the derivative would get the new value.
-    if not saved_hooks.is_checkpointing() and any(
-        name in definition.requested and new.kind == "constant" and not is_same(old.rest, new.rest)
-        for name, old, new in zip(definition.arguments, first.slots, call.slots)
-    ):
-        raise refusal()
-    refuse_if_different(results[:count], others, refusal)
+    with modes_set_aside():
+        refuse_if_different(results[:count], others, refusal)
+    if not saved_hooks.is_checkpointing() and (name := _changed_for_derivative(first, call)):
+        raise _changed_since_first_run(call, name)
     return results, outcome
+
+
+def _changed_for_derivative(first: Record, call: Record) -> str | None:
+    """A changed value that the derivative may read. A reentrant checkpoint differentiates the second call."""
+    definition, brought = call.definition, call.brought()
+    reach = definition.reach_of_derivatives(definition.reach(brought), brought)
+    for name, old, new in zip(definition.arguments, first.slots, call.slots):
+        for then, now in (
+            zip(_named_constants(old), _named_constants(new)) if name in definition.requested else ()
+        ):
+            if _identity(then[1]) != _identity(now[1]) and reach.may_load(now[0]):
+                return f"`{name}`"
+    return None
+
+
+def _named_constants(slot: Slot) -> list[tuple[str | None, Any]]:
+    """The constants in a value, each with its name if it is an attribute or has a key."""
+    found = [(None, part.rest) for part in slot.parts() if part.kind == "constant"]
+    for node in (node for node in slot.nodes() if isinstance(node, Branch)):
+        pairs = ((key, child) for key, child in zip(node.keys, node.children) if isinstance(child, Constant))
+        found += [
+            (name if step in ("attribute", "field", "item") else None, c.value) for (step, name), c in pairs
+        ]
+    return [(name, value) for name, value in found if _is_compared(value)]
 
 
 def _is_compared(value: Any) -> bool:
@@ -116,10 +137,18 @@ def compare_fingerprints(run: MethodRun, results: Sequence[Tensor]) -> None:
     call = run.call
     bare = [slot.start for each in call.slots for slot in each.parts() if slot.kind == "tensor"]
     given = [run.tensors[at] for at in bare if at not in call.writable]
+    if (
+        not saved_hooks.is_checkpointing()
+    ):  # A reentrant checkpoint's derivative gets the state of the second run.
+        asked = [s for n, s in zip(call.definition.arguments, call.slots) if n in call.definition.requested]
+        results = [
+            *results,
+            *(run.given[s.start] for s in asked if s.kind == "tensor" and s.start in call.state),
+        ]
     constants = [s.rest for s in call.slots if s.kind == "constant" and type(s.rest) in CONSTANT_TYPES]
     weights = [id(each) for each in call.leaves if isinstance(each, torch.nn.Parameter)]
     form = call.definition, *constants, *weights, *map(meta_of, (*given, *results))
-    with unobserved():
+    with unobserved(), modes_set_aside():
         prints = _fingerprint(given), _fingerprint(results)
         if form in earlier and len(prints[1]):
             eps = max(

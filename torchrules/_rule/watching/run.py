@@ -59,7 +59,7 @@ class MethodRun:
         before = eager.versions(self.given)
         try:
             returned = self.call_method(function, args, kwargs)
-        except RuntimeError as error:
+        except (RuntimeError, TypeError) as error:
             explain_failure(self.call.definition, self.method, error)
             raise
         if (after := eager.versions(self.given)) != before:

@@ -62,7 +62,12 @@ class Shield:
             self._filled.add(at)
         elif op.name == "grad":
             self._filled.discard(at)
-            if run.is_parameter(at) and run.places[at] in run.wanted and self._is_a_copy(at):
+            if (
+                run.is_parameter(at)
+                and run.is_input(at)
+                and run.is_differentiated(at)
+                and self._is_a_copy(at)
+            ):
                 self._read.add(at)
         return func(*args, **kwargs)
 

@@ -27,6 +27,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.buffers import OutsideTensors
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.identity import (
     give_themselves,
     refuse_copies_of_known,
@@ -201,6 +202,12 @@ class Watcher(Lending, TorchFunctionMode):
         if any(reach.is_blind for reach in reaches):
             sources += draws.sources_for(self.given, {})
         sources = [] if tracing() else sources
+        if (
+            self.method.name == "forward" and is_checkpointed() and not tracing()
+        ):  # It may read a state before it draws.
+            draws.replay(
+                draws.readable(place.holder for reach in reaches for place in reach.torch_generators)
+            )
         if sources:
             function = functools.partial(draws.watched, self, sources, function)
         if any(reach.has_extension or (reach.has_unread_code and self.method.opaque) for reach in reaches):

@@ -52,7 +52,17 @@ def expression_at(site: Site) -> ast.AST | None:
     if site.offset >= 0:
         frame: Any = SimpleNamespace(f_code=site.code, f_lasti=site.offset, f_lineno=site.line, f_globals={})
         node = _Source.executing(frame).node
-    return node or next(iter(source.statements_at_line(site.line)), None)
+    return node or _statement_at(site, source.statements_at_line(site.line))
+
+
+def _statement_at(site: Site, statements: Iterable[Any]) -> ast.AST | None:
+    """Of the statements on the site's line, the one that holds its column; or the first, if that is unknown."""
+    ordered = sorted(statements, key=lambda each: (each.lineno, each.col_offset))
+    if sys.version_info >= (3, 11) and site.offset >= 0:
+        column = list(site.code.co_positions())[site.offset // 2][2] or 0
+        started = [each for each in ordered if (each.lineno, each.col_offset) <= (site.line, column)]
+        ordered = started[-1:] or ordered
+    return next(iter(ordered), None)
 
 
 def definition_of(code: CodeType) -> Function | None:
