@@ -215,6 +215,12 @@ class Total:
         return add_up(vars(self), grad)
 
 
+def with_a_table():
+    tensor = torch.zeros(1)
+    tensor.table = {}
+    return tensor
+
+
 def closing_over(state):
     return lambda grad: add_up(state, grad)
 
@@ -226,8 +232,9 @@ def closing_over(state):
         (lambda: closing_over({}), lambda add, grad: add(grad)),
         (lambda: {"inner": {}}, lambda state, grad: add_up(state["inner"], grad)),
         (lambda: torch.zeros(1), lambda tensor, grad: add_up(vars(tensor), grad)),
+        (with_a_table, lambda tensor, grad: add_up(tensor.table, grad)),
     ],
-    ids=["method", "closure", "nested", "tensor"],
+    ids=["method", "closure", "nested", "tensor", "tensor's table"],
 )
 def test_a_compiled_backward_may_not_write_anywhere_in_an_argument(make, update):
     torch.compiler.reset()
@@ -235,3 +242,44 @@ def test_a_compiled_backward_may_not_write_anywhere_in_an_argument(make, update)
     run = torch.compile(lambda x: rule.apply(x, state), backend="aot_eager")
     with pytest.raises(RuleError, match="the write would be lost"):
         run(torch.ones((), requires_grad=True)).backward()
+
+
+def test_what_backward_assigns_to_the_ctx_is_there_for_the_next():
+    class Once(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.extra, ctx.slope = 10, torch.ones(())
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            found, ctx.extra, ctx.slope = grad * ctx.slope + ctx.extra, 0, None
+            return found
+
+    x = torch.ones((), requires_grad=True)
+    out = from_function(Once).apply(x)
+    assert [torch.autograd.grad(out, x, retain_graph=True)[0] for _ in range(2)] == [11, 1]
+
+
+@pytest.mark.parametrize("wrapped", ["writer", "reader"])
+def test_a_gradient_keeps_its_attributes(wrapped):
+    def scaled_down(_, grad):
+        small = grad / 4
+        small.scale = 4
+        return small
+
+    functions = {
+        "writer": with_momentum(id, scaled_down),
+        "reader": with_momentum(id, lambda _, grad: grad * getattr(grad, "scale", 1)),
+    }
+    functions[wrapped] = from_function(functions[wrapped])
+    x = torch.ones((), requires_grad=True)
+    functions["writer"].apply(functions["reader"].apply(x, None), None).backward()
+    assert x.grad == 1
+
+
+def test_forward_mode_inside_inference_mode():
+    rule = from_function(with_momentum(id, lambda _, grad: 3 * grad))
+    with torch.inference_mode():
+        x = torch.ones(2)
+        assert torch.func.jvp(lambda x: rule.apply(x, None), (x,), (x,))[1].tolist() == [3, 3]

@@ -304,8 +304,13 @@ def every_third():
 @pytest.mark.parametrize("kind", CHECKPOINTS)
 @pytest.mark.parametrize(
     "make_when",
-    [lambda: lambda x: x.requires_grad, lambda: lambda x: torch.is_grad_enabled(), every_third],
-    ids=["requires_grad", "grad mode", "count"],
+    [
+        lambda: lambda x: x.requires_grad,
+        lambda: lambda x: torch.is_grad_enabled(),
+        every_third,
+        lambda: lambda x: x.is_leaf,
+    ],
+    ids=["requires_grad", "grad mode", "count", "is_leaf"],
 )
 def test_when_chooses_the_same_calls_under_a_checkpoint(kind, make_when):
     assert_close(slope_with(make_when, CHECKPOINTS[kind]), slope_with(make_when, lambda f, x: f(x)))

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 import torchrules
 from tests.rule.helpers import FIRST_ORDER, MODES, REVERSE, UNPROVABLE, X, backward, compiled, rule_with
 from torchrules import RuleError, keep, opaque
+from torchrules._rule import keys
 
 MARKS = pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
 
@@ -520,3 +521,56 @@ def test_a_dynamic_size_as_a_key_runs_as_python(where):
     run = compiled(lambda x: rule.apply(x, tables=tables), fullgraph=False)
     for size, table in tables.items():
         assert_close(backward(run, torch.ones(size).double()), table)
+
+
+@MARKS
+@pytest.mark.parametrize("is_general", [False, True])
+def test_forward_can_tell_a_leaf_from_an_activation(mark, is_general):
+    rule = rule_with(mark(lambda x, *, extra: x * (2 if x.is_leaf else 1)), partials=lambda: 1)
+    x, extra = X.clone().requires_grad_(), nn.Identity() if is_general else None
+    assert_close([rule.apply(each, extra=extra) for each in (x, x * 1)], [2 * X, X])
+
+
+class PerChannel(torchrules.Rule):
+    def forward(x, gain):
+        return (x * gain).sin()
+
+    def partials(x, gain):
+        return gain, x
+
+
+def test_a_dynamic_size_may_equal_that_of_a_broadcast_input():
+    class Model(nn.Module):
+        def forward(self, x, gain):
+            return PerChannel.apply(x, gain)
+
+    shapes = {0: torch.export.Dim("batch")}, None
+    program = torch.export.export(Model(), (torch.ones(2, 3).double(), X), dynamic_shapes=shapes).module()
+    assert_close(backward(lambda x: program(x, X), torch.ones(3, 3).double()), X.expand(3, 3))
+    counter = CompileCounterWithBackend("aot_eager")
+    run = compiled(PerChannel.apply, backend=counter)
+    for size in (2, 4, 3):
+        backward(lambda x: run(x, X.clone().requires_grad_()), torch.ones(size, 3).double())
+    assert counter.frame_count == 2
+
+
+class Noisy(torchrules.Rule):
+    random = True
+
+    def forward(x, *, generator):
+        return x + torch.rand((), generator=generator)
+
+    def partials():
+        return 1
+
+
+def test_two_calls_in_a_loaded_program_still_share_a_generator(monkeypatch):
+    class Model(nn.Module):
+        def forward(self, x):
+            return [Noisy.apply(x, generator=generator) for _ in range(2)]
+
+    generator, x = torch.Generator().manual_seed(0), torch.zeros(())
+    program = torch.export.export(Model(), (x,))
+    monkeypatch.setattr(keys, "_local", {})  # As in another process.
+    generator.manual_seed(0)
+    assert_close(saved_and_loaded(program).module()(x), Model()(x))

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 import types
 
 import pytest
@@ -372,3 +373,43 @@ def test_a_compiled_checkpoint_needs_no_replay_of_a_generator_that_forward_makes
     rule = rule_with(lambda x, *, seed: x * noise(seed), partials=lambda seed: noise(seed))
     run = compiled(lambda x: checkpoint(lambda x: rule.apply(x, seed=5).sin(), x, use_reentrant=False))
     assert_close(backward(run), backward(lambda x: (x * noise(5)).sin()))
+
+
+@functools.cache
+def cached_generator():
+    return random.Random(0)
+
+
+SEEDS = itertools.count()
+OUT_OF_SIGHT = {
+    "made anew": lambda seeds: random.Random().random(),
+    "cached": lambda seeds: cached_generator().random(),
+    "seeded by the system": lambda seeds: torch.Generator().seed() % 1000 / 1000,
+    "seeded by a count": lambda seeds: random.Random(next(seeds)).random(),
+}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", OUT_OF_SIGHT)
+def test_a_draw_that_cannot_be_replayed(kind, reentrant):
+    def forward(x, *, seeds):
+        gain = torch.tensor([OUT_OF_SIGHT[kind](seeds) for _ in x], dtype=x.dtype)
+        return keep(x * gain, gain=gain)
+
+    rule = rule_with(forward, partials=lambda gain: gain, random=True)
+    with pytest.raises(RuleError, match="draws what cannot be replayed"):
+        gradient(lambda x: rule.apply(x, seeds=SEEDS), reentrant)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_changed_option_of_a_rule_that_counts(reentrant):
+    calls = []
+
+    def forward(x, *, gain):
+        calls.append(1)
+        return (x * gain).tanh()
+
+    rule = rule_with(forward, partials=lambda out: 1 - out**2)
+    with pytest.raises(RuleError, match="depends on `gain`"):
+        changed_before_backward(lambda x, config: rule.apply(x, gain=config.gain), reentrant, 3.0)
+    assert len(calls) == 2

@@ -166,8 +166,9 @@ class _Overriding(ActiveOverride):
         key = id(entry.when), *call.form
         if self.answers.get(key):
             answer, had_graph = self.answers[key].pop(0)
-            # A reentrant checkpoint first runs without a graph, where nothing computed requires grad.
-            answer = answer or (not had_graph and call.passes_only_with_a_graph(entry.when))
+            # A reentrant checkpoint first runs without a graph, where what it computes is a leaf with no gradient.
+            if not had_graph and call.turns_with_a_graph(entry.when, answer):
+                answer = not answer
         else:
             answer = call.passes(entry.when)
         for answers in self.carry_into_replays():

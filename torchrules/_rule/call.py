@@ -123,6 +123,7 @@ class Call(Record):
             self.themselves, self.callers = known_inputs(self, tensors), list(map(id, tensors))
         if does[0] > Does.NUMBERS:
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
+            self.computed = [at for at, tensor in enumerate(tensors) if not tensor.is_leaf]
         return inputs
 
     def remember(self, tensors: Sequence[Tensor]) -> None:

@@ -13,7 +13,7 @@ import inspect
 import io
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -25,7 +25,8 @@ from torchrules._rule.primitives.deferred import PROCESS
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
 from torchrules._rule.reading.symbols import has_symbols, with_constants
-from torchrules._structures.layout import Constant, Layout
+from torchrules._structures.classes import classify
+from torchrules._structures.layout import Constant, Layout, walk
 from torchrules._torch.anatomy import template_of
 
 FORMAT = 1
@@ -145,12 +146,22 @@ def _remember(value: Any) -> str:
 
 
 class _Pickler(pickle.Pickler):
+    #: The ids of the objects, such as generators, that other calls may hold too.
+    shared: Collection[int] = ()
+
     def reducer_override(self, obj: Any) -> Any:
-        """Pickle the template of a function that has defaults by that function's name."""
+        """Pickle those so that they load once, and the template of a function by that function's name."""
+        if id(obj) in self.shared:
+            return _once, (_remember(obj), pickle.dumps(obj))
         original = obj.__globals__.get(obj.__name__) if inspect.isfunction(obj) else None
         if inspect.isfunction(original) and original is not obj and original.__code__ is obj.__code__:
             return _template, (original,)
         return NotImplemented
+
+
+def _once(name: str, pickled: bytes) -> Any:
+    """The one object of this name. Exported programs name this function, so it cannot move."""
+    return _local[name] if name in _local else _local.setdefault(name, pickle.loads(pickled))
 
 
 def _template(function: Any) -> Any:
@@ -159,9 +170,15 @@ def _template(function: Any) -> Any:
 
 
 def _pickled(value: Any) -> str | None:
-    buffer = io.BytesIO()
+    pickler = _Pickler(buffer := io.BytesIO())
+    constants = (
+        [node.value for node in walk(value.root) if isinstance(node, Constant)]
+        if isinstance(value, Layout)
+        else []
+    )
+    pickler.shared = {id(each) for each in constants if classify(type(each)) == "sealed"}
     try:
-        _Pickler(buffer).dump(value)
+        pickler.dump(value)
     except (pickle.PicklingError, AttributeError, TypeError):
         return None
     return base64.b64encode(buffer.getvalue()).decode()

@@ -69,7 +69,7 @@ def gradient_for(call: Record, method: Method, value: Any, index: int) -> Tensor
         if value != 0:
             raise _not_a_tensor(call, method, value, call.input_paths()[index])
         return meta.zeros()
-    if value.shape != meta.shape:
+    if not is_same_shape(value.shape, meta.shape):
         if not _was_broadcast(call, index, value.shape):
             raise call.definition.mistake(
                 method,
@@ -84,7 +84,7 @@ def gradient_for(call: Record, method: Method, value: Any, index: int) -> Tensor
 def partial_for(call: Record, method: Method, value: Any, index: int) -> Any:
     """The partial derivative for one input, after checking that it broadcasts to the output."""
     shape = call.result_metas[0].shape
-    if isinstance(value, Tensor) and value.shape != shape and not expands(value.shape, shape):
+    if isinstance(value, Tensor) and not expands(value.shape, shape):
         raise call.definition.mistake(
             method,
             f"returned shape {tuple(value.shape)} for `{call.input_paths()[index]}`, "
@@ -116,8 +116,10 @@ def tangent_for(call: Record, method: Method, value: Any, index: int) -> Tensor:
     if not isinstance(value, Tensor):
         return meta.zeros()
     # One input's tangent may lack the dimensions that broadcasting gave the output.
-    is_an_inputs = any(value.shape == other.shape for other in call.input_metas)
-    if value.shape != meta.shape and not (is_an_inputs and expands(value.shape, meta.shape)):
+    if not is_same_shape(value.shape, meta.shape) and not (
+        expands(value.shape, meta.shape)
+        and any(is_same_shape(value.shape, m.shape) for m in call.input_metas)
+    ):
         raise call.definition.mistake(
             method,
             f"returned shape {tuple(value.shape)} for `{call.result_paths()[index]}`, "
@@ -128,7 +130,9 @@ def tangent_for(call: Record, method: Method, value: Any, index: int) -> Tensor:
 
 
 def spread_like(value: Tensor, meta: Meta) -> Tensor:
-    return cast_like(value if value.shape == meta.shape else value.expand(meta.shape).contiguous(), meta)
+    return cast_like(
+        value if is_same_shape(value.shape, meta.shape) else value.expand(meta.shape).contiguous(), meta
+    )
 
 
 def cast_like(value: Tensor, meta: Meta) -> Tensor:
@@ -137,8 +141,13 @@ def cast_like(value: Tensor, meta: Meta) -> Tensor:
     return (value if meta.dtype.is_complex else value.real).to(meta.device, meta.dtype)
 
 
+def is_same_shape(a: Sequence[int], b: Sequence[int]) -> bool:
+    """`a == b`, which for two ranks would first compare unrelated sizes, and so guard a graph on them."""
+    return len(a) == len(b) and tuple(a) == tuple(b)
+
+
 def expands(shape: Sequence[int], to: Sequence[int]) -> bool:
-    return len(shape) <= len(to) and all(a == b or a == 1 for a, b in zip(reversed(shape), reversed(to)))
+    return len(shape) <= len(to) and all(a == 1 or a == b for a, b in zip(reversed(shape), reversed(to)))
 
 
 def _was_broadcast(call: Record, index: int, shape: Sequence[int]) -> bool:
@@ -147,7 +156,7 @@ def _was_broadcast(call: Record, index: int, shape: Sequence[int]) -> bool:
     if not expands(own, shape):
         return False
     others = [
-        meta.shape for meta in (*call.input_metas, *call.result_metas) if tuple(meta.shape) != tuple(own)
+        meta.shape for meta in (*call.input_metas, *call.result_metas) if not is_same_shape(meta.shape, own)
     ]
     padded = (1,) * (len(shape) - len(own)) + tuple(own)
     return all(
@@ -182,7 +191,7 @@ def check_elementwise(call: Record) -> None:
             "serves one output tensor, but forward returns a structure.",
             "Write `vjp` instead.",
         )
-    if call.input_metas.count(out) == len(call.input_metas):
+    if not call.traced and call.input_metas.count(out) == len(call.input_metas):
         return
     varied = [call.input_metas[index] for index in call.differentiable()]
     every = call.input_metas[: call.input_slots[-1].stop]
@@ -210,7 +219,7 @@ def is_broadcast(shape: Sequence[int], shapes: Sequence[Sequence[int]]) -> bool:
     for back in range(1, len(shape) + 1):
         sizes = [other[-back] for other in shapes if len(other) >= back]
         if not any(size == shape[-back] for size in sizes) or any(
-            s != shape[-back] and s != 1 for s in sizes
+            s != 1 and s != shape[-back] for s in sizes
         ):
             return False
     return True

@@ -133,6 +133,8 @@ class Record(Primitive):
     callers: Collection[int] = ()
     #: The inputs that are being differentiated, at any level.
     tracked: Sequence[int] = ()
+    #: The inputs that are no leaves.
+    computed: Sequence[int] = ()
     #: The inputs that some level is going to differentiate, if `forward` asks.
     needed: Sequence[int] = ()
     #: The inputs that `forward` may change in place. Those that are `state` need not be returned.

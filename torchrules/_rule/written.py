@@ -157,9 +157,8 @@ def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seed
             partial = partial.conj()
         term = widened(cotangent, meta.dtype)
         term = term * partial if is_tensor or not _is(partial, 1) else term
-        gradients.append(
-            projection.cast_like(term if term.shape == meta.shape else term.sum_to_size(meta.shape), meta)
-        )
+        term = term if projection.is_same_shape(term.shape, meta.shape) else term.sum_to_size(meta.shape)
+        gradients.append(projection.cast_like(term, meta))
     return gradients
 
 

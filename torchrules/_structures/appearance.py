@@ -52,6 +52,13 @@ def detached(tensor: Tensor) -> Tensor:
     return with_appearance(tensor.detach(), appearance_of(tensor))
 
 
+def with_attributes_of(tensor: Tensor, copy: Tensor) -> Tensor:
+    """A new copy or alias of a plain tensor, with that one's attributes, such as the scale of a gradient."""
+    if type(tensor) is Tensor and tensor.__dict__:
+        vars(copy).update(vars(tensor))
+    return copy
+
+
 def is_frozen_parameter(tensor: Tensor) -> bool:
     return (
         not tensor.requires_grad

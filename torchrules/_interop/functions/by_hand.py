@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.ops import tensors_in
+from torchrules._rule.reading.places import changed_keys
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.watching.memory import aliases
 from torchrules._signatures import signature
-from torchrules._structures.appearance import appearance_of, with_appearance
+from torchrules._structures.appearance import appearance_of, with_appearance, with_attributes_of
 from torchrules._structures.classes import classify
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import function_context, functorch
@@ -50,7 +51,7 @@ def is_differentiable(output: object, ctx: Context) -> bool:
 def seed_for(ctx: Context, cotangent: Any, like: Meta | None) -> Tensor | None:
     """What autograd would pass to backward for one output. A copy, since backward may change it."""
     if isinstance(cotangent, Tensor):
-        return cotangent.clone(memory_format=torch.contiguous_format)
+        return with_attributes_of(cotangent, cotangent.clone(memory_format=torch.contiguous_format))
     return like.zeros() if like is not None and ctx.materialize_grads else None
 
 
@@ -122,6 +123,15 @@ class ReusableContext:
         return (
             (copied(value), value) if self._was_used or isinstance(value, Tensor) else (value, copied(value))
         )
+
+    @contextlib.contextmanager
+    def remembering(self, ctx: Context) -> Iterator[None]:
+        """Keep for the next run what this one assigns to its `ctx`, unless that is `None`, which only frees memory."""
+        before = dict(vars(ctx))
+        yield
+        for name in changed_keys(before, vars(ctx)):
+            if vars(ctx).get(name) is not None:
+                vars(self._ctx)[name] = vars(ctx)[name]
 
     def standing_for(self, tensor: Tensor) -> list[Tensor]:
         """An argument, and any copies of it that the latest run got."""

@@ -1,5 +1,6 @@
 """One run of a Function's forward on plain tensors, and the derivatives at that point."""
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.projection import cast_like
 from torchrules._rule.reading.failures import Untraceable
-from torchrules._rule.reading.places import changed_keys
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
@@ -74,6 +75,11 @@ class Application(ByReference):
         return tuple(outputs) if isinstance(out, tuple) else outputs[0]
 
 
+def _leaf_for(tensor: Tensor, needs_gradient: bool) -> Tensor:
+    leaf = detached(tensor.clone() if needs_gradient and tensor.is_inference() else tensor)
+    return leaf.requires_grad_(needs_gradient)
+
+
 def _takes_part(argument: object) -> bool:
     try:
         leaves = flatten(argument, "argument")[0]
@@ -107,11 +113,11 @@ class FunctionRun(ByReference):
         run = watcher.current()
         own = run.call.themselves if run and application else {}
         leaves = [
-            t if number in own else detached(t).requires_grad_(need)
-            for number, (t, need) in enumerate(zip(given, tracked))
+            t if number in own else _leaf_for(t, need) for number, (t, need) in enumerate(zip(given, tracked))
         ]
         #: By number, the leaves that are only copies, so that what is assigned to them stays here.
         self._copies = {number: weakref.ref(t) for number, t in enumerate(leaves) if number not in own}
+        self._is_plain = bool(own)
         args = self._lend(slot, leaves, application, len(own) == len(leaves))
         numbers = {id(leaf): number for number, leaf in enumerate(leaves)}
         #: For each argument, the number of the leaf that it is.
@@ -213,10 +219,11 @@ class FunctionRun(ByReference):
         copies = [
             (each, each.detach()) for reference in self._copies.values() if (each := reference()) is not None
         ]
-        attributes = [(t, dict(vars(t))) for t in tensors if in_graph]
+        is_compiled = in_graph and (run := watcher.current()) is not None and run.call.traced
+        attributes = Reach((), frozenset(), map(vars, tensors)) if is_compiled else None
         result = work()
-        for name in (name for t, before in attributes for name in changed_keys(before, vars(t))):
-            raise self._lost_write(name, "it has only a copy of that tensor here")
+        if attributes and attributes.changes():
+            raise self._lost_write("__dict__", "it has only a copy of that tensor here")
         if not tracing() and not all(aliases(each, before) or not before.numel() for each, before in copies):
             raise self._lost_write("data", "it has only a copy of that tensor here")
         if self._has_copies:
@@ -313,7 +320,10 @@ class FunctionRun(ByReference):
             seed_for(ctx, None if at in self._constant_outputs else cotangent, meta)
             for at, (cotangent, meta) in enumerate(zip(cotangents, self._outputs))
         ]
-        with self._context.keeping_graphs():
+        remembers = (
+            self._context.remembering(ctx) if self._is_plain and not is_probe else contextlib.nullcontext()
+        )
+        with self._context.keeping_graphs(), remembers:
             backward = functools.partial(run_backward, self._function, ctx, seeds)
             # As under autograd, only `custom_bwd` gives it forward's autocast.
             gradients = self._settled("backward", autocast.under((), backward), self._context.arguments)

@@ -63,9 +63,9 @@ class OpCall:
         with _AnyDifferentiation():
             return bool(when(*args, **kwargs))
 
-    def passes_only_with_a_graph(self, when: Callable[..., Any]) -> bool:
-        """Whether `when` accepts the call each time, and would not if the code around it ran under `no_grad`."""
-        if not (self.passes(when) and self.passes(when)):
+    def turns_with_a_graph(self, when: Callable[..., Any], first: bool) -> bool:
+        """Whether `when` gives its `first` answer only if the code around the call runs under `no_grad`."""
+        if first in (self.passes(when), self.passes(when)):  # Twice, since it may be counting.
             return False
 
         def bare(value: Any) -> Any:
@@ -73,7 +73,7 @@ class OpCall:
 
         with torch.no_grad():
             kwargs = {name: bare(value) for name, value in self.kwargs.items()}
-            return not OpCall(*self.form[:2], list(map(bare, self.args)), kwargs).passes(when)
+            return OpCall(*self.form[:2], list(map(bare, self.args)), kwargs).passes(when) is first
 
     def run(self, rule: Any) -> Any:
         if untraced(_read_call, self.form) is None:

@@ -15,6 +15,7 @@ from torchrules._rule.reading.slots import Meta
 from torchrules._rule.record import Record
 from torchrules._rule.watching.history import not_transposed
 from torchrules._rule.written import Written
+from torchrules._structures.appearance import with_attributes_of
 
 
 def opaque_partials(
@@ -114,7 +115,10 @@ def _run(
         sizes = tensors[-1].shape[: tensors[-1].dim() - rank]
         found = work(_over_batch(call, sizes, rank) if sizes else call, tensors[:-1])
         found = [each for each, meta in zip(found, metas) if meta]
-        results = [meta.zeros() if each is None else each.detach() for each, meta in zip(found, wanted)]
+        results = [
+            meta.zeros() if each is None else with_attributes_of(each, each.detach())
+            for each, meta in zip(found, wanted)
+        ]
         results = [r.reshape(*sizes, *meta.shape) for r, meta in zip(results, wanted)] if sizes else results
         return results, [each is None for each in found]
 

@@ -17,6 +17,7 @@ from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.places import same_values
 from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._rule.watching.draws import RandomState
+from torchrules._structures.appearance import with_attributes_of
 from torchrules._torch import functorch
 from torchrules._torch.compiler import dispatch_restored, tracing
 from torchrules._torch.eager import dense
@@ -81,7 +82,7 @@ def run_opaquely(
         has_values = has_values and not any(meta.device.type == "meta" for meta in metas)
         metas = [meta._replace(shape=(*sizes, *meta.shape)) for meta in metas]
     with functorch.Outside():
-        bare = [tensor.detach() for tensor in bare]
+        bare = [with_attributes_of(tensor, tensor.detach()) for tensor in bare]
         if has_values:
             # A transform that is opened in inference mode switches autograd on for its own level alone.
             with dispatch_restored() if not torch.is_inference_mode_enabled() else nullcontext():

@@ -10,7 +10,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import forward
 from torchrules._rule.primitives.deferred import with_examples
 from torchrules._rule.reading.failures import Untraceable
-from torchrules._rule.reading.reach import Reach, undone
+from torchrules._rule.reading.reach import Reach, may_advance, undone
 from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._rule.record import Outcome, Record
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
@@ -23,7 +23,7 @@ def run_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
         raise untraceable(call, "it takes a tensor subclass and is not pure")
     arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
     reach = call.definition.whole_reach()
-    if reach.advances_an_iterator or arguments.advances_an_iterator:
+    if may_advance([reach, arguments]):
         raise untraceable(call, "it may advance an iterator, which cannot be put back")
     try:
         with undone([reach, arguments]) as written, dispatcher.writes_simulated() as overwritten:

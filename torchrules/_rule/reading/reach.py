@@ -129,6 +129,11 @@ class Reach(Search):
         return [(place, place.read()) for place in (*self.arrays, *elements_of(tensors))]
 
 
+def may_advance(reaches: Sequence[Reach]) -> bool:
+    """Whether the code may call `next` on an iterator that outlives the call, whose state cannot be read."""
+    return any(each.has_iterator for each in reaches) and any(each.calls_next for each in reaches)
+
+
 @contextlib.contextmanager
 def undone(reaches: list[Reach], also: Sequence[Place] = ()) -> Iterator[list[Change]]:
     """Undo a block's changes to what is reached and to `also`. Lists them, but for draws and memos."""

@@ -126,7 +126,7 @@ class Search(Facts):
         self._functions: list[Place] = []
         #: Whether any of the code could give a function, a class or a module a new attribute.
         self._assigns = False
-        self._has_iterator = False
+        self.has_iterator = False
         self._globals: dict[int, Entries] = {}
         self._explore()
         self._hold_what_is_named()
@@ -165,13 +165,12 @@ class Search(Facts):
             ("save", "queue_callback")
         )
         self.identities.update(map(id, self.tensors) if self.compares_identity else ())
-        #: Whether it may call `next` on an iterator that outlives the call, whose state cannot be read.
-        self.advances_an_iterator = self._has_iterator and not self._loaded.isdisjoint(_ADVANCES)
+        self.calls_next = not self._loaded.isdisjoint(_ADVANCES)
         #: Whether a run of this code takes more than its ops to watch.
         self.is_notable = (
             bool(self.generators or self.torch_generators) or self.is_distributed or self.is_blind
         )
-        self.is_notable |= self.advances_an_iterator or any(
+        self.is_notable |= (self.has_iterator and self.calls_next) or any(
             each.requires_grad and each.is_leaf for each in self.tensors
         )
 
@@ -304,7 +303,7 @@ class Search(Facts):
         whole |= issubclass(cls, Mapping) and not self._is_read(cls.__module__)
         if id(cls) not in self._seen:
             self._pending.append((cls, False))
-        self._has_iterator |= cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
+        self.has_iterator |= cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
         if issubclass(cls, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):
             self.scripts.append(obj)
         if issubclass(cls, torch.jit.ScriptModule):

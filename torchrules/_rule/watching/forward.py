@@ -23,7 +23,8 @@ from torchrules._rule.reading.ops import (
     tensors_in,
 )
 from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
-from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching.advanced import advances
@@ -182,8 +183,9 @@ class ForwardWatcher(Watcher):
     @property
     def changes_state(self) -> bool:
         has_written = any(eager.version(each) != version for each, version in self._outsiders.values())
-        may_advance = any(reach.advances_an_iterator for reach in self.reaches())
-        return bool(self.call.state or self.changes or has_written or may_advance)
+        # It may draw from a generator that is out of sight, such as one that it seeds from the clock.
+        may_draw = self.call.definition.random and self.method.proof().does is Does.ANYTHING
+        return bool(self.call.state or self.changes or has_written or may_draw or may_advance(self.reaches()))
 
     def outsiders(self) -> Sequence[Tensor]:
         return [tensor for tensor, _ in self._outsiders.values()]

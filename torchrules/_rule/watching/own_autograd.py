@@ -15,7 +15,7 @@ from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.failures import one_step_ahead
 from torchrules._rule.reading.ops import Op, OpKind, tensors_in
 from torchrules._rule.reading.places import Change, Items, changed_keys
-from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.run import MethodRun
@@ -141,7 +141,7 @@ class OwnAutograd:
         if not self._has_differentiated:
             return
         self._refuse_inputs_from_globals(run)
-        if any(reach.advances_an_iterator for reach in run.reaches()):
+        if may_advance(run.reaches()):
             raise one_step_ahead(self._call.definition, self._method, "an iterator")
         if not self._used:
             return

@@ -1,7 +1,7 @@
 """Refuse a checkpoint's recomputation of a `forward` that is not the call which its first run made.
 
-Fingerprints take a pass over the tensors, so only a `forward` that changes state leaves them. Any other leaves its
-options and settings, and is tried with those again if they have changed.
+Fingerprints take a pass over the tensors, so only a `forward` that may change state leaves them. Each leaves its
+options and settings, and one without fingerprints is tried with those again if they have changed.
 """
 
 import functools
@@ -25,6 +25,7 @@ from torchrules._rule.watching.memory import column_sums
 from torchrules._rule.watching.overtaken import changed_for_forward
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import Trial, name_of, refuse_if_different, second_run
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant
 from torchrules._torch import eager, functorch, saved_hooks
 from torchrules._torch.compiler import modes_set_aside, tracing
@@ -41,27 +42,45 @@ def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> t
     form, key = (definition, len(constants), *map(meta_of, inputs)), (*map(_identity, constants), settings)
     for each in open_logs():
         each.values.setdefault(form, {})[key] = constants, settings
-    firsts = log.values.get(form) if log and not any(each[0] is definition for each in log.calls) else None
-    if not firsts or key in firsts:
+    firsts = log.values.get(form) if log else None
+    if not (log and firsts) or key in firsts:
         return compute(call, inputs)
     nearest = min(firsts, key=lambda other: sum(map(operator.ne, key, other)))
     what, first = _as_first_made(call, *firsts[nearest])
-    if what is None:
-        return compute(call, inputs)
+    has_fingerprints = any(each[:2] == _kind_of(call) for each in log.calls)
+    found = (
+        compute(call, inputs)
+        if what is None or has_fingerprints
+        else _tried(compute, call, first, inputs, what)
+    )
+    if not saved_hooks.is_checkpointing() and (name := _changed_for_derivative(first, call)):
+        raise _changed_since_first_run(call, name)
+    return found
+
+
+def _tried(
+    compute: Compute, call: Record, first: Record, inputs: Sequence[Tensor], what: str
+) -> tuple[list[Tensor], Outcome]:
+    """What `compute` gives for the call, if it gives the same output for the call as it was `first` made."""
     refusal = functools.partial(_changed_since_first_run, call, what)
-    copies = [each.clone() if at in call.writable else each for at, each in enumerate(inputs)]
-    draws = RandomState(definition.reach(brought))
+    with modes_set_aside():
+        copies = [each.clone() if at in call.writable else each for at, each in enumerate(inputs)]
+        draws = RandomState(call.definition.reach(call.brought()))
     results, outcome = compute(call, inputs)
     count = outcome.out.stop
     with recomputing(Log()), modes_set_aside():
         others: Any = None if outcome.communicates else second_run(lambda: compute(first, copies)[0], draws)
-    if not others or list(map(meta_of, others[:count])) != list(map(meta_of, results[:count])):
-        raise refusal()
-    with modes_set_aside():
+        if not others or list(map(meta_of, others[:count])) != list(map(meta_of, results[:count])):
+            raise refusal()
         refuse_if_different(results[:count], others, refusal)
-    if not saved_hooks.is_checkpointing() and (name := _changed_for_derivative(first, call)):
-        raise _changed_since_first_run(call, name)
     return results, outcome
+
+
+def _kind_of(call: Record) -> tuple[Any, ...]:
+    """The rule and its bare constants. Only calls that share those have their fingerprints compared."""
+    return call.definition, tuple(
+        s.rest for s in call.slots if s.kind == "constant" and type(s.rest) in CONSTANT_TYPES
+    )
 
 
 def _changed_for_derivative(first: Record, call: Record) -> str | None:
@@ -145,17 +164,12 @@ def compare_fingerprints(run: MethodRun, results: Sequence[Tensor]) -> None:
             *results,
             *(run.given[s.start] for s in asked if s.kind == "tensor" and s.start in call.state),
         ]
-    constants = [s.rest for s in call.slots if s.kind == "constant" and type(s.rest) in CONSTANT_TYPES]
     weights = [id(each) for each in call.leaves if isinstance(each, torch.nn.Parameter)]
-    form = call.definition, *constants, *weights, *map(meta_of, (*given, *results))
+    form = *_kind_of(call), *weights, *map(meta_of, (*given, *results))
     with unobserved(), modes_set_aside():
         prints = _fingerprint(given), _fingerprint(results)
         if form in earlier and len(prints[1]):
-            eps = max(
-                torch.finfo(each.dtype).eps
-                for each in results
-                if each.is_floating_point() or each.is_complex()
-            )
+            eps = max((torch.finfo(each.dtype).eps for each in results if is_inexact(each)), default=0)
             inputs, outputs = (
                 _are_close(torch.stack(firsts), own, eps**0.5)
                 for firsts, own in zip(zip(*earlier[form]), prints)
@@ -183,6 +197,7 @@ def _are_close(rows: Tensor, row: Tensor, tolerance: float) -> Tensor:
 def _advanced_by_first_run(run: MethodRun) -> RuleError:
     return run.call.definition.error(
         run.method,
-        "gave other results when a checkpoint ran it again, since it reads state that its first run changed.",
-        "Update that state outside the checkpoint, and pass the rule the value that it should use.",
+        "gave other results when a checkpoint ran it again, since it reads state that its first run changed, "
+        "or draws what cannot be replayed.",
+        "Update that state, or draw a seed, outside the checkpoint, and pass the rule the value that it should use.",
     )

@@ -50,6 +50,8 @@ class Shield:
             if answer and (functorch.depth() or not is_true):
                 self.claimed[id(args[0])] = args[0]
             return answer
+        if op.name == "is_leaf" and run.method.name == "forward":
+            return run.tensors[at].is_leaf and at not in run.call.computed
         if not self._protects:
             return func(*args, **kwargs)
         if op.name == "data=":
