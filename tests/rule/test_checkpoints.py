@@ -1,5 +1,6 @@
 """What a checkpoint cannot recompute: a `forward` whose state, options or saved tensors have changed."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -413,3 +414,31 @@ def test_a_changed_option_of_a_rule_that_counts(reentrant):
     with pytest.raises(RuleError, match="depends on `gain`"):
         changed_before_backward(lambda x, config: rule.apply(x, gain=config.gain), reentrant, 3.0)
     assert len(calls) == 2
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_state_in_compiled_code_that_a_checkpoint_runs_again(reentrant):
+    for is_read in (False, True):
+        run = compiled(declared(is_read))
+        backward(run)
+        with pytest.raises(RuleError, match="ran it again") if is_read else contextlib.nullcontext():
+            assert_close(gradient(run, reentrant), gradient(lambda x: x, reentrant))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_checkpoint_recomputes_from_the_state_that_it_found(backend):
+    f, plain = declared(True), declared(True)
+    run = compiled(lambda x: checkpoint(lambda x: f(x).sin(), x, use_reentrant=False), backend)
+    for _ in range(2):
+        assert_close(backward(run), backward(lambda x: plain(x).sin()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_rule_that_autograd_differentiates_has_its_generator_replayed(reentrant):
+    rule = rule_with(
+        lambda x, *, own: x * torch.rand(3, generator=own, dtype=x.dtype), derivative="autograd", random=True
+    )
+    x, own = X.clone().requires_grad_(), torch.Generator()
+    out = checkpoint(lambda x: rule.apply(x, own=own), x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_close(x.grad, out / X)

@@ -41,7 +41,8 @@ def prepare(call: Record, tensors: Sequence[Tensor], inputs: list[Tensor]) -> No
     if compiler.compiling() and not call.is_transformed and any(map(is_tracked, inputs)):
         # A compiled backward would work from the graph's own input in place of a clone, after that has changed.
         for at in (at for at in call.writable if not inputs[at].requires_grad):
-            (inputs[at],) = defer(f"{call.name}.forward", _copies, [inputs[at]], [meta_of(inputs[at])])
+            with compiler.never_recomputed():
+                (inputs[at],) = defer(f"{call.name}.forward", _copies, [inputs[at]], [meta_of(inputs[at])])
             call.copied = sorted({*call.copied, at})
 
 

@@ -35,7 +35,8 @@ def choose(call: Record) -> tuple[bool, bool]:
     may_redraw = _may_draw([definition.forward.proof(), *arguments]) and (
         definition.recompute or _may_draw([*derivatives, *arguments])
     )
-    defers_forward = is_scheduled or may_redraw or bool(call.carried) or _is_open([*forward, *arguments])
+    needs_python = call.defers_forward or is_scheduled or may_redraw or bool(call.carried)
+    defers_forward = needs_python or _is_open([*forward, *arguments])
     defers_derivative = defers_forward or is_opaque or _is_open(derivatives)
     inlined = [] if defers_forward else [*arguments, *forward, *([] if defers_derivative else derivatives)]
     guard(

@@ -23,8 +23,10 @@ from torchrules._rule.reading.blame import without_library_frames
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.proof import Does
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
-from torchrules._rule.watching import watcher
+from torchrules._rule.watching import draws, watcher
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._signatures import annotations_of
 from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -124,8 +126,12 @@ class Runner:
         tensors: list[Tensor],
         values: Sequence[Any] = (),
         carried: Slot | None = None,
+        may_be_recomputed: bool = False,
     ) -> tuple[list[Tensor], Slot]:
-        """Apply the rule to arguments that are taken apart. Returns the output's tensors, and how they fit together."""
+        """Apply the rule to arguments that are taken apart. Returns the output's tensors, and how they fit together.
+
+        A compiled call that `may_be_recomputed` from other state runs as Python, which can check that.
+        """
         traced = compiler.tracing()
         has_override = len(slots) > len(self.definition.arguments)
         outer = watcher.current()
@@ -149,9 +155,10 @@ class Runner:
             # A tracer does not see the tangents that its graph's inputs will carry.
             return apply_as_op(self.definition.rule, slots, tensors, stays=True)
         if has_override:
-            return under_override(functools.partial(self.run, carried=carried), slots, tensors)
+            run = functools.partial(self.run, carried=carried, may_be_recomputed=may_be_recomputed)
+            return under_override(run, slots, tensors)
         call = Call(self.definition, self.attach, slots)
-        call.carried = carried
+        call.carried, call.defers_forward = carried, may_be_recomputed
         if outer is None:
             return call.apply(tensors, values), call.outcome.out
         return outer.apply(lambda *given: call.apply(given, values), tensors, call), call.outcome.out
@@ -186,6 +193,12 @@ class Runner:
                     f"{definition.name}.forward may read state that changes.\nApply it outside."
                 )
             inlining.guard(definition, [definition.forward.proof()])
+        elif definition.random and is_checkpointed() and not compiler.tracing():
+            reach = Reach([definition.forward.function], definition.homes, values)
+            draws.replay(
+                [place.holder for place in reach.generators]
+                + draws.readable(p.holder for p in reach.torch_generators)
+            )
         out = run_forward(definition, values)
         if not _events.observers or here.quiet or watcher.current() or torch.compiler.is_exporting():
             return out

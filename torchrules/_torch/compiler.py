@@ -10,6 +10,7 @@ from torch._guards import CompileContext
 from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls
 from torch.utils import _python_dispatch
+from torch.utils.checkpoint import CheckpointPolicy
 
 from torchrules._torch import checked
 from torchrules._torch.functorch import innermost
@@ -65,6 +66,17 @@ def notes_on_compilation() -> dict[Any, Any]:
 def recording_for_others() -> bool:
     """Whether `make_fx` is building a graph that nobody will differentiate for us."""
     return _recording() and not (compiling() or torch.compiler.is_exporting())
+
+
+@contextlib.contextmanager
+def never_recomputed() -> Iterator[None]:
+    """Have a compiled backward save what the block's ops give, even in a checkpoint."""
+    mode = _C._get_dispatch_mode(_PROXY)
+    count = len(mode.tracer.graph.nodes) if mode else 0
+    yield
+    for node in list(mode.tracer.graph.nodes)[count:] if mode else ():
+        if node.op == "call_function" and "recompute" in node.meta:
+            node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def when_recorded(action: Callable[[], None]) -> None:

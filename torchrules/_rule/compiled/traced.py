@@ -27,6 +27,7 @@ from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._rule.reading.symbols import OutputNumbers, on_the_record, with_values
+from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._structures.layout import Constant
 from torchrules._torch import compiler, dynamo, eager
 from torchrules._torch.anatomy import Lifted
@@ -48,6 +49,7 @@ class _Plan:
         self.numbers: OutputNumbers | None = None
         self.error: RuleError | None = None
         self.shared: _SharedState | None = None
+        self.may_be_recomputed = False
 
 
 class _SharedState:
@@ -170,6 +172,11 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
         )
     rule._runner.announce_traced()
     definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
+    if not set(definition.mutates).isdisjoint((*definition.options, *definition.nondifferentiable)):
+        was_checkpointed = plan.may_be_recomputed = is_checkpointed()
+        dynamo.recompile_unless(
+            lambda: is_checkpointed() is was_checkpointed, "a checkpoint around a rule with state"
+        )
     if slots and inlining.reads_attributes(definition, slots) is None and not torch.compiler.is_exporting():
         plan.shared = _SharedState(definition, reach_of(definition, slots))
     if slots and (pending := dynamo.pending_writes()) and any(reach_of(definition, slots).among(pending)):
@@ -198,7 +205,9 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
     dual_level = eager.dual_level_restored() if plan.in_dual_level else contextlib.nullcontext()
     try:
         with dual_level, compiler.unread_values_ignored():
-            results, out = plan.runner.run(slots, list(tensors), carried=carried)
+            results, out = plan.runner.run(
+                slots, list(tensors), carried=carried, may_be_recomputed=plan.may_be_recomputed
+            )
     except RuleError as error:
         if plan.out is not None:
             raise
