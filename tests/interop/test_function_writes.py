@@ -282,4 +282,7 @@ def test_forward_mode_inside_inference_mode():
     rule = from_function(with_momentum(id, lambda _, grad: 3 * grad))
     with torch.inference_mode():
         x = torch.ones(2)
-        assert torch.func.jvp(lambda x: rule.apply(x, None), (x,), (x,))[1].tolist() == [3, 3]
+        found, expected = (
+            torch.func.jvp(f, (x,), (x,))[1] for f in (lambda x: rule.apply(x, None), lambda x: 3 * x)
+        )
+        assert found.tolist() == expected.tolist()

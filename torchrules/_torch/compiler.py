@@ -9,6 +9,7 @@ import torch
 from torch._guards import CompileContext
 from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls
+from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.utils import _python_dispatch
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -114,7 +115,6 @@ def is_decomposed(op: Any) -> bool:
 def off_the_record() -> Iterator[None]:
     """Run ops on fake tensors, leaving no trace in the graph that is being built."""
     with checked():
-        from torch._subclasses.functional_tensor import disable_functional_mode
         from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
     mode = _C._get_dispatch_mode(_FAKE)
@@ -136,7 +136,8 @@ def is_wrapper_subclass(tensor: torch.Tensor) -> bool:
 
 def assigned_attributes(tensor: torch.Tensor) -> set[str]:
     """The names of its Python attributes, without those that a tracer's tensor has of itself."""
-    if not vars(tensor) or is_wrapper_subclass(tensor):
+    # A functional tensor belongs to a second trace of code that has been seen on fake ones.
+    if not vars(tensor) or is_wrapper_subclass(tensor) or isinstance(tensor, FunctionalTensor):
         return set()
     with off_the_record() if tracing() else contextlib.nullcontext():
         own = vars(tensor.detach())
