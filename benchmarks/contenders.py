@@ -24,6 +24,11 @@ class SoftplusVjp(Softplus):
         return grad * x.sigmoid()
 
 
+class SoftplusWithOption(Softplus):
+    def forward(x, *, threshold=20):
+        return softplus(x, threshold=threshold)
+
+
 class SoftplusJvp(Softplus):
     def jvp(tangent, x):
         return tangent * x.sigmoid()

@@ -21,6 +21,7 @@ from benchmarks.contenders import (
     Softplus,
     SoftplusJvp,
     SoftplusVjp,
+    SoftplusWithOption,
     Watched,
     custom_op,
     softplus,
@@ -104,6 +105,11 @@ def other_kinds_rows(device):
             lambda x: Product.apply(Pair(x, y)),
             lambda x: ClassicProduct.apply(x, y),
             1.8,
+        ),
+        "with an option, in a checkpoint": (
+            lambda x: checkpoint(SoftplusWithOption.apply, x, use_reentrant=False),
+            lambda x: checkpoint(Classic.apply, x, use_reentrant=False),
+            None,
         ),
         "with only `jvp` written": (SoftplusJvp.apply, Classic.apply, 2.0),
     }

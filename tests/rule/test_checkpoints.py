@@ -442,3 +442,11 @@ def test_a_rule_that_autograd_differentiates_has_its_generator_replayed(reentran
     out = checkpoint(lambda x: rule.apply(x, own=own), x, use_reentrant=reentrant)
     out.sum().backward()
     assert_close(x.grad, out / X)
+
+
+@pytest.mark.parametrize(
+    "option", [torch.finfo(X.dtype), float("nan"), torch, torch.sin, range(2), (1, (2, 3))]
+)
+def test_any_constant_may_be_an_option_in_a_checkpoint(option):
+    rule = rule_with(lambda x, *, unused: x.exp(), partials=lambda out: out)
+    assert_close(gradient(lambda x: rule.apply(x, unused=option), False), gradient(torch.exp, False))

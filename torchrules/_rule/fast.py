@@ -32,6 +32,7 @@ from torchrules._rule.reading.proof import Proof, is_container_type
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, can_be_reused, meta_of, tensors_like
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.forward import ForwardWatcher
+from torchrules._rule.watching.recomputation import other_first_values
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
@@ -83,6 +84,7 @@ _NAMES = {
     "is_transforming": functorch.is_transforming,
     "is_broadcast": functools.lru_cache(maxsize=256)(is_broadcast),
     "is_checkpointed": is_checkpointed,
+    "other_first_values": other_first_values,
     "is_legacy_batched": functorch.is_legacy_batched,
     "is_surrounded": lambda: (
         compiler.tracing() or any(isinstance(mode, (Watcher, ActiveOverride)) for mode in active_modes())

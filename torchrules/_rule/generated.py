@@ -26,7 +26,8 @@ def apply({arguments}):
         return general({arguments})
     {prove_forward}
     if {may_be_recomputed_otherwise} and is_checkpointed():
-        return general({arguments})
+        if {is_watched} or {has_containers} or other_first_values(form.call_with({constants})):
+            return general({arguments})
     if {is_watched}:
         {find_reach}
         if reach.identities:
@@ -316,6 +317,7 @@ class Form:
             if derives_closed and not self.constants
             else "True",
             "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
+            "has_containers": str(self.has_containers),
             "find_reach": _FIND_REACH,
             "versions": _each(tensors, eager.VERSION.format("{0}_arg")),
             "detach_constants": _each(

@@ -14,6 +14,7 @@ from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
 from torchrules._torch.dynamo import graph_being_built
+from torchrules._torch.eager import tangents_enabled
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
@@ -68,27 +69,31 @@ def in_compiled_graph(codes: list[types.CodeType]) -> bool:
 
 def open_sites() -> list[Any]:
     """Each checkpoint, and the node of each `autograd.Function`, whose forward this thread is inside."""
-    with saved_hooks.set_aside() as hooks:
-        captured = [_captured(pack) for pack, _ in hooks]
-    sites: list[Any] = [
-        value for values in captured for value in values if isinstance(value, CheckpointFrame)
-    ]
-    for frame in frames():
-        code = frame.f_code
-        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
-            first = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
-            sites += [value for value in first if isinstance(value, BackwardCFunction)]
-    return sites
+    return [*_open_frames(), *_open_nodes()]
 
 
 def open_checkpoints() -> list[Any]:
     """Those of the open sites that are torch's checkpoints, or copies of its reentrant one."""
-    return [
-        site
-        for site in open_sites()
-        if isinstance(site, CheckpointFrame)
-        or (type(site).__name__ == _REENTRANT and hasattr(site, "run_function"))
+    nodes = [] if tangents_enabled() else _open_nodes()  # A Function's forward switches tangents off.
+    reentrant = [
+        node for node in nodes if type(node).__name__ == _REENTRANT and hasattr(node, "run_function")
     ]
+    return [*_open_frames(), *reentrant]
+
+
+def _open_frames() -> list[Any]:
+    with saved_hooks.set_aside() as hooks:
+        return [value for pack, _ in hooks for value in _captured(pack) if isinstance(value, CheckpointFrame)]
+
+
+def _open_nodes() -> list[Any]:
+    nodes = []
+    for frame in frames():
+        code = frame.f_code
+        if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            first = [frame.f_locals.get(name) for name in code.co_varnames[:2]]
+            nodes += [value for value in first if isinstance(value, BackwardCFunction)]
+    return nodes
 
 
 def _captured(hook: Any) -> list[Any]:

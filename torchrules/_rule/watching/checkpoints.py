@@ -26,8 +26,8 @@ class Log:
     draws: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     #: For each form of call that changed state, the fingerprints of the inputs and results of each.
     calls: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = dataclasses.field(default_factory=dict)
-    #: For each form of call, the distinct options and settings that it was made with.
-    values: dict[Hashable, dict[Any, Any]] = dataclasses.field(default_factory=dict)
+    #: For each rule and count of constants, the distinct options and settings that it was made with.
+    values: dict[Hashable, dict[Any, tuple[list[Any], Any]]] = dataclasses.field(default_factory=dict)
 
 
 class _Recomputation(threading.local):

@@ -5,6 +5,7 @@ options and settings, and one without fingerprints is tried with those again if 
 """
 
 import functools
+import inspect
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,19 +35,26 @@ from torchrules._torch.probes import unobserved
 Compute = Callable[[Record, Sequence[Tensor]], tuple[list[Tensor], Outcome]]
 
 
-def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
-    """`compute`, made to raise if it is a recomputation whose results depend on a value that has changed."""
+def other_first_values(call: Record) -> tuple[list[Any], Settings | None] | None:
+    """Log the call's constants and settings. If it is a recomputation with others, return the nearest first ones."""
     definition, brought, log = call.definition, call.brought(), recomputation.log
-    constants = [value for slot in call.slots for value in _constants_in(slot)]
+    constants = [value for slot in call.slots if slot.kind != "tensor" for value in _constants_in(slot)]
     settings = definition.settings(definition.reach(brought), brought)
-    form, key = (definition, len(constants), *map(meta_of, inputs)), (*map(_identity, constants), settings)
+    form, key = (definition, len(constants)), (*map(_identity, constants), settings)
     for each in open_logs():
         each.values.setdefault(form, {})[key] = constants, settings
     firsts = log.values.get(form) if log else None
-    if not (log and firsts) or key in firsts:
+    if not firsts or key in firsts:
+        return None
+    return firsts[min(firsts, key=lambda other: sum(map(operator.ne, key, other)))]
+
+
+def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+    """`compute`, made to raise if it is a recomputation whose results depend on a value that has changed."""
+    values, log = other_first_values(call), recomputation.log
+    if not (values and log):
         return compute(call, inputs)
-    nearest = min(firsts, key=lambda other: sum(map(operator.ne, key, other)))
-    what, first = _as_first_made(call, *firsts[nearest])
+    what, first = _as_first_made(call, *values)
     has_fingerprints = any(each[:2] == _kind_of(call) for each in log.calls)
     found = (
         compute(call, inputs)
@@ -88,10 +96,8 @@ def _changed_for_derivative(first: Record, call: Record) -> str | None:
     definition, brought = call.definition, call.brought()
     reach = definition.reach_of_derivatives(definition.reach(brought), brought)
     for name, old, new in zip(definition.arguments, first.slots, call.slots):
-        for then, now in (
-            zip(_named_constants(old), _named_constants(new)) if name in definition.requested else ()
-        ):
-            if _identity(then[1]) != _identity(now[1]) and reach.may_load(now[0]):
+        for (_, then), (key, now) in zip(_named_constants(old), _named_constants(new)):
+            if name in definition.requested and _identity(then) != _identity(now) and reach.may_load(key):
                 return f"`{name}`"
     return None
 
@@ -113,7 +119,9 @@ def _is_compared(value: Any) -> bool:
 
 def _identity(constant: Any) -> Any:
     """What tells one constant from another. A lambda is made anew in each run."""
-    return getattr(constant, "__code__", constant)
+    if isinstance(constant, torch.finfo):  # It has no hash.
+        return constant.dtype
+    return constant.__code__ if inspect.isfunction(constant) else constant
 
 
 def _constants_in(slot: Slot) -> list[Any]:
@@ -156,14 +164,10 @@ def compare_fingerprints(run: MethodRun, results: Sequence[Tensor]) -> None:
     call = run.call
     bare = [slot.start for each in call.slots for slot in each.parts() if slot.kind == "tensor"]
     given = [run.tensors[at] for at in bare if at not in call.writable]
-    if (
-        not saved_hooks.is_checkpointing()
-    ):  # A reentrant checkpoint's derivative gets the state of the second run.
-        asked = [s for n, s in zip(call.definition.arguments, call.slots) if n in call.definition.requested]
-        results = [
-            *results,
-            *(run.given[s.start] for s in asked if s.kind == "tensor" and s.start in call.state),
-        ]
+    # A reentrant checkpoint's derivative gets the state of the second run.
+    asked = [s for name, s in zip(call.definition.arguments, call.slots) if name in call.definition.requested]
+    state = [run.given[s.start] for s in asked if s.kind == "tensor" and s.start in call.state]
+    results = results if saved_hooks.is_checkpointing() else [*results, *state]
     weights = [id(each) for each in call.leaves if isinstance(each, torch.nn.Parameter)]
     form = *_kind_of(call), *weights, *map(meta_of, (*given, *results))
     with unobserved(), modes_set_aside():
