@@ -450,3 +450,17 @@ def test_a_rule_that_autograd_differentiates_has_its_generator_replayed(reentran
 def test_any_constant_may_be_an_option_in_a_checkpoint(option):
     rule = rule_with(lambda x, *, unused: x.exp(), partials=lambda out: out)
     assert_close(gradient(lambda x: rule.apply(x, unused=option), False), gradient(torch.exp, False))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_generator_that_is_made_on_first_use(reentrant):
+    made = {}
+
+    def forward(x):
+        generator = made.setdefault(x.device, torch.Generator())
+        return keep(x * (mask := torch.rand(3, generator=generator, dtype=x.dtype)), mask=mask)
+
+    rule, x = rule_with(forward, partials=lambda mask: mask, random=True), X.clone().requires_grad_()
+    out = checkpoint(lambda x: rule.apply(rule.apply(x)), x, use_reentrant=reentrant)
+    out.sum().backward()
+    assert_close(x.grad, out / X)

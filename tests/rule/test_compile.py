@@ -1,6 +1,7 @@
 """Rules under torch.compile."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -210,8 +211,9 @@ for model in (Model(), torch.export.load("model.pt2").module()):
 """
 
 
-def test_the_disk_cache_never_serves_an_edited_helper(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
+@pytest.mark.parametrize("call", ["{}(x)", "torch.utils.checkpoint.checkpoint({}, x, use_reentrant=False)"])
+def test_the_disk_cache_never_serves_an_edited_helper(tmp_path, call):
+    (tmp_path / "train.py").write_text(re.sub(r"(\w+\.apply)\(x\)", call.format(r"\1"), SCRIPT))
     environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     for factor in (2.0, 3.0):
         (tmp_path / "helper.py").write_text(f"def scaled(grad):\n    return {factor} * grad\n")

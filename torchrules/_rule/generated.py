@@ -285,6 +285,8 @@ class Form:
         are_own = _are_own_stand_ins([f"{n}_arg" for n in tensors]) + " and False" * definition.forward.opaque
         derives_closed = all(method.proof().is_closed for method in definition.derivatives)
         may_read_settings = "True" if definition.forward.opaque else "forward_method.may_read_settings"
+        proved = ["derivative", "forward"] if self.has_containers else ["forward"]
+        proofs = [self._proof(method, "NotImplemented") for method in proved]
         # A tensor that is saved can be asked for its device later, and only the general path will.
         devices_later = [
             name for at, name in enumerate(tensors) if definition.partials and at in self.call.kept
@@ -305,17 +307,11 @@ class Form:
                 " or ",
             ),
             "has_ties": f" or (({repeats}) and current_reach().compares_identity)" if repeats else "",
-            "prove_forward": self._proof("derivative", "NotImplemented")
-            + "\n    "
-            + self._proof("forward", "NotImplemented")
-            if self.has_containers
-            else "is_closed = False"
-            if definition.forward.opaque
-            else self._proof("forward"),
+            "prove_forward": "is_closed = False" if definition.forward.opaque else "\n    ".join(proofs),
             "may_read_settings": may_read_settings,
-            "may_be_recomputed_otherwise": may_read_settings
-            if derives_closed and not self.constants
-            else "True",
+            "may_be_recomputed_otherwise": "True"
+            if self.constants or not derives_closed
+            else may_read_settings,
             "is_watched": "False" if self.has_containers else "not is_closed" if derives_closed else "True",
             "has_containers": str(self.has_containers),
             "find_reach": _FIND_REACH,
@@ -411,7 +407,7 @@ class Form:
             ),
         }
 
-    def _proof(self, method: str, otherwise: str = "") -> str:
+    def _proof(self, method: str, otherwise: str) -> str:
         """The source that sets `is_closed`. Containers are given only to a closed method that cannot change them."""
         refusal = f"\n    if not is_closed or {method}_method.may_mutate:\n        return {otherwise}"
         return _PROVE.format(method) + refusal * self.has_containers

@@ -195,10 +195,8 @@ class Runner:
             inlining.guard(definition, [definition.forward.proof()])
         elif definition.random and is_checkpointed() and not compiler.tracing():
             reach = Reach([definition.forward.function], definition.homes, values)
-            draws.replay(
-                [place.holder for place in reach.generators]
-                + draws.readable(p.holder for p in reach.torch_generators)
-            )
+            draws.replay([place.holder for place in reach.generators])
+            draws.replay_at_start([reach])
         out = run_forward(definition, values)
         if not _events.observers or here.quiet or watcher.current() or torch.compiler.is_exporting():
             return out

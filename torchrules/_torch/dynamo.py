@@ -168,7 +168,8 @@ def may_lose_tangents() -> bool:
 
 def keep_out_of_disk_cache() -> None:
     """Have AOTAutograd trace the graph that Dynamo is building, though it has cached one like it."""
-    graph_being_built().create_proxy("call_function", _uncacheable, (), {})
+    # The cache reads only the outermost graph, and not the body of a checkpoint or a branch.
+    graph_being_built().root_tracer.create_proxy("call_function", _uncacheable, (), {})
 
 
 @torch.fx.node.has_side_effect

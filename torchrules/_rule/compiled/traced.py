@@ -2,7 +2,7 @@
 
 Dynamo would drop a Function's derivative under torch.func, so it sees only one opaque call. AOTAutograd
 then traces through that call, and a pure rule's forward and derivative become ordinary ops that fuse.
-It does not cache a graph with such a call, so an edited derivative is never served from its disk cache.
+The graph is kept out of its disk cache, which would go on serving a derivative after that was edited.
 """
 
 import contextlib
@@ -171,6 +171,7 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
             "Open the dual level, or call torch.func.jvp, inside the compiled function."
         )
     rule._runner.announce_traced()
+    dynamo.keep_out_of_disk_cache()
     definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
     if not set(definition.mutates).isdisjoint((*definition.options, *definition.nondifferentiable)):
         was_checkpointed = plan.may_be_recomputed = is_checkpointed()

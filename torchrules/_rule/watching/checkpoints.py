@@ -22,7 +22,7 @@ _LOG = "_torchrules_log"
 class Log:
     """What rules did in one checkpoint's first run."""
 
-    #: For each generator, the states that it was drawn from.
+    #: For each generator, its states before each draw, and apart from those its states at the start of each call.
     draws: dict[Any, list[Any]] = dataclasses.field(default_factory=dict)
     #: For each form of call that changed state, the fingerprints of the inputs and results of each.
     calls: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = dataclasses.field(default_factory=dict)
@@ -50,9 +50,9 @@ def open_logs() -> list[Log]:
 @contextlib.contextmanager
 def recomputing(log: Log) -> Iterator[None]:
     """Surround a recomputation, which leaves the generators as it found them."""
-    draws = {source: list(states) for source, states in log.draws.items()}
+    draws = {key: list(states) for key, states in log.draws.items()}
     with functorch.Outside(), unobserved():
-        latest = [(place := Generator(source, source), place.read()) for source in draws]
+        latest = [(place := Generator(source, source), place.read()) for source, _ in draws]
     outer, recomputation.log = recomputation.log, dataclasses.replace(log, draws=draws)
     try:
         yield

@@ -108,7 +108,7 @@ def check(run: MethodRun) -> None:
             )
 
 
-def replay(sources: Sequence[Source]) -> list[Source]:
+def replay(sources: Sequence[Source], moment: str = "draw") -> list[Source]:
     """Note the generators' states in a checkpoint's first run, and set them in its recomputation.
 
     Torch does that for its default ones. Returns those for which this may be a recomputation that nothing recorded.
@@ -119,11 +119,16 @@ def replay(sources: Sequence[Source]) -> list[Source]:
     earlier, logs = recomputation.log, open_logs() if own and is_checkpointed() else []
     with functorch.Outside(), unobserved():
         for place in (Generator(each, each) for each in dict.fromkeys(own)):
-            if earlier and earlier.draws.get(place.holder):
-                place.write(earlier.draws[place.holder].pop(0))
+            if earlier and earlier.draws.get((place.holder, moment)):
+                place.write(earlier.draws[place.holder, moment].pop(0))
             for log in logs:
-                log.draws.setdefault(place.holder, []).append(place.read())
+                log.draws.setdefault((place.holder, moment), []).append(place.read())
     return own if earlier is None and replays.backward_pass() != -1 else []
+
+
+def replay_at_start(reaches: Sequence[Reach]) -> None:
+    """Replay torch's own generators for a whole `forward`, which may read a state before it draws."""
+    replay(readable(place.holder for reach in reaches for place in reach.torch_generators), "start")
 
 
 def _may_outlast(run: MethodRun, source: Source) -> bool:

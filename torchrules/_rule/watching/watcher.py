@@ -202,12 +202,8 @@ class Watcher(Lending, TorchFunctionMode):
         if any(reach.is_blind for reach in reaches):
             sources += draws.sources_for(self.given, {})
         sources = [] if tracing() else sources
-        if (
-            self.method.name == "forward" and is_checkpointed() and not tracing()
-        ):  # It may read a state before it draws.
-            draws.replay(
-                draws.readable(place.holder for reach in reaches for place in reach.torch_generators)
-            )
+        if self.method.name == "forward" and is_checkpointed() and not tracing():
+            draws.replay_at_start(reaches)
         if sources:
             function = functools.partial(draws.watched, self, sources, function)
         if any(reach.has_extension or (reach.has_unread_code and self.method.opaque) for reach in reaches):
