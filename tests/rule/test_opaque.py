@@ -200,3 +200,9 @@ def test_an_elementwise_method_does_not_broadcast_the_batch_against_an_array():
     forward = opaque(elementwise=True)(lambda x, *, gains: torch.as_tensor(x.numpy() * gains))
     rule, gains = rule_with(forward, vjp=lambda grad, gains: grad @ torch.as_tensor(gains)), np.arange(3.0)
     assert_close(torch.vmap(lambda x: rule.apply(x, gains=gains))(X), X.outer(torch.as_tensor(gains)))
+
+
+def test_the_jacobian_of_an_empty_input():
+    rule = rule_with(lambda x: x.sin(), vjp=opaque(lambda grad, x: grad * x.cos()))
+    found, _ = torch.func.vjp(torch.func.jacrev(rule.apply), torch.ones(2, 0))
+    assert found.shape == (2, 0, 2, 0)

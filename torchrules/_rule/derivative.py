@@ -270,7 +270,9 @@ class _Derivation:
         guarded = []
         for at, result in enumerate(results):
             reasons: dict[tuple[str, str], dict[int, Tensor]] = {}
-            for cut in () if result is None else self.cuts[at] if separately else every:
+            # Nothing in an empty one can be wrong, and torch cannot multiply by a scalar in an empty batch.
+            is_empty = result is None or not (tracing() or functorch.raw(result).numel())
+            for cut in () if is_empty else self.cuts[at] if separately else every:
                 reasons.setdefault((cut.through, cut.fix), {})[id(cut.source)] = cut.source
             for reason, sources in reasons.items():
                 key = tuple(sources)
