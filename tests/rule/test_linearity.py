@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import torchrules
 from tests.rule import helpers
+from tests.rule.helpers import X, rule_with
 from torchrules import Rule, RuleError
 from torchrules._rule.primitives import transpose
 from torchrules.testing import assert_fires
@@ -248,3 +249,10 @@ def test_a_write_that_autograd_does_not_record_is_not_transposed(linear, directi
     for _ in range(2):
         with pytest.raises(RuleError, match="must be linear"):
             derived(rule.apply)
+
+
+def test_a_batch_of_conjugated_cotangents_is_transposed():
+    rule = rule_with(lambda x: x * 1, jvp=lambda tangent, x: torch.zeros_like(x) + 2 * tangent)
+    batch = torch.stack([X, X]) * (1 + 1j)
+    found = torch.vmap(torch.func.grad(lambda x: (rule.apply(x).conj() * 1j).real.sum()))(batch)
+    assert_close(found, torch.full_like(batch, 2j))

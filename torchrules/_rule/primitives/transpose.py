@@ -136,7 +136,8 @@ def _unless_unmasked(given: Seeds, refusal: Refusal, results: Seeds) -> Seeds:
     ):
         return results
     has_nan = functools.reduce(torch.logical_or, [each.isnan().any() for each in found])
-    fault = functools.reduce(torch.logical_and, [each.isfinite().all() for each in sources], has_nan)
+    # `isfinite` fails on a batch of lazily conjugated values.
+    fault = functools.reduce(torch.logical_and, [(each * 0 == 0).all() for each in sources], has_nan)
     return _unless(fault, refusal, "it masks a term that is not finite, which transposes to NaN", results)
 
 
