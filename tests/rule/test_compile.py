@@ -211,16 +211,47 @@ for model in (Model(), torch.export.load("model.pt2").module()):
 """
 
 
+def printed_with(factor, folder):
+    """What `train.py` prints in a new process, once its helper has been edited to use this factor."""
+    (folder / "helper.py").write_text(f"def scaled(grad):\n    return {factor} * grad\n")
+    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
+    done = subprocess.run(
+        [sys.executable, "train.py"], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
+
+
 @pytest.mark.parametrize("call", ["{}(x)", "torch.utils.checkpoint.checkpoint({}, x, use_reentrant=False)"])
 def test_the_disk_cache_never_serves_an_edited_helper(tmp_path, call):
     (tmp_path / "train.py").write_text(re.sub(r"(\w+\.apply)\(x\)", call.format(r"\1"), SCRIPT))
-    environment = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1"}
     for factor in (2.0, 3.0):
-        (tmp_path / "helper.py").write_text(f"def scaled(grad):\n    return {factor} * grad\n")
-        done = subprocess.run(
-            [sys.executable, "train.py"], cwd=tmp_path, env=environment, capture_output=True, text=True
-        )
-        assert done.stdout.split() == [str(factor)] * 2, done.stderr
+        assert printed_with(factor, tmp_path) == [str(factor)] * 2
+
+
+OVERRIDING = """
+import torch, torchrules, helper
+
+class Edited(torchrules.Rule):
+    def forward(x):
+        return x.tanh()
+    def vjp(grad):
+        return helper.scaled(grad)
+
+def step(x):
+    return torch.gru_cell(x, torch.zeros(1, 1), torch.tensor([[0.0], [0.0], [2.0]]), torch.zeros(3, 1))
+
+x = torch.ones(1, 1, requires_grad=True)
+run = torch.compile(lambda x: torch.utils.checkpoint.checkpoint(step, x, use_reentrant=False), fullgraph=True)
+with torchrules.override(torch.tanh, Edited):
+    print(torch.autograd.grad(run(x), x)[0].item())
+"""
+
+
+def test_nor_a_helper_of_a_rule_inside_a_composite_in_a_checkpoint(tmp_path):
+    (tmp_path / "train.py").write_text(OVERRIDING)
+    for factor in (2.0, 3.0):
+        assert printed_with(factor, tmp_path) == [str(factor)]
 
 
 WEIGHT = torch.ones(3, requires_grad=True)

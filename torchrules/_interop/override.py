@@ -24,7 +24,7 @@ from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
 from torchrules._torch.dispatcher import Dispatched
-from torchrules._torch.dynamo import recompile_unless
+from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
 
@@ -355,6 +355,7 @@ def _plan_composite(ops: tuple[Any, ...], func: Any, call: Slot, tensors: list[T
     with contextlib.suppress(NotImplementedError):
         if _is_skipped(func) or expand(ops, func, *call.build(tensors)[1:]) is not None:
             torch.compiler.allow_in_graph(_run_composite)
+            keep_out_of_disk_cache()
             _composites.append((func, call))
             return len(_composites) - 1
     return None

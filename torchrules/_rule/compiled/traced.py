@@ -171,7 +171,8 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
             "Open the dual level, or call torch.func.jvp, inside the compiled function."
         )
     rule._runner.announce_traced()
-    dynamo.keep_out_of_disk_cache()
+    if slots or counting:  # Dynamo itself traces a rule that autograd differentiates.
+        dynamo.keep_out_of_disk_cache()
     definition, plan = rule._runner.definition, _Plan(rule, slots, carried, in_dual_level)
     if not set(definition.mutates).isdisjoint((*definition.options, *definition.nondifferentiable)):
         was_checkpointed = plan.may_be_recomputed = is_checkpointed()
