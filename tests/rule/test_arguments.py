@@ -418,6 +418,32 @@ def test_an_attribute_of_a_residual_reaches_the_derivative_in_a_graph(mode):
     assert_close(MODES[mode](rule.apply), 3 * X.cos())
 
 
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_residual_keeps_its_attribute_beside_an_input_that_has_one(fullgraph):
+    rule = rule_with(
+        lambda x: keep(x.sin(), slope=with_attribute(x.cos())),
+        vjp=lambda grad, slope: grad * slope * getattr(slope, "scale", 1),
+    )
+    weight = nn.Parameter(X.clone())
+    weight.note = "unrelated"
+    torch.compile(lambda x: rule.apply(x).sum(), fullgraph=fullgraph, backend="aot_eager")(weight).backward()
+    assert_close(weight.grad, 3 * X.cos())
+
+
+def test_a_compiled_rule_draws_from_the_generator_that_it_is_given():
+    def forward(x, *, generator):
+        noise = torch.rand(x.shape, generator=generator, dtype=x.dtype)
+        return keep(x * noise, noise=noise)
+
+    rule = rule_with(forward, vjp=lambda grad, noise: grad * noise)
+    f = torch.compile(lambda x, own: rule.apply(x, generator=own), fullgraph=True, backend="aot_eager")
+    given, twins = ([torch.Generator().manual_seed(seed) for seed in (0, 1)] for _ in range(2))
+    for at in (0, 0, 1, 0):
+        x = X.clone().requires_grad_()
+        f(x, given[at]).sum().backward()
+        assert_close(x.grad, torch.rand(X.shape, generator=twins[at], dtype=X.dtype))
+
+
 class Defaults:
     gain = 1.0
 

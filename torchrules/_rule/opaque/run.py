@@ -242,7 +242,7 @@ def _looped(task: Task, batch: Batch, work: Work, tensors: list[Tensor]) -> tupl
 def unlike_examples(task: Task) -> RuleError:
     return task.error(
         "returns other shapes or Python values for different examples of a vmap.",
-        "Return only tensors, and pad those that it returns or keeps to one shape.",
+        "Return only tensors, set no attribute on them, and pad those that it returns or keeps to one shape.",
     )
 
 

@@ -245,7 +245,7 @@ def with_copies(options: dict[str, Any], names: Collection[str]) -> dict[str, An
 
 def is_size(value: Any) -> bool:
     """Whether it is a symbolic number, or a tuple of numbers."""
-    if type(value) in (tuple, torch.Size):
+    if type(value) is tuple or type(value) is torch.Size:  # Dynamo cannot compare every class with `in`.
         return all([_is_number(item) for item in value])  # noqa: C419 (for Dynamo)
     return isinstance(value, SYMBOLS)
 

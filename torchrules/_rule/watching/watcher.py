@@ -153,7 +153,8 @@ class Watcher(Lending, TorchFunctionMode):
             self.read = set()
             self.is_careful = True
             if call.carried:
-                self.appearances = self.structures.lend(call.carried, by_place(self.places, tensors))
+                carried = self.structures.lend(call.carried, by_place(self.places, tensors))
+                self.appearances = {**call.appearances, **carried}
         if self.method.opaque:
             self.lend_plain_tensors(self.appearances)
         else:
