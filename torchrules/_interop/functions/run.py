@@ -147,9 +147,9 @@ class FunctionRun(ByReference):
         others = [tensor for reach in reaches for tensor in reach.tensors]
         saved = self._hand_over(ctx, leaves, others) if own else ()
         self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
-        places = [
+        places = (
             place for reach in reaches for place in (*reach.arrays, *(each for each, _ in reach.contents))
-        ]
+        )
         shared = {id(place.holder) for place in places} if own else ()
         self._context = ReusableContext(ctx, leaves, others, shared)
         dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}

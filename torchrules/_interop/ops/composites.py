@@ -13,6 +13,7 @@ from torch.nn import functional
 from torchrules._interop.ops.spellings import dispatches, name_of, spellings_of
 from torchrules._rule import autocast
 from torchrules._rule.reading.ops import tensors_in
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, functorch, op_schemas
 from torchrules._torch.compiler import example_size
 
@@ -105,7 +106,7 @@ def is_composite(func: Any) -> bool:
 def expand(ops: tuple[Any, ...], func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Expansion | None:
     """The call's expansion, if one of `ops` is inside it. Raises `NotImplementedError` if that cannot be told."""
     tensors = tensors_in([*args, *kwargs.values()])
-    if not any(tensor.is_floating_point() or tensor.is_complex() for tensor in tensors):
+    if not any(map(is_inexact, tensors)):
         return None
     casting = next((pair for pair in autocast.state() if pair[0] == tensors[0].device.type), None)
     try:

@@ -55,12 +55,10 @@ def in_checkpoint(compute: Compute, call: Record, inputs: Sequence[Tensor]) -> t
     if not (values and log):
         return compute(call, inputs)
     what, first = _as_first_made(call, *values)
-    has_fingerprints = any(each[:2] == _kind_of(call) for each in log.calls)
-    found = (
-        compute(call, inputs)
-        if what is None or has_fingerprints
-        else _tried(compute, call, first, inputs, what)
-    )
+    if what is None or _kind_of(call) in (form[:2] for form in log.calls):  # Fingerprints check those.
+        found = compute(call, inputs)
+    else:
+        found = _tried(compute, call, first, inputs, what)
     if not saved_hooks.is_checkpointing() and (name := _changed_for_derivative(first, call)):
         raise _changed_since_first_run(call, name)
     return found

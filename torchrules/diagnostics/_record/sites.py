@@ -261,7 +261,7 @@ def describe_switch(caller: FrameType, *, inference: bool, in_libraries: bool) -
     switch = GradSwitch(None, "inference_mode" if inference else "set_grad_enabled")
     if caller.f_code.co_filename == _GRAD_MODE_FILE and caller.f_back is not None:
         switch.kind, caller = "no_grad", caller.f_back
-    if not in_libraries and whose_file(caller.f_code.co_filename) != "user":
+    if not in_libraries and not is_users(caller):
         return None
     switch.site = nearest_user_site(caller)
     if caller.f_code.co_filename == GRAD_MODE_DECORATOR_FILE:

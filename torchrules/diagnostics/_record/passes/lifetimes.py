@@ -32,10 +32,8 @@ class Lifetimes:
         for site, value in graph_ends:
             if site in self._run.graph_ends or len(self._run.graph_ends) < _MOST_SITES:
                 graph_end = self._run.graph_ends.setdefault(site, GraphEnd())
-                graph_end.epochs, graph_end.epoch = (
-                    graph_end.epochs + (graph_end.epoch != value.epoch),
-                    value.epoch,
-                )
+                graph_end.epochs += graph_end.epoch != value.epoch
+                graph_end.epoch = value.epoch
                 graph_end.was_read = graph_end.is_read
                 graph_end.latest[value] = value not in alive
                 if len(graph_end.latest) > _MOST_LATEST:

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.fx import Proxy
 
 from torchrules._events import Mode
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import functorch
 from torchrules._torch.autograd_graph import in_backward, next_node_number
 from torchrules._torch.checkpoints import is_reentrant
@@ -33,7 +34,6 @@ from torchrules.diagnostics._record.patches import installer, routine
 from torchrules.diagnostics._record.patches.listener import Ending, Listener, around, both
 from torchrules.diagnostics._record.patches.routine import replaying
 from torchrules.diagnostics._record.rules.backward_runs import BackwardRuns
-from torchrules.diagnostics._record.rules.comparison import is_float
 from torchrules.diagnostics._record.rules.compiling import Compiling
 from torchrules.diagnostics._record.rules.taping import Taping
 from torchrules.diagnostics._record.rules.verify import Verifier
@@ -199,7 +199,7 @@ class RuleCalls(Listener):
         made: dict[tuple[bool, bool], Value] = {}
         for output in outputs:
             tracked = output.requires_grad and output.grad_fn is not None
-            floating = is_float(output)
+            floating = is_inexact(output)
             value = made.get((tracked, floating))
             if value is None:
                 value = made[tracked, floating] = values.new(call.rule.name, site, tuple(parents), tracked)

@@ -14,6 +14,7 @@ from torchrules._differences import DOUBLE, Tensors, differentiate, is_symmetric
 from torchrules._rule.base import Rule
 from torchrules._rule.reading.slots import copy_of, with_copies
 from torchrules._signatures import signature
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch.functorch import raw
 from torchrules._torch.probes import Invisible
 from torchrules.diagnostics._record.facts import Comparison, Mistake
@@ -414,7 +415,7 @@ def results_of(returned: Any) -> list[Any]:
 
 
 def is_float(value: Any) -> bool:
-    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return isinstance(value, Tensor) and is_inexact(value)
 
 
 def widen(value: Any) -> Any:

@@ -13,6 +13,7 @@ from torchrules.diagnostics._record.inventory.rule_book import RuleBook
 from torchrules.diagnostics._record.sites import (
     KnownCaller,
     first_frame_from,
+    is_users,
     nearest_user_site,
     stack_from,
     variables_of,
@@ -38,7 +39,7 @@ class DirectCalls:
             if known and frame is known.frame and not in_user_code:
                 return known.bypass
             code, caller = frame.f_code, frame.f_back
-            is_own_code = whose_file(code.co_filename) == "user" and code.co_name != STAND_IN
+            is_own_code = is_users(frame) and code.co_name != STAND_IN
             in_user_code = in_user_code or is_own_code
             if code.co_name == "forward" and caller is not None and not _is_module_call(caller):
                 if whose_file(caller.f_code.co_filename) == "ours" and caller.f_code.co_name not in _RELAYS:

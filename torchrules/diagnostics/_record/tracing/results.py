@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._structures.dtypes import is_inexact
 from torchrules._torch.autograd_graph import next_node_number
 from torchrules._torch.eager import view_base
 from torchrules._torch.patch_points import SCALER_FILES, STATE_LOADER
@@ -75,7 +76,7 @@ class Results:
         value.foreign, value.in_place = foreign, op.in_place
         value.scaled = value.scaled or op.caller.f_code.co_filename.endswith(SCALER_FILES)
         value.scalar = is_scalar(output)
-        value.floating = output.is_floating_point() or output.is_complex()
+        value.floating = is_inexact(output)
         loses_history = not tracked and any(parent.tracked for parent in parents)
         if loses_history or foreign:
             value.stack = stack_from(op.caller)

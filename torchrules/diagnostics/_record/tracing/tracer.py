@@ -23,10 +23,10 @@ from torchrules.diagnostics._record.sites import (
     describe_switch,
     first_frame_from,
     is_inside_apply,
+    is_users,
     nearest_user_site,
     site_of,
     stack_from,
-    whose_file,
 )
 from torchrules.diagnostics._record.tracing.direct_calls import DirectCalls
 from torchrules.diagnostics._record.tracing.leaf_ops import LeafOps
@@ -167,7 +167,7 @@ class Tracer(Listener):
             self.values.here.grad_off = switch
 
     def parameters_listed(self, caller: FrameType | None) -> None:
-        if caller is None or whose_file(caller.f_code.co_filename) != "user":
+        if caller is None or not is_users(caller):
             return
         site = site_of(caller)
         if not (site in self._schedule.seen or _is_out_of_view() or is_inside_apply(caller)):
