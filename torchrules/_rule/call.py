@@ -105,6 +105,8 @@ class Call(Record):
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
         inputs = list(tensors)
+        if definition.stored:
+            self._detach_stored(inputs)
         if definition.options or definition.nondifferentiable or self.carried:
             self._detach_constants(inputs)
         if definition.mutates:
@@ -144,6 +146,13 @@ class Call(Record):
                 self.attributes = self.attributes.union(attributes)
             if cls is not Tensor and cls is not torch.nn.Parameter:
                 self.has_plain_arguments = self.has_plain_data = False
+
+    def _detach_stored(self, tensors: list[Tensor]) -> None:
+        """Make constants of what earlier calls stored, unless the caller passes it as an input by itself."""
+        bare = {part.start for slot in self.input_slots for part in slot.parts() if part.kind == "tensor"}
+        for at, tensor in enumerate(tensors):
+            if at not in bare and id(tensor) in self.definition.stored:
+                tensors[at] = tensor.detach()
 
     def _detach_constants(self, tensors: list[Tensor]) -> None:
         definition, forbidden = self.definition, []

@@ -30,7 +30,9 @@ from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.overtaken import settings_for
 from torchrules._rule.watching.recomputation import compare_fingerprints, in_checkpoint
 from torchrules._rule.watching.run import MethodRun
+from torchrules._rule.watching.stored import guard_stored
 from torchrules._structures.classes import reaches_tensors
+from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.kinds import may_share_memory
 from torchrules._structures.layout import Constant
 from torchrules._torch import functorch
@@ -79,6 +81,11 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
         if attributes := _attributes_of(run, results, outcome.out.stop):
             outcome = outcome._replace(attributes=attributes)
         own = {at: results[at] for at, _ in (*outcome.changed, *outcome.kept_inputs)}
+        outputs = [
+            each
+            for at, each in enumerate(results[: outcome.out.stop])
+            if is_inexact(each) and at not in outcome.constants and run.index_of(each) is None
+        ]
         results = [own.get(at, result) for at, result in enumerate(run.finish(results))]
         if call.maybe_stale:
             call.unlinked = [index for index in call.maybe_stale if not run.has_read(index)]
@@ -91,6 +98,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     compare_fingerprints(run, results)
     if settings := settings_for(run, outcome):
         outcome = outcome._replace(settings=settings)
+    if isinstance(run, ForwardWatcher) and (effects.side_doors or effects.cached):
+        guard_stored(run, outputs, effects)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)
     plain = (left_torch and plain_residual(call, outcome)) or plain

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.utils import _pytree
 MEMBER_TABLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "module"}
 #: Set by `module.compile()`. It is bound to the original, so a copy must go without.
 COMPILED_CALL = "_compiled_call_impl"
+_MODULE_CALL = torch.nn.Module._call_impl.__code__
 REGISTER = "torch.utils._pytree.register_pytree_node"
 
 
@@ -18,6 +20,19 @@ def is_compiled_module(cls: type) -> bool:
     """Whether such a module runs compiled code, which would not see a copy's parameters."""
     frames = sys.modules.get("torch._dynamo.eval_frame")
     return issubclass(cls, torch.jit.ScriptModule) or bool(frames and issubclass(cls, frames.OptimizedModule))
+
+
+def is_buffer_table(owner: object, table: object) -> bool:
+    return isinstance(owner, torch.nn.Module) and table is owner._buffers
+
+
+def is_inside_a_module(frame: FrameType | None, outermost: CodeType) -> bool:
+    """Whether a module is being called between this frame and the nearest one that runs `outermost`."""
+    while frame is not None and frame.f_code is not outermost:
+        if frame.f_code is _MODULE_CALL:
+            return True
+        frame = frame.f_back
+    return False
 
 
 def without_proxy(module: Any) -> Any:

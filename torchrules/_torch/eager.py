@@ -4,6 +4,7 @@ import contextlib
 import operator
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -128,6 +129,16 @@ def count_change(tensor: Tensor) -> None:
 
 #: False only inside a backward pass that frees what was saved.
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def grad_mode_block(frame: FrameType | None) -> tuple[object, bool] | None:
+    """The context manager that is setting grad mode in this frame, if one is, and whether it is being entered."""
+    found = None
+    while frame is not None and frame.f_globals is vars(torch.autograd.grad_mode):
+        if frame.f_code.co_name in ("__enter__", "__exit__"):
+            found = frame.f_locals["self"], frame.f_code.co_name == "__enter__"
+        frame = frame.f_back
+    return found
 
 
 def hook_tables(tensor: Tensor) -> list[dict[int, Any]]:

@@ -137,6 +137,8 @@ class Definition:
         self._reach_with: tuple[tuple[Any, ...], Reach | None] = (), None
         #: The arrays and tensors from outside that `forward` has been seen to write to, by id.
         self.scratch: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        #: The outputs and inputs that `forward` has stored, by id. To its later calls they are constants.
+        self.stored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: For each buffer that `forward` fills, what a derivative's foreign code last left in its parts.
         self.left_in_buffers: Any = WeakIdKeyDictionary()
         #: The settings that its methods have been compiled with.

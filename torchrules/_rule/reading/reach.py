@@ -82,6 +82,13 @@ class Reach(Search):
             return id(place.holder) not in self._data and not self._has_literal_keys(place.holder)
         return getattr(place, "keys", ()) is None and self._has_unread_methods(place.owner)
 
+    def may_assign(self, key: Any) -> bool:
+        return key in self.assigned or "setattr" in self._names
+
+    def may_take(self, path: str) -> bool:
+        """Whether the code names the last attribute on the path to a part of an argument, if there is one."""
+        return "." not in path or self.may_load(path.rpartition(".")[2].partition("[")[0])
+
     def _has_unread_methods(self, owner: Any) -> bool:
         bases = (cls for cls in type(owner).__mro__ if cls not in _INERT)
         return not all(self._is_read(cls.__module__) for cls in bases)

@@ -36,7 +36,8 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
 from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
-from torchrules._torch.eager import autocast_active, is_tracked
+from torchrules._torch.containers import is_inside_a_module
+from torchrules._torch.eager import autocast_active, grad_mode_block, is_tracked
 from torchrules._torch.frames import never_compile
 
 _TENSORS = (Tensor, torch.nn.Parameter)
@@ -56,6 +57,8 @@ class ForwardWatcher(Watcher):
     #: There, the other tensors that ops have made. One that outlives the run is in a cache, perhaps one of torch's.
     _varying: list[weakref.ref[Tensor]]
     _survivors: Sequence[Tensor] = ()
+    #: There, the blocks that are open in which a module has switched grad mode off.
+    _without_grad: Sequence[object] = ()
     #: Outsiders that it has written to.
     _written: Sequence[Tensor] = ()
     #: The parts of outsiders that it has changed, or given to code that may.
@@ -111,6 +114,8 @@ class ForwardWatcher(Watcher):
                     return result
         op = op_of(func)
         if op.kind is OpKind.METADATA:
+            if func is eager.set_grad_enabled and self._steady is not None:
+                self._note_grad_mode(args[0])
             return func(*args, **(kwargs or {}))
         return self.as_one_op(op, func, args, kwargs or {})
 
@@ -159,9 +164,22 @@ class ForwardWatcher(Watcher):
             self._note_precision(results)
         return result
 
+    def _note_grad_mode(self, enabled: bool) -> None:
+        """Follow the `no_grad` blocks of modules, which change nothing here, since grad mode is off already."""
+        caller = sys._getframe(2)
+        if (block := grad_mode_block(caller)) is None or self.call.is_transformed:
+            return
+        manager, is_entering = block
+        others = [each for each in self._without_grad if each is not manager]
+        is_off = (
+            is_entering and not enabled and is_inside_a_module(caller, ForwardWatcher.call_method.__code__)
+        )
+        self._without_grad = [*others, manager] if is_off else others
+
     def _note_steady(self, steady: set[int], op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
         is_steady = (
             self.detaches(op)
+            or (self._without_grad and not torch.is_grad_enabled())
             or op.name in PIECEWISE_CONSTANT
             or all(
                 id(each) in steady or not (is_inexact(each) and self._is_derived(each)) for each in operands
@@ -206,6 +224,7 @@ class ForwardWatcher(Watcher):
         if not is_foreign_wrapper and (id(bare) in self._constants or self._owns(bare)):
             self.derived.add(id(tensor))
             return tensor
+        on_purpose = on_purpose or id(bare) in self.call.definition.stored
         if not on_purpose and is_tracked(tensor if is_foreign_wrapper else bare, self._is_recording()):
             raise self.captured(f"{_name_of(tensor)}, which needs a gradient")
         self._note_outsider(bare)
@@ -398,49 +417,50 @@ class ForwardWatcher(Watcher):
 
     def _note_edits(self, effects: Effects) -> None:
         """Record the structures as `forward` left them, which is how the derivative will see them."""
-        assert self.structures
-        values = {id(slot): value for slot, value in self.structures.lent}
-        indices = {id(tensor): index for index, tensor in enumerate(self.given)}
-
-        def edited(slot: Slot) -> Slot:
-            if slot.kind == "tuple":
-                return slot._replace(rest=tuple(map(edited, slot.rest)))
-            if slot.kind != "structure":
-                return slot
-            try:
-                leaves, layout = flatten(values[id(slot)], slot.rest.name)
-            except RuleError:
-                if slot.indices:
-                    raise
-                return slot._replace(kind="constant", rest=values[id(slot)])  # As `take_option` would find.
-            sources: list[Any] = []
-            replaced: dict[int, int] = {}
-            for leaf, path in zip(leaves, layout.paths):
-                old = slot.start + slot.rest.paths.index(path) if path in slot.rest.paths else None
-                is_batched = functorch.is_batched_anywhere(leaf)
-                if indices.get(id(leaf), -1) in slot.indices:
-                    sources.append(indices[id(leaf)])
-                elif is_batched or (old is not None and self.has_read(old)):
-                    with functorch.Outside():
-                        sources.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))
-                    if (
-                        old is not None
-                        and old in self.wanted
-                        and not any(each is self.given[old] for each in leaves)
-                    ):
-                        replaced[len(sources) - 1] = old
-                    how = "assigned under vmap" if is_batched else "both used and replaced"
-                    why = f"`{layout.name}{path}`, which forward {how}, so it is unclear which value is meant"
-                    effects.unreadable = [*effects.unreadable, (sources[-1], why)]
-                else:
-                    sources.append(leaf)
-            inputs = [each if type(each) is int else replaced.get(at) for at, each in enumerate(sources)]
-            return slot._replace(kind="edited", rest=Edited(layout, sources, inputs))
-
         named = enumerate(zip(self.call.definition.arguments, self.call.slots))
         effects.edited = {
-            at: edited(slot) for at, (name, slot) in named if name in self.call.definition.requested
+            at: self._edited(slot, effects)
+            for at, (name, slot) in named
+            if name in self.call.definition.requested
         }
+
+    def _edited(self, slot: Slot, effects: Effects) -> Slot:
+        if slot.kind == "tuple":
+            return slot._replace(rest=tuple(self._edited(part, effects) for part in slot.rest))
+        if slot.kind != "structure":
+            return slot
+        assert self.structures
+        value = next(value for own, value in self.structures.lent if own is slot)
+        indices = {id(tensor): index for index, tensor in enumerate(self.given)}
+        try:
+            leaves, layout = flatten(value, slot.rest.name)
+        except RuleError:
+            if slot.indices:
+                raise
+            return slot._replace(kind="constant", rest=value)  # As `take_option` would find.
+        sources: list[Any] = []
+        replaced: dict[int, int] = {}
+        for leaf, path in zip(leaves, layout.paths):
+            old = slot.start + slot.rest.paths.index(path) if path in slot.rest.paths else None
+            is_batched = functorch.is_batched_anywhere(leaf)
+            if indices.get(id(leaf), -1) in slot.indices:
+                sources.append(indices[id(leaf)])
+            elif is_batched or (old is not None and self.has_read(old)):
+                with functorch.Outside():
+                    sources.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))
+                if (
+                    old is not None
+                    and old in self.wanted
+                    and not any(each is self.given[old] for each in leaves)
+                ):
+                    replaced[len(sources) - 1] = old
+                how = "assigned under vmap" if is_batched else "both used and replaced"
+                why = f"`{layout.name}{path}`, which forward {how}, so it is unclear which value is meant"
+                effects.unreadable = [*effects.unreadable, (sources[-1], why)]
+            else:
+                sources.append(leaf)
+        inputs = [each if type(each) is int else replaced.get(at) for at, each in enumerate(sources)]
+        return slot._replace(kind="edited", rest=Edited(layout, sources, inputs))
 
 
 never_compile(ForwardWatcher.__torch_function__)

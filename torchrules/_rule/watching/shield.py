@@ -16,6 +16,9 @@ from torchrules._structures.matching import note_autograd
 from torchrules._torch import eager, functorch
 from torchrules._torch.autograd_graph import leaf_of
 
+#: The runs of methods that are inside a backward pass of their own, whose nodes may run on any thread.
+running_engines: list[MethodRun] = []
+
 
 class Shield:
     """Carries out the autograd ops of one run of a method."""
@@ -116,7 +119,11 @@ class Shield:
                     table.clear()
         if accumulates or any(tensor is own for tensor in tensors_in(args[1:]) for own in run.given):
             note_autograd()
-        result = func(*args, **kwargs)
+        running_engines.append(run)
+        try:
+            result = func(*args, **kwargs)
+        finally:
+            running_engines.remove(run)
         if accumulates and run.method.name != "forward" and self._protects:
             inputs = [(at, own) for at, own in enumerate(run.given) if run.is_input(at) and own.is_leaf]
             self._filled = {at for at, own in inputs if own.grad is not None and run.is_differentiated(at)}

@@ -1,0 +1,285 @@
+"""Tensors that `forward` stores. One that would have a history without the rule is never silently a constant."""
+
+import copy
+import gc
+import types
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+import torchrules
+from tests.rule.helpers import X, compiled, rule_with
+from torchrules import Rule, RuleError
+
+LOST = "stored a tensor outside its results, and a gradient has reached it"
+TRACKER = []
+
+
+class Recomputed(Rule):
+    def forward(f, x):
+        return f(x)
+
+    def vjp(grad, f, x):
+        return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+
+
+class Router(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(X.flip(0))
+        self.register_buffer("mean", torch.zeros((), dtype=X.dtype))
+        self.losses = []
+
+    def forward(self, x):
+        scores = (self.weight * x).softmax(0)
+        self.store(scores)
+        return scores * x
+
+
+class InAnAttribute(Router):
+    def store(self, scores):
+        self.aux = scores.square().sum()
+
+    def loss(self):
+        return self.aux
+
+
+class AsAView(Router):
+    def store(self, scores):
+        self.aux = scores.square()[0]
+
+    def loss(self):
+        return self.aux
+
+
+class InANest(Router):
+    def store(self, scores):
+        self.stats = {"losses": (scores.square().sum(), 1)}
+
+    def loss(self):
+        return self.stats["losses"][0]
+
+
+class InItsList(Router):
+    def store(self, scores):
+        self.losses.append(scores.square().sum())
+
+    def loss(self):
+        return self.losses.pop()
+
+
+class InAGlobal(Router):
+    def store(self, scores):
+        TRACKER.append(scores.square().sum())
+
+    def loss(self):
+        return TRACKER[-1]
+
+
+class AsLogits(Router):
+    def store(self, scores):
+        with torch.no_grad():
+            self.load = scores.mean()
+        self.scores = scores
+
+    def loss(self):
+        return self.scores.square().sum()
+
+
+ROUTERS = [InAnAttribute, AsAView, InANest, InItsList, InAGlobal, AsLogits]
+CALLS = {
+    "eager": Recomputed.apply,
+    "checkpoint": lambda f, x: checkpoint(Recomputed.apply, f, x, use_reentrant=False),
+    "compile": lambda f, x: compiled(Recomputed.apply, fullgraph=False)(f, x),
+    "closure": lambda f, x: Recomputed.apply(lambda x: f(x), x),
+}
+PASSES = {
+    "backward": lambda loss, weight: loss.backward(),
+    "autograd.grad": torch.autograd.grad,
+}
+
+
+@pytest.fixture(autouse=True)
+def empty_tracker():
+    yield
+    TRACKER.clear()
+
+
+@pytest.mark.parametrize("backward", PASSES.values(), ids=PASSES)
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("cls", ROUTERS)
+def test_an_auxiliary_loss_is_refused(cls, call, backward):
+    router = cls()
+    out = call(router, X)
+    with pytest.raises(RuleError, match=LOST):
+        backward(out.sum() + 0.01 * router.loss(), router.weight)
+
+
+@pytest.mark.parametrize("use", [lambda aux: 0 * aux, torch.detach, lambda aux: 0])
+@pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
+@pytest.mark.parametrize("cls", ROUTERS)
+def test_one_that_gets_no_gradient_changes_nothing(cls, call, use):
+    router, twin = cls(), cls()
+    for _ in range(3):
+        (call(router, X).sum() + use(router.loss())).backward()
+        twin(X).sum().backward()
+    assert_close(router.weight.grad, twin.weight.grad)
+
+
+def test_a_cached_parametrization_that_is_used_after_the_call_is_refused():
+    class Scaled(Rule):
+        def forward(layer, x):
+            return layer(x)
+
+        def vjp(grad, layer, x):
+            return {"parametrizations.weight.original": 0, "bias": grad}, 0
+
+    layer = nn.Linear(3, 3, dtype=X.dtype)
+    parametrize.register_parametrization(layer, "weight", nn.Tanh())
+    with parametrize.cached():
+        loss = Scaled.apply(layer, X).sum() + layer.weight.sum()
+    with pytest.raises(RuleError, match=LOST):
+        loss.backward()
+
+
+def under_no_grad(self, scores):
+    with torch.no_grad():
+        self.load = scores.max()
+
+
+def under_set_grad_enabled(self, scores):
+    with torch.set_grad_enabled(False):
+        with torch.no_grad():
+            pass
+        self.load = scores.max()
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        under_no_grad,
+        under_set_grad_enabled,
+        torch.no_grad()(lambda self, scores: vars(self).update(load=scores.max())),
+        lambda self, scores: vars(self).update(load=scores.max().detach()),
+    ],
+)
+def test_a_statistic_that_the_module_makes_a_constant_is_one(store):
+    router, twin = (type("Counting", (Router,), {"store": store})() for _ in range(2))
+    (Recomputed.apply(router, X).sum() * router.load).backward()
+    (twin(X).sum() * twin.load).backward()
+    assert not router.load.requires_grad
+    assert_close(router.weight.grad, twin.weight.grad)
+
+
+def test_the_rules_own_no_grad_hides_no_loss():
+    rule = rule_with(torch.no_grad()(lambda f, x: f(x)), vjp=Recomputed.vjp)
+    router = InAnAttribute()
+    with pytest.raises(RuleError, match=LOST):
+        (rule.apply(router, X).sum() + router.aux).backward()
+
+
+def test_a_buffer_and_what_the_rule_itself_stores_are_constants():
+    class Averaging(Router):
+        def store(self, scores):
+            self.mean = scores.max()
+
+    def forward(f, x):
+        f.start = f(x)
+        f.losses.append(f.start.sum())
+        return f.start * 1
+
+    router = Averaging()
+    rule_with(forward, vjp=Recomputed.vjp).apply(router, X).sum().backward()
+    assert not any(each.requires_grad for each in (router.mean, router.start, *router.losses))
+    assert_close(copy.deepcopy(router).start, router.start)
+
+
+def storing(what, opaque=False):
+    """A rule for `sin` that stores its input or its output in an option, and a plain Function's `forward`."""
+
+    def forward(x, *, state):
+        out = x.sin()
+        state.last = {"input": x, "output": out}[what]
+        return out
+
+    return rule_with(torchrules.opaque(forward) if opaque else forward, partials=lambda x: x.cos())
+
+
+@pytest.mark.parametrize("opaque", [False, True])
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_a_stored_input_or_output_is_refused_a_gradient(what, opaque):
+    state, x = types.SimpleNamespace(), X.clone().requires_grad_()
+    out = storing(what, opaque).apply(x * 2, state=state)
+    with pytest.raises(RuleError, match=LOST):
+        (out.sum() + state.last.sum()).backward()
+
+
+@pytest.mark.parametrize("fullgraph", [None, True])
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_so_is_one_in_a_global(what, fullgraph):
+    def forward(x):
+        out = x.sin()
+        TRACKER.append(x if what == "input" else out)
+        return out
+
+    rule = rule_with(forward, partials=lambda x: x.cos())
+    apply = compiled(rule.apply) if fullgraph else rule.apply
+    out = apply(X.clone().requires_grad_() * 2)
+    with pytest.raises(RuleError, match=LOST):
+        (out.sum() + TRACKER[-1].sum()).backward()
+
+
+def test_a_stored_leaf_is_the_callers():
+    state, x = types.SimpleNamespace(), X.clone().requires_grad_()
+    (storing("input").apply(x, state=state).sum() + state.last.sum()).backward()
+    assert_close(x.grad, X.cos() + 1)
+
+
+@pytest.mark.parametrize("how", ["global", "option", "input", "bare option"])
+def test_a_stored_output_is_a_constant_to_the_next_call(how):
+    state = types.SimpleNamespace(last=torch.zeros_like(X))
+
+    def step(x, state, start):
+        state.last = x.sin() + start
+        return state.last
+
+    forward, apply = {
+        "global": (lambda x: step(x, state, state.last), lambda x: rule.apply(x)),
+        "option": (lambda x, *, s: step(x, s, s.last), lambda x: rule.apply(x, s=state)),
+        "input": (lambda x, s: step(x, s, s.last), lambda x: rule.apply(x, state)),
+        "bare option": (lambda x, *, start: step(x, state, start), lambda x: rule.apply(x, start=state.last)),
+    }[how]
+    rule = rule_with(forward, partials=lambda x: (x.cos(), None) if how == "input" else x.cos())
+    for count in range(1, 4):
+        x = X.clone().requires_grad_()
+        out = apply(x)
+        assert_close((out, *torch.autograd.grad(out.sum(), x)), (count * X.sin(), X.cos()))
+
+
+def test_a_derivative_may_differentiate_the_graph_that_forward_stored():
+    def forward(x):
+        with torch.enable_grad():
+            TRACKER.append((x, x.sin()))
+        return x.sin()
+
+    rule = rule_with(forward, vjp=lambda grad: torch.autograd.grad(TRACKER[-1][1], TRACKER[-1][0], grad)[0])
+    x = X.clone().requires_grad_()
+    rule.apply(x * 2).sum().backward()
+    assert_close(x.grad, 2 * (2 * X).cos())
+
+
+def test_a_stored_tensor_makes_no_cycle():
+    rule, state = storing("output"), types.SimpleNamespace()
+    gc.disable()
+    try:
+        rule.apply(rule.apply(X.clone().requires_grad_(), state=state), state=state)
+        last = weakref.ref(state.last)
+        del state
+        assert last() is None
+    finally:
+        gc.enable()
