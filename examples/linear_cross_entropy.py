@@ -12,17 +12,17 @@ from torchrules import Rule, keep
 
 def chunked(x, weight, target, chunk, wants_x, wants_weight):
     """The mean loss, and its gradients for `x` and `weight` where they are wanted."""
-    loss = x.new_zeros(())
+    loss, exact = x.new_zeros(()), torch.promote_types(weight.dtype, torch.float32)
     to_x, to_weight = [], torch.zeros_like(weight) if wants_weight else None
     for rows, labels in zip(x.split(chunk), target[:, None].split(chunk)):
-        scores = (rows @ weight.T).log_softmax(1)
+        scores = (rows @ weight.T).log_softmax(1, dtype=exact)
         loss = loss - scores.gather(1, labels).sum()
         if wants_x or wants_weight:
-            slope = scores.exp_().scatter_add_(1, labels, x.new_full(labels.shape, -1)).div_(len(x))
+            slope = scores.exp_().scatter_add_(1, labels, scores.new_full(labels.shape, -1)).div_(len(x))
         if wants_x:
-            to_x.append(slope @ weight)
+            to_x.append(slope.to(weight.dtype) @ weight)
         if wants_weight:
-            to_weight = to_weight.addmm(slope.T, rows)
+            to_weight = to_weight + slope.T.to(rows.dtype) @ rows
     return loss / len(x), torch.cat(to_x) if wants_x else None, to_weight
 
 
@@ -57,6 +57,11 @@ def main():
         for inputs, wanted in (((x, weight), (x, weight)), ((x, weight.detach()), x)):
             found, expected = (torch.autograd.grad(f(*inputs), wanted) for f in (ours, plain))
             torch.testing.assert_close(found, expected)
+    with torch.autocast("cpu"):
+        losses = fused(x, weight), plain(x, weight)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each, (x, weight)) for each in losses), rtol=0, atol=2e-3
+    )
     tangents = torch.randn_like(x), torch.randn_like(weight)
     torch.testing.assert_close(*(torch.func.jvp(f, (x, weight), tangents) for f in (fused, plain)))
     print("The fused loss has the gradients of linear + cross_entropy, with the weight trained or frozen.")

@@ -4,6 +4,7 @@ import torch
 from torch import func
 from torch.autograd import forward_ad
 
+import torchrules
 from torchrules import Rule
 
 X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
@@ -11,6 +12,19 @@ X = torch.tensor([0.3, -0.8, 1.7], dtype=torch.float64)
 
 def rule_with(forward=lambda x: x.sin(), **members):
     return type("Mine", (Rule,), {"forward": forward, **members})
+
+
+def recomputed(grad, f, x):
+    """The `vjp` of `f(x)` for a module, by a transform."""
+    return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+
+
+def by_autograd(grad, f, x):
+    """The same as a Function would write it."""
+    names, weights = zip(*f.named_parameters())
+    with torch.enable_grad():
+        *found, dx = torch.autograd.grad(f(x.requires_grad_()), (*weights, x), grad, allow_unused=True)
+    return dict(zip(names, found)), dx
 
 
 def backward(f, x=X):

@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import X, backward, compiled, double_backward, rule_with
+from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, double_backward, rule_with
 from torchrules import RuleError, keep, opaque
 
 OWN, NUMPY, PYTHON = torch.Generator(), np.random.default_rng(0), random.Random(0)
@@ -184,3 +184,60 @@ def test_a_generator_that_is_made_anew_in_code_that_is_differentiated_again(seed
     else:
         with pytest.raises(RuleError, match="draws new random numbers"):
             backward(rule.apply)
+
+
+FACTORS = {
+    "a mask": lambda x: torch.empty_like(x).bernoulli_(0.5) * 2,
+    "dropout": lambda x: torch.nn.functional.dropout(torch.ones_like(x)),
+    "a factor": lambda x: torch.randn(x.shape, dtype=x.dtype).exp(),
+}
+
+
+def keeping(noise, **members):
+    def forward(x):
+        factor = noise(x)
+        return keep(x.sin() * factor, factor=factor)
+
+    return rule_with(forward, vjp=lambda grad, x, factor: grad * x.cos() * factor, **members)
+
+
+@pytest.mark.parametrize("mode", ["double backward", "dual backward", "jacrev(jacrev)"])
+@pytest.mark.parametrize("noise", FACTORS.values(), ids=FACTORS)
+def test_kept_noise_is_a_constant_at_every_order(noise, mode):
+    torch.manual_seed(1)
+    found = SECOND_ORDER[mode](keeping(noise, random=True).apply)
+    torch.manual_seed(1)
+    assert_close(found, -X.sin() * noise(X))
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda x: torch.randn_like(x) * x,
+        lambda x: torch.randn_like(x).mul_(x),
+        lambda x: torch.randn_like(x) * x[0].item(),
+        lambda x: (own := torch.randn_like(x), own[1:].add_(x[1:]))[0],
+        lambda x: ((own := torch.randn_like(x))[:], own.add_(x))[0],
+        lambda x: (own := torch.randn_like(x), own.detach().add_(x))[0],
+        lambda x: (own := torch.randn_like(x), torch.add(x, 1, out=own))[0],
+    ],
+)
+def test_noise_that_depends_on_an_input_is_not(noise):
+    with pytest.raises(RuleError, match=r"the residual `factor`.\nCompute it in the derivative"):
+        SECOND_ORDER["double backward"](keeping(noise, random=True).apply)
+
+
+def test_undeclared_noise_is_refused_with_the_declaration():
+    with pytest.raises(RuleError, match="declare `random = True`"):
+        double_backward(keeping(FACTORS["a mask"]).apply)
+
+
+def test_a_penalty_through_kept_noise_and_the_output():
+    def penalised(f):
+        torch.manual_seed(0)
+        out = f(x := X.clone().requires_grad_())
+        (slope,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
+        return torch.autograd.grad(out.sum() + slope.square().sum(), x)
+
+    noise = FACTORS["a factor"]
+    assert_close(penalised(keeping(noise, random=True).apply), penalised(lambda x: x.sin() * noise(x)))

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tests.rule.helpers import compiled, rule_with
+import torchrules
+from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
 from torchrules import opaque
 
 
@@ -100,3 +101,62 @@ def test_partials_are_summed_in_the_precision_of_their_input(wrap):
     scale = torch.ones(1, requires_grad=True)
     wrap(rule.apply)(torch.full((1, 1000), 100.0).half(), scale).float().sum().backward()
     assert scale.grad == 100_000
+
+
+class Experts(torch.nn.Module):
+    """Routes in float32 from half-precision features, so a rerun in another precision picks other experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.features, self.gate, self.experts = (torch.nn.Linear(16, 16) for _ in range(3))
+
+    def forward(self, x):
+        features = self.features(x)
+        with torch.autocast("cpu", enabled=False):
+            scores = self.gate(features.float()).softmax(1)
+        picked = scores * torch.nn.functional.one_hot(scores.argmax(1), 16)
+        return self.experts(features).float() * picked
+
+
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("vjp", [by_autograd, recomputed])
+def test_a_module_with_an_island_is_differentiated_as_it_ran(vjp, dtype, mode):
+    torch.manual_seed(0)
+    module, x = Experts(), torch.randn(1000, 16, dtype=dtype, requires_grad=True)
+    rule = rule_with(lambda f, x: f(x), vjp=vjp)
+    apply = compiled(rule.apply) if mode == "compiled" else rule.apply
+    with torch.autocast("cpu"):
+        outs = apply(module, x), module(x)
+    found, expected = (torch.autograd.grad(out.sum(), (x, *module.parameters())) for out in outs)
+    assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_so_is_a_helper_with_an_island():
+    def mixed(x, w):
+        return island(product(x, w), w)
+
+    torch.manual_seed(0)
+    x, w = torch.randn(5, 4, requires_grad=True), torch.randn(4, 4)
+    rule = rule_with(mixed, vjp=lambda grad, x, w: torch.func.vjp(mixed, x, w)[1](grad))
+    with torch.autocast("cpu"):
+        outs = rule.apply(x, w), mixed(x, w)
+    assert_close(*(torch.autograd.grad(out.sum(), x) for out in outs), rtol=0, atol=0)
+
+
+def test_an_island_that_forward_itself_makes_is_differentiated_in_float32():
+    def forward(x, w):
+        with torch.autocast("cpu", enabled=False):
+            out = product(x, w)
+        return out + 0 * product(x, w)
+
+    rule = rule_with(forward, vjp=lambda grad, x, w: torchrules.vjp(product, x, w)[1](grad))
+    found = gradient(rule.apply, torch.ones(1, 2), torch.ones(3, 2), "eager")
+    assert_close(found, torch.full((3, 2), 1e-9), rtol=1e-4, atol=0)
+
+
+def test_a_convolution_is_differentiated_under_autocast():
+    conv, x = torch.nn.Conv1d(2, 2, 1), torch.randn(3, 2, 4, requires_grad=True)
+    with torch.autocast("cpu"):
+        outs = rule_with(lambda f, x: f(x), vjp=by_autograd).apply(conv, x), conv(x)
+    assert_close(*(torch.autograd.grad(out.sum(), (x, conv.weight)) for out in outs))

@@ -13,19 +13,14 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import X, compiled, rule_with
+from tests.rule.helpers import X, compiled, recomputed, rule_with
 from torchrules import Rule, RuleError
 
 LOST = "stored a tensor outside its results, and a gradient has reached it"
 TRACKER = []
 
 
-class Recomputed(Rule):
-    def forward(f, x):
-        return f(x)
-
-    def vjp(grad, f, x):
-        return torchrules.vjp(lambda f, x: f(x), f, x)[1](grad)
+Recomputed = rule_with(lambda f, x: f(x), vjp=recomputed)
 
 
 class Router(nn.Module):
@@ -177,7 +172,7 @@ def test_a_statistic_that_the_module_makes_a_constant_is_one(store):
 
 
 def test_the_rules_own_no_grad_hides_no_loss():
-    rule = rule_with(torch.no_grad()(lambda f, x: f(x)), vjp=Recomputed.vjp)
+    rule = rule_with(torch.no_grad()(lambda f, x: f(x)), vjp=recomputed)
     router = InAnAttribute()
     with pytest.raises(RuleError, match=LOST):
         (rule.apply(router, X).sum() + router.aux).backward()
@@ -194,13 +189,13 @@ def test_a_buffer_and_what_the_rule_itself_stores_are_constants():
         return f.start * 1
 
     router = Averaging()
-    rule_with(forward, vjp=Recomputed.vjp).apply(router, X).sum().backward()
+    rule_with(forward, vjp=recomputed).apply(router, X).sum().backward()
     assert not any(each.requires_grad for each in (router.mean, router.start, *router.losses))
     assert_close(copy.deepcopy(router).start, router.start)
 
 
 def storing(what, opaque=False):
-    """A rule for `sin` that stores its input or its output in an option, and a plain Function's `forward`."""
+    """A rule for `sin` that stores its input or its output in an option."""
 
     def forward(x, *, state):
         out = x.sin()

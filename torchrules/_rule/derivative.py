@@ -95,6 +95,8 @@ def _metas(call: Record, direction: Direction, needs: Sequence[bool]) -> list[Me
 @checked
 def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
     definition, count = call.definition, call.output_count
+    if call.outcome.noise:
+        cotangents = [None if at in call.outcome.noise else each for at, each in enumerate(cotangents)]
     of_outputs, of_residuals = cotangents[:count], [None] * count + list(cotangents[count:])
     if constants := call.outcome.constants:  # Only a derivative that reads one can give it a cotangent.
         of_outputs = [None if at in constants else each for at, each in enumerate(of_outputs)]
@@ -104,7 +106,7 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
     has_residuals = bool(constants or cotangents[count:]) and any(each is not None for each in of_residuals)
     derivation = _Derivation(call, saved, needs, of_outputs)
     gradients: Seeds
-    if has_residuals and all(cotangent is None for cotangent in of_outputs):
+    if all(cotangent is None for cotangent in of_outputs):
         gradients = [None] * len(needs)
     elif definition.partials:
         gradients = derivation.guarded(vjp_from_partials(call, derivation.partials(), of_outputs[0]), True)

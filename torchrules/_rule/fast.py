@@ -110,6 +110,7 @@ def fast_path(
         or definition.takes_needs
         or definition.mutates
         or definition.consumes
+        or definition.keeps_noise
         or definition.constant_outputs
     ):
         return None

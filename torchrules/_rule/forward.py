@@ -86,9 +86,14 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
             for at, each in enumerate(results[: outcome.out.stop])
             if is_inexact(each) and at not in outcome.constants and run.index_of(each) is None
         ]
+        if call.definition.keeps_noise:
+            noise = (at for at in range(outcome.out.stop, len(results)) if run.is_constant(results[at]))
+            outcome = outcome._replace(noise=tuple(noise))
         results = [own.get(at, result) for at, result in enumerate(run.finish(results))]
         if call.maybe_stale:
             call.unlinked = [index for index in call.maybe_stale if not run.has_read(index)]
+        if idle := run.idle_parameters():
+            outcome = outcome._replace(idle=idle)
         effects, leaves_numbers = run.effects()
         left_torch = run.left_torch
         plain = "a Python or NumPy value that forward left outside its results" if leaves_numbers else None

@@ -48,7 +48,7 @@ def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[
         if not any(needs[slot.start : slot.stop]):
             continue
         for index, leaf in enumerate(_read(call, method, slot, value, name), slot.start):
-            if not needs[index] or (leaf is None and definition.is_converted):
+            if not needs[index] or (leaf is None and (definition.is_converted or index in call.outcome.idle)):
                 continue
             if leaf is None:
                 raise definition.mistake(

@@ -77,6 +77,10 @@ class Outcome(NamedTuple):
     kept_inputs: tuple[tuple[int, int], ...] = ()
     #: The outputs that are inputs changed in place, in the same form.
     changed: tuple[tuple[int, int], ...] = ()
+    #: The positions of the residuals that a random `forward` made from no input, such as its noise.
+    noise: tuple[int, ...] = ()
+    #: The indices of the parameters in the arguments that `forward` did not read.
+    idle: tuple[int, ...] = ()
     settings: Settings | None = None
     #: The Python attributes that `forward` gave its results, each with the result's position.
     attributes: tuple[tuple[int, dict[str, Any]], ...] = ()
@@ -234,6 +238,10 @@ class Record(Primitive):
     def frozen(self) -> list[int]:
         """The indices of the buffers and frozen parameters in the arguments."""
         return [at for slot in self.structures() for at, flag in zip(slot.indices, slot.rest.frozen) if flag]
+
+    def changing_buffers(self) -> set[int]:
+        """The indices of those that `forward` may change, of which a derivative has copies."""
+        return set(self.frozen()).intersection(self.state) if self.state else set()
 
     def needs(self, indices: Sequence[int]) -> Needs:
         """What a method is told when the gradients of the tensors at these indices are wanted."""

@@ -18,7 +18,7 @@ from torchrules._structures.layout import Branch, Leaf, Node
 
 
 def stale_candidates(structures: Sequence[Slot], tensors: Sequence[Tensor]) -> list[int]:
-    """The indices of the tensors with a history that are plain attributes of a module."""
+    """The indices of the tensors with a history that are attributes or buffers of a module."""
     found: list[int] = []
     for slot in structures:
         if not all(tensors[index].is_leaf for index in slot.indices):
@@ -51,4 +51,4 @@ def _attributes(node: Node, is_attribute: bool) -> Iterator[int]:
         yield node.number
     elif isinstance(node, Branch) and node.holds_tensors:
         for (step, _), child in zip(node.keys, node.children):
-            yield from _attributes(child, step == "attribute" if node.kind == "module" else is_attribute)
+            yield from _attributes(child, step != "parameter" if node.kind == "module" else is_attribute)

@@ -122,6 +122,8 @@ class Written:
         call, method, outcome = self.call, self.method, self.call.outcome
         tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
         tensors = in_place.expendable(call, tensors, places) if call.definition.consumes else tensors
+        if buffers := call.changing_buffers():  # The next run of the derivative needs them as they are.
+            tensors = [t.clone() if t is not None and at in buffers else t for t, at in zip(tensors, places)]
         is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)

@@ -18,7 +18,7 @@ from torchrules._rule.opaque.run import (
     unpredicted,
 )
 from torchrules._rule.opaque.tickets import SideState, Stub, attach_stubs
-from torchrules._rule.opaque.trial import run_trial
+from torchrules._rule.opaque.trial import break_graph_for_writes, run_trial
 from torchrules._rule.primitives.active_override import override_maker
 from torchrules._rule.reading.proof import is_immutable
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
@@ -174,6 +174,8 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     """What `forward` would return, where there are no values."""
     definition = call.definition
     is_told = definition.forward.opaque and not definition.is_converted
+    if is_told:
+        break_graph_for_writes(call)
     with functorch.Outside(), compiler.off_the_record():
         blanks = [meta_of(tensor).zeros() for tensor in inputs]
         results, outcome = _as_told(call, blanks) if is_told else run_trial(call, inputs, blanks)

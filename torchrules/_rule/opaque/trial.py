@@ -13,6 +13,7 @@ from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.reach import Reach, may_advance, undone
 from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._rule.record import Outcome, Record
+from torchrules._structures.layout import Branch
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.sharding import sharding_of
 
@@ -44,6 +45,18 @@ def run_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
     if dynamo.dynamo_is_tracing():
         dynamo.guard_graph(call.definition.name, object(), _ShapeGuard(call, blanks, found[0]).holds)
     return found
+
+
+def break_graph_for_writes(call: Record) -> None:
+    """Leave the graph, if that is allowed, where a `forward` that cannot be tried may write to an argument."""
+    if call.has_plain_arguments or not (dynamo.dynamo_is_tracing() and dynamo.graph_may_break()):
+        return
+    reach = Reach([call.definition.forward.function, *call.brought()], None)
+    branches = [node for slot in call.slots for node in slot.nodes() if isinstance(node, Branch)]
+    if any(reach.may_assign(key) for node in branches for _, key in node.keys) or (
+        reach.may_load("append") and any(node.kind == "list" for node in branches)
+    ):
+        raise untraceable(call, "it may write to an argument")
 
 
 class _ShapeGuard:

@@ -129,6 +129,8 @@ class Definition:
         )
         #: Whether its results are known to be one new tensor, of the inputs' broadcast shape.
         self.has_broadcast_output = bool(self.partials) and not (self.residuals or self.mutates)
+        #: Whether a residual may be a random draw, which needs no history.
+        self.keeps_noise = bool(self.random and self.residuals)
         #: Whether `from_function` made it.
         self.is_converted = "_is_converted" in vars(rule)
         #: What `reach` last gave, and the same for `whole_reach`.
@@ -182,6 +184,11 @@ class Definition:
                 [*(each.function for each in self.derivatives), *brought], self.homes
             )
         return reach.of_derivatives
+
+    def reruns_islands(self) -> bool:
+        """Whether a derivative may differentiate the code that switched autocast off, which will do so again."""
+        theirs = self.reach_of_derivatives(reach := self.reach(), ())
+        return theirs.may_differentiate and (theirs.may_switch_autocast or not reach.may_switch_autocast)
 
     def shared_arrays(self, reach: Reach, brought: Sequence[Any]) -> list[Place]:
         """The outside arrays that can change, and that both `forward` and a derivative can get hold of."""

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrules._rule.reading.bytecode import Facts, read_code
@@ -36,6 +37,7 @@ from torchrules._rule.reading.places import (
     Place,
     places_of,
 )
+from torchrules._structures import transforms
 from torchrules._structures.classes import classify
 from torchrules._structures.keys import identities_of, parts_of
 from torchrules._structures.layout import ByReference
@@ -63,6 +65,16 @@ _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
 _NAMES = frozenset({str})
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
+_DIFFERENTIATES = {
+    id(sys.modules["torchrules"]),  # Its transforms are not in it until their first use.
+    *map(id, (torch.enable_grad, torch.set_grad_enabled, forward_ad.dual_level, forward_ad.make_dual)),
+    *(
+        id(getattr(home, name))
+        for home in (torch.func, torch.autograd.functional, transforms)
+        for name in word_set("grad grad_and_value vjp jvp jacrev jacfwd jacobian linearize")
+        if hasattr(home, name)
+    ),
+}
 #: `os.environ` itself decodes a new string at each look.
 _ENVIRONMENT = vars(os.environ)["_data"]
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device})
@@ -94,6 +106,8 @@ class Search(Facts):
         self.is_blind = False
         #: Whether it reaches somebody's extension, which takes a tensor's memory with no op; or code that might.
         self.has_extension = self.has_unread_code = False
+        #: Whether it reaches a way to differentiate code, and one to switch autocast.
+        self.may_differentiate = self.may_switch_autocast = False
         #: Whether it may hand work to another thread or process, where no watcher is.
         self.has_workers = False
         #: Whether any of the code could tell one tensor from an alias of it.
@@ -204,6 +218,8 @@ class Search(Facts):
             return
         self._seen[id(obj)] = obj
         cls = type(obj)
+        self.may_differentiate |= id(obj) in _DIFFERENTIATES
+        self.may_switch_autocast |= obj is torch.set_autocast_enabled
         if cls in _COLLECTIONS:
             self._take(_COLLECTIONS[cls](obj, obj), whole)
         elif issubclass(cls, Tensor):
@@ -229,6 +245,7 @@ class Search(Facts):
             self._note_home(obj.__module__)
             self.has_workers |= any(has_workers(f"{each.__module__}.{each.__name__}") for each in obj.__mro__)
             self.is_distributed |= is_distributed_binding(obj)
+            self.may_switch_autocast |= issubclass(obj, torch.autocast)
             if self._is_read(obj.__module__):
                 self._by_name.append((Entries(obj, vars(obj), self._names), True))
                 self._follow(obj.__bases__, False)

@@ -88,6 +88,7 @@ class ForwardWatcher(Watcher):
         if self.structures and wanted:
             self._steady = {id(own) for own, place in zip(self.given, places) if place not in wanted}
             self._varying = []
+        self.is_careful |= call.definition.keeps_noise  # `ones_like(x)` must not count as derived.
         if call.autocast or call.is_transformed:
             self._depth = functorch.depth()
             self._usage = autocast.Usage(call.autocast) if call.autocast else None
@@ -306,10 +307,27 @@ class ForwardWatcher(Watcher):
         return Watcher.finish(self, results)
 
     def precision(self, results: Sequence[Tensor]) -> autocast.Precision:
-        return self._usage.precision([*self.given, *results]) if self._usage else autocast.Precision()
+        usage = self._usage
+        if usage and usage.has_island and usage.lowered and self.call.definition.reruns_islands():
+            return autocast.Precision(
+                self.call.autocast
+            )  # In any other precision it would be another function.
+        return usage.precision([*self.given, *results]) if usage else autocast.Precision()
 
     def has_read(self, index: int) -> bool:
         return id(functorch.raw(self.given[index])) in self.read
+
+    def idle_parameters(self) -> tuple[int, ...]:
+        """The indices of the parameters in the structures that it is known not to have read."""
+        if self._steady is None or any(reach.is_blind for reach in self.reaches()):
+            return ()
+        parts = (at for slot in self.call.structures() for at in slot.indices)
+        return tuple(at for at in parts if not self.has_read(at) and self.is_parameter(at))
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether it is known to have made the tensor from the values of no input."""
+        is_seen = not (self.left_torch or self._filled or any(reach.is_blind for reach in self.reaches()))
+        return is_seen and id(tensor) in self._constants and not self._is_derived(tensor)
 
     def effects(self) -> tuple[Effects, bool]:
         """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""

@@ -40,6 +40,7 @@ _READS_FORM = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "devi
 
 _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without detaching."
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
+_DRAWN = "If it is drawn from no input, declare `random = True`."
 _FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
 OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
 COMMUNICATION_FIX = "Communicate in the derivative by applying a rule, whose own derivative is then used."
@@ -105,8 +106,10 @@ class HistoryWatcher(Watcher):
         named = {at: f"the residual `{name}`" for name, slot in outcome.residuals for at in slot.indices}
         named |= {at: f"the constant `{call.result_paths()[at]}`" for at in outcome.constants}
         for at, tensor in () if call.recompute and not call.recomputes_in_vain else enumerate(results):
-            if at in named and tensor is not None:
-                fix = _FROM_INPUTS if call.definition.mutates or call.recompute else _KEPT
+            if at in named and at not in outcome.noise and tensor is not None:
+                cannot_rerun = call.definition.mutates or call.definition.random or call.recompute
+                fix = _FROM_INPUTS if cannot_rerun else _DRAWN if outcome.effects.draws else _KEPT
+                fix += " Keep a mask as a boolean tensor, which is a constant."
                 is_consumed = len(call.input_metas) + at in call.consumed()
                 self._learn(tensor, self._cut([tensor.clone() if is_consumed else tensor], named[at], fix))
         self._ticket = results[-1:] if outcome.has_ticket else []

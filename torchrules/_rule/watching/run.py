@@ -97,7 +97,9 @@ class MethodRun:
         return self.places[at] in call.writable
 
     def note_change(self, at: int) -> None:
-        if not self.may_change(at):
+        # Code that is run again updates only a copy of the buffers, as it does under `torchrules.vjp`.
+        is_repeated = self.differentiates and self.places[at] in self.call.changing_buffers()
+        if not (self.may_change(at) or is_repeated):
             raise self.changed(at)
         self.overwritten = [*self.overwritten, at]
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from torchrules._rule import autocast
 from torchrules._rule.reading.ops import Op, tensors_in
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.dtypes import is_inexact
@@ -121,7 +122,8 @@ class Shield:
             note_autograd()
         running_engines.append(run)
         try:
-            result = func(*args, **kwargs)
+            # Autocast would lower the backward of what ran in float32.
+            result = autocast.under((), func)(*args, **kwargs)
         finally:
             running_engines.remove(run)
         if accumulates and run.method.name != "forward" and self._protects:

@@ -288,7 +288,8 @@ def _forget_cached(change: Change, lacks_history: Callable[[Tensor], bool]) -> i
 def _carry(change: Change, path: str, original: Any, refusal: Refusal, is_stale: IsStale) -> None:
     place, before, after = change
     if type(original) is not type(place.owner):
-        raise refusal(path, "it has only a copy of that here")
+        steps = map(place.step, changed_keys(before, after)) if isinstance(place, Entries) else iter(())
+        raise refusal(path + next(steps, ""), "it has only a copy of that here")
     target = places_of(original)[place.index]
     current = target.read()
     if isinstance(place, Items) and len(before) == len(current) and not starts_with(after, before):

@@ -1,0 +1,136 @@
+"""Modules as they are really written, as inputs of a rule that runs them again."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.testing import assert_close
+
+from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
+from torchrules import RuleError, opaque
+
+DERIVATIVES = pytest.mark.parametrize("vjp", [by_autograd, recomputed])
+
+
+def call(f, x):
+    return f(x)
+
+
+def trains_as_plain_torch(apply, module, passes=1):
+    """Train the module through `apply`, and a copy by itself. Returns the copy."""
+    twin = copy.deepcopy(module)
+    for each, run in ((module, apply), (twin, call)):
+        torch.manual_seed(0)
+        optimizer = torch.optim.AdamW(each.parameters(), lr=0.1)
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = run(each, torch.randn(5, 3, dtype=torch.float64)).sin().sum()
+            for _ in range(passes):
+                loss.backward(retain_graph=passes > 1)
+            optimizer.step()
+    assert_close(module.state_dict(), twin.state_dict())
+    return twin
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_batch_norm_is_updated_once(vjp, passes):
+    module = nn.Sequential(nn.Linear(3, 3, bias=False), nn.BatchNorm1d(3)).double()
+    trains_as_plain_torch(rule_with(call, vjp=vjp, mutates=("f",)).apply, module, passes)
+
+
+def test_a_derivative_that_only_writes_to_a_buffer_is_refused():
+    def vjp(grad, f, x):
+        f.running_mean.add_(1)
+        return 0, grad
+
+    rule = rule_with(call, vjp=vjp, mutates=("f",))
+    with pytest.raises(RuleError, match=r"changed the buffer `f\.running_mean`"):
+        rule.apply(nn.BatchNorm1d(3), torch.randn(5, 3)).sum().backward()
+
+
+class Neuron(nn.Linear):
+    """Leaves its last potential in a buffer, and starts each call from zeros like that."""
+
+    def __init__(self):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.register_buffer("potential", torch.zeros(5, 3, dtype=torch.float64), persistent=False)
+
+    def forward(self, x):
+        self.potential = torch.zeros_like(self.potential) + super().forward(x).tanh()
+        return self.potential * 2
+
+
+@DERIVATIVES
+def test_a_buffer_with_an_earlier_steps_graph_is_passed_over(vjp):
+    def with_buffer(grad, f, x):
+        weights, dx = vjp(grad, f, x)
+        return {**weights, "potential": 0} if isinstance(weights, dict) else weights, dx
+
+    trains_as_plain_torch(rule_with(call, vjp=with_buffer).apply, Neuron())
+
+
+class Idle(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(3, 3, dtype=torch.float64) for _ in range(2))
+
+    def forward(self, x):
+        return self.experts[0](x)
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+def test_a_parameter_that_forward_never_read_may_have_no_gradient(mark):
+    module = Idle()
+    trains_as_plain_torch(rule_with(mark(lambda f, x: f(x)), vjp=by_autograd).apply, module)
+    assert module.experts[1].weight.grad is None
+
+
+def test_compiled_code_gives_it_zeros():
+    module, x = Idle(), torch.ones(3, dtype=torch.float64)
+    compiled(rule_with(call, vjp=by_autograd).apply)(module, x).sum().backward()
+    assert [each.bias.grad.tolist() for each in module.experts] == [[1, 1, 1], [0, 0, 0]]
+
+
+def test_one_that_it_read_may_not():
+    rule = rule_with(call, vjp=lambda grad, f, x: ({"experts.0.bias": grad}, 0))
+    with pytest.raises(RuleError, match=r"None for `f\.experts\.0\.weight`"):
+        rule.apply(Idle(), torch.ones(3, dtype=torch.float64)).sum().backward()
+
+
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x)
+
+
+class Logging(Counting):
+    def __init__(self):
+        super().__init__()
+        self.log = []
+
+    def forward(self, x):
+        self.log.append(len(x))
+        return nn.Linear.forward(self, x)
+
+
+def solver():
+    return rule_with(opaque(lambda f, x: f(x)), vjp=recomputed, output_like=lambda f, x: torch.empty_like(x))
+
+
+@pytest.mark.parametrize("cls", [Counting, Logging])
+def test_an_opaque_forward_that_writes_to_its_module_breaks_the_graph(cls):
+    module = cls()
+    twin = trains_as_plain_torch(compiled(solver().apply, fullgraph=False), module)
+    assert module.calls == twin.calls
+    assert getattr(module, "log", [5])[0] == 5
+
+
+def test_where_the_graph_must_be_whole_the_error_names_the_attribute():
+    with pytest.raises(RuleError, match=r"assigns to `f\.calls`"):
+        compiled(solver().apply)(Counting(), torch.ones(3, dtype=torch.float64))
