@@ -268,3 +268,28 @@ def test_an_attribute_of_a_value_that_looks_constant_is_followed(make, as_option
     for gain in (2.0, 3.0, 5.0):
         change(gain)
         assert_close((f(X), backward(f)), (X * gain, torch.full_like(X, gain)))
+
+
+class Config(dict):
+    pass
+
+
+@pytest.mark.parametrize("way", ["argument", "closure", "attribute"])
+def test_an_empty_dict_that_gains_an_attribute_recompiles_once(way):
+    rule = rule_with(
+        lambda x, *, config: x * getattr(config, "gain", 1),
+        partials=lambda config: getattr(config, "gain", 1),
+    )
+    config, module = Config(), torch.nn.Module()
+    module.config = config
+    f = {
+        "argument": lambda x, given: rule.apply(x, config=given),
+        "closure": lambda x, _: rule.apply(x, config=config),
+        "attribute": lambda x, _: rule.apply(x, config=module.config),
+    }[way]
+    step = compiled(f)
+    for gain in (1, 3):
+        for stance in ("default", "fail_on_recompile"):
+            with torch.compiler.set_stance(stance):
+                assert backward(lambda x: step(x, config)).tolist() == [gain] * 3
+        config.gain = 3

@@ -10,6 +10,7 @@ from torch.autograd import Function
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
 from torchrules import Rule, RuleError, from_function, keep, opaque
 
@@ -414,3 +415,37 @@ def test_a_meter_for_each_direction():
     for step in (1, 2):
         backward(lambda x: rule.apply(rule.apply(x, meters=meters), meters=meters))
         assert (meters["out"].total, meters["grad"].total) == (2 * step, 20 * step)
+
+
+SEEN = []
+
+
+def probe(x):
+    SEEN.append(x.shape)
+    return x * 1
+
+
+UNUSED = {
+    "plainly": lambda f: f,
+    "in a checkpoint": lambda f: lambda x: torch.utils.checkpoint.checkpoint(f, x, use_reentrant=False),
+    "under vmap(grad)": lambda f: lambda x: torch.vmap(torch.func.grad(lambda x: f(x).sum()))(x[None])[0],
+}
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+@pytest.mark.parametrize("wrap", UNUSED.values(), ids=UNUSED)
+def test_a_compiled_call_writes_even_if_its_result_is_unused(wrap, mark, backend):
+    if IS_OLDEST_TORCH and wrap is UNUSED["in a checkpoint"]:
+        pytest.skip("Its compiler raises for a checkpointed random op that backward does not need.")
+    rule = rule_with(mark(lambda x: probe(x)), partials=lambda: 1)
+
+    def logged(x):
+        rule.apply(x)
+        return x.sin()
+
+    SEEN.clear()
+    step = compiled(wrap(logged), backend)
+    for _ in range(2):
+        step(X.clone().requires_grad_()).sum().backward()
+    assert [X.shape] * 2 == SEEN

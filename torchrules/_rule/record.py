@@ -114,6 +114,8 @@ class Record(Primitive):
     #: Whether a compiled graph runs `forward`, and the derivative, as Python.
     defers_forward = False
     defers_derivative = False
+    #: Whether such a `forward` may write outside its results, so that it must run even if they are not used.
+    writes_outside = False
     #: Whether any level is going to use a derivative.
     differentiated = False
     #: Whether running `forward` again has shown that a residual has no history even so.

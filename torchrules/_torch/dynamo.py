@@ -35,6 +35,30 @@ def recompile_unless(unchanged: Callable[[], bool], reason: str) -> None:
     add_guard(GlobalStateSource(), RULE_UNCHANGED)
 
 
+def guard_from_root(source: Any, test: Callable[[Any], bool], reason: str) -> None:
+    """Guard the frame on a test of the value at `source`, which is looked up apart from that value's own guards."""
+    with checked():
+        from torch._dynamo.guards import _get_closure_vars
+        from torch._dynamo.source import GlobalStateSource
+
+    lookup = compile(_expression_of(source), "<guard>", "eval")
+    scope = {**_get_closure_vars(), "G": graph_being_built().global_scope}
+
+    def holds(variables: Any) -> bool:
+        with contextlib.suppress(Exception):  # The guards on the way to it have yet to run.
+            return test(eval(lookup, scope, {"L": variables}))
+        return False
+
+    def FROM_ROOT(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
+        add_lambda(builder.guard_manager.root, holds, reason)
+
+    add_guard(GlobalStateSource(), FROM_ROOT)
+
+
+def _expression_of(source: Any) -> str:
+    return source.name() if callable(source.name) else source.name  # type: ignore[no-any-return]
+
+
 def add_lambda(manager: Any, test: Callable[[Any], bool], reason: str) -> None:
     try:
         manager.add_lambda_guard(test, [reason], None)
@@ -110,8 +134,7 @@ def pending_writes() -> dict[int, Collection[Any] | None]:
 def value_at(graph: Any, source: Any) -> Any:
     """The real object that Dynamo took from `source`, looked up as its guards do; or else `None`."""
     with contextlib.suppress(Exception):
-        name = source.name() if callable(source.name) else source.name
-        return eval(name, {"L": graph.local_scope, "G": graph.global_scope})
+        return eval(_expression_of(source), {"L": graph.local_scope, "G": graph.global_scope})
 
 
 def when_traced(notify: Callable[[dict[int, Collection[Any] | None]], None]) -> None:

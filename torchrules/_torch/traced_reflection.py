@@ -18,7 +18,7 @@ from torch._dynamo.variables.tensor import SymNodeVariable
 from torch._library.fake_class_registry import FakeScriptObject
 
 from torchrules._torch import anatomy
-from torchrules._torch.dynamo import add_guard, add_lambda, break_graph, value_at
+from torchrules._torch.dynamo import add_guard, add_lambda, break_graph, guard_from_root, value_at
 
 
 def call_twin(twin: str, args: tuple[Any, ...]) -> Any:
@@ -164,6 +164,8 @@ def _guard_names(source: Any, obj: object, empty: Collection[str]) -> None:
         add_guard(source, SAME_NAMES)
     elif type(obj).__dictoffset__:  # A dict's guards cannot be Python's.
         add_guard(AttrSource(source, "__dict__"), GuardBuilder.SEQUENCE_LENGTH)
+        if not dict.__len__(obj):  # Torch then skips the guards under it.
+            guard_from_root(source, lambda value: isinstance(value, dict) and is_same(value), "attributes")
 
 
 def _tensor_attributes(tx: Any, tensor: Any, wanted: Any) -> Any:

@@ -18,8 +18,9 @@ from torchrules._rule.opaque.run import (
     unpredicted,
 )
 from torchrules._rule.opaque.tickets import SideState, Stub, attach_stubs
-from torchrules._rule.opaque.trial import break_graph_for_writes, run_trial
+from torchrules._rule.opaque.trial import foresee_writes, run_trial
 from torchrules._rule.primitives.active_override import override_maker
+from torchrules._rule.primitives.deferred import keep_in_graph
 from torchrules._rule.reading.proof import is_immutable
 from torchrules._rule.reading.slots import Meta, Slot, meta_of
 from torchrules._rule.reading.symbols import on_the_record, with_values
@@ -41,7 +42,10 @@ def compute_opaquely(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tenso
             array_rank=max((_rank_of(n) for slot in call.slots for n in slot.nodes()), default=0)
         )
     job = functools.partial(_job, call, task, override_maker() if compiler.tracing() else None)
-    return run_opaquely(task, job, inputs, functools.partial(_predict, call, inputs))
+    results, outcome = run_opaquely(task, job, inputs, functools.partial(_predict, call, inputs))
+    if call.writes_outside and compiler.compiling():
+        keep_in_graph(results[0])
+    return results, outcome
 
 
 def _rank_of(node: Node) -> int:
@@ -175,7 +179,7 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     definition = call.definition
     is_told = definition.forward.opaque and not definition.is_converted
     if is_told:
-        break_graph_for_writes(call)
+        foresee_writes(call)
     with functorch.Outside(), compiler.off_the_record():
         blanks = [meta_of(tensor).zeros() for tensor in inputs]
         results, outcome = _as_told(call, blanks) if is_told else run_trial(call, inputs, blanks)

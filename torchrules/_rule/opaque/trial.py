@@ -39,23 +39,26 @@ def run_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
     reached = set(map(id, reach.tensors))
     captured = {id(tensor): tensor for tensor in overwritten if id(tensor) in reached}
     call.definition.scratch.update(captured)
+    call.writes_outside = bool(written or captured)
     # The rest of the compiled function would not see the writes.
-    if (written or captured) and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
+    if call.writes_outside and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
         raise untraceable(call, "it writes to something outside its results")
     if dynamo.dynamo_is_tracing():
         dynamo.guard_graph(call.definition.name, object(), _ShapeGuard(call, blanks, found[0]).holds)
     return found
 
 
-def break_graph_for_writes(call: Record) -> None:
-    """Leave the graph, if that is allowed, where a `forward` that cannot be tried may write to an argument."""
-    if call.has_plain_arguments or not (dynamo.dynamo_is_tracing() and dynamo.graph_may_break()):
+def foresee_writes(call: Record) -> None:
+    """Note from its code whether a `forward` that cannot be tried may write. One to an argument breaks the graph."""
+    if not compiler.compiling():
         return
     reach = Reach([call.definition.forward.function, *call.brought()], None)
+    call.writes_outside = bool(reach.assigned or reach.may_load("append"))
     branches = [node for slot in call.slots for node in slot.nodes() if isinstance(node, Branch)]
-    if any(reach.may_assign(key) for node in branches for _, key in node.keys) or (
+    writes_to_argument = any(reach.may_assign(key) for node in branches for _, key in node.keys) or (
         reach.may_load("append") and any(node.kind == "list" for node in branches)
-    ):
+    )
+    if writes_to_argument and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
         raise untraceable(call, "it may write to an argument")
 
 

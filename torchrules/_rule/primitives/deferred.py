@@ -18,6 +18,7 @@ from torchrules._structures.dtypes import is_coarse
 from torchrules._torch import functorch
 from torchrules._torch.compiler import dispatch_restored, example_size, off_the_record, tracing, unknowns_in
 from torchrules._torch.eager import assert_on_device
+from torchrules._torch.effects import define_effect
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.probes import is_capturing_stream
 from torchrules._torch.replays import backward_pass
@@ -122,6 +123,12 @@ def when_known(name: str, action: Callable[[Tensor], None], witness: Tensor, res
     return [None if result is None else tied_to(zero, result) for result in results]
 
 
+def keep_in_graph(result: Tensor) -> None:
+    """Have the graph that is being compiled compute this result, even if nothing uses it."""
+    with functorch.Outside():
+        _use(_shard(bare := functorch.raw(result).detach(), meta_of(bare)), 0)
+
+
 def refuse_if_any(name: str, fault: Tensor, error: Callable[[], RuleError], results: Seeds) -> Seeds:
     """`results`, unless some element of `fault` is true."""
     return when_known(name, functools.partial(_refuse_if_any, name, error), fault, results)
@@ -218,6 +225,7 @@ def _fake(key: str, anchor: Tensor, tensors: list[Tensor], sizes: list[int]) -> 
     return [torch.empty(meta.shape, dtype=meta.dtype, device=meta.device) for meta in metas]
 
 
+_use = define_effect("use", "int unused", lambda _: None)
 library = torch.library.Library("torchrules", "FRAGMENT")
 for _name, _tags in (("run", ()), ("run_random", (torch.Tag.nondeterministic_seeded,))):
     # The anchor tells a checkpoint whose random state to replay. Python cannot run from a CUDA graph.
