@@ -181,10 +181,6 @@ def test_what_forward_assigns_takes_effect_once(kind, mode, mark):
     make, write, read = STATES[kind]
     state = make()
     rule = rule_with(mark(lambda x, *, state: (write(state, x), x * 1)[1]), partials=lambda: 1)
-    if mark is opaque and mode == "compile":  # What it does shows only when the graph runs.
-        with pytest.raises(RuleError, match="would be lost"):
-            REVERSE[mode](lambda x: rule.apply(x, state=state))
-        return
     for calls in (1, 2):
         REVERSE[mode](lambda x: rule.apply(x, state=state))
         assert read(state) == (X.abs().max(), calls)

@@ -420,3 +420,19 @@ def test_a_cache_in_an_option_is_not_shared_between_a_copy_and_the_original():
         assert_close(backward(twice), torch.full_like(X, 3))
     matrix[:] = 5 * np.eye(3)
     assert_close(backward(lambda x: rule.apply(x, op=op)), torch.full_like(X, 5))
+
+
+weight = []
+
+
+def test_a_global_with_the_name_of_an_attribute_is_not_reached():
+    """A derivative that could find the module in that list, and has only a copy, would be refused."""
+    layer = torch.nn.Linear(3, 3, dtype=X.dtype)
+    weight[:] = [layer]
+    rule = rule_with(
+        lambda f, x: x @ f.weight.T, vjp=lambda grad, f: ({"weight": 0, "bias": 0}, grad @ f.weight)
+    )
+    try:
+        assert_close(backward(lambda x: rule.apply(layer, x)), layer.weight.sum(0))
+    finally:
+        weight.clear()

@@ -12,6 +12,8 @@ from torch.utils import _pytree
 MEMBER_TABLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "module"}
 #: Set by `module.compile()`. It is bound to the original, so a copy must go without.
 COMPILED_CALL = "_compiled_call_impl"
+#: The names of the frames from which torch calls a module's `forward`.
+MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
 _MODULE_CALL = torch.nn.Module._call_impl.__code__
 REGISTER = "torch.utils._pytree.register_pytree_node"
 

@@ -24,7 +24,6 @@ FUNC_GRAD: Point = FUNC_MODULE, "_autograd_grad"
 
 #: Modules of torch, by name, that the doctor treats specially when it meets their frames.
 TRANSFORM_FILES = ("torch/_functorch/", "torch/autograd/functional.py")
-MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
 #: The file of the function that `no_grad()` and its kin put around one they decorate. Its name varies.
 GRAD_MODE_DECORATOR_FILE = torch.no_grad()(lambda: None).__code__.co_filename
 #: The function that copies a state dict into one module.

@@ -46,6 +46,8 @@ class Code(NamedTuple):
     unkeyed: frozenset[str]
     #: The globals that it compares with `is`.
     compared: frozenset[str]
+    #: The globals that it loads, assigns to or deletes.
+    variables: frozenset[str]
 
 
 @functools.lru_cache(maxsize=8192)
@@ -86,6 +88,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     comparisons = {at for at, step in enumerate(steps) if step.opname == "IS_OP"}
     sides = (side for at in comparisons for side in steps[at - 2 : at])
     compared = {side.argval for side in sides if side.opname == "LOAD_GLOBAL"}
+    outside = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))}
     at = 0
     while at < len(steps):
         step, at = steps[at], at + 1
@@ -119,6 +122,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             assigned |= inner.assigned
             unkeyed |= inner.unkeyed
             compared |= inner.compared
+            outside |= inner.variables
             compares_identity |= inner.compares_identity
     distinct = tuple(dict.fromkeys(chains))
     return Code(
@@ -133,6 +137,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         frozenset(assigned),
         frozenset(unkeyed),
         frozenset(compared),
+        frozenset(outside),
     )
 
 

@@ -1,5 +1,6 @@
 """Whose code is read, and what is assumed of the code that is not."""
 
+import functools
 import sys
 import sysconfig
 from typing import Any
@@ -50,6 +51,7 @@ def has_workers(name: str) -> bool:
     return name in _WORKERS
 
 
+@functools.lru_cache(maxsize=1024)
 def only_computes(module: Any) -> bool:
     return _package(module) in _ONLY_COMPUTING and not str(module).startswith(_ACTING_PARTS)
 

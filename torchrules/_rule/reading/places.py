@@ -72,6 +72,8 @@ class Entries(Place):
         holder, keys = self.holder, self.keys
         if keys is None and type(holder) is dict:
             return holder.copy()
+        if keys is not None and type(holder) is dict:  # It may be all of torch's namespace.
+            return {key: holder[key] for key in sorted(holder.keys() & keys, key=str)}
         items = dict.items(holder) if isinstance(holder, dict) else holder.items()
         return dict(items) if keys is None else {key: value for key, value in list(items) if key in keys}
 
@@ -101,6 +103,15 @@ class Entries(Place):
         return f"[{key!r}]" if self.holder is self.owner else f".{key}"
 
 
+def has_entries(held: dict[Any, Any], holder: dict[Any, Any]) -> bool:
+    """A quick test that a dict has these very keys and values, in this order."""
+    return (
+        len(held) == len(holder)
+        and all(map(operator.is_, held.values(), holder.values()))
+        and all(map(operator.is_, held, holder))
+    )
+
+
 def changed_keys(a: dict[Any, Any], b: dict[Any, Any]) -> list[Any]:
     return [key for key in {**a, **b} if a.get(key, ABSENT) is not b.get(key, ABSENT)]
 
@@ -118,6 +129,9 @@ class _Descriptors(collections.UserDict[str, Any]):
             with contextlib.suppress(AttributeError, ValueError):  # It is empty.
                 found[name] = descriptor.__get__(self.obj)
         return found
+
+    def items(self) -> Any:
+        return self.data.items()
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.descriptors[name].__set__(self.obj, value)

@@ -35,6 +35,7 @@ from torchrules._rule.reading.places import (
     Items,
     Memo,
     Place,
+    has_entries,
     places_of,
 )
 from torchrules._structures import transforms
@@ -147,12 +148,17 @@ class Search(Facts):
         self._conclude()
 
     def _explore(self) -> None:
+        followed: dict[Place, tuple[int, ...]] = {}
         while self._pending:  # A helper may name an attribute of an object that was met before it.
             while self._pending:
                 self._visit(*self._pending.pop())
             for place, is_users in self._by_name:
                 if is_users and not self._names.isdisjoint(COMPUTES_NAMES):
                     place.keys = None
+                known = len(self._names), len(self._opened), -1 if place.keys is None else len(place.keys)
+                if followed.get(place) == known:
+                    continue
+                followed[place] = known
                 self._follow(self._opened_among(place.read()), False)
             for name, cell, whole in self._cells:
                 self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
@@ -225,7 +231,7 @@ class Search(Facts):
         elif issubclass(cls, Tensor):
             self.tensors.append(obj)
         elif issubclass(cls, torch.nn.Module):
-            self._visit_object(obj, True)
+            self._visit_module(obj)
         elif issubclass(cls, (tuple, frozenset)):
             self._note_members(obj)
             self._follow(obj, whole)
@@ -293,7 +299,8 @@ class Search(Facts):
                 self._globals[id(namespace)] = Entries(namespace, namespace, set())
                 self._by_name.append((self._globals[id(namespace)], False))
             own = self._globals[id(namespace)]
-            own.keys = None if "globals" in names or own.keys is None else {*own.keys, *names}
+            takes_any = own.keys is None or not code.variables.isdisjoint(("globals", "eval", "exec"))
+            own.keys = None if takes_any else {*(own.keys or ()), *code.variables}
             self._follow([function.__defaults__, function.__kwdefaults__], whole)
             if imported := [
                 sys.modules[name] for name in names if name in sys.modules and name not in namespace
@@ -312,25 +319,45 @@ class Search(Facts):
         self._follow(vars(function).values(), whole)
         self._functions.append(attributes)
 
+    def _visit_module(self, module: torch.nn.Module) -> None:
+        cls = type(module)
+        if id(cls) not in self._seen:
+            self._pending.append((cls, False))
+        self.is_blind |= is_compiled_module(cls)
+        if isinstance(module, torch.jit.ScriptModule):
+            self.scripts.append(module)
+            self.tensors += module.parameters()
+            return
+        namespace = vars(module)
+        parts: list[Any] = []
+        for place in places_of(module):
+            if type(holder := place.holder) is not dict:
+                self._take(place, True)
+                continue
+            self.contents.append((place, held := holder.copy()))
+            self.facts.append(
+                (functools.partial(has_entries, held), holder, True) if held else (len, holder, 0)
+            )
+            if holder is namespace:
+                held = held.copy()
+                for name in (*MEMBER_TABLES, *empty_tables(held)):
+                    held.pop(name, None)
+            parts += held.values()
+        self._follow(parts, True)
+
     def _visit_object(self, obj: Any, whole: bool) -> None:
         cls = type(obj)
-        self.is_blind |= is_compiled_module(cls) or issubclass(cls, torch.jit.ScriptFunction)
         self.may_act |= cls.__module__ == "itertools"
         whole |= issubclass(cls, _WEAK_TABLES) or holds_arrays(cls.__module__)
         whole |= issubclass(cls, Mapping) and not self._is_read(cls.__module__)
         if id(cls) not in self._seen:
             self._pending.append((cls, False))
         self.has_iterator |= cls.__module__ in ("builtins", "itertools") and issubclass(cls, Iterator)
-        if issubclass(cls, (torch.jit.ScriptFunction, torch.jit.ScriptModule)):
+        if issubclass(cls, torch.jit.ScriptFunction):
             self.scripts.append(obj)
-        if issubclass(cls, torch.jit.ScriptModule):
-            self.tensors += obj.parameters()
-            return
+            self.is_blind = True
         for place in places_of(obj, None if whole else self._names):
-            if whole and type(place.holder) is dict and not place.holder:  # A module has several.
-                self.contents.append((place, {}))
-                self.facts.append((len, place.holder, 0))
-            elif isinstance(place, Entries) and place.keys is not None:
+            if isinstance(place, Entries) and place.keys is not None:
                 self._by_name.append((place, self._is_read(cls.__module__) or cls is types.SimpleNamespace))
                 # As SciPy's distributions do, an object may draw from a generator that its caller does not name.
                 self._follow([v for v in place.holder.values() if "random" in type(v).__module__], False)
@@ -347,16 +374,12 @@ class Search(Facts):
         held = self._hold(place)
         if not held:
             return
-        if isinstance(place.owner, torch.nn.Module) and place.holder is vars(place.owner):
-            held = dict(held)
-            for name in (*MEMBER_TABLES, *empty_tables(held)):
-                held.pop(name, None)
         self._follow(held.values() if isinstance(place, Entries) else held, whole)
 
     def _hold(self, place: Place) -> Any:
         held, holder = place.read(), place.holder
         self.contents.append((place, held))
-        if place.holder is place.owner and isinstance(holder, (dict, set)):
+        if held and place.holder is place.owner and isinstance(holder, (dict, set)):
             self._note_keys(held)
         if isinstance(place, Items):
             self._note_members(held)

@@ -178,7 +178,9 @@ class OwnAutograd:
 
     def _is_transforming(self) -> bool:
         """Whether the method has opened a transform that differentiates."""
-        opened = functorch.stack()[self._depth :]
+        if (depth := functorch.depth()) > self._depth and functorch.innermost().key() != functorch.VMAP:
+            return True
+        opened = functorch.stack()[self._depth :] if depth > self._depth else ()
         is_dual = eager.in_dual_level() and not self._was_dual
         return is_dual or any(transform.key() != functorch.VMAP for transform in opened)
 

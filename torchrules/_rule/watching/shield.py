@@ -35,6 +35,7 @@ class Shield:
         self._read: set[int] = set()
         #: By id, the inputs said to require grad where autograd may not agree, and what is computed from them.
         self.claimed: dict[int, Tensor] = {}
+        self._positions = {id(own): at for at, own in reversed(list(enumerate(run.given)))}
         self._depth = functorch.depth()
         self._undo: list[functools.partial[Any]] = []
 
@@ -42,7 +43,7 @@ class Shield:
         run = self._run
         if op.runs_engine(args):
             return self._run_engine(op, func, args, kwargs)
-        at = next((at for at, own in enumerate(run.given) if args and own is args[0]), None)
+        at = self._positions.get(id(args[0])) if args else None
         if at is None:
             return (op.name == "requires_grad" and id(args[0]) in self.claimed) or func(*args, **kwargs)
         if op.name == "requires_grad":

@@ -234,6 +234,8 @@ class Watcher(Lending, TorchFunctionMode):
             op.kind is OpKind.METADATA and not self.keeps_history
         ):
             return func(*args, **(kwargs or {}))
+        if op.name == "requires_grad" and not (self.keeps_history or functorch.depth()) and func(*args):
+            return True  # The shield has nothing to add.
         return self.as_one_op(op, func, args, kwargs or {})
 
     def as_one_op(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

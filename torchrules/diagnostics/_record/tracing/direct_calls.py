@@ -5,8 +5,9 @@ from types import FrameType
 
 import torch
 
+from torchrules._torch.containers import MODULE_CALLERS
 from torchrules._torch.op_mode import STAND_IN
-from torchrules._torch.patch_points import MODULE_CALLERS, forward_hooks
+from torchrules._torch.patch_points import forward_hooks
 from torchrules.diagnostics._record.facts import Bypass
 from torchrules.diagnostics._record.inventory.modules import Modules
 from torchrules.diagnostics._record.inventory.rule_book import RuleBook
