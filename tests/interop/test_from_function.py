@@ -333,3 +333,23 @@ def test_a_compiled_checkpoint_that_is_given_a_module_and_its_parameters():
     module, x, rule = torch.nn.Linear(2, 2), torch.ones(2), from_function(Again)
     run = torch.compile(lambda x: rule.apply(module, x, *module.parameters()), backend="aot_eager")
     assert_close(*(torch.autograd.grad(f(x).square().sum(), module.weight) for f in (run, module)))
+
+
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale, measure):
+        ctx.save_for_backward(size := measure(x), scale)
+        return size * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, (grad * ctx.saved_tensors[0]).sum(), None
+
+
+def test_a_callback_may_hold_a_parameter_that_it_does_not_use():
+    layer, x = torch.nn.Linear(1, 1), torch.ones(3)
+    apply = from_function(Scaled).apply
+    apply(x, 2 * layer.bias[0], lambda x: x * layer.in_features).sum().backward()
+    assert (layer.bias.grad.item(), layer.weight.grad) == (6, None)
+    with pytest.raises(RuleError, match="weight` needs a gradient"):
+        apply(x, 2 * layer.bias[0], lambda x: x * layer.weight[0]).sum().backward()

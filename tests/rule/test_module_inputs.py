@@ -5,10 +5,11 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
-from torchrules import RuleError, opaque
+from torchrules import RuleError, keep, opaque
 
 DERIVATIVES = pytest.mark.parametrize("vjp", [by_autograd, recomputed])
 
@@ -80,11 +81,33 @@ class Idle(nn.Module):
         return self.experts[0](x)
 
 
+@DERIVATIVES
 @pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
-def test_a_parameter_that_forward_never_read_may_have_no_gradient(mark):
+def test_a_parameter_that_took_no_part_has_no_gradient(mark, vjp):
     module = Idle()
-    trains_as_plain_torch(rule_with(mark(lambda f, x: f(x)), vjp=by_autograd).apply, module)
+    trains_as_plain_torch(rule_with(mark(lambda f, x: f(x)), vjp=vjp).apply, module)
     assert module.experts[1].weight.grad is None
+
+
+def test_whoever_asks_for_its_gradient_gets_zeros():
+    module, x = Idle(), torch.ones(3, dtype=torch.float64)
+    out = rule_with(call, vjp=recomputed).apply(module, x)
+    assert torch.autograd.grad(out.sum(), module.experts[1].bias)[0].tolist() == [0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [lambda t: t.add_(2), lambda t: t[:].fill_(2), lambda t: t.numpy().fill(2), lambda t: t.data.add_(2)],
+)
+def test_a_derivative_may_still_give_it_one(fill):
+    def vjp(grad, f, x):
+        gradients, dx = recomputed(grad, f, x)
+        fill(gradients.experts[1].bias)
+        return gradients, dx
+
+    module = Idle()
+    rule_with(call, vjp=vjp).apply(module, torch.ones(3, dtype=torch.float64)).sum().backward()
+    assert module.experts[1].bias.grad.tolist() == [2, 2, 2]
 
 
 def test_compiled_code_gives_it_zeros():
@@ -134,3 +157,88 @@ def test_an_opaque_forward_that_writes_to_its_module_breaks_the_graph(cls):
 def test_where_the_graph_must_be_whole_the_error_names_the_attribute():
     with pytest.raises(RuleError, match=r"assigns to `f\.calls`"):
         compiled(solver().apply)(Counting(), torch.ones(3, dtype=torch.float64))
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(3, 3, dtype=torch.float64), "weight", 0.3)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("make", [pruned, lambda: nn.utils.weight_norm(nn.Linear(3, 3, dtype=torch.float64))])
+def test_a_penalty_passes_through_a_weight_that_a_hook_computes(make):
+    def penalised(run):
+        torch.manual_seed(0)
+        module, x = make(), torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+        (slope,) = torch.autograd.grad(run(module, x).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *module.parameters()])
+
+    assert_close(penalised(rule_with(call, vjp=recomputed).apply), penalised(call))
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["traceable", "opaque"])
+def test_a_packed_sequence_is_refused_with_the_way_that_works(mark):
+    class Packing(nn.GRU):
+        def forward(self, x):
+            return super().forward(nn.utils.rnn.pack_sequence([x, x[:2]]))[1]
+
+    module = Packing(3, 3, dtype=torch.float64)
+    rule = rule_with(call, vjp=mark(lambda grad, f, x: recomputed(grad, f, x)))
+    with pytest.raises(RuleError, match=r"torch\.autograd\.grad under enable_grad"):
+        trains_as_plain_torch(rule.apply, module)
+    trains_as_plain_torch(rule_with(call, vjp=by_autograd).apply, module)
+
+
+def replaying(vjp):
+    def forward(f, x):
+        state = torch.get_rng_state()
+        return keep(f(x), state=state)
+
+    def again(grad, f, x, state):
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(state)
+            return vjp(grad, f, x)
+
+    return rule_with(forward, vjp=again, random=True)
+
+
+class Transposing(nn.Linear):
+    def __init__(self, noise):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.noise = noise
+
+    def forward(self, x):
+        return self.noise(super().forward(x).T)
+
+
+DROPOUTS = {
+    "dropout": lambda: Transposing(nn.Dropout()),
+    "in place": lambda: Transposing(nn.Dropout(inplace=True)),
+    "switched off": lambda: Transposing(nn.Dropout().eval()),
+    "torch.dropout": lambda: Transposing(lambda x: torch.dropout(x, 0.5, True)),
+    "channels": lambda: Transposing(nn.Dropout1d()),
+    "rand_like": lambda: Transposing(lambda x: x * torch.rand_like(x)),
+    "encoder": lambda: nn.Sequential(
+        nn.Unflatten(1, (3, 1)),
+        nn.Linear(1, 4),
+        nn.TransformerEncoderLayer(4, 2, 4, 0.3, batch_first=True),
+    ).double(),
+}
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("make", DROPOUTS.values(), ids=DROPOUTS)
+def test_a_repeated_draw_lands_where_it_did(make, vjp):
+    torch.manual_seed(0)
+    trains_as_plain_torch(replaying(vjp).apply, make())
+
+
+@pytest.mark.parametrize(
+    ("noise", "vjp"),
+    [
+        (nn.AlphaDropout(), recomputed),
+        (nn.Dropout(), lambda grad, f, x: (0, nn.functional.dropout(grad.contiguous()).T @ f.weight)),
+    ],
+)
+def test_one_that_would_land_elsewhere_is_refused(noise, vjp):
+    with pytest.raises(RuleError, match="on a tensor with other strides"):
+        trains_as_plain_torch(replaying(vjp).apply, Transposing(noise))

@@ -160,3 +160,33 @@ def test_a_convolution_is_differentiated_under_autocast():
     with torch.autocast("cpu"):
         outs = rule_with(lambda f, x: f(x), vjp=by_autograd).apply(conv, x), conv(x)
     assert_close(*(torch.autograd.grad(out.sum(), (x, conv.weight)) for out in outs))
+
+
+class Attention(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(8, 24)
+        self.offsets = torch.nn.Parameter(torch.randn(5, 5))
+
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(
+            *super().forward(x).chunk(3, -1), self.offsets
+        )
+
+
+LAYERS = {
+    "attention": Attention,
+    "encoder": lambda: torch.nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True),
+    "norms": lambda: torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.RMSNorm(8)),
+    "convolution": lambda: torch.nn.Sequential(torch.nn.Conv1d(5, 5, 3), torch.nn.GroupNorm(1, 5)),
+}
+
+
+@pytest.mark.parametrize("vjp", [by_autograd, recomputed])
+@pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+def test_torchs_layers_are_differentiated_as_they_ran(make, vjp):
+    torch.manual_seed(0)
+    module, x = make(), torch.randn(2, 5, 8, requires_grad=True)
+    with torch.autocast("cpu"):
+        outs = rule_with(lambda f, x: f(x), vjp=vjp).apply(module, x), module(x)
+    found, expected = (torch.autograd.grad(out.sin().sum(), (x, *module.parameters())) for out in outs)
+    assert_close(found, expected, rtol=0.02, atol=0.02)

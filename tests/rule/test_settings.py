@@ -3,6 +3,7 @@
 import collections
 import enum
 import functools
+import importlib
 import os
 import sys
 import types
@@ -17,6 +18,8 @@ from torch.testing import assert_close
 
 from tests.rule.helpers import UNPROVABLE, X, backward, compiled, rule_with
 from torchrules import Rule, RuleError, keep, opaque
+from torchrules._rule.reading import packages
+from torchrules._rule.reading.reach import through_packages
 
 
 class Slots:
@@ -293,3 +296,19 @@ def test_an_empty_dict_that_gains_an_attribute_recompiles_once(way):
             with torch.compiler.set_stance(stance):
                 assert backward(lambda x: step(x, config)).tolist() == [gain] * 3
         config.gain = 3
+
+
+def test_compiling_reads_the_package_of_a_module_and_not_that_packages_own(tmp_path, monkeypatch):
+    """Those lead to most of what is installed, which takes minutes."""
+    monkeypatch.setattr(packages, "_INSTALLED", (str(tmp_path),))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "far.py").write_text("NOTES = []\ndef note(x):\n    return NOTES\n")
+    (tmp_path / "near.py").write_text(
+        "import sys, far\nLOG = []\ndef layer(x):\n    return LOG, far.note(x), getattr(sys.modules[x], x)\n"
+    )
+    for name in ("far", "near"):
+        monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
+    reach = through_packages([sys.modules["near"].layer], frozenset())
+    found = {id(place.holder) for place, _ in reach.contents}
+    assert id(sys.modules["near"].LOG) in found
+    assert id(sys.modules["far"].NOTES) not in found

@@ -19,6 +19,8 @@ from torchrules._structures.keys import keys_in
 from torchrules._structures.layout import Branch
 
 R = TypeVar("R", bound="Record")
+#: For each random generator, the states in which draws left it, each with how its numbers were placed.
+Draws = Mapping[Any, set[tuple[bytes, Any]]]
 
 
 class Advance(NamedTuple):
@@ -36,8 +38,7 @@ class Advance(NamedTuple):
 class Effects:
     """What a run of `forward` did besides returning, as far as it bears on the derivative."""
 
-    #: The states in which its draws left each random generator.
-    draws: Mapping[Any, set[bytes]] = dataclasses.field(default_factory=dict)
+    draws: Draws = dataclasses.field(default_factory=dict)
     #: Tensors that it computed from its inputs and left in a global or an argument. They have no history.
     side_doors: Sequence[Tensor] = ()
     #: The floating-point tensors that it left anywhere, and those that may vary with an input being differentiated.

@@ -18,7 +18,7 @@ from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.watching.writes import has_derivatives_writes
 from torchrules._structures.matching import ReadingGradient
-from torchrules._torch.eager import dual_level_shared
+from torchrules._torch.eager import dual_level_shared, fills_every_grad
 from torchrules._torch.functorch import ReverseLevel
 from torchrules._words import listing
 
@@ -73,6 +73,12 @@ class Written:
         if isinstance(run, Watcher):
             values = run.finish(values)
             self.communicates, self.applies_rules = run.communicates, run.applies_rules
+            if method.name == "vjp" and call.outcome.idle and fills_every_grad() and not self.transposing:
+                # As in plain torch, an optimizer then passes over a parameter that took no part.
+                idle = set(call.outcome.idle)
+                values = [
+                    None if at in idle and run.is_blank(each) else each for at, each in enumerate(values)
+                ]
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_use = [run.cuts_behind(value) for value in values], run.blind_use
             self.may_branch = run.may_branch

@@ -131,6 +131,10 @@ def count_change(tensor: Tensor) -> None:
 graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 
+#: True in a backward pass that fills every `.grad`, and false in one that was given its `inputs`.
+fills_every_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid
+
+
 def grad_mode_block(frame: FrameType | None) -> tuple[object, bool] | None:
     """The context manager that is setting grad mode in this frame, if one is, and whether it is being entered."""
     found = None

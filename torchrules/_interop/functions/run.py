@@ -124,14 +124,25 @@ class FunctionRun(ByReference):
         self._numbers = [numbers.get(id(arg)) for arg in args]
         self._tracked = tracked
         paths = enumerate(leaf_paths(slot.rest))
-        self._nested = [path for number, path in paths if tracked[number] and number not in self._numbers]
+        self._nested = {
+            number: path for number, path in paths if tracked[number] and number not in self._numbers
+        }
         if self._nested and dynamo.dynamo_is_tracing() and dynamo.graph_may_break():
             # It may be an argument too, as a checkpoint's parameters are, which only a plain call can tell.
             raise Untraceable(*self._nested_gradient().args)
         ctx = Context([number is not None and tracked[number] for number in self._numbers])
+        if run and self._is_plain:
+            run.read.clear()
         out = self._settled(
             "forward", lambda: function_context.run_forward(self._function, ctx, args), leaves
         )
+        if run and self._is_plain and not any(reach.is_blind for reach in run.reaches()):
+            # A callback or a module may hold parameters that take no part.
+            self._nested = {
+                n: path
+                for n, path in self._nested.items()
+                if id(leaves[n]) in run.read or not leaves[n].is_leaf
+            }
 
         outputs = as_tuple(out)
         self._returns_tuple = isinstance(out, tuple)
@@ -359,8 +370,9 @@ class FunctionRun(ByReference):
 
     def _nested_gradient(self) -> RuleError:
         return RuleError(
-            f"`{self._nested[0]}` needs a gradient, but {self._function.__name__} gives none to a tensor inside "
-            "an argument.\nFreeze it, or pass it as an argument of its own too, in a call that is not in a graph."
+            f"`{self._nested[min(self._nested)]}` needs a gradient, but {self._function.__name__} gives none to a "
+            "tensor inside an argument.\nFreeze it, or pass it as an argument of its own too, in a call that is not "
+            "in a graph."
         )
 
 

@@ -24,7 +24,7 @@ from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.reading.blame import shown_as_rule_error
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.places import Place, changes
-from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.reach import Reach, through_packages
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._rule.reading.symbols import OutputNumbers, on_the_record, with_values
 from torchrules._rule.watching.checkpoints import is_checkpointed
@@ -195,7 +195,9 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
 def reach_of(definition: Definition, slots: Sequence[Slot]) -> Reach:
     """All that the methods can reach, and the code in the arguments. Their data is passed as it is now."""
     code = [value for slot in slots for value in slot.code()]
-    return Reach([*(method.function for method in definition.methods.values()), *code], None)
+    return through_packages(
+        [*(method.function for method in definition.methods.values()), *code], definition.homes
+    )
 
 
 def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:

@@ -78,7 +78,10 @@ def _job(
             *(look[1] for look in call.appearances.values()),
         ]
         side_state = SideState(
-            [*functions, *(slot.rest for slot in call.slots if slot.kind == "constant")], data, also
+            [*functions, *(slot.rest for slot in call.slots if slot.kind == "constant")],
+            definition.homes,
+            data,
+            also,
         )
     stubs: list[Stub] = []
 

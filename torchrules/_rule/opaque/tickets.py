@@ -14,7 +14,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.places import Items, Place, starts_with
-from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.reach import Reach, through_packages
 from torchrules._rule.record import Outcome, Record
 from torchrules._torch import functorch
 
@@ -29,9 +29,13 @@ class SideState:
     """
 
     def __init__(
-        self, roots: Sequence[Any], data: Sequence[Any], also: Sequence[Callable[[], Reach]]
+        self,
+        roots: Sequence[Any],
+        homes: frozenset[str],
+        data: Sequence[Any],
+        also: Sequence[Callable[[], Reach]],
     ) -> None:
-        self._roots, self._data, self._also = roots, data, also
+        self._roots, self._homes, self._data, self._also = roots, homes, data, also
         #: For each place, what it held after each run that changed it. The time before the first is run -1.
         self._history: dict[tuple[int, int], tuple[Place, dict[int, Any]]] = {}
         self._runs = 0
@@ -55,7 +59,7 @@ class SideState:
         return run
 
     def _read(self, run: int) -> None:
-        reach = Reach(self._roots, None, self._data)
+        reach = through_packages(self._roots, self._homes, self._data)
         self._reaches = [reach, *(other() for other in self._also)]
         contents = [pair for each in self._reaches for pair in each.contents]
         for place, held in (

@@ -10,7 +10,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import forward
 from torchrules._rule.primitives.deferred import with_examples
 from torchrules._rule.reading.failures import Untraceable
-from torchrules._rule.reading.reach import Reach, may_advance, undone
+from torchrules._rule.reading.reach import may_advance, through_packages, undone
 from torchrules._rule.reading.slots import Meta, meta_of
 from torchrules._rule.record import Outcome, Record
 from torchrules._structures.layout import Branch
@@ -22,7 +22,7 @@ def run_trial(call: Record, inputs: Sequence[Tensor], blanks: list[Tensor]) -> t
     """Run `forward` on fake tensors, and undo whatever it leaves behind."""
     if any(compiler.is_wrapper_subclass(raw) and not sharding_of(raw) for raw in map(functorch.raw, inputs)):
         raise untraceable(call, "it takes a tensor subclass and is not pure")
-    arguments = Reach((), None, [slot.build(blanks) for slot in call.slots])
+    arguments = through_packages((), call.definition.homes, [slot.build(blanks) for slot in call.slots])
     reach = call.definition.whole_reach()
     if may_advance([reach, arguments]):
         raise untraceable(call, "it may advance an iterator, which cannot be put back")
@@ -52,7 +52,7 @@ def foresee_writes(call: Record) -> None:
     """Note from its code whether a `forward` that cannot be tried may write. One to an argument breaks the graph."""
     if not compiler.compiling():
         return
-    reach = Reach([call.definition.forward.function, *call.brought()], None)
+    reach = through_packages([call.definition.forward.function, *call.brought()], call.definition.homes)
     call.writes_outside = bool(reach.assigned or reach.may_load("append"))
     branches = [node for slot in call.slots for node in slot.nodes() if isinstance(node, Branch)]
     writes_to_argument = any(reach.may_assign(key) for node in branches for _, key in node.keys) or (

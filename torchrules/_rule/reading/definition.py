@@ -15,7 +15,7 @@ from torchrules._rule.reading.blame import Mistake, blamed
 from torchrules._rule.reading.bytecode import is_same
 from torchrules._rule.reading.places import Place
 from torchrules._rule.reading.proof import Proof
-from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.reach import Reach, through_packages
 from torchrules._rule.reading.settings import Settings, is_code
 from torchrules._signatures import signature
 from torchrules._structures.kinds import is_frozen, may_share_memory
@@ -205,7 +205,9 @@ class Definition:
     def whole_reach(self) -> Reach:
         """What its methods can get hold of, through the code of other installed packages too."""
         if self._whole_reach is None or not self._whole_reach.holds():
-            self._whole_reach = Reach([method.function for method in self.methods.values()], None)
+            self._whole_reach = through_packages(
+                [method.function for method in self.methods.values()], self.homes
+            )
         return self._whole_reach
 
     def is_current(self) -> bool:

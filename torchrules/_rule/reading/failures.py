@@ -30,6 +30,9 @@ _IN_PLACE = (
 _UNBATCHED_TARGET = "`self` not being vmapped over"
 #: What some ops say instead. The shapes are those of the whole batch.
 _NO_ROOM = re.compile(r"output with shape \[(.*?)\] doesn't match the broadcast shape \[(.*?)\]")
+_WITHOUT_A_TRANSFORM = (
+    "What torchrules.vjp cannot follow, such as a packed sequence, torch.autograd.grad under enable_grad can."
+)
 _OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
 
 
@@ -78,6 +81,8 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
             "Torch does not allow that. Switch them off inside the rule. If the checkpoint is around the rule, "
             "differentiate with torchrules.grad or torchrules.vjp in place of torch.func."
         )
+    elif "Cannot access data pointer" in said and method.opaque:
+        problem, fix = f"failed under a transform of its own: {error}", _WITHOUT_A_TRANSFORM
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
         kind = Untraceable
         problem = (
@@ -85,6 +90,7 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
             "a size as a key or a sparse tensor."
         )
         fix = f"Decorate `{method.name}` with @torchrules.opaque, or use torch ops alone, with torch.where to choose."
+        fix += "" if transform_depth() or tracing() else f" {_WITHOUT_A_TRANSFORM}"
     elif (
         type(error) in (RuntimeError, NotImplementedError)
         and (transform_depth() or tracing())

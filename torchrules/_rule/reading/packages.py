@@ -25,15 +25,15 @@ _ACTING_PARTS = ("torch.optim", "torch.utils.tensorboard")
 
 
 def is_library(module: Any) -> bool:
-    return _package(module) in _LIBRARIES
+    return package_of(module) in _LIBRARIES
 
 
-def is_read(module: Any, homes: frozenset[str] | None) -> bool:
-    """Whether a module's code is read. An installed package's is only if it is among `homes`, or that is `None`."""
+def is_users(module: Any, homes: frozenset[str]) -> bool:
+    """Whether a module is the user's own. An installed package's is only if that is among `homes`."""
     if is_library(module):
         return False
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    return homes is None or _package(module) in homes or not file.startswith(_INSTALLED)
+    return package_of(module) in homes or not file.startswith(_INSTALLED)
 
 
 def is_extension(function: Any) -> bool:
@@ -43,7 +43,7 @@ def is_extension(function: Any) -> bool:
 
 def holds_arrays(module: Any) -> bool:
     """Whether its objects are values, such as sparse matrices, whose methods may read any of their attributes."""
-    return _package(module) in ("numpy", "scipy")
+    return package_of(module) in ("numpy", "scipy")
 
 
 def has_workers(name: str) -> bool:
@@ -53,14 +53,14 @@ def has_workers(name: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def only_computes(module: Any) -> bool:
-    return _package(module) in _ONLY_COMPUTING and not str(module).startswith(_ACTING_PARTS)
+    return package_of(module) in _ONLY_COMPUTING and not str(module).startswith(_ACTING_PARTS)
 
 
 def acts(module: Any) -> bool:
     """Whether its code is known to do what must not be done twice, as a queue's or an optimizer's does."""
-    is_standard = _package(module) in sys.stdlib_module_names and _package(module) not in _ONLY_REPORTING
+    is_standard = package_of(module) in sys.stdlib_module_names and package_of(module) not in _ONLY_REPORTING
     return str(module).startswith(_ACTING_PARTS) or (is_standard and not only_computes(module))
 
 
-def _package(module: Any) -> str:
+def package_of(module: Any) -> str:
     return str(module).partition(".")[0]

@@ -43,7 +43,7 @@ class Reach(Search):
 
     def has_side_effects(self) -> bool:
         """Whether the code may act on something that cannot be put back, so that a second run would show."""
-        return self.has_unread_code or self.may_act
+        return bool(self.unread_packages) or self.may_act
 
     def readable(self) -> list[tuple[Place, Any]]:
         """The contents, apart from the logs."""
@@ -134,6 +134,12 @@ class Reach(Search):
     def values(self, tensors: Iterable[Tensor] = ()) -> list[tuple[Place, Any]]:
         """The arrays and these tensors, each with a copy of what it holds."""
         return [(place, place.read()) for place in (*self.arrays, *elements_of(tensors))]
+
+
+def through_packages(roots: Sequence[Any], homes: frozenset[str], data: Sequence[Any] = ()) -> Reach:
+    """The reach through the installed packages that it meets, but not through theirs, which lead to all the rest."""
+    own = Reach(roots, homes, data)
+    return Reach(roots, homes, data, own.unread_packages) if own.unread_packages else own
 
 
 def may_advance(reaches: Sequence[Reach]) -> bool:

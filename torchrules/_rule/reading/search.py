@@ -25,8 +25,9 @@ from torchrules._rule.reading.packages import (
     holds_arrays,
     is_extension,
     is_library,
-    is_read,
+    is_users,
     only_computes,
+    package_of,
 )
 from torchrules._rule.reading.places import (
     Elements,
@@ -84,10 +85,16 @@ ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, torch.dtyp
 class Search(Facts):
     """Follows the names in the code that `roots` lead to, and every attribute of `data`.
 
-    It reads the code of installed packages only if they are among `homes`, or if that is `None`.
+    It reads the code of installed packages only if they are among `homes` or `packages`.
     """
 
-    def __init__(self, roots: Iterable[Any], homes: frozenset[str] | None, data: Iterable[Any] = ()) -> None:
+    def __init__(
+        self,
+        roots: Iterable[Any],
+        homes: frozenset[str],
+        data: Iterable[Any] = (),
+        packages: Collection[str] = (),
+    ) -> None:
         super().__init__()
         #: Namespaces and collections, each with what it holds.
         self.contents: list[tuple[Place, Any]] = []
@@ -105,8 +112,10 @@ class Search(Facts):
         self.is_distributed = False
         #: Whether it reaches compiled code, whose ops no watcher sees.
         self.is_blind = False
-        #: Whether it reaches somebody's extension, which takes a tensor's memory with no op; or code that might.
-        self.has_extension = self.has_unread_code = False
+        #: Whether it reaches somebody's extension, which takes a tensor's memory with no op.
+        self.has_extension = False
+        #: The installed packages that it reaches and does not read, whose code might do that too.
+        self.unread_packages: set[str] = set()
         #: Whether it reaches a way to differentiate code, and one to switch autocast.
         self.may_differentiate = self.may_switch_autocast = False
         #: Whether it may hand work to another thread or process, where no watcher is.
@@ -122,7 +131,7 @@ class Search(Facts):
         #: Whether running the code may do something that can be neither undone nor muted.
         self.may_act = False
 
-        self._homes = homes
+        self._homes, self._read_homes = homes, homes.union(packages)
         self._names = set(_IMPLIED)
         #: The names that may be read, as torch reads `training`.
         self._loaded = {"training"}
@@ -137,6 +146,7 @@ class Search(Facts):
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
         self._data = {id(each) for each, is_data in self._pending if is_data}
+        #: Namespaces, each with whether a computed name may lead to any of it. In a package that leads to all its code.
         self._by_name: list[tuple[Entries, bool]] = []
         self._functions: list[Place] = []
         #: Whether any of the code could give a function, a class or a module a new attribute.
@@ -152,8 +162,8 @@ class Search(Facts):
         while self._pending:  # A helper may name an attribute of an object that was met before it.
             while self._pending:
                 self._visit(*self._pending.pop())
-            for place, is_users in self._by_name:
-                if is_users and not self._names.isdisjoint(COMPUTES_NAMES):
+            for place, is_open in self._by_name:
+                if is_open and not self._names.isdisjoint(COMPUTES_NAMES):
                     place.keys = None
                 known = len(self._names), len(self._opened), -1 if place.keys is None else len(place.keys)
                 if followed.get(place) == known:
@@ -167,9 +177,9 @@ class Search(Facts):
         self._logs = {key: log for key, log in self._logs.items() if key not in self._seen}
         for log in self._logs.values():
             self._hold((Entries if isinstance(log, dict) else Items)(log, log))
-        for place, is_users in self._by_name:
+        for place, is_open in self._by_name:
             if (
-                is_users
+                is_open
                 or not isinstance(place.owner, types.ModuleType)
                 or not is_library(place.owner.__name__)
             ):
@@ -226,7 +236,9 @@ class Search(Facts):
         cls = type(obj)
         self.may_differentiate |= id(obj) in _DIFFERENTIATES
         self.may_switch_autocast |= obj is torch.set_autocast_enabled
-        if cls in _COLLECTIONS:
+        if obj is sys.modules:  # All of it would lead to every package that is loaded.
+            self._follow([each for name, each in list(obj.items()) if is_users(name, self._homes)], False)
+        elif cls in _COLLECTIONS:
             self._take(_COLLECTIONS[cls](obj, obj), whole)
         elif issubclass(cls, Tensor):
             self.tensors.append(obj)
@@ -246,14 +258,16 @@ class Search(Facts):
                 self._note_home(obj.__name__)
             self.has_workers |= has_workers(obj.__name__)
             self.is_distributed |= obj.__name__.startswith("torch.distributed")
-            self._by_name.append((Entries(obj, vars(obj), self._names), self._is_read(obj.__name__)))
+            self._by_name.append((Entries(obj, vars(obj), self._names), is_users(obj.__name__, self._homes)))
         elif issubclass(cls, type):
             self._note_home(obj.__module__)
             self.has_workers |= any(has_workers(f"{each.__module__}.{each.__name__}") for each in obj.__mro__)
             self.is_distributed |= is_distributed_binding(obj)
             self.may_switch_autocast |= issubclass(obj, torch.autocast)
             if self._is_read(obj.__module__):
-                self._by_name.append((Entries(obj, vars(obj), self._names), True))
+                self._by_name.append(
+                    (Entries(obj, vars(obj), self._names), is_users(obj.__module__, self._homes))
+                )
                 self._follow(obj.__bases__, False)
         elif cls is types.BuiltinFunctionType:
             self.has_extension |= is_extension(obj) or obj is to_dlpack
@@ -404,7 +418,7 @@ class Search(Facts):
         """Note what the code of this module may do, if that code is not read."""
         if not (only_computes(module) or self._is_read(module)):
             self.may_act |= acts(module)
-            self.has_unread_code |= not is_library(module)
+            self.unread_packages.update(() if is_library(module) else [package_of(module)])
 
     def _note_keys(self, keys: Collection[Any]) -> None:
         if not _NAMES.issuperset(map(type, keys)):
@@ -419,7 +433,7 @@ class Search(Facts):
             self.known.update({id(each): type(each) for each in items if type(each) in kinds})
 
     def _is_read(self, module: Any) -> bool:
-        return is_read(module, self._homes)
+        return is_users(module, self._read_homes)
 
 
 def _is_device_array(cls: type) -> bool:

@@ -5,7 +5,7 @@ import pickle
 import random
 import sys
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -55,9 +55,15 @@ def _state(source: Source) -> bytes:
 
 
 def watched(
-    run: MethodRun, sources: list[Source], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    run: MethodRun,
+    op: str | None,
+    sources: list[Source],
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Call a part of the method that may draw from these generators, and note its draws."""
+    """Call one op of the method, or all of it, which may draw from these generators, and note its draws."""
     call, is_forward = run.call, run.method.name == "forward"
     unrepeatable = replay(sources) if is_forward else []
     before = states(sources)
@@ -78,8 +84,20 @@ def watched(
                 f"{call.name}.forward draws from Python's or NumPy's generator, once for all the examples of a "
                 "vmap.\nDraw with torch, or decorate `forward` with @torchrules.opaque."
             )
-        run.draws = {**run.draws, source: run.draws.get(source, set()) | {state}}
+        run.draws = {**run.draws, source: run.draws.get(source, set()) | {(state, _placing(op, result))}}
     return result
+
+
+def _placing(op: str | None, result: Any) -> Hashable:
+    """What decides which element got which number, apart from the generator. They go by the order of the memory."""
+    if op is None or not isinstance(result, Tensor) or result.layout is not torch.strided or result.is_nested:
+        return None
+    if result.is_contiguous() or functorch.open_vmaps():
+        return None
+    is_reordered = op.startswith("alpha_dropout") and bool(
+        functorch.depth()
+    )  # A transform goes by the indices.
+    return tuple(result.shape), result.stride(), is_reordered
 
 
 def note_hidden_dropout(run: MethodRun, name: str, args: Sequence[Any]) -> None:
@@ -87,7 +105,7 @@ def note_hidden_dropout(run: MethodRun, name: str, args: Sequence[Any]) -> None:
     if name in _RECURRENT and args[0].is_cuda and torch.backends.cudnn.enabled and not tracing():
         layers, share, is_training = [each for each in args if isinstance(each, int | float)][1:4]
         if layers > 1 and share and is_training:
-            run.draws = {**run.draws, "cudnn": {uuid.uuid4().bytes}}
+            run.draws = {**run.draws, "cudnn": {(uuid.uuid4().bytes, None)}}
 
 
 def check(run: MethodRun) -> None:
@@ -98,6 +116,12 @@ def check(run: MethodRun) -> None:
     replaced = [earlier[source] for source in unused if isinstance(source, torch.Generator)]
     for source, drawn in run.draws.items():
         allowed = earlier.get(source) or set().union(*replaced)
+        if {state for state, _ in drawn} <= {state for state, _ in allowed} and not drawn <= allowed:
+            raise run.call.definition.error(
+                run.method,
+                "repeats a draw of forward's on a tensor with other strides, which puts the numbers in other places.",
+                "Make that tensor contiguous in both, or keep the draw with torchrules.keep.",
+            )
         if (allowed or run.call.repeats) and not drawn <= allowed:
             raise run.call.definition.error(
                 run.method,
@@ -134,7 +158,7 @@ def replay_at_start(reaches: Sequence[Reach]) -> None:
 def _may_outlast(run: MethodRun, source: Source) -> bool:
     """Whether the generator may be one that the method did not make for this run."""
     return any(
-        reach.has_unread_code
+        reach.unread_packages
         or reach.memos
         or any(source is place.holder for place in reach.all_generators())
         for reach in run.reaches()

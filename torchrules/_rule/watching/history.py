@@ -175,7 +175,10 @@ class HistoryWatcher(Watcher):
             for tensor in tensors_in((result,)):
                 self._learn(tensor, frozenset())
             return result
-        taint = frozenset().union(*map(self._taint_of, operands))
+        # A gradient depends on a variable only through what is differentiated.
+        is_engine = op.name == "grad" and op.runs_engine(args)
+        used = op.operands([args[0], *args[2:]], kwargs) if is_engine else operands
+        taint = frozenset().union(*map(self._taint_of, used))
         moving = self.transposing is not None and any(map(self.transposing.tracks, operands))
         # A tensor that is changed in place may be about to lose the history that its cut must lead to.
         sources = (

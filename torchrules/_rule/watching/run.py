@@ -1,6 +1,6 @@
 """One run of one of the user's methods, as it is. That is enough for a method that is closed."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from torchrules._rule.reading.failures import changed_in_place, explain_failure
 from torchrules._rule.reading.places import Change
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
-from torchrules._rule.record import Record
+from torchrules._rule.record import Draws, Record
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._structures.arguments import FlatCall
 from torchrules._torch import eager
@@ -27,8 +27,7 @@ class MethodRun:
     communicates = False
     #: Whether it has used `.data`, and so may have made aliases that count their changes apart.
     took_data = False
-    #: The states in which the method's draws left each generator.
-    draws: Mapping[Any, set[bytes]] = {}
+    draws: Draws = {}
     #: Whether it has run autograd or forward mode by itself.
     differentiates = False
     #: What it has changed in the places that it reaches, once `forward` has run.

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +26,7 @@ from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
+from torchrules._rule.watching.as_eager import as_eager
 from torchrules._rule.watching.buffers import OutsideTensors
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.identity import (
@@ -79,6 +80,8 @@ class Watcher(Lending, TorchFunctionMode):
     _attributes: Sequence[dict[str, Any]] = ()
     #: If it knows an input by its identity, how many transforms were open at its start.
     _known_from: int | None = None
+    #: Where `forward` left parameters idle, the zeros that it has made, by id.
+    _zeros: Mapping[int, Tensor] = {}
     shield: Shield | None = None
 
     def __init__(
@@ -206,8 +209,8 @@ class Watcher(Lending, TorchFunctionMode):
         if self.method.name == "forward" and is_checkpointed() and not tracing():
             draws.replay_at_start(reaches)
         if sources:
-            function = functools.partial(draws.watched, self, sources, function)
-        if any(reach.has_extension or (reach.has_unread_code and self.method.opaque) for reach in reaches):
+            function = functools.partial(draws.watched, self, None, sources, function)
+        if any(reach.has_extension or (reach.unread_packages and self.method.opaque) for reach in reaches):
             self.expose_all()
         self.note_start()
         if any(reach.is_distributed for reach in reaches) and is_distributed():
@@ -249,6 +252,8 @@ class Watcher(Lending, TorchFunctionMode):
                 result = self._outside.follow(op, operands, run)
             else:
                 result = self.see(op, operands, func, args, kwargs)
+            if op.name == "zeros_like" and self.call.outcome.idle:
+                self._zeros = {**self._zeros, id(result): result}
             if self.shield and self.shield.claimed:
                 self.is_careful = True
                 self.shield.follow(op, operands, result)
@@ -351,6 +356,11 @@ class Watcher(Lending, TorchFunctionMode):
                 place.write(before)
         return results
 
+    def is_blank(self, value: object) -> bool:
+        """Whether it is zeros that were made for a tensor without a gradient, and that nothing has written to."""
+        is_seen = not (self.left_torch or self.took_data or any(reach.is_blind for reach in self.reaches()))
+        return is_seen and id(value) in self._zeros and not eager.version(self._zeros[id(value)])
+
     def absorb(self, inner: "Watcher") -> None:
         """Count the draws and collectives of a rule that this method applied as its own."""
         self.communicates |= inner.communicates
@@ -397,11 +407,13 @@ class Watcher(Lending, TorchFunctionMode):
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
+        if functorch.depth() and args:
+            func = as_eager(op.name, func)
         if op.kind is OpKind.RANDOM:
             draws.note_hidden_dropout(self, op.name, args)
         elif is_distributed():
             func = functools.partial(self._dispatching, func)
-        return draws.watched(self, sources, func, *args, **kwargs)
+        return draws.watched(self, op.name, sources, func, *args, **kwargs)
 
     def _lost_write(self, path: str, why: str) -> RuleError:
         return self.call.definition.error(

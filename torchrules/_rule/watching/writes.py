@@ -118,7 +118,7 @@ class StructureArguments:
                 if originals.get(path) is not part:
                     yield layout.name + path, part, originals.get(path, ABSENT)
 
-    def start(self, homes: frozenset[str] | None, also: Sequence[Any] = ()) -> Reach:
+    def start(self, homes: frozenset[str], also: Sequence[Any] = ()) -> Reach:
         """Note what the structures hold, and `also`, before the method runs."""
         constants = [value for slot, value in self.lent if slot.kind == "constant"]
         data = [value for slot, value in self.lent if slot.kind != "constant"]

@@ -1,0 +1,49 @@
+"""Ops that compute something else under a `torch.func` transform, made to compute what they did in `forward`."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrules._rule import autocast
+from torchrules._torch import eager, functorch
+from torchrules._torch.compiler import tracing
+
+
+def as_eager(name: str, func: Callable[..., Any]) -> Callable[..., Any]:
+    """The op of this name, for a method that has opened a transform."""
+    return functools.partial(_MENDED[name], func) if name in _MENDED and not tracing() else func
+
+
+def _dropout(func: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A transform draws its mask in the order of the indices, and plain torch may in that of the memory."""
+    if functorch.open_vmaps() or input.layout is not torch.strided or input.is_contiguous():
+        return func(input, *args, **kwargs)
+    with functorch.Outside():
+        ones = torch.ones_like(functorch.raw(input))
+        factor = func(ones, *args, **kwargs)
+    if factor is not ones:
+        return input * factor
+    return input.mul_(factor) if eager.version(ones) else input  # It works in place, or is switched off.
+
+
+def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A transform lets autocast lower the float32 steps inside, unknown to its own graph."""
+    dtypes = dict(autocast.state())
+
+    def lowered(value: Any) -> Any:
+        is_eligible = isinstance(value, Tensor) and value.is_floating_point() and value.dtype != torch.float64
+        return value.to(dtypes.get(value.device.type, value.dtype)) if is_eligible else value
+
+    return autocast.under((), func)(
+        *map(lowered, args), **{key: lowered(each) for key, each in kwargs.items()}
+    )
+
+
+_MENDED: dict[str, Callable[..., Any]] = {
+    "dropout": _dropout,
+    "dropout_": _dropout,
+    "scaled_dot_product_attention": _attention,
+}
