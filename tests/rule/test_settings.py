@@ -300,11 +300,11 @@ def test_an_empty_dict_that_gains_an_attribute_recompiles_once(way):
 
 def test_compiling_reads_the_package_of_a_module_and_not_that_packages_own(tmp_path, monkeypatch):
     """Those lead to most of what is installed, which takes minutes."""
-    monkeypatch.setattr(packages, "_INSTALLED", (str(tmp_path),))
+    monkeypatch.setattr(packages, "_INSTALLED", (*packages._INSTALLED, str(tmp_path)))
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "far.py").write_text("NOTES = []\ndef note(x):\n    return NOTES\n")
     (tmp_path / "near.py").write_text(
-        "import sys, far\nLOG = []\ndef layer(x):\n    return LOG, far.note(x), getattr(sys.modules[x], x)\n"
+        "import sys, far\nLOG = []\ndef layer(x):\n    return LOG, far.note(x), sys.modules[x]\n"
     )
     for name in ("far", "near"):
         monkeypatch.setitem(sys.modules, name, importlib.import_module(name))
