@@ -179,9 +179,10 @@ def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: boo
         dynamo.recompile_unless(
             lambda: is_checkpointed() is was_checkpointed, "a checkpoint around a rule with state"
         )
+    reach = functools.cache(lambda: reach_of(definition, slots))
     if slots and inlining.reads_attributes(definition, slots) is None and not torch.compiler.is_exporting():
-        plan.shared = _SharedState(definition, reach_of(definition, slots))
-    if slots and (pending := dynamo.pending_writes()) and any(reach_of(definition, slots).among(pending)):
+        plan.shared = _SharedState(definition, reach())
+    if slots and (pending := dynamo.pending_writes()) and any(reach().among(pending)):
         plan.error = RuleError(
             f"{rule.__name__} may read something that this compiled function has changed, which takes effect only "
             "after its graph has run.\nPass that value as an option, or change it outside the compiled function."

@@ -374,7 +374,7 @@ class Search(Facts):
             if isinstance(place, Entries) and place.keys is not None:
                 self._by_name.append((place, self._is_read(cls.__module__) or cls is types.SimpleNamespace))
                 # As SciPy's distributions do, an object may draw from a generator that its caller does not name.
-                self._follow([v for v in place.holder.values() if "random" in type(v).__module__], False)
+                self._follow([v for _, v in place.holder.items() if "random" in type(v).__module__], False)
             else:
                 self._take(place, whole)
 
