@@ -353,3 +353,21 @@ def test_a_callback_may_hold_a_parameter_that_it_does_not_use():
     assert (layer.bias.grad.item(), layer.weight.grad) == (6, None)
     with pytest.raises(RuleError, match="weight` needs a gradient"):
         apply(x, 2 * layer.bias[0], lambda x: x * layer.weight[0]).sum().backward()
+
+
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_a_function_may_log_its_tensors_in_an_argument(what):
+    class Logging(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, log):
+            log["last"] = {"input": x, "output": (out := x.round())}[what]
+            return out
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad, None
+
+    x, log = torch.zeros(2, requires_grad=True), {}
+    for _ in range(3):
+        from_function(Logging).apply(x.exp(), log).sum().backward()
+    assert x.grad.tolist() == [3, 3]

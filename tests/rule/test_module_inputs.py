@@ -242,3 +242,56 @@ def test_a_repeated_draw_lands_where_it_did(make, vjp):
 def test_one_that_would_land_elsewhere_is_refused(noise, vjp):
     with pytest.raises(RuleError, match="on a tensor with other strides"):
         trains_as_plain_torch(replaying(vjp).apply, Transposing(noise))
+
+
+class Distilling(Idle):
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.experts[1](x)
+        return self.experts[0](x) - target
+
+
+def test_nor_has_one_that_only_gave_a_constant():
+    module = Distilling()
+    trains_as_plain_torch(rule_with(call, vjp=recomputed).apply, module)
+    assert module.experts[1].weight.grad is None
+
+
+def test_zeros_that_the_derivative_writes_are_a_gradient():
+    rule = rule_with(call, vjp=lambda grad, f: ({n: torch.zeros_like(p) for n, p in f.named_parameters()}, 0))
+    rule.apply(module := Idle(), torch.ones(3, dtype=torch.float64)).sum().backward()
+    assert all(each.grad is not None for each in module.parameters())
+
+
+def test_a_penalty_passes_a_value_that_is_only_logged():
+    class Logged(Counting):
+        def forward(self, x):
+            out = nn.Linear.forward(self, x).tanh()
+            self.logged = out.detach().cpu()
+            return out * out
+
+    def penalised(run):
+        torch.manual_seed(0)
+        module, x = Logged(), torch.randn(3, dtype=torch.float64, requires_grad=True)
+        (slope,) = torch.autograd.grad(run(module, x).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), module.weight)
+
+    assert_close(penalised(rule_with(call, vjp=recomputed).apply), penalised(call))
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0].amax(0)
+
+
+@pytest.mark.parametrize("make", [DROPOUTS["encoder"], lambda: Recurrent(3, 8)], ids=["encoder", "GRU"])
+def test_steps_inside_an_op_are_repeated_under_autocast(make):
+    def gradient(run):
+        torch.manual_seed(0)
+        module, x = make().float(), torch.randn(50, 3, requires_grad=True)
+        with torch.autocast("cpu"):
+            out = run(module, x)
+        return torch.autograd.grad((out * torch.randn_like(out)).sum(), x)[0]
+
+    found, expected = gradient(replaying(recomputed).apply), gradient(call)
+    assert (found - expected).norm() < 1e-3 * expected.norm()

@@ -278,3 +278,20 @@ def test_a_stored_tensor_makes_no_cycle():
         assert last() is None
     finally:
         gc.enable()
+
+
+def test_the_features_of_a_frozen_module_are_refused_too():
+    network, features = nn.Sequential(nn.Linear(3, 3, dtype=X.dtype), nn.Tanh()).requires_grad_(False), []
+    network[0].register_forward_hook(lambda module, args, out: features.append(out))
+    out = Recomputed.apply(network, X.clone().requires_grad_())
+    with pytest.raises(RuleError, match=LOST):
+        (out.sum() + features[0].sum()).backward()
+
+
+@pytest.mark.parametrize("wait", [torch.Tensor.retain_grad, lambda tensor: tensor.register_hook(print)])
+def test_waiting_for_a_stored_tensors_gradient_is_refused(wait):
+    router = AsLogits()
+    out = Recomputed.apply(router, X)
+    wait(router.scores)
+    with pytest.raises(RuleError, match="would get nothing"):
+        out.sum().backward()

@@ -31,6 +31,8 @@ class Usage:
         self.lowered: State = ()
         #: Whether an op computed in full precision with autocast off.
         self.has_island = False
+        #: Whether a module ran under autocast, which may have lowered steps inside an op, as it does a GRU's.
+        self.has_module = False
 
     def note(self, results: Sequence[Tensor]) -> None:
         for result in results:

@@ -33,6 +33,7 @@ from torchrules._rule.watching.history import (
 from torchrules._rule.watching.overtaken import with_its_settings
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.second_run import Direction
+from torchrules._rule.watching.stored import refuse_hooks_on_stored
 from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
@@ -95,6 +96,8 @@ def _metas(call: Record, direction: Direction, needs: Sequence[bool]) -> list[Me
 @checked
 def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequence[bool]) -> Seeds:
     definition, count = call.definition, call.output_count
+    if call.outcome.effects.guarded:
+        refuse_hooks_on_stored(call)
     if call.outcome.noise:
         cotangents = [None if at in call.outcome.noise else each for at, each in enumerate(cotangents)]
     of_outputs, of_residuals = cotangents[:count], [None] * count + list(cotangents[count:])

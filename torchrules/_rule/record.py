@@ -44,6 +44,8 @@ class Effects:
     #: The floating-point tensors that it left anywhere, and those that may vary with an input being differentiated.
     left: Sequence[Tensor] = ()
     cached: Sequence[Tensor] = ()
+    #: Those of all these that have been given a history which raises.
+    guarded: Sequence[Tensor] = ()
     advanced: Sequence[Advance] = ()
     #: The outside tensors that it only read, each with its version.
     read: Sequence[tuple[Tensor, int]] = ()

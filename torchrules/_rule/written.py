@@ -73,11 +73,11 @@ class Written:
         if isinstance(run, Watcher):
             values = run.finish(values)
             self.communicates, self.applies_rules = run.communicates, run.applies_rules
-            if method.name == "vjp" and call.outcome.idle and fills_every_grad() and not self.transposing:
+            if method.name == "vjp" and run.structures and fills_every_grad() and not self.transposing:
                 # As in plain torch, an optimizer then passes over a parameter that took no part.
-                idle = set(call.outcome.idle)
+                weights = {run.places[at] for at in range(len(run.given)) if run.is_parameter(at)}
                 values = [
-                    None if at in idle and run.is_blank(each) else each for at, each in enumerate(values)
+                    None if at in weights and run.is_blank(each) else each for at, each in enumerate(values)
                 ]
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_use = [run.cuts_behind(value) for value in values], run.blind_use

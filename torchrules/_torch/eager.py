@@ -135,6 +135,11 @@ graph_is_retained: Callable[[], bool] = _C._autograd._get_current_graph_task_kee
 fills_every_grad: Callable[[], bool] = torch.autograd._is_checkpoint_valid
 
 
+def fills_absent_gradient(frame: FrameType) -> bool:
+    """Whether zeros that this frame makes stand for a gradient that `torch.func` did not get."""
+    return frame.f_globals is vars(eager_transforms)
+
+
 def grad_mode_block(frame: FrameType | None) -> tuple[object, bool] | None:
     """The context manager that is setting grad mode in this frame, if one is, and whether it is being entered."""
     found = None

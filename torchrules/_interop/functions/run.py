@@ -137,12 +137,11 @@ class FunctionRun(ByReference):
             "forward", lambda: function_context.run_forward(self._function, ctx, args), leaves
         )
         if run and self._is_plain and not any(reach.is_blind for reach in run.reaches()):
-            # A callback or a module may hold parameters that take no part.
-            self._nested = {
-                n: path
-                for n, path in self._nested.items()
-                if id(leaves[n]) in run.read or not leaves[n].is_leaf
-            }
+            # A callback, a module or a log may hold tensors that take no part, and whose graphs are gone.
+            unread = [number for number in self._nested if id(leaves[number]) not in run.read]
+            stored = [number for number in self._nested if id(leaves[number]) in run.call.definition.stored]
+            run.call.unlinked = sorted({*unread, *stored})
+            self._nested = {n: path for n, path in self._nested.items() if n not in run.call.unlinked}
 
         outputs = as_tuple(out)
         self._returns_tuple = isinstance(out, tuple)

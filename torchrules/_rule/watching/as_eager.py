@@ -1,6 +1,7 @@
 """Ops that compute something else under a `torch.func` transform, made to compute what they did in `forward`."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -42,8 +43,18 @@ def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _multi_head_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is one op to a watcher, so a copy of it calls the mended attention."""
+    inner = functools.partial(_attention, torch.nn.functional.scaled_dot_product_attention)
+    namespace = {**func.__globals__, "scaled_dot_product_attention": inner}
+    return types.FunctionType(func.__code__, namespace, None, func.__defaults__, func.__closure__)(
+        *args, **kwargs
+    )
+
+
 _MENDED: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "dropout_": _dropout,
     "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward": _multi_head_attention,
 }

@@ -285,6 +285,8 @@ class ForwardWatcher(Watcher):
             self._usage, self.is_careful = autocast.Usage(autocast.state()), True
             self._usage.has_island = len(self.derived) > len(self.given) + len(results)
         self._usage.note(results)
+        if autocast_active() and not self._usage.has_module:
+            self._usage.has_module = is_inside_a_module(sys._getframe(), ForwardWatcher.call_method.__code__)
 
     def absorb(self, inner: Watcher) -> None:
         Watcher.absorb(self, inner)
@@ -308,7 +310,11 @@ class ForwardWatcher(Watcher):
 
     def precision(self, results: Sequence[Tensor]) -> autocast.Precision:
         usage = self._usage
-        if usage and usage.has_island and usage.lowered and self.call.definition.reruns_islands():
+        if (
+            usage
+            and (usage.has_module or (usage.has_island and usage.lowered))
+            and self.call.definition.reruns_islands()
+        ):
             return autocast.Precision(
                 self.call.autocast
             )  # In any other precision it would be another function.

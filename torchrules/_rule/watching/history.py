@@ -206,8 +206,13 @@ class HistoryWatcher(Watcher):
         if op.name in PIECEWISE_CONSTANT:
             taint = frozenset()
         for tensor in results:
+            is_operand = any(tensor is operand for operand in operands)
+            # `cpu` and `contiguous` may return their operand as it is.
+            is_changed = is_operand and (
+                taint != self._taint_of(tensor) or eager.versions(operands) != versions
+            )
             self._learn(tensor, taint if is_inexact(tensor) else frozenset())
-            if taint and any(tensor is operand for operand in operands):
+            if taint and is_changed:
                 self._spread(tensor, taint)
         return result
 

@@ -1,7 +1,7 @@
 """Refuse a gradient that reaches a tensor which `forward` stored, where it would have had a history without the rule.
 
-That is its output or an input, as in a Function, and what a trainable argument's own code stores, such as a
-module's auxiliary loss. Anything else that `forward` stores is a constant, as it is in a Function.
+That is its output or an input, as in a Function, and what the code of a differentiated argument stores,
+such as a module's auxiliary loss. Anything else that `forward` stores is a constant, as it is in a Function.
 """
 
 import functools
@@ -16,7 +16,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.nodes import make_attach
 from torchrules._rule.reading.places import Entries, changed_keys
 from torchrules._rule.reading.reach import Reach
-from torchrules._rule.record import Effects
+from torchrules._rule.record import Effects, Record
 from torchrules._rule.watching import shield
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._structures.dtypes import is_inexact
@@ -52,8 +52,21 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
             each.register_hook(functools.partial(_refuse, refusal))
         # An edge to anything but a leaf could make a cycle with this call, or lead into a graph that is freed.
         leaves = [each for each in call.leaves or run.tensors if each.is_leaf and each.requires_grad]
-        for each in {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values():
+        effects.guarded = list(
+            {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values()
+        )
+        for each in effects.guarded:
             _attach((refusal, each), torch.zeros((), device="cpu", requires_grad=True), *leaves)
+
+
+def refuse_hooks_on_stored(call: Record) -> None:
+    """Raise if the caller waits for the gradient of a tensor that `forward` stored, which the derivative bypasses."""
+    if any(each.retains_grad or eager.hook_tables(each) for each in call.outcome.effects.guarded):
+        raise call.definition.error(
+            call.definition.forward,
+            "stored a tensor outside its results, whose hook or retained gradient would get nothing.",
+            "End the rule at that tensor, so that it is an output, or run this part without the rule.",
+        )
 
 
 def _is_tracked(tensor: Tensor) -> bool:
@@ -63,7 +76,10 @@ def _is_tracked(tensor: Tensor) -> bool:
 
 def _stored_by_arguments(run: ForwardWatcher, effects: Effects) -> list[Tensor]:
     """What varies with the inputs and outlives the run, unless it is state, or the rule's own code stored it."""
-    if not effects.cached or all(set(run.wanted).isdisjoint(slot.indices) for slot in run.call.structures()):
+    definition, structures = run.call.definition, run.call.structures()
+    is_trained = any(not set(run.wanted).isdisjoint(slot.indices) for slot in structures)
+    is_rerun = structures and definition.reach_of_derivatives(definition.reach(), ()).may_differentiate
+    if not (effects.cached and (is_trained or is_rerun)):
         return []
     spared = Reach((), frozenset(), [*_stored_on_purpose(run), *run.given, *run.outsiders()]).tensors
     ids = set(map(id, spared))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -80,7 +81,7 @@ class Watcher(Lending, TorchFunctionMode):
     _attributes: Sequence[dict[str, Any]] = ()
     #: If it knows an input by its identity, how many transforms were open at its start.
     _known_from: int | None = None
-    #: Where `forward` left parameters idle, the zeros that it has made, by id.
+    #: The zeros that its transforms have given for tensors that got no gradient, by id.
     _zeros: Mapping[int, Tensor] = {}
     shield: Shield | None = None
 
@@ -252,7 +253,7 @@ class Watcher(Lending, TorchFunctionMode):
                 result = self._outside.follow(op, operands, run)
             else:
                 result = self.see(op, operands, func, args, kwargs)
-            if op.name == "zeros_like" and self.call.outcome.idle:
+            if op.name == "zeros_like" and self.structures and eager.fills_absent_gradient(sys._getframe(2)):
                 self._zeros = {**self._zeros, id(result): result}
             if self.shield and self.shield.claimed:
                 self.is_careful = True
@@ -357,9 +358,10 @@ class Watcher(Lending, TorchFunctionMode):
         return results
 
     def is_blank(self, value: object) -> bool:
-        """Whether it is zeros that were made for a tensor without a gradient, and that nothing has written to."""
-        is_seen = not (self.left_torch or self.took_data or any(reach.is_blind for reach in self.reaches()))
-        return is_seen and id(value) in self._zeros and not eager.version(self._zeros[id(value)])
+        """Whether it is zeros that a transform gave in place of a gradient, and that nothing has written to."""
+        if id(value) not in self._zeros or eager.version(self._zeros[id(value)]):
+            return False
+        return not (self.left_torch or self.took_data or any(reach.is_blind for reach in self.reaches()))
 
     def absorb(self, inner: "Watcher") -> None:
         """Count the draws and collectives of a rule that this method applied as its own."""
