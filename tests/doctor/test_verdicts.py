@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.doctor.running import alarms, examine
+from tests.rule.helpers import recomputed
 from torchrules import Rule
 from torchrules.diagnostics._analysis import Effect, Sign
 
@@ -497,3 +498,28 @@ def test_shared_memory_is_not_excused_by_an_optimizers_name(kind, severity):
         fit(net.parameters(), lambda: F.mse_loss(net(X), X), kind=kind)
 
     assert verdict(run) == [(severity, "tie-broken")]
+
+
+class Recomputed(Rule):
+    def forward(f, x):
+        return f(x)
+
+    vjp = recomputed
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+
+    def forward(self, x):
+        return self.experts[int(x.argmax())](x)
+
+
+@pytest.mark.parametrize("call", [Experts.__call__, Recomputed.apply], ids=["plainly", "in a rule"])
+def test_an_expert_that_is_not_chosen_is_a_note(call):
+    def run():
+        net, rows = Experts(), iter(torch.eye(4)[[0, 1, 0, 1, 0]])
+        fit(net.parameters(), lambda: call(net, next(rows)).square().sum())
+
+    assert verdict(run) == [("note", "unused-parameter")]

@@ -130,6 +130,14 @@ class Cut:
         return any(site.code.co_name == function_name for site in in_library)
 
 
+def _is_idle_in_a_rule(value: Value, source: Value) -> bool:
+    """Whether `source` is a parameter of a module that a rule took, which sends none a gradient unless it took part."""
+    call = value.call
+    if call is None or not (call.rule.is_rule and value.tracked and source.leaf):
+        return False
+    return source not in (*call.inputs, *call.hidden, *call.captured)
+
+
 def _cuts_again(value: Value, earlier: Value) -> bool:
     """Whether the op that made `value` cuts the graph, or would if its operand `earlier` had one."""
     if earlier.tracked:
@@ -214,7 +222,7 @@ class CutSearch:
             for cut in self._blocked_paths
         }
         for value, source in sorted(self._paths.ends, key=lambda end: doubts.get(end[0].site, (True,) * 3)):
-            if source in taken:
+            if source in taken or _is_idle_in_a_rule(value, source):
                 continue
             behind = ancestry(
                 [source], lambda each, parent: parent not in taken and is_connected(each, parent)
