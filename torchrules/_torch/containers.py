@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -14,7 +13,7 @@ MEMBER_TABLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "
 COMPILED_CALL = "_compiled_call_impl"
 #: The names of the frames from which torch calls a module's `forward`.
 MODULE_CALLERS = frozenset({"_call_impl", "inner", "_slow_forward"})
-_MODULE_CALL = torch.nn.Module._call_impl.__code__
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 REGISTER = "torch.utils._pytree.register_pytree_node"
 
 
@@ -26,15 +25,6 @@ def is_compiled_module(cls: type) -> bool:
 
 def is_buffer_table(owner: object, table: object) -> bool:
     return isinstance(owner, torch.nn.Module) and table is owner._buffers
-
-
-def is_inside_a_module(frame: FrameType | None, outermost: CodeType) -> bool:
-    """Whether a module is being called between this frame and the nearest one that runs `outermost`."""
-    while frame is not None and frame.f_code is not outermost:
-        if frame.f_code is _MODULE_CALL:
-            return True
-        frame = frame.f_back
-    return False
 
 
 def without_proxy(module: Any) -> Any:

@@ -185,7 +185,7 @@ class Definition:
             )
         return reach.of_derivatives
 
-    def reruns_islands(self) -> bool:
+    def repeats_precision(self) -> bool:
         """Whether a derivative may differentiate code again, and that is the only code which switches autocast."""
         theirs = self.reach_of_derivatives(reach := self.reach(), ())
         return theirs.may_differentiate and (theirs.may_switch_autocast or not reach.may_switch_autocast)

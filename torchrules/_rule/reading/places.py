@@ -70,9 +70,10 @@ class Entries(Place):
 
     def read(self) -> dict[Any, Any]:
         holder, keys = self.holder, self.keys
-        if keys is None and type(holder) is dict:
-            return holder.copy()
-        if keys is not None and type(holder) is dict:  # It may be all of torch's namespace.
+        if type(holder) is dict:
+            if keys is None:
+                return holder.copy()
+            # It may be all of torch's namespace.
             return {key: holder[key] for key in sorted(holder.keys() & keys, key=str)}
         items = dict.items(holder) if isinstance(holder, dict) else holder.items()
         return dict(items) if keys is None else {key: value for key, value in list(items) if key in keys}

@@ -94,9 +94,8 @@ def _placing(op: str | None, result: Any) -> Hashable:
         return None
     if result.is_contiguous() or functorch.open_vmaps():
         return None
-    is_reordered = op.startswith("alpha_dropout") and bool(
-        functorch.depth()
-    )  # A transform goes by the indices.
+    # A transform goes by the indices, and only plain dropout is mended.
+    is_reordered = op.startswith("alpha_dropout") and bool(functorch.depth())
     return tuple(result.shape), result.stride(), is_reordered
 
 

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
+from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import (
     CASTS,
@@ -36,7 +37,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
 from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
-from torchrules._torch.containers import is_inside_a_module
+from torchrules._torch.containers import MODULE_CALL
 from torchrules._torch.eager import autocast_active, grad_mode_block, is_tracked
 from torchrules._torch.frames import never_compile
 
@@ -167,14 +168,11 @@ class ForwardWatcher(Watcher):
 
     def _note_grad_mode(self, enabled: bool) -> None:
         """Follow the `no_grad` blocks of modules, which change nothing here, since grad mode is off already."""
-        caller = sys._getframe(2)
-        if (block := grad_mode_block(caller)) is None or self.call.is_transformed:
+        if (block := grad_mode_block(sys._getframe(2))) is None or self.call.is_transformed:
             return
         manager, is_entering = block
         others = [each for each in self._without_grad if each is not manager]
-        is_off = (
-            is_entering and not enabled and is_inside_a_module(caller, ForwardWatcher.call_method.__code__)
-        )
+        is_off = is_entering and not enabled and _is_inside_a_module()
         self._without_grad = [*others, manager] if is_off else others
 
     def _note_steady(self, steady: set[int], op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
@@ -286,7 +284,7 @@ class ForwardWatcher(Watcher):
             self._usage.has_island = len(self.derived) > len(self.given) + len(results)
         self._usage.note(results)
         if autocast_active() and not self._usage.has_module:
-            self._usage.has_module = is_inside_a_module(sys._getframe(), ForwardWatcher.call_method.__code__)
+            self._usage.has_module = _is_inside_a_module()
 
     def absorb(self, inner: Watcher) -> None:
         Watcher.absorb(self, inner)
@@ -309,16 +307,13 @@ class ForwardWatcher(Watcher):
         return Watcher.finish(self, results)
 
     def precision(self, results: Sequence[Tensor]) -> autocast.Precision:
-        usage = self._usage
-        if (
-            usage
-            and (usage.has_module or (usage.has_island and usage.lowered))
-            and self.call.definition.reruns_islands()
-        ):
-            return autocast.Precision(
-                self.call.autocast
-            )  # In any other precision it would be another function.
-        return usage.precision([*self.given, *results]) if usage else autocast.Precision()
+        if (usage := self._usage) is None:
+            return autocast.Precision()
+        may_be_mixed = usage.has_module or (usage.has_island and usage.lowered)
+        if may_be_mixed and self.call.definition.repeats_precision():
+            # In any other precision it would differentiate another function.
+            return autocast.Precision(self.call.autocast)
+        return usage.precision([*self.given, *results])
 
     def has_read(self, index: int) -> bool:
         return id(functorch.raw(self.given[index])) in self.read
@@ -488,6 +483,17 @@ class ForwardWatcher(Watcher):
 
 
 never_compile(ForwardWatcher.__torch_function__)
+
+
+def _is_inside_a_module() -> bool:
+    """Whether the method that is running is in the middle of calling a module."""
+    frame: Any = sys._getframe()
+    while frame.f_code is not MODULE_CALL:
+        if frame.f_code is Watcher.call_method.__code__ or frame.f_code.co_filename.startswith(GENERATED):
+            return False
+        if (frame := frame.f_back) is None:
+            return False
+    return True
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:
