@@ -358,3 +358,14 @@ def test_a_residual_that_goes_back_to_a_pool():
     for _ in range(3):
         assert_close(backward(rule.apply), X.cos())
     assert len(pool) == 1
+
+
+def test_a_surrogates_residual_that_is_both_input_and_output_has_no_higher_derivative():
+    def forward(x):
+        out = x.double()
+        return keep(out, value=out)
+
+    rule = rule_with(forward, vjp=lambda grad, value: grad * value, surrogate=True)
+    assert_close(backward(rule.apply), X)
+    with pytest.raises(RuleError, match="the residual `value`"):
+        SECOND_ORDER["double backward"](rule.apply)

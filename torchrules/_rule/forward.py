@@ -139,6 +139,12 @@ def _with_inputs_found(run: MethodRun, results: list[Tensor], outcome: Outcome) 
     run.accept_changes(overwritten := [index for _, index in changed])
     spared = [slot for name, slot in outcome.residuals if name not in run.call.definition.consumes]
     found = [(at, run.index_of(results[at])) for slot in spared for at in slot.indices]
+    if (
+        run.call.definition.is_surrogate
+    ):  # An input that is the output too has two histories, which then differ.
+        found = [
+            pair for pair in found if not any(results[pair[0]] is out for out in results[: outcome.out.stop])
+        ]
     kept = tuple((at, index) for at, index in found if index is not None and index not in overwritten)
     return outcome._replace(kept_inputs=kept, changed=changed)
 

@@ -133,6 +133,7 @@ class Definition:
         self.keeps_noise = bool(self.random and self.residuals)
         #: Whether `from_function` made it.
         self.is_converted = "_is_converted" in vars(rule)
+        self.is_surrogate = bool(declared.surrogate) and not self.is_converted
         #: What `reach` last gave, and the same for `whole_reach`.
         self.last_reach: Reach | None = None
         self._whole_reach: Reach | None = None
