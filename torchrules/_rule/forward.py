@@ -81,11 +81,7 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
         if attributes := _attributes_of(run, results, outcome.out.stop):
             outcome = outcome._replace(attributes=attributes)
         own = {at: results[at] for at, _ in (*outcome.changed, *outcome.kept_inputs)}
-        outputs = [
-            each
-            for at, each in enumerate(results[: outcome.out.stop])
-            if is_inexact(each) and at not in outcome.constants and run.index_of(each) is None
-        ]
+        outputs = results[: outcome.out.stop]  # `finish` may put copies in their place.
         if call.definition.keeps_noise:
             noise = (at for at in range(outcome.out.stop, len(results)) if run.is_constant(results[at]))
             outcome = outcome._replace(noise=tuple(noise))
@@ -104,7 +100,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if settings := settings_for(run, outcome):
         outcome = outcome._replace(settings=settings)
     if isinstance(run, ForwardWatcher) and (effects.side_doors or effects.cached):
-        guard_stored(run, outputs, effects)
+        varied = [each for at, each in enumerate(outputs) if is_inexact(each) and at not in outcome.constants]
+        guard_stored(run, [each for each in varied if run.index_of(each) is None], effects)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)
     plain = (left_torch and plain_residual(call, outcome)) or plain
@@ -139,12 +136,10 @@ def _with_inputs_found(run: MethodRun, results: list[Tensor], outcome: Outcome) 
     run.accept_changes(overwritten := [index for _, index in changed])
     spared = [slot for name, slot in outcome.residuals if name not in run.call.definition.consumes]
     found = [(at, run.index_of(results[at])) for slot in spared for at in slot.indices]
-    if (
-        run.call.definition.is_surrogate
-    ):  # An input that is the output too has two histories, which then differ.
-        found = [
-            pair for pair in found if not any(results[pair[0]] is out for out in results[: outcome.out.stop])
-        ]
+    if run.call.definition.is_surrogate:
+        # An input that is the output too has two histories, which then differ.
+        outputs = set(map(id, results[: outcome.out.stop]))
+        found = [(at, index) for at, index in found if id(results[at]) not in outputs]
     kept = tuple((at, index) for at, index in found if index is not None and index not in overwritten)
     return outcome._replace(kept_inputs=kept, changed=changed)
 

@@ -46,9 +46,8 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
     with unobserved(), torch.enable_grad():
         own = [each for each in (*outputs, *stand_ins) if id(each) in left and not _is_tracked(each)]
         call.definition.stored.update({id(each): each for each in own})
-        for each in filter(
-            _is_tracked, stand_ins
-        ):  # A view of one, or a graph that leads to it, may be stored.
+        # A view of a stand-in, or a graph that leads to one, may be stored.
+        for each in filter(_is_tracked, stand_ins):
             each.register_hook(functools.partial(_refuse, refusal))
         # An edge to anything but a leaf could make a cycle with this call, or lead into a graph that is freed.
         leaves = [each for each in call.leaves or run.tensors if each.is_leaf and each.requires_grad]
@@ -77,9 +76,10 @@ def _is_tracked(tensor: Tensor) -> bool:
 def _stored_by_arguments(run: ForwardWatcher, effects: Effects) -> list[Tensor]:
     """What varies with the inputs and outlives the run, unless it is state, or the rule's own code stored it."""
     definition, structures = run.call.definition, run.call.structures()
+    if not (effects.cached and structures):
+        return []
     is_trained = any(not set(run.wanted).isdisjoint(slot.indices) for slot in structures)
-    is_rerun = structures and definition.reach_of_derivatives(definition.reach(), ()).may_differentiate
-    if not (effects.cached and (is_trained or is_rerun)):
+    if not (is_trained or definition.reach_of_derivatives(definition.reach(), ()).may_differentiate):
         return []
     spared = Reach((), frozenset(), [*_stored_on_purpose(run), *run.given, *run.outsiders()]).tensors
     ids = set(map(id, spared))
