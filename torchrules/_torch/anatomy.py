@@ -67,6 +67,13 @@ def template_of(code: types.CodeType, namespace: dict[str, Any]) -> types.Functi
     return template
 
 
+def with_globals(function: Any, namespace: dict[str, Any]) -> types.FunctionType:
+    """A copy of a function that looks its globals up in another namespace."""
+    copy = types.FunctionType(function.__code__, namespace, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
 def is_global(function: types.FunctionType) -> bool:
     """Whether its name leads to it, as for a decorated function. Its cells are then as good as globals."""
     found: Any = sys.modules.get(function.__module__)

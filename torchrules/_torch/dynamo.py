@@ -26,20 +26,13 @@ def dynamo_is_tracing() -> bool:
 
 def recompile_unless(unchanged: Callable[[], bool], reason: str) -> None:
     """Guard the frame that Dynamo is tracing on this test."""
-    with checked():
-        from torch._dynamo.source import GlobalStateSource
-
-    def RULE_UNCHANGED(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
-        add_lambda(builder.guard_manager.root, lambda frame: unchanged(), reason)
-
-    add_guard(GlobalStateSource(), RULE_UNCHANGED)
+    _guard_frame(lambda variables: unchanged(), reason)
 
 
 def guard_from_root(source: Any, test: Callable[[Any], bool], reason: str) -> None:
     """Guard the frame on a test of the value at `source`, which is looked up apart from that value's own guards."""
     with checked():
         from torch._dynamo.guards import _get_closure_vars
-        from torch._dynamo.source import GlobalStateSource
 
     lookup = compile(_expression_of(source), "<guard>", "eval")
     scope = {**_get_closure_vars(), "G": graph_being_built().global_scope}
@@ -49,10 +42,17 @@ def guard_from_root(source: Any, test: Callable[[Any], bool], reason: str) -> No
             return test(eval(lookup, scope, {"L": variables}))
         return False
 
-    def FROM_ROOT(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
-        add_lambda(builder.guard_manager.root, holds, reason)
+    _guard_frame(holds, reason)
 
-    add_guard(GlobalStateSource(), FROM_ROOT)
+
+def _guard_frame(test: Callable[[Any], bool], reason: str) -> None:
+    with checked():
+        from torch._dynamo.source import GlobalStateSource
+
+    def RULE_UNCHANGED(builder: Any, guard: Any) -> None:  # Dynamo's logs show this name.
+        add_lambda(builder.guard_manager.root, test, reason)
+
+    add_guard(GlobalStateSource(), RULE_UNCHANGED)
 
 
 def _expression_of(source: Any) -> str:

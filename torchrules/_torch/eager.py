@@ -224,6 +224,11 @@ def is_tracked(tensor: Tensor, grad_enabled: bool = True) -> bool:
     return (grad_enabled and requires_grad_anywhere(tensor)) or bool(tangent_levels(tensor))
 
 
+def only_claims_history(tensor: Tensor) -> bool:
+    """Whether it is a view that was made with grad mode off, which says that it requires grad and is not followed."""
+    return tensor.is_leaf and level_of(tensor) == -1 and view_base(tensor) is not None
+
+
 def is_zero_placeholder(tensor: Tensor) -> bool:
     """Whether it stands for zeros and has no memory."""
     return tensor._is_zerotensor()

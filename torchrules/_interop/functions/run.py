@@ -136,7 +136,7 @@ class FunctionRun(ByReference):
         out = self._settled(
             "forward", lambda: function_context.run_forward(self._function, ctx, args), leaves
         )
-        if run and self._is_plain and not any(reach.is_blind for reach in run.reaches()):
+        if run and self._is_plain and not run.is_blind:
             # A callback, a module or a log may hold tensors that take no part, and whose graphs are gone.
             unread = [number for number in self._nested if id(leaves[number]) not in run.read]
             stored = [number for number in self._nested if id(leaves[number]) in run.call.definition.stored]

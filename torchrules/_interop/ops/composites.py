@@ -15,6 +15,7 @@ from torchrules._rule import autocast
 from torchrules._rule.reading.ops import tensors_in
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, functorch, op_schemas
+from torchrules._torch.anatomy import with_globals
 from torchrules._torch.compiler import example_size
 
 
@@ -22,13 +23,8 @@ def _see_through(module: types.ModuleType, functions: Iterable[Any] = ()) -> dic
     """Copies of the module's functions, or of these, that go straight to their body, where a mode sees the ops."""
     checks = [name for name in vars(module) if name.startswith("has_torch_function")]
     namespace = {**vars(module), **dict.fromkeys(checks, _never)}
-    copies = {}
-    for function in functions or vars(module).values():
-        if dispatches(function) and function.__globals__ is vars(module):
-            code, defaults = function.__code__, function.__defaults__
-            copies[function] = types.FunctionType(code, namespace, None, defaults, function.__closure__)
-            copies[function].__kwdefaults__ = function.__kwdefaults__
-    return copies
+    own = (each for each in functions or vars(module).values() if dispatches(each))
+    return {each: with_globals(each, namespace) for each in own if each.__globals__ is vars(module)}
 
 
 def _never(*args: object) -> bool:

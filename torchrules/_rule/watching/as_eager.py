@@ -1,7 +1,6 @@
 """Ops that compute something else under a `torch.func` transform, made to compute what they did in `forward`."""
 
 import functools
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from torchrules._rule import autocast
 from torchrules._torch import eager, functorch
+from torchrules._torch.anatomy import with_globals
 from torchrules._torch.compiler import tracing
 
 
@@ -46,10 +46,7 @@ def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def _multi_head_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     """It is one op to a watcher, so a copy of it calls the mended attention."""
     inner = functools.partial(_attention, torch.nn.functional.scaled_dot_product_attention)
-    namespace = {**func.__globals__, "scaled_dot_product_attention": inner}
-    return types.FunctionType(func.__code__, namespace, None, func.__defaults__, func.__closure__)(
-        *args, **kwargs
-    )
+    return with_globals(func, {**func.__globals__, "scaled_dot_product_attention": inner})(*args, **kwargs)
 
 
 _MENDED: dict[str, Callable[..., Any]] = {

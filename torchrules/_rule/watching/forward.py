@@ -223,7 +223,7 @@ class ForwardWatcher(Watcher):
         if not is_foreign_wrapper and (id(bare) in self._constants or self._owns(bare)):
             self.derived.add(id(tensor))
             return tensor
-        on_purpose = on_purpose or id(bare) in self.call.definition.stored
+        on_purpose = on_purpose or id(tensor) in self.call.definition.stored
         if not on_purpose and is_tracked(tensor if is_foreign_wrapper else bare, self._is_recording()):
             raise self.captured(f"{_name_of(tensor)}, which needs a gradient")
         self._note_outsider(bare)
@@ -300,7 +300,7 @@ class ForwardWatcher(Watcher):
             known = set(map(id, (*results, *self.given, *returned)))
             alive = (reference() for reference in self._varying)
             self._survivors = [each for each in alive if each is not None and id(each) not in known]
-        if self.is_eventful and any(reach.is_blind for reach in self.reaches()):
+        if self.is_eventful and self.is_blind:
             for tensor in self.reach.tensors:
                 if id(tensor) not in self._outsiders and self.position_of(tensor) is None:
                     self._admit(tensor, False)
@@ -320,14 +320,14 @@ class ForwardWatcher(Watcher):
 
     def idle_parameters(self) -> tuple[int, ...]:
         """The indices of the parameters in the structures that it is known not to have read."""
-        if self._steady is None or any(reach.is_blind for reach in self.reaches()):
+        if self._steady is None or self.is_blind:
             return ()
         parts = (at for slot in self.call.structures() for at in slot.indices)
         return tuple(at for at in parts if not self.has_read(at) and self.is_parameter(at))
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether it is known to have made the tensor from the values of no input."""
-        is_seen = not (self.left_torch or self._filled or any(reach.is_blind for reach in self.reaches()))
+        is_seen = not (self.left_torch or self._filled or self.is_blind)
         return is_seen and id(tensor) in self._constants and not self._is_derived(tensor)
 
     def effects(self) -> tuple[Effects, bool]:
@@ -369,8 +369,8 @@ class ForwardWatcher(Watcher):
         why = "a tensor that forward left outside its results under vmap, where it belongs to no example"
         self._refuse_kept_copies(doors)
         computed = [t for t in (*doors, *self._survivors) if is_inexact(t)]
-        cached = [functorch.raw(t) for t in computed if id(t) not in (self._steady or ())]
-        stored = [functorch.raw(t) for t in (*computed, *fresh.tensors) if is_inexact(t)]
+        cached = [t for t in computed if id(t) not in (self._steady or ())]
+        stored = [t for t in (*computed, *fresh.tensors) if is_inexact(t)]
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
         if is_open:

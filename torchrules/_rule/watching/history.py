@@ -194,7 +194,7 @@ class HistoryWatcher(Watcher):
         if op.kind in ESCAPES and op.name != "data":
             self.escaped |= taint
         if not _inside_function():  # A Function makes its own history.
-            if moving and self.blind_use is None and self._is_blind(op, operands, results, numbers):
+            if moving and self.blind_use is None and self._hides_use(op, operands, results, numbers):
                 where = "" if torch.is_grad_enabled() else " under `no_grad`"
                 self.blind_use = f"it takes `{op.name.strip('_=')}` of it{where}"
             taint |= self._cuts_by(op, sources, results, args, kwargs)
@@ -301,7 +301,9 @@ class HistoryWatcher(Watcher):
             lost if others else (), "a write through `.data` or a detached alias", _WORK_IN_TORCH
         )
 
-    def _is_blind(self, op: Op, operands: list[Tensor], results: list[Tensor], numbers: list[Tensor]) -> bool:
+    def _hides_use(
+        self, op: Op, operands: list[Tensor], results: list[Tensor], numbers: list[Tensor]
+    ) -> bool:
         assert self.transposing is not None
         if op.name in _TESTS_FINITENESS:
             return False
@@ -335,7 +337,7 @@ class HistoryWatcher(Watcher):
                 return self._known[id(layer)][1]
         twins = [(other, taint) for other, taint in self._known.values() if aliases(other, tensor)]
         if not twins:  # Code that was not seen may have made it, from anything.
-            is_unseen = tensor.grad_fn is not None or any(reach.is_blind for reach in self.reaches())
+            is_unseen = tensor.grad_fn is not None or self.is_blind
             return frozenset(range(len(self.cuts) * is_unseen))
         moves = self.transposing.tracks if self.transposing else None
         if moves and not moves(tensor) and any(moves(other) for other, _ in twins):

@@ -37,10 +37,11 @@ class OwnAutograd:
         #: The names of the tensors that `forward` may have changed in place.
         self._paths = {id(functorch.raw(t)): call.input_paths()[at] for t, at in present if at in call.state}
         state = [functorch.raw(t) for t, at in present if at in call.state and is_inexact(t)]
-        left = [each for each in effects.left if id(each) not in own]
-        self._cached = {id(each) for each in effects.cached if id(each) not in own}
+        left = [each for each in map(functorch.raw, effects.left) if id(each) not in own]
+        cached = list(map(functorch.raw, effects.cached))
+        self._cached = set(map(id, cached)) - own
         #: A parameter that was put into a cache stays there when a transform replaces it.
-        self._aliased = {id(each) for each in effects.cached if isinstance(each, torch.nn.Parameter)}
+        self._aliased = {id(each) for each in cached if isinstance(each, torch.nn.Parameter)}
         #: By id, each tensor that `forward` left or a copy of one; with that one, and its own first version.
         self._copies = {id(each): (each, each, eager.version(each)) for each in (*left, *state)}
         #: By id, what is computed from those, which is held; with the ids of its sources.
@@ -116,7 +117,9 @@ class OwnAutograd:
             return sources
         source = self._copies[id(bare)][1]
         # Whoever differentiates by that very tensor has its derivative in hand.
-        is_variable = op.makes_dual or (tensor.requires_grad and tensor.is_leaf and not _is_bare_view(tensor))
+        is_variable = op.makes_dual or (
+            tensor.requires_grad and tensor.is_leaf and not eager.only_claims_history(tensor)
+        )
         if is_variable and not any(call.holds_in_a_structure(source) for call in calls_under_way()):
             return sources
         if op.makes_dual or op.name == "clone":
@@ -210,11 +213,6 @@ class OwnAutograd:
         )
         path = next(paths, self._paths.get(id(tensor)))
         return f"`{path}`" if path else "a tensor"
-
-
-def _is_bare_view(tensor: Tensor) -> bool:
-    """Whether it is a view that no transform wraps. One made with grad mode off only claims to require grad."""
-    return functorch.level_of(tensor) == -1 and eager.view_base(tensor) is not None
 
 
 def _superseded(change: Change) -> Iterator[Any]:

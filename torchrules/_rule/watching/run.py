@@ -120,6 +120,11 @@ class MethodRun:
         """All that the method can get hold of."""
         return []
 
+    @property
+    def is_blind(self) -> bool:
+        """Whether it can reach compiled code or another thread, whose ops no watcher sees."""
+        return any(reach.is_blind for reach in self.reaches())
+
     def parts(self) -> dict[str, Any]:
         """The parts of the structures that it was given, by their paths."""
         return {}

@@ -204,7 +204,7 @@ class Watcher(Lending, TorchFunctionMode):
             refuse_copies_of_known(self, self.structures)
         reaches = self.reaches()
         sources = [place.holder for reach in reaches for place in reach.generators]
-        if any(reach.is_blind for reach in reaches):
+        if self.is_blind:
             sources += draws.sources_for(self.given, {})
         sources = [] if tracing() else sources
         if self.method.name == "forward" and is_checkpointed() and not tracing():
@@ -361,7 +361,7 @@ class Watcher(Lending, TorchFunctionMode):
         """Whether it is zeros that a transform gave in place of a gradient, and that nothing has written to."""
         if id(value) not in self._zeros or eager.version(self._zeros[id(value)]):
             return False
-        return not (self.left_torch or self.took_data or any(reach.is_blind for reach in self.reaches()))
+        return not (self.left_torch or self.took_data or self.is_blind)
 
     def absorb(self, inner: "Watcher") -> None:
         """Count the draws and collectives of a rule that this method applied as its own."""
