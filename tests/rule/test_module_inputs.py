@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from torch import nn
+from torch import func, nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
-from torchrules import RuleError, keep, opaque
+from torchrules import RuleError, jvp, keep, opaque
 
 DERIVATIVES = pytest.mark.parametrize("vjp", [by_autograd, recomputed])
 
@@ -295,3 +295,108 @@ def test_steps_inside_an_op_are_repeated_under_autocast(make):
 
     found, expected = gradient(replaying(recomputed).apply), gradient(call)
     assert (found - expected).norm() < 1e-3 * expected.norm()
+
+
+class Scaling(nn.Linear):
+    """Divides by a statistic that it makes a constant, as a quantiser or DoRA does."""
+
+    def __init__(self, constant):
+        super().__init__(3, 3)
+        self.constant = constant
+
+    def forward(self, x):
+        y = super().forward(x)
+        return y / self.constant(y)
+
+
+def recording():
+    layer = nn.Linear(3, 3)
+    layer.register_forward_hook(lambda module, args, out: vars(module).update(seen=(*args, out)))
+    return layer
+
+
+def pruned():
+    return prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.3)
+
+
+def penalty(loss, weights, x):
+    weights, x = {name: each.clone().requires_grad_() for name, each in weights.items()}, x.clone()
+    (slope,) = torch.autograd.grad(loss(weights, x.requires_grad_()), x, create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), list(weights.values()), materialize_grads=True)
+
+
+def adapted(loss, weights, x):
+    steps = func.grad(loss)(weights, x)
+    return loss({name: each - 0.1 * steps[name] for name, each in weights.items()}, x + 1)
+
+
+RULES = {
+    "vjp": rule_with(call, vjp=recomputed),
+    "jvp": rule_with(call, jvp=lambda tangent, f, x: jvp(call, (f, x), tangent)[1]),
+}
+MODULES = {
+    "linear": lambda: nn.Linear(3, 3),
+    "recording": recording,
+    "pruned": pruned,
+    "detach": lambda: Scaling(lambda y: y.detach().norm()),
+}
+NESTED = {
+    "per example": lambda f, w, x: func.vmap(func.grad(f), (None, 0))(w, x),
+    "grad(vmap)": lambda f, w, x: func.grad(lambda w: func.vmap(f, (None, 0))(w, x).sum())(w),
+    "penalty": penalty,
+    "func penalty": lambda f, w, x: func.grad(lambda w: func.grad(f, 1)(w, x).square().sum())(w),
+    "meta-learning": lambda f, w, x: func.grad(adapted, 1)(f, w, x),
+    "hessian": lambda f, w, x: func.hessian(f, 1)(w, x),
+    "grad(hessian)": lambda f, w, x: func.grad(lambda w: func.hessian(f, 1)(w, x).sum())(w),
+}
+
+
+class Twice(nn.Module):
+    def __init__(self, inner, run):
+        super().__init__()
+        self.first, self.inner, self.run = nn.Linear(3, 3), inner, run
+
+    def forward(self, x):
+        return self.run(self.inner, self.run(self.inner, self.first(x)).tanh()).sin().sum()
+
+
+def as_plain_torch(make, rule, mode):
+    """Run the mode twice and then a plain step, so that each meets what the last one left on the module."""
+
+    def results(run):
+        torch.manual_seed(0)
+        model, x = Twice(make(), run).double(), torch.randn(2, 3, dtype=torch.float64)
+        weights = {name: each.detach() for name, each in model.named_parameters()}
+        found = [mode(lambda w, x: func.functional_call(model, w, x), weights, x) for _ in range(2)]
+        model(x).backward()
+        return found, [each.grad for each in model.parameters()]
+
+    assert_close(results(rule.apply), results(call))
+
+
+@pytest.mark.parametrize("mode", NESTED.values(), ids=NESTED)
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+@pytest.mark.parametrize("make", MODULES.values(), ids=MODULES)
+def test_nested_transforms_agree_with_plain_torch(make, rule, mode):
+    as_plain_torch(make, rule, mode)
+
+
+@pytest.mark.parametrize("constant", [torch.no_grad()(torch.norm), lambda y: y.norm().item()])
+@pytest.mark.parametrize("mode", ["penalty", "func penalty", "meta-learning"])
+def test_what_a_module_makes_a_constant_is_one_at_second_order(constant, mode):
+    as_plain_torch(lambda: Scaling(constant), RULES["vjp"], NESTED[mode])
+
+
+def test_what_the_derivative_itself_detaches_is_still_refused():
+    def vjp(grad, f, x):
+        return recomputed(grad, f, x)[0], func.vjp(lambda x: x * f(x).detach(), x)[1](grad)[0]
+
+    with pytest.raises(RuleError, match="detach"):
+        as_plain_torch(MODULES["linear"], rule_with(call, vjp=vjp), penalty)
+
+
+def test_an_idle_parameter_gets_no_gradient_from_a_transposed_jvp():
+    module = nn.Linear(3, 3).double()
+    module.spare = nn.Parameter(torch.ones(2, dtype=torch.float64))
+    trains_as_plain_torch(RULES["jvp"].apply, module)
+    assert module.spare.grad is None

@@ -7,13 +7,13 @@ import weakref
 
 import pytest
 import torch
-from torch import nn
+from torch import func, nn
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import X, compiled, recomputed, rule_with
+from tests.rule.helpers import X, backward, by_autograd, compiled, forward_mode, recomputed, rule_with
 from torchrules import Rule, RuleError
 
 LOST = "stored a tensor outside its results, and a gradient has reached it"
@@ -295,3 +295,105 @@ def test_waiting_for_a_stored_tensors_gradient_is_refused(wait):
     wait(router.scores)
     with pytest.raises(RuleError, match="would get nothing"):
         out.sum().backward()
+
+
+def with_weight(cls, use=lambda aux: 0.01 * aux):
+    """A router's loss as a function of its weight, which passes through the rule twice."""
+
+    def loss(weight, x=X, apply=Recomputed.apply):
+        TRACKER.clear()
+        router = cls()
+        del router.weight
+        router.weight = weight
+        return apply(router, apply(router, x)).sum() + use(router.loss())
+
+    return loss
+
+
+class FirstInAGlobal(InAGlobal):
+    def loss(self):
+        return TRACKER[
+            0
+        ]  # In forward mode the last is the derivative's, which runs the module again at once.
+
+
+UNDER_TRANSFORMS = [FirstInAGlobal if cls is InAGlobal else cls for cls in ROUTERS]
+BATCH = torch.stack([X, 2 * X])
+REVERSE = {
+    "grad": lambda f: func.grad(f)(X),
+    "jacrev": lambda f: func.jacrev(f)(X),
+    "torchrules.grad": lambda f: torchrules.grad(f)(X),
+    "vmap(grad)": lambda f: func.vmap(func.grad(f), (None, 0))(X, BATCH),
+    "grad(vmap)": lambda f: func.grad(lambda w: func.vmap(f, (None, 0))(w, BATCH).sum())(X),
+    "backward(vmap)": lambda f: backward(lambda w: func.vmap(f, (None, 0))(w, BATCH)),
+    "vmap(grad(vmap))": lambda f: func.vmap(func.grad(lambda w: func.vmap(f, (None, 0))(w, BATCH).sum()))(
+        BATCH
+    ),
+    "hessian": lambda f: func.hessian(f)(X),
+    "grad(grad)": lambda f: func.grad(lambda w: func.grad(f)(w).square().sum())(X),
+}
+FORWARD = {
+    "jvp": lambda f: func.jvp(f, (X,), (X,))[1],
+    "jacfwd": lambda f: func.jacfwd(f)(X),
+    "forward_ad": forward_mode,
+}
+
+
+@pytest.mark.parametrize("mode", REVERSE.values(), ids=REVERSE)
+@pytest.mark.parametrize("cls", UNDER_TRANSFORMS)
+def test_an_auxiliary_loss_is_refused_under_a_transform(cls, mode):
+    with pytest.raises(RuleError, match=LOST):
+        mode(with_weight(cls))
+
+
+@pytest.mark.parametrize("mode", FORWARD.values(), ids=FORWARD)
+@pytest.mark.parametrize("cls", UNDER_TRANSFORMS)
+def test_in_forward_mode_its_tangent_is_no_number(cls, mode):
+    assert mode(with_weight(cls)).isnan().all()
+
+
+@pytest.mark.parametrize("mode", (REVERSE | FORWARD).values(), ids=REVERSE | FORWARD)
+@pytest.mark.parametrize("cls", UNDER_TRANSFORMS)
+def test_one_that_is_detached_under_a_transform_has_its_value(cls, mode):
+    def scaled(apply):
+        def loss(weight, x=X):
+            seen = []
+            return with_weight(cls, lambda aux: seen.append(aux) or 0)(weight, x, apply) * seen[0].detach()
+
+        return loss
+
+    assert_close(mode(scaled(Recomputed.apply)), mode(scaled(lambda f, x: f(x))))
+
+
+@pytest.mark.parametrize("what", ["input", "output"])
+@pytest.mark.parametrize("opaque", [False, True])
+def test_a_stored_input_or_output_is_refused_under_a_transform(what, opaque):
+    state, x = types.SimpleNamespace(), X.clone()
+    with pytest.raises(RuleError, match=LOST):
+        func.grad(lambda x: (storing(what, opaque).apply(x, state=state) + state.last).sum())(x)
+    assert not x.requires_grad and x.numpy().tolist() == X.tolist()
+
+
+def test_a_pass_that_asks_for_earlier_parameters_is_refused():
+    generator, features = nn.Linear(3, 3, dtype=X.dtype), []
+    network = nn.Sequential(nn.Linear(3, 3, dtype=X.dtype), nn.Tanh()).requires_grad_(False)
+    network[0].register_forward_hook(lambda module, args, out: features.append(out))
+    image = generator(X).tanh()
+    Recomputed.apply(network, Recomputed.apply(network, image).sin())
+    for feature in features:
+        with pytest.raises(RuleError, match=LOST):
+            torch.autograd.grad(image.sum() + feature.sum(), generator.weight, retain_graph=True)
+
+
+def test_a_derivative_may_not_lose_what_a_rule_inside_it_stored():
+    class Outer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router = InAnAttribute()
+
+        def forward(self, x):
+            return Recomputed.apply(self.router, x) + self.router.aux
+
+    for rule in (Recomputed, rule_with(lambda f, x: f(x), vjp=by_autograd)):
+        with pytest.raises(RuleError):
+            rule.apply(Outer(), X).sum().backward()

@@ -24,6 +24,7 @@ from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, 
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import stale_candidates
 from torchrules._rule.watching.identity import known_inputs
+from torchrules._rule.watching.stored import guard_at_each_level
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
@@ -65,6 +66,8 @@ class Call(Record):
         finally:
             if self.originals:
                 self._let_go()
+        if self.is_transformed and self.stored:
+            guard_at_each_level(self, inputs)
         if self.callers:
             self.remember(tensors)
         if self.outcome.effects.draws and self.is_transformed and not self.random:
@@ -88,6 +91,7 @@ class Call(Record):
         self.quiet, self.traced, self.grad_enabled = here.quiet, compiler.tracing(), torch.is_grad_enabled()
         self.autocast = autocast.state() if eager.autocast_active() else ()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
+        self.stored = []
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
         self.has_plain_data = self.has_plain_arguments or (
             self.carried is None and all(map(holds_plain_data, self.slots))
@@ -104,9 +108,10 @@ class Call(Record):
                 self.maybe_stale = stale_candidates(self.structures(), tensors)
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
-        inputs = list(tensors)
+        # A module may hold what it stored under an earlier transform.
+        inputs = list(tensors if self.has_plain_arguments else map(functorch.without_dead_wrappers, tensors))
         if definition.stored:
-            self._detach_stored(inputs)
+            self._detach_stored(tensors, inputs)
         if definition.options or definition.nondifferentiable or self.carried:
             self._detach_constants(inputs)
         if definition.mutates:
@@ -147,12 +152,12 @@ class Call(Record):
             if cls is not Tensor and cls is not torch.nn.Parameter:
                 self.has_plain_arguments = self.has_plain_data = False
 
-    def _detach_stored(self, tensors: list[Tensor]) -> None:
+    def _detach_stored(self, tensors: Sequence[Tensor], inputs: list[Tensor]) -> None:
         """Make constants of what earlier calls stored, unless the caller passes it as an input by itself."""
         bare = {part.start for slot in self.input_slots for part in slot.parts() if part.kind == "tensor"}
         for at, tensor in enumerate(tensors):
             if at not in bare and id(tensor) in self.definition.stored:
-                tensors[at] = tensor.detach()
+                inputs[at] = functorch.without_dead_wrappers(tensor).detach()
 
     def _detach_constants(self, tensors: list[Tensor]) -> None:
         definition, forbidden = self.definition, []

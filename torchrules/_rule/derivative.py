@@ -243,7 +243,8 @@ class _Derivation:
         proofs = method.proof().linearity if form else {}
         # The method sets its own precision. The caller's autocast must not lower its transpose.
         run = autocast.under((), transpose.transpose)
-        results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form))
+        idle = call.outcome.idle if method.name == "jvp" and eager.fills_every_grad() else ()
+        results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form), idle)
         self.refuse_if_communicating()
         if not self.may_branch:
             if len(proofs) > MOST_FORMS:

@@ -26,6 +26,7 @@ from torchrules._structures.layout import (
 )
 from torchrules._torch.containers import REGISTER, without_proxy
 from torchrules._torch.frames import traced_whole_or_not_at_all
+from torchrules._torch.functorch import escaped_its_vmap
 from torchrules._torch.reflection import identify, identify_each, untraced
 
 _PLAIN = (Tensor, Parameter)
@@ -151,6 +152,8 @@ class _Flattening:
                 f"`{self.name}{path}` belongs to a lazy module that has not been initialised.\n"
                 "Call the module once beforehand."
             )
+        elif step != "parameter" and self.is_left_over(tensor):
+            return Constant("Tensor", tensor)
         else:
             node = Leaf(len(self.leaves))
             self.leaves.append(tensor)
@@ -161,6 +164,12 @@ class _Flattening:
         if step == "buffer" and isinstance(node, Leaf) and not tensor.requires_grad:
             self.frozen[node.number] = True
         return node
+
+    def is_left_over(self, tensor: Tensor) -> bool:
+        """Whether a module stored it under a vmap that has ended. Its next call may only replace it."""
+        if torch.compiler.is_dynamo_compiling() or not escaped_its_vmap(tensor):
+            return False
+        return any(kind == "module" for _, kind, _ in self.open.values())
 
     def repeat(self, node: Node) -> Node:
         if isinstance(node, Leaf) and node.number not in self.tied:

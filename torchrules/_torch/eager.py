@@ -121,6 +121,16 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout is torch.strided else tensor.to_dense()
 
 
+#: Makes each of two Python objects stand for the tensor that the other did.
+swap_contents = _C._swap_tensor_impl
+
+
+def moved_out_of(tensor: Tensor) -> Tensor:
+    """A new Python object for this very tensor. The old one is left empty."""
+    swap_contents(tensor, moved := torch.empty(0, device="cpu"))
+    return moved
+
+
 def count_change(tensor: Tensor) -> None:
     """Have torch count a change in place that it did not see."""
     if not tensor.is_inference():

@@ -4,7 +4,7 @@
 on every call. Going to the stack directly is what makes a rule cheap under torch.func.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -104,6 +104,13 @@ def raw(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def without_dead_wrappers(tensor: Tensor) -> Tensor:
+    """The tensor under the wrappers of transforms that have ended. Torch removes one, and fails if more are left."""
+    while level_of(tensor) == -2:
+        tensor = unwrap(tensor)
+    return tensor
+
+
 def layers(tensor: Tensor) -> list[Tensor]:
     """The tensor, then what each wrapper holds."""
     found = [tensor]
@@ -123,6 +130,18 @@ def requires_grad_anywhere(tensor: Tensor) -> bool:
             return True
         tensor = unwrap(tensor)
     return under_legacy_vmap(tensor).requires_grad
+
+
+def escaped_its_vmap(tensor: Tensor) -> bool:
+    """Whether it is batched for a vmap that has ended, so that any op on it fails."""
+    if level_of(tensor) == -1:
+        return False
+    sizes = {each.level(): vmap_settings(each)[0] for each in stack() if each.key() == VMAP}
+    return any(sizes.get(level_of(each)) != _batch_size(each) for each in layers(tensor) if is_batched(each))
+
+
+def _batch_size(batched: Tensor) -> int:
+    return unwrap(batched).shape[_C.maybe_get_bdim(batched)]  # type: ignore[no-any-return]
 
 
 def outlived_its_transform(tensor: Tensor) -> bool:
@@ -161,8 +180,16 @@ def under_legacy_vmap(tensor: Tensor) -> Tensor:
 class Outside:
     """A block that runs outside every transform."""
 
-    def __enter__(self) -> None:
+    def __enter__(self) -> "Outside":
         self._layers = [step_out() for _ in range(depth())]
+        return self
+
+    def climb(self) -> Iterator[tuple[int, Any]]:
+        """Step into the transforms again one by one, giving each one's level and kind. Plain autograd comes first."""
+        yield 0, None
+        while self._layers:
+            step_in(self._layers.pop())
+            yield innermost().level(), innermost().key()
 
     def __exit__(self, *error: object) -> None:
         for layer in reversed(self._layers):
@@ -188,9 +215,7 @@ class AtLevelOf:
             if not self._is_vmap[-1]:
                 _C._jvp_increment_nesting()
             else:
-                enter_vmap(
-                    1 if wrapper is None else unwrap(wrapper).shape[_C.maybe_get_bdim(wrapper)], "error"
-                )
+                enter_vmap(1 if wrapper is None else _batch_size(wrapper), "error")
 
     def __exit__(self, *error: object) -> None:
         for is_vmap in reversed(self._is_vmap):

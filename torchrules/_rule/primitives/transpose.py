@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -96,10 +96,12 @@ def transpose(
     seeds: Seeds,
     refusal: Refusal,
     known: Linearity | None = None,
+    optional: Collection[int] = (),
 ) -> tuple[Seeds, Linearity]:
     """The transpose of `linear`, applied to `seeds`, and the proof that it is linear.
 
     Unless that proof is `known` already, `linear` is given the level of its variables, to watch what it does to them.
+    A variable that it does not use gets zeros, or `None` if its position is `optional`.
     """
     linearity = known or Linearity()
 
@@ -115,7 +117,8 @@ def transpose(
 
     found, at_zero = _gradients(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
     results: Seeds = [
-        meta.zeros() if meta and result is None else result for meta, result in zip(variables, found)
+        meta.zeros() if meta and result is None and at not in optional else result
+        for at, (meta, result) in enumerate(zip(variables, found))
     ]
     if linearity.has_offset:
         for value in at_zero:

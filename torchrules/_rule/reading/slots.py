@@ -15,6 +15,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Branch, Constant, Layout, Leaf, Node, holds_tensors, walk
 from torchrules._structures.matching import leaves_like
 from torchrules._structures.tree import flatten, is_like, leaf_paths, rebuild
+from torchrules._torch.functorch import raw
 from torchrules._torch.sharding import Sharding, sharding_of
 
 CONSTANT_TYPES = frozenset({int, float, bool, complex, str, type(None), torch.dtype, torch.device})
@@ -96,7 +97,8 @@ class Slot(NamedTuple):
             return tuple([slot.build(tensors) for slot in self.rest])
         if kind == "edited":
             layout, sources, _ = self.rest
-            return rebuild(layout, [tensors[s] if type(s) is int else s for s in sources], built)
+            # A transform that has ended since may have wrapped what `forward` stored.
+            return rebuild(layout, [tensors[s] if type(s) is int else raw(s) for s in sources], built)
         return rebuild(self.rest, tensors[self.start : self.stop], built)
 
     def build_seed(self, seeds: Sequence[Tensor | None]) -> Any:
@@ -106,7 +108,8 @@ class Slot(NamedTuple):
         if self.kind == "edited":
             layout, sources, inputs = self.rest
             return rebuild(
-                layout, [torch.zeros_like(s) if at is None else seeds[at] for s, at in zip(sources, inputs)]
+                layout,
+                [torch.zeros_like(raw(s)) if at is None else seeds[at] for s, at in zip(sources, inputs)],
             )
         return self.build(seeds) if self.stop > self.start else None
 

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
-from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import (
     CASTS,
@@ -32,12 +31,11 @@ from torchrules._rule.watching.advanced import advances
 from torchrules._rule.watching.buffers import filled_by
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
-from torchrules._rule.watching.watcher import Watcher, enclosing
+from torchrules._rule.watching.watcher import Watcher, enclosing, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
 from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
-from torchrules._torch.containers import MODULE_CALL
 from torchrules._torch.eager import autocast_active, grad_mode_block, is_tracked
 from torchrules._torch.frames import never_compile
 
@@ -172,7 +170,7 @@ class ForwardWatcher(Watcher):
             return
         manager, is_entering = block
         others = [each for each in self._without_grad if each is not manager]
-        is_off = is_entering and not enabled and _is_inside_a_module()
+        is_off = is_entering and not enabled and is_inside_a_module()
         self._without_grad = [*others, manager] if is_off else others
 
     def _note_steady(self, steady: set[int], op: Op, operands: list[Tensor], results: list[Tensor]) -> None:
@@ -284,7 +282,7 @@ class ForwardWatcher(Watcher):
             self._usage.has_island = len(self.derived) > len(self.given) + len(results)
         self._usage.note(results)
         if autocast_active() and not self._usage.has_module:
-            self._usage.has_module = _is_inside_a_module()
+            self._usage.has_module = is_inside_a_module()
 
     def absorb(self, inner: Watcher) -> None:
         Watcher.absorb(self, inner)
@@ -483,17 +481,6 @@ class ForwardWatcher(Watcher):
 
 
 never_compile(ForwardWatcher.__torch_function__)
-
-
-def _is_inside_a_module() -> bool:
-    """Whether the method that is running is in the middle of calling a module."""
-    frame: Any = sys._getframe()
-    while frame.f_code is not MODULE_CALL:
-        if frame.f_code is Watcher.call_method.__code__ or frame.f_code.co_filename.startswith(GENERATED):
-            return False
-        if (frame := frame.f_back) is None:
-            return False
-    return True
 
 
 def _replaced(value: Any, old: Tensor, new: Tensor) -> Any:

@@ -27,7 +27,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
-from torchrules._rule.watching.watcher import Watcher
+from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript
 from torchrules._torch.compiler import tracing
@@ -197,11 +197,12 @@ class HistoryWatcher(Watcher):
             if moving and self.blind_use is None and self._hides_use(op, operands, results, numbers):
                 where = "" if torch.is_grad_enabled() else " under `no_grad`"
                 self.blind_use = f"it takes `{op.name.strip('_=')}` of it{where}"
-            taint |= self._cuts_by(op, sources, results, args, kwargs)
+            is_modules = self._is_modules_choice(operands)
+            taint |= frozenset() if is_modules else self._cuts_by(op, sources, results, args, kwargs)
             for tensor, version in zip(operands, versions):
                 if any(tensor is each for each in results) and eager.version(tensor) != version:
                     taint |= self._note_write(tensor, operands, moving)
-            if numbers:
+            if numbers and not is_modules:
                 taint |= self._cut(numbers, f"a tensor that `{op.name}` takes as a number", _WORK_IN_TORCH)
         if op.name in PIECEWISE_CONSTANT:
             taint = frozenset()
@@ -212,7 +213,7 @@ class HistoryWatcher(Watcher):
                 taint != self._taint_of(tensor) or eager.versions(operands) != versions
             )
             self._learn(tensor, taint if is_inexact(tensor) else frozenset())
-            if taint and is_changed:
+            if taint and is_changed and op.kind is not OpKind.AUTOGRAD:
                 self._spread(tensor, taint)
         return result
 
@@ -251,6 +252,16 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
+
+    def _is_modules_choice(self, operands: list[Tensor]) -> bool:
+        """Whether the op belongs to a module that the method is transforming, and acts on that transform's variables.
+
+        What such an op detaches is a constant at every order, as it is without the rule.
+        """
+        if not self.structures or functorch.depth() <= self._depth:
+            return False
+        levels = (level for each in operands for level, _ in self._levels_of(each))
+        return max(levels, default=0) > self._depth and is_inside_a_module()
 
     def _cuts_by(
         self, op: Op, operands: list[Tensor], results: list[Tensor], args: Sequence[Any], kwargs: Any
@@ -330,11 +341,11 @@ class HistoryWatcher(Watcher):
         """The cuts behind a tensor that no op was seen to make: a constant, a wrapper, an alias, or a side door."""
         if not is_inexact(tensor):
             return frozenset()
-        if any(aliases(door, tensor) for door in self.call.outcome.effects.side_doors):
-            return self._cut(self._ticket, "a tensor that forward left outside its results", _FROM_INPUTS)
         for layer in functorch.layers(tensor)[1:]:
             if id(layer) in self._known and functorch.level_of(tensor) > self._depth:
                 return self._known[id(layer)][1]
+        if any(aliases(door, tensor) for door in self.call.outcome.effects.side_doors):
+            return self._cut(self._ticket, "a tensor that forward left outside its results", _FROM_INPUTS)
         twins = [(other, taint) for other, taint in self._known.values() if aliases(other, tensor)]
         if not twins:  # Code that was not seen may have made it, from anything.
             is_unseen = tensor.grad_fn is not None or self.is_blind
@@ -366,7 +377,12 @@ class HistoryWatcher(Watcher):
 
     def _cut(self, sources: Sequence[Tensor], through: str, fix: str) -> Taint:
         first = len(self.cuts)
-        self.cuts += [HistoryCut(source, through, fix) for source in sources if is_inexact(source)]
+        for source in filter(is_inexact, sources):
+            # A transform that the method has opened will have ended when the cut is used.
+            own = next(
+                each for each in functorch.layers(source) if -1 <= functorch.level_of(each) <= self._depth
+            )
+            self.cuts.append(HistoryCut(own, through, fix))
         return frozenset(range(first, len(self.cuts)))
 
 

@@ -209,7 +209,7 @@ class OwnAutograd:
             layout.name + path
             for layout, sources, _ in (slot.rest for slot in slots if slot.kind == "edited")
             for path, source in zip(layout.paths, sources)
-            if source is tensor
+            if type(source) is not int and functorch.raw(source) is tensor
         )
         path = next(paths, self._paths.get(id(tensor)))
         return f"`{path}`" if path else "a tensor"

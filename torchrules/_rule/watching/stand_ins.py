@@ -27,7 +27,9 @@ def stand_ins(
         look = appearances.get(place) if appearances else None
         if tensor is None or (look and look[1] is not tensor.__dict__):
             is_fit = tensor is None
-        elif place == SEED or not tensor.requires_grad:
+        elif place == SEED or not (
+            tensor.requires_grad or (keeps_history and functorch.requires_grad_anywhere(tensor))
+        ):
             is_fit = True
         else:
             is_fit = tensor.is_leaf and not keeps_history

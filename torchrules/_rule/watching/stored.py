@@ -4,7 +4,7 @@ That is its output or an input, as in a Function, and what the code of a differe
 such as a module's auxiliary loss. Anything else that `forward` stores is a constant, as it is in a Function.
 """
 
-import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -19,8 +19,11 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Effects, Record
 from torchrules._rule.watching import shield
 from torchrules._rule.watching.forward import ForwardWatcher
+from torchrules._rule.watching.watcher import enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
+from torchrules._torch.anatomy import is_thin
+from torchrules._torch.autograd_graph import leaves_behind
 from torchrules._torch.compiler import tracing
 from torchrules._torch.containers import is_buffer_table
 from torchrules._torch.probes import unobserved
@@ -29,33 +32,80 @@ from torchrules._torch.probes import unobserved
 def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effects) -> None:
     """Give each such tensor a history that raises. `outputs` are the differentiable ones, as they were returned."""
     call = run.call
-    if not call.grad_enabled or call.is_transformed or call.comparison or functorch.depth() or tracing():
+    if not (call.grad_enabled or call.is_transformed) or call.comparison or tracing():
         return
-    refusal = functools.partial(
-        call.definition.error,
-        run.method,
-        "stored a tensor outside its results, and a gradient has reached it, which would be lost.",
-        "Return that tensor from forward, and store it outside the rule. If it is a constant, detach it.",
-    )
     stand_ins = [
         own
         for at, own in enumerate(run.given)
         if run.is_differentiated(at) and is_inexact(own) and id(own) not in call.callers
     ]
     left = set(map(id, effects.side_doors)) - set(map(id, run.outsiders()))
-    with unobserved(), torch.enable_grad():
-        own = [each for each in (*outputs, *stand_ins) if id(each) in left and not _is_tracked(each)]
+    with unobserved():
+        own = [each for each in (*outputs, *stand_ins) if id(each) in left and not _has_history(each)]
         call.definition.stored.update({id(each): each for each in own})
-        # A view of a stand-in, or a graph that leads to one, may be stored.
-        for each in filter(_is_tracked, stand_ins):
-            each.register_hook(functools.partial(_refuse, refusal))
-        # An edge to anything but a leaf could make a cycle with this call, or lead into a graph that is freed.
-        leaves = [each for each in call.leaves or run.tensors if each.is_leaf and each.requires_grad]
         effects.guarded = list(
             {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values()
         )
-        for each in effects.guarded:
-            _attach((refusal, each), torch.zeros((), device="cpu", requires_grad=True), *leaves)
+        if call.is_transformed:
+            call.stored.extend(effects.guarded)  # The transforms have been stepped out of.
+            return
+        refusal = _Refusal(call)
+        # A view of a stand-in, or a graph that leads to one, may be stored.
+        for each in filter(_has_history, stand_ins):
+            each.register_hook(refusal)
+        if effects.guarded:
+            _attach_all(refusal, effects.guarded, call.leaves or run.tensors)
+
+
+def guard_at_each_level(call: Record, inputs: Sequence[Tensor]) -> None:
+    """Have each transform follow what `forward` stored. A tangent cannot raise when it is used, so it is NaN."""
+    layers = [layer for each in inputs for layer in functorch.layers(each)]
+    dual_levels = {level for each in inputs for level in eager.tangent_levels(each)}
+    batching = {functorch.level_of(each) for each in layers if functorch.is_batched(each)}
+    vmaps = [level for level, _ in functorch.open_vmaps() if call.random or level in batching]
+    stored = [each for each in {id(each): each for each in call.stored}.values() if is_thin(type(each))]
+    refusal, recording = (
+        _Refusal(call),
+        {at for at in range(functorch.depth() + 1) if eager.is_recording(at, False)},
+    )
+    call.stored.clear()
+    with unobserved(), functorch.Outside() as outside:
+        pairs = [_unbatched(eager.moved_out_of(each), vmaps) for each in stored]
+        values = [value for value, _ in pairs]
+        for level, kind in outside.climb():
+            if kind == functorch.VMAP:
+                dims = [each.get(level) for _, each in pairs]
+                values = [
+                    v if dim is None else functorch.batch(v, dim, level) for v, dim in zip(values, dims)
+                ]
+                continue
+            values = [functorch.track(each, level) for each in values] if level else values
+            sources = [t for t in layers if functorch.level_of(t) == (level or -1) and t.requires_grad]
+            if sources and level in recording:
+                functorch.attach_at_level(_attach_all, refusal, values, sources)
+            if level in dual_levels:
+                values = [eager.make_dual(each, torch.full_like(each, torch.nan)) for each in values]
+        for each, value in zip(stored, values):
+            eager.swap_contents(each, value)
+
+
+def _unbatched(tensor: Tensor, vmaps: Sequence[int]) -> tuple[Tensor, dict[int, int | None]]:
+    """The plain tensor, and by the caller's levels its batch dimensions. For `forward` they are numbered from 1."""
+    dims = {}
+    for own, level in reversed(list(enumerate(vmaps, 1))):
+        tensor, dims[level] = functorch.unbatch(tensor, own)
+    return tensor, dims
+
+
+def _attach_all(refusal: "_Refusal", tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    """Give the tensors a history that leads to the inputs' leaves, so that no pass which asks for one skips it.
+
+    An edge to anything but a leaf could make a cycle with an earlier call, or lead into a graph that is freed.
+    """
+    with torch.enable_grad():
+        leaves = leaves_behind(inputs) or [torch.zeros((), device="cpu", requires_grad=True)]
+        for each in tensors:
+            _attach((refusal, each), *leaves)
 
 
 def refuse_hooks_on_stored(call: Record) -> None:
@@ -68,9 +118,9 @@ def refuse_hooks_on_stored(call: Record) -> None:
         )
 
 
-def _is_tracked(tensor: Tensor) -> bool:
-    """Whether autograd follows it. A view that was made with grad mode off only claims so."""
-    return tensor.requires_grad and not (tensor.is_leaf and eager.view_base(tensor) is not None)
+def _has_history(tensor: Tensor) -> bool:
+    bare = functorch.raw(tensor)
+    return bare.requires_grad and not eager.only_claims_history(bare)
 
 
 def _stored_by_arguments(run: ForwardWatcher, effects: Effects) -> list[Tensor]:
@@ -82,8 +132,8 @@ def _stored_by_arguments(run: ForwardWatcher, effects: Effects) -> list[Tensor]:
     if not (is_trained or definition.reach_of_derivatives(definition.reach(), ()).may_differentiate):
         return []
     spared = Reach((), frozenset(), [*_stored_on_purpose(run), *run.given, *run.outsiders()]).tensors
-    ids = set(map(id, spared))
-    return [each for each in effects.cached if id(each) not in ids and not _is_tracked(each)]
+    ids = {id(functorch.raw(each)) for each in spared}
+    return [each for each in effects.cached if id(functorch.raw(each)) not in ids and not _has_history(each)]
 
 
 def _stored_on_purpose(run: ForwardWatcher) -> Iterator[Any]:
@@ -102,19 +152,35 @@ def _stored_on_purpose(run: ForwardWatcher) -> Iterator[Any]:
             yield from place.new_values(before, after)
 
 
-def _refuse(refusal: functools.partial[RuleError], gradient: Tensor | None) -> None:
-    # A derivative may differentiate what its own `forward` left for it.
-    if gradient is not None and not shield.running_engines:
-        refuse_if_any("stored tensor", eager.dense(gradient) != 0, refusal, [])
+class _Refusal:
+    """Raises for a gradient that is not zero. It holds no tensor, since a stored one holds it."""
+
+    def __init__(self, call: Record) -> None:
+        self._definition = call.definition
+        #: The method that applied the rule, if one did.
+        self._outer = weakref.ref(outer) if (outer := enclosing()) else lambda: None
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        # A derivative may differentiate what its own `forward` left for it.
+        own = (run for run in shield.running_engines if run.call.definition is self._definition)
+        if gradient is not None and all(run == self._outer() for run in own):  # It may be a proxy.
+            refuse_if_any("stored tensor", eager.dense(gradient) != 0, self._error, [])
+
+    def _error(self) -> RuleError:
+        return self._definition.error(
+            self._definition.forward,
+            "stored a tensor outside its results, and a gradient has reached it, which would be lost.",
+            "Return that tensor from forward, and store it outside the rule. If it is a constant, detach it.",
+        )
 
 
-def _forward(ctx: Any, given: tuple[functools.partial[RuleError], Tensor], *leaves: Tensor) -> Tensor:
+def _forward(ctx: Any, given: tuple[_Refusal, Tensor], *leaves: Tensor) -> Tensor:
     ctx.refusal, tensor = given
     return tensor
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-    _refuse(ctx.refusal, gradient)
+    ctx.refusal(gradient)
     return (None,) * len(ctx.needs_input_grad)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
+from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import (
@@ -49,6 +51,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Constant
 from torchrules._torch import dispatcher, eager, functorch
 from torchrules._torch.compiler import assigned_attributes, tracing
+from torchrules._torch.containers import MODULE_CALL
 from torchrules._torch.frames import never_compile
 from torchrules._torch.op_mode import pop_mode, push_mode
 from torchrules._torch.replays import active_modes
@@ -395,7 +398,10 @@ class Watcher(Lending, TorchFunctionMode):
         )
 
     def _why_unreadable(self, tensor: Tensor) -> str | None:
-        return next((why for hidden, why in self._unreadable if aliases(hidden, tensor)), None)
+        # What `forward` stored may be an input, which the method can read as that.
+        is_same = aliases if self.position_of(tensor) is None else operator.is_
+        bare = functorch.raw(tensor)
+        return next((why for hidden, why in self._unreadable if is_same(functorch.raw(hidden), bare)), None)
 
     def _note_reads(self, operands: list[Tensor], are_variables: bool = False) -> None:
         for tensor in operands:
@@ -455,3 +461,14 @@ def current() -> Watcher | None:
         if isinstance(mode, Watcher):
             return None if mode.inside_op else mode
     return None
+
+
+def is_inside_a_module() -> bool:
+    """Whether the method that is running is in the middle of calling a module."""
+    frame: Any = sys._getframe()
+    while frame.f_code is not MODULE_CALL:
+        if frame.f_code is Watcher.call_method.__code__ or frame.f_code.co_filename.startswith(GENERATED):
+            return False
+        if (frame := frame.f_back) is None:
+            return False
+    return True
