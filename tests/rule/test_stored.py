@@ -397,3 +397,17 @@ def test_a_derivative_may_not_lose_what_a_rule_inside_it_stored():
     for rule in (Recomputed, rule_with(lambda f, x: f(x), vjp=by_autograd)):
         with pytest.raises(RuleError):
             rule.apply(Outer(), X).sum().backward()
+
+
+@pytest.mark.parametrize("mode", REVERSE.values(), ids=REVERSE)
+def test_a_stored_constant_belongs_to_its_example_and_troubles_no_later_call(mode):
+    def forward(x, *, state):
+        state.size = x.detach().norm()
+        return x.sin()
+
+    def scaled(apply):
+        return lambda weight, x=X: apply(weight * x, state=state).sum() * state.size
+
+    state, rule = types.SimpleNamespace(), rule_with(forward, partials=lambda x: x.cos())
+    for each in (mode, mode, backward):
+        assert_close(each(scaled(rule.apply)), each(scaled(forward)))

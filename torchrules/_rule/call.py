@@ -91,7 +91,7 @@ class Call(Record):
         self.quiet, self.traced, self.grad_enabled = here.quiet, compiler.tracing(), torch.is_grad_enabled()
         self.autocast = autocast.state() if eager.autocast_active() else ()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
-        self.stored = []
+        self.stored = {}
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
         self.has_plain_data = self.has_plain_arguments or (
             self.carried is None and all(map(holds_plain_data, self.slots))

@@ -160,8 +160,8 @@ class Record(Primitive):
     originals: Mapping[str, Callable[[], Any]] = {}
     #: The caller's own tensors, until `forward` has run.
     leaves: Sequence[Tensor] = ()
-    #: Under a transform, the tensors that `forward` stored and that the transform has yet to follow.
-    stored: list[Tensor]
+    #: By id, what `forward` stored and the transforms have yet to follow, each with whether it is guarded.
+    stored: dict[int, tuple[Tensor, bool]]
     #: What its tickets lead to, where their memory cannot be trusted to hold that.
     stubs: Sequence[Any] = ()
     _brought: Sequence[Any] | None = None

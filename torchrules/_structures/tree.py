@@ -152,8 +152,8 @@ class _Flattening:
                 f"`{self.name}{path}` belongs to a lazy module that has not been initialised.\n"
                 "Call the module once beforehand."
             )
-        elif step != "parameter" and self.is_left_over(tensor):
-            return Constant("Tensor", tensor)
+        elif path and not torch.compiler.is_dynamo_compiling() and escaped_its_vmap(tensor):
+            return Constant("Tensor", tensor)  # An earlier call stored it, and the next can only replace it.
         else:
             node = Leaf(len(self.leaves))
             self.leaves.append(tensor)
@@ -164,12 +164,6 @@ class _Flattening:
         if step == "buffer" and isinstance(node, Leaf) and not tensor.requires_grad:
             self.frozen[node.number] = True
         return node
-
-    def is_left_over(self, tensor: Tensor) -> bool:
-        """Whether a module stored it under a vmap that has ended. Its next call may only replace it."""
-        if torch.compiler.is_dynamo_compiling() or not escaped_its_vmap(tensor):
-            return False
-        return any(kind == "module" for _, kind, _ in self.open.values())
 
     def repeat(self, node: Node) -> Node:
         if isinstance(node, Leaf) and node.number not in self.tied:

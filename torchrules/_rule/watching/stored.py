@@ -47,7 +47,9 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
             {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values()
         )
         if call.is_transformed:
-            call.stored.extend(effects.guarded)  # The transforms have been stepped out of.
+            # The transforms have been stepped out of.
+            call.stored.update({id(t): (t, False) for t in effects.side_doors if functorch.is_batched(t)})
+            call.stored.update({id(t): (t, True) for t in effects.guarded if is_thin(type(t))})
             return
         refusal = _Refusal(call)
         # A view of a stand-in, or a graph that leads to one, may be stored.
@@ -63,38 +65,27 @@ def guard_at_each_level(call: Record, inputs: Sequence[Tensor]) -> None:
     dual_levels = {level for each in inputs for level in eager.tangent_levels(each)}
     batching = {functorch.level_of(each) for each in layers if functorch.is_batched(each)}
     vmaps = [level for level, _ in functorch.open_vmaps() if call.random or level in batching]
-    stored = [each for each in {id(each): each for each in call.stored}.values() if is_thin(type(each))]
-    refusal, recording = (
-        _Refusal(call),
-        {at for at in range(functorch.depth() + 1) if eager.is_recording(at, False)},
-    )
-    call.stored.clear()
-    with unobserved(), functorch.Outside() as outside:
-        pairs = [_unbatched(eager.moved_out_of(each), vmaps) for each in stored]
-        values = [value for value, _ in pairs]
-        for level, kind in outside.climb():
-            if kind == functorch.VMAP:
-                dims = [each.get(level) for _, each in pairs]
-                values = [
-                    v if dim is None else functorch.batch(v, dim, level) for v, dim in zip(values, dims)
-                ]
-                continue
-            values = [functorch.track(each, level) for each in values] if level else values
-            sources = [t for t in layers if functorch.level_of(t) == (level or -1) and t.requires_grad]
-            if sources and level in recording:
-                functorch.attach_at_level(_attach_all, refusal, values, sources)
-            if level in dual_levels:
-                values = [eager.make_dual(each, torch.full_like(each, torch.nan)) for each in values]
-        for each, value in zip(stored, values):
-            eager.swap_contents(each, value)
-
-
-def _unbatched(tensor: Tensor, vmaps: Sequence[int]) -> tuple[Tensor, dict[int, int | None]]:
-    """The plain tensor, and by the caller's levels its batch dimensions. For `forward` they are numbered from 1."""
-    dims = {}
-    for own, level in reversed(list(enumerate(vmaps, 1))):
-        tensor, dims[level] = functorch.unbatch(tensor, own)
-    return tensor, dims
+    sources = {
+        level: [each for each in layers if functorch.level_of(each) == (level or -1) and each.requires_grad]
+        for level in range(functorch.depth() + 1)
+        if eager.is_recording(level, False)
+    }
+    while call.stored:
+        _, (stored, is_guarded) = call.stored.popitem()
+        with unobserved(), functorch.Outside() as outside:
+            value, dims = eager.moved_out_of(stored), {}
+            for own, level in reversed(list(enumerate(vmaps, 1))):  # For `forward` there were only the vmaps.
+                value, dims[level] = functorch.unbatch(value, own)
+            for level, kind in outside.climb():
+                if dims.get(level) is not None:
+                    value = functorch.batch(value, dims[level], level)
+                elif is_guarded and kind != functorch.VMAP:
+                    value = functorch.track(value, level) if level else value
+                    if sources.get(level):
+                        functorch.attach_at_level(_attach_all, _Refusal(call), [value], sources[level])
+                    if level in dual_levels:
+                        value = eager.make_dual(value, torch.full_like(value, torch.nan))
+            eager.swap_contents(stored, value)
 
 
 def _attach_all(refusal: "_Refusal", tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
