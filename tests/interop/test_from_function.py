@@ -1,5 +1,7 @@
+import collections
 import gc
 import pickle
+import types
 import weakref
 
 import numpy as np
@@ -27,7 +29,8 @@ from tests.interop.functions import (
     Several,
     UsesUpItsContainers,
 )
-from tests.rule.helpers import REVERSE, backward, compiled, forward_mode
+from tests.rule import helpers
+from tests.rule.helpers import FIRST_ORDER, REVERSE, backward, compiled, forward_mode
 from torchrules import Rule, RuleError, from_function
 
 
@@ -371,3 +374,43 @@ def test_a_function_may_log_its_tensors_in_an_argument(what):
     for _ in range(3):
         from_function(Logging).apply(x.exp(), log).sum().backward()
     assert x.grad.tolist() == [3, 3]
+
+
+def from_a_list(tape, grad):
+    return grad * tape.slopes.pop()
+
+
+def from_a_deque(tape, grad):
+    while tape.queue:
+        grad = grad * tape.queue.pop()
+    return grad
+
+
+def in_place(tape, grad):
+    return tape.slope.mul_(grad)
+
+
+def from_a_graph(tape, grad):
+    tape.y.backward(grad)
+    return tape.x.grad.clone()
+
+
+@pytest.mark.parametrize("mode", FIRST_ORDER.values(), ids=FIRST_ORDER)
+@pytest.mark.parametrize("sweep", [from_a_list, from_a_deque, in_place, from_a_graph])
+def test_an_object_on_ctx_that_backward_uses_up_is_put_back(sweep, mode):
+    class Taped(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.tape = tape = types.SimpleNamespace(
+                slopes=[x.cos()], queue=collections.deque([x.cos()]), slope=x.cos()
+            )
+            with torch.enable_grad():
+                tape.x = x.detach().requires_grad_()
+                tape.y = tape.x.sin()
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return sweep(ctx.tape, grad)
+
+    assert_close(mode(from_function(Taped).apply), helpers.X.cos())

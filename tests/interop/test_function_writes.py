@@ -9,6 +9,7 @@ from torch.autograd import Function
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.rule.helpers import backward, compiled
 from torchrules import RuleError, from_function
 
 X = torch.tensor([1.0, 2.0])
@@ -286,3 +287,23 @@ def test_forward_mode_inside_inference_mode():
             torch.func.jvp(f, (x,), (x,))[1] for f in (lambda x: rule.apply(x, None), lambda x: 3 * x)
         )
         assert found.tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("name", ["grad", "ready"])
+def test_a_compiled_backward_may_not_assign_to_a_tensor_inside_an_argument(name):
+    class Marking(Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            ctx.layer = layer
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            setattr(ctx.layer.bias, name, grad.clone())
+            return grad * 2, None
+
+    layer, apply = nn.Linear(1, 2).requires_grad_(False), from_function(Marking).apply
+    with pytest.raises(RuleError, match="the write would be lost"):
+        backward(compiled(lambda x: apply(x, layer)), X)
+    backward(lambda x: apply(x, layer), X)
+    assert_close(getattr(layer.bias, name), torch.ones_like(X))

@@ -26,6 +26,8 @@ from torch.utils.checkpoint import checkpoint
 import torchrules
 from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
 from torchrules import Rule, RuleError, keep, opaque
+from torchrules._rule.reading.places import Entries
+from torchrules._rule.reading.settings import Settings
 
 
 @dataclasses.dataclass
@@ -701,3 +703,43 @@ def test_a_kept_view_of_an_arguments_array():
     matrix *= 3
     with pytest.raises(RuleError, match="reads an array from outside"):
         out.backward()
+
+
+class Trainer:
+    scale = None
+
+
+INDIRECT = {
+    "weak reference": (weakref.ref, lambda reference: reference().scale),
+    "read-only mapping": (lambda each: types.MappingProxyType(vars(each)), lambda table: table["scale"]),
+    "view": (lambda each: vars(each).values(), sum),
+}
+
+
+@pytest.mark.parametrize(("refer", "read"), INDIRECT.values(), ids=INDIRECT)
+def test_a_setting_behind_a_reference_is_checked(refer, read):
+    rule = rule_with(lambda x, *, to: x * read(to), vjp=lambda grad, to: grad * read(to))
+    trainer, x = Trainer(), X.clone().requires_grad_()
+    trainer.scale = 2.0
+    out = rule.apply(x, to=refer(trainer)).sum()
+    assert_close(torch.autograd.grad(out, x, retain_graph=True)[0], torch.full_like(X, 2))
+    trainer.scale = 3.0
+    with pytest.raises(RuleError, match="has changed since its own forward"):
+        out.backward()
+
+
+def test_an_attribute_of_a_captured_tensor_is_a_setting():
+    table = torch.ones_like(X)
+    table.scale = 2.0
+    rule = rule_with(lambda x: x * table * table.scale, partials=lambda: table * table.scale)
+    out = rule.apply(X.clone().requires_grad_()).sum()
+    table.scale = 3.0
+    with pytest.raises(RuleError, match="`scale` from outside"):
+        out.backward()
+
+
+def test_a_new_object_with_an_old_ones_id_is_not_taken_for_it():
+    first, second = {"k": 1.0}, {"k": 2.0}
+    settings = Settings([(Entries(each, each), dict(each)) for each in (first, second)], ())
+    first["k"], second["k"] = 2.0, 1.0  # As if each had been made anew, at the other's address.
+    assert not list(settings.changes([(Entries(each, each), dict(each)) for each in (second, first)]))

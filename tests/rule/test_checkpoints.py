@@ -464,3 +464,17 @@ def test_a_generator_that_is_made_on_first_use(reentrant):
     out = checkpoint(lambda x: rule.apply(rule.apply(x)), x, use_reentrant=reentrant)
     out.sum().backward()
     assert_close(x.grad, out / X)
+
+
+def freshly_seeded():
+    generator = torch.Generator()
+    generator.seed()
+    return torch.rand((), generator=generator)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("draw", [lambda: random.SystemRandom().random(), freshly_seeded])
+def test_an_undeclared_draw_from_a_new_generator_is_refused(draw, reentrant):
+    rule = rule_with(lambda x: x * (1 + draw()), partials=lambda x, out: out / x)
+    with pytest.raises(RuleError, match="draws what cannot be replayed"):
+        checkpoint(rule.apply, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()

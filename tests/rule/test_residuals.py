@@ -369,3 +369,25 @@ def test_a_surrogates_residual_that_is_both_input_and_output_has_no_higher_deriv
     assert_close(backward(rule.apply), X)
     with pytest.raises(RuleError, match="the residual `value`"):
         SECOND_ORDER["double backward"](rule.apply)
+
+
+class Adjoint:
+    """A solver whose reverse sweep uses up its own state."""
+
+    def __init__(self, x):
+        self.slopes, self.cursor, self.total = collections.deque([np.cos(x)]), 1, np.zeros_like(x)
+
+    def reverse(self, grad):
+        while self.cursor:
+            self.cursor -= 1
+            self.total += self.slopes.pop() * grad
+        return self.total
+
+
+@pytest.mark.parametrize("mode", ["jacrev", "jacfwd", "forward_ad"])
+def test_an_object_that_the_derivative_uses_up_is_put_back(mode):
+    rule = rule_with(
+        opaque(lambda x: keep(x.sin(), solver=Adjoint(x.numpy()))),
+        vjp=opaque(lambda grad, solver: torch.from_numpy(solver.reverse(grad.numpy()))),
+    )
+    assert_close(helpers.FIRST_ORDER[mode](rule.apply), X.cos())

@@ -449,3 +449,73 @@ def test_a_compiled_call_writes_even_if_its_result_is_unused(wrap, mark, backend
     for _ in range(2):
         step(X.clone().requires_grad_()).sum().backward()
     assert [X.shape] * 2 == SEEN
+
+
+def fill_grad(grad, layer):
+    layer.weight.grad = grad[None].clone()
+    return grad
+
+
+def add_to_grad(grad, layer):
+    layer.weight.grad = torch.zeros_like(layer.weight)
+    layer.weight.grad.add_(grad)
+    return grad
+
+
+@pytest.mark.parametrize("fill", [fill_grad, add_to_grad])
+@pytest.mark.parametrize("how", ["trainable", "opaque", "compiled"])
+def test_the_grad_of_a_constants_copy_may_not_be_filled(fill, how):
+    layer = nn.Linear(3, 1, dtype=X.dtype).requires_grad_(how == "trainable")
+    vjp = lambda grad, layer: fill(grad, layer)  # noqa: E731
+    rule = rule_with(lambda x, *, layer: x * 1, vjp=opaque(vjp) if how == "opaque" else vjp)
+    apply = lambda x: rule.apply(x, layer=layer)  # noqa: E731
+    with pytest.raises(RuleError, match=r"`layer.weight.grad`.*only a copy"):
+        backward(compiled(apply) if how == "compiled" else apply)
+
+
+@pytest.mark.parametrize("is_trainable", [False, True])
+def test_the_grad_of_a_constant_input_is_filled_or_refused(is_trainable):
+    def vjp(grad, w):
+        w.grad = grad.clone()
+        return grad, None
+
+    w = X.clone().requires_grad_(is_trainable)
+    rule = rule_with(lambda x, w: x + w, vjp=vjp, nondifferentiable=("w",))
+    if is_trainable:
+        with pytest.raises(RuleError, match="only a copy"):
+            backward(lambda x: rule.apply(x, w))
+    else:
+        backward(lambda x: rule.apply(x, w))
+        assert_close(w.grad, torch.ones_like(X))
+
+
+@pytest.mark.parametrize("table", [dict, collections.OrderedDict])
+@pytest.mark.parametrize("where", ["opaque forward", "compiled forward", "vjp"])
+def test_a_new_order_of_a_dict_is_a_write(table, where):
+    def use(cache):
+        cache.move_to_end("a") if table is not dict else cache.update(a=cache.pop("a"))
+
+    def forward(x, *, cache):
+        where == "vjp" or use(cache)
+        return x * 1
+
+    def vjp(grad, cache):
+        where == "vjp" and use(cache)
+        return grad
+
+    cache = table(a=X, b=X + 1)
+    rule = rule_with(opaque(forward) if where == "opaque forward" else forward, vjp=vjp)
+    apply = lambda x: rule.apply(x, cache=cache)  # noqa: E731
+    backward(compiled(apply, fullgraph=False) if where == "compiled forward" else apply)
+    assert list(cache) == ["b", "a"]
+
+
+@pytest.mark.parametrize("attributes", [{}, {"calls": 0}])
+def test_compiling_leaves_no_count_on_a_captured_tensor(attributes):
+    def forward(x):
+        scale.calls = getattr(scale, "calls", 0) + 1
+        return x * scale
+
+    vars(scale := torch.ones_like(X)).update(attributes)
+    backward(compiled(rule_with(forward, partials=lambda: 1).apply, fullgraph=False))
+    assert scale.calls == 1

@@ -325,3 +325,21 @@ def test_an_action_follows_a_backward_pass_however_that_ends(fails):
     with contextlib.suppress(ZeroDivisionError):
         middle.backward()
     assert events == ["during", "after"]
+
+
+def test_an_object_can_be_made_to_stand_for_another_tensor():
+    x = torch.ones(2, requires_grad=True)
+    held = torch.zeros(2)
+    address, moved = held.data_ptr(), eager.moved_out_of(held)
+    eager.swap_contents(held, moved + x)
+    assert (moved.data_ptr(), held.tolist()) == (address, [1, 1])
+    assert torch.autograd.grad(held.sum(), x)[0].tolist() == [1, 1]
+
+
+def test_wrappers_that_outlive_their_transforms():
+    left = []
+    func.grad(func.grad(lambda x: left.append(x * x) or x * x))(torch.tensor(2.0))
+    func.vmap(lambda x: left.append((x, functorch.escaped_its_vmap(x))) or x)(torch.ones(2))
+    assert [functorch.level_of(each) for each in functorch.layers(left[0])] == [-2, -2, -1]
+    assert functorch.without_dead_wrappers(left[0]).tolist() == 4
+    assert (left[1][1], functorch.escaped_its_vmap(left[1][0])) == (False, True)

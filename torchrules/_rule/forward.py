@@ -13,7 +13,7 @@ from torchrules._rule.markers import Kept
 from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.mistakes import check_residuals
-from torchrules._rule.reading.places import Elements, buffers_in
+from torchrules._rule.reading.places import Elements, places_within
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import (
@@ -230,7 +230,7 @@ def _is_untouched(reaches: Callable[[], list[Reach]], outputs: list[Tensor], par
 
 def _holds_buffer(reaches: Callable[[], list[Reach]], outputs: list[Tensor], part: Any) -> bool:
     """Whether a residual is, or lists, an array that the next `forward`, or the caller, can write over."""
-    own = [place.holder for place in buffers_in(part) if isinstance(place, Elements)]
+    own = [place.holder for place in places_within(part, frozenset()) if isinstance(place, Elements)]
     others = [place.holder for reach in reaches() for place in reach.arrays] if own else []
     for array in own:
         if any(may_share_memory(array, other) for other in others):

@@ -30,7 +30,7 @@ def apply({arguments}):
             return general({arguments})
     if {is_watched}:
         {find_reach}
-        if reach.identities:
+        if reach.identities{or_is_detached}:
             return general({arguments})
     if state := autocast_active():
         if not (is_closed and form.call.has_known_precision([{tensors}])):
@@ -319,6 +319,7 @@ class Form:
             "detach_constants": _each(
                 constant, "{0}_arg = {0}_arg.detach() if {0}_arg.requires_grad else {0}_arg", "; "
             ),
+            "or_is_detached": _each(constant, " or {0}_arg.requires_grad", ""),
             "any_requires_grad": _each(varied, "{0}_arg.requires_grad", " or "),
             "forward_arguments": self._arguments(definition.forward.parameters, "_whole_arg[{}]"),
             "given": _each(tensors, "{0}_given"),

@@ -12,15 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.ops import tensors_in
-from torchrules._rule.reading.places import changed_keys
+from torchrules._rule.reading.places import Place, changed_keys, changes, places_within
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Meta
-from torchrules._rule.watching.memory import aliases
+from torchrules._rule.watching.memory import aliases, is_borrowed
 from torchrules._signatures import signature
 from torchrules._structures.appearance import appearance_of, with_appearance, with_attributes_of
 from torchrules._structures.classes import classify
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import function_context, functorch
 from torchrules._torch.function_context import Context
+from torchrules._torch.probes import unobserved
 
 
 def as_tuple(returned: Any) -> tuple[Any, ...]:
@@ -71,12 +73,29 @@ class ReusableContext:
     """A `ctx` that serves a run of backward for each row of a Jacobian, though backward may use it up."""
 
     def __init__(
-        self, ctx: Context, arguments: Sequence[Tensor], others: Sequence[Tensor], shared: Collection[int]
+        self,
+        ctx: Context,
+        arguments: Sequence[Tensor],
+        reaches: Sequence[Reach],
+        is_plain: bool,
+        homes: frozenset[str],
     ) -> None:
-        """Writes must take effect on the outside tensors, `others`, and on the containers whose ids are `shared`."""
-        self._ctx, self._shared = ctx, shared
+        """Writes must take effect on what is in `reaches`. Outside a plain call its containers are only copies."""
+        others = [tensor for reach in reaches for tensor in reach.tensors]
+        places = [
+            place for reach in reaches for place in (*reach.arrays, *(each for each, _ in reach.contents))
+        ]
+        self._ctx, self._homes = ctx, homes
+        self._outside = {id(each) for place in places for each in (place.holder, place.owner)}
+        self._shared = self._outside if is_plain else ()
         found: list[Tensor] = []
-        _mapped(vars(ctx), found.append, lambda array: array)
+        #: What it holds apart from tensors, arrays, lists and dicts. It cannot be copied, and is put back instead.
+        self._objects: list[Any] = []
+        _mapped(vars(ctx), found.append, lambda array: array, other=self._objects.append)
+        self._inner = inner = [
+            place.holder for place in self._own_places() if isinstance(place.holder, Tensor)
+        ]
+        found += inner
         #: The tensors that it holds which are the memory of an argument.
         self.arguments = [held for held in found if any(aliases(held, each) for each in arguments)]
         self._callers = [
@@ -84,7 +103,11 @@ class ReusableContext:
             *(held for held in found if any(aliases(held, each) for each in others)),
         ]
         self._was_used = False
-        held = [t for t in tensors_in(vars(ctx).values()) if t.requires_grad and not among(t, arguments)]
+        held = [
+            t
+            for t in (*tensors_in(vars(ctx).values()), *inner)
+            if t.requires_grad and not among(t, arguments)
+        ]
         #: The copies that the latest run got, each beside its original.
         self._spares: list[tuple[Tensor, Tensor]] = []
         self._holds_graph = not all(tensor.is_leaf for tensor in held)
@@ -133,6 +156,29 @@ class ReusableContext:
             if vars(ctx).get(name) is not None:
                 vars(self._ctx)[name] = vars(ctx)[name]
 
+    def _own_places(self) -> list[Place]:
+        return places_within(tuple(self._objects), self._homes, self._outside)
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether the tensor may be in the memory of one of its objects."""
+        return bool(self._objects) and is_borrowed(tensor, self._inner)
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Surround a run of backward that may not be the last, and put back the objects that it uses up."""
+        with functorch.Outside(), unobserved():
+            own = [
+                (place, place.read())
+                for place in self._own_places()
+                if not among(place.holder, self._callers)
+            ]
+        try:
+            yield
+        finally:
+            with functorch.Outside(), unobserved():
+                for place, before, _ in changes(own):
+                    place.write(before)
+
     def standing_for(self, tensor: Tensor) -> list[Tensor]:
         """An argument, and any copies of it that the latest run got."""
         return [tensor, *(spare for original, spare in self._spares if original is tensor)]
@@ -143,18 +189,22 @@ class ReusableContext:
 
 
 def _mapped(
-    value: Any, tensor: Callable[[Tensor], Any], array: Callable[[Any], Any], shared: Collection[int] = ()
+    value: Any,
+    tensor: Callable[[Tensor], Any],
+    array: Callable[[Any], Any],
+    shared: Collection[int] = (),
+    other: Callable[[Any], Any] = lambda value: value,
 ) -> Any:
-    """A copy of the containers in `value` that are not `shared`, with tensors and arrays changed by these functions."""
+    """A copy of the containers in `value` that are not `shared`, with their items changed by these functions."""
     if isinstance(value, Tensor):
         return tensor(value)
     if id(value) in shared:
         return value
     if type(value) in (list, tuple):
-        return type(value)(_mapped(item, tensor, array, shared) for item in value)
+        return type(value)(_mapped(item, tensor, array, shared, other) for item in value)
     if type(value) is dict:
-        return {key: _mapped(item, tensor, array, shared) for key, item in value.items()}
-    return array(value) if classify(type(value)) == "array" else value
+        return {key: _mapped(item, tensor, array, shared, other) for key, item in value.items()}
+    return array(value) if classify(type(value)) == "array" else other(value)
 
 
 class _RetainingGraphs(TorchFunctionMode):

@@ -157,11 +157,8 @@ class FunctionRun(ByReference):
         others = [tensor for reach in reaches for tensor in reach.tensors]
         saved = self._hand_over(ctx, leaves, others) if own else ()
         self._versions = [(tensor, eager.version(tensor)) for tensor in ctx.to_save if tensor is not None]
-        places = (
-            place for reach in reaches for place in (*reach.arrays, *(each for each, _ in reach.contents))
-        )
-        shared = {id(place.holder) for place in places} if own else ()
-        self._context = ReusableContext(ctx, leaves, others, shared)
+        homes = run.call.definition.homes if run else frozenset[str]()
+        self._context = ReusableContext(ctx, leaves, reaches, bool(own), homes)
         dirty = {at: value for at, value in enumerate(outputs) if among(value, ctx.dirty_tensors)}
         if application:
             application.dirty_outputs = {
@@ -230,7 +227,7 @@ class FunctionRun(ByReference):
             (each, each.detach()) for reference in self._copies.values() if (each := reference()) is not None
         ]
         is_compiled = in_graph and (run := watcher.current()) is not None and run.call.traced
-        attributes = Reach((), frozenset(), map(vars, tensors)) if is_compiled else None
+        attributes = Reach((), frozenset(), map(vars, (*tensors, *dict(copies)))) if is_compiled else None
         result = work()
         if attributes and attributes.changes():
             raise self._lost_write("__dict__", "it has only a copy of that tensor here")
@@ -333,10 +330,17 @@ class FunctionRun(ByReference):
         remembers = (
             self._context.remembering(ctx) if self._is_plain and not is_probe else contextlib.nullcontext()
         )
-        with self._context.keeping_graphs(), remembers:
+        is_last = self._is_plain and not (is_probe or eager.graph_is_retained())
+        restores = contextlib.nullcontext() if is_last else self._context.restoring()
+        with self._context.keeping_graphs(), remembers, restores:
             backward = functools.partial(run_backward, self._function, ctx, seeds)
             # As under autograd, only `custom_bwd` gives it forward's autocast.
             gradients = self._settled("backward", autocast.under((), backward), self._context.arguments)
+            # One may be a tensor that is about to be put back.
+            gradients = [
+                g.clone() if isinstance(g, Tensor) and self._context.owns(g) else g for g in gradients
+            ]
+        self._refuse_lost_gradients()
         totals: dict[int, Tensor] = {}
         for number, gradient in zip(self._numbers, gradients):
             gradient = self._with_accumulated(number, gradient)
@@ -356,6 +360,13 @@ class FunctionRun(ByReference):
             if filled is not None and (returned is None or not aliases(filled, returned)):
                 returned = filled if returned is None else returned.sum_to_size(filled.shape) + filled
         return returned
+
+    def _refuse_lost_gradients(self) -> None:
+        """Raise if backward has filled the `.grad` of a copy that is no variable of its own, nor of the caller's."""
+        for leaf in (reference() for reference in self._copies.values()):
+            for each in () if leaf is None or leaf.requires_grad else self._context.standing_for(leaf):
+                if not each.requires_grad and each.grad is not None:
+                    raise self._lost_write("grad", "it has only a copy of that tensor here")
 
     def _refuse_what_a_derivative_would_miss(self) -> None:
         name = self._function.__name__

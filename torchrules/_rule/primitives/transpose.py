@@ -110,6 +110,8 @@ def transpose(
         values = linear(zeros, None if known else level)
         used = [value for value in values if value is not None]
         linearity = known or read_graph(filter(level.tracks, used))
+        if linearity.nonlinear_op == "not_implemented":
+            raise refusal("torch has no derivative for an op that it applies, so that cannot be shown")
         if linearity.nonlinear_op:
             raise refusal(f"it applies `{linearity.nonlinear_op}` to it")
         linearity.has_offset |= not all(map(level.tracks, used))

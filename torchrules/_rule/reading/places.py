@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from torchrules._rule.reading.packages import is_users
+from torchrules._structures.classes import classify
 from torchrules._structures.kinds import has_bytes, is_array
 from torchrules._torch.anatomy import slots_of
 from torchrules._torch.containers import MEMBER_TABLES
@@ -75,7 +77,7 @@ class Entries(Place):
                 return holder.copy()
             # It may be all of torch's namespace.
             return {key: holder[key] for key in sorted(holder.keys() & keys, key=str)}
-        items = dict.items(holder) if isinstance(holder, dict) else holder.items()
+        items = _items_of(holder)
         return dict(items) if keys is None else {key: value for key, value in list(items) if key in keys}
 
     def write(self, contents: dict[Any, Any]) -> None:
@@ -86,14 +88,23 @@ class Entries(Place):
                 self.holder[key] = contents[key]
             else:
                 del self.holder[key]
+        for key in contents if self.is_ordered and not has_order(list(contents), self.holder) else ():
+            self.holder[key] = self.holder.pop(key)
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether it is a whole dict, whose order is part of its value, as in a cache of recent entries."""
+        return self.holder is self.owner and self.keys is None and isinstance(self.holder, dict)
 
     def same(self, a: dict[Any, Any], b: dict[Any, Any]) -> bool:
-        return not changed_keys(a, b)
+        return not changed_keys(a, b) and (not self.is_ordered or has_order(list(a), b))
 
     def merged(
         self, base: dict[Any, Any], changed: dict[Any, Any], current: dict[Any, Any]
     ) -> dict[Any, Any]:
         merged = {**current, **{key: changed.get(key, ABSENT) for key in changed_keys(base, changed)}}
+        if self.is_ordered and has_order(list(base), current):
+            merged = {key: merged[key] for key in changed}
         return {key: value for key, value in merged.items() if value is not ABSENT}
 
     def new_values(self, before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
@@ -102,6 +113,16 @@ class Entries(Place):
     def step(self, key: Any) -> str:
         """The text that leads from the owner's path to this key."""
         return f"[{key!r}]" if self.holder is self.owner else f".{key}"
+
+
+def _items_of(holder: Any) -> Any:
+    """The items of a mapping, without running the methods of a subclass of dict."""
+    base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
+    return base.items(holder) if isinstance(holder, dict) else holder.items()
+
+
+def has_order(keys: list[Any], holder: Any) -> bool:
+    return len(keys) == len(holder) and starts_with(keys, [key for key, _ in _items_of(holder)])
 
 
 def has_entries(held: dict[Any, Any], holder: dict[Any, Any]) -> bool:
@@ -329,18 +350,25 @@ def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
     return places
 
 
-def buffers_in(value: Any) -> list[Place]:
-    """The arrays and lists that the value is, or holds in built-in containers."""
+def places_within(value: Any, homes: frozenset[str], shared: Collection[int] = ()) -> list[Place]:
+    """The places in a value's arrays, tensors, containers and objects of the user's, apart from the `shared` ones."""
     found: list[Place] = []
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
-        if (is_array(item) or isinstance(item, (tuple, list, dict, collections.deque))) and id(
-            item
-        ) not in seen:
-            seen.add(id(item))
-            found += [place for place in places_of(item) if not isinstance(place, Entries)]
-            pending += () if is_array(item) else item.values() if isinstance(item, dict) else item
+        if id(item) in seen or id(item) in shared:
+            continue
+        seen.add(id(item))
+        is_object = classify(type(item)) == "object" and (
+            type(item) is types.SimpleNamespace or is_users(type(item).__module__, homes)
+        )
+        if isinstance(item, Tensor):
+            found += elements_of([item])
+        elif is_object or is_array(item) or isinstance(item, (tuple, list, dict, set, collections.deque)):
+            found += (own := places_of(item))
+            pending += item if isinstance(item, tuple) else ()
+            for place in (each for each in own if not isinstance(each, Elements)):
+                pending += place.read().values() if isinstance(place, Entries) else place.read()
     return found
 
 

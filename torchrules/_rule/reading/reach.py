@@ -21,6 +21,7 @@ from torchrules._rule.reading.places import (
     elements_of,
 )
 from torchrules._rule.reading.search import COMPUTES_NAMES, Search
+from torchrules._torch.anatomy import is_thin
 
 #: Their methods read no attribute of the user's.
 _INERT = (object, torch.nn.Module, types.SimpleNamespace, types.FunctionType, abc.ABC, Generic)
@@ -152,7 +153,8 @@ def undone(reaches: list[Reach], also: Sequence[Place] = ()) -> Iterator[list[Ch
     """Undo a block's changes to what is reached and to `also`. Lists them, but for draws and memos."""
     written: list[Change] = []
     held = [pair for reach in reaches for pair in (*reach.contents, *reach.values())]
-    held += [(place, place.read()) for place in also]
+    attributes = (Entries(t, vars(t)) for reach in reaches for t in reach.tensors if is_thin(type(t)))
+    held += [(place, place.read()) for place in (*also, *attributes)]
     harmless = [(place, place.read()) for reach in reaches for place in (*reach.generators, *reach.memos)]
     try:
         yield written

@@ -37,6 +37,7 @@ from torchrules._rule.reading.places import (
     Memo,
     Place,
     has_entries,
+    has_order,
     places_of,
 )
 from torchrules._structures import transforms
@@ -44,7 +45,7 @@ from torchrules._structures.classes import classify
 from torchrules._structures.keys import identities_of, parts_of
 from torchrules._structures.layout import ByReference
 from torchrules._torch import op_schemas
-from torchrules._torch.anatomy import empty_tables
+from torchrules._torch.anatomy import empty_tables, is_thin
 from torchrules._torch.containers import MEMBER_TABLES, is_compiled_module, is_dynamos
 from torchrules._torch.eager import to_dlpack
 from torchrules._torch.sharding import handle_types, is_distributed_binding
@@ -65,6 +66,11 @@ _DEVICE_ARRAY = ("__cuda_array_interface__", "__dlpack__")
 _COPIED = ("module", "object", "registered")
 _LISTS = frozenset({list, collections.deque})
 _TABLES = frozenset({dict, collections.defaultdict})
+_VIEWS = {types.MappingProxyType} | {
+    type(view)
+    for table in (dict[Any, Any](), collections.OrderedDict())
+    for view in (table.keys(), table.values(), table.items())
+}
 _NAMES = frozenset({str})
 _WEAK_TABLES = (weakref.WeakKeyDictionary, weakref.WeakSet, WeakIdKeyDictionary)
 _DIFFERENTIATES = {
@@ -118,6 +124,8 @@ class Search(Facts):
         self.unread_packages: set[str] = set()
         #: Whether it reaches a way to differentiate code, and one to switch autocast.
         self.may_differentiate = self.may_switch_autocast = False
+        #: Whether it reaches a way to make a generator, which no checkpoint could replay.
+        self.may_make_generator = False
         #: Whether it may hand work to another thread or process, where no watcher is.
         self.has_workers = False
         #: Whether any of the code could tell one tensor from an alias of it.
@@ -145,6 +153,8 @@ class Search(Facts):
         self._cells: list[tuple[str, Place, bool]] = []
         self._seen: dict[int, Any] = {}
         self._pending: list[tuple[Any, bool]] = [*((r, False) for r in roots), *((d, True) for d in data)]
+        # Only an argument's own weak references are followed, since a search that is kept must keep nothing alive.
+        self._pending += [(each(), False) for each, _ in self._pending if type(each) is weakref.ref]
         self._data = {id(each) for each, is_data in self._pending if is_data}
         #: Namespaces, each with whether a computed name may lead to any of it. In a package that leads to all its code.
         self._by_name: list[tuple[Entries, bool]] = []
@@ -224,8 +234,8 @@ class Search(Facts):
     def _follow(self, values: Iterable[Any], whole: bool) -> None:
         values = list(values)
         kinds = set(map(type, values)) - ATOMS
-        if kinds == {Tensor} and len(values) > 1:  # A log of tensors grows with every step.
-            self.tensors += [value for value in values if type(value) is Tensor]
+        if kinds == {Tensor} and not any(vars(each) for each in values if type(each) is Tensor):
+            self.tensors += [value for value in values if type(value) is Tensor]  # A log of them may be long.
         elif kinds:
             self._pending += [(v, whole) for v in values if type(v) in kinds and id(v) not in self._seen]
 
@@ -236,12 +246,15 @@ class Search(Facts):
         cls = type(obj)
         self.may_differentiate |= id(obj) in _DIFFERENTIATES
         self.may_switch_autocast |= obj is torch.set_autocast_enabled
+        self.may_make_generator |= obj is torch.Generator or obj is os.urandom
         if obj is sys.modules:  # All of it would lead to every package that is loaded.
             self._follow([each for name, each in list(obj.items()) if is_users(name, self._homes)], False)
         elif cls in _COLLECTIONS:
             self._take(_COLLECTIONS[cls](obj, obj), whole)
         elif issubclass(cls, Tensor):
             self.tensors.append(obj)
+            if vars(obj) and is_thin(cls):
+                self._by_name.append((Entries(obj, vars(obj), self._names), False))
         elif issubclass(cls, torch.nn.Module):
             self._visit_module(obj)
         elif issubclass(cls, (tuple, frozenset)):
@@ -275,6 +288,8 @@ class Search(Facts):
             self._follow([] if isinstance(obj.__self__, types.ModuleType) else [obj.__self__], whole)
         elif issubclass(cls, (types.MethodType, staticmethod, classmethod, property, functools.partial)):
             self._follow([part for part in gc.get_referents(obj) if type(part) is not str], whole)
+        elif cls in _VIEWS:
+            self._follow(gc.get_referents(obj), whole)
         elif issubclass(cls, ByReference):
             self._follow(obj.shared(), True)
         elif issubclass(cls, torch.Generator):
@@ -412,10 +427,13 @@ class Search(Facts):
             look_up = holder.get if is_exact else functools.partial(dict.get, holder)
             self.facts.append((len, holder, len(holder)))
             self.facts += zip(itertools.repeat(look_up), held, held.values())
+            if len(held) > 1 and place.is_ordered:
+                self.facts.append((functools.partial(has_order, list(held)), holder, True))
         return held
 
     def _note_home(self, module: Any) -> None:
         """Note what the code of this module may do, if that code is not read."""
+        self.may_make_generator |= "random" in str(module).split(".")
         if not (only_computes(module) or self._is_read(module)):
             self.may_act |= acts(module)
             self.unread_packages.update(() if is_library(module) else [package_of(module)])

@@ -41,8 +41,8 @@ def _kind_of(value: object) -> object:
 
 class _Held(NamedTuple):
     owner: int
-    #: The class of the place's owner, and the place's index in that.
-    kind: tuple[type, int]
+    #: The class or the code of the place's owner, and the place's index in that.
+    kind: tuple[object, int]
     values: Any
 
 
@@ -94,24 +94,26 @@ class Settings:
                     yield None, Change(place, old, now)
 
     def _pairs(self, contents: Contents) -> Iterator[tuple[Any, tuple[Place, Any]]]:
-        unmatched = {(held.owner, held.kind): held for held in self._held}
-        others = collections.defaultdict(list)
+        """Each place with what it held. A new object may have the id of any old one, so positions come first."""
+        olds, news = collections.defaultdict(list), collections.defaultdict(list)
+        for held in self._held:
+            olds[held.kind].append(held)
         for pair in contents:
-            if held := unmatched.pop((id(pair[0].owner), _kind(pair[0])), None):
-                yield held.values, pair
+            news[_kind(pair[0])].append(pair)
+        for kind, pairs in news.items():
+            if len(pairs) == len(olds[kind]):
+                yield from zip([held.values for held in olds[kind]], pairs)
             else:
-                others[_kind(pair[0])].append(pair)
-        for kind, pairs in others.items():
-            alike = [held.values for held in unmatched.values() if held.kind == kind]
-            yield from zip(alike, pairs) if len(alike) == len(pairs) else ()
+                by_id = {held.owner: held.values for held in olds[kind]}
+                yield from ((by_id[id(pair[0].owner)], pair) for pair in pairs if id(pair[0].owner) in by_id)
 
 
 def only(key: Any, entries: dict[Any, Any]) -> dict[Any, Any]:
     return {key: entries[key]} if key in entries else {}
 
 
-def _kind(place: Place) -> tuple[type, int]:
-    return type(place.owner), place.index
+def _kind(place: Place) -> tuple[object, int]:
+    return _kind_of(place.owner), place.index
 
 
 def _only_defines(place: Place, values: Any) -> bool:

@@ -199,7 +199,8 @@ class ForwardWatcher(Watcher):
     def changes_state(self) -> bool:
         has_written = any(eager.version(each) != version for each, version in self._outsiders.values())
         # It may draw from a generator that is out of sight, such as one that it seeds from the clock.
-        may_draw = self.call.definition.random and self.method.proof().does is Does.ANYTHING
+        is_random = self.call.definition.random or any(each.may_make_generator for each in self.reaches())
+        may_draw = is_random and self.call.does(self.method) is Does.ANYTHING
         return bool(self.call.state or self.changes or has_written or may_draw or may_advance(self.reaches()))
 
     def outsiders(self) -> Sequence[Tensor]:

@@ -69,12 +69,7 @@ class Shield:
             self._filled.add(at)
         elif op.name == "grad":
             self._filled.discard(at)
-            if (
-                run.is_parameter(at)
-                and run.is_input(at)
-                and run.is_differentiated(at)
-                and self._is_a_copy(at)
-            ):
+            if run.is_parameter(at) and run.is_input(at) and self._is_a_copy(at):
                 self._read.add(at)
         return func(*args, **kwargs)
 
@@ -139,17 +134,15 @@ class Shield:
     def _loses_gradient(self, at: int) -> bool:
         """Whether a derivative has only a copy of this input, whose `.grad` the caller will not see."""
         run = self._run
-        return (
-            run.method.name != "forward"
-            and run.is_input(at)
-            and run.is_differentiated(at)
-            and self._is_a_copy(at)
-        )
+        return run.method.name != "forward" and run.is_input(at) and self._is_a_copy(at)
 
     def _is_a_copy(self, at: int) -> bool:
         run, own = self._run, self._run.given[at]
         if run.places[at] in run.call.themselves:
             return False
+        if not run.is_differentiated(at):
+            # Only the fast path knows no callers, and it passes such a tensor as it is.
+            return run.call.traced or id(own) not in (run.call.callers or [id(run.tensors[at])])
         may_be_callers = (
             own is run.tensors[at] and own.requires_grad and not (run.call.traced or functorch.depth())
         )

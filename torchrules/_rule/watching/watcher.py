@@ -20,9 +20,9 @@ from torchrules._rule.reading.places import (
     Change,
     Items,
     Place,
-    buffers_in,
     changed_keys,
     changes,
+    places_within,
     starts_with,
 )
 from torchrules._rule.reading.proof import Does
@@ -168,14 +168,16 @@ class Watcher(Lending, TorchFunctionMode):
             self.given = stand_ins(tensors, self.places, self.appearances, self.keeps_history)
 
     def _note_kept_buffers(self) -> None:
-        """Note the arrays and lists among the residuals, which the next run of the derivative needs as they are."""
+        """Note what is in the residuals that hold no tensor, which the next run of the derivative needs as they are."""
         slots = [slot for _, slot in self.call.outcome.residuals if slot.kind == "structure"]
-        values = [node.value for slot in slots for node in slot.nodes() if isinstance(node, Constant)]
-        if places := buffers_in(tuple(values)):
-            shared = set(self.call.tensor_free_parts())
-            shared.update(id(place.holder) for place, _ in self.reach.contents)
-            self._kept = [(place, place.read()) for place in places if id(place.holder) not in shared]
-            self.is_eventful = True
+        values = tuple(node.value for slot in slots for node in slot.nodes() if isinstance(node, Constant))
+        shared = (
+            {*self.call.tensor_free_parts(), *(id(place.owner) for place, _ in self.reach.contents)}
+            if values
+            else ()
+        )
+        if places := places_within(values, self.call.definition.homes, shared):
+            self._kept, self.is_eventful = [(place, place.read()) for place in places], True
 
     def reaches(self) -> list[Reach]:
         return [self.reach, self.structures.reach] if self.structures else [self.reach]
