@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from torchrules._errors import RuleError
 from torchrules._torch import checked as _torch_checked
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 # Imported on first use, so that the command line and the pytest plugin start without torch.
 _HOMES = {

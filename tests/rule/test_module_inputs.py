@@ -7,9 +7,10 @@ import torch
 from torch import func, nn
 from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
-from torchrules import RuleError, jvp, keep, opaque
+from torchrules import RuleError, grad, jvp, keep, opaque
 
 DERIVATIVES = pytest.mark.parametrize("vjp", [by_autograd, recomputed])
 
@@ -400,3 +401,38 @@ def test_an_idle_parameter_gets_no_gradient_from_a_transposed_jvp():
     module.spare = nn.Parameter(torch.ones(2, dtype=torch.float64))
     trains_as_plain_torch(RULES["jvp"].apply, module)
     assert module.spare.grad is None
+
+
+def gradient(model, x):
+    return [each.detach() for each in grad(call)(model, x).parameters()]
+
+
+EARLIER = {
+    "step": lambda model, x: model(x).backward(),
+    "validation": lambda model, x: torch.inference_mode()(model)(x),
+    "torchrules.grad": gradient,
+    "jvp": lambda model, x: func.jvp(model, (x,), (x,)),
+    "vmap": lambda model, x: func.vmap(model)(x),
+    "hessian": lambda model, x: func.hessian(model)(x),
+}
+LATER = {
+    "torchrules.grad": gradient,
+    "per example": lambda model, x: func.vmap(lambda x: gradient(model, x))(x),
+    "vmap": lambda model, x: torch.autograd.grad(func.vmap(model)(x).sum(), model.first.weight),
+    "checkpoint": lambda model, x: torch.autograd.grad(
+        checkpoint(model, x, use_reentrant=False), model.first.weight
+    ),
+}
+
+
+@pytest.mark.parametrize("later", LATER.values(), ids=LATER)
+@pytest.mark.parametrize("earlier", EARLIER.values(), ids=EARLIER)
+@pytest.mark.parametrize("make", [recording, pruned])
+def test_what_another_mode_left_on_a_module_does_no_harm(make, earlier, later):
+    def result(run, earlier):
+        torch.manual_seed(0)
+        model, x = Twice(make(), run).double(), torch.randn(2, 3, dtype=torch.float64)
+        earlier(model, x)
+        return later(model, x)
+
+    assert_close(result(RULES["vjp"].apply, earlier), result(call, lambda model, x: None))

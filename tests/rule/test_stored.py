@@ -411,3 +411,13 @@ def test_a_stored_constant_belongs_to_its_example_and_troubles_no_later_call(mod
     state, rule = types.SimpleNamespace(), rule_with(forward, partials=lambda x: x.cos())
     for each in (mode, mode, backward):
         assert_close(each(scaled(rule.apply)), each(scaled(forward)))
+
+
+def test_what_one_step_stored_does_not_outlive_the_next_two():
+    layer, inputs = nn.Linear(3, 3, dtype=X.dtype), []
+    layer.register_forward_hook(lambda module, args, out: vars(module).update(seen=(*args, out)))
+    for _ in range(5):
+        Recomputed.apply(layer, X.clone().requires_grad_() * 2).sum().backward()
+        inputs.append(weakref.ref(layer.seen[0]))
+    gc.collect()
+    assert [each() for each in inputs[:3]] == [None] * 3

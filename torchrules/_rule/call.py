@@ -100,16 +100,16 @@ class Call(Record):
             self.defers_forward, self.defers_derivative = inlining.choose(self)
         else:
             self._note_appearances(tensors)
+        # A module may hold what it stored under an earlier transform.
+        inputs = list(tensors if self.has_plain_arguments else map(functorch.without_dead_wrappers, tensors))
         if values and not self.has_plain_arguments:
             self.leaves, self.originals = tensors, {}
             for slot, value in zip(self.slots, values):
                 _note_originals(slot, value, self.originals)
             if self.grad_enabled and not (self.traced or self.is_transformed or self.has_plain_data):
-                self.maybe_stale = stale_candidates(self.structures(), tensors)
+                self.maybe_stale = stale_candidates(self.structures(), inputs)
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
-        # A module may hold what it stored under an earlier transform.
-        inputs = list(tensors if self.has_plain_arguments else map(functorch.without_dead_wrappers, tensors))
         if definition.stored:
             self._detach_stored(tensors, inputs)
         if definition.options or definition.nondifferentiable or self.carried:
@@ -157,7 +157,7 @@ class Call(Record):
         bare = {part.start for slot in self.input_slots for part in slot.parts() if part.kind == "tensor"}
         for at, tensor in enumerate(tensors):
             if at not in bare and id(tensor) in self.definition.stored:
-                inputs[at] = functorch.without_dead_wrappers(tensor).detach()
+                inputs[at] = inputs[at].detach()
 
     def _detach_constants(self, tensors: list[Tensor]) -> None:
         definition, forbidden = self.definition, []
@@ -224,9 +224,9 @@ class Call(Record):
             set() if self.has_plain_arguments else {at for slot in self.structures() for at in slot.indices}
         )
         if not is_checkpointed:  # What a validation pass left on a module cannot be saved.
-            return {at for at in parts if inputs[at].is_inference()}
+            return {at for at in parts if functorch.raw(inputs[at]).is_inference()}
         parts -= {index for _, index in self.outcome.kept_inputs}  # A residual is there both times.
-        return {*self.state, *(at for at in parts if not inputs[at].requires_grad or at in self.unlinked)}
+        return {*self.state, *(at for at in parts if _may_be_left_over(inputs[at]) or at in self.unlinked)}
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
@@ -273,6 +273,10 @@ class Call(Record):
         self.kept = kept
 
     vjp, jvp = derivative.vjp, derivative.jvp
+
+
+def _may_be_left_over(tensor: Tensor) -> bool:
+    return not tensor.requires_grad or (tensor.is_leaf and not isinstance(tensor, torch.nn.Parameter))
 
 
 def _is_plain(slot: Slot) -> bool:

@@ -15,6 +15,7 @@ from torchrules._structures.keys import identities_of, keys_in
 from torchrules._structures.layout import Branch, contains
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
+from torchrules._torch.functorch import without_dead_wrappers
 
 
 class Argument:
@@ -23,6 +24,8 @@ class Argument:
     def __init__(self, obj: object, name: str, *, differentiated: bool = True) -> None:
         self.obj = obj
         self.leaves, self.layout = flatten(obj, name)
+        if not is_dynamo_compiling():  # A module may hold what it stored under an earlier transform.
+            self.leaves = list(map(without_dead_wrappers, self.leaves))
         self.active = [
             number
             for number, leaf in enumerate(self.leaves)

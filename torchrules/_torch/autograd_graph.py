@@ -3,7 +3,6 @@
 import functools
 import operator
 import threading
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -20,7 +19,6 @@ next_node_number = torch._C._autograd._get_sequence_nr
 class_of = operator.attrgetter("_forward_cls")
 #: A graph of so few nodes can be freed by recursion, even on a small stack. A larger one is cut into short chains.
 _FEW_NODES, _STRIDE = 500, 100
-_LEAVES = "torchrules leaves"
 
 
 def node_number(node: Any) -> int:
@@ -74,32 +72,6 @@ def in_backward() -> bool:
 def leaf_of(node: Any) -> torch.Tensor | None:
     """The tensor whose `.grad` this node fills, if it is that kind of node."""
     return node.variable if type(node) is torch._C._functions.AccumulateGrad else None  # type: ignore[attr-defined]
-
-
-def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The leaves that these tensors are, or are computed from. Their nodes remember them, to cut later walks short."""
-    found: dict[int, torch.Tensor] = {}
-    for tensor in tensors:
-        start: Any = tensor.grad_fn
-        if start is None:
-            found.update({id(tensor): tensor} if tensor.requires_grad else {})
-            continue
-        own: dict[int, torch.Tensor] = {}
-        nodes: list[Any] = [start]
-        seen = set(nodes)
-        for node in nodes:
-            if (leaf := leaf_of(node)) is not None:
-                own[id(leaf)] = leaf
-            elif _LEAVES in node.metadata:
-                own.update(node.metadata[_LEAVES])
-            else:
-                earlier = {target for target, _ in node.next_functions if target is not None} - seen
-                nodes += earlier
-                seen |= earlier
-        start.metadata[_LEAVES] = own
-        free_without_recursion(nodes)
-        found |= own
-    return list(found.values())
 
 
 def function_of(node: Any) -> type | None:

@@ -79,6 +79,9 @@ class Batched(Primitive):
             for (tangent, dim), to in zip(found, self.out_dims)
         ]
 
+    def incidental(self, inputs: Sequence[Tensor], is_checkpointed: bool) -> set[int]:
+        return self.inner.incidental(inputs, is_checkpointed)
+
     def _saved_dims(self) -> Dims:
         dims = [*self.in_dims, *self.out_dims]
         return [dims[index] for index in self.kept]

@@ -460,10 +460,11 @@ class ForwardWatcher(Watcher):
         replaced: dict[int, int] = {}
         for leaf, path in zip(leaves, layout.paths):
             old = slot.start + slot.rest.paths.index(path) if path in slot.rest.paths else None
+            old = old if old is not None and self.has_read(old) else None
             is_batched = functorch.is_batched_anywhere(leaf)
             if indices.get(id(leaf), -1) in slot.indices:
                 sources.append(indices[id(leaf)])
-            elif is_batched or (old is not None and self.has_read(old)):
+            elif is_batched or old is not None:
                 with functorch.Outside():
                     sources.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))
                 if (

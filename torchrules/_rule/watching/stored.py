@@ -23,10 +23,12 @@ from torchrules._rule.watching.watcher import enclosing
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
-from torchrules._torch.autograd_graph import leaves_behind
+from torchrules._torch.autograd_graph import free_without_recursion, leaf_of
 from torchrules._torch.compiler import tracing
 from torchrules._torch.containers import is_buffer_table
 from torchrules._torch.probes import unobserved
+
+_LINK = "torchrules leaves"
 
 
 def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effects) -> None:
@@ -94,9 +96,26 @@ def _attach_all(refusal: "_Refusal", tensors: Sequence[Tensor], inputs: Sequence
     An edge to anything but a leaf could make a cycle with an earlier call, or lead into a graph that is freed.
     """
     with torch.enable_grad():
-        leaves = leaves_behind(inputs) or [torch.zeros((), device="cpu", requires_grad=True)]
+        links = [_link_to_leaves(each) for each in inputs if each.requires_grad]
         for each in tensors:
-            _attach((refusal, each), *leaves)
+            _attach((refusal, each), *links or [torch.zeros((), device="cpu", requires_grad=True)])
+
+
+def _link_to_leaves(tensor: Tensor) -> Tensor:
+    """A tensor whose graph has only the leaves of this one's. Its node remembers it, to cut later walks short."""
+    start: Any = tensor.grad_fn
+    if start is None:
+        return tensor
+    links, nodes, seen = [torch.zeros((), device="cpu", requires_grad=True)], [start], {start}
+    for node in nodes:
+        if (link := node.metadata.get(_LINK, leaf_of(node))) is not None:
+            links.append(link)
+        elif not hasattr(node, "refusal"):  # What an earlier step stored would chain all the steps together.
+            nodes += (earlier := {each for each, _ in node.next_functions if each is not None} - seen)
+            seen |= earlier
+    free_without_recursion(nodes)
+    start.metadata[_LINK] = _attach((None, torch.zeros((), device="cpu")), *links)
+    return start.metadata[_LINK]  # type: ignore[no-any-return]
 
 
 def refuse_hooks_on_stored(call: Record) -> None:
@@ -165,13 +184,14 @@ class _Refusal:
         )
 
 
-def _forward(ctx: Any, given: tuple[_Refusal, Tensor], *leaves: Tensor) -> Tensor:
+def _forward(ctx: Any, given: tuple[_Refusal | None, Tensor], *leaves: Tensor) -> Tensor:
     ctx.refusal, tensor = given
     return tensor
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-    ctx.refusal(gradient)
+    if ctx.refusal:
+        ctx.refusal(gradient)
     return (None,) * len(ctx.needs_input_grad)
 
 
