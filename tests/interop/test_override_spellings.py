@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.testing import assert_close
 
 from tests.rule.helpers import X, backward, compiled, rule_with
-from torchrules import override
+from torchrules import RuleError, override
 
 BOTH = pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 SEVENS = torch.full_like(X, 7)
@@ -87,3 +88,95 @@ def test_an_integer_is_a_dimension_and_no_flag():
     with override(torch.var, rule):
         found = x.var(0), x.var(False)
     assert_close(found, (x.var(0), x.var(False)))
+
+
+def shifted(op):
+    """A rule that passes on whatever it gets, and shows that it ran."""
+
+    def forward(*args, **options):
+        out = op(*args, **options)
+        return (out[0] + 1, *out[1:]) if isinstance(out, tuple) else out + 1
+
+    return rule_with(forward, derivative="autograd")
+
+
+def first(out):
+    return out[0] if isinstance(out, tuple) else out
+
+
+IMAGE, ROWS = torch.arange(16.0).view(1, 1, 4, 4).sin(), torch.tensor([[0, 2]])
+CALLS = {
+    "hardsigmoid": (F.hardsigmoid, nn.Hardsigmoid()),
+    "hardswish": (F.hardswish, nn.Hardswish()),
+    "F.sigmoid": (torch.sigmoid, F.sigmoid),
+    "F.relu_": (torch.relu, lambda x: F.relu_(x.clone())),
+    "pad": (F.pad, nn.ZeroPad2d(1)),
+    "threshold": (F.threshold, nn.Threshold(0, 0)),
+    "threshold_": (F.threshold, lambda x: F.threshold_(x.clone(), 0, 0)),
+    "max_pool2d": (F.max_pool2d, nn.MaxPool2d(2)),
+    "with indices": (F.max_pool2d, nn.MaxPool2d(2, return_indices=True)),
+    "norm": (torch.norm, torch.norm),
+    "x.norm": (torch.norm, lambda x: x.norm(dim=2)),
+    "indexing": (torch.Tensor.__getitem__, lambda x: x[0, :, 1:]),
+    "an argument after a gap": (torch.fft.hfft, lambda x: torch.fft.hfft(x, dim=2)),
+    "embedding_bag": (F.embedding_bag, lambda x: F.embedding_bag(ROWS, x.view(4, 4))),
+    "an inlined loss": (
+        F.triplet_margin_with_distance_loss,
+        lambda x: F.triplet_margin_with_distance_loss(x, 2 * x, x.cos()),
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+@pytest.mark.parametrize(("op", "f"), CALLS.values(), ids=CALLS)
+def test_the_rule_runs_once_with_the_callers_arguments(op, f, backend):
+    x = IMAGE.clone()
+    with override(op, shifted(op)):
+        found = (compiled(f, backend) if backend else f)(x)
+    assert_close((first(found), x), (first(f(IMAGE)) + 1, IMAGE))
+
+
+@pytest.mark.parametrize("op", [torch.Tensor.__radd__, torch.Tensor.__rsub__, F.upsample_nearest])
+def test_an_op_that_torch_hands_over_as_another_is_refused(op):
+    with pytest.raises(RuleError, match="cannot replace"):
+        override(op, shifted(op))
+
+
+def test_filling_a_tensor_is_no_spelling_of_drawing_from_one():
+    torch.manual_seed(0)
+    expected = F.dropout(IMAGE)
+    torch.manual_seed(0)
+    with override(torch.bernoulli, shifted(torch.bernoulli)):
+        assert_close(F.dropout(IMAGE), expected)
+        assert torch.bernoulli(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_an_absent_argument_is_what_the_named_op_takes():
+    seen, weight = [], IMAGE.view(4, 4)
+
+    def forward(rows, weight, *, padding_idx=None):
+        seen.append(padding_idx)
+        return weight[rows]
+
+    with override(F.embedding, rule_with(forward, derivative="autograd")):
+        F.embedding(ROWS, weight)
+        torch.embedding(weight, ROWS)
+        torch.embedding(weight, ROWS, -1)
+        F.embedding(ROWS, weight, -1)
+    assert seen == [None, None, None, -1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("by", ["attribute", "identity"])
+def test_when_knows_a_parameter_in_an_export(by, strict):
+    class Rounding(nn.Linear):
+        def forward(self, x):
+            return x * self.weight.round() + self.bias.round()
+
+    model = Rounding(1, 1)
+    model.weight.is_chosen, chosen = True, {model.weight}
+    when = chosen.__contains__ if by == "identity" else lambda t: hasattr(t, "is_chosen")
+    with override(torch.round, rule_with(lambda x: x.round(), partials=lambda: 7), when=lambda t: when(t)):
+        program = torch.export.export(model, (torch.ones(1),), strict=strict).module()
+    gradients = torch.autograd.grad(program(torch.ones(1)), (program.weight, program.bias), torch.ones(1, 1))
+    assert [each.item() for each in gradients] == [7, 0]

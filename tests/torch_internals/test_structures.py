@@ -110,13 +110,13 @@ def test_a_running_compiled_graph_is_recognised():
 
     def compiler(graph, inputs):
         return lambda *args: (
-            seen.append(replays.in_compiled_graph([frame.f_code for frame in replays.frames()])),
+            seen.append(any(map(replays.runs_compiled_graph, replays.frames()))),
             graph(*args),
         )[1]
 
     backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=compiler)
     torch.compile(lambda x: x.sin(), backend=backend)(torch.ones(1))
-    assert (seen, replays.in_compiled_graph([frame.f_code for frame in replays.frames()])) == ([True], False)
+    assert (seen, any(map(replays.runs_compiled_graph, replays.frames()))) == ([True], False)
 
 
 def test_a_context_records_what_a_function_tells_it():

@@ -235,11 +235,9 @@ class _Overriding(ActiveOverride):
         """Whether the op is called by one of these rules, applied by name, or by a compiled graph."""
         if is_dynamo_compiling():
             return any(untraced(_is_inlining, rule) for rule in rules)
+        codes = set().union(*map(_own_code, rules))
         inner = itertools.takewhile(lambda frame: frame not in self.outer_frames, replays.frames())
-        codes = [frame.f_code for frame in inner]
-        return replays.in_compiled_graph(codes) or any(
-            not _own_code(rule).isdisjoint(map(id, codes)) for rule in rules
-        )
+        return any(id(frame.f_code) in codes or replays.runs_compiled_graph(frame) for frame in inner)
 
     def around(self, body: Callable[..., Any]) -> Callable[..., Any]:
         """The body of a higher-order op, made to run under this mode, which torch has set aside."""

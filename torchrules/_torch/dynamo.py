@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
 import torch
@@ -169,6 +169,14 @@ def trace_instead(original: Callable[..., Any], substitute: Callable[..., Any]) 
     if "Polyfill" not in str(get_torch_obj_rule_map().get(original)):
         get_torch_obj_rule_map().pop(original, None)
         torch.compiler.substitute_in_graph(original, can_constant_fold_through=True)(substitute)
+
+
+def offer_to_modes(functions: Iterable[Any]) -> None:
+    """From now on have Dynamo offer these functions to torch function modes. Its own list lacks some."""
+    with checked():
+        from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions)
 
 
 def graph_may_break() -> bool:

@@ -63,6 +63,17 @@ def may_return_view(packet: Any) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def alternatives_of(function: Any) -> list[Any]:
+    """The two functions between which one such as `max_pool2d` chooses by a flag, off and on; or else itself."""
+    choices: Any = torch._jit_internal.boolean_dispatched
+    return [choices[function][key] for key in ("if_false", "if_true")] if function in choices else [function]
+
+
+def binding_for_functional(name: str) -> Any:
+    """The built-in function of this name that `torch.nn.functional` calls, if there is one."""
+    return getattr(torch._C._nn, name, None)
+
+
 def signatures(op: Any) -> list[tuple[Parameter, ...]]:
     """Of each overload that takes a tensor and has no `out=`. `self` is called `input`, as in Python."""
     found = []

@@ -62,9 +62,14 @@ def inlined_code() -> list[types.CodeType]:
     return [tracer.f_code for tracer in graph_being_built()._current_tx]
 
 
-def in_compiled_graph(codes: list[types.CodeType]) -> bool:
-    """Whether a compiled graph is running. The caller's modes had their say on it when it was traced."""
-    return any(code.co_filename.endswith(_RUNTIME) for code in codes) and not torch.compiler.is_exporting()
+def runs_compiled_graph(frame: types.FrameType) -> bool:
+    """Whether the frame is running a compiled graph. The caller's modes had their say on it when it was traced."""
+    file = frame.f_code.co_filename
+    # A backend may run Dynamo's graph as it is.
+    is_dynamos = file.startswith("<eval_with_key>") and hasattr(
+        frame.f_locals.get("self"), "compile_subgraph_reason"
+    )
+    return (is_dynamos or file.endswith(_RUNTIME)) and not torch.compiler.is_exporting()
 
 
 def open_sites() -> list[Any]:

@@ -59,6 +59,7 @@ def plan_call(rule: Any, op: Any, func: Any, types: Types, keywords: KeywordType
     own_options = {_usual(p.name): p for p in taken if p.kind is p.KEYWORD_ONLY}
     kinds = {p.kind for p in taken}
     inputs, options, left = [], [], []
+    skipped: list[Source] = []  # `*args` takes a later argument only after these.
     for name, source, keyword_only, default in read_call(op, func, types, keywords) or ():
         given = source[0] != "default"
         if free_inputs and (given or not keyword_only or _asks_for(free_inputs[0], name)):
@@ -68,8 +69,8 @@ def plan_call(rule: Any, op: Any, func: Any, types: Types, keywords: KeywordType
             # An op's `None` means "not given", and then the rule's own default is the better one.
             if given or source[1] is not None or option.default is REQUIRED:
                 options.append((option.name, source))
-        elif given and inspect.Parameter.VAR_POSITIONAL in kinds and not keyword_only:
-            inputs.append(source)
+        elif inspect.Parameter.VAR_POSITIONAL in kinds and not keyword_only:
+            inputs, skipped = ([*inputs, *skipped, source], []) if given else (inputs, [*skipped, source])
         elif given and inspect.Parameter.VAR_KEYWORD in kinds:
             options.append((name, source))
         elif given:
@@ -79,11 +80,30 @@ def plan_call(rule: Any, op: Any, func: Any, types: Types, keywords: KeywordType
 
 @functools.lru_cache(maxsize=1024)
 def never_none(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tuple[Source, ...]:
-    """Where a call has the arguments for which no overload of the op itself takes `None`."""
+    """Where a call has the arguments for which no overload of the op itself takes `None`.
+
+    An `op` in Python that has parameters of its own gets such a call as it is.
+    """
     operator = spellings_of(op)[func].operator
     taken = [p for each in (op_schemas.signatures(operator) if operator else ()) for p in each]
     names = {p.name for p in taken} - {p.name for p in taken if p.default is None}
+    own = _signatures(op, Spelling(None), 0)[0] if inspect.isfunction(op) else ()
+    if not {p.name for p in own} <= {*PLUMBING, *(p.name for p in taken)}:
+        return ()
     return tuple(source for name, source, _, _ in read_call(op, func, types, keywords) or () if name in names)
+
+
+@functools.lru_cache(maxsize=1024)
+def meaning_none(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tuple[tuple[Source, Any], ...]:
+    """Where a call may have a default, such as an index of -1, for which `op` takes `None`; each with that default."""
+    own = _signatures(op, Spelling(None), 0)[0] if inspect.isfunction(op) else ()
+    names = {p.name for p in own if p.default is None}
+    bound = read_call(op, func, types, keywords) or ()
+    return tuple(
+        (source, default[0])
+        for name, source, _, default in bound
+        if name in names and default not in ((), (None,))
+    )
 
 
 @functools.lru_cache(maxsize=1024)
@@ -104,7 +124,7 @@ def _asks_for(rule_input: inspect.Parameter, name: str) -> bool:
 def _signatures(func: Callable[..., Any], spelling: Spelling, count: int) -> list[Signature]:
     """The signatures to try: Python's if it has names, else the registry's, else one of `count` plain arguments."""
     if inspect.isfunction(func) and not hasattr(func, "__wrapped__") and not spelling.reflected:
-        written = signature_of(func).parameters.values()
+        written = signature_of(op_schemas.alternatives_of(func)[0]).parameters.values()
         if all(p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in written):
             return [tuple(map(_from_python, written))]
     # The registry's einsum takes a list of operands, where Python's takes them one by one.

@@ -18,6 +18,7 @@ from torchrules._signatures import signature
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch, op_schemas
 from torchrules._torch.anatomy import named
+from torchrules._torch.compiler import real_behind
 from torchrules._torch.reflection import split_function, untraced
 
 #: A loss takes one of these in Python, and its position in torch's registry.
@@ -32,7 +33,7 @@ class OpCall:
         keywords = tuple([(name, type(value)) for name, value in kwargs.items()])
         self.form = op, func, tuple([type(arg) for arg in args]), keywords
         self.reflected, self.in_place, self.changes_view, self.gives_view = untraced(_traits, op, func)
-        self._recoded = untraced(_recoded, self.form)
+        self._recoded, self._meaning_none = untraced(_recoded, self.form), untraced(_meaning_none, self.form)
 
     def fetch(self, source: binding.Source) -> Any:
         place, key = source
@@ -41,6 +42,13 @@ class OpCall:
         value = self.args[key] if place == "args" else self.kwargs[key] if place == "kwargs" else key
         if source == self._recoded:
             return _REDUCTIONS.index(value) if isinstance(value, str) else _REDUCTIONS[value]
+        for where, default in self._meaning_none:
+            if (
+                source == where
+                and not isinstance(value, Tensor)
+                and value in (default, [] if default == () else default)
+            ):
+                return None
         return value
 
     def leaves_a_choice(self) -> bool:
@@ -60,6 +68,10 @@ class OpCall:
             args, kwargs = [self.fetch(source) for _, source, _, _ in parameters[:count]], {}
         if is_dynamo_compiling() or not (functorch.depth() or eager.in_dual_level() or is_exporting()):
             return bool(when(*args, **kwargs))
+        if (
+            is_exporting()
+        ):  # The export's stand-in for a parameter has neither its identity nor its attributes.
+            args = [real_behind(each) if isinstance(each, torch.nn.Parameter) else each for each in args]
         with _AnyDifferentiation():
             return bool(when(*args, **kwargs))
 
@@ -171,6 +183,10 @@ def _never_none(form: tuple[Any, ...]) -> Any:
 
 def _recoded(form: tuple[Any, ...]) -> Any:
     return binding.recoded(*form)
+
+
+def _meaning_none(form: tuple[Any, ...]) -> Any:
+    return binding.meaning_none(*form)
 
 
 def _read_call(form: tuple[Any, ...]) -> Any:

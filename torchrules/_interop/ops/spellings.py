@@ -66,6 +66,8 @@ _SYNONYMS = [
     ("vstack", "row_stack"),
     ("xlogy", "special_xlogy"),
 ]
+#: With an underscore these fill a tensor, and do not compute from it what the op does.
+_NOT_IN_PLACE_FORMS = ("bernoulli", "normal")
 #: Each op that has an operator, with its name in the `operator` module.
 _OPERATORS = {
     **{name: name for name in ("abs", "add", "eq", "ge", "gt", "le", "lt", "matmul", "mul", "ne", "neg")},
@@ -88,7 +90,10 @@ _BUILT_IN: dict[str, tuple[Any, Any]] = {"abs": (abs, _abs), "mul": (math.prod, 
 
 
 def show_to_dynamo(op: Any) -> None:
-    """Have compiled code call the op in sight of a mode where Python's own functions do."""
+    """Have compiled code offer a mode each spelling of the op, and Python's own functions that call it."""
+    dynamo.offer_to_modes(spellings_of(op))
+    if dispatches(op) and op.__module__ == functional.__name__:
+        torch.compiler.allow_in_graph(op)  # It offers no function that it inlines.
     for name in [name for name in _BUILT_IN if getattr(torch, name) in spellings_of(op)]:
         dynamo.trace_instead(*_BUILT_IN.pop(name))
 
@@ -109,8 +114,11 @@ def spellings_of(op: Any) -> dict[Any, Spelling]:
     found: dict[Any, Spelling] = {}
     for synonym in next((group for group in _SYNONYMS if name in group), [name]):
         found.update(_by_name(synonym))
-        found.update(_by_name(synonym + "_"))
+        in_place = _by_name(synonym + "_")
+        found.update(in_place if op in in_place or name not in _NOT_IN_PLACE_FORMS else {})
         found.update(_by_operator(synonym))
+    if _is_never_offered(op):
+        return {}
     if op in found or getattr(operator, getattr(op, "__name__", ""), None) is op:
         return found
     if op_schemas.is_operator(op):
@@ -120,27 +128,47 @@ def spellings_of(op: Any) -> dict[Any, Spelling]:
     return {op: Spelling(None)} if dispatches(op) or any(op in group for group in overridable) else {}
 
 
+def _is_never_offered(op: Any) -> bool:
+    """Whether a mode gets another op in its place, as it gets `add` for `__radd__` and `interpolate` for `upsample`."""
+    if inspect.isfunction(op) and vars(functional).get(op.__name__) is op:
+        return not (dispatches(op_schemas.alternatives_of(op)[0]) or op_schemas.aten_packet(op.__name__))
+    name = name_of(op)
+    return name.startswith("__r") and hasattr(Tensor, "__" + name[3:])
+
+
 def name_of(op: Any) -> str:
     name: str = getattr(op_schemas.packet_of(op), "__name__", "")
+    if vars(functional).get(name.removeprefix("_")) is op:
+        name = name.removeprefix("_")
     for known, symbol in _OPERATORS.items():
-        if name in (symbol, f"__{symbol}__"):
+        if name in (symbol, f"__{symbol}__", f"__i{symbol}__"):
             return known
     return name if name.endswith("__") else name.removesuffix("_")
 
 
 def _by_name(name: str) -> dict[Any, Spelling]:
-    packet, in_place = op_schemas.aten_packet(name), name.endswith("_")
+    # The registry's `__getitem__` is TorchScript's, for lists.
+    packet, in_place = None if name.endswith("__") else op_schemas.aten_packet(name), _works_in_place(name)
     prefix, _, rest = name.partition("_")
-    functions = [getattr(torch, name, None)]
+    functions = [getattr(torch, name, None), op_schemas.binding_for_functional(name)]
     functions += [f for key, f in vars(functional).items() if name in (key, getattr(f, "__name__", None))]
     if prefix in ("special", "linalg", "fft"):
         functions.append(getattr(getattr(torch, prefix), rest, None))
+    functions += [
+        each for f in functions if inspect.isfunction(f) for each in op_schemas.alternatives_of(f)[1:]
+    ]
     found = {f: Spelling(packet, in_place) for f in functions if inspect.isroutine(f)}
     if inspect.isroutine(method := getattr(Tensor, name, None)):
         found[method] = Spelling(packet, in_place, is_method=True)
     if packet is not None:
         found.update({each: Spelling(each, in_place) for each in (packet, *op_schemas.overloads(packet))})
     return found
+
+
+def _works_in_place(name: str) -> bool:
+    if name.startswith("__"):
+        return name == "__setitem__" or (name.startswith("__i") and hasattr(Tensor, "__" + name[3:]))
+    return name.endswith("_")
 
 
 def _by_operator(name: str) -> dict[Any, Spelling]:
