@@ -233,3 +233,32 @@ def test_exporting_leaves_a_rules_counts_and_caches_as_they_were():
     assert (filled, cache, calls) == (set(), {}, [])
     assert_close(backward(program), torch.full_like(X, 1 / 3))
     assert calls == [1]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_tensor_that_forward_stores_may_not_be_read_by_the_model(is_read, strict):
+    state, x = {"scale": torch.ones(())}, torch.tensor([1.0, 4.0])
+    rule = rule_with(lambda x: state.update(scale=x.max()) or x * 2, partials=lambda: 2)
+
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return rule.apply(x) / (state["scale"] if is_read else 2)
+
+    if is_read:
+        with pytest.raises(RuleError, match="stores a tensor where the model can read it"):
+            torch.export.export(Model(), (x,), strict=strict)
+    else:
+        assert torch.export.export(Model(), (x,), strict=strict).module()(x).tolist() == [1, 4]
+        assert state["scale"] == 4
+
+
+def test_an_export_leaves_no_tensor_in_an_argument():
+    def forward(x, *, cache):
+        return x * cache.setdefault("mask", x > 0)
+
+    cache, rule = {}, rule_with(forward, partials=lambda x: x > 0)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x, cache=cache)})()
+    with pytest.raises(RuleError, match="stores a tensor"):
+        torch.export.export(model, (torch.ones(2),))
+    assert cache == {}

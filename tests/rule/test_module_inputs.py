@@ -1,6 +1,7 @@
 """Modules as they are really written, as inputs of a rule that runs them again."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -413,6 +414,7 @@ EARLIER = {
     "torchrules.grad": gradient,
     "jvp": lambda model, x: func.jvp(model, (x,), (x,)),
     "vmap": lambda model, x: func.vmap(model)(x),
+    "step under vmap": lambda model, x: func.vmap(model)(x).sum().backward(),
     "hessian": lambda model, x: func.hessian(model)(x),
 }
 LATER = {
@@ -436,3 +438,85 @@ def test_what_another_mode_left_on_a_module_does_no_harm(make, earlier, later):
         return later(model, x)
 
     assert_close(result(RULES["vjp"].apply, earlier), result(call, lambda model, x: None))
+
+
+TOTALS = {}
+
+
+class Metered(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.stats, self.meter, self.sizes = {"rows": 0}, types.SimpleNamespace(calls=0), []
+
+    def forward(self, x):
+        self.stats["rows"] += len(x)
+        self.stats["mean"] = x.mean().item()
+        self.meter.calls += 1
+        self.sizes.append(len(x))
+        TOTALS["sum"], TOTALS["last"] = TOTALS["sum"] + x.detach().sum(), x.detach()
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_what_a_module_counts_is_counted_once(rule):
+    def results(run):
+        torch.manual_seed(0)
+        TOTALS["sum"], layer = torch.zeros(()), Metered()
+        for _ in range(2):
+            run(layer, run(layer, torch.randn(2, 3))).sum().backward()
+        return layer.stats, vars(layer.meter), layer.sizes, dict(TOTALS), layer.weight.grad
+
+    assert_close(results(rule.apply), results(call))
+
+
+def test_what_the_derivative_itself_counts_is_kept():
+    def vjp(grad, f, x):
+        f.meter.calls += 10
+        return recomputed(grad, f, x)
+
+    TOTALS["sum"], layer = torch.zeros(()), Metered()
+    rule_with(call, vjp=vjp).apply(layer, torch.ones(2, 3)).sum().backward()
+    assert layer.meter.calls == 11
+
+
+class Hooking(nn.Linear):
+    """Gathers its output's gradients, as K-FAC and Grad-CAM do."""
+
+    def __init__(self, gather):
+        super().__init__(3, 3)
+        self.gather, self.total = gather, 0
+        self.register_buffer("factor", torch.zeros(()))
+
+    def forward(self, x):
+        y = super().forward(x)
+        if y.requires_grad:
+            y.register_hook(lambda grad: self.gather(self, grad.square().sum()))
+        return y.tanh()
+
+
+@pytest.mark.parametrize("name", ["total", "factor"])
+def test_what_a_tensors_hook_assigns_reaches_the_module(name):
+    module = Hooking(lambda module, size: setattr(module, name, getattr(module, name) + size)).double()
+    twin = trains_as_plain_torch(RULES["vjp"].apply, module)
+    assert getattr(twin, name) > 0
+    assert_close(getattr(module, name), getattr(twin, name))
+
+
+def test_a_tensors_hook_may_not_change_a_buffer_in_place():
+    module = Hooking(lambda module, size: [None, module.factor.add_(size)][0])
+    with pytest.raises(RuleError, match="only a copy of that buffer"):
+        RULES["vjp"].apply(module, torch.ones(3)).sum().backward()
+
+
+def test_a_logged_number_gives_no_idle_parameter_a_gradient():
+    TOTALS["sum"], layer = torch.zeros(()), Metered()
+    layer.spare = nn.Parameter(torch.ones(2))
+    RULES["vjp"].apply(layer, torch.ones(2, 3)).sum().backward()
+    assert layer.spare.grad is None
+
+
+def test_retaining_a_gradient_inside_is_explained():
+    layer = nn.Linear(3, 3)
+    layer.register_forward_hook(lambda module, args, out: out.retain_grad() if out.requires_grad else None)
+    with pytest.raises(RuleError, match="retain_grad"):
+        RULES["vjp"].apply(layer, torch.ones(3)).sum().backward()

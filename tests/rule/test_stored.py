@@ -421,3 +421,11 @@ def test_what_one_step_stored_does_not_outlive_the_next_two():
         inputs.append(weakref.ref(layer.seen[0]))
     gc.collect()
     assert [each() for each in inputs[:3]] == [None] * 3
+
+
+def test_an_output_that_a_hook_stores_is_no_constant_to_the_next_call():
+    encoder, decoder, features = nn.Linear(3, 3, dtype=X.dtype), nn.Linear(3, 3, dtype=X.dtype), {}
+    encoder.register_forward_hook(lambda module, args, out: features.update(skip=out))
+    decoder.register_forward_hook(lambda module, args, out: out + features["skip"])
+    with pytest.raises(RuleError, match=LOST):
+        Recomputed.apply(decoder, Recomputed.apply(encoder, X)).sum().backward()

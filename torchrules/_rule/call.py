@@ -106,8 +106,8 @@ class Call(Record):
             self.leaves, self.originals = tensors, {}
             for slot, value in zip(self.slots, values):
                 _note_originals(slot, value, self.originals)
-            if self.grad_enabled and not (self.traced or self.is_transformed or self.has_plain_data):
-                self.maybe_stale = stale_candidates(self.structures(), inputs)
+            if self.grad_enabled and not (self.traced or eager.in_dual_level() or self.has_plain_data):
+                self.maybe_stale = stale_candidates(self.structures(), list(map(functorch.raw, inputs)))
         if definition.is_converted:
             self.random = any(randomness != "error" for _, randomness in functorch.open_vmaps())
         if definition.stored:

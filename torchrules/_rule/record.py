@@ -23,11 +23,14 @@ R = TypeVar("R", bound="Record")
 Draws = Mapping[Any, set[tuple[bytes, Any]]]
 
 
+#: A place; or, in an argument, the path of its owner and its index among the places of that.
+Address = Place | tuple[str, int]
+
+
 class Advance(NamedTuple):
     """A change that `forward` made to a value with no tensor in it, such as a count, a flag or a list of numbers."""
 
-    #: The place; or, in an argument, the path of its owner and its index among the places of that.
-    where: Place | tuple[str, int]
+    where: Address
     #: The key, if the place has keys. `before` and `after` then hold no other.
     key: Any
     before: Any
@@ -47,6 +50,8 @@ class Effects:
     #: Those of all these that have been given a history which raises.
     guarded: Sequence[Tensor] = ()
     advanced: Sequence[Advance] = ()
+    #: Where it wrote anything, each with the key if the place has keys.
+    written: Sequence[tuple[Address, Any]] = ()
     #: The outside tensors that it only read, each with its version.
     read: Sequence[tuple[Tensor, int]] = ()
     #: The parts of outside buffers that it may have written to, each a `Filled`.

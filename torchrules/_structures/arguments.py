@@ -1,5 +1,6 @@
 """A function of structures, as torch.func needs it: from the tensors that it differentiates to tensors."""
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -128,6 +129,8 @@ def _dense(value: Tensor | int | None, like: Tensor, path: str) -> Tensor:
 
 class _UnderWay(threading.local):
     calls: tuple["FlatCall", ...] = ()
+    #: Makes a context for each outermost transform.
+    surround: Callable[[], contextlib.AbstractContextManager[Any]] | None = None
 
 
 _under_way = _UnderWay()
@@ -138,8 +141,20 @@ def calls_under_way() -> tuple["FlatCall", ...]:
     return _under_way.calls
 
 
+@contextlib.contextmanager
+def around_transforms(
+    surround: Callable[[], contextlib.AbstractContextManager[Any]] | None,
+) -> Iterator[None]:
+    """Have each transform in the block run inside a new context."""
+    outer, _under_way.surround = _under_way.surround, surround
+    try:
+        yield
+    finally:
+        _under_way.surround = outer
+
+
 class FlatCall:
-    """`f` as a function of lists of tensors, one list an argument. Enter it for as long as it is transformed."""
+    """`f` as a function of lists of tensors, one list an argument."""
 
     result: Result
     aux: Result
@@ -154,11 +169,25 @@ class FlatCall:
             contains(argument.layout.root, torch.nn.LSTM) for argument in arguments
         )
 
-    def __enter__(self) -> None:
-        _under_way.calls += (self,)
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """Surround the transform."""
+        calls, surround = _under_way.calls, _under_way.surround
+        with surround() if surround else contextlib.nullcontext():
+            _under_way.calls, _under_way.surround = (*calls, self), None
+            try:
+                yield
+            finally:
+                _under_way.calls, _under_way.surround = calls, surround
 
-    def __exit__(self, *error: object) -> None:
-        _under_way.calls = _under_way.calls[:-1]
+    def private_tensors(self) -> list[Tensor]:
+        """The copies that `f` was given of the tensors that are not differentiated."""
+        return [
+            each
+            for argument, leaves, _ in self._copies
+            for at, each in enumerate(leaves)
+            if at not in argument.active and each is not argument.leaves[at]
+        ]
 
     def holds_in_a_structure(self, tensor: Tensor) -> bool:
         structures = (each for each in self.arguments if each.layout.paths != ("",))

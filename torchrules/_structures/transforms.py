@@ -165,7 +165,7 @@ def _differentiate(
 def _transform(call: FlatCall, transform: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if is_dynamo_compiling():
         return transform(*args, **kwargs)
-    with saved_hooks.set_aside(), call:
+    with saved_hooks.set_aside(), call.under_way():
         if functorch.is_stifled():
             return functorch.outside_inference_mode(transform, *args, **kwargs)
         return transform(*args, **kwargs)

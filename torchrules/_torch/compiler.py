@@ -80,19 +80,19 @@ def never_recomputed() -> Iterator[None]:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def when_recorded(action: Callable[[], None]) -> None:
-    """Call `action` once the graph that is being recorded is complete, so that what it raises ends the trace."""
+def when_recorded(action: Callable[[set[int]], None]) -> None:
+    """Call `action` with the ids of a graph's constants once it is recorded, so that what it raises ends the trace."""
     mode = _C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
     if mode is None:
         return
-    graph = mode.tracer.graph
+    graph, constants = mode.tracer.graph, mode.tracer.tensor_attrs
     if "torchrules" not in vars(graph):
-        actions: list[Callable[[], None]] = vars(graph).setdefault("torchrules", [])
+        actions: list[Callable[[set[int]], None]] = vars(graph).setdefault("torchrules", [])
 
         def extended(earlier: Any) -> Callable[[list[str]], list[str]]:
             def transform(body: list[str]) -> list[str]:
                 while actions:
-                    actions.pop()()
+                    actions.pop()(set(map(id, constants)))
                 return earlier(body) if earlier else body
 
             return transform

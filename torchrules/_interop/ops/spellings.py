@@ -130,9 +130,9 @@ def spellings_of(op: Any) -> dict[Any, Spelling]:
 
 def _is_never_offered(op: Any) -> bool:
     """Whether a mode gets another op in its place, as it gets `add` for `__radd__` and `interpolate` for `upsample`."""
-    if inspect.isfunction(op) and vars(functional).get(op.__name__) is op:
-        return not (dispatches(op_schemas.alternatives_of(op)[0]) or op_schemas.aten_packet(op.__name__))
     name = name_of(op)
+    if inspect.isfunction(op) and vars(functional).get(name) is op:
+        return not (dispatches(op_schemas.alternatives_of(op)[0]) or op_schemas.aten_packet(name))
     return name.startswith("__r") and hasattr(Tensor, "__" + name[3:])
 
 

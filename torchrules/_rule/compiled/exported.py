@@ -5,7 +5,7 @@ import functools
 import json
 import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,13 +20,16 @@ from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
-from torchrules._rule.reading.reach import undone
+from torchrules._rule.reading.ops import tensors_in
+from torchrules._rule.reading.places import Entries
+from torchrules._rule.reading.reach import Reach, undone
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, take
 from torchrules._rule.reading.symbols import on_the_record
 from torchrules._structures.appearance import appearance_of, with_appearance
+from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.dtypes import is_coarse, is_inexact
-from torchrules._structures.layout import Constant
+from torchrules._structures.layout import Branch, Constant
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.eager import is_tracked
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -52,7 +55,10 @@ def apply_as_op(
         key = keys.with_numbers(key, numbers) if (numbers := _numbers_in(_latest.out)) else key
     if compiler.tracing() and torch.compiler.is_exporting():
         _refuse_passing_settings(definition)
+    _latest.replaced = []
     results, out = torch.ops.torchrules.apply(key, tensors, sizes), _latest.out
+    if replaced := _latest.replaced:
+        _refuse_stale_reads(definition, replaced)
     for at, index in _latest.changed:
         old, new = tensors[index], results[at]
         # Lowering turns `copy_` into an op that has no derivative.
@@ -80,7 +86,7 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     has_override = len(slots) > len(runner.definition.arguments)
     # The program runs `forward` itself. What this trace left in a count or a cache would be false.
     is_trial = compiler.tracing() and torch.compiler.is_exporting()
-    with undone([runner.definition.reach()]) if is_trial else contextlib.nullcontext():
+    with _leaving_nothing(runner.definition, slots) if is_trial else contextlib.nullcontext():
         results = under_override(apply, slots, tensors) if has_override else apply(slots, tensors)
     told = _fields(key).get("numbers", ())
     for expected, number in zip(told, _numbers_in(_latest.out) if told else ()):
@@ -91,6 +97,43 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
                 "Return a number that depends on values as a tensor.",
             )
     return results
+
+
+@contextlib.contextmanager
+def _leaving_nothing(definition: Definition, slots: Sequence[Slot]) -> Iterator[None]:
+    """Undo what `forward` writes in an export. Raise if it stores a tensor in an argument."""
+    parts = [
+        node.original.value
+        for slot in slots
+        for node in slot.nodes()
+        if isinstance(node, Branch) and node.original
+    ]
+    reaches = [definition.reach(), arguments := Reach((), frozenset(), parts)]
+    with undone(reaches) as written:
+        yield
+        if any(reaches_tensors(place.new_values(old, new)) for place, old, new in arguments.changes()):
+            raise _stores_a_tensor(definition)
+    _latest.replaced = tensors_in(
+        place.new_values(new, old) for place, old, new in written if isinstance(place, Entries)
+    )
+
+
+def _refuse_stale_reads(definition: Definition, replaced: list[Tensor]) -> None:
+    """Raise when the model's trace ends, if its graph holds a tensor that `forward` puts another in place of."""
+
+    def check(used: Collection[int]) -> None:
+        if any(id(each) in used for each in replaced):
+            raise _stores_a_tensor(definition)
+
+    (dynamo.when_traced if dynamo.dynamo_is_tracing() else compiler.when_recorded)(check)
+
+
+def _stores_a_tensor(definition: Definition) -> RuleError:
+    return definition.error(
+        definition.forward,
+        "stores a tensor where the model can read it, which an exported graph would not follow.",
+        "Return that tensor from forward, and pass it on.",
+    )
 
 
 def _with_attributes(
@@ -127,7 +170,7 @@ def _refuse_passing_settings(definition: Definition) -> None:
     """Raise when the model's trace ends, if a setting of this call has changed by then. A program keeps none."""
     before = Settings(definition.reach().readable(), ())
 
-    def check() -> None:
+    def check(constants: Collection[int]) -> None:
         reach = definition.reach()
         for key, change in before.changes(reach.readable()):
             if isinstance(key, str) and reach.may_load(key, change.place) and key not in reach.assigned:

@@ -46,6 +46,7 @@ class Batched(Primitive):
             self.size, self.randomness, lambda wrap: self.inner.forward(wrap(inputs, self.in_dims))
         )
         self.kept, self.output_count = self.inner.kept, self.inner.output_count
+        self.unlinked = self.inner.unlinked
         # Each example's output has a cotangent of its own, so even a shared one is repeated.
         repeated = len(found) if self.recompute else self.output_count
         self.out_dims = [None if dim is None and at >= repeated else 0 for at, (_, dim) in enumerate(found)]

@@ -69,6 +69,11 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
         kind = Untraceable
         problem = "calls `requires_grad_()`, which torch does not allow under a torch.func transform."
         fix = f"Differentiate with torchrules.vjp, or decorate `{method.name}` with @torchrules.opaque."
+    elif "Tensor.retain_grad()" in said:
+        problem = (
+            "calls `retain_grad()` under torchrules.vjp or another transform, which torch does not allow."
+        )
+        fix = "End the rule at that tensor, so that it is an output, or run this part without the rule."
     elif "must override the setup_context" in said:
         problem = (
             "calls a Function that has no `setup_context` under torchrules.vjp or another transform, which torch "

@@ -15,6 +15,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import only
 from torchrules._rule.record import Advance, Record
 from torchrules._rule.watching.draws import RandomState
+from torchrules._rule.watching.reruns import addresses_of, place_at
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
     Direction,
@@ -42,11 +43,8 @@ def advances(found: Sequence[Change], parts: Callable[[], Mapping[str, Any]]) ->
         for place, key, before, after in plain
         if is_plain_value([place.new_values(before, after), place.new_values(after, before)])
     ]
-    paths = {id(part): path for path, part in parts().items()} if plain else {}
-    return [
-        Advance((paths[id(place.owner)], place.index) if id(place.owner) in paths else place, *rest)
-        for place, *rest in plain
-    ]
+    addresses = addresses_of([place for place, *_ in plain], parts)
+    return [Advance(address, *rest) for address, (_, *rest) in zip(addresses, plain)]
 
 
 def checked(direction: Direction) -> Direction:
@@ -122,13 +120,8 @@ class Comparison:
 
     def _changes(self, parts: Mapping[str, Any]) -> dict[int, Change]:
         """By position, each advance that is within this run's reach, at its place there."""
-        found = {}
-        for at, (where, _, before, after) in enumerate(self._advanced):
-            if isinstance(where, Place):
-                found[at] = Change(where, before, after)
-            elif where[0] in parts:
-                found[at] = Change(places_of(parts[where[0]])[where[1]], before, after)
-        return found
+        places = [(place_at(where, parts), before, after) for where, _, before, after in self._advanced]
+        return {at: Change(place, *rest) for at, (place, *rest) in enumerate(places) if place is not None}
 
     def refusal(self) -> RuleError:
         return one_step_ahead(self._definition, self._definition.derivatives[0], str(self.repeated))

@@ -31,6 +31,7 @@ from torchrules._rule.watching.advanced import advances
 from torchrules._rule.watching.buffers import filled_by
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
+from torchrules._rule.watching.reruns import written_by
 from torchrules._rule.watching.watcher import Watcher, enclosing, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import flatten
@@ -374,7 +375,7 @@ class ForwardWatcher(Watcher):
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
         if is_open:
             effects.advanced, effects.read = advances(self.changes, self.parts), read
-            effects.filled = filled
+            effects.filled, effects.written = filled, written_by(self) if self.structures else ()
         if self.structures and self.writes:
             self._note_edits(effects)
         if not (
@@ -383,6 +384,7 @@ class ForwardWatcher(Watcher):
             or effects.edited
             or effects.cached
             or effects.advanced
+            or effects.written
             or effects.read
             or effects.filled
         ):

@@ -99,6 +99,7 @@ class Trial(NamedTuple):
     """Surrounds a run of a method, which then finds these changes taken back."""
 
     changes: Sequence[Change]
+    is_trial: bool = True
 
     def around(self, run: MethodRun) -> contextlib.AbstractContextManager[None]:
         return taken_back(run, self.changes)

@@ -4,8 +4,9 @@ That is its output or an input, as in a Function, and what the code of a differe
 such as a module's auxiliary loss. Anything else that `forward` stores is a constant, as it is in a Function.
 """
 
+import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
     left = set(map(id, effects.side_doors)) - set(map(id, run.outsiders()))
     with unobserved():
         own = [each for each in (*outputs, *stand_ins) if id(each) in left and not _has_history(each)]
-        call.definition.stored.update({id(each): each for each in own})
+        call.definition.stored.update({id(each): each for each in _warm_starts(run, own)})
         effects.guarded = list(
             {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values()
         )
@@ -133,27 +134,42 @@ def _has_history(tensor: Tensor) -> bool:
     return bare.requires_grad and not eager.only_claims_history(bare)
 
 
+def _runs_arguments_code(run: ForwardWatcher) -> bool:
+    """Whether a structure is trained, or may be differentiated by the derivative."""
+    definition, structures = run.call.definition, run.call.structures()
+    is_trained = any(not set(run.wanted).isdisjoint(slot.indices) for slot in structures)
+    return is_trained or bool(
+        structures and definition.reach_of_derivatives(definition.reach(), ()).may_differentiate
+    )
+
+
 def _stored_by_arguments(run: ForwardWatcher, effects: Effects) -> list[Tensor]:
     """What varies with the inputs and outlives the run, unless it is state, or the rule's own code stored it."""
-    definition, structures = run.call.definition, run.call.structures()
-    if not (effects.cached and structures):
-        return []
-    is_trained = any(not set(run.wanted).isdisjoint(slot.indices) for slot in structures)
-    if not (is_trained or definition.reach_of_derivatives(definition.reach(), ()).may_differentiate):
+    if not (effects.cached and _runs_arguments_code(run)):
         return []
     spared = Reach((), frozenset(), [*_stored_on_purpose(run), *run.given, *run.outsiders()]).tensors
     ids = {id(functorch.raw(each)) for each in spared}
     return [each for each in effects.cached if id(functorch.raw(each)) not in ids and not _has_history(each)]
 
 
-def _stored_on_purpose(run: ForwardWatcher) -> Iterator[Any]:
-    """The new values of modules' buffers, and of the places that the rule's own code may assign to."""
+def _warm_starts(run: ForwardWatcher, tensors: list[Tensor]) -> list[Tensor]:
+    """Those of the stored outputs and inputs that are the rule's own state, and not an input's."""
+    if not (tensors and _runs_arguments_code(run)):
+        return tensors
+    ids = set(map(id, Reach((), frozenset(), _stored_on_purpose(run, run.call.definition.options)).tensors))
+    return [each for each in tensors if id(each) in ids]
+
+
+def _stored_on_purpose(run: ForwardWatcher, arguments: Collection[str] = ()) -> Iterator[Any]:
+    """The new values in these arguments, in modules' buffers, and where the rule's own code may assign."""
     own = run.call.definition.reach()
     paths = {id(part): path for path, part in run.parts().items()}
     for change in run.changes:
         place, before, after = change
         path = paths.get(id(place.owner))
-        if path is not None and isinstance(place, Entries) and place.holder is not place.owner:
+        if path is not None and re.split(r"[.\[]", path)[0] in arguments:
+            yield from place.new_values(before, after)
+        elif path is not None and isinstance(place, Entries) and place.holder is not place.owner:
             is_state = is_buffer_table(place.owner, place.holder)
             yield from (
                 after.get(key) for key in changed_keys(before, after) if is_state or own.may_assign(key)

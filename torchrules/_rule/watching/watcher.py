@@ -41,12 +41,13 @@ from torchrules._rule.watching.identity import (
 from torchrules._rule.watching.lending import Lending
 from torchrules._rule.watching.memory import aliases, is_borrowed
 from torchrules._rule.watching.own_autograd import OwnAutograd
+from torchrules._rule.watching.reruns import Repeats, with_hooks_writes
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
 from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.appearance import detached
-from torchrules._structures.arguments import calls_under_way
+from torchrules._structures.arguments import around_transforms, calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Constant
 from torchrules._torch import dispatcher, eager, functorch
@@ -78,6 +79,9 @@ class Watcher(Lending, TorchFunctionMode):
     read: set[int]
     _own_autograd: OwnAutograd | None = None
     _outside: OutsideTensors | None = None
+    _repeats: Repeats | None = None
+    #: Whether code that it has transformed has put a hook on a tensor.
+    _has_hooks = False
     _unreadable: Sequence[tuple[Tensor, str]] = ()
     _kept: Sequence[tuple[Place, Any]] = ()
     #: In compiled code, the attributes that each tensor had.
@@ -221,7 +225,15 @@ class Watcher(Lending, TorchFunctionMode):
         self.note_start()
         if any(reach.is_distributed for reach in reaches) and is_distributed():
             function = functools.partial(self._dispatching, function)
-        with self.call.comparison.around(self) if self.call.comparison else contextlib.nullcontext():
+        comparison = self.call.comparison
+        if (
+            self.method.name in DERIVATIVES
+            and self.call.outcome.effects.written
+            and not (comparison and comparison.is_trial)
+        ):
+            self._repeats = Repeats(self)
+            function = around_transforms(self._repeats.noting)(function)
+        with comparison.around(self) if comparison else contextlib.nullcontext():
             self.inside_op = False
             try:
                 return function(*args, **kwargs)
@@ -266,6 +278,7 @@ class Watcher(Lending, TorchFunctionMode):
             self.differentiates |= op.runs_engine(args) or op.makes_dual
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
+                self._has_hooks |= op.name == "register_hook"
             if self._own_autograd:
                 self._own_autograd.see(op, operands, args, result)
             return result
@@ -296,11 +309,17 @@ class Watcher(Lending, TorchFunctionMode):
             self._refuse_options(operands)
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
+            if op.kind is not OpKind.NUMBERS:
+                self._zeros = {
+                    key: each for key, each in self._zeros.items() if not aliases(each, operands[0])
+                }
             if op.name == "data":
                 return self.lend_data(func(*args))
             args = args if op.kind is OpKind.NUMBERS else [self.lend_memory(op, args[0]), *args[1:]]
         elif op.kind is OpKind.AUTOGRAD:
             self.shield = self.shield or Shield(self)
+            if self._has_hooks and op.runs_engine(args):
+                func = functools.partial(with_hooks_writes, self, func)
             return self.shield.run(op, func, args, kwargs)
         elif op.kind in (OpKind.RANDOM, OpKind.UNKNOWN):
             return self._run_unknown(op, func, args, kwargs)
@@ -342,12 +361,13 @@ class Watcher(Lending, TorchFunctionMode):
                 self.shield.refuse_lost_gradients()
             self.check_loans(results)
             draws.check(self)
+            repeats = self._repeats.take_back() if self._repeats else []
             if self.structures:
                 self.writes = self.structures.settle(self._lost_write, self._is_stale, self.lacks_history)
                 if self.writes and self.method.name in DERIVATIVES:
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
-                self._own_autograd.finish(self, lambda: [*self.writes, *self.reach.changes()])
+                self._own_autograd.finish(self, lambda: [*self.writes, *repeats, *self.reach.changes()])
             if self._outside:
                 self._outside.finish(self.read, tensors_in(results))
             if (outer := _enclosing.outer) is not None:
@@ -364,9 +384,7 @@ class Watcher(Lending, TorchFunctionMode):
 
     def is_blank(self, value: object) -> bool:
         """Whether it is zeros that a transform gave in place of a gradient, and that nothing has written to."""
-        if id(value) not in self._zeros or eager.version(self._zeros[id(value)]):
-            return False
-        return not (self.left_torch or self.took_data or self.is_blind)
+        return id(value) in self._zeros and not (eager.version(self._zeros[id(value)]) or self.is_blind)
 
     def absorb(self, inner: "Watcher") -> None:
         """Count the draws and collectives of a rule that this method applied as its own."""

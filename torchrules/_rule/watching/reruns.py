@@ -1,0 +1,93 @@
+"""Have each write of a module take effect once, though a derivative runs it again with `torchrules.vjp` or its like.
+
+Most of what that run writes goes to a copy. So a write that reaches the original as `forward`'s did is taken back,
+and what a hook writes to the copy in the pullback is brought over.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from torchrules._rule.reading.places import Change, Entries, Place, changed_keys, places_of
+from torchrules._rule.reading.reach import Reach
+from torchrules._rule.reading.settings import only
+from torchrules._rule.record import Address
+from torchrules._rule.watching.run import MethodRun
+from torchrules._rule.watching.second_run import has_changed
+from torchrules._torch import eager
+
+
+def addresses_of(places: Sequence[Place], parts: Callable[[], Mapping[str, Any]]) -> list[Address]:
+    """How a derivative finds these places of `forward`'s. One in the `parts` of an argument is known by its path."""
+    paths = {id(part): path for path, part in parts().items()} if places else {}
+    return [(paths[id(each.owner)], each.index) if id(each.owner) in paths else each for each in places]
+
+
+def place_at(address: Address, parts: Mapping[str, Any]) -> Place | None:
+    if isinstance(address, Place):
+        return address
+    return places_of(parts[address[0]])[address[1]] if address[0] in parts else None
+
+
+def written_by(run: MethodRun) -> list[tuple[Address, Any]]:
+    """Where `forward` has written, each with its key if the place has keys."""
+    pairs = [
+        (place, key)
+        for place, before, after in run.changes
+        if not isinstance(place.owner, Tensor)
+        for key in (changed_keys(before, after) if isinstance(place, Entries) else [None])
+    ]
+    return list(zip(addresses_of([place for place, _ in pairs], run.parts), [key for _, key in pairs]))
+
+
+class Repeats:
+    """The writes of `forward` that the transformed code of one derivative has made again."""
+
+    def __init__(self, run: MethodRun) -> None:
+        parts = run.parts()
+        places = ((place_at(address, parts), key) for address, key in run.call.outcome.effects.written)
+        self._places = [(place, key) for place, key in places if place is not None]
+        self._changes: list[tuple[Any, Change]] = []
+
+    @contextlib.contextmanager
+    def noting(self) -> Iterator[None]:
+        """Surround one transform."""
+        befores = self._read()
+        yield
+        for (place, key), before, after in zip(self._places, befores, self._read()):
+            if not place.same(before, after):
+                self._changes.append((key, Change(place, before, after)))
+
+    def _read(self) -> list[Any]:
+        return [only(key, p.read()) if isinstance(p, Entries) else p.read() for p, key in self._places]
+
+    def take_back(self) -> list[Change]:
+        """Undo those that the derivative's own code has not written over. Returns them all."""
+        for key, (place, before, after) in reversed(self._changes):
+            if not has_changed(place, key, after):
+                place.patch(after, before)
+        return [change for _, change in self._changes]
+
+
+def with_hooks_writes(run: MethodRun, pullback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Run a backward pass through transformed code, and bring over what its hooks write to the copies."""
+    originals = {
+        id(copy): part for call in run.transformed for part, copy in call.copies() if copy is not part
+    }
+    copies = [copy for call in run.transformed for _, copy in call.copies()]
+    reach = Reach((), frozenset(), copies)
+    tensors = [each for call in run.transformed for each in call.private_tensors()]
+    versions = eager.versions(tensors)
+    result = pullback(*args, **kwargs)
+    if eager.versions(tensors) != versions:
+        raise run.call.definition.error(
+            run.method,
+            "runs a hook that changes a buffer in place, but the transform has only a copy of that buffer.",
+            "Have the hook assign the new value, or keep it in a global.",
+        )
+    for place, before, after in reach.changes():
+        if id(place.owner) in originals:
+            places_of(originals[id(place.owner)])[place.index].patch(before, after)
+    return result
