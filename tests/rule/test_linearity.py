@@ -256,3 +256,42 @@ def test_a_batch_of_conjugated_cotangents_is_transposed():
     batch = torch.stack([X, X]) * (1 + 1j)
     found = torch.vmap(torch.func.grad(lambda x: (rule.apply(x).conj() * 1j).real.sum()))(batch)
     assert_close(found, torch.full_like(batch, 2j))
+
+
+def rotated(x):
+    pairs = torch.view_as_complex(x.reshape(2, -1, 2))
+    return torch.view_as_real(pairs * complex(0.6, 0.8)).reshape(x.shape)
+
+
+ROWS, CLASSES = torch.arange(8.0, dtype=X.dtype).view(2, 4).cos(), torch.tensor([1, 3])
+
+
+@pytest.mark.parametrize(
+    "linear",
+    [
+        rotated,
+        lambda x: F.nll_loss(x, CLASSES, ROWS[0].abs()),
+        lambda x: F.nll_loss(x[..., None, None], CLASSES[:, None, None]),
+        lambda x: torch.xlogy(x, ROWS.exp()),
+        lambda x: torch.special.xlog1py(x, ROWS.exp()),
+    ],
+)
+def test_a_linear_op_is_transposed_on_every_call(linear):
+    rule = rule_with(lambda x: linear(x), jvp=lambda tangent: linear(tangent))
+    for _ in range(3):
+        assert_close(
+            helpers.backward(lambda x: rule.apply(x).sin(), ROWS),
+            helpers.backward(lambda x: linear(x).sin(), ROWS),
+        )
+
+
+def test_a_closed_jvp_may_view_its_tangent_as_complex():
+    rule = rule_with(jvp=lambda tangent: torch.view_as_real(torch.view_as_complex(tangent) * 1j))
+    for _ in range(3):
+        assert helpers.backward(rule.apply, ROWS.view(4, 2)).tolist() == [[1, -1]] * 4
+
+
+def test_an_op_that_has_no_derivative_is_not_called_nonlinear():
+    rule = rule_with(vjp=lambda grad, x: torch.ops.aten.hardsigmoid_backward(grad, x))
+    with pytest.raises(RuleError, match="torch has no derivative for an op"):
+        func.jvp(rule.apply, (X,), (X,))

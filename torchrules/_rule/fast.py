@@ -246,6 +246,8 @@ class _Route(Form):
             eager.set_grad_enabled(True)
             try:
                 value = jvp(tangent)
+            except RuntimeError:  # Some ops, such as `view_as_complex`, refuse zeros that take no memory.
+                value = None
             finally:
                 eager.set_grad_enabled(False)
                 hide_hooks(were_hidden)

@@ -38,6 +38,7 @@ _PRODUCT_PLUS = {
 #: Linear in the argument at this position alone.
 _LINEAR_IN = {
     **dict.fromkeys(("CholeskySolve", "GridSampler2D", "GridSampler3D", "Ldexp", "TriangularSolve"), 0),
+    **dict.fromkeys(("NllLoss", "NllLoss2D", "SpecialXlog1Py", "Xlogy"), 0),
     **dict.fromkeys(("LinalgLuSolve", "LinalgSolveEx", "LinalgSolveTriangular"), 1),
 }
 #: Linear in the first two arguments, and not in the third.

@@ -117,7 +117,7 @@ def transpose(
         linearity.has_offset |= not all(map(level.tracks, used))
         return values
 
-    found, at_zero = _gradients(inspected, [meta and meta.broadcast_zeros() for meta in variables], seeds)
+    found, at_zero = _gradients(inspected, [meta and meta.zeros() for meta in variables], seeds)
     results: Seeds = [
         meta.zeros() if meta and result is None and at not in optional else result
         for at, (meta, result) in enumerate(zip(variables, found))
