@@ -520,3 +520,12 @@ def test_retaining_a_gradient_inside_is_explained():
     layer.register_forward_hook(lambda module, args, out: out.retain_grad() if out.requires_grad else None)
     with pytest.raises(RuleError, match="retain_grad"):
         RULES["vjp"].apply(layer, torch.ones(3)).sum().backward()
+
+
+def test_an_idle_weight_that_is_computed_from_a_parameter_gives_it_no_gradient():
+    model = Twice(nn.Linear(3, 3), RULES["vjp"].apply)
+    model.inner.spare = nn.Parameter(torch.ones(2))
+    func.functional_call(
+        model, {name: 2 * each for name, each in model.named_parameters()}, torch.ones(3)
+    ).backward()
+    assert [name for name, each in model.named_parameters() if each.grad is None] == ["inner.spare"]

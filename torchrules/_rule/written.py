@@ -75,14 +75,19 @@ class Written:
             self.communicates, self.applies_rules = run.communicates, run.applies_rules
             if method.name == "vjp" and run.structures and fills_every_grad() and not self.transposing:
                 # As in plain torch, an optimizer then passes over a parameter that took no part.
-                weights = {run.places[at] for at in range(len(run.given)) if run.is_parameter(at)}
                 values = [
-                    None if at in weights and run.is_blank(each) else each for at, each in enumerate(values)
+                    None if run.is_blank(each) and self._may_be_weight(run, at) else each
+                    for at, each in enumerate(values)
                 ]
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_use = [run.cuts_behind(value) for value in values], run.blind_use
             self.may_branch = run.may_branch
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
+
+    def _may_be_weight(self, run: MethodRun, index: int) -> bool:
+        """Whether an input is a parameter, or a computed part of a structure, as under `functional_call`."""
+        is_computed = index in self.call.computed and any(index in s.indices for s in self.call.structures())
+        return is_computed or (index in run.places and run.is_parameter(run.places.index(index)))
 
     def _invoke(self, seeds: Seeds) -> tuple[MethodRun, Any]:
         call, method, count = self.call, self.method, len(seeds)
