@@ -367,8 +367,10 @@ def test_one_that_is_detached_under_a_transform_has_its_value(cls, mode):
 
 @pytest.mark.parametrize("what", ["input", "output"])
 @pytest.mark.parametrize("opaque", [False, True])
-def test_a_stored_input_or_output_is_refused_under_a_transform(what, opaque):
+@pytest.mark.parametrize("attributes", [{}, {"unit": "m"}])
+def test_a_stored_input_or_output_is_refused_under_a_transform(what, opaque, attributes):
     state, x = types.SimpleNamespace(), X.clone()
+    vars(x).update(attributes)
     with pytest.raises(RuleError, match=LOST):
         func.grad(lambda x: (storing(what, opaque).apply(x, state=state) + state.last).sum())(x)
     assert not x.requires_grad and x.numpy().tolist() == X.tolist()

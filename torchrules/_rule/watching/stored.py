@@ -40,7 +40,10 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
     stand_ins = [
         own
         for at, own in enumerate(run.given)
-        if run.is_differentiated(at) and is_inexact(own) and id(own) not in call.callers
+        if run.is_differentiated(at)
+        and is_inexact(own)
+        and id(own) not in call.callers
+        and not (call.is_transformed and own is run.tensors[at])
     ]
     left = set(map(id, effects.side_doors)) - set(map(id, run.outsiders()))
     with unobserved():

@@ -123,6 +123,12 @@ class Watcher(Lending, TorchFunctionMode):
                 detached(own) if self.is_residual(at) and own.requires_grad else own
                 for at, own in enumerate(self.given)
             ]
+        if call.is_transformed and not (is_derivative or method.opaque):
+            # Under the wrappers is the caller's own tensor, which must not be taken for one that `forward` stored.
+            self.given = [
+                detached(own) if own is tensor and place in wanted and place not in call.writable else own
+                for own, tensor, place in zip(self.given, tensors, places)
+            ]
         if call.themselves:
             self.lend_instead(give_themselves(self, self.keeps_history))
             if not call.definition.is_converted:
