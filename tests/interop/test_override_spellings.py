@@ -167,7 +167,7 @@ def test_an_absent_argument_is_what_the_named_op_takes():
 
 
 @pytest.mark.parametrize("strict", [False, True])
-@pytest.mark.parametrize("by", ["attribute", "identity"])
+@pytest.mark.parametrize("by", ["attribute", "set", "module"])
 def test_when_knows_a_parameter_in_an_export(by, strict):
     class Rounding(nn.Linear):
         def forward(self, x):
@@ -175,8 +175,56 @@ def test_when_knows_a_parameter_in_an_export(by, strict):
 
     model = Rounding(1, 1)
     model.weight.is_chosen, chosen = True, {model.weight}
-    when = chosen.__contains__ if by == "identity" else lambda t: hasattr(t, "is_chosen")
-    with override(torch.round, rule_with(lambda x: x.round(), partials=lambda: 7), when=lambda t: when(t)):
+    when = {
+        "attribute": lambda t: hasattr(t, "is_chosen"),
+        "set": lambda t: t in chosen,
+        "module": lambda t: t is model.weight,
+    }[by]
+    with override(torch.round, rule_with(lambda x: x.round(), partials=lambda: 7), when=when):
         program = torch.export.export(model, (torch.ones(1),), strict=strict).module()
     gradients = torch.autograd.grad(program(torch.ones(1)), (program.weight, program.bias), torch.ones(1, 1))
     assert [each.item() for each in gradients] == [7, 0]
+
+
+@BOTH
+@pytest.mark.parametrize("op", [torch.batch_norm, F.batch_norm])
+def test_a_norms_arguments_come_in_the_named_ops_order(op, wrap):
+    mean, variance, weight, bias = (torch.tensor([each]) for each in (3.0, 4.0, 2.0, 1.0))
+    calls = [
+        lambda x: F.batch_norm(x, mean, variance, weight, bias),
+        lambda x: torch.batch_norm(x, weight, bias, mean, variance, False, 0.1, 1e-5, False),
+    ]
+    second = weight if op is torch.batch_norm else mean
+
+    def forward(x, a, b, c, d, training, momentum, eps, cudnn_enabled=False):
+        return x * 0 + a + 10 * c
+
+    with override(
+        op, rule_with(forward, derivative="autograd"), when=lambda x, a, *rest, **named: a is second
+    ):
+        found = [wrap(each)(IMAGE).unique().item() for each in calls]
+    assert found == [32 if op is torch.batch_norm else 23] * 2
+
+
+@BOTH
+def test_a_tuple_gets_the_ops_field_names(wrap):
+    with override(torch.topk, rule_with(lambda x, k: (2 * x[:k], torch.arange(k)), derivative="autograd")):
+        assert_close(wrap(lambda x: x.topk(2).values)(X), 2 * X[:2])
+
+
+def test_a_function_need_not_take_an_argument_that_has_its_default():
+    class Passing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x, dim: x.softmax(dim))
+        backward = staticmethod(lambda ctx, grad: (7 * grad, None))
+
+    with override(F.softmax, Passing):
+        assert_close(backward(nn.Softmax(0)), SEVENS)
+        with pytest.raises(RuleError, match="does not take its argument `dtype`"):
+            F.softmax(X, 0, dtype=torch.float32)
+
+
+def test_a_device_is_not_taken_for_a_dtype():
+    with override(torch.Tensor.to, rule_with(lambda x, *, dtype: x.type(dtype), partials=lambda: 7)):
+        assert_close(backward(lambda x: x.to(torch.float32)), SEVENS)
+        with pytest.raises(RuleError, match="cannot take the arguments"):
+            X.to(X.device)

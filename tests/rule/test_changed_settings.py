@@ -24,7 +24,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
+from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, recomputed, rule_with
 from torchrules import Rule, RuleError, keep, opaque
 from torchrules._rule.reading.places import Entries
 from torchrules._rule.reading.settings import Settings
@@ -743,3 +743,36 @@ def test_a_new_object_with_an_old_ones_id_is_not_taken_for_it():
     settings = Settings([(Entries(each, each), dict(each)) for each in (first, second)], ())
     first["k"], second["k"] = 2.0, 1.0  # As if each had been made anew, at the other's address.
     assert not list(settings.changes([(Entries(each, each), dict(each)) for each in (second, first)]))
+
+
+@pytest.mark.parametrize("style", ["vjp", "partials", "opaque", "module"])
+def test_a_variable_of_the_enclosing_function_is_a_setting(style):
+    class Step(nn.Module):
+        def forward(self, x):
+            return x * dt
+
+    apply = {
+        "vjp": rule_with(lambda x: x * dt, vjp=lambda grad: grad * dt).apply,
+        "partials": rule_with(lambda x: x * dt, partials=lambda: dt).apply,
+        "opaque": rule_with(opaque(lambda x: x * dt), vjp=opaque(lambda grad: grad * dt)).apply,
+        "module": functools.partial(rule_with(lambda f, x: f(x), vjp=recomputed).apply, Step()),
+    }[style]
+    dt = 2.0
+    out = apply(x := X.clone().requires_grad_()).sum()
+    assert_close(torch.autograd.grad(out, x, retain_graph=True)[0], torch.full_like(X, 2))
+    dt = 3.0
+    with pytest.raises(RuleError, match="reads `dt` from outside"):
+        out.backward()
+
+
+def test_a_local_variable_of_the_same_name_hides_no_setting():
+    config = types.SimpleNamespace(scale=2.0)
+
+    def forward(x):
+        scale = config.scale
+        return torch.stack(list(map(lambda row: row * scale, x)))  # noqa: C417
+
+    out = rule_with(forward, partials=lambda: config.scale).apply(X.clone().requires_grad_()).sum()
+    config.scale = 3.0
+    with pytest.raises(RuleError, match="reads `scale` from outside"):
+        out.backward()

@@ -340,7 +340,7 @@ def test_a_count_in_a_variable(pull):
         power += 1
         return x**power
 
-    with pytest.raises(RuleError, match="uses and updates a variable"):
+    with pytest.raises(RuleError, match="uses and updates `power`"):
         backward(rule_with(f, vjp=lambda grad, x: pull(f, x, grad)).apply)
 
 

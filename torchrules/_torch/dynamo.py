@@ -152,7 +152,7 @@ def when_traced(notify: Callable[[dict[int, Collection[Any] | None]], None]) -> 
             if hasattr(source, "global_name"):
                 read[id(graph.global_scope)].add(source.global_name)
             elif getattr(source, "local_name", None) in cells:
-                read[id(cells[source.local_name])].add("cell_contents")
+                read[id(cells[source.local_name])].add(source.local_name)
             elif key is not None and (owner := value_at(graph, source.base)) is not None:
                 key = value_at(graph, key) if hasattr(key, "make_guard") else key
                 read[id(vars(owner) if isinstance(owner, types.ModuleType) else owner)].add(key)

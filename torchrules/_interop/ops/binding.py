@@ -7,12 +7,15 @@ and Dynamo need not trace the working.
 import functools
 import inspect
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from torchrules._interop.ops.spellings import Spelling, spellings_of
 from torchrules._signatures import signature as signature_of
-from torchrules._torch import op_schemas
+from torchrules._torch import function_context, op_schemas
 from torchrules._torch.op_schemas import REQUIRED, Parameter
 
 #: Where a value is: ("args", index), ("rest", first index), ("kwargs", name) or ("default", value).
@@ -45,7 +48,12 @@ def read_call(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tuple
         sources = _bind(signature, spelling, types, keywords, numbers)
         if sources is not None:
             return tuple(
-                (p.name, sources[p.name], p.keyword_only, () if p.default is REQUIRED else (p.default,))
+                (
+                    p.name,
+                    sources.get(p.name, ("default", p.default)),
+                    p.keyword_only,
+                    () if p.default is REQUIRED else (p.default,),
+                )
                 for p in _in_order_of(op, signature)
                 if p.name not in PLUMBING
             )
@@ -58,7 +66,9 @@ def plan_call(rule: Any, op: Any, func: Any, types: Types, keywords: KeywordType
     free_inputs = [p for p in taken if p.kind < p.VAR_POSITIONAL]
     own_options = {_usual(p.name): p for p in taken if p.kind is p.KEYWORD_ONLY}
     kinds = {p.kind for p in taken}
-    inputs, options, left = [], [], []
+    inputs: list[Source] = []
+    options, left = [], []
+    room = _most_arguments(rule)
     skipped: list[Source] = []  # `*args` takes a later argument only after these.
     for name, source, keyword_only, default in read_call(op, func, types, keywords) or ():
         given = source[0] != "default"
@@ -69,7 +79,7 @@ def plan_call(rule: Any, op: Any, func: Any, types: Types, keywords: KeywordType
             # An op's `None` means "not given", and then the rule's own default is the better one.
             if given or source[1] is not None or option.default is REQUIRED:
                 options.append((option.name, source))
-        elif inspect.Parameter.VAR_POSITIONAL in kinds and not keyword_only:
+        elif inspect.Parameter.VAR_POSITIONAL in kinds and not keyword_only and len(inputs + skipped) < room:
             inputs, skipped = ([*inputs, *skipped, source], []) if given else (inputs, [*skipped, source])
         elif given and inspect.Parameter.VAR_KEYWORD in kinds:
             options.append((name, source))
@@ -113,6 +123,15 @@ def recoded(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> Source 
     return sources.get("reduction") if inspect.isfunction(op) != inspect.isfunction(func) else None
 
 
+def _most_arguments(rule: Any) -> float:
+    """How many arguments the Function behind a rule takes, if there is one."""
+    if not rule._runner.definition.is_converted:
+        return math.inf
+    kinds = [p.kind for p in signature_of(rule.original.forward).parameters.values()]
+    has_ctx = not function_context.overrides(rule.original, "setup_context")
+    return math.inf if inspect.Parameter.VAR_POSITIONAL in kinds else len(kinds) - has_ctx
+
+
 def _usual(name: str) -> str:
     return _USUAL_NAMES.get(name, name)
 
@@ -139,19 +158,24 @@ def _from_python(written: inspect.Parameter) -> Parameter:
 
 
 def _in_order_of(op: Any, signature: Signature) -> Sequence[Parameter]:
-    """The parameters in `op`'s order, which another spelling, such as `functional.embedding`, may not share."""
+    """The parameters in `op`'s order, which another spelling, such as `functional.embedding`, may not share.
+
+    Those of `op` that the spelling lacks keep their places, if they have defaults.
+    """
     spelling = spellings_of(op).get(op)
     by_name = {_usual(p.name): p for p in signature}
-    if spelling is None or len(by_name) < len(signature):
+    owns = _signatures(op, spelling, 0) if spelling else []
+    if not owns or signature in owns or len(by_name) < len(signature):
         return signature
+    own = max(owns, key=lambda each: (sum(_usual(p.name) in by_name for p in each), -len(each)))
+    order = [_usual(p.name) for p in own]
     required = {name for name, p in by_name.items() if p.default is REQUIRED and not p.keyword_only}
-    for own in _signatures(op, spelling, 0):
-        order = [_usual(p.name) for p in own]
-        if len(required & set(order)) >= 2 and order[0] in by_name:
-            shared = [by_name[name] for name in order if name in by_name]
-            if shared[0] is not signature[0] or len(shared) == len(order):
-                return [*shared, *(p for p in signature if p not in shared)]
-    return signature
+    if len(required & set(order)) < 2 or order[0] not in by_name:
+        return signature
+    ordered = [
+        by_name.get(name, p) for name, p in zip(order, own) if name in by_name or p.default is not REQUIRED
+    ]
+    return [*ordered, *(p for p in signature if p not in ordered)]
 
 
 def _bind(
@@ -198,6 +222,8 @@ def _spreads_a_sequence(slots: Sequence[Parameter], types: Types) -> bool:
 def _accepts(parameter: Parameter, cls: type, numbers: bool) -> bool:
     """Whether a parameter takes this type. With `numbers`, an operand of arithmetic need not be a tensor."""
     is_tensor = hasattr(cls, "__torch_function__")
+    if parameter.name == "dtype" and cls in (torch.device, str):  # `x.to("cpu")` means a device.
+        return False
     if parameter.takes == "flag":  # `x.std(0)` means a dimension.
         return cls in (bool, type(None)) or numbers
     if parameter.takes != "tensor":

@@ -14,7 +14,9 @@ from torchrules._interop.ops import binding
 from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._rule.primitives.active_override import standing_in
 from torchrules._rule.reading.ops import op_of
+from torchrules._rule.reading.reach import Reach
 from torchrules._signatures import signature
+from torchrules._structures.appearance import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch, op_schemas
 from torchrules._torch.anatomy import named
@@ -56,22 +58,20 @@ class OpCall:
         return any(self.fetch(source) is None for source in untraced(_never_none, self.form))
 
     def passes(self, when: Callable[..., Any]) -> bool:
-        """Whether `when` accepts the call. It gets the arguments as written if they fit, or else in the op's order."""
+        """Whether `when` accepts the call. It gets the arguments in the op's order, and as written if they fit."""
         args = self.args[::-1] if self.reflected else self.args
         kwargs = {name: value for name, value in self.kwargs.items() if name not in binding.PLUMBING}
         # A closure made in compiled code has no signature to read, but its template has.
         template, parts = split_function(when) if inspect.isfunction(when) else (None, {})
         readable, defaults = (when, 0) if template is None else (template, len(named(parts, "default")))
         fits, count = untraced(_fits, readable, defaults, len(args), tuple(kwargs))
-        parameters = None if fits else untraced(_read_call, self.form)
+        parameters = None if fits and untraced(_is_in_order, self.form) else untraced(_read_call, self.form)
         if parameters is not None:
             args, kwargs = [self.fetch(source) for _, source, _, _ in parameters[:count]], {}
         if is_dynamo_compiling() or not (functorch.depth() or eager.in_dual_level() or is_exporting()):
             return bool(when(*args, **kwargs))
-        if (
-            is_exporting()
-        ):  # The export's stand-in for a parameter has neither its identity nor its attributes.
-            args = [real_behind(each) if isinstance(each, torch.nn.Parameter) else each for each in args]
+        if is_exporting():
+            args = _as_known_to(when, args)
         with _AnyDifferentiation():
             return bool(when(*args, **kwargs))
 
@@ -106,19 +106,24 @@ class OpCall:
                 raise self.error(
                     rule,
                     f"does not take its argument `{parameter}`",
-                    f"Add `{parameter}` to the rule's forward, or leave such calls out with when=.",
+                    f"Make `{parameter}` a keyword-only parameter of the rule's forward, or leave such calls out with when=.",
                 )
         inputs = [self.fetch(source) for source in sources]
         options = {option: self.fetch(source) for option, source in named_sources}
         if self.in_place or self.kwargs.get("inplace"):
             return self._run_in_place(rule, inputs, options)
         if not self.gives_view or is_dynamo_compiling():
-            return rule.apply(*inputs, **options)
+            return self._with_fields(rule.apply(*inputs, **options))
         outer, standing_in.for_a_view = standing_in.for_a_view, rule
         try:
             return rule.apply(*inputs, **options)
         finally:
             standing_in.for_a_view = outer
+
+    def _with_fields(self, out: Any) -> Any:
+        """A plain tuple as the op would name its items, such as `values` and `indices`."""
+        name = untraced(_result_type, self.op, len(out)) if type(out) is tuple else None
+        return out if name is None else getattr(torch.return_types, name)(out)
 
     def _run_in_place(self, rule: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
         target = self.args[0] if self.args else self.kwargs["input"]
@@ -132,6 +137,18 @@ class OpCall:
 
     def error(self, rule: type, problem: str, fix: str) -> RuleError:
         return RuleError(f"{rule.__name__} overrides `{untraced(name_of, self.op)}`, but {problem}.\n{fix}")
+
+
+def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
+    """The arguments of a call in an export, whose stand-in for a parameter lacks its identity and its attributes."""
+    reach = Reach([when], frozenset())
+    known = reach.identities.union(map(id, reach.tensors))
+
+    def as_known(value: Any) -> Any:
+        real = real_behind(value) if isinstance(value, torch.nn.Parameter) else value
+        return real if real is value or id(real) in known else with_appearance(value, appearance_of(real))
+
+    return list(map(as_known, args))
 
 
 class _AnyDifferentiation(TorchFunctionMode):
@@ -177,12 +194,27 @@ def _fits(when: Any, defaults: int, count: int, keywords: tuple[str, ...]) -> tu
     return fits, None if takes_any else len(names)
 
 
+def _result_type(op: Any, count: int) -> str | None:
+    return (
+        name_of(op)
+        if getattr(getattr(torch.return_types, name_of(op), None), "n_fields", None) == count
+        else None
+    )
+
+
 def _never_none(form: tuple[Any, ...]) -> Any:
     return binding.never_none(*form)
 
 
 def _recoded(form: tuple[Any, ...]) -> Any:
     return binding.recoded(*form)
+
+
+def _is_in_order(form: tuple[Any, ...]) -> bool:
+    """Whether the call's positional arguments, turned round if it is reflected, are the op's first ones."""
+    sources = [source for _, source, _, _ in binding.read_call(*form) or ()]
+    is_reflected = spellings_of(form[0])[form[1]].reflected
+    return is_reflected or all(key == at for at, (place, key) in enumerate(sources) if place == "args")
 
 
 def _meaning_none(form: tuple[Any, ...]) -> Any:

@@ -40,7 +40,7 @@ class Code(NamedTuple):
     compares_identity: bool
     #: The names, of variables too, that it loads other than to append to their value or to an item of that.
     opened: frozenset[str]
-    #: The attributes, variables and literal keys that it assigns to.
+    #: The attributes, literal keys, and global or outer variables that it assigns to.
     assigned: frozenset[str]
     #: The names and literal keys whose value it uses other than to look up a literal key.
     unkeyed: frozenset[str]
@@ -79,7 +79,12 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         for key in _strings_in([step.argval])
     )
     may_mutate = any(_mutates(step) for step in steps)
-    assigned = {step.argval for step in steps if step.opcode in _NAMING and step.opname.startswith("STORE_")}
+    assigned = {
+        step.argval
+        for step in steps
+        if step.opname.startswith("STORE_")
+        and (step.opcode in dis.hasname or step.argval in code.co_freevars)
+    }
     assigned.update(
         key.argval
         for key, step in itertools.pairwise(steps)

@@ -31,6 +31,12 @@ class Place:
     #: Its position among the places of its owner.
     index = 0
 
+    @property
+    def cell(self) -> types.CellType | None:
+        """The variable of an enclosing function that this is, which other functions may share."""
+        obj = self.holder.obj if type(self.holder) is _Descriptors else None
+        return obj if type(obj) is types.CellType else None
+
     def __init__(self, owner: Any, holder: Any) -> None:
         self.owner, self.holder = owner, holder
 
@@ -305,7 +311,7 @@ class Memo(Place):
 
 
 _MEMO = type(functools.lru_cache(len))
-_CELL = {"cell_contents": vars(types.CellType)["cell_contents"]}
+_CONTENTS = vars(types.CellType)["cell_contents"]
 
 
 def places_of(obj: Any, keys: Collection[Any] | None = None) -> list[Place]:
@@ -319,7 +325,8 @@ def places_of(obj: Any, keys: Collection[Any] | None = None) -> list[Place]:
 def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
     cls: Any = type(obj)
     if cls is types.FunctionType:
-        cells = [Entries(obj, _Descriptors(cell, _CELL)) for cell in obj.__closure__ or ()]
+        named = zip(obj.__code__.co_freevars, obj.__closure__ or ())
+        cells = [Entries(obj, _Descriptors(cell, {name: _CONTENTS})) for name, cell in named]
         return [*cells, Entries(obj, vars(obj), keys)]
     if issubclass(cls, type):
         return [Entries(obj, vars(obj), keys)]

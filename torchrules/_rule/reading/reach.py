@@ -53,6 +53,8 @@ class Reach(Search):
     def covers(self, change: Change) -> bool:
         """Whether the code can see this change."""
         places = [*(place for place, _ in self.contents), *self.arrays]
+        if (cell := change.place.cell) is not None:
+            return any(place.cell is cell for place in places)
         is_named = isinstance(change.place, Entries)
         keys = changed_keys(change.before, change.after) if is_named else ()
         for place in places:
@@ -68,7 +70,11 @@ class Reach(Search):
 
     def may_load(self, key: Any, place: Place | None = None) -> bool:
         """Whether the code may look up this attribute or key. One that is no string is always computed."""
-        if type(key) is not str or not self._names.isdisjoint(COMPUTES_NAMES):
+        if (
+            type(key) is not str
+            or (place and place.cell is not None)
+            or not self._names.isdisjoint(COMPUTES_NAMES)
+        ):
             return True
         if place is not None and id(place.holder) in self._globals:
             is_imported = any(

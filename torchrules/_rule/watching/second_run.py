@@ -117,8 +117,8 @@ def has_changed(place: Place, key: object, before: object) -> bool:
 
 def name_of(path: str, place: Place, key: object) -> str:
     """A place in words. `path` leads to its owner, if that is part of an argument."""
-    if path and key != "cell_contents":
+    if path and place.cell is None:
         return f"`{path}{place.step(key) if isinstance(place, Entries) else ''}`"
     if isinstance(place.owner, contextvars.ContextVar):
         return f"`{place.owner.name}`"
-    return f"`{key}`" if isinstance(key, str) and key != "cell_contents" else "a variable"
+    return f"`{key}`" if isinstance(key, str) else "a variable"
