@@ -226,5 +226,5 @@ def test_a_function_need_not_take_an_argument_that_has_its_default():
 def test_a_device_is_not_taken_for_a_dtype():
     with override(torch.Tensor.to, rule_with(lambda x, *, dtype: x.type(dtype), partials=lambda: 7)):
         assert_close(backward(lambda x: x.to(torch.float32)), SEVENS)
-        with pytest.raises(RuleError, match="cannot take the arguments"):
+        with pytest.raises(RuleError, match="does not take its argument `device`"):
             X.to(X.device)

@@ -776,3 +776,15 @@ def test_a_local_variable_of_the_same_name_hides_no_setting():
     config.scale = 3.0
     with pytest.raises(RuleError, match="reads `scale` from outside"):
         out.backward()
+
+
+@pytest.mark.parametrize("make", [torch.rand, torch.ones])
+def test_a_cache_that_is_filled_anew_must_give_the_same(make):
+    mask = functools.cache(lambda size: make(size, dtype=X.dtype))
+    rule = rule_with(lambda x: x * mask(3), vjp=lambda grad: grad * mask(3))
+    first = rule.apply(x := X.clone().requires_grad_())
+    mask.cache_clear()
+    with (
+        pytest.raises(RuleError, match="a cached result") if make is torch.rand else contextlib.nullcontext()
+    ):
+        assert_close(torch.autograd.grad(rule.apply(first).sum(), x)[0], torch.ones_like(X))

@@ -1,6 +1,7 @@
 """Modules as they are really written, as inputs of a rule that runs them again."""
 
 import copy
+import functools
 import types
 
 import pytest
@@ -529,3 +530,53 @@ def test_an_idle_weight_that_is_computed_from_a_parameter_gives_it_no_gradient()
         model, {name: 2 * each for name, each in model.named_parameters()}, torch.ones(3)
     ).backward()
     assert [name for name, each in model.named_parameters() if each.grad is None] == ["inner.spare"]
+
+
+class Normed(nn.Module):
+    """Its rule takes a method, and so the batch norm too, which that method never reads."""
+
+    def __init__(self, run):
+        super().__init__()
+        self.norm, self.cell, self.run = nn.BatchNorm1d(3, affine=False), nn.Linear(3, 3), run
+
+    def step(self, x):
+        return self.cell(x).tanh()
+
+    def forward(self, x):
+        return self.norm(self.run(self.step, self.norm(x)))
+
+
+@pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
+def test_state_that_forward_never_read_may_change(rule):
+    def result(run):
+        torch.manual_seed(0)
+        model = Normed(run).double()
+        model(model(torch.randn(4, 3, dtype=torch.float64))).sin().sum().backward()
+        return model.cell.weight.grad, model.state_dict()
+
+    assert_close(result(rule.apply), result(call))
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque])
+def test_a_derivative_may_not_read_such_state_once_it_has_changed(mark):
+    rule = rule_with(lambda f, x: x * 1, vjp=mark(lambda grad, f: (0, grad * f.running_var)))
+    norm, x = nn.BatchNorm1d(3), torch.ones(3, requires_grad=True)
+    out = rule.apply(norm, x).sum()
+    assert torch.autograd.grad(out, x, retain_graph=True)[0].tolist() == [1, 1, 1]
+    norm.running_var.mul_(2)
+    with pytest.raises(RuleError, match=r"`f.running_var`, which has been changed in place"):
+        out.backward()
+
+
+def test_a_cached_method_is_not_computed_again_for_a_copy():
+    class Featured(nn.Linear):
+        @functools.cache  # noqa: B019
+        def features(self):
+            return torch.randn(3)
+
+        def forward(self, x):
+            return super().forward(x) * self.features()
+
+    (layer := Featured(3, 3)).features()
+    with pytest.raises(RuleError, match="up by its identity"):
+        RULES["vjp"].apply(layer, torch.ones(3)).sum().backward()

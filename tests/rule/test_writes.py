@@ -1,6 +1,7 @@
 """A write takes effect once for each call or is refused, wherever it goes and whoever makes it."""
 
 import collections
+import functools
 import types
 
 import pytest
@@ -519,3 +520,30 @@ def test_compiling_leaves_no_count_on_a_captured_tensor(attributes):
     vars(scale := torch.ones_like(X)).update(attributes)
     backward(compiled(rule_with(forward, partials=lambda: 1).apply, fullgraph=False))
     assert scale.calls == 1
+
+
+def test_a_write_to_an_argument_through_a_residual_is_refused():
+    def vjp(grad, kept):
+        kept.adjoint = grad
+        return grad
+
+    solver = types.SimpleNamespace(start=X, adjoint=None)
+    rule = rule_with(lambda x, *, solver: keep(x * 1, kept=solver), vjp=vjp)
+    with pytest.raises(RuleError, match=r"`kept.adjoint`.*would be lost"):
+        backward(lambda x: rule.apply(x, solver=solver))
+
+
+@pytest.mark.parametrize("mode", [backward, lambda f: torch.func.grad(lambda x: f(x).sum())(X)])
+def test_a_derivative_writes_to_the_caller_after_forward_has_emptied_its_copy(mode):
+    def forward(x, *, state):
+        state.last = None
+        return x * 1
+
+    def vjp(grad, state):
+        state.last = grad if state.last is None else grad + 0.5 * state.last
+        return state.last
+
+    state = types.SimpleNamespace(last=None)
+    step = functools.partial(rule_with(forward, vjp=vjp).apply, state=state)
+    for _ in range(3):
+        assert_close(mode(lambda x: step(step(step(x)))), torch.full_like(X, 2.25))

@@ -224,7 +224,10 @@ class Call(Record):
             set() if self.has_plain_arguments else {at for slot in self.structures() for at in slot.indices}
         )
         if not is_checkpointed:  # What a validation pass left on a module cannot be saved.
-            return {at for at in parts if functorch.raw(inputs[at]).is_inference()}
+            return {
+                *dict(self.outcome.unread),
+                *(at for at in parts if functorch.raw(inputs[at]).is_inference()),
+            }
         parts -= {index for _, index in self.outcome.kept_inputs}  # A residual is there both times.
         return {*self.state, *(at for at in parts if _may_be_left_over(inputs[at]) or at in self.unlinked)}
 

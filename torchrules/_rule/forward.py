@@ -35,6 +35,7 @@ from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.kinds import may_share_memory
 from torchrules._structures.layout import Constant
+from torchrules._structures.tree import parts_by_path
 from torchrules._torch import functorch
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.functorch import outlived_its_transform
@@ -60,7 +61,8 @@ def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any
     is_closed = call.is_closed(method) and (not call.autocast or call.has_known_precision(inputs))
     kind = MethodRun if is_closed else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
-    args, kwargs = call.arguments_for(method, [run.argument(slot, run.given) for slot in call.slots])
+    run.values = [run.argument(slot, run.given) for slot in call.slots]
+    args, kwargs = call.arguments_for(method, list(run.values))
     if not call.writable:
         return run, run.run(call.autocast, [*leading, *args], kwargs)
     with in_place.layouts_kept(run):
@@ -73,6 +75,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     results, outcome = split(call, returned, run.method, run.reaches)
     if outcome.residuals or call.writable:
         outcome = _with_inputs_found(run, results, outcome)
+    if outcome.residuals and not call.has_plain_arguments:
+        outcome = outcome._replace(borrowed=_borrowed(run, returned, outcome))
     if not isinstance(run, ForwardWatcher):
         if call.autocast:
             outcome = outcome._replace(precision=Precision(state_for(call.autocast, [*run.given, *results])))
@@ -90,6 +94,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
             call.unlinked = [index for index in call.maybe_stale if not run.has_read(index)]
         if idle := run.idle_parameters():
             outcome = outcome._replace(idle=idle)
+        if unread := run.unread_state():
+            outcome = outcome._replace(unread=unread)
         effects, leaves_numbers = run.effects()
         left_torch = run.left_torch
         plain = "a Python or NumPy value that forward left outside its results" if leaves_numbers else None
@@ -112,6 +118,14 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if plain or outcome.effects.side_doors or may_differ:
         return [*results, new_ticket(0)], outcome._replace(plain=plain, has_ticket=True)
     return results, outcome
+
+
+def _borrowed(run: MethodRun, kept: Kept, outcome: Outcome) -> tuple[str, ...]:
+    """The names of the residuals that hold tensors and are parts of an argument."""
+    names = [name for name, slot in outcome.residuals if slot.kind == "structure" and slot.indices]
+    given = ((s.rest.root, value) for s, value in zip(run.call.slots, run.values) if s.kind == "structure")
+    parts = {id(part) for each in given for part in parts_by_path(*each).values()} if names else ()
+    return tuple(name for name in names if id(kept.residuals[name]) in parts)
 
 
 def _attributes_of(

@@ -54,6 +54,8 @@ class Effects:
     written: Sequence[tuple[Address, Any]] = ()
     #: The outside tensors that it only read, each with its version.
     read: Sequence[tuple[Tensor, int]] = ()
+    #: The tensors that it got from a function under `functools.lru_cache`.
+    memoized: Sequence[Tensor] = ()
     #: The parts of outside buffers that it may have written to, each a `Filled`.
     filled: Sequence[Any] = ()
     #: Tensors that the derivative must not read, each with the reason.
@@ -89,6 +91,10 @@ class Outcome(NamedTuple):
     noise: tuple[int, ...] = ()
     #: The indices of the parameters in the arguments that `forward` did not read.
     idle: tuple[int, ...] = ()
+    #: The buffers and parameters that it did not read, each as its index and its version. They are held, not saved.
+    unread: tuple[tuple[int, int], ...] = ()
+    #: The residuals with tensors that are parts of an argument.
+    borrowed: tuple[str, ...] = ()
     settings: Settings | None = None
     #: The Python attributes that `forward` gave its results, each with the result's position.
     attributes: tuple[tuple[int, dict[str, Any]], ...] = ()

@@ -10,7 +10,7 @@ from torchrules._rule import autocast, in_place, projection
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.proof import Does
-from torchrules._rule.reading.slots import or_zeros
+from torchrules._rule.reading.slots import Slot, or_zeros
 from torchrules._rule.record import Record
 from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
 from torchrules._rule.watching.run import MethodRun, by_place
@@ -154,7 +154,9 @@ class Written:
         if name == "needs":
             return call.needs([index for index, need in enumerate(self.needs) if need])
         slot = call.outcome.out if name == "out" else dict(call.outcome.residuals).get(name)
-        return default if slot is None else slot.build(every[len(call.input_metas) :])
+        # A write to the copy of an argument must not pass for one to the argument.
+        build = run.argument if name in call.outcome.borrowed else Slot.build
+        return default if slot is None else build(slot, every[len(call.input_metas) :])
 
 
 def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:

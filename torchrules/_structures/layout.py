@@ -3,6 +3,7 @@
 Exported programs hold pickles of these classes, so their names and fields must stay.
 """
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 #: How a part is reached from its parent: ("attribute", "weight"), ("item", 0), ("cell", "scale"), ...
@@ -84,6 +85,16 @@ def walk(node: Node) -> list[Node]:
         if isinstance(each, Branch):
             nodes += each.children
     return nodes
+
+
+def without_originals(node: Node, ids: Collection[int]) -> Node:
+    """The node, made to build new objects in place of these tensor-free ones."""
+    if not ids or not isinstance(node, Branch):
+        return node
+    original = None if node.original and id(node.original.value) in ids else node.original
+    return node._replace(
+        children=tuple(without_originals(each, ids) for each in node.children), original=original
+    )
 
 
 def contains(node: Node, cls: type) -> bool:

@@ -106,7 +106,7 @@ class OpCall:
                 raise self.error(
                     rule,
                     f"does not take its argument `{parameter}`",
-                    f"Make `{parameter}` a keyword-only parameter of the rule's forward, or leave such calls out with when=.",
+                    f"Make `{parameter}` keyword-only in the rule's forward, or leave such calls out with when=.",
                 )
         inputs = [self.fetch(source) for source in sources]
         options = {option: self.fetch(source) for option, source in named_sources}

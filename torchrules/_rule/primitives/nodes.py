@@ -65,7 +65,7 @@ def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> t
         *([None if place in ctx.held else each for place, each in enumerate(saved)] if apart else saved)
     )
     # A transform's wrapper counts changes apart from its tensor, which may be changed before a pullback is called.
-    ctx.versions = eager.versions(saved) if functorch.depth() and not tracing() else None
+    ctx.versions = eager.versions(ctx.to_save) if functorch.depth() and not tracing() else None
     if saved_hooks.top_hooks():
         dirty = [results[at] for at in ctx.primitive.dirty]  # Autograd has yet to count that change.
         recomputed.note_saved([each for each in ctx.to_save if not any(each is other for other in dirty)])
@@ -81,13 +81,13 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
     if recomputed.versions:
         recomputed.check_saved(ctx.primitive.name, saved)
-    if ctx.held:
-        saved = [ctx.held.get(place, each) for place, each in enumerate(saved)]
     if ctx.versions and ctx.versions != eager.versions(saved):
         raise RuleError(
             f"The derivative of {ctx.primitive.name} needs a tensor that has been changed in place since forward ran.\n"
             "Call the pullback before that change, or give the transform a clone."
         )
+    if ctx.held:
+        saved = [ctx.held.get(place, each) for place, each in enumerate(saved)]
     return pulled_back(ctx.primitive, saved, cotangents, ctx.needs_input_grad[1:])
 
 

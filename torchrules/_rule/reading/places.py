@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import functools
+import gc
 import operator
 import pickle
 import random
@@ -302,6 +303,16 @@ class Memo(Place):
 
     def read(self) -> int:
         return self.holder.cache_info().misses  # type: ignore[no-any-return]
+
+    def keys(self) -> list[Any]:
+        return [key for part in gc.get_referents(self.holder) if type(part) is dict for key in part]
+
+    def tensors(self) -> list[Tensor]:
+        """The results that it holds which are tensors, or tuples or lists of them."""
+        parts = gc.get_referents(self.holder)
+        parts += [each for part in parts if type(part) is dict for each in part.values()]
+        parts += [each for part in parts if type(part) in (tuple, list) for each in part]
+        return [each for each in parts if isinstance(each, Tensor)]
 
     def write(self, contents: int) -> None:
         self.holder.cache_clear()

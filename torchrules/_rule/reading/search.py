@@ -109,7 +109,7 @@ class Search(Facts):
         self.generators: list[Place] = []
         #: Ops show the draws from these, so their states are never compared.
         self.torch_generators: list[Place] = []
-        self.memos: list[Place] = []
+        self.memos: list[Memo] = []
         self.tensors: list[Tensor] = []
         #: Those of CuPy and its like.
         self.device_arrays: list[Any] = []
@@ -395,8 +395,15 @@ class Search(Facts):
 
     def _take(self, place: Place, whole: bool) -> None:
         if isinstance(place, (Elements, Generator, Memo)):
-            {Elements: self.arrays, Generator: self.generators, Memo: self.memos}[type(place)].append(place)
-            self._follow([place.holder.__wrapped__] if isinstance(place, Memo) else (), False)
+            lists: dict[type, list[Any]] = {
+                Elements: self.arrays,
+                Generator: self.generators,
+                Memo: self.memos,
+            }
+            lists[type(place)].append(place)
+            if isinstance(place, Memo):
+                self._follow([place.holder.__wrapped__], False)
+                self._note_keys(place.keys())
             if isinstance(place, Elements) and place.holder.dtype.kind == "O":
                 self._follow(place.holder.flat, whole)
             return

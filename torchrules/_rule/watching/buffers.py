@@ -1,18 +1,18 @@
 """Refuse a derivative that reads an outside tensor which no longer holds what its own `forward` read or left there."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, UntypedStorage
 from torch.utils.dlpack import from_dlpack
 
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.ops import Op, OpKind, tensors_in
-from torchrules._rule.reading.slots import CONSTANT_TYPES
+from torchrules._rule.reading.slots import CONSTANT_TYPES, meta_of
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import Checksum, aliases, span_of
 from torchrules._rule.watching.overtaken import changed_since_forward
@@ -39,7 +39,7 @@ def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[i
     if not (written or arrays or (allocated and (run.changes or reaches[0].memos))):
         return []
     theirs = definition.reach_of_derivatives(definition.reach(call.brought()), call.brought())
-    tensors = [*theirs.tensors, *(each for memo in theirs.memos for each in _cached_by(memo.holder))]
+    tensors = [*theirs.tensors, *(each for memo in theirs.memos for each in memo.tensors())]
     parts = [each for each in written if any(aliases(each, other) for other in tensors)]
     parts += [each for each in tensors if id(each) in allocated]
     if not definition.residuals:  # Through a residual, a derivative can find whatever `forward` can.
@@ -51,12 +51,6 @@ def filled_by(run: MethodRun, written: Sequence[Tensor], allocated: Collection[i
         found = [(each.untyped_storage(), each) for each in _joined(list(filter(Checksum.can_cover, parts)))]
         found += [(array, each) for array in arrays if Checksum.can_cover(each := from_dlpack(array))]
     return [Filled(buffer, Checksum(each)) for buffer, each in found]
-
-
-def _cached_by(memo: Any) -> list[Tensor]:
-    """The tensors that a function under `functools.lru_cache` holds."""
-    parts = gc.get_referents(memo)
-    return tensors_in([*parts, *(each for part in parts if type(part) is dict for each in part.values())])
 
 
 def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
@@ -79,6 +73,25 @@ def _joined(parts: Sequence[Tensor]) -> list[Tensor]:
 
 def _overlap(a: range, b: range) -> bool:
     return max(a.start, b.start) < min(a.stop, b.stop)
+
+
+def memoized_by(run: MethodRun, used: Collection[int]) -> list[Tensor]:
+    """Those of the tensors that a method has `used`, by id, which a function under `functools.lru_cache` holds."""
+    return [
+        each for reach in run.reaches() for memo in reach.memos for each in memo.tensors() if id(each) in used
+    ]
+
+
+def refuse_other_results(run: MethodRun, read: Collection[int]) -> None:
+    """Raise if a cache has dropped a tensor of `forward`'s, and given the derivative only others of that shape."""
+    now = memoized_by(run, read)
+    for then in run.call.outcome.effects.memoized:
+        alike = [each for each in now if meta_of(each) == meta_of(then)]
+        if alike and not memoized_by(run, [id(then)]):
+            with functorch.Outside(), unobserved():
+                fault = torch.stack([(each != then).any() for each in alike]).all()
+            refusal = functools.partial(changed_since_forward, run.call, run.method, "a cached result")
+            refuse_if_any("cached result", fault, refusal, [])
 
 
 class OutsideTensors:

@@ -28,12 +28,13 @@ from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
 from torchrules._rule.record import NO_EFFECTS, Effects, Record
 from torchrules._rule.watching.advanced import advances
-from torchrules._rule.watching.buffers import filled_by
+from torchrules._rule.watching.buffers import filled_by, memoized_by
 from torchrules._rule.watching.identity import refuse_stand_ins_as_keys
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.reruns import written_by
 from torchrules._rule.watching.watcher import Watcher, enclosing, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.layout import without_originals
 from torchrules._structures.tree import flatten
 from torchrules._torch import eager, functorch, triton_kernels
 from torchrules._torch.compiler import tracing
@@ -325,6 +326,17 @@ class ForwardWatcher(Watcher):
         parts = (at for slot in self.call.structures() for at in slot.indices)
         return tuple(at for at in parts if not self.has_read(at) and self.is_parameter(at))
 
+    def unread_state(self) -> tuple[tuple[int, int], ...]:
+        """The buffers and parameters in the arguments that it did not read, which other code is free to change."""
+        call = self.call
+        if call.has_plain_data or call.traced or not call.differentiated or self.is_blind:
+            return ()
+        frozen, parts = set(call.frozen()), (at for slot in call.structures() for at in slot.indices)
+        unread = (at for at in parts if not self.has_read(at) and at not in call.writable)
+        return tuple(
+            (at, eager.version(self.tensors[at])) for at in unread if at in frozen or self.is_parameter(at)
+        )
+
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether it is known to have made the tensor from the values of no input."""
         is_seen = not (self.left_torch or self._filled or self.is_blind)
@@ -350,8 +362,9 @@ class ForwardWatcher(Watcher):
         ]
         targets = self.outsiders() if self.reach.has_extension else self._targets
         filled = filled_by(self, targets, self._constants) if is_open else []
+        memoized = memoized_by(self, self._constants.union(self._outsiders)) if is_open else []
         if not call.differentiated or not (
-            found or self._earlier or self._written or self._survivors or read or filled
+            found or self._earlier or self._written or self._survivors or read or filled or memoized
         ):
             return Effects(self.draws) if self.draws else NO_EFFECTS, False
         left = [value for change in found for value in change.place.new_values(change.before, change.after)]
@@ -372,7 +385,7 @@ class ForwardWatcher(Watcher):
         cached = [t for t in computed if id(t) not in (self._steady or ())]
         stored = [t for t in (*computed, *fresh.tensors) if is_inexact(t)]
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
-        effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable)
+        effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable, memoized=memoized)
         if is_open:
             effects.advanced, effects.read = advances(self.changes, self.parts), read
             effects.filled, effects.written = filled, written_by(self) if self.structures else ()
@@ -386,6 +399,7 @@ class ForwardWatcher(Watcher):
             or effects.advanced
             or effects.written
             or effects.read
+            or effects.memoized
             or effects.filled
         ):
             effects = NO_EFFECTS
@@ -454,6 +468,9 @@ class ForwardWatcher(Watcher):
         indices = {id(tensor): index for index, tensor in enumerate(self.given)}
         try:
             leaves, layout = flatten(value, slot.rest.name)
+            # A write to what was only a copy would not reach the caller.
+            copies = {id(part) for _, part, _ in self.structures.copies()}
+            layout = layout._replace(root=without_originals(layout.root, copies))
         except RuleError:
             if slot.indices:
                 raise

@@ -24,6 +24,8 @@ class MethodRun:
 
     #: The positions in `given` of the tensors that it may change, and has.
     overwritten: Sequence[int] = ()
+    #: What `forward` gets for each argument.
+    values: Sequence[Any] = ()
     communicates = False
     #: Whether it has used `.data`, and so may have made aliases that count their changes apart.
     took_data = False

@@ -30,7 +30,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching import draws
 from torchrules._rule.watching.as_eager import as_eager
-from torchrules._rule.watching.buffers import OutsideTensors
+from torchrules._rule.watching.buffers import OutsideTensors, refuse_other_results
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._rule.watching.identity import (
     give_themselves,
@@ -103,9 +103,8 @@ class Watcher(Lending, TorchFunctionMode):
         self.call, self.method, self.places, self.tensors, self.wanted = call, method, places, tensors, wanted
         self.reach = reach = call.definition.reach()
         self._unreadable = call.outcome.effects.unreadable
-        is_simple = call.has_plain_arguments and not (call.attributes or self._unreadable)
-        is_derivative = method.name in DERIVATIVES
-        effects = call.outcome.effects
+        is_derivative, effects = method.name in DERIVATIVES, call.outcome.effects
+        is_simple = call.has_plain_arguments and not (call.attributes or self._unreadable or effects.memoized)
         may_be_overtaken = is_derivative and (effects.read or effects.filled) and not tracing()
         if may_be_overtaken and not (outside := OutsideTensors(call, method, reach.has_extension)).is_empty:
             self._outside, self.is_careful, self.is_eventful = outside, True, True
@@ -133,6 +132,8 @@ class Watcher(Lending, TorchFunctionMode):
             self.lend_instead(give_themselves(self, self.keeps_history))
             if not call.definition.is_converted:
                 self._known_from, self.is_careful = functorch.depth(), True
+        if is_derivative and call.outcome.unread:
+            self._note_changed(dict(call.outcome.unread))
         if call.ties:
             firsts: dict[int, Tensor] = {}
             pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
@@ -162,7 +163,12 @@ class Watcher(Lending, TorchFunctionMode):
         """Prepare a run in which there is more to see than ops: structures, attributes or opaque memory."""
         call, tensors = self.call, self.tensors
         self.is_eventful, self.appearances = True, call.appearances
-        if call.attributes or self._unreadable or not call.has_plain_arguments:
+        if (
+            call.attributes
+            or self._unreadable
+            or call.outcome.effects.memoized
+            or not call.has_plain_arguments
+        ):
             self.structures = StructureArguments(
                 call.originals, call.leaves if self.method.name == "forward" else ()
             )
@@ -176,6 +182,13 @@ class Watcher(Lending, TorchFunctionMode):
             self.lend_plain_tensors(self.appearances)
         else:
             self.given = stand_ins(tensors, self.places, self.appearances, self.keeps_history)
+
+    def _note_changed(self, versions: Mapping[int, int]) -> None:
+        """Note the tensors that `forward` did not read and that have changed since, which the method must not read."""
+        for at, place in enumerate(self.places):
+            if place in versions and eager.version(self.tensors[at]) != versions[place]:
+                why = f"`{self.path_of(at)}`, which has been changed in place since forward ran"
+                self._unreadable = [*self._unreadable, (self.given[at], why)]
 
     def _note_kept_buffers(self) -> None:
         """Note what is in the residuals that hold no tensor, which the next run of the derivative needs as they are."""
@@ -374,6 +387,8 @@ class Watcher(Lending, TorchFunctionMode):
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
                 self._own_autograd.finish(self, lambda: [*self.writes, *repeats, *self.reach.changes()])
+            if self.method.name in DERIVATIVES and self.call.outcome.effects.memoized:
+                refuse_other_results(self, self.read)
             if self._outside:
                 self._outside.finish(self.read, tensors_in(results))
             if (outer := _enclosing.outer) is not None:
