@@ -788,3 +788,29 @@ def test_a_cache_that_is_filled_anew_must_give_the_same(make):
         pytest.raises(RuleError, match="a cached result") if make is torch.rand else contextlib.nullcontext()
     ):
         assert_close(torch.autograd.grad(rule.apply(first).sum(), x)[0], torch.ones_like(X))
+
+
+Schedule = collections.namedtuple("Schedule", "scale step")
+REBOUND = {
+    "named tuple": (lambda scale, step: Schedule(scale, step), lambda held: held.scale),
+    "tuple of tensors": (lambda scale, step: (SCALES[scale], step), lambda held: held[0]),
+    "partial": (lambda scale, step: functools.partial(abs, scale), lambda held: held()),
+    "default": (lambda scale, step: lambda k=scale: k + 0 * step, lambda held: held()),
+    "frozen set": (lambda scale, step: frozenset([scale]), max),
+    "slice": (lambda scale, step: slice(int(scale)), lambda held: len("abc"[held])),
+    "tensor's method": (lambda scale, step: SCALES[scale].clone, lambda held: held()),
+    "distribution": (lambda scale, step: torch.distributions.Poisson(SCALES[scale]), lambda held: held.mean),
+}
+SCALES = {2.0: torch.tensor(2.0), 3.0: torch.tensor(3.0)}
+
+
+@pytest.mark.parametrize(("make", "read"), REBOUND.values(), ids=REBOUND)
+def test_a_setting_in_a_value_that_is_made_anew_is_checked(make, read):
+    held = make(2.0, 0)
+    rule = rule_with(lambda x: x * read(held), vjp=lambda grad: grad * read(held))
+    out = rule.apply(x := X.clone().requires_grad_()).sum()
+    held = make(2.0, 1)
+    assert_close(torch.autograd.grad(out, x, retain_graph=True)[0], torch.full_like(X, 2))
+    held = make(3.0, 1)
+    with pytest.raises(RuleError, match="has changed since its own forward"):
+        out.backward()

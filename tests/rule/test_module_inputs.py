@@ -318,10 +318,6 @@ def recording():
     return layer
 
 
-def pruned():
-    return prune.l1_unstructured(nn.Linear(3, 3), "weight", 0.3)
-
-
 def penalty(loss, weights, x):
     weights, x = {name: each.clone().requires_grad_() for name, each in weights.items()}, x.clone()
     (slope,) = torch.autograd.grad(loss(weights, x.requires_grad_()), x, create_graph=True)

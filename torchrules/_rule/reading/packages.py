@@ -43,7 +43,7 @@ def is_extension(function: Any) -> bool:
 
 def holds_arrays(module: Any) -> bool:
     """Whether its objects are values, such as sparse matrices, whose methods may read any of their attributes."""
-    return package_of(module) in ("numpy", "scipy")
+    return package_of(module) in ("numpy", "scipy") or str(module).startswith("torch.distributions")
 
 
 def has_workers(name: str) -> bool:

@@ -4,6 +4,7 @@ A graph holds this record. So of what `forward` only read it holds no object, an
 """
 
 import collections
+import functools
 import types
 import weakref
 from collections.abc import Iterator, Sequence
@@ -28,11 +29,39 @@ class _Gone:
     """Stands for a value that was not held. Code that is given this in its place can do nothing with it."""
 
     def __init__(self, value: object, *, weakly: bool = False) -> None:
-        self.__kind = _kind_of(value)
-        self.reference = weakref.ref(value) if weakly else None
+        self.__kind: Any = _kind_of(value)
+        self.__reference = weakref.ref(value) if weakly else None
+        self.__parts = list(map(_or_gone, _fixed_parts(value)))
 
     def stands_for(self, value: object) -> bool:
-        return self.reference() is value if self.reference else _kind_of(value) is self.__kind
+        if self.__reference:
+            return self.__reference() is value
+        parts = _fixed_parts(value) if _kind_of(value) is self.__kind else None
+        return (
+            parts is not None and len(parts) == len(self.__parts) and all(map(_is_same, self.__parts, parts))
+        )
+
+    def revived(self, now: Any) -> Any:
+        """The value, if it is alive or is a tuple whose other items are still in `now`; or else this."""
+        if type(now) is self.__kind and isinstance(now, tuple) and not hasattr(now, "n_fields"):
+            return tuple.__new__(self.__kind, _as_it_was(self.__parts, now))
+        value = self.__reference() if self.__reference else None
+        return self if value is None else value
+
+
+def _fixed_parts(value: Any) -> Sequence[Any]:
+    """What a value holds that is in no place, since it cannot change."""
+    if isinstance(value, functools.partial):
+        return value.func, *value.args
+    if type(value) is types.FunctionType:
+        return value.__defaults__ or ()
+    if type(value) is types.MethodType:
+        return (value.__func__,)
+    if type(value) is types.BuiltinMethodType:
+        return value.__name__, value.__self__
+    if type(value) is slice:
+        return value.start, value.stop, value.step
+    return tuple(value) if isinstance(value, tuple | frozenset) else ()
 
 
 def _kind_of(value: object) -> object:
@@ -85,11 +114,14 @@ class Settings:
                     if is_immutable(key) and not _is_same(then.get(key, ABSENT), now.get(key, ABSENT)):
                         yield (
                             key,
-                            Change(place, {key: _revived(then[key])} if key in then else {}, only(key, now)),
+                            Change(
+                                place,
+                                {key: _revived(then[key], now.get(key))} if key in then else {},
+                                only(key, now),
+                            ),
                         )
             else:
-                old = [new if _is_same(each, new) else _revived(each) for each, new in zip(then, now)]
-                old += map(_revived, then[len(now) :])
+                old = _as_it_was(then, now)
                 if not place.same(old, now):
                     yield None, Change(place, old, now)
 
@@ -136,9 +168,15 @@ def _or_gone(value: Any) -> Any:
     return _Gone(value, weakly=_can_be_held(value))
 
 
-def _revived(held: Any) -> Any:
-    value = held.reference() if type(held) is _Gone and held.reference else None
-    return held if value is None else value
+def _revived(held: Any, now: Any = None) -> Any:
+    return held.revived(now) if type(held) is _Gone else held
+
+
+def _as_it_was(then: Sequence[Any], now: Sequence[Any]) -> list[Any]:
+    """The items that were held, each of which is the present one where that stands for it."""
+    return [new if _is_same(each, new) else _revived(each, new) for each, new in zip(then, now)] + list(
+        map(_revived, then[len(now) :])
+    )
 
 
 def _can_be_held(value: Any) -> bool:
