@@ -391,3 +391,14 @@ def test_an_object_that_the_derivative_uses_up_is_put_back(mode):
         vjp=opaque(lambda grad, solver: torch.from_numpy(solver.reverse(grad.numpy()))),
     )
     assert_close(helpers.FIRST_ORDER[mode](rule.apply), X.cos())
+
+
+@pytest.mark.parametrize("mode", ["backward", "vmap(grad)"])
+def test_a_single_run_leaves_the_object_as_it_made_it(mode):
+    made = []
+    rule = rule_with(
+        opaque(lambda x: made.append(Adjoint(x.numpy())) or keep(x.sin(), solver=made[-1])),
+        vjp=opaque(lambda grad, solver: torch.as_tensor(solver.reverse(grad.numpy()))),
+    )
+    assert_close(helpers.FIRST_ORDER[mode](rule.apply), X.cos())
+    assert {each.cursor for each in made} == {0}

@@ -13,7 +13,7 @@ from torchrules._rule.markers import Kept
 from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.mistakes import check_residuals
-from torchrules._rule.reading.places import Elements, places_within
+from torchrules._rule.reading.places import Change, Elements, places_within
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import (
@@ -217,7 +217,9 @@ def split(
                 f"keeps `{name}`, which holds the graph of a pullback. Residuals lose their history.",
                 "Call vjp in the derivative instead.",
             )
-    return tensors, Outcome(slot, residuals, constants=kept.constants or constants_in(definition, slot))
+    used_up: list[Change] | None = [] if any(part.kind == "structure" for _, part in residuals) else None
+    constants = kept.constants or constants_in(definition, slot)
+    return tensors, Outcome(slot, residuals, constants=constants, used_up=used_up)
 
 
 def constants_in(definition: Definition, out: Slot) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchrules._rule.autocast import HALVES, Precision, State
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition, Method, Needs
-from torchrules._rule.reading.places import Place
+from torchrules._rule.reading.places import Change, Place
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import Meta, Slot
@@ -93,6 +93,8 @@ class Outcome(NamedTuple):
     idle: tuple[int, ...] = ()
     #: The buffers and parameters that it did not read, each as its index and its version. They are held, not saved.
     unread: tuple[tuple[int, int], ...] = ()
+    #: What the derivative's last run changed in the residuals that hold no tensor, if there may be any.
+    used_up: list[Change] | None = None
     #: The residuals with tensors that are parts of an argument.
     borrowed: tuple[str, ...] = ()
     settings: Settings | None = None

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchrules._rule import autocast, in_place, projection
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
+from torchrules._rule.reading.places import put_back
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import Slot, or_zeros
 from torchrules._rule.record import Record
@@ -91,6 +92,7 @@ class Written:
 
     def _invoke(self, seeds: Seeds) -> tuple[MethodRun, Any]:
         call, method, count = self.call, self.method, len(seeds)
+        put_back(call.outcome.used_up or [])
         run = self._start([*seeds, *self.saved], [*[SEED] * count, *call.kept])
         every = by_place(call.kept, run.given[count:], len(call.input_metas) + len(call.result_metas))
         for at, index in call.outcome.kept_inputs:

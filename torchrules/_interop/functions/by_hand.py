@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.ops import tensors_in
-from torchrules._rule.reading.places import Place, changed_keys, changes, places_within
+from torchrules._rule.reading.places import Change, Place, changed_keys, changes, places_within, put_back
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.watching.memory import aliases, is_borrowed
@@ -103,6 +103,7 @@ class ReusableContext:
             *(held for held in found if any(aliases(held, each) for each in others)),
         ]
         self._was_used = False
+        self._used_up: list[Change] = []
         held = [
             t
             for t in (*tensors_in(vars(ctx).values()), *inner)
@@ -129,6 +130,8 @@ class ReusableContext:
             return spare
 
         self._spares = []
+        with functorch.Outside(), unobserved():
+            put_back(self._used_up)
         for tensor in self._accumulators:
             tensor.grad = None
         ctx, shared = copy.copy(self._ctx), () if is_probe else self._shared
@@ -164,20 +167,17 @@ class ReusableContext:
         return bool(self._objects) and is_borrowed(tensor, self._inner)
 
     @contextlib.contextmanager
-    def restoring(self) -> Iterator[None]:
-        """Surround a run of backward that may not be the last, and put back the objects that it uses up."""
+    def noting_use(self) -> Iterator[None]:
+        """Surround a run of backward that may not be the last. The next finds the objects as this one did."""
         with functorch.Outside(), unobserved():
             own = [
-                (place, place.read())
-                for place in self._own_places()
-                if not among(place.holder, self._callers)
+                (each, each.read()) for each in self._own_places() if not among(each.holder, self._callers)
             ]
         try:
             yield
         finally:
             with functorch.Outside(), unobserved():
-                for place, before, _ in changes(own):
-                    place.write(before)
+                self._used_up += changes(own)
 
     def standing_for(self, tensor: Tensor) -> list[Tensor]:
         """An argument, and any copies of it that the latest run got."""

@@ -331,12 +331,12 @@ class FunctionRun(ByReference):
             self._context.remembering(ctx) if self._is_plain and not is_probe else contextlib.nullcontext()
         )
         is_last = self._is_plain and not (is_probe or eager.graph_is_retained())
-        restores = contextlib.nullcontext() if is_last else self._context.restoring()
-        with self._context.keeping_graphs(), remembers, restores:
+        notes = contextlib.nullcontext() if is_last else self._context.noting_use()
+        with self._context.keeping_graphs(), remembers, notes:
             backward = functools.partial(run_backward, self._function, ctx, seeds)
             # As under autograd, only `custom_bwd` gives it forward's autocast.
             gradients = self._settled("backward", autocast.under((), backward), self._context.arguments)
-            # One may be a tensor that is about to be put back.
+            # One may be a tensor that will be put back.
             gradients = [
                 g.clone() if isinstance(g, Tensor) and self._context.owns(g) else g for g in gradients
             ]

@@ -45,12 +45,8 @@ class OpCall:
         if source == self._recoded:
             return _REDUCTIONS.index(value) if isinstance(value, str) else _REDUCTIONS[value]
         for where, default in self._meaning_none:
-            if (
-                source == where
-                and not isinstance(value, Tensor)
-                and value in (default, [] if default == () else default)
-            ):
-                return None
+            if source == where and not isinstance(value, Tensor):
+                return None if (tuple(value) if type(value) is list else value) == default else value
         return value
 
     def leaves_a_choice(self) -> bool:
@@ -195,11 +191,8 @@ def _fits(when: Any, defaults: int, count: int, keywords: tuple[str, ...]) -> tu
 
 
 def _result_type(op: Any, count: int) -> str | None:
-    return (
-        name_of(op)
-        if getattr(getattr(torch.return_types, name_of(op), None), "n_fields", None) == count
-        else None
-    )
+    cls = getattr(torch.return_types, name_of(op), None)
+    return name_of(op) if getattr(cls, "n_fields", None) == count else None
 
 
 def _never_none(form: tuple[Any, ...]) -> Any:

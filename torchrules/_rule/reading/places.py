@@ -393,3 +393,10 @@ def places_within(value: Any, homes: frozenset[str], shared: Collection[int] = (
 def changes(contents: Iterable[tuple[Place, Any]]) -> list[Change]:
     """The places that no longer hold what they are listed with."""
     return [Change(place, before, place.read()) for place, before in contents if not place.holds(before)]
+
+
+def put_back(made: list[Change]) -> None:
+    """Undo these changes, and empty the list."""
+    while made:
+        place, before, _ = made.pop()
+        place.write(before)

@@ -398,9 +398,10 @@ class Watcher(Lending, TorchFunctionMode):
         if self.method.proof().does is Does.ANYTHING or self.structures or self._kept:
             held = [*self.call.definition.reach().tensors, *self.outsiders()]
             results = [result.clone() if is_borrowed(result, held) else result for result in results]
-        for place, before, after in changes(self._kept):
-            if not (isinstance(place, Items) and starts_with(after, before)):
-                place.write(before)
+        for change in changes(self._kept):
+            is_logged = isinstance(change.place, Items) and starts_with(change.after, change.before)
+            if not is_logged and self.call.outcome.used_up is not None:
+                self.call.outcome.used_up.append(change)
         return results
 
     def is_blank(self, value: object) -> bool:

@@ -32,7 +32,7 @@ def render(report: Report) -> str:
         "tool": {
             "driver": {
                 "name": "torchrules",
-                "semanticVersion": __version__,
+                "semanticVersion": __version__.replace(".dev", "-dev"),
                 "rules": [_rule(code, levels[code]) for code in codes],
             }
         },
