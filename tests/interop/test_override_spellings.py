@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import X, backward, compiled, rule_with
 from torchrules import RuleError, override
 
@@ -169,6 +170,9 @@ def test_an_absent_argument_is_what_the_named_op_takes():
 @pytest.mark.parametrize("strict", [False, True])
 @pytest.mark.parametrize("by", ["attribute", "set", "module"])
 def test_when_knows_a_parameter_in_an_export(by, strict):
+    if IS_OLDEST_TORCH and strict and by == "set":
+        pytest.skip("its compiler raises for a tensor in a set")
+
     class Rounding(nn.Linear):
         def forward(self, x):
             return x * self.weight.round() + self.bias.round()
