@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 from torch import func, nn
+from torch.autograd import forward_ad
 from torch.nn.utils import parametrize
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -431,3 +432,14 @@ def test_an_output_that_a_hook_stores_is_no_constant_to_the_next_call():
     decoder.register_forward_hook(lambda module, args, out: out + features["skip"])
     with pytest.raises(RuleError, match=LOST):
         Recomputed.apply(decoder, Recomputed.apply(encoder, X)).sum().backward()
+
+
+def test_a_stored_output_of_a_leaf_with_a_tangent_is_guarded_in_both_directions():
+    state = types.SimpleNamespace()
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(X.clone(), X).requires_grad_()
+        out = storing("output").apply(x, state=state)
+        assert_close(forward_ad.unpack_dual(out).tangent, X * X.cos())
+        assert forward_ad.unpack_dual(state.last).tangent.isnan().all()
+    with pytest.raises(RuleError, match=LOST):
+        state.last.sum().backward()

@@ -62,6 +62,8 @@ to_dlpack = _C._to_dlpack
 jit_tracing = _C._is_tracing
 tangents_enabled = _C._is_fwd_grad_enabled
 set_tangents_enabled = _C._set_fwd_grad_enabled
+#: The same for a block.
+tangents_set_to = forward_ad._set_fwd_grad_enabled
 
 #: False for any transform's wrapper, live or dead, and for a sparse tensor.
 has_storage = _C._has_storage
@@ -209,7 +211,7 @@ def tangent_levels(tensor: Tensor) -> list[int]:
     if not in_dual_level():
         return []
     found = []
-    with forward_ad._set_fwd_grad_enabled(True):
+    with tangents_set_to(True):
         for layer in layers(tensor):
             if is_batched(layer) or level_of(layer) == -2 or is_legacy_batched(layer):
                 continue

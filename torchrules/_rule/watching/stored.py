@@ -99,7 +99,7 @@ def _attach_all(refusal: "_Refusal", tensors: Sequence[Tensor], inputs: Sequence
 
     An edge to anything but a leaf could make a cycle with an earlier call, or lead into a graph that is freed.
     """
-    with torch.enable_grad():
+    with torch.enable_grad(), eager.tangents_set_to(False):
         links = [_link_to_leaves(each) for each in inputs if each.requires_grad]
         for each in tensors:
             _attach((refusal, each), *links or [torch.zeros((), device="cpu", requires_grad=True)])
