@@ -12,11 +12,10 @@ from torchrules._rule.reading.definition import Definition, Method, Needs
 from torchrules._rule.reading.places import Change, Place
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.settings import Settings
-from torchrules._rule.reading.slots import Meta, Slot
+from torchrules._rule.reading.slots import Meta, Slot, originals_in
 from torchrules._structures.appearance import Appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import keys_in
-from torchrules._structures.layout import Branch
 
 R = TypeVar("R", bound="Record")
 #: For each random generator, the states in which draws left it, each with how its numbers were placed.
@@ -248,8 +247,7 @@ class Record(Primitive):
 
     def tensor_free_parts(self) -> dict[int, Any]:
         """By id, the caller's own objects in the arguments that hold no tensor."""
-        nodes = (node for slot in self.slots for node in slot.nodes() if isinstance(node, Branch))
-        return {id(node.original.value): node.original.value for node in nodes if node.original}
+        return {id(part): part for part in originals_in(self.slots)}
 
     def keys(self) -> list[Any]:
         """The keys in the arguments."""

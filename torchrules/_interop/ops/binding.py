@@ -97,8 +97,7 @@ def never_none(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tupl
     operator = spellings_of(op)[func].operator
     taken = [p for each in (op_schemas.signatures(operator) if operator else ()) for p in each]
     names = {p.name for p in taken} - {p.name for p in taken if p.default is None}
-    own = _signatures(op, Spelling(None), 0)[0] if inspect.isfunction(op) else ()
-    if not {p.name for p in own} <= {*PLUMBING, *(p.name for p in taken)}:
+    if not {p.name for p in _own_parameters(op)} <= {*PLUMBING, *(p.name for p in taken)}:
         return ()
     return tuple(source for name, source, _, _ in read_call(op, func, types, keywords) or () if name in names)
 
@@ -106,8 +105,7 @@ def never_none(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tupl
 @functools.lru_cache(maxsize=1024)
 def meaning_none(op: Any, func: Any, types: Types, keywords: KeywordTypes) -> tuple[tuple[Source, Any], ...]:
     """Where a call may have a default, such as an index of -1, for which `op` takes `None`; each with that default."""
-    own = _signatures(op, Spelling(None), 0)[0] if inspect.isfunction(op) else ()
-    names = {p.name for p in own if p.default is None}
+    names = {p.name for p in _own_parameters(op) if p.default is None}
     bound = read_call(op, func, types, keywords) or ()
     return tuple(
         (source, default[0])
@@ -138,6 +136,11 @@ def _usual(name: str) -> str:
 
 def _asks_for(rule_input: inspect.Parameter, name: str) -> bool:
     return rule_input.name == name or rule_input.default is REQUIRED
+
+
+def _own_parameters(op: Any) -> Signature:
+    """The parameters of an `op` that is written in Python. Any other has none."""
+    return _signatures(op, Spelling(None), 0)[0] if inspect.isfunction(op) else ()
 
 
 def _signatures(func: Callable[..., Any], spelling: Spelling, count: int) -> list[Signature]:

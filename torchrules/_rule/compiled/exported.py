@@ -24,12 +24,12 @@ from torchrules._rule.reading.ops import tensors_in
 from torchrules._rule.reading.places import Entries
 from torchrules._rule.reading.reach import Reach, undone
 from torchrules._rule.reading.settings import Settings
-from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, take
+from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, originals_in, take
 from torchrules._rule.reading.symbols import on_the_record
 from torchrules._structures.appearance import appearance_of, with_appearance
 from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.dtypes import is_coarse, is_inexact
-from torchrules._structures.layout import Branch, Constant
+from torchrules._structures.layout import Constant
 from torchrules._torch import compiler, dispatcher, dynamo, functorch
 from torchrules._torch.eager import is_tracked
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -102,13 +102,7 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 @contextlib.contextmanager
 def _leaving_nothing(definition: Definition, slots: Sequence[Slot]) -> Iterator[None]:
     """Undo what `forward` writes in an export. Raise if it stores a tensor in an argument."""
-    parts = [
-        node.original.value
-        for slot in slots
-        for node in slot.nodes()
-        if isinstance(node, Branch) and node.original
-    ]
-    reaches = [definition.reach(), arguments := Reach((), frozenset(), parts)]
+    reaches = [definition.reach(), arguments := Reach((), frozenset(), originals_in(slots))]
     with undone(reaches) as written:
         yield
         if any(reaches_tensors(place.new_values(old, new)) for place, old, new in arguments.changes()):

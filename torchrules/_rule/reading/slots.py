@@ -287,3 +287,9 @@ def describe(value: object) -> str:
     if isinstance(value, (tuple, list)):
         return f"a {type(value).__name__} of {len(value)}"
     return repr(value) if value is None or _is_number(value) else f"of type {type(value).__name__}"
+
+
+def originals_in(slots: Sequence[Slot]) -> list[Any]:
+    """The caller's own objects in these arguments that hold no tensor."""
+    nodes = (node for slot in slots for node in slot.nodes() if isinstance(node, Branch))
+    return [node.original.value for node in nodes if node.original]

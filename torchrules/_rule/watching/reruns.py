@@ -73,11 +73,9 @@ class Repeats:
 
 def with_hooks_writes(run: MethodRun, pullback: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Run a backward pass through transformed code, and bring over what its hooks write to the copies."""
-    originals = {
-        id(copy): part for call in run.transformed for part, copy in call.copies() if copy is not part
-    }
-    copies = [copy for call in run.transformed for _, copy in call.copies()]
-    reach = Reach((), frozenset(), copies)
+    pairs = [pair for call in run.transformed for pair in call.copies()]
+    originals = {id(copy): part for part, copy in pairs if copy is not part}
+    reach = Reach((), frozenset(), [copy for _, copy in pairs])
     tensors = [each for call in run.transformed for each in call.private_tensors()]
     versions = eager.versions(tensors)
     result = pullback(*args, **kwargs)

@@ -112,7 +112,7 @@ class Watcher(Lending, TorchFunctionMode):
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
             self.given = stand_ins(tensors, places, call.appearances, self.keeps_history)
         else:
-            self._prepare_for_more()
+            self._prepare_for_more(is_simple)
         if call.traced and not (method.opaque or self.keeps_history or tracing() or functorch.depth()):
             self.given = requiring_grad(
                 self.given, [place in wanted and place not in call.writable for place in places]
@@ -159,16 +159,11 @@ class Watcher(Lending, TorchFunctionMode):
         }
         return type(cls.__name__, (cls,), members)
 
-    def _prepare_for_more(self) -> None:
+    def _prepare_for_more(self, is_simple: bool) -> None:
         """Prepare a run in which there is more to see than ops: structures, attributes or opaque memory."""
         call, tensors = self.call, self.tensors
         self.is_eventful, self.appearances = True, call.appearances
-        if (
-            call.attributes
-            or self._unreadable
-            or call.outcome.effects.memoized
-            or not call.has_plain_arguments
-        ):
+        if not is_simple:
             self.structures = StructureArguments(
                 call.originals, call.leaves if self.method.name == "forward" else ()
             )
