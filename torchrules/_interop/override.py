@@ -24,7 +24,7 @@ from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
 from torchrules._torch.dispatcher import Dispatched
-from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
+from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless, run_whole_functions_by
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
 
@@ -50,7 +50,7 @@ class override:
             )
         if when is not None and not callable(when):
             raise RuleError(f"when={when!r} must be a function of the op's arguments.")
-        untraced(show_to_dynamo, op)
+        untraced(_prepare_dynamo, op)
         self._op, self._rule, self._when = op, as_rule(rule, "torchrules.override"), when
         if changed := untraced(_changed_input, self._rule):
             raise RuleError(
@@ -192,6 +192,8 @@ class _Overriding(ActiveOverride):
         if is_transparent:
             return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
         if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
+            if is_dynamo_compiling() and untraced(replays.is_compile_region, func):
+                return replays.call_under(self, *args, **kwargs)  # Its one trace would serve other blocks too.
             args = [
                 self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
                 for arg in args
@@ -352,18 +354,37 @@ _composites: list[tuple[Any, Slot]] = []
 def _plan_composite(ops: tuple[Any, ...], func: Any, call: Slot, tensors: list[Tensor]) -> int | None:
     with contextlib.suppress(NotImplementedError):
         if _is_skipped(func) or expand(ops, func, *call.build(tensors)[1:]) is not None:
-            torch.compiler.allow_in_graph(_run_composite)
-            keep_out_of_disk_cache()
-            _composites.append((func, call))
-            return len(_composites) - 1
+            return _note_composite(func, call)
     return None
 
 
-def _run_composite(number: int, tensors: list[Tensor]) -> Any:
+def _plan_whole_function(func: Any) -> tuple[Any, ...]:
+    """The first arguments of `_run_composite`, for a function that Dynamo puts in its graph without tracing it."""
+    mode = _innermost_mode()
+    if mode is None or not mode.is_live() or mode.is_exempt([entry.rule for entry in mode.entries]):
+        return ()
+    tensors: list[Tensor] = []
+    call = take((mode.maker(), (), {}), "override", tensors)
+    return untraced(_note_composite, func, call), tensors
+
+
+def _note_composite(func: Any, call: Slot) -> int:
+    keep_out_of_disk_cache()
+    _composites.append((func, call))
+    return len(_composites) - 1
+
+
+def _run_composite(number: int, tensors: list[Tensor], /, *more: Any, **more_named: Any) -> Any:
     func, call = _composites[number]
     make_mode, args, kwargs = call.build(tensors)
     with make_mode():
-        return func(*args, **kwargs)
+        return func(*args, *more, **kwargs, **more_named)
+
+
+def _prepare_dynamo(op: Any) -> None:
+    show_to_dynamo(op)
+    torch.compiler.allow_in_graph(_run_composite)
+    run_whole_functions_by(_run_composite, _plan_whole_function, _Overriding)
 
 
 def _own_code(rule: Any) -> set[int]:

@@ -35,6 +35,11 @@ def active_modes() -> list[Any]:
     return torch.overrides._get_current_function_mode_stack()  # type: ignore[no-any-return]
 
 
+def is_compile_region(op: Any) -> bool:
+    """Whether the op calls a `nested_compile_region`, which is its first argument."""
+    return op is getattr(torch.ops.higher_order, "invoke_subgraph", None)
+
+
 def call_under(mode: TorchFunctionMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a function under a mode, from that mode's own handler, during which torch has set it aside."""
     if torch.compiler.is_dynamo_compiling():
