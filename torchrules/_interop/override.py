@@ -141,6 +141,9 @@ class _Overriding(ActiveOverride):
             untraced(_carry_at_each_compiled_call)
         return functools.partial(_replaying, tuple([(e.op, e.rule, e.when) for e in self.entries]))
 
+    def may_replace(self, func: object) -> bool:
+        return self.is_live() and any(_spells(entry.op, func) for entry in self.entries)
+
     @traced_whole_or_not_at_all
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -193,7 +196,9 @@ class _Overriding(ActiveOverride):
             return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
         if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
             if is_dynamo_compiling() and untraced(replays.is_compile_region, func):
-                return replays.call_under(self, *args, **kwargs)  # Its one trace would serve other blocks too.
+                return replays.call_under(
+                    self, *args, **kwargs
+                )  # Its one trace would serve other blocks too.
             args = [
                 self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
                 for arg in args

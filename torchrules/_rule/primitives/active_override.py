@@ -34,6 +34,14 @@ class ActiveOverride(TorchFunctionMode):
         """
         raise NotImplementedError
 
+    def may_replace(self, func: object) -> bool:
+        raise NotImplementedError
+
+
+def is_overridden(func: object) -> bool:
+    """Whether a rule may run in place of this op."""
+    return any(isinstance(mode, ActiveOverride) and mode.may_replace(func) for mode in active_modes())
+
 
 def with_override(slots: Sequence[Slot], tensors: list[Tensor]) -> Sequence[Slot]:
     """The slots, with one more for the override that is active, if there is one. Dynamo traces this."""

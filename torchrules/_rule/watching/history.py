@@ -25,6 +25,7 @@ from torchrules._rule.reading.ops import (
 from torchrules._rule.reading.packages import is_extension
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
+from torchrules._rule.watching.higher_order import lost_by_tangent, right_to_any_order
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
@@ -42,6 +43,7 @@ _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without deta
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
 _DRAWN = "If it is drawn from no input, declare `random = True`."
 _FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
+_IN_REVERSE = "Write `vjp` in place of `jvp`, or write that op's tangent out."
 OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
 COMMUNICATION_FIX = "Communicate in the derivative by applying a rule, whose own derivative is then used."
 
@@ -187,6 +189,7 @@ class HistoryWatcher(Watcher):
         may_take_numbers = op.name not in SMOOTH and op.kind in (OpKind.PLAIN, OpKind.RANDOM)
         numbers = taken_as_numbers(func, args, kwargs) if may_take_numbers and op.name != "apply" else []
         versions = eager.versions(operands)
+        func = right_to_any_order(op.name, func) if self._levels else func
         result = super().see(op, operands, func, args, kwargs)
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
         self.may_branch |= not (result is None or isinstance(result, Tensor))
@@ -202,6 +205,9 @@ class HistoryWatcher(Watcher):
             for tensor, version in zip(operands, versions):
                 if any(tensor is each for each in results) and eager.version(tensor) != version:
                     taint |= self._note_write(tensor, operands, moving)
+            if (lost := lost_by_tangent(op.name, args, operands)) and self._has_own_tangent(operands):
+                why = f"the tangent of `{op.name}`, whose derivative torch gets wrong"
+                taint |= self._cut(lost, why, _IN_REVERSE)
             if numbers and not is_modules:
                 taint |= self._cut(numbers, f"a tensor that `{op.name}` takes as a number", _WORK_IN_TORCH)
         if op.name in PIECEWISE_CONSTANT:
@@ -252,6 +258,11 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
+
+    def _has_own_tangent(self, operands: list[Tensor]) -> bool:
+        """Whether the method itself is differentiating one of these in forward mode."""
+        levels = (level for each in operands for level in eager.tangent_levels(each))
+        return any((level, True) not in self._levels for level in levels)
 
     def _is_modules_choice(self, operands: list[Tensor]) -> bool:
         """Whether the op belongs to a module that the method is transforming, and acts on that transform's variables.

@@ -1,0 +1,130 @@
+"""A derivative that differentiates code is right, or refused, where torch's own higher derivatives are wrong."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import func, nn
+from torch.testing import assert_close
+
+import torchrules
+from tests.rule.helpers import recomputed, rule_with
+from torchrules import RuleError
+
+
+def pushed(tangent, f, x):
+    return torchrules.jvp(lambda f, x: f(x), (f, x), tangent)[1]
+
+
+BY_JVP = rule_with(lambda f, x: f(x), jvp=pushed)
+BY_VJP = rule_with(lambda f, x: f(x), vjp=recomputed)
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight = function, nn.Parameter(torch.linspace(0.5, 2, 3))
+
+    def forward(self, x):
+        return self.function(x, self.weight)
+
+
+NORMS = {
+    "LayerNorm": lambda: nn.LayerNorm((3, 3)),
+    "BatchNorm": lambda: nn.BatchNorm1d(3, track_running_stats=False),
+    "BatchNorm in eval": lambda: nn.BatchNorm1d(3).eval(),
+    "InstanceNorm": lambda: nn.InstanceNorm1d(3, affine=True),
+    "by keyword": lambda: Calling(lambda x, w: F.layer_norm(x.mT, [3], eps=0.1, bias=w).view(2, 3, 3)),
+    "torch.layer_norm": lambda: Calling(lambda x, w: torch.layer_norm(x, (3,), w)),
+    "torch.batch_norm": lambda: Calling(
+        lambda x, w: torch.batch_norm(x, w, None, None, None, True, 0.1, 0.01, False)
+    ),
+}
+LINALG = {
+    "solve": lambda x, w: torch.linalg.solve(x, w),
+    "det": lambda x, w: x.det(),
+    "linalg.det": lambda x, w: torch.linalg.det(x),
+    "logdet": lambda x, w: torch.logdet(x @ x.mT),
+    "slogdet": lambda x, w: torch.linalg.slogdet(x)[1],
+    "householder_product": lambda x, w: torch.linalg.householder_product(x[0], w),
+}
+
+
+def along(f, modes, directions):
+    """The derivative of a scalar function along each direction in turn, in forward or reverse mode."""
+    if not modes:
+        return f
+    inner, v = along(f, modes[:-1], directions), directions[len(modes) - 1]
+    if modes[-1] == "f":
+        return lambda x: func.jvp(inner, (x,), (v,))[1]
+    return lambda x: (func.grad(inner)(x) * v).sum()
+
+
+def compare_with_differences(rule, module, modes):
+    x, *directions = torch.randn(4, 2, 3, 3, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+    def loss(run):
+        return lambda x: (run(x) + 0.3).sin().sum()
+
+    # Torch's own reverse mode is right up to the second order.
+    below, v = along(loss(module), "r" * (len(modes) - 1), directions), directions[len(modes) - 1]
+    expected = (below(x + 1e-6 * v) - below(x - 1e-6 * v)) / 2e-6
+    found = along(loss(lambda x: rule.apply(module, x)), modes, directions)(x)
+    assert_close(found, expected, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "rule, modes", [(BY_JVP, "rr"), (BY_JVP, "fr"), (BY_JVP, "ff"), (BY_VJP, "fr"), (BY_VJP, "rrr")]
+)
+@pytest.mark.parametrize("name", NORMS)
+def test_a_normalisation_is_right_at_every_order(name, rule, modes):
+    compare_with_differences(rule, NORMS[name]().double(), modes)
+
+
+@pytest.mark.parametrize("rule", [BY_JVP, BY_VJP])
+def test_a_gradient_penalty_reaches_the_weights_around_a_normalisation(rule):
+    net = nn.Sequential(nn.Linear(3, 3), nn.LayerNorm(3), nn.Tanh()).double()
+    x = torch.randn(4, 3, dtype=torch.float64, requires_grad=True)
+
+    def of_penalty(out):
+        (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), [x, *net.parameters()])
+
+    assert_close(of_penalty(rule.apply(net, x)), of_penalty(net(x)))
+
+
+def test_a_normalisation_keeps_its_dtype_under_autocast():
+    net, x = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 1)), torch.randn(4, 8)
+    with torch.autocast("cpu"):
+        found = func.grad(lambda x: BY_VJP.apply(net, x).float().sum())(x)
+        assert_close(found, func.grad(lambda x: net(x).float().sum())(x), rtol=0.05, atol=0.02)
+
+
+def test_an_override_meets_a_normalisation_and_not_its_steps():
+    norm, x = nn.LayerNorm(3), torch.randn(2, 3)
+    plain = rule_with(lambda x, shape, weight, bias: x * 1, vjp=lambda grad: (grad * 7, 0, 0, 0))
+
+    def slope():
+        return func.grad(lambda x: BY_VJP.apply(norm, x)[:, 0].sum())(x)
+
+    expected = func.grad(lambda x: norm(x)[:, 0].sum())(x)
+    with torchrules.override(torch.rsqrt, rule_with(lambda x: x.rsqrt(), partials=lambda: 0)):
+        assert_close(slope(), expected)
+    with torchrules.override(F.layer_norm, plain):
+        assert slope().tolist() == [[7, 0, 0]] * 2
+
+
+@pytest.mark.parametrize("name", LINALG)
+def test_a_tangent_that_torch_cannot_differentiate_is_refused_only_then(name):
+    module = Calling(LINALG[name]).double()
+    for rule, modes in ((BY_JVP, "r"), (BY_JVP, "f"), (BY_VJP, "rr"), (BY_VJP, "rf"), (BY_VJP, "fr")):
+        compare_with_differences(rule, module, modes)
+    for modes in ("rr", "fr", "ff"):
+        with pytest.raises(RuleError, match="whose derivative torch gets wrong"):
+            compare_with_differences(BY_JVP, module, modes)
+
+
+@pytest.mark.parametrize("modes", ["rr", "fr", "ff"])
+def test_the_tangent_of_solving_with_a_constant_matrix_is_differentiated(modes):
+    matrix = torch.eye(3, dtype=torch.float64) + 0.2
+    module = Calling(lambda x, w: torch.linalg.solve(matrix, x.sin() * w)).double()
+    compare_with_differences(BY_JVP, module, modes)
