@@ -323,3 +323,23 @@ def test_a_switch_that_when_reads_may_change_before_backward(kind, is_on):
     expected = slope_with(lambda: lambda x: is_on, lambda f, x: f(x))
     found = slope_with(lambda: lambda x: switch[0], CHECKPOINTS[kind], lambda: switch.insert(0, not is_on))
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize("is_weight", [lambda x: x.is_leaf, lambda x: x.grad_fn is None])
+def test_when_tells_a_leaf_as_plain_autograd_does_or_refuses(is_weight):
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(torch.tensor([0.7, 1.2]))
+
+        @override(torch.round, TwiceRound, when=is_weight)
+        def forward(self, x):
+            return self.weight.round() * (x * 1).round() + self.weight.round() * x
+
+    layer, x = Layer(), torch.tensor([0.7, 1.2])
+    assert slope(layer) == [2, 2]
+    assert slope(torch.vmap(layer), x[None]) == [[2, 2]]
+    assert torch.func.grad(lambda x: torch.vmap(layer)(x).sum())(x[None]).tolist() == [[2, 2]]
+    for run in (torch.func.jacfwd(layer), lambda x: torch.export.export(layer, (x,))):
+        with pytest.raises(RuleError, match="does not tell a weight from a computed tensor"):
+            run(x)

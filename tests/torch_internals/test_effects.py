@@ -1,6 +1,7 @@
 import torch
 
-from torchrules._torch.effects import define_effect, define_factor, is_allowed_in_graph
+from torchrules._torch.effects import define_effect, define_factor
+from torchrules._torch.whole_functions import is_allowed_in_graph
 
 
 def test_an_effect_runs_each_time_though_nothing_uses_it():

@@ -24,9 +24,10 @@ from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
 from torchrules._torch.dispatcher import Dispatched
-from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless, run_whole_functions_by
+from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
+from torchrules._torch.whole_functions import run_whole_functions_by
 
 F = TypeVar("F", bound=Callable[..., Any])
 

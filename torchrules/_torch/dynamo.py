@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import types
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
@@ -178,49 +177,6 @@ def offer_to_modes(functions: Iterable[Any]) -> None:
         from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().update(functions)
-
-
-@functools.cache
-def run_whole_functions_by(run: Callable[..., Any], plan: Callable[[Any], Any], mode: type) -> None:
-    """From now on, under such a mode, have Dynamo call `run(*plan(f), ...)` for an `f` that it does not look into.
-
-    Those are the functions that are marked `allow_in_graph` or `nonstrict_trace`, which it offers to no mode.
-    It traces `plan`, which may return `()` to leave the call alone.
-    """
-    with checked():
-        from torch._dynamo import trace_rules, variables
-
-        whole: Any = variables.TorchInGraphFunctionVariable
-        applied: Any = variables.AutogradFunctionVariable
-        call_function, call_method = whole.call_function, applied.call_method
-
-    def is_under_mode(tx: Any) -> bool:
-        modes = tx.symbolic_torch_function_state.mode_stack
-        return any(isinstance(getattr(each, "value", None), mode) for each in modes)
-
-    def diverted_function(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        function = variable.value
-        is_marked = trace_rules.is_callable_allowed(function) or type(function) is types.FunctionType
-        # A leaf function hides its ops outside compiled code too, as a custom op does.
-        if is_marked and is_under_mode(tx) and not hasattr(function, "_torchdynamo_leaf_real_fn"):
-            is_users = str(function.__module__).partition(".")[0] not in ("torch", "torchrules")
-            planned = is_users and variables.UserFunctionVariable(plan).call_function(tx, [variable], {})
-            if planned and planned.items:
-                variable, args = variable.clone(value=run, source=None), [*planned.items, *args]
-        return call_function(variable, tx, args, kwargs)
-
-    def diverted_method(variable: Any, tx: Any, name: str, args: Any, kwargs: Any) -> Any:
-        if not (name == "apply" and trace_rules.is_callable_allowed(variable.fn_cls) and is_under_mode(tx)):
-            return call_method(variable, tx, name, args, kwargs)
-        function = variable.fn_cls
-
-        def apply(*args: Any, **kwargs: Any) -> Any:
-            return function.apply(*args, **kwargs)
-
-        apply.__module__ = function.__module__
-        return diverted_function(whole(apply), tx, args, kwargs)
-
-    whole.call_function, applied.call_method = diverted_function, diverted_method
 
 
 def graph_may_break() -> bool:

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from torchrules._torch import checked
-
 _library = torch.library.Library("torchrules", "FRAGMENT")
 
 
@@ -43,11 +41,3 @@ def _define(
     op = getattr(torch.ops.torchrules, name).default
     torch.library.register_fake(op, lambda *_: result(), lib=_library)
     return op
-
-
-def is_allowed_in_graph(function: type) -> bool:
-    """Whether Dynamo records calls to it without looking inside, so that no effect can be put there."""
-    with checked():
-        from torch._dynamo.trace_rules import is_callable_allowed
-
-    return bool(is_callable_allowed(function))

@@ -31,16 +31,16 @@ def _assign_result(context: Any) -> None:
     tx = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
     twin = _TWINS[tx.symbolic_locals["twin"].as_python_constant()]
     args = [arg.realize() for arg in tx.symbolic_locals["args"].items]
-    tx.symbolic_locals["result"] = _symbolic(twin(tx, *args))
+    tx.symbolic_locals["result"] = symbolic(twin(tx, *args))
 
 
-def _symbolic(value: Any) -> Any:
+def symbolic(value: Any) -> Any:
     if isinstance(value, VariableTracker):
         return value
     if isinstance(value, tuple):
-        return variables.TupleVariable([_symbolic(item) for item in value])
+        return variables.TupleVariable([symbolic(item) for item in value])
     if isinstance(value, dict):
-        items = {_symbolic(key): _symbolic(item) for key, item in value.items()}
+        items = {symbolic(key): symbolic(item) for key, item in value.items()}
         return variables.ConstDictVariable(items, mutation_type=ValueMutationNew())
     if isinstance(value, types.FunctionType):
         return variables.UserFunctionVariable(value)
@@ -222,7 +222,7 @@ def _add_empty_tables(tx: Any, module: Any, names: Any) -> None:
     before_2_14 = functools.partial(variables.ConstDictVariable, user_cls=collections.OrderedDict)
     make = getattr(variables.dicts, "OrderedDictVariable", before_2_14)
     tables = {name: make({}, mutation_type=ValueMutationNew()) for name in names.as_python_constant()}
-    _set_attributes(tx, module, _symbolic(tables))
+    _set_attributes(tx, module, symbolic(tables))
 
 
 def _new_namespace(tx: Any, cls: Any) -> Any:
@@ -254,7 +254,7 @@ def _split_function(tx: Any, function: Any) -> Any:
     else:  # One of torch's own.
         return None, {}
     # Binding a call makes Dynamo find the cells and defaults, with the sources that guard them.
-    code, nothing = function.get_code(), _symbolic(None)
+    code, nothing = function.get_code(), symbolic(None)
     keyword_only = code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
     required = {name: nothing for name in keyword_only if name not in keywords}
     bound = function.bind_args(tx, [nothing] * (code.co_argcount - defaults), required)
@@ -290,12 +290,12 @@ def _join_function(tx: Any, template: Any, keys: Any, values: Any) -> Any:
     keywords = anatomy.named(parts, "keyword default")
     make = variables.NestedUserFunctionVariable
     function = make(
-        fn_name=_symbolic(code.co_name),
+        fn_name=symbolic(code.co_name),
         code=variables.ConstantVariable(code),
         f_globals=template.get_globals(),
-        defaults=_symbolic(defaults) if defaults else None,
-        kwdefaults=_symbolic(keywords) if keywords else None,
-        closure=_symbolic(tuple(cells)) if cells else None,
+        defaults=symbolic(defaults) if defaults else None,
+        kwdefaults=symbolic(keywords) if keywords else None,
+        closure=symbolic(tuple(cells)) if cells else None,
         **({"annotations": None} if "annotations" in inspect.signature(make.__init__).parameters else {}),
     )
     if anatomy.named(parts, "attribute"):

@@ -17,8 +17,9 @@ from torchrules import _events
 from torchrules._events import Mode
 from torchrules._interop.from_function import as_written
 from torchrules._torch.autograd_graph import runs_compiled_graph
-from torchrules._torch.effects import define_effect, define_factor, is_allowed_in_graph
+from torchrules._torch.effects import define_effect, define_factor
 from torchrules._torch.probes import active_transforms
+from torchrules._torch.whole_functions import is_allowed_in_graph
 from torchrules.diagnostics._record.inventory.rule_book import subclasses_of
 from torchrules.diagnostics._record.patches import listener
 from torchrules.diagnostics._record.patches.counting import RunCounter

@@ -21,6 +21,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch, op_schemas
 from torchrules._torch.anatomy import named
 from torchrules._torch.compiler import real_behind
+from torchrules._torch.probes import unbatched
 from torchrules._torch.reflection import split_function, untraced
 
 #: A loss takes one of these in Python, and its position in torch's registry.
@@ -148,12 +149,22 @@ def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
 
 
 class _AnyDifferentiation(TorchFunctionMode):
-    """Makes `requires_grad` true of a tensor that is differentiated in any way, or that may be once it is exported."""
+    """Has a tensor tell its history as it would to plain autograd, under a transform and in an export."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op_of(func).name == "requires_grad":
-            return eager.is_tracked(args[0]) or (is_exporting() and is_inexact(args[0]))
-        return func(*args, **(kwargs or {}))
+        name = op_of(func).name
+        if name not in ("requires_grad", "is_leaf", "grad_fn"):
+            return func(*args, **(kwargs or {}))
+        tensor = unbatched(args[0])
+        is_followed = eager.is_tracked(args[0]) or (is_exporting() and is_inexact(tensor))
+        if name == "requires_grad":
+            return is_followed
+        if is_followed and not (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+            raise RuleError(
+                f"An override's when= reads `{name}`, which does not tell a weight from a computed tensor in this "
+                "mode.\nTest `isinstance(x, torch.nn.Parameter)`, or put the block around those calls alone."
+            )
+        return func(tensor)
 
 
 # `untraced` takes plain functions, and returns literals.
