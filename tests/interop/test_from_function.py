@@ -414,3 +414,22 @@ def test_an_object_on_ctx_that_backward_uses_up_is_put_back(sweep, mode):
             return sweep(ctx.tape, grad)
 
     assert_close(mode(from_function(Taped).apply), helpers.X.cos())
+
+
+@pytest.mark.parametrize("is_leaf", [False, True])
+def test_backward_may_differentiate_by_a_saved_input(is_leaf):
+    class Sine(Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            (x,) = ctx.saved_tensors
+            with torch.enable_grad():
+                return torch.autograd.grad(x.sin(), x, grad)
+
+    x = torch.randn(3, requires_grad=True)
+    from_function(Sine).apply(x if is_leaf else x * 1).sum().backward()
+    assert_close(x.grad, x.cos())

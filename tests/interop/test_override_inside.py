@@ -114,3 +114,12 @@ def test_a_composite_keeps_the_precision_that_autocast_gives_it(op, rule, compos
     overridden = compiled(overridden) if is_compiled else overridden
     assert_close(overridden(KEYS), plain(KEYS), rtol=0.02, atol=0.02)
     assert not torch.allclose(backward(overridden, KEYS), backward(plain, KEYS), atol=0.02)
+
+
+@pytest.mark.parametrize("name", ["lstm cell", "rnn cell", "lstm"])
+def test_per_sample_gradients_of_a_recurrent_layer(name):
+    op, rule, composite, written_out = CASES[name]
+    batch = torch.randn(3, 1, 2, 3, 4)
+    expected = torch.stack([backward(override(op, rule)(written_out), x) for x in batch])
+    with override(op, rule):
+        assert_close(func.vmap(func.grad(lambda x: composite(x).sum()))(batch), expected)

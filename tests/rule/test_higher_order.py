@@ -128,3 +128,16 @@ def test_the_tangent_of_solving_with_a_constant_matrix_is_differentiated(modes):
     matrix = torch.eye(3, dtype=torch.float64) + 0.2
     module = Calling(lambda x, w: torch.linalg.solve(matrix, x.sin() * w)).double()
     compare_with_differences(BY_JVP, module, modes)
+
+
+@pytest.mark.parametrize("rule", [BY_JVP, BY_VJP])
+@pytest.mark.parametrize("stop", [torch.Tensor.detach, lambda x: x.data])
+def test_what_a_module_detaches_is_a_constant_at_every_order(rule, stop):
+    module = Calling(lambda x, w: (x * w + stop((x * w).round() - x * w)).tanh())
+    x = torch.tensor([0.3, -0.9, 0.6], requires_grad=True)
+
+    def second(out):
+        (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), (x, module.weight))
+
+    assert_close(second(rule.apply(module, x)), second(module(x)))

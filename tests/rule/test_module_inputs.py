@@ -576,3 +576,31 @@ def test_a_cached_method_is_not_computed_again_for_a_copy():
     (layer := Featured(3, 3)).features()
     with pytest.raises(RuleError, match="up by its identity"):
         RULES["vjp"].apply(layer, torch.ones(3)).sum().backward()
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("mutates", [(), ("f",)])
+def test_a_fused_observer_is_refused_only_while_it_updates(vjp, mutates):
+    from torch.ao.quantization import FusedMovingAvgObsFakeQuantize, disable_observer
+
+    rule = rule_with(call, vjp=vjp, mutates=mutates)
+    net = nn.Sequential(nn.Linear(4, 4), FusedMovingAvgObsFakeQuantize(), nn.Tanh())
+    net(torch.randn(8, 4))
+    x = (3 * torch.randn(8, 4)).requires_grad_()
+    with pytest.raises(RuleError, match=r"`f\.1\."):
+        rule.apply(net, x).sum().backward()
+    net.apply(disable_observer)
+    assert_close(*(torch.autograd.grad(out.sum(), x) for out in (rule.apply(net, x), net(x))))
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_own_autograd_finds_the_parameters_of_a_module_that_is_mutated(is_compiled):
+    rule, net = (
+        rule_with(call, vjp=by_autograd, mutates=("f",)),
+        nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)),
+    )
+    twin, x = copy.deepcopy(net), torch.randn(5, 4, requires_grad=True)
+    out = (compiled(rule.apply) if is_compiled else rule.apply)(net, x)
+    found = torch.autograd.grad(out.sin().sum(), [x, *net.parameters()])
+    assert_close(found, torch.autograd.grad(twin(x).sin().sum(), [x, *twin.parameters()]))
+    assert_close(net.state_dict(), twin.state_dict())

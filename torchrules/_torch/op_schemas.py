@@ -63,6 +63,17 @@ def may_return_view(packet: Any) -> bool:
     return any(alias is not None and not alias.is_write for alias in aliases)
 
 
+def gives_new_tensors(op: Any) -> bool:
+    """Whether its results are in no operand's memory. The `unsafe` splits only say that they are not."""
+    return "unsafe" not in op.name() and all(result.alias_info is None for result in op._schema.returns)
+
+
+def out_of_place(op: Any) -> Any:
+    """For an overload that changes each element of its first operand, the op that makes a new tensor; or `None`."""
+    name = getattr(packet_of(op), "__name__", "")
+    return aten_packet(name[:-1]) if name.endswith("_") and torch.Tag.pointwise in op.tags else None
+
+
 def alternatives_of(function: Any) -> list[Any]:
     """The two functions between which one such as `max_pool2d` chooses by a flag, off and on; or else itself."""
     choices: Any = torch._jit_internal.boolean_dispatched

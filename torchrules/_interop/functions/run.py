@@ -39,6 +39,7 @@ from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebu
 from torchrules._torch import dynamo, eager, function_context, functorch
 from torchrules._torch.compiler import tracing
 from torchrules._torch.function_context import Context
+from torchrules._torch.probes import unobserved
 
 
 class Application(ByReference):
@@ -192,7 +193,8 @@ class FunctionRun(ByReference):
         tensors = list(ctx.to_save)
         for (at, is_callers, needs_grad), tensor in zip(self._handed, saved):
             tensor = tensor if is_callers else tensor.clone()  # Backward may use it up, and then run again.
-            is_stand_in = needs_grad and not tensor.requires_grad
+            with unobserved():  # A watcher would answer for the caller's tensor.
+                is_stand_in = needs_grad and not tensor.requires_grad
             tensors[at] = detached(tensor).requires_grad_() if is_stand_in else tensor
         ctx.to_save = tuple(tensors)
 

@@ -66,6 +66,27 @@ class _Step(NamedTuple):
     is_cast: bool
 
 
+def _without_writes_to_temporaries(steps: list[_Step]) -> list[_Step]:
+    """The steps, in which an op makes a new tensor in place of changing one that nothing else knows.
+
+    Under vmap a temporary may lack a batch dimension that what is added to it has.
+    """
+    temporaries: set[_Value] = set()
+    found = []
+    for step in steps:
+        target = step.args[0] if step.args else None
+        pure = type(target) is _Value and target in temporaries and op_schemas.out_of_place(step.op)
+        _mapped((step.args, step.kwargs), temporaries.discard)
+        if pure or (op_schemas.is_operator(step.op) and op_schemas.gives_new_tensors(step.op)):
+            temporaries.update(map(_Value, step.numbers))
+        found.append(step._replace(op=functools.partial(_in_its_dtype, pure)) if pure else step)
+    return found
+
+
+def _in_its_dtype(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    return op(target, *args, **kwargs).to(target.dtype)
+
+
 class Expansion(NamedTuple):
     """One call of a C++ composite, as the ops that it is made of. Only what leads to an overridden op is opened."""
 
@@ -82,7 +103,7 @@ class Expansion(NamedTuple):
             is_meta = isinstance(value, torch.device) and value.type == "meta"
             return values[value.number] if type(value) is _Value else given[0].device if is_meta else value
 
-        for step in self.steps:
+        for step in _without_writes_to_temporaries(self.steps) if functorch.open_vmaps() else self.steps:
             op = autocast.under((), step.op) if step.is_cast else step.op
             result = op(*_mapped(step.args, real), **_mapped(step.kwargs, real))
             values.update(zip(step.numbers, tensors_in([result])))

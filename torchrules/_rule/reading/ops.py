@@ -35,6 +35,8 @@ class OpKind(enum.Enum):
 
 ESCAPES = (OpKind.NUMBERS, OpKind.MEMORY, OpKind.ADDRESS)
 
+#: These update the state that follows their first operand, and torch does not count that as a change.
+WRITES_UNCOUNTED = word_set("fused_moving_avg_obs_fake_quant _fused_moving_avg_obs_fq_helper")
 #: What torch's registry does not tell.
 _LISTED = {
     OpKind.METADATA: """
@@ -51,6 +53,7 @@ _LISTED = {
     OpKind.MEMORY: "numpy __array__ __dlpack__ data",
     OpKind.ADDRESS: "data_ptr const_data_ptr untyped_storage storage __cuda_array_interface__ __reduce_ex__",
     OpKind.AUTOGRAD: "requires_grad requires_grad= requires_grad_ grad grad= grad_fn is_leaf backward detach_ data=",
+    OpKind.UNKNOWN: " ".join(WRITES_UNCOUNTED),
     OpKind.RANDOM: """
         fractional_max_pool2d fractional_max_pool3d dropout1d dropout2d dropout3d gumbel_softmax
     """,

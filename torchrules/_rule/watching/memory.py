@@ -1,6 +1,6 @@
 """Whether tensors share memory, and whether it has changed without torch counting that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -48,6 +48,18 @@ class Checksum:
             once = tensor.as_strided([size for _, size in dims] + [1], [stride for stride, _ in dims] + [1])
             bits = once.contiguous().view(-1).view(_INTEGERS.get(tensor.element_size(), torch.int32))
             return column_sums(bits, bits.dtype)
+
+
+def counting_writes(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op, and count its changes to the tensors after the first, which torch does not."""
+    state = [functorch.raw(each) for each in (*args[1:], *kwargs.values()) if isinstance(each, Tensor)]
+    checksums = [(each, Checksum(each)) for each in state if Checksum.can_cover(each)]
+    result = op(*args, **kwargs)
+    with functorch.Outside(), unobserved():
+        for each, before in checksums:
+            if before.tensor.shape != each.shape or before.differences().any():
+                eager.count_change(each)
+    return result
 
 
 def span_of(tensor: Tensor) -> range:

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import DERIVATIVES, Method
-from torchrules._rule.reading.ops import ESCAPES, ROUTINE, Op, OpKind, op_of, tensors_in
+from torchrules._rule.reading.ops import ESCAPES, ROUTINE, WRITES_UNCOUNTED, Op, OpKind, op_of, tensors_in
 from torchrules._rule.reading.places import (
     Change,
     Items,
@@ -39,7 +39,7 @@ from torchrules._rule.watching.identity import (
     refuse_variables_of_known,
 )
 from torchrules._rule.watching.lending import Lending
-from torchrules._rule.watching.memory import aliases, is_borrowed
+from torchrules._rule.watching.memory import aliases, counting_writes, is_borrowed
 from torchrules._rule.watching.own_autograd import OwnAutograd
 from torchrules._rule.watching.reruns import Repeats, with_hooks_writes
 from torchrules._rule.watching.run import by_place
@@ -115,7 +115,7 @@ class Watcher(Lending, TorchFunctionMode):
             self._prepare_for_more(is_simple)
         if call.traced and not (method.opaque or self.keeps_history or tracing() or functorch.depth()):
             self.given = requiring_grad(
-                self.given, [place in wanted and place not in call.writable for place in places]
+                self.given, [at in wanted and (is_derivative or at not in call.writable) for at in places]
             )
         if is_derivative and call.outcome.residuals and not (self.keeps_history or functorch.depth()):
             self.given = [
@@ -328,7 +328,8 @@ class Watcher(Lending, TorchFunctionMode):
                     key: each for key, each in self._zeros.items() if not aliases(each, operands[0])
                 }
             if op.name == "data":
-                return self.lend_data(func(*args))
+                data = func(*args)  # Of a transform's wrapper it is detached only at that transform's level.
+                return self.lend_data(data.detach() if functorch.level_of(data) > 0 else data)
             args = args if op.kind is OpKind.NUMBERS else [self.lend_memory(op, args[0]), *args[1:]]
         elif op.kind is OpKind.AUTOGRAD:
             self.shield = self.shield or Shield(self)
@@ -454,6 +455,8 @@ class Watcher(Lending, TorchFunctionMode):
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
         if functorch.depth() and args:
             func = as_eager(op.name, func)
+        if op.name in WRITES_UNCOUNTED and not tracing():
+            func = functools.partial(counting_writes, func)
         if op.kind is OpKind.RANDOM:
             draws.note_hidden_dropout(self, op.name, args)
         elif is_distributed():
