@@ -433,3 +433,45 @@ def test_backward_may_differentiate_by_a_saved_input(is_leaf):
     x = torch.randn(3, requires_grad=True)
     from_function(Sine).apply(x if is_leaf else x * 1).sum().backward()
     assert_close(x.grad, x.cos())
+
+
+class ThroughItsWeight(Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return (x @ weight).tanh()
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, weight = ctx.saved_tensors
+        x = x.detach().requires_grad_()
+        with torch.enable_grad():
+            (x @ weight).tanh().backward(grad)
+        return x.grad, None
+
+
+@pytest.mark.parametrize("prepare", [lambda w: w, lambda w: w.T, lambda w: w + 1])
+def test_backward_may_run_through_the_history_of_a_saved_input(prepare):
+    x, weight = torch.randn(2, requires_grad=True), torch.randn(2, 2, requires_grad=True)
+    expected = torch.autograd.grad((x @ prepare(weight)).tanh().sum(), (x, weight))
+    from_function(ThroughItsWeight).apply(x, prepare(weight)).sum().backward()
+    assert_close((x.grad, weight.grad), expected)
+
+
+def test_a_saved_input_is_the_tensor_that_a_closure_holds():
+    class Adjoint(Function):
+        @staticmethod
+        def forward(ctx, f, *weights):
+            ctx.f = f
+            ctx.save_for_backward(*weights)
+            return f()
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                return None, *torch.autograd.grad(ctx.f(), ctx.saved_tensors, grad, allow_unused=True)
+
+    leaf = torch.ones(2, requires_grad=True)
+    weight = leaf.exp()
+    from_function(Adjoint).apply(lambda: weight.sin(), weight).sum().backward()
+    assert_close(leaf.grad, weight.cos() * weight)

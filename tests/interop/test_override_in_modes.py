@@ -343,3 +343,86 @@ def test_when_tells_a_leaf_as_plain_autograd_does_or_refuses(is_weight):
     for run in (torch.func.jacfwd(layer), lambda x: torch.export.export(layer, (x,))):
         with pytest.raises(RuleError, match="does not tell a weight from a computed tensor"):
             run(x)
+
+
+class Recomputing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return block(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return torch.autograd.grad(block(x), x, grad)
+
+
+class WithSetupContext(torch.autograd.Function):
+    forward, generate_vmap_rule = staticmethod(block), True
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return torch.func.vjp(block, *ctx.saved_tensors)[1](grad)
+
+
+class WithAnotherName(Recomputing):
+    forward = staticmethod(lambda *args: (args[0].save_for_backward(args[1]), block(args[1]))[1])
+
+
+@pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
+@pytest.mark.parametrize("function", [Recomputing, WithSetupContext, WithAnotherName])
+def test_any_function_that_met_the_op_recomputes_under_the_override(function, backend):
+    torch.compiler.reset()
+
+    def run(x):
+        return function.apply(x * 1) * 1
+
+    run = torch.compile(run, backend=backend) if backend else run
+    for _ in range(2):
+        assert slope(override(torch.round, TwiceRound)(run)) == EXPECTED
+        assert slope(run) == [0, 0]
+
+
+def test_a_function_under_a_transform_recomputes_under_the_override():
+    run = override(torch.round, TwiceRound)(WithSetupContext.apply)
+    x, total = torch.tensor([0.7, 1.2]), torch.func.grad_and_value(lambda x: run(x).sum())
+    assert [each.tolist() for each in total(x)] == [EXPECTED, 8]
+    assert [each.tolist() for each in torch.vmap(total)(x)] == [EXPECTED, [4, 4]]
+    assert slope(torch.vmap(run)) == EXPECTED
+
+
+def test_a_function_that_has_ended_does_not_take_a_later_override():
+    class Surrogate(Recomputing):
+        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x * 1)[1])
+
+    assert slope(override(torch.round, TwiceRound)(lambda x: Surrogate.apply(x).round())) == [0, 0]
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_may_meet_the_op_only_with_a_graph(reentrant):
+    def body(x):
+        x = 2 * x
+        return x.relu() if x.requires_grad else x.clamp_min(0)
+
+    run = override(torch.relu, marked(5))(lambda x: checkpoint(body, x, use_reentrant=reentrant))
+    x = torch.ones(2, requires_grad=True)
+    run(x).sum().backward()
+    assert x.grad.tolist() == [10, 10]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Its scan cannot be trained.")
+def test_a_scan_runs_in_the_block_and_refuses_only_the_rule():
+    from torch._higher_order_ops.scan import scan
+
+    @override(torch.round, TwiceRound)
+    def run(step, x):
+        return scan(lambda carry, row: (carry + row, step(row)), torch.zeros(2), x[None])[1]
+
+    assert slope(lambda x: run(lambda row: 3 * row, x)) == [3, 3]
+    with pytest.raises(RuleError, match="TwiceRound"):
+        slope(lambda x: run(block, x))

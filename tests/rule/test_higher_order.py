@@ -141,3 +141,26 @@ def test_what_a_module_detaches_is_a_constant_at_every_order(rule, stop):
         return torch.autograd.grad(slope.square().sum(), (x, module.weight))
 
     assert_close(second(rule.apply(module, x)), second(module(x)))
+
+
+def of_a_penalty(out, *variables):
+    (slope,) = torch.autograd.grad(out.sum(), variables[0], create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), variables)
+
+
+def test_a_hook_in_a_module_acts_on_the_second_derivative_too():
+    def halved(x, weight):
+        hidden = x * weight
+        if hidden.requires_grad:
+            hidden.register_hook(lambda grad: grad / 2)
+        return hidden.sin()
+
+    module, x = Calling(halved), torch.randn(3, requires_grad=True)
+    assert_close(*(of_a_penalty(out, x, module.weight) for out in (BY_VJP.apply(module, x), module(x))))
+
+
+def test_a_sparse_gradient_passes_through_a_second_derivative():
+    module = Calling(lambda x, w: (x * F.embedding(torch.tensor([0, 2]), w, sparse=True)).sin())
+    module.weight, x = nn.Parameter(torch.randn(4, 3)), torch.randn(2, 3, requires_grad=True)
+    found, expected = (of_a_penalty(out, x, module.weight) for out in (BY_VJP.apply(module, x), module(x)))
+    assert_close([each.to_dense() for each in found], [each.to_dense() for each in expected])

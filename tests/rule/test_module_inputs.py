@@ -604,3 +604,44 @@ def test_own_autograd_finds_the_parameters_of_a_module_that_is_mutated(is_compil
     found = torch.autograd.grad(out.sin().sum(), [x, *net.parameters()])
     assert_close(found, torch.autograd.grad(twin(x).sin().sum(), [x, *twin.parameters()]))
     assert_close(net.state_dict(), twin.state_dict())
+
+
+class Streaming(nn.Module):
+    """It updates running statistics by one of torch's norms, and may then read them."""
+
+    def __init__(self, norm, reads):
+        super().__init__()
+        self.norm, self.reads, self.weight = norm, reads, nn.Parameter(torch.ones(3))
+        self.register_buffer("mean", torch.zeros(2))
+        self.register_buffer("var", torch.ones(2))
+
+    def forward(self, x):
+        out = self.norm(x * self.weight, self.mean, self.var)
+        return out / self.var.sqrt()[:, None] if self.reads else out
+
+
+@DERIVATIVES
+@pytest.mark.parametrize(
+    ("norm", "mutates"),
+    [
+        (functools.partial(nn.functional.batch_norm, training=True), ()),
+        (functools.partial(nn.functional.batch_norm, training=True), ("f",)),
+        (nn.functional.instance_norm, ("f",)),
+        (lambda x, mean, var: torch.batch_norm(x, None, None, mean, var, True, 0.1, 1e-5, False), ()),
+    ],
+)
+def test_running_statistics_are_refused_only_if_they_are_also_read(norm, mutates, vjp):
+    rule, x = rule_with(call, vjp=vjp, mutates=mutates), torch.randn(4, 2, 3, requires_grad=True)
+    outs = rule.apply(Streaming(norm, False), x), Streaming(norm, False)(x)
+    assert_close(*(torch.autograd.grad(out.sin().sum(), x) for out in outs))
+    with pytest.raises(RuleError, match=r"uses and updates `f\.var`"):
+        rule.apply(Streaming(norm, True), x).sum().backward()
+
+
+@pytest.mark.parametrize("mutates", [(), ("f",)])
+@pytest.mark.parametrize("write", [lambda w: w.data.mul_(2), lambda w: setattr(w, "data", w.data * 2)])
+def test_a_module_that_writes_to_its_weight_is_told_to_do_so_first(write, mutates):
+    layer = nn.Linear(2, 2)
+    layer.register_forward_pre_hook(lambda module, args: (write(module.weight), None)[1])
+    with pytest.raises(RuleError, match="before you apply the rule"):
+        rule_with(call, vjp=recomputed, mutates=mutates).apply(layer, torch.ones(2))

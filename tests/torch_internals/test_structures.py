@@ -101,8 +101,12 @@ def test_a_checkpoint_is_found_and_replayed_under_a_mode_that_does_not_stay(reen
 
     x = torch.ones(1, requires_grad=True)
     x.register_hook(lambda grad: seen.append(len(replays.active_modes())))
-    checkpoint(block, x * 1, use_reentrant=reentrant).backward()
-    assert seen == [(0, False), (1, True), 0]
+    replays.note_new_nodes()
+    with BaseTorchFunctionMode():
+        out = checkpoint(block, x * 1, use_reentrant=reentrant)
+        assert replays.open_sites() == []
+    out.backward()
+    assert seen == [(1, False), (1, True), 0]
 
 
 def test_a_running_compiled_graph_is_recognised():

@@ -108,6 +108,7 @@ class _Overriding(ActiveOverride):
     """The mode that replaces ops. Only the innermost acts, for all the blocks, so a rule runs free of every one."""
 
     def __init__(self, entries: tuple[_Entry, ...], out_of_reach: str | None = None) -> None:
+        untraced(replays.note_new_nodes)
         self.entries = entries
         #: The opaque method that compiled code is running, in which no op can be replaced.
         self.out_of_reach = out_of_reach
@@ -150,6 +151,9 @@ class _Overriding(ActiveOverride):
         kwargs = kwargs or {}
         if not self.is_live():
             return func(*args, **kwargs)
+        if not is_dynamo_compiling():
+            # With a graph, a reentrant checkpoint's code may meet an op that its first run does not.
+            self.carry_into(replays.open_reentrant_nodes())
         entries = [entry for entry in self.entries if untraced(_spells, entry.op, func)]
         if not entries or (
             untraced(_is_transparent, func, ())
@@ -175,7 +179,7 @@ class _Overriding(ActiveOverride):
                 answer = not answer
         else:
             answer = call.passes(entry.when)
-        for answers in self.carry_into_replays():
+        for answers in self.carry_into(_open_sites()):
             answers.setdefault(key, []).append((answer, torch.is_grad_enabled()))
         return answer
 
@@ -196,6 +200,8 @@ class _Overriding(ActiveOverride):
         if is_transparent:
             return replays.call_under(self, TRANSPARENT[func], *args, **kwargs)
         if isinstance(func, replays.HigherOrderOperator):  # A compiled checkpoint, or torch.cond.
+            if not is_dynamo_compiling() and replays.applies_function(func):
+                return replays.call_under(self, replays.dispatch, func, args, kwargs)
             if is_dynamo_compiling() and untraced(replays.is_compile_region, func):
                 return replays.call_under(
                     self, *args, **kwargs
@@ -236,7 +242,7 @@ class _Overriding(ActiveOverride):
         if is_dynamo_compiling():
             untraced(_carry_at_each_compiled_call)
         else:
-            self.carry_into_replays()
+            self.carry_into(_open_sites())
         return call.run(rule)
 
     def is_exempt(self, rules: list[Any]) -> bool:
@@ -249,15 +255,16 @@ class _Overriding(ActiveOverride):
 
     def around(self, body: Callable[..., Any]) -> Callable[..., Any]:
         """The body of a higher-order op, made to run under this mode, which torch has set aside."""
+        if isinstance(body, functools.partial):  # `scan` looks into its own.
+            return functools.partial(self.around(body.func), *body.args, **body.keywords)
 
         def overridden(*args: Any, **kwargs: Any) -> Any:
             return replays.call_under(self, body, *args, **kwargs)
 
         return overridden
 
-    def carry_into_replays(self) -> list[Answers]:
-        """Arrange for each open checkpoint to recompute under these overrides. Returns the answers that each holds."""
-        sites = _open_sites()
+    def carry_into(self, sites: list[Any]) -> list[Answers]:
+        """Arrange for each site to recompute under these overrides. Returns the answers that each holds."""
         for site in sites:
             outside = [entry for entry in self.entries if not any(site is other for other in entry.within)]
             if outside and not hasattr(site, _CARRIED):
@@ -315,7 +322,7 @@ def _carry_at_each_compiled_call() -> None:
     def carry() -> bool:
         mode = _innermost_mode()
         if mode is not None and mode.is_live():
-            mode.carry_into_replays()
+            mode.carry_into(_open_sites())
         return True
 
     recompile_unless(carry, "torchrules.override")

@@ -30,6 +30,7 @@ from torchrules._rule.watching.history import (
     HistoryWatcher,
     not_transposed,
 )
+from torchrules._rule.watching.identity import with_saved_as_themselves
 from torchrules._rule.watching.overtaken import with_its_settings
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.second_run import Direction
@@ -206,6 +207,7 @@ class _Derivation:
 
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         call = call.with_results_attributes() if call.outcome.attributes else call
+        call = with_saved_as_themselves(call, saved) if call.definition.is_converted else call
         self.call, self.saved, self.needs, self.seeds = call, saved, needs, seeds
         self.method = call.definition.derivatives[0]
         self.given = [tensor for tensor in (*saved, *seeds) if tensor is not None]

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import sys
+import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,7 +16,9 @@ from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
 from torchrules._torch.dynamo import graph_being_built
-from torchrules._torch.eager import tangents_enabled
+from torchrules._torch.eager import function_mode_active, tangents_enabled
+from torchrules._torch.frames import never_compile
+from torchrules._torch.patch_points import TRANSFORMED_APPLY
 from torchrules._torch.reflection import symbolically
 
 #: Differs between backward passes, and is -1 outside them.
@@ -38,6 +42,17 @@ def active_modes() -> list[Any]:
 def is_compile_region(op: Any) -> bool:
     """Whether the op calls a `nested_compile_region`, which is its first argument."""
     return op is getattr(torch.ops.higher_order, "invoke_subgraph", None)
+
+
+def applies_function(op: Any) -> bool:
+    """Whether the op applies an `autograd.Function` under a transform."""
+    return bool(op.name() == TRANSFORMED_APPLY[1])
+
+
+def dispatch(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run a higher-order op without offering it to the modes, which then see the ops inside it."""
+    keys = torch._ops._compute_keyset(args, kwargs, op.non_fallthrough_keys)
+    return op.dispatch(keys.highestPriorityTypeId(), *args, **kwargs)
 
 
 def call_under(mode: TorchFunctionMode, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -78,17 +93,51 @@ def runs_compiled_graph(frame: types.FrameType) -> bool:
 
 
 def open_sites() -> list[Any]:
-    """Each checkpoint, and the node of each `autograd.Function`, whose forward this thread is inside."""
+    """Each checkpoint, and the node of each `autograd.Function`, whose forward this thread is inside.
+
+    Only the nodes that were made under a mode count, and only after `note_new_nodes`.
+    """
     return [*_open_frames(), *_open_nodes()]
 
 
 def open_checkpoints() -> list[Any]:
-    """Those of the open sites that are torch's checkpoints, or copies of its reentrant one."""
-    nodes = [] if tangents_enabled() else _open_nodes()  # A Function's forward switches tangents off.
+    """Each of torch's checkpoints, or copy of its reentrant one, whose first run this thread is inside."""
+    nodes = [] if tangents_enabled() else _contexts_in_frames()  # A Function's forward switches tangents off.
     reentrant = [
         node for node in nodes if type(node).__name__ == _REENTRANT and hasattr(node, "run_function")
     ]
     return [*_open_frames(), *reentrant]
+
+
+class _Nodes(threading.local):
+    made: list[weakref.ref[Any]] = []
+
+
+_nodes = _Nodes()
+
+
+def note_new_nodes() -> None:
+    """From now on, note each Function's node as it is made. A `forward` with `setup_context` never holds its own."""
+    if "__init__" not in vars(BackwardCFunction):
+        BackwardCFunction.__init__ = never_compile(_note_node, nor_callees=True)  # type: ignore[method-assign]
+
+
+def _note_node(node: Any) -> None:
+    if function_mode_active():
+        _nodes.made = [*map(weakref.ref, _open_nodes()), weakref.ref(node)]
+
+
+def open_reentrant_nodes() -> list[Any]:
+    return [node for node in _open_nodes() if type(node).__name__ == _REENTRANT] if _nodes.made else []
+
+
+def _open_nodes() -> list[Any]:
+    nodes = []
+    for node in (each() for each in _nodes.made):
+        with contextlib.suppress(RuntimeError):  # Its graph is gone.
+            nodes += [node] if node is not None and not node._input_metadata else []  # It has no outputs yet.
+    _nodes.made = list(map(weakref.ref, nodes))
+    return nodes
 
 
 def _open_frames() -> list[Any]:
@@ -96,7 +145,7 @@ def _open_frames() -> list[Any]:
         return [value for pack, _ in hooks for value in _captured(pack) if isinstance(value, CheckpointFrame)]
 
 
-def _open_nodes() -> list[Any]:
+def _contexts_in_frames() -> list[Any]:
     nodes = []
     for frame in frames():
         code = frame.f_code

@@ -33,6 +33,7 @@ _NO_ROOM = re.compile(r"output with shape \[(.*?)\] doesn't match the broadcast 
 _WITHOUT_A_TRANSFORM = (
     "What torchrules.vjp cannot follow, such as a packed sequence, torch.autograd.grad under enable_grad can."
 )
+CHANGE_PARAMETER_FIRST = "To change a parameter, do so before you apply the rule, under `torch.no_grad()`."
 _OUT_OF_PLACE = "Use the out-of-place op, or clone the tensor first."
 
 
@@ -133,8 +134,8 @@ def changed_in_place(
             " State that a derivative updates belongs in a global, or in a Function given to from_function."
         )
     if is_parameter and declaration:
-        or_declare = " To change a parameter, do so before you apply the rule, under `torch.no_grad()`."
-    if name in definition.mutates and method is definition.forward:
+        or_declare = " " + CHANGE_PARAMETER_FIRST
+    if name in definition.mutates and method is definition.forward and not (is_parameter and name != path):
         return definition.mistake(
             method, f"assigns to `{path}.data`, which `mutates` does not cover.", "Use `copy_`."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrules._rule.reading.slots import Meta
+from torchrules._signatures import signature
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, functorch, op_schemas
 from torchrules._words import word_set
@@ -69,6 +71,7 @@ SMOOTH = word_set("""
     diagonal tril triu clone contiguous to type_as float double zeros_like ones_like new_zeros new_ones eye
 """)
 PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
+NORMS = word_set("layer_norm batch_norm instance_norm")
 CASTS = word_set("to type type_as float double half bfloat16")
 
 _READS_FIRST = word_set("to type_as expand_as view_as reshape_as")
@@ -143,6 +146,20 @@ def op_of(func: Any) -> Op:
     if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA):
         ROUTINE.add(func)
     return Op(name, kind_of(name))
+
+
+def norm_arguments(op: Op, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments by name, if the op normalises its input by that input's own statistics. Otherwise none."""
+    if op.name not in NORMS:
+        return {}
+    if inspect.isfunction(func):
+        defaults = {name: each.default for name, each in signature(func).parameters.items()}
+    else:
+        defaults = {
+            each.name: each.default for each in op_schemas.signatures(op_schemas.aten_packet(op.name))[0]
+        }
+    given = {**defaults, **dict(zip(defaults, args)), **kwargs}
+    return given if given.get("training", given.get("use_input_stats", True)) else {}
 
 
 def taken_as_numbers(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """Ops whose higher derivatives torch gets wrong, since their first ones use results that have no history."""
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,9 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrules._rule.primitives.active_override import is_overridden
-from torchrules._rule.reading.ops import tensors_in
-from torchrules._signatures import signature
-from torchrules._torch import op_schemas
+from torchrules._rule.reading.ops import NORMS, Op, norm_arguments
 from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import sharding_of
 from torchrules._words import word_set
@@ -20,7 +17,6 @@ _SOLVERS = word_set("linalg_solve linalg_solve_ex linalg_tensorsolve")
 _WRONG_TANGENTS = _SOLVERS | word_set("""
     det linalg_det logdet slogdet linalg_slogdet linalg_householder_product orgqr native_layer_norm native_batch_norm
 """)
-_NORMS = ("layer_norm", "batch_norm", "instance_norm")
 
 
 def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> list[Tensor]:
@@ -30,31 +26,23 @@ def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> l
     return operands if name in _WRONG_TANGENTS else []
 
 
-def right_to_any_order(name: str, func: Callable[..., Any]) -> Callable[..., Any]:
-    """The op of this name, for a derivative that is differentiated in turn."""
-    return functools.partial(_normalize, name, func) if name in _NORMS and not is_overridden(func) else func
+def right_to_any_order(op: Op, func: Callable[..., Any]) -> Callable[..., Any]:
+    """The op, for a derivative that is differentiated in turn."""
+    return functools.partial(_normalize, op, func) if op.name in NORMS and not is_overridden(func) else func
 
 
-def _normalize(name: str, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _normalize(op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """A normalisation by the input's own statistics, in elementary ops."""
-    if inspect.isfunction(func):
-        defaults = {key: each.default for key, each in signature(func).parameters.items()}
-    else:
-        defaults = {
-            each.name: each.default for each in op_schemas.signatures(op_schemas.aten_packet(name))[0]
-        }
-    given = {**defaults, **dict(zip(defaults, args)), **kwargs}
+    # This checks the arguments, updates the running statistics and picks the dtype.
+    like = func(*args, **kwargs)
+    given = norm_arguments(op, func, args, kwargs)
+    if not given or like.layout is not torch.strided or like.is_nested or sharding_of(like):
+        return like
     x, weight, bias = given["input"], given["weight"], given["bias"]
-    is_dense = x.layout is torch.strided and not (x.is_nested or any(map(sharding_of, tensors_in(args))))
-    if not (is_dense and given.get("training", given.get("use_input_stats", True))):
-        return func(*args, **kwargs)
-    like = func(
-        *args, **kwargs
-    )  # It checks the arguments, updates the running statistics and picks the dtype.
-    if name == "layer_norm":
+    if op.name == "layer_norm":
         dims, shape = list(range(-len(given["normalized_shape"]), 0)), given["normalized_shape"]
     else:
-        dims, shape = [0] * (name == "batch_norm") + list(range(2, x.dim())), [-1] + [1] * (x.dim() - 2)
+        dims, shape = [0] * (op.name == "batch_norm") + list(range(2, x.dim())), [-1] + [1] * (x.dim() - 2)
     with unobserved():  # An override of one of these steps must not meet it.
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         centred = x - x.mean(dims, keepdim=True)

@@ -189,11 +189,13 @@ class HistoryWatcher(Watcher):
         may_take_numbers = op.name not in SMOOTH and op.kind in (OpKind.PLAIN, OpKind.RANDOM)
         numbers = taken_as_numbers(func, args, kwargs) if may_take_numbers and op.name != "apply" else []
         versions = eager.versions(operands)
-        func = right_to_any_order(op.name, func) if self._levels else func
+        func = right_to_any_order(op, func) if self._levels else func
         result = super().see(op, operands, func, args, kwargs)
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
         self.may_branch |= not (result is None or isinstance(result, Tensor))
 
+        if op.name == "register_hook":
+            self._hook_lower_levels(operands[0], func, args[1:], kwargs)
         if op.kind in ESCAPES and op.name != "data":
             self.escaped |= taint
         if not _inside_function():  # A Function makes its own history.
@@ -258,6 +260,13 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
+
+    def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
+        """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""
+        if functorch.level_of(tensor) > self._depth and not functorch.is_batched_anywhere(tensor):
+            for layer in functorch.layers(tensor)[1:]:
+                if layer.requires_grad and not (layer.is_leaf or any(layer is own for own in self.given)):
+                    register(layer, *args, **kwargs)
 
     def _has_own_tangent(self, operands: list[Tensor]) -> bool:
         """Whether the method itself is differentiating one of these in forward mode."""

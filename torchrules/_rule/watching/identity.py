@@ -31,6 +31,16 @@ def known_inputs(call: Record, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     return {at: each for at, each in enumerate(tensors) if id(each) in known} if known else {}
 
 
+def with_saved_as_themselves(call: Record, saved: Sequence[Tensor]) -> Record:
+    """A plain call of a converted Function, whose backward gets the inputs that it saved with their histories."""
+    if call.traced or call.is_transformed:
+        return call
+    computed = {
+        at: each for at, each in zip(call.kept, saved) if at in call.computed and at not in call.state
+    }
+    return call.replace(themselves={**computed, **call.themselves}) if computed else call
+
+
 def _refuse_in_a_graph(call: Record, tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     """Raise if the code knows a tensor that a graph would pass by value. Recompile if it comes to."""
     if not call.defers_derivative:

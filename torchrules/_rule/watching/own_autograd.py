@@ -34,9 +34,10 @@ class OwnAutograd:
         self._depth, self._was_dual = functorch.depth(), eager.in_dual_level()
         effects, present = call.outcome.effects, [(t, at) for t, at in zip(given, places) if t is not None]
         own = {id(functorch.raw(tensor)) for tensor, _ in present}
-        #: The names of the tensors that `forward` may have changed in place.
-        self._paths = {id(functorch.raw(t)): call.input_paths()[at] for t, at in present if at in call.state}
-        state = [functorch.raw(t) for t, at in present if at in call.state and is_inexact(t)]
+        changeable = {*call.state, *call.frozen()}  # A norm updates its buffers unseen, and so undeclared.
+        #: The indices of the tensors that `forward` may have changed in place.
+        self._places = {id(functorch.raw(t)): at for t, at in present if at in changeable}
+        state = [functorch.raw(t) for t, at in present if at in changeable and is_inexact(t)]
         left = [each for each in map(functorch.raw, effects.left) if id(each) not in own]
         cached = list(map(functorch.raw, effects.cached))
         self._cached = set(map(id, cached)) - own
@@ -49,6 +50,8 @@ class OwnAutograd:
         #: The ids of the sources that have gone into something that is being differentiated.
         self._used: set[int] = set()
         self._reassigned: set[int] = set()
+        #: The buffers that `forward` can have changed only as a norm's running statistics.
+        self._undeclared = {key for key, at in self._places.items() if at not in call.state}
         self._has_differentiated = self._has_transformed = False
         #: What it has differentiated by, and the tensors that the differentiated code has used as they are.
         self._by: list[Tensor] = []
@@ -99,6 +102,15 @@ class OwnAutograd:
             if eager.is_tracked(each):
                 self._used |= sources
 
+    def without_statistics(self, operands: list[Tensor], norm: dict[str, Any]) -> list[Tensor]:
+        """The operands of a norm but for the running statistics, which it updates uncounted and does not use."""
+        statistics = tensors_in([norm.get("running_mean"), norm.get("running_var")])
+        for bare in map(functorch.raw, statistics if norm.get("momentum") else ()):
+            if id(bare) in self._copies:
+                self._reassigned.add(source := id(self._copies[id(bare)][1]))
+                self._undeclared.discard(source)
+        return [each for each in operands if not any(each is other for other in statistics)]
+
     def _note_variable(self, variable: Tensor) -> None:
         """Raise if it is the second that the method has made of one tensor."""
         for at in (at for tensor, at in self._tied if is_same_memory(tensor, functorch.raw(variable))):
@@ -146,6 +158,7 @@ class OwnAutograd:
         self._refuse_inputs_from_globals(run)
         if may_advance(run.reaches()):
             raise one_step_ahead(self._call.definition, self._method, "an iterator")
+        self._used -= self._undeclared
         if not self._used:
             return
         advanced = {id(each) for call in run.transformed for each in call.superseded()}
@@ -211,7 +224,8 @@ class OwnAutograd:
             for path, source in zip(layout.paths, sources)
             if type(source) is not int and functorch.raw(source) is tensor
         )
-        path = next(paths, self._paths.get(id(tensor)))
+        at = self._places.get(id(tensor))
+        path = next(paths, None if at is None else self._call.input_paths()[at])
         return f"`{path}`" if path else "a tensor"
 
 

@@ -9,7 +9,7 @@ from torch.nn import Parameter
 from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.reading.definition import DERIVATIVES, Method
-from torchrules._rule.reading.failures import changed_in_place, explain_failure
+from torchrules._rule.reading.failures import CHANGE_PARAMETER_FIRST, changed_in_place, explain_failure
 from torchrules._rule.reading.places import Change
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
@@ -111,7 +111,9 @@ class MethodRun:
                 raise self.call.definition.error(
                     self.method,
                     f"changed `{self.path_of(at)}` in place, but did not return it.",
-                    "Return that tensor itself. If it is state, with no gradient, make it an option.",
+                    CHANGE_PARAMETER_FIRST
+                    if self.is_parameter(at) and self.path_of(at) not in self.call.definition.inputs
+                    else "Return that tensor itself. If it is state, with no gradient, make it an option.",
                 )
 
     def index_of(self, tensor: Tensor) -> int | None:

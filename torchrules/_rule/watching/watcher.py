@@ -15,7 +15,16 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import DERIVATIVES, Method
-from torchrules._rule.reading.ops import ESCAPES, ROUTINE, WRITES_UNCOUNTED, Op, OpKind, op_of, tensors_in
+from torchrules._rule.reading.ops import (
+    ESCAPES,
+    ROUTINE,
+    WRITES_UNCOUNTED,
+    Op,
+    OpKind,
+    norm_arguments,
+    op_of,
+    tensors_in,
+)
 from torchrules._rule.reading.places import (
     Change,
     Items,
@@ -294,6 +303,8 @@ class Watcher(Lending, TorchFunctionMode):
                 self.transformed = {*self.transformed, *under_way}
                 self._has_hooks |= op.name == "register_hook"
             if self._own_autograd:
+                if norm := norm_arguments(op, func, args, kwargs):
+                    operands = self._own_autograd.without_statistics(operands, norm)
                 self._own_autograd.see(op, operands, args, result)
             return result
         finally:
