@@ -475,3 +475,22 @@ def test_a_saved_input_is_the_tensor_that_a_closure_holds():
     weight = leaf.exp()
     from_function(Adjoint).apply(lambda: weight.sin(), weight).sum().backward()
     assert_close(leaf.grad, weight.cos() * weight)
+
+
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_forward_mode_of_a_function_that_saves_a_sparse_matrix():
+    class SparseProduct(Function):
+        @staticmethod
+        def forward(ctx, values, dense):
+            matrix = torch.sparse_coo_tensor([[0, 1], [0, 1]], values, (2, 2))
+            ctx.save_for_backward(matrix, dense)
+            return matrix @ dense
+
+        @staticmethod
+        def backward(ctx, grad):
+            matrix, dense = ctx.saved_tensors
+            return (grad * dense).sum(1), matrix.t() @ grad
+
+    values, dense = torch.randn(2), torch.randn(2, 3)
+    found = func.jacfwd(from_function(SparseProduct).apply)(values, dense)
+    assert_close(found, func.jacfwd(lambda values: values[:, None] * dense)(values))

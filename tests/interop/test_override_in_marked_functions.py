@@ -98,3 +98,11 @@ def test_when_is_asked_inside_a_marked_function():
     for size in (3, 5):
         x = torch.full((size,), 0.7, requires_grad=True)
         assert_close(torch.autograd.grad(f(x).sum(), x)[0], torch.full((size,), 6.0))
+
+
+def test_a_function_that_aot_autograd_traces_in_the_block():
+    from functorch.compile import aot_function, nop
+
+    traced = aot_function(lambda x: rounded(x, 3.0), nop)
+    for _ in range(2):
+        assert value_and_slope(override(torch.round, TwiceRound)(traced)) == (4, 9)

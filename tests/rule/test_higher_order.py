@@ -164,3 +164,48 @@ def test_a_sparse_gradient_passes_through_a_second_derivative():
     module.weight, x = nn.Parameter(torch.randn(4, 3)), torch.randn(2, 3, requires_grad=True)
     found, expected = (of_a_penalty(out, x, module.weight) for out in (BY_VJP.apply(module, x), module(x)))
     assert_close([each.to_dense() for each in found], [each.to_dense() for each in expected])
+
+
+@pytest.mark.parametrize("dim", [0, 1, None])
+def test_weight_norm_has_a_right_second_derivative(dim):
+    layer, x = (
+        nn.utils.parametrizations.weight_norm(nn.Linear(3, 2), dim=dim).double(),
+        torch.randn(4, 3).double(),
+    )
+    g, v = layer.parametrizations.weight.parameters()
+    norm = v.norm() if dim is None else v.norm(dim=1 - dim, keepdim=True)
+    outs = BY_VJP.apply(layer, x), x @ (g * v / norm).T + layer.bias
+    assert_close(*(of_a_penalty(out.sin(), v, g) for out in outs))
+
+
+def reversed_by_a_hook(x, weight):
+    hidden = x * weight
+    if hidden.requires_grad:
+        hidden.register_hook(torch.neg)
+    return hidden
+
+
+@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (reversed_by_a_hook, "a hook"),
+        (lambda x, w: torch.cholesky_inverse(x.tril()) * w, "`cholesky_inverse`"),
+        (lambda x, w: torch.triangular_solve(w[:, None], x)[0], "`triangular_solve`"),
+        (lambda x, w: w.scatter_reduce(0, torch.tensor([0, 0, 1]), x[0], reduce="prod"), "`scatter_reduce`"),
+    ],
+)
+def test_a_tangent_that_is_unlike_backward_is_not_transposed(function, message):
+    module, x = Calling(function), (torch.rand(3, 3) + torch.eye(3)).requires_grad_()
+    assert_close(*(torch.autograd.grad(out.sum(), x) for out in (BY_VJP.apply(module, x), module(x))))
+    with pytest.raises(RuleError, match=message):
+        BY_JVP.apply(module, x).sum().backward()
+
+
+def test_a_transposed_jvp_takes_the_path_for_training():
+    def quantized(x, weight):
+        hidden = x * weight
+        return hidden + (hidden.round() - hidden).detach() if hidden.requires_grad else hidden.round()
+
+    module, x = Calling(quantized), torch.randn(3)
+    assert_close(torch.autograd.grad(BY_JVP.apply(module, x).sum(), module.weight)[0], x)

@@ -10,6 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
+from torchrules._torch.probes import unobserved
 from torchrules._torch.reflection import symbolically, untraced
 
 Appearance = tuple[type[Tensor], dict[str, Any]]
@@ -75,8 +76,9 @@ def posing_as(leaf: Tensor, variable: Tensor) -> Tensor:
             setattr(variable, name, value)
         return variable
     cls, attributes = appearance_of(leaf)
-    if issubclass(cls, torch.nn.Parameter) and is_thin(cls) and not variable.requires_grad:
-        cls = _marked(cls)
+    with unobserved():  # A watcher may say that one with a tangent requires grad.
+        if issubclass(cls, torch.nn.Parameter) and is_thin(cls) and not variable.requires_grad:
+            cls = _marked(cls)
     if cls is torch.nn.Parameter and type(variable) is Tensor:
         variable.__class__ = cls  # `as_subclass` would add a node for each parameter.
     return with_appearance(variable, (cls, dict(attributes))) if is_thin(cls) else variable

@@ -81,8 +81,16 @@ def node_maker(name: str, members: dict[str, Any]) -> Callable[..., Any]:
     """The `apply` of a new Function, with no Python of torch's around its forward or its backward."""
     function: Any = type(name, (SingleLevelFunction,), members)
     node = function._backward_cls
+    backward = function.backward
+
+    def key_for_compiled_autograd(ctx: Any) -> tuple[int]:
+        if function.backward is backward:  # Dynamo must not trace it, since it checks real tensors.
+            function.backward = staticmethod(torch.compiler.disable(backward))
+        return (ctx._autograd_function_id,)
+
     # With a slot for what the fast path records, most nodes never need a `__dict__`.
-    own = {"__slots__": ("facts",), "__module__": node.__module__, "apply": function.backward}
+    own = {"__slots__": ("facts",), "__module__": node.__module__, "apply": backward}
+    own["_compiled_autograd_key"] = key_for_compiled_autograd
     function._backward_cls = type(node.__name__, (node,), own)
     return vars(_C._FunctionBase)["apply"].__get__(None, function)  # type: ignore[no-any-return]
 

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from torchrules._torch import saved_hooks
+from torchrules._torch.compiler import tracing
 from torchrules._torch.dynamo import graph_being_built
 from torchrules._torch.eager import function_mode_active, tangents_enabled
 from torchrules._torch.frames import never_compile
@@ -89,7 +90,10 @@ def runs_compiled_graph(frame: types.FrameType) -> bool:
     is_dynamos = file.startswith("<eval_with_key>") and hasattr(
         frame.f_locals.get("self"), "compile_subgraph_reason"
     )
-    return (is_dynamos or file.endswith(_RUNTIME)) and not torch.compiler.is_exporting()
+    is_running = file.endswith(_RUNTIME[1]) or (
+        file.endswith(_RUNTIME[0]) and not tracing()
+    )  # Or it traces one.
+    return (is_dynamos or is_running) and not torch.compiler.is_exporting()
 
 
 def open_sites() -> list[Any]:

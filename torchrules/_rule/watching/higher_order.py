@@ -1,4 +1,4 @@
-"""Ops whose higher derivatives torch gets wrong, since their first ones use results that have no history."""
+"""Ops whose tangents or higher derivatives torch gets wrong, though its plain backward is right."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -19,6 +19,12 @@ _WRONG_TANGENTS = _SOLVERS | word_set("""
 """)
 
 
+def has_wrong_tangent(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if name.removesuffix("_") == "scatter_reduce":
+        return any(type(each) is str and each == "prod" for each in (*args, *kwargs.values()))
+    return name in ("cholesky_inverse", "triangular_solve")
+
+
 def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> list[Tensor]:
     """The operands by which torch's tangent of this op cannot be differentiated."""
     if name in _SOLVERS and args:
@@ -28,7 +34,15 @@ def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> l
 
 def right_to_any_order(op: Op, func: Callable[..., Any]) -> Callable[..., Any]:
     """The op, for a derivative that is differentiated in turn."""
-    return functools.partial(_normalize, op, func) if op.name in NORMS and not is_overridden(func) else func
+    if op.name in NORMS and not is_overridden(func):
+        return functools.partial(_normalize, op, func)
+    return _weight_norm if op.name == "_weight_norm" else func
+
+
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    with unobserved():
+        wide = v.to(torch.promote_types(v.dtype, torch.float32))
+        return (wide * (g / torch.norm_except_dim(wide, 2, dim))).to(v.dtype)
 
 
 def _normalize(op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

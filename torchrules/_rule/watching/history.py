@@ -25,7 +25,7 @@ from torchrules._rule.reading.ops import (
 from torchrules._rule.reading.packages import is_extension
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
-from torchrules._rule.watching.higher_order import lost_by_tangent, right_to_any_order
+from torchrules._rule.watching.higher_order import has_wrong_tangent, lost_by_tangent, right_to_any_order
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
@@ -170,6 +170,10 @@ class HistoryWatcher(Watcher):
     def see(
         self, op: Op, operands: list[Tensor], func: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> Any:
+        if self.transposing and self.method.name == "jvp":
+            if op.name == "requires_grad" and self._has_own_tangent(args[:1]):
+                return True  # Reverse mode is what was asked for, and the code must take that path.
+            self._refuse_unlike_reverse_mode(op, operands, args, kwargs)
         if not operands:
             result = super().see(op, operands, func, args, kwargs)
             reads_form = op.name in _READS_FORM and any(own is arg for own in self.given for arg in args[:1])
@@ -261,6 +265,23 @@ class HistoryWatcher(Watcher):
                 self._learn(new, self._taint_of(old))
         return owned
 
+    def _refuse_unlike_reverse_mode(
+        self, op: Op, operands: list[Tensor], args: Sequence[Any], kwargs: Any
+    ) -> None:
+        """Raise if the method's own forward mode meets an op whose tangent would not transpose to its backward."""
+        is_hook = op.name in ("register_hook", "retain_grad")
+        if (is_hook or has_wrong_tangent(op.name, args, kwargs)) and self._has_own_tangent(operands):
+            what = (
+                "a hook, which forward mode skips"
+                if is_hook
+                else f"`{op.name}`, whose tangent torch gets wrong"
+            )
+            raise self.call.definition.error(
+                self.method,
+                f"cannot be transposed, since it differentiates through {what}.",
+                "Write `vjp` too.",
+            )
+
     def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
         """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""
         if functorch.level_of(tensor) > self._depth and not functorch.is_batched_anywhere(tensor):
@@ -268,7 +289,7 @@ class HistoryWatcher(Watcher):
                 if layer.requires_grad and not (layer.is_leaf or any(layer is own for own in self.given)):
                     register(layer, *args, **kwargs)
 
-    def _has_own_tangent(self, operands: list[Tensor]) -> bool:
+    def _has_own_tangent(self, operands: Sequence[Tensor]) -> bool:
         """Whether the method itself is differentiating one of these in forward mode."""
         levels = (level for each in operands for level in eager.tangent_levels(each))
         return any((level, True) not in self._levels for level in levels)
