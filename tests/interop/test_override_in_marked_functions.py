@@ -23,7 +23,7 @@ class Boxed:
 torch.utils._pytree.register_dataclass(Boxed)
 allowed = torch.compiler.allow_in_graph(lambda *args, **kwargs: rounded(*args, **kwargs))
 region = torch.compiler.nested_compile_region(lambda x: rounded(x))
-nonstrict = torch._dynamo.nonstrict_trace(lambda box: Boxed(rounded(box.value, 3.0)))
+nonstrict = torch._dynamo.nonstrict_trace(lambda box: rounded(box.value, 3.0))
 
 
 @torch.compiler.allow_in_graph
@@ -50,7 +50,7 @@ CALLS = {
     "allowed": (lambda x: allowed(x), 2, 3),
     "with arguments": (lambda x: allowed(x, 3.0, shift=x), 4.7, 10),
     "with a size": (lambda x: allowed(x, x.shape[0]), 4, 9),
-    "nonstrict": (lambda x: nonstrict(Boxed(x)).value, 4, 9),
+    "nonstrict": (lambda x: nonstrict(Boxed(x)), 4, 9),
     "marked in the frame": (lambda x: torch._dynamo.nonstrict_trace(rounded)(x, 3.0), 4, 9),
     "Function": (lambda x: Doubling.apply(x), 2, 2),
     "region": (lambda x: region(x) + region(3 * x), 6, 12),
