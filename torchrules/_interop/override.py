@@ -203,9 +203,8 @@ class _Overriding(ActiveOverride):
             if not is_dynamo_compiling() and replays.applies_function(func):
                 return replays.call_under(self, replays.dispatch, func, args, kwargs)
             if is_dynamo_compiling() and untraced(replays.is_compile_region, func):
-                return replays.call_under(
-                    self, *args, **kwargs
-                )  # Its one trace would serve other blocks too.
+                # Its one trace would serve other blocks too.
+                return replays.call_under(self, *args, **kwargs)
             args = [
                 self.around(arg) if inspect.isfunction(arg) or isinstance(arg, _BODIES) else arg
                 for arg in args

@@ -177,9 +177,8 @@ def worked_out_from(number: Any, known: Iterable[Any]) -> Any:
         return None
     arithmetic = type("Arithmetic", (PythonReferenceAnalysis,), {"int_truediv": operator.truediv})
     found = sympy_interp(arithmetic, symbols, number.node.expr)
-    return (
-        found if isinstance(found, (type(number), int, float)) else None
-    )  # Some ops give sympy's own types.
+    # Some ops give sympy's own types.
+    return found if isinstance(found, (type(number), int, float)) else None
 
 
 def unknowns_in(sizes: Iterable[Any], kinds: tuple[type, ...] = (torch.SymInt,)) -> set[str]:

@@ -90,9 +90,8 @@ def runs_compiled_graph(frame: types.FrameType) -> bool:
     is_dynamos = file.startswith("<eval_with_key>") and hasattr(
         frame.f_locals.get("self"), "compile_subgraph_reason"
     )
-    is_running = file.endswith(_RUNTIME[1]) or (
-        file.endswith(_RUNTIME[0]) and not tracing()
-    )  # Or it traces one.
+    # The first of these files also traces graphs.
+    is_running = file.endswith(_RUNTIME[1]) or (file.endswith(_RUNTIME[0]) and not tracing())
     return (is_dynamos or is_running) and not torch.compiler.is_exporting()
 
 

@@ -80,9 +80,8 @@ def _example(var: Any, lifting: _Lifting | None = None) -> Any:
     if isinstance(var, variables.UserDefinedObjectVariable):
         if var.source and not isinstance(var.value, types.MethodType):
             add_guard(var.source, GuardBuilder.ID_MATCH)
-        return (
-            var.value.real_obj if isinstance(var.value, FakeScriptObject) else var.value
-        )  # A process group.
+        # A process group is traced as a script object.
+        return var.value.real_obj if isinstance(var.value, FakeScriptObject) else var.value
     return var.as_python_constant()
 
 

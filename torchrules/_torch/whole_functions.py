@@ -57,9 +57,8 @@ def run_whole_functions_by(run: Callable[..., Any], plan: Callable[[Any], Any], 
 
 
 def _is_users(function: Any) -> bool:
-    if hasattr(
-        function, "_torchdynamo_leaf_real_fn"
-    ):  # It hides its ops in eager code too, as a custom op does.
+    # A leaf function hides its ops in eager code too, as a custom op does.
+    if hasattr(function, "_torchdynamo_leaf_real_fn"):
         return False
     is_marked = type(function) is types.FunctionType or is_allowed_in_graph(function)
     return is_marked and str(function.__module__).partition(".")[0] not in ("torch", "torchrules")

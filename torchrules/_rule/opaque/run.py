@@ -89,9 +89,8 @@ def run_opaquely(
                 results, description = job(batches, None, bare)
         elif traced:
             later = functools.partial(_run_as_predicted, task, job, batches, metas, description)
-            written = [
-                bare[at] for at in task.writes
-            ]  # The op itself changes nothing, and returns these too.
+            # The op itself changes nothing, and returns these too.
+            written = [bare[at] for at in task.writes]
             name, every = f"{task.definition.name}.{task.method.name}", [*map(meta_of, written), *metas]
             results = defer(name, later, bare, every, random=True, finds_sizes=task.method.name == "forward")
             for tensor in written:

@@ -51,9 +51,8 @@ class Meta(NamedTuple):
 
 def meta_of(tensor: Tensor) -> Meta:
     sharding = None if type(tensor) in (Tensor, torch.nn.Parameter) else sharding_of(tensor)
-    return tuple.__new__(
-        Meta, (tensor.shape, tensor.dtype, tensor.device, sharding)
-    )  # Half the cost of `Meta()`.
+    # Half the cost of `Meta()`.
+    return tuple.__new__(Meta, (tensor.shape, tensor.dtype, tensor.device, sharding))
 
 
 def or_zeros(seed: Tensor | None, meta: Meta | None) -> Tensor | None:

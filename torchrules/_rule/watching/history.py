@@ -401,9 +401,8 @@ class HistoryWatcher(Watcher):
 
     def _learn(self, tensor: Tensor, taint: Taint) -> None:
         self._known[id(tensor)] = tensor, taint
-        for layer in functorch.layers(tensor)[
-            1:
-        ]:  # A transform that the method has opened will take these out.
+        # A transform that the method has opened will take these out.
+        for layer in functorch.layers(tensor)[1:]:
             if id(layer) not in self._known:
                 self._known[id(layer)] = layer, taint
 

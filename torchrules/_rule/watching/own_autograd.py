@@ -99,9 +99,8 @@ class OwnAutograd:
             sources.update(self._read(op, tensor, result, is_transforming))
         for each in tensors_in((result,)) if sources else ():
             self._computed[id(functorch.raw(each))] = functorch.raw(each), frozenset(sources)
-            if each.is_sparse or eager.is_tracked(
-                each
-            ):  # Torch fails if a sparse one is asked for a tangent.
+            # Torch fails if a sparse one is asked for a tangent.
+            if each.is_sparse or eager.is_tracked(each):
                 self._used |= sources
 
     def without_statistics(self, operands: list[Tensor], norm: dict[str, Any]) -> list[Tensor]:

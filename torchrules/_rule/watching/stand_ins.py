@@ -53,9 +53,8 @@ def _alias(tensor: Tensor, look: Appearance, keeps_history: bool) -> Tensor:
     if tensor.layout is not torch.strided:
         return tensor
     with torch.enable_grad():
-        return with_appearance(
-            torch.ops.aten.alias.default(tensor), look
-        )  # A view refuses a sparse gradient.
+        # A view refuses a sparse gradient.
+        return with_appearance(torch.ops.aten.alias.default(tensor), look)
 
 
 def plain_stand_ins(
