@@ -130,22 +130,17 @@ def test_the_tangent_of_solving_with_a_constant_matrix_is_differentiated(modes):
     compare_with_differences(BY_JVP, module, modes)
 
 
+def of_a_penalty(out, *variables):
+    (slope,) = torch.autograd.grad(out.sum(), variables[0], create_graph=True)
+    return torch.autograd.grad(slope.square().sum(), variables)
+
+
 @pytest.mark.parametrize("rule", [BY_JVP, BY_VJP])
 @pytest.mark.parametrize("stop", [torch.Tensor.detach, lambda x: x.data])
 def test_what_a_module_detaches_is_a_constant_at_every_order(rule, stop):
     module = Calling(lambda x, w: (x * w + stop((x * w).round() - x * w)).tanh())
     x = torch.tensor([0.3, -0.9, 0.6], requires_grad=True)
-
-    def second(out):
-        (slope,) = torch.autograd.grad(out.sum(), x, create_graph=True)
-        return torch.autograd.grad(slope.square().sum(), (x, module.weight))
-
-    assert_close(second(rule.apply(module, x)), second(module(x)))
-
-
-def of_a_penalty(out, *variables):
-    (slope,) = torch.autograd.grad(out.sum(), variables[0], create_graph=True)
-    return torch.autograd.grad(slope.square().sum(), variables)
+    assert_close(*(of_a_penalty(out, x, module.weight) for out in (rule.apply(module, x), module(x))))
 
 
 def test_a_hook_in_a_module_acts_on_the_second_derivative_too():

@@ -30,10 +30,8 @@ CheckpointFrame = checkpoint._CheckpointFrame
 HigherOrderOperator = torch._ops.HigherOrderOperator
 
 _REENTRANT = f"{checkpoint.CheckpointFunction.__name__}Backward"
-_RUNTIME = (
-    os.path.join("_functorch", "aot_autograd.py"),
-    os.path.join("_aot_autograd", "runtime_wrappers.py"),
-)
+_RUNS_GRAPHS = os.path.join("_aot_autograd", "runtime_wrappers.py")
+_TRACES_AND_RUNS_GRAPHS = os.path.join("_functorch", "aot_autograd.py")
 
 
 def active_modes() -> list[Any]:
@@ -90,8 +88,7 @@ def runs_compiled_graph(frame: types.FrameType) -> bool:
     is_dynamos = file.startswith("<eval_with_key>") and hasattr(
         frame.f_locals.get("self"), "compile_subgraph_reason"
     )
-    # The first of these files also traces graphs.
-    is_running = file.endswith(_RUNTIME[1]) or (file.endswith(_RUNTIME[0]) and not tracing())
+    is_running = file.endswith(_RUNS_GRAPHS) or (file.endswith(_TRACES_AND_RUNS_GRAPHS) and not tracing())
     return (is_dynamos or is_running) and not torch.compiler.is_exporting()
 
 
@@ -135,12 +132,16 @@ def open_reentrant_nodes() -> list[Any]:
 
 
 def _open_nodes() -> list[Any]:
-    nodes = []
-    for node in (each() for each in _nodes.made):
-        with contextlib.suppress(RuntimeError):  # Its graph is gone.
-            nodes += [node] if node is not None and not node._input_metadata else []  # It has no outputs yet.
+    nodes = [node for each in _nodes.made if (node := each()) is not None and _awaits_outputs(node)]
     _nodes.made = list(map(weakref.ref, nodes))
     return nodes
+
+
+def _awaits_outputs(node: Any) -> bool:
+    try:
+        return not node._input_metadata
+    except RuntimeError:  # Its graph is gone.
+        return False
 
 
 def _open_frames() -> list[Any]:

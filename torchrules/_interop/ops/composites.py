@@ -4,6 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -87,11 +88,16 @@ def _in_its_dtype(op: Any, target: Tensor, *args: Any, **kwargs: Any) -> Any:
     return op(target, *args, **kwargs).to(target.dtype)
 
 
-class Expansion(NamedTuple):
+@dataclass
+class Expansion:
     """One call of a C++ composite, as the ops that it is made of. Only what leads to an overridden op is opened."""
 
     steps: list[_Step]
     result: Any
+
+    @functools.cached_property
+    def _steps_under_vmap(self) -> list[_Step]:
+        return _without_writes_to_temporaries(self.steps)
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         given = tensors_in([*args, *kwargs.values()])
@@ -103,7 +109,7 @@ class Expansion(NamedTuple):
             is_meta = isinstance(value, torch.device) and value.type == "meta"
             return values[value.number] if type(value) is _Value else given[0].device if is_meta else value
 
-        for step in _without_writes_to_temporaries(self.steps) if functorch.open_vmaps() else self.steps:
+        for step in self._steps_under_vmap if functorch.open_vmaps() else self.steps:
             op = autocast.under((), step.op) if step.is_cast else step.op
             result = op(*_mapped(step.args, real), **_mapped(step.kwargs, real))
             values.update(zip(step.numbers, tensors_in([result])))

@@ -14,7 +14,7 @@ from torchrules._torch.sharding import sharding_of
 from torchrules._words import word_set
 
 _SOLVERS = word_set("linalg_solve linalg_solve_ex linalg_tensorsolve")
-_WRONG_TANGENTS = _SOLVERS | word_set("""
+_TANGENTS_WITHOUT_HISTORY = _SOLVERS | word_set("""
     det linalg_det logdet slogdet linalg_slogdet linalg_householder_product orgqr native_layer_norm native_batch_norm
 """)
 
@@ -29,7 +29,7 @@ def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> l
     """The operands by which torch's tangent of this op cannot be differentiated."""
     if name in _SOLVERS and args:
         return operands[:1]  # Only the matrix's factors lack a history.
-    return operands if name in _WRONG_TANGENTS else []
+    return operands if name in _TANGENTS_WITHOUT_HISTORY else []
 
 
 def right_to_any_order(op: Op, func: Callable[..., Any]) -> Callable[..., Any]:
