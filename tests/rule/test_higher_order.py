@@ -180,21 +180,70 @@ def reversed_by_a_hook(x, weight):
     return hidden
 
 
-@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+def by_product(x, weight):
+    return weight.scatter_reduce(0, torch.tensor([0, 0, 1]), x[0], reduce="prod")
+
+
 @pytest.mark.parametrize(
-    ("function", "message"),
-    [
-        (reversed_by_a_hook, "a hook"),
-        (lambda x, w: torch.cholesky_inverse(x.tril()) * w, "`cholesky_inverse`"),
-        (lambda x, w: torch.triangular_solve(w[:, None], x)[0], "`triangular_solve`"),
-        (lambda x, w: w.scatter_reduce(0, torch.tensor([0, 0, 1]), x[0], reduce="prod"), "`scatter_reduce`"),
-    ],
+    ("function", "message"), [(reversed_by_a_hook, "a hook"), (by_product, "`scatter_reduce`")]
 )
 def test_a_tangent_that_is_unlike_backward_is_not_transposed(function, message):
     module, x = Calling(function), (torch.rand(3, 3) + torch.eye(3)).requires_grad_()
     assert_close(*(torch.autograd.grad(out.sum(), x) for out in (BY_VJP.apply(module, x), module(x))))
     with pytest.raises(RuleError, match=message):
         BY_JVP.apply(module, x).sum().backward()
+
+
+def test_a_wrong_tangent_is_refused_in_plain_forward_mode():
+    with pytest.raises(RuleError, match="`scatter_reduce` by product"):
+        func.jacfwd(lambda x: BY_JVP.apply(Calling(by_product), x))(torch.rand(3, 3))
+
+
+def well_posed(x):
+    return x / 4 + 2 * torch.eye(3)
+
+
+WRONG_TANGENTS = {
+    "cholesky_inverse": lambda x, w: torch.cholesky_inverse(well_posed(x).tril()),
+    "upper": lambda x, w: well_posed(x).triu().cholesky_inverse(upper=True),
+    "triangular_solve": lambda x, w: torch.triangular_solve(x.cos(), well_posed(x)).solution,
+    "transposed": lambda x, w: w[:, None].triangular_solve(A=well_posed(x), upper=False, transpose=True)[0],
+    "unitriangular": lambda x, w: torch.triangular_solve(x, x[0], unitriangular=True)[0],
+    "its copy": lambda x, w: torch.triangular_solve(x, well_posed(x[0])).cloned_coefficient,
+    "cumprod": lambda x, w: x.flatten(1).cumprod(-1).view(-1),
+    "of a scalar": lambda x, w: torch.cumprod(x[0, 0, 0], dim=0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch.triangular_solve is deprecated")
+@pytest.mark.parametrize(
+    "rule, modes", [(BY_JVP, "f"), (BY_JVP, "r"), (BY_JVP, "ff"), (BY_JVP, "rf"), (BY_VJP, "fr")]
+)
+@pytest.mark.parametrize("name", WRONG_TANGENTS)
+def test_an_op_whose_tangent_torch_gets_wrong_is_right(name, rule, modes):
+    compare_with_differences(rule, Calling(WRONG_TANGENTS[name]).double(), modes)
+
+
+def test_the_second_derivative_of_cumprod_is_right_at_zero():
+    module, x = Calling(lambda x, w: x.cumprod(0)[-1]), torch.tensor([2.0, 0.0, 3.0])
+    hessian = func.jacfwd(func.jacfwd(lambda x: BY_JVP.apply(module, x)))(x)
+    assert hessian.tolist() == [[0, 3, 0], [3, 0, 2], [0, 2, 0]]
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_the_hessian_of_a_log_determinant_by_its_cholesky_factor(compiled):
+    logdet = rule_with(
+        lambda a: 2 * torch.linalg.cholesky(a).diagonal().log().sum(),
+        vjp=lambda grad, a: grad * torch.cholesky_inverse(torch.linalg.cholesky(a)),
+    )
+    x = torch.randn(3, 2, dtype=torch.float64)
+
+    def of(logdet):
+        return lambda x: logdet(x @ x.T + torch.eye(3))
+
+    hessian = func.hessian(of(logdet.apply))
+    hessian = torch.compile(hessian, backend="aot_eager", fullgraph=True) if compiled else hessian
+    assert_close(hessian(x), func.jacrev(func.jacrev(of(torch.logdet)))(x))
 
 
 def test_a_transposed_jvp_takes_the_path_for_training():

@@ -16,7 +16,16 @@ from torch.autograd import Function, Variable, forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
-from tests.rule.helpers import SECOND_ORDER, UNPROVABLE, X, backward, compiled, double_backward, rule_with
+from tests.rule.helpers import (
+    SECOND_ORDER,
+    UNPROVABLE,
+    X,
+    backward,
+    compiled,
+    double_backward,
+    forward_mode,
+    rule_with,
+)
 from torchrules import Rule, RuleError, keep, opaque
 
 
@@ -160,6 +169,19 @@ def test_compiled_code_refuses_the_same():
     assert_close(slope(X), X.cos())
     with pytest.raises(RuleError, match="left outside its results"):
         backward(slope)
+
+
+def dual_of_grad(f):
+    return lambda x: forward_mode(func.grad(f), x)
+
+
+@pytest.mark.parametrize("forward_over_reverse", [func.hessian, dual_of_grad])
+@pytest.mark.parametrize("how", ["aten", "new leaf", "into a buffer"])
+def test_so_does_a_backward_pass_inside_a_compiled_dual_level(how, forward_over_reverse):
+    copied = COPIES[how]
+    rule = rule_with(partials=lambda x: copied(x).cos())
+    with pytest.raises(RuleError, match="detached"):
+        compiled(forward_over_reverse(lambda x: rule.apply(x).sum()))(X)
 
 
 EXTENSION = """

@@ -132,6 +132,15 @@ def test_torch_func_can_share_an_open_dual_level():
     assert func.jvp(torch.square, (x,), (x,))[1].tolist() == [2, 2]
 
 
+def test_an_open_dual_level_shows_though_python_was_not_told():
+    assert not eager.has_dual_level()
+    level = torch._C._enter_dual_level()
+    try:
+        assert eager.has_dual_level() and not eager.in_dual_level()
+    finally:
+        torch._C._exit_dual_level(level=level)
+
+
 def test_which_levels_record_an_op():
     def inside(x):
         seen.append([eager.is_recording(level, False) for level in (0, 1)])

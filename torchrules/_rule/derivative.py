@@ -65,6 +65,9 @@ def _derive(
     if functorch.is_stifled():
         return functorch.outside_inference_mode(_derive, call, direction, saved, seeds, needs)  # type: ignore[no-any-return]
     traced = call.traced and tracing()
+    if not eager.in_dual_level() and (eager.has_dual_level() if traced else functorch.inside_jvp()):
+        with eager.dual_level_restored():  # This backward pass is itself a step of a compiled graph.
+            return _derive(call, direction, saved, seeds, needs)
     if call.forbidden and (torch.is_grad_enabled() or eager.in_dual_level()):
         call = call.replace(forbids_in_derivative=True)
     if call.outcome.by_ticket:

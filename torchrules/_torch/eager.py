@@ -179,6 +179,15 @@ def in_dual_level() -> bool:
     return forward_ad._current_level >= 0
 
 
+def has_dual_level() -> bool:
+    """Whether a dual level is open, even one that Python has not been told of. Torch shows that only by failing."""
+    try:
+        _C._exit_dual_level(level=_C._enter_dual_level())
+    except RuntimeError:
+        return True
+    return False
+
+
 @contextlib.contextmanager
 def dual_level_restored() -> Iterator[None]:
     """Tell Python of the dual level that a compiled graph has opened in C++ alone."""

@@ -71,6 +71,7 @@ SMOOTH = word_set("""
     diagonal tril triu clone contiguous to type_as float double zeros_like ones_like new_zeros new_ones eye
 """)
 PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
+WRONG_TANGENTS = word_set("cholesky_inverse triangular_solve cumprod scatter_reduce scatter_reduce_")
 NORMS = word_set("layer_norm batch_norm instance_norm")
 CASTS = word_set("to type type_as float double half bfloat16")
 
@@ -143,7 +144,7 @@ def op_of(func: Any) -> Op:
     is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch.distributed")
     if not is_torchs or (op_schemas.is_operator(func) and not op_schemas.is_aten(func)):
         return Op(name, OpKind.UNKNOWN)
-    if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA):
+    if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA) and name not in WRONG_TANGENTS:
         ROUTINE.add(func)
     return Op(name, kind_of(name))
 

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from torchrules._rule.primitives.active_override import is_overridden
 from torchrules._rule.reading.ops import NORMS, Op, norm_arguments
+from torchrules._rule.watching.run import MethodRun
+from torchrules._torch.eager import tangent_levels
 from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import sharding_of
 from torchrules._words import word_set
@@ -19,10 +21,49 @@ _TANGENTS_WITHOUT_HISTORY = _SOLVERS | word_set("""
 """)
 
 
-def has_wrong_tangent(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
-    if name.removesuffix("_") == "scatter_reduce":
-        return any(type(each) is str and each == "prod" for each in (*args, *kwargs.values()))
-    return name in ("cholesky_inverse", "triangular_solve")
+def with_right_tangent(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of `WRONG_TANGENTS` in a derivative: on a dual tensor, by way of other ops."""
+    if not any(map(tangent_levels, op.operands(args, kwargs))) or is_overridden(func):
+        return func(*args, **kwargs)
+    if op.name in _EQUIVALENTS:
+        with unobserved():  # An override of one of these steps must not meet it.
+            return _EQUIVALENTS[op.name](*args, **kwargs)
+    if any(type(each) is str and each == "prod" for each in (*args, *kwargs.values())):
+        raise run.call.definition.error(
+            run.method,
+            f"meets `{op.name}` by product in forward mode, where torch gets its tangent wrong.",
+            "Use reverse mode and write `vjp`, or sum logarithms.",
+        )
+    return func(*args, **kwargs)
+
+
+def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
+    identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
+    return torch.cholesky_solve(identity, input.triu() if upper else input.tril(), upper)
+
+
+def _triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    solution = torch.linalg.solve_triangular(
+        A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular
+    )
+    return torch.return_types.triangular_solve((solution, A.expand(*solution.shape[:-1], -1).clone()))
+
+
+def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
+    """By doubling. Torch's formula divides, and its way round a zero serves only the first order."""
+    result, step = torch.atleast_1d(input.to(dtype or input.dtype, copy=True)).movedim(dim, 0), 1
+    while step < len(result):
+        result, step = torch.cat([result[:step], result[step:] * result[:-step]]), 2 * step
+    return result.movedim(0, dim).reshape(input.shape).contiguous()
+
+
+_EQUIVALENTS: dict[str, Callable[..., Any]] = {
+    "cholesky_inverse": _cholesky_inverse,
+    "triangular_solve": _triangular_solve,
+    "cumprod": _cumprod,
+}
 
 
 def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> list[Tensor]:

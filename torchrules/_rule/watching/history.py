@@ -25,7 +25,7 @@ from torchrules._rule.reading.ops import (
 from torchrules._rule.reading.packages import is_extension
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
-from torchrules._rule.watching.higher_order import has_wrong_tangent, lost_by_tangent, right_to_any_order
+from torchrules._rule.watching.higher_order import lost_by_tangent, right_to_any_order
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
@@ -173,7 +173,12 @@ class HistoryWatcher(Watcher):
         if self.transposing and self.method.name == "jvp":
             if op.name == "requires_grad" and self._has_own_tangent(args[:1]):
                 return True  # Reverse mode is what was asked for, and the code must take that path.
-            self._refuse_unlike_reverse_mode(op, operands, args, kwargs)
+            if op.name in ("register_hook", "retain_grad") and self._has_own_tangent(operands):
+                raise self.call.definition.error(
+                    self.method,
+                    "cannot be transposed, since it differentiates through a hook, which forward mode skips.",
+                    "Write `vjp` too.",
+                )
         if not operands:
             result = super().see(op, operands, func, args, kwargs)
             reads_form = op.name in _READS_FORM and any(own is arg for own in self.given for arg in args[:1])
@@ -264,23 +269,6 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
-
-    def _refuse_unlike_reverse_mode(
-        self, op: Op, operands: list[Tensor], args: Sequence[Any], kwargs: Any
-    ) -> None:
-        """Raise if the method's own forward mode meets an op whose tangent would not transpose to its backward."""
-        is_hook = op.name in ("register_hook", "retain_grad")
-        if (is_hook or has_wrong_tangent(op.name, args, kwargs)) and self._has_own_tangent(operands):
-            what = (
-                "a hook, which forward mode skips"
-                if is_hook
-                else f"`{op.name}`, whose tangent torch gets wrong"
-            )
-            raise self.call.definition.error(
-                self.method,
-                f"cannot be transposed, since it differentiates through {what}.",
-                "Write `vjp` too.",
-            )
 
     def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
         """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""

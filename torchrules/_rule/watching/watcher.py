@@ -19,6 +19,7 @@ from torchrules._rule.reading.ops import (
     ESCAPES,
     ROUTINE,
     WRITES_UNCOUNTED,
+    WRONG_TANGENTS,
     Op,
     OpKind,
     norm_arguments,
@@ -41,6 +42,7 @@ from torchrules._rule.watching import draws
 from torchrules._rule.watching.as_eager import as_eager
 from torchrules._rule.watching.buffers import OutsideTensors, refuse_other_results
 from torchrules._rule.watching.checkpoints import is_checkpointed
+from torchrules._rule.watching.higher_order import with_right_tangent
 from torchrules._rule.watching.identity import (
     give_themselves,
     refuse_copies_of_known,
@@ -349,6 +351,8 @@ class Watcher(Lending, TorchFunctionMode):
             return self.shield.run(op, func, args, kwargs)
         elif op.kind in (OpKind.RANDOM, OpKind.UNKNOWN):
             return self._run_unknown(op, func, args, kwargs)
+        elif op.name in WRONG_TANGENTS and self.method.name in DERIVATIVES:
+            return with_right_tangent(self, op, func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
