@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.interop.stand_ins import TwiceRound
-from torchrules import override
+from torchrules import Rule, override
 
 
 def rounded(x, scale=1.0, *, shift=0.0):
@@ -106,3 +106,24 @@ def test_a_function_that_aot_autograd_traces_in_the_block():
     traced = aot_function(lambda x: rounded(x, 3.0), nop)
     for _ in range(2):
         assert value_and_slope(override(torch.round, TwiceRound)(traced)) == (4, 9)
+
+
+@pytest.mark.parametrize("settings", [{}, {"reduction": "sum", "weight": torch.tensor([2.0, 1.0])}])
+def test_a_cross_entropy_loss_that_compiled_code_makes(settings):
+    class Tenfold(Rule):
+        surrogate = True
+
+        def forward(x, *, dim):
+            return x.log_softmax(dim)
+
+        def vjp(grad, out, dim):
+            return 10 * (grad - out.exp() * grad.sum(dim, keepdim=True))
+
+    def loss(x):
+        return torch.nn.CrossEntropyLoss(**settings)(x, torch.tensor([0, 1]))
+
+    x = torch.tensor([[0.3, 0.9], [1.0, -1.0]], requires_grad=True)
+    torch.compiler.reset()
+    with override(torch.log_softmax, Tenfold):
+        out = torch.compile(loss, backend="aot_eager", fullgraph=True)(x)
+    assert_close(torch.autograd.grad(out, x)[0], 10 * torch.autograd.grad(loss(x), x)[0])

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import cProfile
+import functools
 import pickle
 import shutil
 import types
@@ -15,6 +16,7 @@ from torch import func
 from torch.autograd import Function, Variable, forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from tests.rule.helpers import (
     SECOND_ORDER,
@@ -118,6 +120,14 @@ def test_a_side_door(where, mark):
     assert_refused_or_right(
         lambda x: rule.apply(x * 1), [mode for mode in SECOND_ORDER if "vmap" not in mode]
     )
+
+
+@pytest.mark.parametrize("where", side_doors())
+def test_a_side_door_that_a_checkpoint_fills_again(where):
+    store, load = side_doors()[where]
+    rule = rule_with(lambda x: (store(x), x.sin())[1], partials=lambda x: load(x))
+    checkpointed = functools.partial(checkpoint, lambda x: rule.apply(x * 1).exp().log(), use_reentrant=False)
+    assert_refused_or_right(checkpointed, ["double backward"])
 
 
 def test_what_is_no_side_door_does_not_stop_a_higher_derivative():

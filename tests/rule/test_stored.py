@@ -443,3 +443,92 @@ def test_a_stored_output_of_a_leaf_with_a_tangent_is_guarded_in_both_directions(
         assert forward_ad.unpack_dual(state.last).tangent.isnan().all()
     with pytest.raises(RuleError, match=LOST):
         state.last.sum().backward()
+
+
+class Features:
+    out = None
+
+
+def recorded(kind, layer):
+    """Hook the layer. Returns a function that finds its latest output, by another way than through the layer."""
+    space, table, log, latest = Features(), {}, [], None
+
+    def into_a_variable(module, args, out):
+        nonlocal latest
+        latest = out
+
+    hook, read = {
+        "object": (lambda module, args, out: setattr(space, "out", out), lambda: space.out),
+        "dict": (lambda module, args, out: table.update(out=out), lambda: table["out"]),
+        "list": (lambda module, args, out: log.append(out), lambda: log[-1]),
+        "variable": (into_a_variable, lambda: latest),
+        "module": (lambda module, args, out: setattr(module, "out", out), lambda: layer.out),
+    }[kind]
+    layer.register_forward_hook(hook)
+    return read
+
+
+RECORDERS = pytest.mark.parametrize("kind", ["object", "dict", "list", "variable", "module"])
+
+
+@RECORDERS
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_a_transform_does_not_read_an_old_tensor_from_the_original(kind, wrap):
+    layer = nn.Linear(3, 1).double()
+    read = recorded(kind, layer)
+    layer(0 * X)
+    slope = torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())
+    with pytest.raises(Exception, match="reads the old tensor from the original"):
+        wrap(lambda layer: slope(layer).weight)(layer)
+    rule = rule_with(partials=lambda x: x.cos())
+    slope = torchrules.grad(lambda layer: layer(X).sum() + rule.apply(read()).sum())
+    with pytest.raises(Exception, match="reads the old tensor from the original"):
+        wrap(lambda layer: slope(layer).weight)(layer)
+
+
+def test_nor_one_that_an_earlier_transform_left():
+    layer = nn.Linear(3, 1).double()
+    read = recorded("dict", layer)
+    slope = torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())
+    assert_close(slope(layer).bias, 1 + 2 * nn.functional.linear(X, layer.weight, layer.bias))
+    with pytest.raises(RuleError, match="reads the old tensor from the original"):
+        slope(layer)
+
+
+def test_it_may_read_its_copy_a_clone_or_what_it_stores_again():
+    layer = nn.Linear(3, 1).double()
+    layer.register_forward_hook(lambda module, args, out: vars(module).update(given=args[0], out=out))
+    old = layer(X).detach().clone()
+    slope = torchrules.grad(lambda layer: (layer(X) * layer.out * old).sum())
+    assert_close(slope(layer).bias, 2 * old * old)
+
+
+def then_again(f, layer):
+    out = f(layer, X)
+    f(layer, 3 * X)
+    return out
+
+
+def then_validated(f, layer):
+    out = f(layer, X)
+    with torch.no_grad():
+        layer(3 * X)
+    return out
+
+
+def in_a_checkpoint(f, layer):
+    return checkpoint(lambda x: f(layer, x).exp(), X, use_reentrant=False)
+
+
+@RECORDERS
+@pytest.mark.parametrize("run", [then_again, then_validated, in_a_checkpoint])
+def test_a_derivative_does_not_take_a_later_runs_features_for_a_constant(kind, run):
+    layer = nn.Linear(3, 1).double()
+    read = recorded(kind, layer)
+
+    def body(layer, x):
+        return layer(x) + read() ** 2
+
+    rule = rule_with(body, vjp=lambda grad, layer, x: torchrules.vjp(body, layer, x)[1](grad))
+    with pytest.raises(RuleError):
+        run(rule.apply, layer).sum().backward()

@@ -27,7 +27,7 @@ from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
-from torchrules._torch.whole_functions import run_whole_functions_by
+from torchrules._torch.whole_functions import run_whole_functions_by, trace_cross_entropy_loss
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -395,6 +395,7 @@ def _run_composite(number: int, tensors: list[Tensor], /, *more: Any, **more_nam
 
 def _prepare_dynamo(op: Any) -> None:
     show_to_dynamo(op)
+    trace_cross_entropy_loss()
     torch.compiler.allow_in_graph(_run_composite)
     run_whole_functions_by(_run_composite, _plan_whole_function, _Overriding)
 

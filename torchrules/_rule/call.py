@@ -28,6 +28,7 @@ from torchrules._rule.watching.stored import guard_at_each_level
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch
+from torchrules._torch.reads import count_as_read
 
 
 def take_arguments(definition: Definition, values: Sequence[Any]) -> tuple[list[Slot], list[Tensor]]:
@@ -92,6 +93,8 @@ class Call(Record):
         self.autocast = autocast.state() if eager.autocast_active() else ()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
         self.stored = {}
+        if self.is_transformed and eager.function_mode_active():
+            count_as_read(tensors)
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))
         self.has_plain_data = self.has_plain_arguments or (
             self.carried is None and all(map(holds_plain_data, self.slots))

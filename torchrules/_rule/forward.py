@@ -24,7 +24,7 @@ from torchrules._rule.reading.slots import (
     take_each,
 )
 from torchrules._rule.record import NO_EFFECTS, ONE_TENSOR, Outcome, Record
-from torchrules._rule.watching.checkpoints import is_checkpointed
+from torchrules._rule.watching.checkpoints import is_checkpointed, join_effects
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.overtaken import settings_for
@@ -108,6 +108,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if isinstance(run, ForwardWatcher) and (effects.side_doors or effects.cached):
         varied = [each for at, each in enumerate(outputs) if is_inexact(each) and at not in outcome.constants]
         guard_stored(run, [each for each in varied if run.index_of(each) is None], effects)
+        if is_checkpointed() and not tracing():
+            join_effects(call.definition, effects)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)
     plain = (left_torch and plain_residual(call, outcome)) or plain

@@ -13,10 +13,13 @@ from torchrules._errors import RuleError
 from torchrules._structures.appearance import as_subclass, posing_as, subclass_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import identities_of, keys_in
-from torchrules._structures.layout import Branch, contains
+from torchrules._structures.layout import Branch, contains, walk
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
 from torchrules._torch.functorch import without_dead_wrappers
+from torchrules._torch.reads import with_reads
+
+_WITH_CODE = ("module", "object", "function", "method")
 
 
 class Argument:
@@ -24,9 +27,9 @@ class Argument:
 
     def __init__(self, obj: object, name: str, *, differentiated: bool = True) -> None:
         self.obj = obj
-        self.leaves, self.layout = flatten(obj, name)
-        if not is_dynamo_compiling():  # A module may hold what it stored under an earlier transform.
-            self.leaves = list(map(without_dead_wrappers, self.leaves))
+        self.held, self.layout = flatten(obj, name)
+        # A module may hold what it stored under an earlier transform.
+        self.leaves = self.held if is_dynamo_compiling() else list(map(without_dead_wrappers, self.held))
         self.active = [
             number
             for number, leaf in enumerate(self.leaves)
@@ -50,6 +53,13 @@ class Argument:
     def paths(self) -> list[str]:
         paths = leaf_paths(self.layout)
         return [paths[number] for number in self.active]
+
+    def replaceable(self) -> list[Tensor]:
+        """The tensors that the argument's own code may put others in place of, as a hook does its features."""
+        pairs = zip(self.held, self.layout.frozen)
+        found = [leaf for leaf, is_frozen in pairs if not (is_frozen or isinstance(leaf, torch.nn.Parameter))]
+        nodes = walk(self.layout.root) if found else []
+        return found if any([isinstance(node, Branch) and node.kind in _WITH_CODE for node in nodes]) else []
 
     def around(self, primals: Sequence[Tensor]) -> Any:
         """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
@@ -201,19 +211,33 @@ class FlatCall:
                 (part, own[path]) for path, part in parts.items() if type(own.get(path)) is type(part)
             )
 
-    def superseded(self) -> Iterator[Tensor]:
-        """The tensors of the arguments that `f` has put others in place of, or after, in its copies."""
+    def superseded(self) -> list[tuple[str, Tensor]]:
+        """The tensors of the arguments that `f` has put others in place of, or after, in its copies; with their paths."""
+        found = []
         for argument, leaves, parts in self._copies:
             if "" not in parts:
                 continue
             now, layout = flatten(parts[""], argument.layout.name)
             holding = dict(zip(layout.paths, now))
-            added = holding.keys() - set(argument.layout.paths)
+            added = [path for path in holding if path not in argument.layout.paths]
             grown = {path.rpartition("[")[0] for path in added if path.endswith("]")}
-            for path, original, given in zip(argument.layout.paths, argument.leaves, leaves):
+            for path, original, given in zip(argument.layout.paths, argument.held, leaves):
                 has_grown = path.endswith("]") and path.rpartition("[")[0] in grown
                 if has_grown or holding.get(path, given) is not given:
-                    yield original
+                    found.append((layout.name + path, original))
+        return found
+
+    def _refuse_outdated(self, read: list[Tensor]) -> None:
+        """Raise if `f` has written a tensor to its copy, and looked for it in the original."""
+        roots = [parts[""] for _, _, parts in self._copies if "" in parts]
+        kept = flatten(roots, "arguments")[0]
+        for path, old in self.superseded():
+            if any([old is each for each in read]) and not any([old is each for each in kept]):
+                raise RuleError(
+                    f"The function replaces `{path}` in its copy of that argument, but reads the old tensor from "
+                    "the original.\nRead it through the argument, or have the function put its hook on the "
+                    "argument. If the old value is meant, use a clone of it."
+                )
 
     def primals(self) -> list[list[Tensor]]:
         return [argument.primals() for argument in self.arguments]
@@ -223,7 +247,12 @@ class FlatCall:
         groups = [argument.leaves_around(group) for argument, group in zip(self.arguments, primals)]
         self._copies = [(argument, leaves, {}) for argument, leaves in zip(self.arguments, groups)]
         args = [rebuild(argument.layout, leaves, parts) for argument, leaves, parts in self._copies]
-        out = self._without_onednn(args) if self.avoids_onednn else self.f(*args)
+        out, read = with_reads(
+            [leaf for argument in self.arguments for leaf in argument.replaceable()],
+            lambda: self._without_onednn(args) if self.avoids_onednn else self.f(*args),
+        )
+        if read:
+            self._refuse_outdated(read)
         aux = None
         if self.has_aux:
             if not isinstance(out, tuple) or len(out) != 2:

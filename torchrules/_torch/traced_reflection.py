@@ -318,6 +318,10 @@ def _bind(tx: Any, function: Any, owner: Any) -> Any:
     return variables.UserMethodVariable(function.get_function(), owner)
 
 
+def _count_uses(tx: Any, tensors: Any) -> Any:
+    return tuple(len(tensor.realize().as_proxy().node.users) for tensor in tensors.items)
+
+
 def _push_mode(tx: Any, mode: Any) -> None:
     # Pushed and popped unrecorded, since Dynamo allows no side effect in the body of a checkpoint.
     tx.symbolic_torch_function_state.push_torch_function_mode(mode)
@@ -349,6 +353,7 @@ _TWINS: dict[str, Any] = {
     "join_function": _join_function,
     "split_method": _split_method,
     "bind": _bind,
+    "count_uses": _count_uses,
     "push_mode": _push_mode,
     "pop_mode": _pop_mode,
 }

@@ -1,9 +1,11 @@
-"""The functions that Dynamo puts in its graph without tracing them: `allow_in_graph` and `nonstrict_trace`."""
+"""The functions that Dynamo puts in its graph without tracing them, and so offers to no mode."""
 
 import functools
 import types
 from collections.abc import Callable
 from typing import Any
+
+from torch.nn import functional
 
 from torchrules._torch import checked
 from torchrules._torch.dynamo_tracing import apply_point
@@ -54,6 +56,24 @@ def run_whole_functions_by(run: Callable[..., Any], plan: Callable[[Any], Any], 
         return diverted_function(whole(apply), tx, args, kwargs)
 
     whole.call_function, applied.call_method = diverted_function, diverted_method
+
+
+@functools.cache
+def trace_cross_entropy_loss() -> None:
+    """From now on, have Dynamo trace a `CrossEntropyLoss` that compiled code makes, as it does any other module."""
+    with checked():
+        from torch._dynamo.variables import UserDefinedClassVariable
+
+        from torchrules._torch.traced_reflection import symbolic
+
+    def traced(variable: Any, tx: Any, args: Any, kwargs: Any) -> Any:
+        return symbolic(_cross_entropy_loss).call_function(tx, args, kwargs)
+
+    UserDefinedClassVariable._call_cross_entropy_loss = traced  # type: ignore[method-assign,assignment]
+
+
+def _cross_entropy_loss(*settings: Any, **named: Any) -> Any:
+    return lambda input, target: functional.cross_entropy(input, target, *settings, **named)
 
 
 def _is_users(function: Any) -> bool:

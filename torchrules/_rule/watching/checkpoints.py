@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from torchrules._rule.reading.places import Generator
+from torchrules._rule.record import Effects
 from torchrules._torch import functorch, replays
 from torchrules._torch.eager import tangents_enabled
 from torchrules._torch.probes import unobserved
@@ -28,6 +29,8 @@ class Log:
     calls: dict[tuple[Any, ...], list[tuple[Tensor, Tensor]]] = dataclasses.field(default_factory=dict)
     #: For each rule and count of constants, the distinct options and settings that it was made with.
     values: dict[Hashable, dict[Any, tuple[list[Any], Any]]] = dataclasses.field(default_factory=dict)
+    #: For each rule, the effects of its calls that left tensors outside their results.
+    effects: dict[Hashable, list[Effects]] = dataclasses.field(default_factory=dict)
 
 
 class _Recomputation(threading.local):
@@ -61,6 +64,15 @@ def recomputing(log: Log) -> Iterator[None]:
         with functorch.Outside(), unobserved():
             for place, state in latest:
                 place.write(state)
+
+
+def join_effects(rule: Hashable, effects: Effects) -> None:
+    """Count what a recomputation leaves as left by the first run, whose derivative will find it in that place."""
+    for first in recomputation.log.effects.get(rule, ()) if recomputation.log else ():
+        first.side_doors = [*first.side_doors, *effects.side_doors]
+        first.left, first.cached = [*first.left, *effects.left], [*first.cached, *effects.cached]
+    for log in open_logs():
+        log.effects.setdefault(rule, []).append(effects)
 
 
 def is_checkpointed() -> bool:

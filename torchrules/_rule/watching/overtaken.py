@@ -48,8 +48,9 @@ def settings_for(run: MethodRun, outcome: Outcome) -> Settings | None:
         return definition.settings(reach, brought)
     has_arrays = any(each.arrays for each in (reach, *run.reaches()))
     arrays = [*(definition.shared_arrays(reach, brought) if has_arrays else ()), *kept_arrays]
-    # A derivative gets a copy of an argument that is not kept, and the graph must not keep a tensor alive.
-    own = set(map(id, run.parts().values())) - {id(place.owner) for place, _ in kept} if run.changes else ()
+    # A derivative has only a copy of any other part of an argument, and the graph must not keep a tensor alive.
+    shared = (id(place.owner) for place, _ in (*kept, *reach.contents))
+    own = set(map(id, run.parts().values())).difference(shared) if run.changes else ()
     stored = [
         each._replace(place=Entries(each.place.holder, each.place.holder))
         if isinstance(each.place.owner, Tensor)

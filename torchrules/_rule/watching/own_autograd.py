@@ -162,7 +162,7 @@ class OwnAutograd:
         self._used -= self._undeclared
         if not self._used:
             return
-        advanced = {id(each) for call in run.transformed for each in call.superseded()}
+        advanced = {id(functorch.raw(each)) for call in run.transformed for _, each in call.superseded()}
         advanced.update(self._reassigned, *(map(id, _superseded(change)) for change in writes()))
         for copy, source, version in self._copies.values():
             if id(source) in self._used and (id(source) in advanced or eager.version(copy) != version):
