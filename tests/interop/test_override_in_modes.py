@@ -426,3 +426,15 @@ def test_a_scan_runs_in_the_block_and_refuses_only_the_rule():
     assert slope(lambda x: run(lambda row: 3 * row, x)) == [3, 3]
     with pytest.raises(RuleError, match="TwiceRound"):
         slope(lambda x: run(block, x))
+
+
+def test_symbolic_tracing_does_not_drop_a_block():
+    def rounded(x):
+        with override(torch.round, TwiceRound):
+            return x.round()
+
+    with pytest.raises(RuleError, match="symbolic_trace"):
+        torch.fx.symbolic_trace(rounded)
+    traced = torch.fx.symbolic_trace(lambda x: x.round())
+    with override(torch.round, TwiceRound):
+        assert slope(traced) == [3, 3]

@@ -478,3 +478,15 @@ def test_an_undeclared_draw_from_a_new_generator_is_refused(draw, reentrant):
     rule = rule_with(lambda x: x * (1 + draw()), partials=lambda x, out: out / x)
     with pytest.raises(RuleError, match="draws what cannot be replayed"):
         checkpoint(rule.apply, X.clone().requires_grad_(), use_reentrant=reentrant).sum().backward()
+
+
+def test_what_functional_call_leaves_on_a_recurrent_layer():
+    def vjp(grad, layer, x):
+        call = lambda weights, x: torch.func.functional_call(layer, weights, x)[0]  # noqa: E731
+        return torch.func.vjp(call, dict(layer.named_parameters()), x)[1](grad)
+
+    rule, layer = rule_with(lambda layer, x: layer(x)[0], vjp=vjp), torch.nn.GRU(1, 1)
+    for _ in range(3):
+        x = torch.randn(2, 1, requires_grad=True)
+        checkpoint(rule.apply, layer, x * 1, use_reentrant=False).sum().backward()
+        assert_close(x.grad, torch.autograd.grad(layer(x)[0].sum(), x)[0])

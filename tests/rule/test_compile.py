@@ -389,3 +389,23 @@ def test_a_sparse_gradient_is_dense_in_a_graph():
     )
     helpers.compiled(lambda rows: rule.apply(table, rows))(torch.tensor([1, 1])).sum().backward()
     assert table.weight.grad.tolist() == [[0], [2]]
+
+
+def test_a_rule_that_compiled_code_defines():
+    def quantized(x, levels):
+        class Quantize(Rule):
+            surrogate = True
+
+            def forward(x):
+                return (x * levels).round() / levels
+
+            def partials():
+                return levels
+
+        return Quantize.apply(x)
+
+    run = torch.compile(quantized, backend="aot_eager")
+    for levels in (2, 4):
+        x = torch.tensor([0.3], requires_grad=True)
+        (out := run(x, levels)).backward()
+        assert (out.item(), x.grad.item()) == (1 / levels, levels)

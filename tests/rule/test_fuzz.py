@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize(("seed", "count", "traced"), [(0, 200, 0), (1, 12, 0.4)])
+@pytest.mark.parametrize(("seed", "count", "traced"), [(0, 200, 0), (1, 18, 0.4)])
 def test_random_programs_are_right_or_refused(seed, count, traced):
     command = [
         sys.executable,

@@ -161,6 +161,27 @@ def test_a_recomputed_residual_that_forward_detaches():
     assert_refused_or_right(rule.apply)
 
 
+def test_a_recomputed_forward_that_works_in_place():
+    def forward(x):
+        slope = x.exp()
+        return keep(x.sin(), c=slope.log_().cos_())
+
+    rule = rule_with(forward, partials=lambda c: c, recompute=True)
+    assert_close(forward_mode(rule.apply), X.cos())
+    assert_refused_or_right(rule.apply)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, UNPROVABLE], ids=["closed", "watched"])
+def test_a_weight_that_is_unfrozen_after_forward_stays_a_constant(wrap):
+    rule = rule_with(lambda x, w: wrap(x * w), partials=lambda x, w: (w, x))
+    x, weight = X.clone().requires_grad_(), torch.nn.Parameter(X.clone(), requires_grad=False)
+    out = rule.apply(x, weight).sin().sum()
+    weight.requires_grad_()
+    torch.autograd.grad(out, x, create_graph=True)[0].sum().backward()
+    assert weight.grad is None
+    assert_close(x.grad, -(X * X).sin() * X * X)
+
+
 def test_a_global_that_forward_fills_through_a_view():
     door = {}
 

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 import torchrules
 from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
-from torchrules import opaque
+from torchrules import RuleError, opaque
 
 
 def product(x, w):
@@ -190,3 +190,20 @@ def test_torchs_layers_are_differentiated_as_they_ran(make, vjp):
         outs = rule_with(lambda f, x: f(x), vjp=vjp).apply(module, x), module(x)
     found, expected = (torch.autograd.grad(out.sin().sum(), (x, *module.parameters())) for out in outs)
     assert_close(found, expected, rtol=0.02, atol=0.02)
+
+
+def test_an_op_that_autocast_does_not_cast_for_is_explained():
+    def vjp(grad, x, w):
+        return torch.nn.grad.conv1d_input(x.shape, w, grad), torch.nn.grad.conv1d_weight(x, w.shape, grad)
+
+    rule = rule_with(lambda x, w: torch.conv1d(x, w), vjp=vjp)
+    with torch.autocast("cpu"):
+        out = rule.apply(torch.ones(1, 1, 2, requires_grad=True), torch.ones(1, 1, 1))
+    with pytest.raises(RuleError, match=r"Mine.vjp mixes precisions(.|\n)*x.to\(grad.dtype\)"):
+        out.sum().backward()
+
+
+def test_so_is_bfloat16_in_numpy():
+    rule = rule_with(torchrules.opaque(lambda x: torch.as_tensor(x.numpy() * 2)), partials=lambda: 2)
+    with pytest.raises(RuleError, match="gives NumPy a bfloat16 tensor"):
+        rule.apply(torch.ones(1, dtype=torch.bfloat16))

@@ -23,6 +23,7 @@ from torchrules._rule.primitives.active_override import ActiveOverride
 from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
+from torchrules._torch.compiler import tracing
 from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -61,6 +62,12 @@ class override:
 
     @traced_whole_or_not_at_all
     def __enter__(self) -> None:
+        if not is_dynamo_compiling() and _is_traced_symbolically():
+            raise RuleError(
+                "torch.fx.symbolic_trace records methods and torch's modules whole, so its graph would lose the "
+                f"override by {self._rule.__name__}.\nPut the block around the call of the traced module, or use "
+                f"{self._rule.__name__}.apply."
+            )
         enclosing = _innermost_mode()
         entries = enclosing.entries if enclosing is not None and enclosing.is_live() else ()
         sites = () if is_dynamo_compiling() else tuple(_open_sites())
@@ -288,6 +295,11 @@ def _changed_input(rule: Any) -> str | None:
 def _callers() -> set[FrameType]:
     """The frames that are running, apart from this module's, which would make a cycle with the new mode."""
     return {frame for frame in replays.frames() if frame.f_globals is not globals()}
+
+
+def _is_traced_symbolically() -> bool:
+    trace = inspect.unwrap(torch.fx.Tracer.trace).__code__
+    return not tracing() and any(frame.f_code is trace for frame in replays.frames())
 
 
 def _open_sites() -> list[Any]:

@@ -16,6 +16,7 @@ from torchrules._rule.reading.mistakes import check_definition, check_members, c
 from torchrules._rule.runner import Runner
 from torchrules._rule.self_test import prove_routes
 from torchrules._torch import is_tested_version
+from torchrules._torch.frames import traced_whole_or_not_at_all
 
 P = ParamSpec("P")
 R = TypeVar("R", covariant=True)
@@ -99,6 +100,7 @@ class Rule(metaclass=_RuleMeta):
         function: ClassVar[type[torch.autograd.Function]]
         _runner: ClassVar[Runner]
 
+    @traced_whole_or_not_at_all
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         try:

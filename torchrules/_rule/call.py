@@ -22,7 +22,7 @@ from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.proof import Does, is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
-from torchrules._rule.stale_attributes import stale_candidates
+from torchrules._rule.stale_attributes import attributes_in, stale_candidates
 from torchrules._rule.watching.identity import known_inputs
 from torchrules._rule.watching.stored import guard_at_each_level
 from torchrules._structures.appearance import appearance_of
@@ -232,7 +232,9 @@ class Call(Record):
                 *(at for at in parts if functorch.raw(inputs[at]).is_inference()),
             }
         parts -= {index for _, index in self.outcome.kept_inputs}  # A residual is there both times.
-        return {*self.state, *(at for at in parts if _may_be_left_over(inputs[at]) or at in self.unlinked)}
+        loose = {at for slot in self.structures() for at in attributes_in(slot) if inputs[at].is_leaf}
+        loose.update(self.unlinked)
+        return {*self.state, *(at for at in parts if _may_be_left_over(inputs[at]) or at in loose)}
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None

@@ -1,7 +1,8 @@
 """Both directions of a rule's derivative, from whichever one was written."""
 
+import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -125,7 +126,8 @@ def _vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequen
         return gradients
     if call.recompute:
         again = functools.partial(_residuals, call, saved, of_residuals)
-        others = transpose.pull_back(again, _inputs_of(call, saved), needs, of_residuals)
+        with _recomputing(call, is_needed=True):
+            others = transpose.pull_back(again, _inputs_of(call, saved), needs, of_residuals)
     else:  # These are the zeros of a traced tripwire. If nothing used them, its error would be dropped.
         zero = sum(cotangent.real.sum() for cotangent in of_residuals if cotangent is not None)
         others = [meta and meta.zeros() + zero for meta in call.gradient_metas(needs)]
@@ -156,9 +158,28 @@ def _jvp(call: Record, saved: Sequence[Tensor], tangents: Seeds, needs: Sequence
         call.outcome.residuals or (call.outcome.constants and "out" in definition.requested)
     ):
         again = functools.partial(_residuals, call, saved, None)
-        pushed = transpose.push_forward(again, _inputs_of(call, saved), metas, tangents)
-        others = [zero if tangent is None else tangent for zero, tangent in zip(others, pushed)]
+        with _recomputing(call, is_needed=False):
+            pushed = transpose.push_forward(again, _inputs_of(call, saved), metas, tangents)
+            others = [zero if tangent is None else tangent for zero, tangent in zip(others, pushed)]
     return [found[at] if at < count and outputs[at] else other for at, other in enumerate(others)]
+
+
+@contextlib.contextmanager
+def _recomputing(call: Record, is_needed: bool) -> Iterator[None]:
+    """Surround the differentiation of a `forward`, which was free to overwrite what autograd needs."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        call.recomputes_in_vain = True
+        if is_needed:
+            raise _no_higher_derivative(
+                call.definition,
+                call.definition.forward,
+                "a value that it overwrites in place, which `recompute` needs",
+                "Use the out-of-place op there.",
+            ) from error
 
 
 def _inputs_of(call: Record, saved: Sequence[Tensor]) -> list[Tensor]:

@@ -76,7 +76,7 @@ def run_forward(ctx, call, {tensors}):
             run = ForwardWatcher(calls[recording + (ctx is not None)], forward_method, ({tensors}), places)
             {given} = run.given
             returned = run.call_method(forward, ({given_inputs}), {options})
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         explain_failure(forward_method, error)
         raise
     if before and before != (after := ({versions})):
@@ -157,7 +157,7 @@ _RUN_WRITTEN = """\
             run = Watcher(form.call, derivative_method, (grad, *saved), saved_places)
             {given_saved} = run.given
             found = run.call_method(function, ({given_asked}), {given_options})
-    except RuntimeError as error:
+    except (RuntimeError, TypeError) as error:
         explain_failure(derivative_method, error)
         raise
     if before != (after := ({saved_versions})):

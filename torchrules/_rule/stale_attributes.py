@@ -22,9 +22,14 @@ def stale_candidates(structures: Sequence[Slot], tensors: Sequence[Tensor]) -> l
     found: list[int] = []
     for slot in structures:
         if not all(tensors[index].is_leaf for index in slot.indices):
-            indices = {slot.start + number for number in _attributes(slot.rest.root, False)}
-            found += [index for index in indices if not tensors[index].is_leaf]
+            found += [index for index in attributes_in(slot) if not tensors[index].is_leaf]
     return found
+
+
+def attributes_in(structure: Slot) -> set[int]:
+    """The indices of the tensors that are nothing but attributes or buffers of a module."""
+    others = {structure.start + number for number in _members(structure.rest.root, False)}
+    return set(structure.indices) - others
 
 
 def refuse_stale_gradients(call: Record, indices: Sequence[int], gradients: Seeds) -> Seeds:
@@ -46,9 +51,9 @@ def _refusal(call: Record, index: int) -> RuleError:
     )
 
 
-def _attributes(node: Node, is_attribute: bool) -> Iterator[int]:
-    if isinstance(node, Leaf) and is_attribute:
+def _members(node: Node, is_attribute: bool) -> Iterator[int]:
+    if isinstance(node, Leaf) and not is_attribute:
         yield node.number
     elif isinstance(node, Branch) and node.holds_tensors:
         for (step, _), child in zip(node.keys, node.children):
-            yield from _attributes(child, step != "parameter" if node.kind == "module" else is_attribute)
+            yield from _members(child, step != "parameter" if node.kind == "module" else is_attribute)

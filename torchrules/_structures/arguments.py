@@ -59,7 +59,7 @@ class Argument:
         pairs = zip(self.held, self.layout.frozen)
         found = [leaf for leaf, is_frozen in pairs if not (is_frozen or isinstance(leaf, torch.nn.Parameter))]
         nodes = walk(self.layout.root) if found else []
-        return found if any([isinstance(node, Branch) and node.kind in _WITH_CODE for node in nodes]) else []
+        return found if any(isinstance(node, Branch) and node.kind in _WITH_CODE for node in nodes) else []
 
     def around(self, primals: Sequence[Tensor]) -> Any:
         """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
@@ -212,7 +212,7 @@ class FlatCall:
             )
 
     def superseded(self) -> list[tuple[str, Tensor]]:
-        """The tensors of the arguments that `f` has put others in place of, or after, in its copies; with their paths."""
+        """With their paths, the arguments' tensors that `f` has put others in place of, or after, in its copies."""
         found = []
         for argument, leaves, parts in self._copies:
             if "" not in parts:
@@ -232,7 +232,7 @@ class FlatCall:
         roots = [parts[""] for _, _, parts in self._copies if "" in parts]
         kept = flatten(roots, "arguments")[0]
         for path, old in self.superseded():
-            if any([old is each for each in read]) and not any([old is each for each in kept]):
+            if any(old is each for each in read) and not any(old is each for each in kept):
                 raise RuleError(
                     f"The function replaces `{path}` in its copy of that argument, but reads the old tensor from "
                     "the original.\nRead it through the argument, or have the function put its hook on the "

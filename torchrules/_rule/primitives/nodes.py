@@ -44,12 +44,22 @@ def pulled_back(
     """What a node's backward returns."""
     if cotangents[0] is None and all(cotangent is None for cotangent in cotangents):
         return (None,) * (len(needs) + 1)
+    if torch.is_grad_enabled() and not all(needs):
+        saved = [_as_frozen_then(each, at, needs) for at, each in zip(primitive.kept, saved)]
     saved = list(map(unwrap_if_dead, saved))
     cotangents = [None if tensor is None else unwrap_if_dead(tensor) for tensor in cotangents]
     try:
         return None, *primitive.run("vjp", partial(primitive.vjp, saved, cotangents, needs))
     except Exception as error:
         raise without_library_frames(error) from error.__cause__
+
+
+def _as_frozen_then(tensor: Tensor, at: int, needs: tuple[bool, ...]) -> Tensor:
+    """A weight that has been unfrozen since `forward` stays a constant to a higher derivative, as in torch's ops."""
+    is_thawed = (
+        at < len(needs) and not needs[at] and tensor.requires_grad and functorch.level_of(tensor) == -1
+    )
+    return tensor.detach() if is_thawed and not eager.tangent_levels(tensor) else tensor
 
 
 def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> tuple[Tensor, ...]:

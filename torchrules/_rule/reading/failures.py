@@ -30,6 +30,7 @@ _IN_PLACE = (
 _UNBATCHED_TARGET = "`self` not being vmapped over"
 #: What some ops say instead. The shapes are those of the whole batch.
 _NO_ROOM = re.compile(r"output with shape \[(.*?)\] doesn't match the broadcast shape \[(.*?)\]")
+_MIXED_PRECISION = re.compile(r"(?=.*\b(BFloat16|Half)\b).*\b[Ff]loat\b")
 _WITHOUT_A_TRANSFORM = (
     "What torchrules.vjp cannot follow, such as a packed sequence, torch.autograd.grad under enable_grad can."
 )
@@ -87,6 +88,12 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
             "Torch does not allow that. Switch them off inside the rule. If the checkpoint is around the rule, "
             "differentiate with torchrules.grad or torchrules.vjp in place of torch.func."
         )
+    elif "unsupported ScalarType BFloat16" in said:
+        problem = "gives NumPy a bfloat16 tensor, such as autocast makes, and NumPy has no such dtype."
+        fix = "Call `.float()` on it first, and cast the result back."
+    elif _MIXED_PRECISION.search(said) and method in definition.derivatives:
+        problem = f"mixes precisions in an op that autocast does not cast for: {error}"
+        fix = "An input keeps its own dtype. Cast it, as in `x.to(grad.dtype)`."
     elif "Cannot access data pointer" in said and method.opaque:
         problem, fix = f"failed under a transform of its own: {error}", _WITHOUT_A_TRANSFORM
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
