@@ -468,6 +468,19 @@ def cached_parameter(m, x):
     return m.state.mean * x
 
 
+@pytest.mark.parametrize(
+    "differentiate",
+    [
+        lambda apply, m: gradients(lambda m, x: checkpoint(apply, m, x, use_reentrant=False), m),
+        lambda apply, m: torchrules.grad(lambda m: apply(m, X).sum())(m),
+    ],
+    ids=["checkpoint", "transform"],
+)
+def test_a_cache_that_holds_a_parameter_of_which_the_derivative_has_a_copy(differentiate):
+    with pytest.raises(RuleError, match="count as a constant"):
+        differentiate(rule_with(call, **STYLES["functional_call"]).apply, Stateful(cached_parameter))
+
+
 def test_a_cache_that_holds_the_parameter_itself():
     found = gradients(rule_with(call, **STYLES["vjp"]).apply, Stateful(cached_parameter))
     assert_close(found, gradients(call, Stateful(cached_parameter)))

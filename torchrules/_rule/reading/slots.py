@@ -125,6 +125,14 @@ class Slot(NamedTuple):
         ]
         return [node for root in roots for node in walk(root)]
 
+    def parameters(self) -> set[int]:
+        """The indices of the tensors in a structure that a module has as parameters, whatever their class."""
+        branches = (node for node in self.nodes() if isinstance(node, Branch))
+        members = (pair for node in branches for pair in zip(node.keys, node.children))
+        return {
+            self.start + each.number for key, each in members if key[0] == "parameter" and type(each) is Leaf
+        }
+
     def code(self) -> list[Any]:
         """The classes, functions and other constants in the value."""
         nodes = self.nodes()

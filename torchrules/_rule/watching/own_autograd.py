@@ -43,6 +43,12 @@ class OwnAutograd:
         self._cached = set(map(id, cached)) - own
         #: A parameter that was put into a cache stays there when a transform replaces it.
         self._aliased = {id(each) for each in cached if isinstance(each, torch.nn.Parameter)}
+        for slot in call.structures() if cached else ():
+            indices = slot.parameters()
+            weights = (t for t, at in present if at in indices)
+            self._aliased.update(
+                id(t) for t in weights if any(is_same_memory(functorch.raw(t), each) for each in cached)
+            )
         #: By id, each tensor that `forward` left or a copy of one; with that one, and its own first version.
         self._copies = {id(each): (each, each, eager.version(each)) for each in (*left, *state)}
         #: By id, what is computed from those, which is held; with the ids of its sources.
