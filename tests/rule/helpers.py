@@ -50,6 +50,16 @@ def dual_backward(f):
         return forward_ad.unpack_dual(first).tangent
 
 
+def offloaded(f):
+    """`f` under hooks that copy what it saves, as `save_on_cpu` does on a device."""
+
+    def run(*args):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: each.detach().clone(), lambda each: each):
+            return f(*args)
+
+    return run
+
+
 def exported(f):
     model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: f(x)})()
     return torch.export.export(model, (X.clone(),))

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 import torchrules
-from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, rule_with
+from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, offloaded, rule_with
 from torchrules import RuleError, keep, opaque
 
 MASK = torch.tensor([1.0, 0.0, 1.0], dtype=X.dtype)
@@ -54,6 +54,7 @@ def by_class(w):
 WRAPS = {
     "plain": lambda f: f,
     "checkpoint": lambda f: lambda *args: checkpoint(f, *args, use_reentrant=False),
+    "offloaded": offloaded,
     "compiled": lambda f: compiled(lambda *args: f(*args), fullgraph=False),
     "vmap": lambda f: lambda x, w: torch.vmap(f, (0, None))(x[None], w)[0],
 }
@@ -124,14 +125,22 @@ def test_a_graph_does_not_hold_an_input_that_is_not_asked_for():
     assert reference() is None and out.requires_grad
 
 
-@pytest.mark.parametrize("wrap", ["checkpoint", "compiled"])
-def test_the_gradient_of_a_parameter_that_is_only_a_copy(wrap):
+def test_the_gradient_of_a_parameter_is_read_unless_that_is_only_a_copy():
     w = nn.Parameter(X.clone())
     w.grad = MASK.clone()
     rule = rule_with(lambda w: w + 0, vjp=lambda grad, w: grad * (1 if w.grad is None else w.grad))
-    assert_close(torch.autograd.grad(rule.apply(w).sum(), w)[0], MASK)
+    for wrap in ("plain", "checkpoint", "offloaded"):
+        assert_close(torch.autograd.grad(WRAPS[wrap](rule.apply)(w).sum(), w)[0], MASK)
     with pytest.raises(RuleError, match=r"reads `w\.grad`"):
-        torch.autograd.grad(WRAPS[wrap](rule.apply)(w).sum(), w)
+        torch.autograd.grad(WRAPS["compiled"](rule.apply)(w).sum(), w)
+
+
+def test_a_weight_that_has_changed_is_the_copy_that_a_hook_made():
+    x, w = X.clone().requires_grad_(), nn.Parameter(X.cos())
+    out = offloaded(rule_with(lambda x, w: x * w, partials=lambda x, w: (w, x)).apply)(x, w)
+    with torch.no_grad():
+        w.zero_()
+    assert_close(torch.autograd.grad(out.sum(), x)[0], X.cos())
 
 
 def halves(x, *, scale):
@@ -192,9 +201,11 @@ def test_a_table_that_is_an_option(key):
     reading = rule_with(lambda w, *, table: w + 0, vjp=lambda grad, w, table: grad * table.get(key(w), 1.0))
     out = WRAPS["checkpoint"](lambda w: reading.apply(w, table={key(w): MASK}))(w)
     assert_close(torch.autograd.grad(out.sum(), w)[0], MASK)
-    out = WRAPS["checkpoint"](lambda w: rule_with(reading.forward, vjp=files).apply(w, table={}))(w)
+    filing, table = rule_with(reading.forward, vjp=files), {}
+    WRAPS["checkpoint"](lambda w: filing.apply(w, table=table))(w).sum().backward()
+    assert table[key(w)] is MASK
     with pytest.raises(RuleError, match="only a stand-in"):
-        out.sum().backward()
+        rule_with(reading.forward, vjp=opaque(files)).apply(w, table={}).sum().backward()
 
 
 CHOSEN, GAINS, LAYERS = None, {}, []

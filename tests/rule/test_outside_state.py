@@ -16,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, rule_with
+from tests.rule.helpers import SECOND_ORDER, X, backward, compiled, offloaded, rule_with
 from tests.rule.test_own_autograd import STYLES, Stateful, call, gradients
 from torchrules import RuleError, keep, opaque
 
@@ -111,7 +111,9 @@ WEIGHT = nn.Parameter(X.cos())
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
+    "wrap",
+    [lambda f: f, offloaded, lambda f: compiled(f, fullgraph=False)],
+    ids=["eager", "offloaded", "compiled"],
 )
 @pytest.mark.parametrize("style", STYLES)
 def test_an_input_that_the_code_also_takes_from_a_global(style, wrap):
@@ -140,17 +142,22 @@ def test_a_bare_input_that_the_code_also_takes_from_a_global():
     assert_close(torch.autograd.grad(out.sum(), WEIGHT)[0], 2 * WEIGHT.detach())
 
 
-@pytest.mark.parametrize("wrap", [lambda f: lambda *a: checkpoint(f, *a, use_reentrant=False), compiled])
-def test_a_gradient_that_is_assigned_to_a_copy(wrap):
+def test_a_gradient_is_assigned_to_the_weight_and_never_to_a_copy():
     def vjp(grad, x, w):
         w.grad = x * grad
         return grad * w, 0
 
     rule, w = rule_with(lambda x, w: x * w, vjp=vjp), nn.Parameter(X.cos())
-    rule.apply(X, w).sum().backward()
-    assert_close(w.grad, X)
+    for run in (
+        rule.apply,
+        offloaded(rule.apply),
+        lambda *a: checkpoint(rule.apply, *a, use_reentrant=False),
+    ):
+        w.grad = None
+        run(X, w).sum().backward()
+        assert_close(w.grad, X)
     with pytest.raises(RuleError, match=r"fills `w\.grad`"):
-        wrap(rule.apply)(X, w).sum().backward()
+        compiled(rule.apply)(X, w).sum().backward()
 
 
 def test_a_setting_that_changes_before_forward_is_recomputed():

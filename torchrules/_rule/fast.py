@@ -19,7 +19,7 @@ from torchrules._rule.call import Call, holds_plain_data, take_arguments
 from torchrules._rule.derivative import MOST_FORMS, form_of
 from torchrules._rule.generated import Form, execute
 from torchrules._rule.markers import Kept
-from torchrules._rule.primitives import recomputed
+from torchrules._rule.primitives import hooked
 from torchrules._rule.primitives.active_override import ActiveOverride
 from torchrules._rule.primitives.announce import announced_in_passing
 from torchrules._rule.primitives.dispatch import adopt
@@ -90,9 +90,10 @@ _NAMES = {
         compiler.tracing() or any(isinstance(mode, (Watcher, ActiveOverride)) for mode in active_modes())
     ),
     "top_hooks": top_hooks,
-    "note_saved": recomputed.note_saved,
-    "check_saved": recomputed.check_saved,
-    "recomputed_versions": recomputed.versions,
+    "note_saved": hooked.note_saved,
+    "with_own_weights": hooked.with_own_weights,
+    "check_saved": hooked.check_saved,
+    "recomputed_versions": hooked.versions,
     "meta_of": meta_of,
     "pop_mode": pop_mode,
     "push_mode": push_mode,

@@ -101,7 +101,7 @@ def run_forward(ctx, call, {tensors}):
         ctx.materialize_grads = False  # A zero cotangent times a NaN partial would be NaN.
         ctx.to_save = ({saved})
         if top_hooks():
-            note_saved(ctx.to_save)
+            note_saved(ctx)
     return {results}
 
 
@@ -110,7 +110,7 @@ def record(ctx, done, {tensors}):
     ctx.materialize_grads = False
     ctx.to_save = ({saved})
     if top_hooks():
-        note_saved(ctx.to_save)
+        note_saved(ctx)
     return {results}
 
 
@@ -118,6 +118,8 @@ def backward(ctx, grad, {of_residuals}):
     saved = ctx.saved_tensors
     if recomputed_versions:
         check_saved(definition.name, saved)
+    if hasattr(ctx, "weights"):
+        saved = with_own_weights(ctx, saved)
     {meta_names}({constants}), state, _, settings = ctx.facts
     if reach := settings:
         {find_reach}

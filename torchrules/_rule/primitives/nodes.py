@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._events import generated_for
-from torchrules._rule.primitives import recomputed
+from torchrules._rule.primitives import hooked
 from torchrules._rule.primitives.dispatch import pushed_forward, saved_of
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.blame import without_library_frames
@@ -77,8 +77,9 @@ def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> t
     # A transform's wrapper counts changes apart from its tensor, which may be changed before a pullback is called.
     ctx.versions = eager.versions(ctx.to_save) if functorch.depth() and not tracing() else None
     if saved_hooks.top_hooks():
-        dirty = [results[at] for at in ctx.primitive.dirty]  # Autograd has yet to count that change.
-        recomputed.note_saved([each for each in ctx.to_save if not any(each is other for other in dirty)])
+        hooked.note_saved(
+            ctx, [results[at] for at in ctx.primitive.dirty]
+        )  # Autograd has yet to count those.
     if ctx.primitive.dirty:
         ctx.mark_dirty(*[results[at] for at in ctx.primitive.dirty])
     if eager.in_dual_level():
@@ -89,8 +90,8 @@ def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> t
 @traced_whole_or_not_at_all
 def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
     saved = ctx.saved_tensors
-    if recomputed.versions:
-        recomputed.check_saved(ctx.primitive.name, saved)
+    if hooked.versions:
+        hooked.check_saved(ctx.primitive.name, saved)
     if ctx.versions and ctx.versions != eager.versions(saved):
         raise RuleError(
             f"The derivative of {ctx.primitive.name} needs a tensor that has been changed in place since forward ran.\n"
@@ -98,7 +99,9 @@ def _backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         )
     if ctx.held:
         saved = [ctx.held.get(place, each) for place, each in enumerate(saved)]
-    return pulled_back(ctx.primitive, saved, cotangents, ctx.needs_input_grad[1:])
+    return pulled_back(
+        ctx.primitive, hooked.with_own_weights(ctx, saved), cotangents, ctx.needs_input_grad[1:]
+    )
 
 
 def _jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
