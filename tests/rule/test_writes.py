@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from tests.conftest import IS_OLDEST_TORCH
-from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, rule_with
+from tests.rule.helpers import FIRST_ORDER, UNPROVABLE, X, backward, compiled, rule_with
 from torchrules import Rule, RuleError, from_function, keep, opaque
 
 STATE = types.SimpleNamespace()
@@ -547,3 +547,16 @@ def test_a_derivative_writes_to_the_caller_after_forward_has_emptied_its_copy(mo
     step = functools.partial(rule_with(forward, vjp=vjp).apply, state=state)
     for _ in range(3):
         assert_close(mode(lambda x: step(step(step(x)))), torch.full_like(X, 2.25))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, UNPROVABLE], ids=["fused", "as Python"])
+@pytest.mark.parametrize("pack", [lambda log: [log], lambda log: (log, 1)], ids=["list", "tuple"])
+def test_a_compiled_derivative_does_not_lose_a_write_through_a_residual(pack, wrap):
+    def forward(x, *, log):
+        return keep(wrap(x * 2), kept=pack(log))
+
+    reads = rule_with(forward, vjp=lambda grad, kept: grad * kept[0][0])
+    writes, log = rule_with(forward, vjp=lambda grad, kept: (kept[0].append(1), grad)[1]), [2.0]
+    assert backward(compiled(lambda x: reads.apply(x, log=log))).tolist() == [2, 2, 2]
+    with pytest.raises(RuleError, match="assigns to `log`"):
+        backward(compiled(lambda x: writes.apply(x, log=log)))

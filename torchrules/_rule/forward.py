@@ -76,7 +76,7 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if outcome.residuals or call.writable:
         outcome = _with_inputs_found(run, results, outcome)
     if outcome.residuals and not call.has_plain_arguments:
-        outcome = outcome._replace(borrowed=_borrowed(run, returned, outcome))
+        outcome = _with_arguments_found(run, returned, outcome)
     if not isinstance(run, ForwardWatcher):
         if call.autocast:
             outcome = outcome._replace(precision=Precision(state_for(call.autocast, [*run.given, *results])))
@@ -122,12 +122,21 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     return results, outcome
 
 
-def _borrowed(run: MethodRun, kept: Kept, outcome: Outcome) -> tuple[str, ...]:
-    """The names of the residuals that hold tensors and are parts of an argument."""
-    names = [name for name, slot in outcome.residuals if slot.kind == "structure" and slot.indices]
-    given = ((s.rest.root, value) for s, value in zip(run.call.slots, run.values) if s.kind == "structure")
-    parts = {id(part) for each in given for part in parts_by_path(*each).values()} if names else ()
-    return tuple(name for name in names if id(kept.residuals[name]) in parts)
+def _with_arguments_found(run: MethodRun, kept: Kept, outcome: Outcome) -> Outcome:
+    """The outcome, with what a derivative can reach of the arguments through a residual, and only as a copy."""
+    residuals = [(name, slot) for name, slot in outcome.residuals if slot.kind == "structure"]
+    if not any(slot.indices or run.call.traced for _, slot in residuals):
+        return outcome
+    given = [(s.rest, value) for s, value in zip(run.call.slots, run.values) if s.kind == "structure"]
+    parts = {
+        layout.name + path: part
+        for layout, value in given
+        for path, part in parts_by_path(layout.root, value).items()
+    }
+    ids = set(map(id, parts.values()))
+    borrowed = tuple(name for name, slot in residuals if slot.indices and id(kept.residuals[name]) in ids)
+    copies = [(path, part) for path, part in parts.items() if run.call.traced and not reaches_tensors(part)]
+    return outcome._replace(borrowed=borrowed, copies=tuple(copies))
 
 
 def _attributes_of(

@@ -96,6 +96,8 @@ class Outcome(NamedTuple):
     used_up: list[Change] | None = None
     #: The residuals with tensors that are parts of an argument.
     borrowed: tuple[str, ...] = ()
+    #: In a graph, the parts of the arguments with no tensor, by path. A residual may hold one, which is only a copy.
+    copies: tuple[tuple[str, Any], ...] = ()
     settings: Settings | None = None
     #: The Python attributes that `forward` gave its results, each with the result's position.
     attributes: tuple[tuple[int, dict[str, Any]], ...] = ()

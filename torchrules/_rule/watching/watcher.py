@@ -32,6 +32,7 @@ from torchrules._rule.reading.places import (
     Place,
     changed_keys,
     changes,
+    places_of,
     places_within,
     starts_with,
 )
@@ -95,6 +96,7 @@ class Watcher(Lending, TorchFunctionMode):
     _has_hooks = False
     _unreadable: Sequence[tuple[Tensor, str]] = ()
     _kept: Sequence[tuple[Place, Any]] = ()
+    _copies: Sequence[tuple[str, list[tuple[Place, Any]]]] = ()
     #: In compiled code, the attributes that each tensor had.
     _attributes: Sequence[dict[str, Any]] = ()
     #: If it knows an input by its identity, how many transforms were open at its start.
@@ -151,6 +153,11 @@ class Watcher(Lending, TorchFunctionMode):
             self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
         if method.name != "forward" and call.outcome.residuals and not call.is_last_use:
             self._note_kept_buffers()
+        if is_derivative and call.outcome.copies:
+            self._copies = [
+                (path, [(each, each.read()) for each in places_of(part)])
+                for path, part in call.outcome.copies
+            ]
         if call.ties or (
             is_derivative and (effects.left or call.state or self.structures or reach.is_notable)
         ):
@@ -386,6 +393,8 @@ class Watcher(Lending, TorchFunctionMode):
             if self.is_input(at) and (names := changed_keys(before, vars(self.given[at]))):
                 for name in assigned_attributes(self.given[at]).intersection(names):
                     raise self._lost_write(f"{self.path_of(at)}.{name}", "it has only a copy of that here")
+        for path in (path for path, before in self._copies if changes(before)):
+            raise self._lost_write(path, "it has only a copy of that here")
         if self.is_eventful:
             if self.shield:
                 self.shield.refuse_lost_gradients()
