@@ -23,7 +23,7 @@ LAYERS = {
     "torchrules": "_errors _words _signatures _events _torch _differences _structures _rule _interop "
     "diagnostics testing _cli __main__",
     "torchrules._rule": "markers module autocast reading primitives record watching stale_attributes in_place "
-    "projection forward written opaque derivative inlining "
+    "projection forward written written_vmap opaque derivative inlining "
     "call by_autograd generated fast keys compiled runner self_test base explain",
     "torchrules.diagnostics": "_collections _model _sources _imports _statuses _record _analysis "
     "_writing _findings _settings _triage _overview _answers _session _report _block _magic _run",

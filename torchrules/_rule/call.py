@@ -12,7 +12,6 @@ from torch import Tensor
 from torchrules import _events
 from torchrules._errors import RuleError
 from torchrules._rule import autocast, derivative, forward, in_place, inlining, projection
-from torchrules._rule.forward import run_written_vmap
 from torchrules._rule.opaque.forward import compute_opaquely
 from torchrules._rule.primitives.active_override import standing_in
 from torchrules._rule.primitives.announce import announced, here
@@ -25,6 +24,7 @@ from torchrules._rule.record import Outcome, Record
 from torchrules._rule.stale_attributes import attributes_in, stale_candidates
 from torchrules._rule.watching.identity import known_inputs
 from torchrules._rule.watching.stored import guard_at_each_level
+from torchrules._rule.written_vmap import run_written_vmap
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import compiler, eager, functorch

@@ -103,10 +103,11 @@ def open_sites() -> list[Any]:
 def open_checkpoints() -> list[Any]:
     """Each of torch's checkpoints, or copy of its reentrant one, whose first run this thread is inside."""
     nodes = [] if tangents_enabled() else _contexts_in_frames()  # A Function's forward switches tangents off.
-    reentrant = [
-        node for node in nodes if type(node).__name__ == _REENTRANT and hasattr(node, "run_function")
-    ]
-    return [*_open_frames(), *reentrant]
+    return [*_open_frames(), *filter(_is_reentrant, nodes)]
+
+
+def _is_reentrant(node: Any) -> bool:
+    return type(node).__name__ == _REENTRANT and hasattr(node, "run_function")
 
 
 class _Nodes(threading.local):
@@ -128,7 +129,7 @@ def _note_node(node: Any) -> None:
 
 
 def open_reentrant_nodes() -> list[Any]:
-    return [node for node in _open_nodes() if type(node).__name__ == _REENTRANT] if _nodes.made else []
+    return list(filter(_is_reentrant, _open_nodes())) if _nodes.made else []
 
 
 def _open_nodes() -> list[Any]:

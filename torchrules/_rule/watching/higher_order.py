@@ -53,7 +53,8 @@ def _triangular_solve(
 
 def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Tensor:
     """By doubling. Torch's formula divides, and its way round a zero serves only the first order."""
-    result, step = torch.atleast_1d(input.to(dtype or input.dtype, copy=True)).movedim(dim, 0), 1
+    result: Tensor = torch.atleast_1d(input.to(dtype or input.dtype, copy=True)).movedim(dim, 0)
+    step = 1
     while step < len(result):
         result, step = torch.cat([result[:step], result[step:] * result[:-step]]), 2 * step
     return result.movedim(0, dim).reshape(input.shape).contiguous()

@@ -115,49 +115,17 @@ class Watcher(Lending, TorchFunctionMode):
     ) -> None:
         self.call, self.method, self.places, self.tensors, self.wanted = call, method, places, tensors, wanted
         self.reach = reach = call.definition.reach()
-        self._unreadable = call.outcome.effects.unreadable
-        is_derivative, effects = method.name in DERIVATIVES, call.outcome.effects
+        effects = call.outcome.effects
+        self._unreadable = effects.unreadable
         is_simple = call.has_plain_arguments and not (call.attributes or self._unreadable or effects.memoized)
-        may_be_overtaken = is_derivative and (effects.read or effects.filled) and not tracing()
-        if may_be_overtaken and not (outside := OutsideTensors(call, method, reach.has_extension)).is_empty:
-            self._outside, self.is_careful, self.is_eventful = outside, True, True
-            self.read = set()
         if is_simple and not (method.opaque or reach.is_notable or call.comparison):
             self.given = stand_ins(tensors, places, call.appearances, self.keeps_history)
         else:
             self._prepare_for_more(is_simple)
-        if call.traced and not (method.opaque or self.keeps_history or tracing() or functorch.depth()):
-            self.given = requiring_grad(
-                self.given, [at in wanted and (is_derivative or at not in call.writable) for at in places]
-            )
-        if is_derivative and call.outcome.residuals and not (self.keeps_history or functorch.depth()):
-            self.given = [
-                detached(own) if self.is_residual(at) and own.requires_grad else own
-                for at, own in enumerate(self.given)
-            ]
-        if call.is_transformed and not (is_derivative or method.opaque):
-            # Under the wrappers is the caller's own tensor, which must not be taken for one that `forward` stored.
-            self.given = [
-                detached(own) if own is tensor and place in wanted and place not in call.writable else own
-                for own, tensor, place in zip(self.given, tensors, places)
-            ]
-        if call.themselves:
-            self.lend_instead(give_themselves(self, self.keeps_history))
-            if not call.definition.is_converted:
-                self._known_from, self.is_careful = functorch.depth(), True
-        if is_derivative and call.outcome.unread:
-            self._note_changed(dict(call.outcome.unread))
-        if call.ties:
-            firsts: dict[int, Tensor] = {}
-            pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
-            self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
-        if method.name != "forward" and call.outcome.residuals and not call.is_last_use:
-            self._note_kept_buffers()
-        if is_derivative and call.outcome.copies:
-            self._copies = [
-                (path, [(each, each.read()) for each in places_of(part)])
-                for path, part in call.outcome.copies
-            ]
+        self._fit_stand_ins()
+        is_derivative = method.name in DERIVATIVES
+        if is_derivative:
+            self._recall_forward()
         if call.ties or (
             is_derivative and (effects.left or call.state or self.structures or reach.is_notable)
         ):
@@ -195,6 +163,51 @@ class Watcher(Lending, TorchFunctionMode):
             self.lend_plain_tensors(self.appearances)
         else:
             self.given = stand_ins(tensors, self.places, self.appearances, self.keeps_history)
+
+    def _fit_stand_ins(self) -> None:
+        """Give the stand-ins the `requires_grad` and the identities that a Function's method would find."""
+        call, method, places, wanted = self.call, self.method, self.places, self.wanted
+        is_derivative = method.name in DERIVATIVES
+        is_plain = not (self.keeps_history or functorch.depth())
+        if call.traced and is_plain and not (method.opaque or tracing()):
+            self.given = requiring_grad(
+                self.given, [at in wanted and (is_derivative or at not in call.writable) for at in places]
+            )
+        if is_derivative and is_plain and call.outcome.residuals:
+            self.given = [
+                detached(own) if self.is_residual(at) and own.requires_grad else own
+                for at, own in enumerate(self.given)
+            ]
+        if call.is_transformed and not (is_derivative or method.opaque):
+            # Under the wrappers is the caller's own tensor, which must not be taken for one that `forward` stored.
+            self.given = [
+                detached(own) if own is tensor and place in wanted and place not in call.writable else own
+                for own, tensor, place in zip(self.given, self.tensors, places)
+            ]
+        if call.themselves:
+            self.lend_instead(give_themselves(self, self.keeps_history))
+            if not call.definition.is_converted:
+                self._known_from, self.is_careful = functorch.depth(), True
+        if call.ties:
+            firsts: dict[int, Tensor] = {}
+            pairs = [(own, call.ties.get(place, place)) for own, place in zip(self.given, places)]
+            self.given = [own if place == SEED else firsts.setdefault(place, own) for own, place in pairs]
+
+    def _recall_forward(self) -> None:
+        """Note what a derivative may neither find changed since its `forward`, nor change itself."""
+        call, outcome = self.call, self.call.outcome
+        if (outcome.effects.read or outcome.effects.filled) and not tracing():
+            outside = OutsideTensors(call, self.method, self.reach.has_extension)
+            if not outside.is_empty:
+                self._outside, self.is_careful, self.is_eventful, self.read = outside, True, True, set()
+        if outcome.unread:
+            self._note_changed(dict(outcome.unread))
+        if outcome.residuals and not call.is_last_use:
+            self._note_kept_buffers()
+        if outcome.copies:
+            self._copies = [
+                (path, [(each, each.read()) for each in places_of(part)]) for path, part in outcome.copies
+            ]
 
     def _note_changed(self, versions: Mapping[int, int]) -> None:
         """Note the tensors that `forward` did not read and that have changed since, which the method must not read."""
