@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import func, nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchrules
@@ -45,7 +46,13 @@ LINALG = {
     "linalg.det": lambda x, w: torch.linalg.det(x),
     "logdet": lambda x, w: torch.logdet(x @ x.mT),
     "slogdet": lambda x, w: torch.linalg.slogdet(x)[1],
+    "solve from the right": lambda x, w: torch.linalg.solve(x, x.cos(), left=False),
+    "solve a batch of vectors": lambda x, w: torch.linalg.solve(A=x, B=x[..., 0].sin()),
+    "lu_solve": lambda x, w: torch.linalg.lu_solve(*torch.linalg.lu_factor(x), x.cos(), adjoint=True),
+}
+NOT_MENDED = {
     "householder_product": lambda x, w: torch.linalg.householder_product(x[0], w),
+    "solve_ex": lambda x, w: torch.linalg.solve_ex(x, w)[0],
 }
 
 
@@ -113,9 +120,77 @@ def test_an_override_meets_a_normalisation_and_not_its_steps():
         assert slope().tolist() == [[7, 0, 0]] * 2
 
 
+@pytest.mark.parametrize("modes", ["r", "f", "rr", "rf", "fr", "ff"])
+@pytest.mark.parametrize("rule", [BY_JVP, BY_VJP], ids=["jvp", "vjp"])
 @pytest.mark.parametrize("name", LINALG)
+def test_solvers_and_determinants_are_right_in_either_direction(name, rule, modes):
+    compare_with_differences(rule, Calling(LINALG[name]).double(), modes)
+
+
+@pytest.mark.parametrize("name", LINALG)
+def test_and_on_complex_matrices(name):
+    x, tangent = torch.randn(2, 2, 3, 3, dtype=torch.complex128)
+    function = lambda x: LINALG[name](x, x[0, 0])  # noqa: E731
+    rule = rule_with(function, jvp=lambda tangent, x: func.jvp(function, (x,), (tangent,))[1])
+    expected = (function(x + 1e-6 * tangent) - function(x - 1e-6 * tangent)) / 2e-6
+    assert_close(func.jvp(rule.apply, (x,), (tangent,))[1], expected, rtol=1e-5, atol=1e-5)
+
+
+def factored(a, b):
+    lu, pivots = torch.linalg.lu_factor(a)
+    return torchrules.keep(torch.linalg.lu_solve(lu, pivots, b), lu=lu, pivots=pivots)
+
+
+def by_factors(grad, out, lu, pivots):
+    db = torch.linalg.lu_solve(lu, pivots, grad, adjoint=True)
+    return -db @ out.mT, db
+
+
+def by_solving(grad, a, out):
+    db = torch.linalg.solve(a.mT, grad)
+    return -db @ out.mT, db
+
+
+SOLVERS = {
+    "factors": rule_with(factored, vjp=by_factors, recompute=True),
+    "solve": rule_with(lambda a, b: torch.linalg.solve(a, b), vjp=by_solving),
+    "jvp": rule_with(
+        lambda a, b: torch.linalg.solve(a, b),
+        jvp=lambda tangent, a, out: torch.linalg.solve(a, tangent[1] - tangent[0] @ out),
+    ),
+}
+
+
+def dual_gradient(f):
+    def run(a):
+        with forward_ad.dual_level():
+            out = f(forward_ad.make_dual(a := a.clone().requires_grad_(), a.detach().cos()))
+            return forward_ad.unpack_dual(torch.autograd.grad(out.sum(), a)[0]).tangent
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: func.vmap(func.jacfwd(f)),
+        lambda f: func.vmap(func.jacrev(f)),
+        lambda f: func.vmap(func.hessian(f)),
+        lambda f: func.vmap(func.jacrev(func.jacrev(f))),
+        dual_gradient,
+    ],
+    ids=["jacfwd", "jacrev", "hessian", "jacrev twice", "dual"],
+)
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_batch_of_linear_systems(name, transform):
+    a, b = well_posed(torch.randn(2, 3, 3).double()).flip(-1), torch.randn(3, 1).double()
+    found = transform(lambda a: SOLVERS[name].apply(a, b.expand(*a.shape[:-1], 1)).sin())(a)
+    assert_close(found, transform(lambda a: (a.inverse() @ b).sin())(a))
+
+
+@pytest.mark.parametrize("name", NOT_MENDED)
 def test_a_tangent_that_torch_cannot_differentiate_is_refused_only_then(name):
-    module = Calling(LINALG[name]).double()
+    module = Calling(NOT_MENDED[name]).double()
     for rule, modes in ((BY_JVP, "r"), (BY_JVP, "f"), (BY_VJP, "rr"), (BY_VJP, "rf"), (BY_VJP, "fr")):
         compare_with_differences(rule, module, modes)
     for modes in ("rr", "fr", "ff"):

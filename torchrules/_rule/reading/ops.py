@@ -71,7 +71,13 @@ SMOOTH = word_set("""
     diagonal tril triu clone contiguous to type_as float double zeros_like ones_like new_zeros new_ones eye
 """)
 PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
-WRONG_TANGENTS = word_set("cholesky_inverse triangular_solve cumprod scatter_reduce scatter_reduce_")
+#: Under two vmaps, torch may solve with the wrong matrix's factors.
+WRONG_IN_BATCHES = word_set("linalg_solve linalg_lu_solve lu_solve")
+#: Those, and the ops whose tangent, or its derivative, torch gets wrong.
+UNRELIABLE = WRONG_IN_BATCHES | word_set("""
+    cholesky_inverse triangular_solve cumprod scatter_reduce scatter_reduce_
+    det linalg_det logdet slogdet linalg_slogdet
+""")
 NORMS = word_set("layer_norm batch_norm instance_norm")
 CASTS = word_set("to type type_as float double half bfloat16")
 
@@ -144,7 +150,7 @@ def op_of(func: Any) -> Op:
     is_torchs = home.partition(".")[0] == "torch" and not home.startswith("torch.distributed")
     if not is_torchs or (op_schemas.is_operator(func) and not op_schemas.is_aten(func)):
         return Op(name, OpKind.UNKNOWN)
-    if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA) and name not in WRONG_TANGENTS:
+    if kind_of(name) in (OpKind.PLAIN, OpKind.METADATA) and name not in UNRELIABLE:
         ROUTINE.add(func)
     return Op(name, kind_of(name))
 

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from torchrules._rule.markers import MARK, keep
 from torchrules._rule.reading.bytecode import Facts, Step, read_code
-from torchrules._rule.reading.ops import SMOOTH, OpKind, kind_of, op_of
+from torchrules._rule.reading.ops import SMOOTH, WRONG_IN_BATCHES, OpKind, kind_of, op_of
 from torchrules._rule.reading.packages import is_library
 from torchrules._rule.reading.search import ATOMS
 from torchrules._rule.reading.slots import SYMBOLS
@@ -286,6 +286,8 @@ def _is_stored(owner: Any, name: str) -> bool:
 
 
 def _level_of(name: str, kind: OpKind) -> Does:
+    if name in WRONG_IN_BATCHES:
+        return Does.PURE  # Only a watcher can mend it.
     return Does.SMOOTH if kind is OpKind.PLAIN and name in SMOOTH else _LEVELS[kind]
 
 

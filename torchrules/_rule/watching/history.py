@@ -25,9 +25,9 @@ from torchrules._rule.reading.ops import (
 from torchrules._rule.reading.packages import is_extension
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
-from torchrules._rule.watching.higher_order import lost_by_tangent, right_to_any_order
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
+from torchrules._rule.watching.unreliable_ops import lost_by_tangent, right_to_any_order
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript

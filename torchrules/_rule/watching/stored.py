@@ -25,7 +25,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
 from torchrules._torch.autograd_graph import free_without_recursion, leaf_of
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import modes_set_aside, tracing
 from torchrules._torch.containers import is_buffer_table
 from torchrules._torch.probes import unobserved
 
@@ -99,7 +99,8 @@ def _attach_all(refusal: "_Refusal", tensors: Sequence[Tensor], inputs: Sequence
 
     An edge to anything but a leaf could make a cycle with an earlier call, or lead into a graph that is freed.
     """
-    with torch.enable_grad(), eager.tangents_set_to(False):
+    # A selective checkpoint expects the same ops in both its runs.
+    with torch.enable_grad(), eager.tangents_set_to(False), modes_set_aside():
         links = [_link_to_leaves(each) for each in inputs if each.requires_grad]
         for each in tensors:
             _attach((refusal, each), *links or [torch.zeros((), device="cpu", requires_grad=True)])

@@ -18,8 +18,8 @@ from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.ops import (
     ESCAPES,
     ROUTINE,
+    UNRELIABLE,
     WRITES_UNCOUNTED,
-    WRONG_TANGENTS,
     Op,
     OpKind,
     norm_arguments,
@@ -43,7 +43,6 @@ from torchrules._rule.watching import draws
 from torchrules._rule.watching.as_eager import as_eager
 from torchrules._rule.watching.buffers import OutsideTensors, refuse_other_results
 from torchrules._rule.watching.checkpoints import is_checkpointed
-from torchrules._rule.watching.higher_order import with_right_tangent
 from torchrules._rule.watching.identity import (
     give_themselves,
     refuse_copies_of_known,
@@ -57,6 +56,7 @@ from torchrules._rule.watching.reruns import Repeats, with_hooks_writes
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
 from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
+from torchrules._rule.watching.unreliable_ops import reliably
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.appearance import detached
 from torchrules._structures.arguments import around_transforms, calls_under_way
@@ -371,8 +371,8 @@ class Watcher(Lending, TorchFunctionMode):
             return self.shield.run(op, func, args, kwargs)
         elif op.kind in (OpKind.RANDOM, OpKind.UNKNOWN):
             return self._run_unknown(op, func, args, kwargs)
-        elif op.name in WRONG_TANGENTS and self.method.name in DERIVATIVES:
-            return with_right_tangent(self, op, func, *args, **kwargs)
+        elif op.name in UNRELIABLE:
+            return reliably(self, op, func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -1,4 +1,4 @@
-"""Ops whose tangents or higher derivatives torch gets wrong, though its plain backward is right."""
+"""Ops whose tangents, higher derivatives or nested batches torch gets wrong, though its plain backward is right."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,27 +7,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._rule import autocast
 from torchrules._rule.primitives.active_override import is_overridden
-from torchrules._rule.reading.ops import NORMS, Op, norm_arguments
+from torchrules._rule.reading.ops import NORMS, WRONG_IN_BATCHES, Op, norm_arguments
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch.eager import tangent_levels
+from torchrules._torch.functorch import is_batched_anywhere
 from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import sharding_of
 from torchrules._words import word_set
 
-_SOLVERS = word_set("linalg_solve linalg_solve_ex linalg_tensorsolve")
-_TANGENTS_WITHOUT_HISTORY = _SOLVERS | word_set("""
-    det linalg_det logdet slogdet linalg_slogdet linalg_householder_product orgqr native_layer_norm native_batch_norm
-""")
+_SOLVERS = word_set("linalg_solve_ex linalg_tensorsolve")
+_TANGENTS_WITHOUT_HISTORY = _SOLVERS | word_set(
+    "linalg_householder_product orgqr native_layer_norm native_batch_norm"
+)
 
 
-def with_right_tangent(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call one of `WRONG_TANGENTS` in a derivative: on a dual tensor, by way of other ops."""
-    if not any(map(tangent_levels, op.operands(args, kwargs))) or is_overridden(func):
+def reliably(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call one of the `UNRELIABLE` ops: where it could be wrong, by way of others."""
+    operands = op.operands(args, kwargs)
+    is_at_risk = any(map(tangent_levels, operands)) or (
+        op.name in WRONG_IN_BATCHES and any(map(is_batched_anywhere, operands))
+    )
+    if not is_at_risk or "out" in kwargs or is_overridden(func):
         return func(*args, **kwargs)
     if op.name in _EQUIVALENTS:
         with unobserved():  # An override of one of these steps must not meet it.
-            return _EQUIVALENTS[op.name](*args, **kwargs)
+            return autocast.under((), _EQUIVALENTS[op.name])(*args, **kwargs)
     if any(type(each) is str and each == "prod" for each in (*args, *kwargs.values())):
         raise run.call.definition.error(
             run.method,
@@ -60,7 +66,53 @@ def _cumprod(input: Tensor, dim: int, *, dtype: torch.dtype | None = None) -> Te
     return result.movedim(0, dim).reshape(input.shape).contiguous()
 
 
+def _lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False) -> Tensor:
+    if not left:
+        return _lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH.resolve_conj()
+    (permutation, lower, upper), solve = torch.lu_unpack(LU, pivots), torch.linalg.solve_triangular
+    if adjoint:
+        return permutation @ solve(lower.mH, solve(upper.mH, B, upper=False), upper=True)  # type: ignore[no-any-return]
+    return solve(upper, solve(lower, permutation.mT @ B, upper=False), upper=True)  # type: ignore[no-any-return]
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+    is_vector = B.dim() == 1 or B.shape == A.shape[:-1]
+    LU, pivots = torch.linalg.lu_factor(A)
+    solution = _lu_solve(LU, pivots, B[..., None] if is_vector else B, left=left)
+    return solution[..., 0] if is_vector else solution
+
+
+def _factors_of_det(A: Tensor) -> tuple[Tensor, Tensor]:
+    """The sign of the permutation in its LU factorisation, and the diagonal."""
+    LU, pivots, _ = torch.linalg.lu_factor_ex(A)
+    swaps = (pivots != torch.arange(1, A.shape[-1] + 1, device=A.device)).sum(-1)
+    return 1 - 2 * (swaps % 2), LU.diagonal(dim1=-2, dim2=-1)
+
+
+def _det(A: Tensor) -> Tensor:
+    sign, diagonal = _factors_of_det(A)
+    return sign * diagonal.prod(-1)
+
+
+def _slogdet(A: Tensor) -> Any:
+    sign, diagonal = _factors_of_det(A)
+    return torch.return_types.linalg_slogdet((sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1)))
+
+
+def _logdet(input: Tensor) -> Any:
+    sign, magnitude = _slogdet(input)
+    return magnitude + sign.log()
+
+
 _EQUIVALENTS: dict[str, Callable[..., Any]] = {
+    "linalg_solve": _solve,
+    "linalg_lu_solve": _lu_solve,
+    "lu_solve": lambda input, LU_data, LU_pivots: _lu_solve(LU_data, LU_pivots, input),
+    "linalg_det": _det,
+    "det": lambda input: _det(input),
+    "linalg_slogdet": _slogdet,
+    "slogdet": lambda input: _slogdet(input),
+    "logdet": _logdet,
     "cholesky_inverse": _cholesky_inverse,
     "triangular_solve": _triangular_solve,
     "cumprod": _cumprod,
