@@ -10,9 +10,12 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
-from tests.rule.helpers import UNPROVABLE, X, backward, compiled, rule_with
+from tests.rule.helpers import UNPROVABLE, X, backward, compiled, recomputed, rule_with
 from torchrules import RuleError, keep, opaque
 
 SHELF = types.SimpleNamespace()
@@ -490,3 +493,14 @@ def test_what_functional_call_leaves_on_a_recurrent_layer():
         x = torch.randn(2, 1, requires_grad=True)
         checkpoint(rule.apply, layer, x * 1, use_reentrant=False).sum().backward()
         assert_close(x.grad, torch.autograd.grad(layer(x)[0].sum(), x)[0])
+
+
+def test_a_hook_that_records_inside_a_selective_checkpoint():
+    layer, features, x = torch.nn.Linear(2, 1), {}, torch.ones(2)
+    layer.register_forward_hook(lambda module, args, out: features.update(out=out))
+    rule = rule_with(lambda f, x: f(x) * 2, vjp=lambda grad, f, x: recomputed(2 * grad, f, x))
+    contexts = lambda: create_selective_checkpoint_contexts([torch.ops.aten.addmm.default])  # noqa: E731
+    checkpoint(
+        lambda x: rule.apply(layer, x).exp().log(), x, use_reentrant=False, context_fn=contexts
+    ).backward()
+    assert_close(layer.bias.grad, torch.tensor([2.0]))

@@ -471,28 +471,79 @@ def recorded(kind, layer):
 RECORDERS = pytest.mark.parametrize("kind", ["object", "dict", "list", "variable", "module"])
 
 
-@RECORDERS
+@pytest.mark.parametrize("kind", ["variable", "module"])
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_a_transform_does_not_read_an_old_tensor_from_the_original(kind, wrap):
-    layer = nn.Linear(3, 1).double()
+    layer, rule = nn.Linear(3, 1).double(), rule_with(partials=lambda x: x.cos())
     read = recorded(kind, layer)
     layer(0 * X)
-    slope = torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())
-    with pytest.raises(Exception, match="reads the old tensor from the original"):
-        wrap(lambda layer: slope(layer).weight)(layer)
-    rule = rule_with(partials=lambda x: x.cos())
-    slope = torchrules.grad(lambda layer: layer(X).sum() + rule.apply(read()).sum())
-    with pytest.raises(Exception, match="reads the old tensor from the original"):
-        wrap(lambda layer: slope(layer).weight)(layer)
+    for use in (torch.square, rule.apply):
+        slope = torchrules.grad(lambda layer, use=use: layer(X).sum() + use(read()).sum())
+        with pytest.raises(Exception, match="reads the old tensor from the original"):
+            wrap(lambda layer, slope=slope: slope(layer).weight)(layer)
 
 
 def test_nor_one_that_an_earlier_transform_left():
     layer = nn.Linear(3, 1).double()
-    read = recorded("dict", layer)
+    read = recorded("variable", layer)
     slope = torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())
     assert_close(slope(layer).bias, 1 + 2 * nn.functional.linear(X, layer.weight, layer.bias))
     with pytest.raises(RuleError, match="reads the old tensor from the original"):
         slope(layer)
+
+
+class Extractor:
+    def __init__(self, layer):
+        self.layer, self.features, self.handle = layer, [], layer.register_forward_hook(self.hook)
+
+    def hook(self, module, args, out):
+        self.features.append(out)
+
+
+@pytest.mark.parametrize("kind", ["object", "dict", "list", "cleared", "rebound"])
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
+)
+def test_a_hook_records_in_the_original_on_every_step(kind, wrap):
+    layer = nn.Linear(3, 1).double()
+    extractor = Extractor(layer)
+    read = (lambda: sum(extractor.features)) if kind in ("cleared", "rebound") else recorded(kind, layer)
+
+    def loss(layer, x):
+        if kind == "rebound":
+            extractor.features = []
+        extractor.features.clear()
+        return layer(x).sum() + read().square().sum()
+
+    slope = wrap(torchrules.grad(loss))
+    for x in (X, 2 * X, 3 * X):
+        assert_close(slope(layer, x).bias, 1 + 2 * nn.functional.linear(x, layer.weight, layer.bias))
+    assert extractor.layer is layer and len(extractor.features) == 1
+
+
+def test_a_tensor_that_a_hook_reads_from_its_owner_gets_its_gradient():
+    layer, direction, steering = nn.Linear(3, 1).double(), torch.ones(1).double().requires_grad_(), {}
+    vector = steering["vector"] = 3 * direction
+    layer.register_forward_hook(lambda module, args, out: out + steering["vector"])
+    rule_with(lambda f, x: f(x), vjp=recomputed).apply(layer, X).backward()
+    torchrules.grad(lambda layer: layer(X).sum())(layer)
+    assert direction.grad == 3 and steering["vector"] is vector
+
+
+@pytest.mark.parametrize("vjp", [recomputed, by_autograd])
+def test_a_derivative_does_not_fill_a_copy_of_a_list_and_read_the_original(vjp):
+    layer = nn.Linear(3, 1).double()
+    features = Extractor(layer).features
+
+    class WithFeatures(nn.Sequential):
+        def forward(self, x):
+            TRACKER[0].clear()
+            return super().forward(x) + sum(TRACKER[0]) ** 2
+
+    TRACKER[:] = [features]
+    with pytest.raises(RuleError, match="may look for it in the original"):
+        rule_with(lambda f, x: f(x), vjp=vjp).apply(WithFeatures(layer), X).backward()
+    TRACKER.clear()
 
 
 def test_it_may_read_its_copy_a_clone_or_what_it_stores_again():

@@ -237,3 +237,23 @@ X = torch.ones(2)
 def test_misuse(call, message):
     with pytest.raises(RuleError, match=message):
         call()
+
+
+def test_compiled_code_sees_that_a_parameter_requires_grad():
+    def decay(model):
+        return (
+            sum(each.square().sum() for each in model.parameters() if each.requires_grad) + model.bias.sum()
+        )
+
+    model = nn.Linear(2, 1)
+    slope = torch.compile(
+        lambda model: torchrules.grad(decay)(model).weight, backend="aot_eager", fullgraph=True
+    )
+    assert_close(slope(model), 2 * model.weight)
+
+
+def test_a_layer_whose_forward_is_compiled_too():
+    model = nn.Sequential(nn.Linear(2, 1))
+    model[0].forward = torch.compile(model[0].forward, backend="aot_eager")
+    slope = torch.compile(torchrules.grad(lambda model: model(torch.ones(2)).sum()), backend="aot_eager")
+    assert slope(model)[0].weight.tolist() == [[1, 1]]

@@ -172,6 +172,8 @@ class Record(Primitive):
     carried: Slot | None = None
     #: The caller's own structures, by name, to which a method's writes go.
     originals: Mapping[str, Callable[[], Any]] = {}
+    #: If `forward` wrote to those, the id of each of their parts, by its path. A part may outlive its structure.
+    part_ids: Mapping[str, int] = {}
     #: The caller's own tensors, until `forward` has run.
     leaves: Sequence[Tensor] = ()
     #: By id, what `forward` stored and the transforms have yet to follow, each with whether it is guarded.

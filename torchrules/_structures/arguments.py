@@ -15,6 +15,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import identities_of, keys_in
 from torchrules._structures.layout import Branch, contains, walk
 from torchrules._structures.matching import leaves_like, mark_as_total
+from torchrules._structures.recorders import lending_recorders, recorded, refuse_lost_records
 from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
 from torchrules._torch.functorch import without_dead_wrappers
 from torchrules._torch.reads import with_reads
@@ -244,15 +245,11 @@ class FlatCall:
 
     def run(self, primals: list[list[Tensor]]) -> tuple[list[Tensor], tuple[list[Tensor], ...]]:
         """The outputs to differentiate; then the other outputs, and both kinds of tensor in `aux`."""
+        if is_dynamo_compiling():  # Dynamo does not notice that a transform's own variables require grad.
+            primals = [[each.view_as(each) for each in group] for group in primals]
         groups = [argument.leaves_around(group) for argument, group in zip(self.arguments, primals)]
         self._copies = [(argument, leaves, {}) for argument, leaves in zip(self.arguments, groups)]
-        args = [rebuild(argument.layout, leaves, parts) for argument, leaves, parts in self._copies]
-        out, read = with_reads(
-            [leaf for argument in self.arguments for leaf in argument.replaceable()],
-            lambda: self._without_onednn(args) if self.avoids_onednn else self.f(*args),
-        )
-        if read:
-            self._refuse_outdated(read)
+        out = self._call_on_copies() if is_dynamo_compiling() else self._call_with_recorders()
         aux = None
         if self.has_aux:
             if not isinstance(out, tuple) or len(out) != 2:
@@ -260,6 +257,43 @@ class FlatCall:
             out, aux = out
         self.result, self.aux = Result(out), Result(aux)
         return self.result.inexact, (self.result.exact, self.aux.inexact, self.aux.exact)
+
+    def _call_with_recorders(self) -> Any:
+        with contextlib.ExitStack() as stack:
+            lent = (
+                lending_recorders(each.layout, each.obj, leaves, parts)
+                for each, leaves, parts in self._copies
+            )
+            return self._call(list(map(stack.enter_context, lent)))
+
+    def _call_on_copies(self) -> Any:
+        args = [rebuild(argument.layout, leaves, parts) for argument, leaves, parts in self._copies]
+        befores = [recorded(argument.layout, parts) for argument, _, parts in self._copies]
+        weights = [
+            (path, argument.leaves[at], leaves[at])
+            for argument, leaves, _ in self._copies
+            for at, path in zip(argument.active, argument.paths())
+            if isinstance(argument.leaves[at], torch.nn.Parameter)
+        ]
+        out, read = with_reads([each for _, *pair in weights for each in pair], lambda: self._call(args))
+        for (argument, _, parts), before in zip(self._copies, befores):
+            refuse_lost_records(argument.layout, parts, before)
+        for at, (path, _, _) in enumerate(weights):
+            if read[2 * at] and not read[2 * at + 1]:
+                raise RuleError(
+                    f"Compiled code uses `{path}` itself and never its copy, as a compiled `forward` does, so its "
+                    "gradient would be zero.\nCompile only the caller."
+                )
+        return out
+
+    def _call(self, args: list[Any]) -> Any:
+        old = [leaf for argument in self.arguments for leaf in argument.replaceable()]
+        out, read = with_reads(
+            old, lambda: self._without_onednn(args) if self.avoids_onednn else self.f(*args)
+        )
+        if any(read):
+            self._refuse_outdated([each for each, is_read in zip(old, read) if is_read])
+        return out
 
     def _without_onednn(self, args: list[Any]) -> Any:
         """Call `f` without oneDNN, whose LSTM saves nothing for backward if grad mode is off outside the transform."""

@@ -12,18 +12,17 @@ from torchrules._torch.reflection import symbolically
 from torchrules._torch.replays import active_modes
 
 
-def with_reads(tensors: Sequence[Tensor], run: Callable[[], Any]) -> tuple[Any, list[Tensor]]:
-    """The result of `run`, and those of the tensors that it read."""
+def with_reads(tensors: Sequence[Tensor], run: Callable[[], Any]) -> tuple[Any, list[bool]]:
+    """The result of `run`, and for each of the tensors whether that read it."""
     if not tensors:
         return run(), []
     if is_dynamo_compiling():
         before = symbolically("count_uses", tensors)
         result = run()
-        pairs = zip(tensors, before, symbolically("count_uses", tensors))
-        return result, [tensor for tensor, old, new in pairs if new > old]
+        return result, [new > old for old, new in zip(before, symbolically("count_uses", tensors))]
     with _Reading(tensors) as reading:
         result = run()
-    return result, [tensor for tensor in tensors if id(tensor) not in reading.unread]
+    return result, [id(tensor) not in reading.unread for tensor in tensors]
 
 
 def count_as_read(tensors: Sequence[Tensor]) -> None:

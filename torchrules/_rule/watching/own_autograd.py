@@ -19,6 +19,7 @@ from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.run import MethodRun
+from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.arguments import calls_under_way
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
@@ -152,7 +153,9 @@ class OwnAutograd:
                 self._recorded = source
         return sources | {id(source)}
 
-    def finish(self, run: MethodRun, writes: Callable[[], Sequence[Change]]) -> None:
+    def finish(
+        self, run: MethodRun, structures: StructureArguments | None, writes: Callable[[], Sequence[Change]]
+    ) -> None:
         """Raise if the differentiated code took an input from a global, or advanced state that it used again."""
         if self._has_transformed and any(reach.has_workers for reach in run.reaches()):
             raise self._call.definition.error(
@@ -163,6 +166,8 @@ class OwnAutograd:
         if not self._has_differentiated:
             return
         self._refuse_inputs_from_globals(run)
+        if structures:
+            self._refuse_records_in_copies(structures, writes)
         if may_advance(run.reaches()):
             raise one_step_ahead(self._call.definition, self._method, "an iterator")
         self._used -= self._undeclared
@@ -185,9 +190,7 @@ class OwnAutograd:
         ]
         if not shadowed:
             return
-        code = [self._method.function, *(each for slot in self._call.slots for each in slot.code())]
-        attributes = [held for _, held in self._call.appearances.values()]
-        for tensor in Reach(code, self._call.definition.homes, attributes).tensors:
+        for tensor in self._outside_reach().tensors:
             places = [
                 at for own, at in zip(run.given, run.places) if own is not None and aliases(own, tensor)
             ]
@@ -198,6 +201,33 @@ class OwnAutograd:
                     "or from a tensor's attribute, where it would count as a constant.",
                     "Have that code use the input, or an attribute of the module that is passed in.",
                 )
+
+    def _refuse_records_in_copies(
+        self, structures: StructureArguments, writes: Callable[[], Sequence[Change]]
+    ) -> None:
+        """Raise if its code stored a tensor in the copy of a container that it also reaches by another way."""
+        changed = {
+            id(place.owner)
+            for place, before, after in writes()
+            if not isinstance(place.owner, torch.nn.Module) and tensors_in(place.new_values(before, after))
+        }
+        copies = [each for each in structures.copies() if id(each[1]) in changed] if changed else []
+        owners = {id(place.owner) for place, _ in self._outside_reach().contents} if copies else ()
+        for path in (
+            path for path, _, original in copies if self._call.part_ids.get(path, id(original)) in owners
+        ):
+            raise self._call.definition.error(
+                self._method,
+                f"differentiates code that stores a tensor in its copy of `{path}`, and may look for it in the "
+                "original.",
+                "Have that code read it through the argument.",
+            )
+
+    def _outside_reach(self) -> Reach:
+        """What the method and the code in its arguments can get hold of, other than through those arguments."""
+        code = [self._method.function, *(each for slot in self._call.slots for each in slot.code())]
+        attributes = [held for _, held in self._call.appearances.values()]
+        return Reach(code, self._call.definition.homes, attributes)
 
     def _is_transforming(self) -> bool:
         """Whether the method has opened a transform that differentiates."""

@@ -96,7 +96,7 @@ def _det(A: Tensor) -> Tensor:
 
 def _slogdet(A: Tensor) -> Any:
     sign, diagonal = _factors_of_det(A)
-    return torch.return_types.linalg_slogdet((sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1)))
+    return torch.return_types.slogdet((sign * diagonal.sgn().prod(-1), diagonal.abs().log().sum(-1)))
 
 
 def _logdet(input: Tensor) -> Any:

@@ -419,7 +419,9 @@ class Watcher(Lending, TorchFunctionMode):
                 if self.writes and self.method.name in DERIVATIVES:
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
-                self._own_autograd.finish(self, lambda: [*self.writes, *repeats, *self.reach.changes()])
+                self._own_autograd.finish(
+                    self, self.structures, lambda: [*self.writes, *repeats, *self.reach.changes()]
+                )
             if self.method.name in DERIVATIVES and self.call.outcome.effects.memoized:
                 refuse_other_results(self, self.read)
             if self._outside:
