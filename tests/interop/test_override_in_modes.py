@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchrules
 from tests.interop.stand_ins import TwiceRound, marked, slope
+from tests.rule.helpers import compiled, recomputed, rule_with
 from torchrules import Rule, RuleError, override
 from torchrules.testing import assert_fires
 
@@ -438,3 +439,23 @@ def test_symbolic_tracing_does_not_drop_a_block():
     traced = torch.fx.symbolic_trace(lambda x: x.round())
     with override(torch.round, TwiceRound):
         assert slope(traced) == [3, 3]
+
+
+def test_when_knows_a_weight_of_which_the_code_has_a_copy():
+    class Doubled(Rule):
+        surrogate = True
+
+        def forward(x, weight):
+            return F.linear(x, weight)
+
+        def vjp(grad, x, weight):
+            return grad @ weight, 2 * grad.outer(x)
+
+    model, x = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 1, bias=False)), torch.ones(2)
+    expected = torch.autograd.grad(model(x), list(model.parameters()))
+    target, rule = model[0].weight, rule_with(lambda f, x: f(x), vjp=recomputed)
+    with override(F.linear, Doubled, when=lambda x, weight, *rest: weight is target):
+        found = torchrules.grad(lambda model: model(x).sum())(model).parameters()
+        with pytest.raises(RuleError, match="holds a tensor"):
+            compiled(lambda x: rule.apply(model, x))(x)
+    assert_close(list(found), [2 * expected[0], expected[1]])

@@ -6,7 +6,7 @@ import inspect
 import itertools
 from collections.abc import Callable
 from types import FrameType, MethodType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,9 +21,10 @@ from torchrules._interop.ops.spellings import name_of, show_to_dynamo, spellings
 from torchrules._rule.call import Call
 from torchrules._rule.primitives.active_override import ActiveOverride
 from torchrules._rule.reading.definition import METHODS
+from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import outlived_its_trace, tracing
 from torchrules._torch.dispatcher import Dispatched
 from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -313,7 +314,20 @@ def _open_sites() -> list[Any]:
 def _replaying(entries: tuple[tuple[Any, Any, Any], ...], out_of_reach: str | None = None) -> _Overriding:
     """A new mode for these entries. Exported programs hold this function with its defaults, so neither can change."""
     sites = tuple(_open_sites())
-    return _Overriding(tuple(_Entry(*entry, within=sites) for entry in entries), out_of_reach)
+    replayed = (_Entry(op, rule, when and _unless_outdated(rule, when), sites) for op, rule, when in entries)
+    return _Overriding(tuple(replayed), out_of_reach)
+
+
+def _unless_outdated(rule: Any, when: Callable[..., Any]) -> Callable[..., Any]:
+    """`when`; or a refusal if it holds a tensor of the compiler's, as it does in a rule that a graph runs as Python."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise RuleError(
+            f"The when= of the override by {rule.__name__} holds a tensor, which compiled code cannot carry into "
+            "another rule.\nLeave that rule uncompiled, or test a shape or an attribute of the argument."
+        )
+
+    return refuse if any(map(outlived_its_trace, Reach([when], frozenset()).tensors)) else when
 
 
 def _recomputing(entries: tuple[tuple[Any, Any, Any], ...], answers: Answers) -> _Overriding:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._guards import CompileContext
 from torch._library.fake_impl import FakeImplCtx, set_ctx_getter
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, fake_tensor_tls, is_fake
 from torch._subclasses.functional_tensor import FunctionalTensor, disable_functional_mode
 from torch.utils import _python_dispatch
 from torch.utils.checkpoint import CheckpointPolicy
@@ -148,6 +148,10 @@ def assigned_attributes(tensor: torch.Tensor) -> set[str]:
         and not name.startswith(("_dynamo", "_has_dynamo", "_debug", "_is_param", "_is_buffer"))
         and not (name == "persistent" and "_is_buffer" in vars(tensor))
     }
+
+
+def outlived_its_trace(tensor: torch.Tensor) -> bool:
+    return not tracing() and bool(is_fake(tensor))
 
 
 def real_behind(tensor: torch.Tensor) -> torch.Tensor:

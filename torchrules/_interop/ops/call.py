@@ -15,6 +15,7 @@ from torchrules._interop.ops.spellings import name_of, spellings_of
 from torchrules._rule.primitives.active_override import standing_in
 from torchrules._rule.reading.ops import op_of
 from torchrules._rule.reading.reach import Reach
+from torchrules._rule.watching.memory import is_same_memory
 from torchrules._signatures import signature
 from torchrules._structures.appearance import appearance_of, with_appearance
 from torchrules._structures.dtypes import is_inexact
@@ -65,10 +66,10 @@ class OpCall:
         parameters = None if fits and untraced(_is_in_order, self.form) else untraced(_read_call, self.form)
         if parameters is not None:
             args, kwargs = [self.fetch(source) for _, source, _, _ in parameters[:count]], {}
+        if not is_dynamo_compiling() and any(isinstance(arg, torch.nn.Parameter) for arg in args):
+            args = _as_known_to(when, args)
         if is_dynamo_compiling() or not (functorch.depth() or eager.in_dual_level() or is_exporting()):
             return bool(when(*args, **kwargs))
-        if is_exporting():
-            args = _as_known_to(when, args)
         with _AnyDifferentiation():
             return bool(when(*args, **kwargs))
 
@@ -137,13 +138,18 @@ class OpCall:
 
 
 def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
-    """The arguments of a call in an export, whose stand-in for a parameter lacks its identity and its attributes."""
+    """The arguments, with each parameter that `when` knows in place of its stand-in, as in an export or a transform."""
     reach = Reach([when], frozenset())
     known = reach.identities.union(map(id, reach.tensors))
 
     def as_known(value: Any) -> Any:
-        real = real_behind(value) if isinstance(value, torch.nn.Parameter) else value
-        return real if real is value or id(real) in known else with_appearance(value, appearance_of(real))
+        if not isinstance(value, torch.nn.Parameter) or id(value) in known:
+            return value
+        real = real_behind(bare := functorch.raw(value))
+        real = next((each for each in reach.tensors if is_same_memory(functorch.raw(each), real)), real)
+        if id(real) in known:
+            return real
+        return value if real is bare else with_appearance(value, appearance_of(real))
 
     return list(map(as_known, args))
 
