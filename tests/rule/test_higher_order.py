@@ -46,13 +46,14 @@ LINALG = {
     "linalg.det": lambda x, w: torch.linalg.det(x),
     "logdet": lambda x, w: torch.logdet(x @ x.mT),
     "slogdet": lambda x, w: torch.linalg.slogdet(x)[1],
+    "solve_ex": lambda x, w: torch.linalg.solve_ex(x, w).result,
+    "tensorsolve": lambda x, w: torch.linalg.tensorsolve(x[:1].mT, w, dims=(0, 1)),
     "solve from the right": lambda x, w: torch.linalg.solve(x, x.cos(), left=False),
     "solve a batch of vectors": lambda x, w: torch.linalg.solve(A=x, B=x[..., 0].sin()),
     "lu_solve": lambda x, w: torch.linalg.lu_solve(*torch.linalg.lu_factor(x), x.cos(), adjoint=True),
 }
 NOT_MENDED = {
     "householder_product": lambda x, w: torch.linalg.householder_product(x[0], w),
-    "solve_ex": lambda x, w: torch.linalg.solve_ex(x, w)[0],
 }
 
 
@@ -134,6 +135,12 @@ def test_and_on_complex_matrices(name):
     rule = rule_with(function, jvp=lambda tangent, x: func.jvp(function, (x,), (tangent,))[1])
     expected = (function(x + 1e-6 * tangent) - function(x - 1e-6 * tangent)) / 2e-6
     assert_close(func.jvp(rule.apply, (x,), (tangent,))[1], expected, rtol=1e-5, atol=1e-5)
+
+
+def test_the_tangent_of_a_singular_determinant_is_refused():
+    module, x = Calling(LINALG["det"]), torch.tensor([[1.0, 2.0], [2.0, 4.0]])
+    with pytest.raises(RuleError, match="singular matrix"):
+        func.jacfwd(lambda x: BY_JVP.apply(module, x))(x)
 
 
 def factored(a, b):
@@ -280,6 +287,7 @@ def well_posed(x):
 
 WRONG_TANGENTS = {
     "cholesky_inverse": lambda x, w: torch.cholesky_inverse(well_posed(x).tril()),
+    "as many as rows": lambda x, w: well_posed(torch.cat([x, x[:1].cos()])).tril().cholesky_inverse(),
     "upper": lambda x, w: well_posed(x).triu().cholesky_inverse(upper=True),
     "triangular_solve": lambda x, w: torch.triangular_solve(x.cos(), well_posed(x)).solution,
     "transposed": lambda x, w: w[:, None].triangular_solve(A=well_posed(x), upper=False, transpose=True)[0],

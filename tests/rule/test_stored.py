@@ -471,11 +471,10 @@ def recorded(kind, layer):
 RECORDERS = pytest.mark.parametrize("kind", ["object", "dict", "list", "variable", "module"])
 
 
-@pytest.mark.parametrize("kind", ["variable", "module"])
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
-def test_a_transform_does_not_read_an_old_tensor_from_the_original(kind, wrap):
+def test_a_transform_does_not_read_an_old_tensor_from_the_original(wrap):
     layer, rule = nn.Linear(3, 1).double(), rule_with(partials=lambda x: x.cos())
-    read = recorded(kind, layer)
+    read = recorded("module", layer)
     layer(0 * X)
     for use in (torch.square, rule.apply):
         slope = torchrules.grad(lambda layer, use=use: layer(X).sum() + use(read()).sum())
@@ -485,11 +484,10 @@ def test_a_transform_does_not_read_an_old_tensor_from_the_original(kind, wrap):
 
 def test_nor_one_that_an_earlier_transform_left():
     layer = nn.Linear(3, 1).double()
-    read = recorded("variable", layer)
-    slope = torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())
-    assert_close(slope(layer).bias, 1 + 2 * nn.functional.linear(X, layer.weight, layer.bias))
+    read = recorded("module", layer)
+    func.grad(lambda x: layer(x).sum())(X)
     with pytest.raises(RuleError, match="reads the old tensor from the original"):
-        slope(layer)
+        torchrules.grad(lambda layer: layer(X).sum() + read().square().sum())(layer)
 
 
 class Extractor:
@@ -500,7 +498,7 @@ class Extractor:
         self.features.append(out)
 
 
-@pytest.mark.parametrize("kind", ["object", "dict", "list", "cleared", "rebound"])
+@pytest.mark.parametrize("kind", ["object", "dict", "list", "variable", "cleared", "rebound"])
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
 )
@@ -583,3 +581,99 @@ def test_a_derivative_does_not_take_a_later_runs_features_for_a_constant(kind, r
     rule = rule_with(body, vjp=lambda grad, layer, x: torchrules.vjp(body, layer, x)[1](grad))
     with pytest.raises(RuleError):
         run(rule.apply, layer).sum().backward()
+
+
+def hooked_for_one_call(layer):
+    def loss(model):
+        with layer.register_forward_hook(lambda module, args, out: 3 * out):
+            return model(X).sum()
+
+    return loss
+
+
+def recorded_by_a_module(layer):
+    recorder = type("Recorder", (Extractor, nn.Module), {})
+    nn.Module.__init__(recorder := recorder.__new__(recorder))
+    recorder.features, recorder.handle = [], layer.register_forward_hook(recorder.hook)
+    return lambda model: (recorder.features.clear(), model(X).sum() + sum(recorder.features).square().sum())[
+        1
+    ]
+
+
+def added_up_in_a_variable(layer):
+    penalty = 0
+
+    def hook(module, args, out):
+        nonlocal penalty
+        penalty = penalty + out.square().sum()
+
+    def loss(model):
+        nonlocal penalty
+        penalty = 0
+        return model(X).sum() + penalty
+
+    layer.register_forward_hook(hook)
+    return loss
+
+
+def switched_on_for_one_call(layer):
+    steering = {"vector": torch.ones(1), "strength": 0.0}
+    layer.register_forward_hook(lambda module, args, out: out + steering["strength"] * steering["vector"])
+
+    def loss(model):
+        steering["strength"] = 1.0
+        steered = model(X).square().sum()
+        steering["strength"] = 0.0
+        return steered + model(X).sum()
+
+    return loss
+
+
+def removed_by_its_handle(layer):
+    scale = torch.tensor(3.0)
+
+    def hook(module, args, out):
+        return out * scale
+
+    def loss(model):
+        steered = model(X)
+        model.handle.remove()
+        plain, model.handle = model(X), model.register_forward_hook(hook)
+        return (steered * plain).sum()
+
+    layer.handle = layer.register_forward_hook(hook)
+    return loss
+
+
+@pytest.mark.parametrize(
+    "make_loss",
+    [
+        hooked_for_one_call,
+        recorded_by_a_module,
+        added_up_in_a_variable,
+        switched_on_for_one_call,
+        removed_by_its_handle,
+    ],
+)
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, lambda f: compiled(f, fullgraph=False)], ids=["eager", "compiled"]
+)
+def test_a_transform_follows_what_its_function_does_to_hooks(make_loss, wrap):
+    layer = nn.Linear(3, 1).double()
+    loss = make_loss(layer)
+    slope = wrap(torchrules.grad(loss))
+    found = [slope(layer).bias for _ in range(3)]
+    assert_close(found, [torch.autograd.grad(loss(layer), layer.bias)[0]] * 3)
+
+
+def test_a_hook_that_is_left_on_the_copy_is_dropped_and_on_the_original_is_refused():
+    layer = nn.Linear(3, 1).double()
+
+    def loss(model, hooked):
+        (hooked or model).register_forward_hook(lambda module, args, out: 3 * out)
+        return model(X).sum()
+
+    assert [torchrules.grad(lambda model: loss(model, None))(layer).bias for _ in range(2)] == [3, 3]
+    with pytest.raises(RuleError, match="leaves a hook"):
+        torchrules.grad(lambda model: loss(model, layer))(layer)
+    assert_close(layer(X), nn.functional.linear(X, layer.weight, layer.bias))

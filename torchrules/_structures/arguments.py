@@ -17,8 +17,10 @@ from torchrules._structures.layout import Branch, contains, walk
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.recorders import lending_recorders, recorded, refuse_lost_records
 from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
+from torchrules._torch.dynamo import count_pending_writes
 from torchrules._torch.functorch import without_dead_wrappers
 from torchrules._torch.reads import with_reads
+from torchrules._torch.reflection import untraced
 
 _WITH_CODE = ("module", "object", "function", "method")
 
@@ -275,9 +277,11 @@ class FlatCall:
             for at, path in zip(argument.active, argument.paths())
             if isinstance(argument.leaves[at], torch.nn.Parameter)
         ]
+        writes = untraced(count_pending_writes) if any(befores) else 0
         out, read = with_reads([each for _, *pair in weights for each in pair], lambda: self._call(args))
-        for (argument, _, parts), before in zip(self._copies, befores):
-            refuse_lost_records(argument.layout, parts, before)
+        has_written = any(befores) and untraced(count_pending_writes) > writes
+        for (_, _, parts), before in zip(self._copies, befores):
+            refuse_lost_records(parts, before, has_written)
         for at, (path, _, _) in enumerate(weights):
             if read[2 * at] and not read[2 * at + 1]:
                 raise RuleError(

@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.hooks import RemovableHandle
 
 from torchrules._structures.layout import ByReference
 from torchrules._torch import containers
@@ -20,7 +19,7 @@ from torchrules._torch.sharding import handle_types
 
 _ATOMS = (
     *(type(None), type(...), numbers.Number, str, bytes, range, slice, enum.Enum),
-    *(type, types.ModuleType, types.CodeType, logging.Logger, RemovableHandle, ByReference),
+    *(type, types.ModuleType, types.CodeType, logging.Logger, ByReference),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format, torch.Size),
     *(torch.SymInt, torch.SymFloat, torch.SymBool),
     *handle_types(),

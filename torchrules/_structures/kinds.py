@@ -91,8 +91,15 @@ class _Dict(Kind):
         items = {("item", key): value for key, value in self._base(cls).items(obj)}
         return factory, {**items, **_attributes(obj)}
 
+    def allocate(self, cls: Any) -> Any:
+        """A table of hooks comes first, since a hook's owner may hold the handle that refers back to it."""
+        return cls() if cls is collections.OrderedDict else None
+
     def join(self, blank: Any, cls: Any, context: Any, parts: Parts) -> Any:
         items = named(parts, "item")
+        if blank is not None:
+            blank.update(items)
+            return blank
         if cls is collections.defaultdict:
             return cls(context, items)
         if cls in EXACT:

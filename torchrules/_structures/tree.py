@@ -1,5 +1,6 @@
 """Take the tensors out of any object, and build the same object around other tensors."""
 
+import collections
 import operator
 import weakref
 from collections.abc import Callable, Sequence
@@ -209,6 +210,8 @@ class _Flattening:
         if is_torchs or (KINDS[kind].allocates and self.referrers > referrers):
             return Backlink(target)
         if identity not in self.tensor_free and untraced(reaches_tensors, obj):
+            if type(obj) is collections.OrderedDict and self.referrers > referrers:
+                return Backlink(target)
             raise self.cannot_rebuild(
                 path, type_name, f"it is `{self.name}{target}` again, which makes a cycle"
             )

@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 #: The attributes in which a module keeps its members, by what they are.
 MEMBER_TABLES = {"_parameters": "parameter", "_buffers": "buffer", "_modules": "module"}
+FORWARD_HOOK_TABLES = [name for name in vars(torch.nn.Module()) if name.startswith("_forward")]
 #: Set by `module.compile()`. It is bound to the original, so a copy must go without.
 COMPILED_CALL = "_compiled_call_impl"
 #: The names of the frames from which torch calls a module's `forward`.

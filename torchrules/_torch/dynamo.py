@@ -131,6 +131,10 @@ def pending_writes() -> dict[int, Collection[Any] | None]:
     return written
 
 
+def count_pending_writes() -> int:
+    return sum(names is None or len(names) for names in pending_writes().values())
+
+
 def value_at(graph: Any, source: Any) -> Any:
     """The real object that Dynamo took from `source`, looked up as its guards do; or else `None`."""
     with contextlib.suppress(Exception):

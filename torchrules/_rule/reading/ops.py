@@ -72,7 +72,7 @@ SMOOTH = word_set("""
 """)
 PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
 #: Under two vmaps, torch may solve with the wrong matrix's factors.
-WRONG_IN_BATCHES = word_set("linalg_solve linalg_lu_solve lu_solve")
+WRONG_IN_BATCHES = word_set("linalg_solve linalg_solve_ex linalg_tensorsolve linalg_lu_solve lu_solve")
 #: Those, and the ops whose tangent, or its derivative, torch gets wrong.
 UNRELIABLE = WRONG_IN_BATCHES | word_set("""
     cholesky_inverse triangular_solve cumprod scatter_reduce scatter_reduce_

@@ -27,7 +27,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
-from torchrules._rule.watching.unreliable_ops import lost_by_tangent, right_to_any_order
+from torchrules._rule.watching.unreliable_ops import TANGENTS_WITHOUT_HISTORY, right_to_any_order
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript
@@ -216,9 +216,9 @@ class HistoryWatcher(Watcher):
             for tensor, version in zip(operands, versions):
                 if any(tensor is each for each in results) and eager.version(tensor) != version:
                     taint |= self._note_write(tensor, operands, moving)
-            if (lost := lost_by_tangent(op.name, args, operands)) and self._has_own_tangent(operands):
+            if op.name in TANGENTS_WITHOUT_HISTORY and self._has_own_tangent(operands):
                 why = f"the tangent of `{op.name}`, whose derivative torch gets wrong"
-                taint |= self._cut(lost, why, _IN_REVERSE)
+                taint |= self._cut(operands, why, _IN_REVERSE)
             if numbers and not is_modules:
                 taint |= self._cut(numbers, f"a tensor that `{op.name}` takes as a number", _WORK_IN_TORCH)
         if op.name in PIECEWISE_CONSTANT:

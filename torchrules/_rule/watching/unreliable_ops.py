@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.primitives.active_override import is_overridden
+from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.reading.ops import NORMS, WRONG_IN_BATCHES, Op, norm_arguments
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch.eager import tangent_levels
@@ -17,10 +19,8 @@ from torchrules._torch.probes import unobserved
 from torchrules._torch.sharding import sharding_of
 from torchrules._words import word_set
 
-_SOLVERS = word_set("linalg_solve_ex linalg_tensorsolve")
-_TANGENTS_WITHOUT_HISTORY = _SOLVERS | word_set(
-    "linalg_householder_product orgqr native_layer_norm native_batch_norm"
-)
+#: Torch's tangents of these cannot be differentiated.
+TANGENTS_WITHOUT_HISTORY = word_set("linalg_householder_product orgqr native_layer_norm native_batch_norm")
 
 
 def reliably(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,7 +33,10 @@ def reliably(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **
         return func(*args, **kwargs)
     if op.name in _EQUIVALENTS:
         with unobserved():  # An override of one of these steps must not meet it.
-            return autocast.under((), _EQUIVALENTS[op.name])(*args, **kwargs)
+            result = autocast.under((), _EQUIVALENTS[op.name])(*args, **kwargs)
+            if op.name not in ("det", "linalg_det"):
+                return result
+            return refuse_if_any("determinant", result == 0, functools.partial(_singular, run), [result])[0]
     if any(type(each) is str and each == "prod" for each in (*args, *kwargs.values())):
         raise run.call.definition.error(
             run.method,
@@ -43,9 +46,18 @@ def reliably(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **
     return func(*args, **kwargs)
 
 
+def _singular(run: MethodRun) -> RuleError:
+    return run.call.definition.error(
+        run.method,
+        "meets `det` of a singular matrix in forward mode, where torch gets its tangent wrong.",
+        "Use reverse mode and write `vjp`.",
+    )
+
+
 def _cholesky_inverse(input: Tensor, upper: bool = False) -> Tensor:
     identity = torch.eye(input.shape[-1], dtype=input.dtype, device=input.device)
-    return torch.cholesky_solve(identity, input.triu() if upper else input.tril(), upper)
+    inverse: Tensor = torch.linalg.solve_triangular(input, identity, upper=upper)
+    return inverse @ inverse.mH if upper else inverse.mH @ inverse
 
 
 def _triangular_solve(
@@ -75,11 +87,20 @@ def _lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoi
     return solve(upper, solve(lower, permutation.mT @ B, upper=False), upper=True)  # type: ignore[no-any-return]
 
 
-def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
+def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
     is_vector = B.dim() == 1 or B.shape == A.shape[:-1]
-    LU, pivots = torch.linalg.lu_factor(A)
+    LU, pivots, info = torch.linalg.lu_factor_ex(A, check_errors=check_errors)
     solution = _lu_solve(LU, pivots, B[..., None] if is_vector else B, left=left)
-    return solution[..., 0] if is_vector else solution
+    return torch.return_types.linalg_solve_ex((solution[..., 0] if is_vector else solution, info))  # type: ignore[attr-defined]
+
+
+def _solve(A: Tensor, B: Tensor, *, left: bool = True) -> Any:
+    return _solve_ex(A, B, left=left, check_errors=True)[0]
+
+
+def _tensorsolve(A: Tensor, B: Tensor, dims: Sequence[int] | None = None) -> Any:
+    A = A.movedim(tuple(dims), tuple(range(-len(dims), 0))) if dims else A
+    return _solve(A.reshape(B.numel(), -1), B.flatten()).view(A.shape[B.dim() :])
 
 
 def _factors_of_det(A: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,6 +127,8 @@ def _logdet(input: Tensor) -> Any:
 
 _EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "linalg_solve": _solve,
+    "linalg_solve_ex": _solve_ex,
+    "linalg_tensorsolve": _tensorsolve,
     "linalg_lu_solve": _lu_solve,
     "lu_solve": lambda input, LU_data, LU_pivots: _lu_solve(LU_data, LU_pivots, input),
     "linalg_det": _det,
@@ -117,13 +140,6 @@ _EQUIVALENTS: dict[str, Callable[..., Any]] = {
     "triangular_solve": _triangular_solve,
     "cumprod": _cumprod,
 }
-
-
-def lost_by_tangent(name: str, args: Sequence[Any], operands: list[Tensor]) -> list[Tensor]:
-    """The operands by which torch's tangent of this op cannot be differentiated."""
-    if name in _SOLVERS and args:
-        return operands[:1]  # Only the matrix's factors lack a history.
-    return operands if name in _TANGENTS_WITHOUT_HISTORY else []
 
 
 def right_to_any_order(op: Op, func: Callable[..., Any]) -> Callable[..., Any]:
