@@ -336,3 +336,13 @@ def test_a_transposed_jvp_takes_the_path_for_training():
 
     module, x = Calling(quantized), torch.randn(3)
     assert_close(torch.autograd.grad(BY_JVP.apply(module, x).sum(), module.weight)[0], x)
+
+
+def test_a_compiled_batch_of_hessians_through_a_solve():
+    logdet = rule_with(
+        lambda a: torch.linalg.slogdet(a)[1],
+        jvp=lambda tangent, a: torch.linalg.solve(a, tangent).diagonal().sum(),
+    )
+    a = well_posed(torch.randn(2, 3, 3).double())
+    found = torch.compile(func.vmap(func.hessian(logdet.apply)), backend="aot_eager")(a)
+    assert_close(found, torch.stack([func.jacrev(func.jacrev(torch.logdet))(each) for each in a]))

@@ -83,8 +83,14 @@ def _lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoi
         return _lu_solve(LU, pivots, B.mH, adjoint=not adjoint).mH.resolve_conj()
     (permutation, lower, upper), solve = torch.lu_unpack(LU, pivots), torch.linalg.solve_triangular
     if adjoint:
-        return permutation @ solve(lower.mH, solve(upper.mH, B, upper=False), upper=True)  # type: ignore[no-any-return]
-    return solve(upper, solve(lower, permutation.mT @ B, upper=False), upper=True)  # type: ignore[no-any-return]
+        return _permuted(permutation, solve(lower.mH, solve(upper.mH, B, upper=False), upper=True))
+    return solve(upper, solve(lower, _permuted(permutation.mT, B), upper=False), upper=True)  # type: ignore[no-any-return]
+
+
+def _permuted(permutation: Tensor, rows: Tensor) -> Tensor:
+    """Their product. Compiled forward mode cannot multiply by a matrix that has no tangent."""
+    rows, order = torch.broadcast_tensors(rows, permutation.real.argmax(-1, keepdim=True))  # type: ignore[no-untyped-call]
+    return rows.gather(-2, order)
 
 
 def _solve_ex(A: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False) -> Any:
