@@ -1,5 +1,7 @@
 import copy
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -257,3 +259,17 @@ def test_a_layer_whose_forward_is_compiled_too():
     model[0].forward = torch.compile(model[0].forward, backend="aot_eager")
     slope = torch.compile(torchrules.grad(lambda model: model(torch.ones(2)).sum()), backend="aot_eager")
     assert slope(model)[0].weight.tolist() == [[1, 1]]
+
+
+def test_threads_that_transform_one_module_leave_it_as_it_was():
+    model, both_inside = nn.Linear(2, 1), threading.Barrier(2, timeout=60)
+    before = dict(vars(model))
+
+    def loss(own):
+        both_inside.wait()
+        return own(torch.ones(2)).sum() + 0 * copy.deepcopy(model).bias.sum()
+
+    with ThreadPoolExecutor(2) as pool:
+        slopes = list(pool.map(torchrules.grad(loss), [model, model]))
+    assert [each.bias.item() for each in slopes] == [1, 1]
+    assert all(vars(model)[name] is value for name, value in before.items())

@@ -32,7 +32,7 @@ def recorders_in(node: Node, is_behind_a_hook: bool = False) -> list[Branch]:
     has_defaults = node.kind == "function" and any("default" in step for step, _ in node.keys)
     found = [node] if is_behind_a_hook and node.kind in _MUTABLE and not has_defaults else []
     for (_, name), child in zip(node.keys, node.children):
-        if isinstance(child, Branch) and node.kind == "module" and is_hook_table(name, child.cls):
+        if isinstance(child, Branch) and node.kind == "module" and is_hook_table(name):
             found += [each for hook in child.children for each in recorders_in(hook, True)]
         elif isinstance(child, Branch):
             found += recorders_in(child, is_behind_a_hook)
@@ -70,9 +70,14 @@ def lending_recorders(
 
 
 class _Mirror(collections.OrderedDict[int, Any]):
-    """Stands for a module's table of hooks, and makes each change in the table of that module's copy too."""
+    """Stands for a module's `own` table of hooks, and makes each change in the table of that module's copy too."""
 
-    of_copy: dict[int, Any]
+    def __init__(self, own: dict[int, Any], of_copy: dict[int, Any]) -> None:
+        # Another thread may be transforming the same module.
+        self.own: dict[int, Any] = own.own if isinstance(own, _Mirror) else own
+        self.of_copy: dict[int, Any] = {}
+        self.update(self.own)
+        self.of_copy = of_copy
 
     def __setitem__(self, key: int, hook: Any) -> None:
         super().__setitem__(key, hook)
@@ -82,31 +87,31 @@ class _Mirror(collections.OrderedDict[int, Any]):
         super().__delitem__(key)
         self.of_copy.pop(key, None)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return collections.OrderedDict, (list(self.items()),)
+
 
 @contextlib.contextmanager
 def _following_hooks(modules: list[tuple[Any, Any]]) -> Iterator[None]:
     """Have a forward hook that is put on one of the original modules, for a while, act on its copy."""
-    tables = [
-        (vars(original), name, vars(original)[name], vars(copy)[name])
+    mirrors = [
+        (vars(original), name, _Mirror(vars(original)[name], vars(copy)[name]))
         for original, copy in modules
         for name in FORWARD_HOOK_TABLES
         if name in vars(copy) and vars(original)[name] is not vars(copy)[name]
     ]
-    for attributes, name, own, of_copy in tables:
-        attributes[name] = mirror = _Mirror()
-        mirror.of_copy = {}
-        mirror.update(own)
-        mirror.of_copy = of_copy
+    for attributes, name, mirror in mirrors:
+        attributes[name] = mirror
     try:
         yield
-        if any(attributes[name].keys() - own.keys() for attributes, name, own, _ in tables):
+        if any(mirror.keys() - mirror.own.keys() for _, _, mirror in mirrors):
             raise RuleError(
                 "The function leaves a hook on a module of which it was given a copy.\n"
                 "Register that hook before the call, or remove it again."
             )
     finally:
-        for attributes, name, own, _ in tables:
-            attributes[name] = own
+        for attributes, name, mirror in mirrors:
+            attributes[name] = mirror.own
 
 
 def recorded(layout: Layout, built: dict[str, Any]) -> list[tuple[Branch, list[Any]]]:

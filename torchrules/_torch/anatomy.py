@@ -45,19 +45,19 @@ def stored_attributes(obj: object) -> dict[str, Any]:
     return found
 
 
-def is_hook_table(name: str, cls: type | None) -> bool:
-    """Whether a module's attribute of this name and class holds hooks."""
-    return cls is collections.OrderedDict and "_hooks" in name
+def is_hook_table(name: str) -> bool:
+    """Whether a module keeps hooks under this name."""
+    return name.startswith("_") and "_hooks" in name
 
 
 def empty_tables(attributes: dict[str, Any]) -> tuple[str, ...]:
     """The names of a module's tables of hooks that are empty."""
-    table = collections.OrderedDict  # As `is_hook_table` would tell, with no call for each attribute.
+    table = collections.OrderedDict
     return tuple(
         [
             name
             for name, value in attributes.items()
-            if type(value) is table and not value and "_hooks" in name
+            if type(value) is table and not value and is_hook_table(name)
         ]
     )
 

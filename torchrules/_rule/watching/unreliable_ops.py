@@ -89,7 +89,7 @@ def _lu_solve(LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoi
 
 def _permuted(permutation: Tensor, rows: Tensor) -> Tensor:
     """Their product. Compiled forward mode cannot multiply by a matrix that has no tangent."""
-    rows, order = torch.broadcast_tensors(rows, permutation.real.argmax(-1, keepdim=True))  # type: ignore[no-untyped-call]
+    rows, order = torch.broadcast_tensors(rows, permutation.real.argmax(-1, keepdim=True))
     return rows.gather(-2, order)
 
 
