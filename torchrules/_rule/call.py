@@ -27,7 +27,7 @@ from torchrules._rule.watching.stored import guard_at_each_level
 from torchrules._rule.written_vmap import run_written_vmap
 from torchrules._structures.appearance import appearance_of
 from torchrules._structures.dtypes import is_inexact
-from torchrules._structures.tree import parts_by_path
+from torchrules._structures.tree import named_parts
 from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.reads import count_as_read
 
@@ -187,11 +187,8 @@ class Call(Record):
         """Hold the caller's inputs only weakly from now on, since the graph must not keep them alive."""
         self.leaves, kept = (), {}
         for layout in (slot.rest for slot in self.structures()) if self.outcome.effects.written else ():
-            parts = parts_by_path(layout.root, self.originals[layout.name]())
-            self.part_ids = {
-                **self.part_ids,
-                **{layout.name + path: id(each) for path, each in parts.items()},
-            }
+            parts = named_parts(layout, self.originals[layout.name]())
+            self.part_ids = {**self.part_ids, **{path: id(each) for path, each in parts.items()}}
         for name, original in self.originals.items():
             if name in self.definition.options:
                 kept[name] = original

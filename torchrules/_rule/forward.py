@@ -35,7 +35,7 @@ from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.kinds import may_share_memory
 from torchrules._structures.layout import Constant
-from torchrules._structures.tree import parts_by_path
+from torchrules._structures.tree import named_parts
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.functorch import outlived_its_transform
 from torchrules._torch.saved_hooks import is_checkpointing
@@ -127,11 +127,7 @@ def _with_arguments_found(run: MethodRun, kept: Kept, outcome: Outcome) -> Outco
     if not any(slot.indices or run.call.traced for _, slot in residuals):
         return outcome
     given = [(s.rest, value) for s, value in zip(run.call.slots, run.values) if s.kind == "structure"]
-    parts = {
-        layout.name + path: part
-        for layout, value in given
-        for path, part in parts_by_path(layout.root, value).items()
-    }
+    parts = {path: part for each in given for path, part in named_parts(*each).items()}
     ids = set(map(id, parts.values()))
     borrowed = tuple(name for name, slot in residuals if slot.indices and id(kept.residuals[name]) in ids)
     copies = [(path, part) for path, part in parts.items() if run.call.traced and not reaches_tensors(part)]

@@ -222,7 +222,8 @@ class FlatCall:
                 continue
             now, layout = flatten(parts[""], argument.layout.name)
             holding = dict(zip(layout.paths, now))
-            added = [path for path in holding if path not in argument.layout.paths]
+            before = set(argument.layout.paths)
+            added = [path for path in holding if path not in before]
             grown = {path.rpartition("[")[0] for path in added if path.endswith("]")}
             for path, original, given in zip(argument.layout.paths, argument.held, leaves):
                 has_grown = path.endswith("]") and path.rpartition("[")[0] in grown
@@ -282,8 +283,8 @@ class FlatCall:
         has_written = any(befores) and untraced(count_pending_writes) > writes
         for (_, _, parts), before in zip(self._copies, befores):
             refuse_lost_records(parts, before, has_written)
-        for at, (path, _, _) in enumerate(weights):
-            if read[2 * at] and not read[2 * at + 1]:
+        for (path, _, _), uses_original, uses_copy in zip(weights, read[::2], read[1::2]):
+            if uses_original and not uses_copy:
                 raise RuleError(
                     f"Compiled code uses `{path}` itself and never its copy, as a compiled `forward` does, so its "
                     "gradient would be zero.\nCompile only the caller."

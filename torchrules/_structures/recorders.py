@@ -75,9 +75,9 @@ class _Mirror(collections.OrderedDict[int, Any]):
     def __init__(self, own: dict[int, Any], of_copy: dict[int, Any]) -> None:
         # Another thread may be transforming the same module.
         self.own: dict[int, Any] = own.own if isinstance(own, _Mirror) else own
-        self.of_copy: dict[int, Any] = {}
-        self.update(self.own)
         self.of_copy = of_copy
+        for key, hook in self.own.items():
+            super().__setitem__(key, hook)
 
     def __setitem__(self, key: int, hook: Any) -> None:
         super().__setitem__(key, hook)

@@ -73,6 +73,11 @@ def parts_by_path(node: Node, obj: Any) -> dict[str, Any]:
     return found
 
 
+def named_parts(layout: Layout, obj: Any) -> dict[str, Any]:
+    """`parts_by_path`, with paths that start with the layout's name."""
+    return {layout.name + path: part for path, part in parts_by_path(layout.root, obj).items()}
+
+
 def leaf_paths(layout: Layout) -> list[str]:
     return [layout.name + path for path in layout.paths]
 

@@ -76,12 +76,11 @@ def _adopt(ctx: Any, done: tuple[Primitive, list[Tensor]], *inputs: Tensor) -> t
     )
     # A transform's wrapper counts changes apart from its tensor, which may be changed before a pullback is called.
     ctx.versions = eager.versions(ctx.to_save) if functorch.depth() and not tracing() else None
+    dirty = [results[at] for at in ctx.primitive.dirty]
     if saved_hooks.top_hooks():
-        hooked.note_saved(
-            ctx, [results[at] for at in ctx.primitive.dirty]
-        )  # Autograd has yet to count those.
-    if ctx.primitive.dirty:
-        ctx.mark_dirty(*[results[at] for at in ctx.primitive.dirty])
+        hooked.note_saved(ctx, dirty)  # Autograd has yet to count their changes.
+    if dirty:
+        ctx.mark_dirty(*dirty)
     if eager.in_dual_level():
         ctx.save_for_forward(*saved)
     return tuple(results)

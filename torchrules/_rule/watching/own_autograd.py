@@ -4,7 +4,7 @@ A tensor that `forward` cached is a constant the second time, state that it adva
 tensor that was passed twice is two.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -154,7 +154,7 @@ class OwnAutograd:
         return sources | {id(source)}
 
     def finish(
-        self, run: MethodRun, structures: StructureArguments | None, writes: Callable[[], Sequence[Change]]
+        self, run: MethodRun, structures: StructureArguments | None, writes: Sequence[Change], outside: Reach
     ) -> None:
         """Raise if the differentiated code took an input from a global, or advanced state that it used again."""
         if self._has_transformed and any(reach.has_workers for reach in run.reaches()):
@@ -174,7 +174,9 @@ class OwnAutograd:
         if not self._used:
             return
         advanced = {id(functorch.raw(each)) for call in run.transformed for _, each in call.superseded()}
-        advanced.update(self._reassigned, *(map(id, _superseded(change)) for change in writes()))
+        advanced.update(
+            self._reassigned, *(map(id, _superseded(change)) for change in (*writes, *outside.changes()))
+        )
         for copy, source, version in self._copies.values():
             if id(source) in self._used and (id(source) in advanced or eager.version(copy) != version):
                 raise one_step_ahead(self._call.definition, self._method, self._name(source))
@@ -202,26 +204,23 @@ class OwnAutograd:
                     "Have that code use the input, or an attribute of the module that is passed in.",
                 )
 
-    def _refuse_records_in_copies(
-        self, structures: StructureArguments, writes: Callable[[], Sequence[Change]]
-    ) -> None:
+    def _refuse_records_in_copies(self, structures: StructureArguments, writes: Sequence[Change]) -> None:
         """Raise if its code stored a tensor in the copy of a container that it also reaches by another way."""
         changed = {
             id(place.owner)
-            for place, before, after in writes()
+            for place, before, after in writes
             if not isinstance(place.owner, torch.nn.Module) and tensors_in(place.new_values(before, after))
         }
         copies = [each for each in structures.copies() if id(each[1]) in changed] if changed else []
         owners = {id(place.owner) for place, _ in self._outside_reach().contents} if copies else ()
-        for path in (
-            path for path, _, original in copies if self._call.part_ids.get(path, id(original)) in owners
-        ):
-            raise self._call.definition.error(
-                self._method,
-                f"differentiates code that stores a tensor in its copy of `{path}`, and may look for it in the "
-                "original.",
-                "Have that code read it through the argument.",
-            )
+        for path, _, original in copies:
+            if self._call.part_ids.get(path, id(original)) in owners:
+                raise self._call.definition.error(
+                    self._method,
+                    f"differentiates code that stores a tensor in its copy of `{path}`, and may look for it in the "
+                    "original.",
+                    "Have that code read it through the argument.",
+                )
 
     def _outside_reach(self) -> Reach:
         """What the method and the code in its arguments can get hold of, other than through those arguments."""

@@ -419,9 +419,7 @@ class Watcher(Lending, TorchFunctionMode):
                 if self.writes and self.method.name in DERIVATIVES:
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
-                self._own_autograd.finish(
-                    self, self.structures, lambda: [*self.writes, *repeats, *self.reach.changes()]
-                )
+                self._own_autograd.finish(self, self.structures, [*self.writes, *repeats], self.reach)
             if self.method.name in DERIVATIVES and self.call.outcome.effects.memoized:
                 refuse_other_results(self, self.read)
             if self._outside:

@@ -30,7 +30,7 @@ from torchrules._rule.reading.slots import Slot
 from torchrules._rule.record import Record
 from torchrules._structures.kinds import is_array, may_share_memory
 from torchrules._structures.layout import Branch, Layout, step_text, walk
-from torchrules._structures.tree import parts_by_path
+from torchrules._structures.tree import named_parts, parts_by_path
 
 _MOST_OWNERS = 50_000
 _OVERTAKEN = "another call or other code has changed that since the copy was made"
@@ -103,11 +103,11 @@ class StructureArguments:
     def parts(self) -> dict[str, Any]:
         """The parts of the structures that were lent, by their paths."""
         copies = {layout.name: built for layout, built in self._copies}
-        layouts = [(slot.rest, value) for slot, value in self.lent if slot.kind == "structure"]
-        own = {
-            each.name: parts_by_path(each.root, value) for each, value in layouts if each.name not in copies
-        }
-        return {name + path: part for name, parts in (own | copies).items() for path, part in parts.items()}
+        parts = {}
+        for slot, value in self.lent:
+            if slot.kind == "structure" and slot.rest.name not in copies:
+                parts.update(named_parts(slot.rest, value))
+        return parts | {name + path: part for name, built in copies.items() for path, part in built.items()}
 
     def copies(self) -> Iterator[tuple[str, Any, Any]]:
         """Each part that is a copy: its path, itself, and the caller's object, which is `ABSENT` if out of reach."""
