@@ -17,6 +17,7 @@ def train(rank, store):
         optimizer.zero_grad()
         F.mse_loss(model(x), x).backward()
         optimizer.step()
+    del model  # If it outlives the process group, gloo may deadlock.
     dist.barrier()
     dist.destroy_process_group()
 

@@ -44,6 +44,7 @@ def examine_processes(path):
     done = Running(
         "doctor", "--format", "json", "--output", "-", str(path), spawn_forks=True, **LOOPBACK
     ).wait()
+    assert "{" in done.stdout, done
     report = json.loads(done.stdout[done.stdout.index("{") :])  # In torch 2.10 gloo prints a greeting first.
     assert (report["failure"], report["script_exit"]) == (None, 0), done.stderr
     findings = [Finding(**each) for each in report["findings"]]
