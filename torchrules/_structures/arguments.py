@@ -193,6 +193,9 @@ class FlatCall:
             finally:
                 _under_way.calls, _under_way.surround = calls, surround
 
+    def lent_tensors(self) -> list[Tensor]:
+        return [each for _, leaves, _ in self._copies for each in leaves]
+
     def private_tensors(self) -> list[Tensor]:
         """The copies that `f` was given of the tensors that are not differentiated."""
         return [

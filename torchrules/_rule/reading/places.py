@@ -5,6 +5,7 @@ import contextlib
 import contextvars
 import functools
 import gc
+import inspect
 import operator
 import pickle
 import random
@@ -59,6 +60,10 @@ class Place:
 
     def new_values(self, before: Any, after: Any) -> list[Any]:
         return [after]
+
+    def values_at(self, key: Any, before: Any, after: Any) -> list[Any]:
+        """The new values under one key, or all of them if the place has no keys."""
+        return self.new_values(before, after)
 
     def patch(self, base: Any, changed: Any) -> None:
         if not self.same(base, changed):
@@ -117,9 +122,18 @@ class Entries(Place):
     def new_values(self, before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
         return [after[key] for key in changed_keys(before, after) if key in after]
 
+    def values_at(self, key: Any, before: dict[Any, Any], after: dict[Any, Any]) -> list[Any]:
+        return [after[key]] if key in after else []
+
     def step(self, key: Any) -> str:
         """The text that leads from the owner's path to this key."""
         return f"[{key!r}]" if self.holder is self.owner else f".{key}"
+
+
+def is_lazy(place: Place, key: Any) -> bool:
+    """Whether it is an attribute that its class fills when it is first read, as a `cached_property` does."""
+    is_attribute = isinstance(place, Entries) and place.holder is not place.owner
+    return is_attribute and inspect.ismethoddescriptor(inspect.getattr_static(type(place.owner), key, None))
 
 
 def _items_of(holder: Any) -> Any:

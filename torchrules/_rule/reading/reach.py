@@ -25,6 +25,7 @@ from torchrules._torch.anatomy import is_thin
 
 #: Their methods read no attribute of the user's.
 _INERT = (object, torch.nn.Module, types.SimpleNamespace, types.FunctionType, abc.ABC, Generic)
+_TELLS_GRAD_MODE = ("is_grad_enabled", "requires_grad", "grad_fn", "is_leaf")
 
 
 class Reach(Search):
@@ -92,9 +93,16 @@ class Reach(Search):
     def may_assign(self, key: Any) -> bool:
         return key in self.assigned or "setattr" in self._names
 
-    def may_take(self, path: str) -> bool:
-        """Whether the code names the last attribute on the path to a part of an argument, if there is one."""
+    def may_write(self, change: Change, key: Any, path: str | None) -> bool:
+        """Whether the code itself may have made the change. `path` leads to the owner, if that is in an argument."""
+        if path is None:
+            return self.covers(change)
+        if isinstance(change.place, Entries) and change.place.holder is not change.place.owner:
+            return self.may_assign(key)
         return "." not in path or self.may_load(path.rpartition(".")[2].partition("[")[0])
+
+    def may_ask_for_grad_mode(self) -> bool:
+        return bool(self.unread_packages) or not self._loaded.isdisjoint(_TELLS_GRAD_MODE)
 
     def _has_unread_methods(self, owner: Any) -> bool:
         bases = (cls for cls in type(owner).__mro__ if cls not in _INERT)

@@ -18,6 +18,7 @@ from torchrules._rule.reading.places import Change, Items, changed_keys
 from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, is_same_memory
+from torchrules._rule.watching.reruns import refuse_late_stores
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.arguments import calls_under_way
@@ -168,6 +169,8 @@ class OwnAutograd:
         self._refuse_inputs_from_globals(run)
         if structures:
             self._refuse_records_in_copies(structures, writes)
+            if structures.reach.may_ask_for_grad_mode() and not self._call.definition.is_converted:
+                refuse_late_stores(run, writes)
         if may_advance(run.reaches()):
             raise one_step_ahead(self._call.definition, self._method, "an iterator")
         self._used -= self._undeclared

@@ -1,7 +1,7 @@
 """Have each write of a module take effect once, though a derivative runs it again with `torchrules.vjp` or its like.
 
 Most of what that run writes goes to a copy. So a write that reaches the original as `forward`'s did is taken back,
-and what a hook writes to the copy in the pullback is brought over.
+and what a hook writes to the copy in the pullback is brought over. One that `forward` should have made is refused.
 """
 
 import contextlib
@@ -10,12 +10,12 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrules._rule.reading.places import Change, Entries, Place, changed_keys, places_of
+from torchrules._rule.reading.places import Change, Entries, Place, changed_keys, is_lazy, places_of
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import only
 from torchrules._rule.record import Address
 from torchrules._rule.watching.run import MethodRun
-from torchrules._rule.watching.second_run import has_changed
+from torchrules._rule.watching.second_run import has_changed, name_of
 from torchrules._torch import eager
 
 
@@ -42,13 +42,18 @@ def written_by(run: MethodRun) -> list[tuple[Address, Any]]:
     return list(zip(addresses_of([place for place, _ in pairs], run.parts), [key for _, key in pairs]))
 
 
+def _written_places(run: MethodRun) -> list[tuple[Place, Any]]:
+    """The same, as a derivative finds them."""
+    parts = run.parts()
+    places = ((place_at(address, parts), key) for address, key in run.call.outcome.effects.written)
+    return [(place, key) for place, key in places if place is not None]
+
+
 class Repeats:
     """The writes of `forward` that the transformed code of one derivative has made again."""
 
     def __init__(self, run: MethodRun) -> None:
-        parts = run.parts()
-        places = ((place_at(address, parts), key) for address, key in run.call.outcome.effects.written)
-        self._places = [(place, key) for place, key in places if place is not None]
+        self._places = _written_places(run)
         self._changes: list[tuple[Any, Change]] = []
 
     @contextlib.contextmanager
@@ -89,3 +94,37 @@ def with_hooks_writes(run: MethodRun, pullback: Callable[..., Any], /, *args: An
         if id(place.owner) in originals:
             places_of(originals[id(place.owner)])[place.index].patch(before, after)
     return result
+
+
+def refuse_late_stores(run: MethodRun, writes: Sequence[Change]) -> None:
+    """Raise if an argument's code has stored a tensor with a history where it stored none in `forward`.
+
+    That is for code which asks about grad mode. The caller has looked for that tensor before it was there.
+    """
+    pairs = [pair for call in run.transformed for pair in call.copies() if pair[0] is not pair[1]]
+    dropped = [
+        Change(place, place.read(), twin.read())
+        for part, copy in pairs
+        for place, twin in zip(places_of(part), places_of(copy))
+    ]
+    copies = {id(copy) for _, copy in pairs}.union(map(id, run.given))
+    copies.update(id(each) for call in run.transformed for each in call.lent_tensors())
+    written = {(id(place.owner), place.index, key) for place, key in _written_places(run)}
+    own, paths = run.call.definition.reach(), {id(part): path for path, part in run.parts().items()}
+    for at, change in enumerate([*dropped, *writes]):
+        place, before, after = change
+        path = paths.get(id(place.owner))
+        for key in changed_keys(before, after) if isinstance(place, Entries) else [None]:
+            if (id(place.owner), place.index, key) in written or own.may_write(change, key, path):
+                continue
+            values = [each for each in place.values_at(key, before, after) if id(each) not in copies]
+            for tensor in () if is_lazy(place, key) else Reach((), frozenset(), values).tensors:
+                # One that is kept for its gradient is in time, and gets that.
+                is_served = at >= len(dropped) and (tensor.retains_grad or eager.hook_tables(tensor))
+                if not (tensor.is_leaf or is_served or id(tensor) in copies):
+                    raise run.call.definition.error(
+                        run.method,
+                        f"runs code that stores a tensor in {name_of(path or '', place, key)} only with grad mode on. "
+                        "That is off in forward, so a loss would miss it.",
+                        "Return that tensor from forward, whatever the grad mode. If it is only logged, detach it.",
+                    )

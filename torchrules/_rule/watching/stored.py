@@ -171,15 +171,12 @@ def _stored_on_purpose(run: ForwardWatcher, arguments: Collection[str] = ()) -> 
     for change in run.changes:
         place, before, after = change
         path = paths.get(id(place.owner))
-        if path is not None and re.split(r"[.\[]", path)[0] in arguments:
-            yield from place.new_values(before, after)
-        elif path is not None and isinstance(place, Entries) and place.holder is not place.owner:
-            is_state = is_buffer_table(place.owner, place.holder)
-            yield from (
-                after.get(key) for key in changed_keys(before, after) if is_state or own.may_assign(key)
-            )
-        elif own.covers(change) if path is None else own.may_take(path):
-            yield from place.new_values(before, after)
+        is_chosen = path is not None and (
+            re.split(r"[.\[]", path)[0] in arguments or is_buffer_table(place.owner, place.holder)
+        )
+        for key in changed_keys(before, after) if isinstance(place, Entries) else [None]:
+            if is_chosen or own.may_write(change, key, path):
+                yield from place.values_at(key, before, after)
 
 
 class _Refusal:

@@ -1,7 +1,6 @@
 """What a method assigns to its arguments. It often works on a copy, and then the write is carried to the caller's."""
 
 import functools
-import inspect
 import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ from torchrules._rule.reading.places import (
     Place,
     changed_keys,
     changes,
+    is_lazy,
     places_of,
     starts_with,
 )
@@ -271,14 +271,11 @@ def _layout_of(slot: Slot) -> Layout:
 def _forget_cached(change: Change, lacks_history: Callable[[Tensor], bool]) -> int:
     """Empty each `cached_property` that was filled without history, so that the next reader computes it with one."""
     place, before, after = change
-    added = (
-        after.keys() - before.keys() if isinstance(place, Entries) and place.holder is not place.owner else ()
-    )
+    added = after.keys() - before.keys() if isinstance(place, Entries) else ()
     names = [
         name
         for name in added
-        if inspect.ismethoddescriptor(inspect.getattr_static(type(place.owner), name, None))
-        and any(map(lacks_history, Reach((), frozenset(), [after[name]]).tensors))
+        if is_lazy(place, name) and any(map(lacks_history, Reach((), frozenset(), [after[name]]).tensors))
     ]
     for name in names:
         del place.holder[name]
