@@ -256,6 +256,84 @@ def test_a_write_through_an_overridden_view_is_not_lost():
         view[0].mul_(2)
 
 
+class OpaqueTranspose(Transpose):
+    @staticmethod
+    @torchrules.opaque
+    def forward(x, *, dim0, dim1):
+        return torch.transpose(x, dim0, dim1)
+
+
+def write_to_the_view(y):
+    y.transpose(0, 1)[0].mul_(3)
+    return y.sum()
+
+
+def assign_in_the_view(y):
+    y.transpose(0, 1)[0] = 3
+    return y.sum()
+
+
+def write_to_the_base(y):
+    view = y.transpose(0, 1)
+    y.mul_(3)
+    return view.sum()
+
+
+def write_after_the_last_use(y):
+    view = y.transpose(0, 1)
+    total = view.sum()
+    y.mul_(3)
+    return total + y.sum() / view.shape[0]
+
+
+def overriding(rule, f):
+    def run(x):
+        with torchrules.override(torch.transpose, rule):
+            return f(x * 1)
+
+    return run
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, f):
+        super().__init__()
+        self.f = f
+
+    def forward(self, x):
+        return self.f(x)
+
+
+WITH_COPIES = {
+    "grad": lambda f, x: torch.func.grad_and_value(f)(x)[1],
+    "jvp": lambda f, x: torch.func.jvp(f, (x,), (x,))[0],
+    "vmap": lambda f, x: torch.vmap(f)(x[None])[0],
+    "export": lambda f, x: torch.export.export(Calling(f), (x,)).module()(x),
+}
+
+
+@pytest.mark.parametrize("write", [write_to_the_view, assign_in_the_view, write_to_the_base])
+@pytest.mark.parametrize("mode", WITH_COPIES)
+def test_a_write_that_parts_a_copy_from_its_base_is_refused(mode, write):
+    with pytest.raises(RuleError, match="Transpose overrides `transpose`, but gives a copy"):
+        WITH_COPIES[mode](overriding(Transpose, write), torch.ones(2, 2))
+
+
+@pytest.mark.parametrize("write", [write_to_the_view, assign_in_the_view, write_to_the_base])
+def test_such_a_write_is_refused_for_an_opaque_rule_and_leaves_a_compiled_graph(write):
+    x = torch.ones(2, 2)
+    with pytest.raises(RuleError, match="gives a copy"):
+        overriding(OpaqueTranspose, write)(x)
+    torch.compiler.reset()
+    assert torch.compile(overriding(Transpose, write), backend="aot_eager")(x) == write(x.clone())
+
+
+@pytest.mark.parametrize("mode", [*WITH_COPIES, "compile"])
+def test_the_base_of_a_copy_may_change_after_its_last_use(mode):
+    torch.compiler.reset()
+    run = WITH_COPIES.get(mode, lambda f, x: torch.compile(f, backend="aot_eager", fullgraph=True)(x))
+    assert run(overriding(Transpose, write_after_the_last_use), torch.ones(2, 2)) == 10
+
+
 class OwnCheckpoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx, f, x):

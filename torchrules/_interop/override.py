@@ -15,12 +15,14 @@ from torch.overrides import TorchFunctionMode
 
 from torchrules._errors import RuleError
 from torchrules._interop.from_function import as_rule, as_written
-from torchrules._interop.ops.call import OpCall
+from torchrules._interop.ops.call import OpCall, may_give_view
 from torchrules._interop.ops.composites import TRANSPARENT, expand, is_composite
 from torchrules._interop.ops.spellings import name_of, show_to_dynamo, spellings_of
+from torchrules._interop.ops.views import refuse_parted
 from torchrules._rule.call import Call
 from torchrules._rule.primitives.active_override import ActiveOverride
 from torchrules._rule.reading.definition import METHODS
+from torchrules._rule.reading.ops import OpKind, op_of, tensors_in
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
 from torchrules._torch import op_schemas, replays
@@ -121,6 +123,7 @@ class _Overriding(ActiveOverride):
         #: The opaque method that compiled code is running, in which no op can be replaced.
         self.out_of_reach = out_of_reach
         self.shadowed = False
+        self.replaces_views = any(untraced(may_give_view, entry.op) for entry in entries)
         self.enclosing = _innermost_mode()
         #: In a recomputation, what each `when` answered in the first run to the calls that are still to come.
         self.answers: Answers = self.enclosing.answers if self.enclosing is not None else {}
@@ -159,6 +162,12 @@ class _Overriding(ActiveOverride):
         kwargs = kwargs or {}
         if not self.is_live():
             return func(*args, **kwargs)
+        result = self.run_op(func, types, args, kwargs)
+        if self.replaces_views and not untraced(_reads_metadata, func):
+            refuse_parted(tensors_in([*args, *kwargs.values()]))
+        return result
+
+    def run_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not is_dynamo_compiling():
             # With a graph, a reentrant checkpoint's code may meet an op that its first run does not.
             self.carry_into(replays.open_reentrant_nodes())
@@ -359,6 +368,10 @@ def _is_op(op: Any) -> bool:
 
 def _spells(op: Any, func: Any) -> bool:
     return func in spellings_of(op)
+
+
+def _reads_metadata(func: Any) -> bool:
+    return op_of(func).kind is OpKind.METADATA
 
 
 def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:

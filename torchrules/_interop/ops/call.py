@@ -12,8 +12,9 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._interop.ops import binding
 from torchrules._interop.ops.spellings import name_of, spellings_of
+from torchrules._interop.ops.views import note_copies
 from torchrules._rule.primitives.active_override import standing_in
-from torchrules._rule.reading.ops import op_of
+from torchrules._rule.reading.ops import op_of, tensors_in
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.watching.memory import is_same_memory
 from torchrules._signatures import signature
@@ -22,7 +23,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch, op_schemas
 from torchrules._torch.anatomy import named
 from torchrules._torch.compiler import real_behind
-from torchrules._torch.probes import unbatched
+from torchrules._torch.probes import unbatched, unobserved
 from torchrules._torch.reflection import split_function, untraced
 
 #: A loss takes one of these in Python, and its position in torch's registry.
@@ -110,13 +111,25 @@ class OpCall:
         options = {option: self.fetch(source) for option, source in named_sources}
         if self.in_place or self.kwargs.get("inplace"):
             return self._run_in_place(rule, inputs, options)
-        if not self.gives_view or is_dynamo_compiling():
+        if not self.gives_view:
             return self._with_fields(rule.apply(*inputs, **options))
-        outer, standing_in.for_a_view = standing_in.for_a_view, rule
-        try:
-            return rule.apply(*inputs, **options)
-        finally:
-            standing_in.for_a_view = outer
+        return self._run_as_view(rule, inputs, options)
+
+    def _run_as_view(self, rule: Any, inputs: list[Any], options: dict[str, Any]) -> Any:
+        func = self.form[1]
+        if is_dynamo_compiling():
+            out, own = rule.apply(*inputs, **options), func(*self.args, **self.kwargs)
+        else:
+            outer, standing_in.for_a_view = standing_in.for_a_view, rule
+            try:
+                out = rule.apply(*inputs, **options)
+            finally:
+                standing_in.for_a_view = outer
+            with unobserved(), torch.no_grad():
+                own = func(*self.args, **self.kwargs)
+        for base in tensors_in([*self.args, *self.kwargs.values()])[:1]:
+            untraced(note_copies, self._who(rule), base, tensors_in([own]), tensors_in([out]))
+        return out
 
     def _with_fields(self, out: Any) -> Any:
         """A plain tuple as the op would name its items, such as `values` and `indices`."""
@@ -134,7 +147,10 @@ class OpCall:
         return target.copy_(out)
 
     def error(self, rule: type, problem: str, fix: str) -> RuleError:
-        return RuleError(f"{rule.__name__} overrides `{untraced(name_of, self.op)}`, but {problem}.\n{fix}")
+        return RuleError(f"{self._who(rule)}, but {problem}.\n{fix}")
+
+    def _who(self, rule: type) -> str:
+        return f"{rule.__name__} overrides `{untraced(name_of, self.op)}`"
 
 
 def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
@@ -241,3 +257,7 @@ def _plan_call(rule: type, form: tuple[Any, ...]) -> Any:
 
 def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
     return torch.can_cast(source, target)
+
+
+def may_give_view(op: Any) -> bool:
+    return any(_traits(op, func)[3] for func in spellings_of(op))
