@@ -123,3 +123,37 @@ def test_per_sample_gradients_of_a_recurrent_layer(name):
     expected = torch.stack([backward(override(op, rule)(written_out), x) for x in batch])
     with override(op, rule):
         assert_close(func.vmap(func.grad(lambda x: composite(x).sum()))(batch), expected)
+
+
+class Thin(torch.Tensor):
+    pass
+
+
+class Quantized(torch.Tensor):
+    """A linear layer rounds such a weight first."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        if func is F.linear:
+            with torch._C.DisableTorchFunctionSubclass():
+                return F.linear(args[0], args[1].round())
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: compiled(f, "eager")], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    ("cls", "op", "f", "slope"),
+    [
+        (Quantized, torch.round, lambda w: F.linear(torch.ones(2), w), 3),
+        (Thin, torch.tanh, F.tanhshrink, -2),
+        (Thin, torch.round, lambda w: F.relu(w.round() + 1), 3),
+    ],
+    ids=["its own op", "a composite", "the op itself"],
+)
+def test_an_op_is_reached_through_a_tensor_subclass(cls, op, f, slope, wrap):
+    weight = torch.tensor([[0.3, 1.6]], requires_grad=True)
+    expected = f(weight.as_subclass(cls))
+    with override(op, rule_with(lambda x: op(x), partials=lambda: 3)):
+        out = wrap(f)(weight.as_subclass(cls))
+    assert (type(out), out.tolist()) == (type(expected), expected.tolist())
+    assert torch.autograd.grad(out.sum(), weight)[0].tolist() == [[slope, slope]]

@@ -91,6 +91,12 @@ def test_the_conditions_of_the_fast_path():
         assert conditions() == (True, True, True, False)
 
 
+def test_whether_subclasses_dispatch():
+    assert eager.subclasses_dispatch()
+    with torch._C.DisableTorchFunctionSubclass():
+        assert not eager.subclasses_dispatch()
+
+
 def test_a_context_can_be_filled_in_without_its_methods():
     by_source, by_methods = (torch.autograd.function.FunctionCtx() for _ in range(2))
     x = torch.ones(2)

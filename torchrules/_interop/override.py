@@ -25,10 +25,10 @@ from torchrules._rule.reading.definition import METHODS
 from torchrules._rule.reading.ops import OpKind, op_of, tensors_in
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot, take
-from torchrules._torch import op_schemas, replays
+from torchrules._torch import eager, op_schemas, replays
 from torchrules._torch.compiler import outlived_its_trace, tracing
 from torchrules._torch.dispatcher import Dispatched
-from torchrules._torch.dynamo import keep_out_of_disk_cache, recompile_unless
+from torchrules._torch.dynamo import keep_out_of_disk_cache, note_subclass_inlined, recompile_unless
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import untraced
 from torchrules._torch.whole_functions import run_whole_functions_by, trace_cross_entropy_loss
@@ -162,7 +162,7 @@ class _Overriding(ActiveOverride):
         kwargs = kwargs or {}
         if not self.is_live():
             return func(*args, **kwargs)
-        result = self.run_op(func, types, args, kwargs)
+        result = self.run_op(func, types if eager.subclasses_dispatch() else (), args, kwargs)
         if self.replaces_views and not untraced(_reads_metadata, func):
             refuse_parted(tensors_in([*args, *kwargs.values()]))
         return result
@@ -202,6 +202,13 @@ class _Overriding(ActiveOverride):
 
     def run_other_op(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an op that is not overridden, looking inside it for one that is."""
+        # Torch would offer it to a subclass with this mode set aside.
+        for cls in [cls for cls in types if untraced(_has_own_handler, cls, func)]:
+            result = replays.call_under(self, cls.__torch_function__, func, types, args, kwargs)
+            if result is not NotImplemented:
+                if is_dynamo_compiling():
+                    untraced(note_subclass_inlined)
+                return result
         is_transparent = untraced(_is_transparent, func, tuple(types))
         is_composite = not is_transparent and untraced(_is_composite, func, tuple(types))
         if is_dynamo_compiling() and (is_composite or (is_transparent and untraced(_is_out_of_sight, func))):
@@ -372,6 +379,11 @@ def _spells(op: Any, func: Any) -> bool:
 
 def _reads_metadata(func: Any) -> bool:
     return op_of(func).kind is OpKind.METADATA
+
+
+def _has_own_handler(cls: Any, func: Any) -> bool:
+    is_subclass = cls is not Tensor and issubclass(cls, Tensor)
+    return is_subclass and inspect.ismethod(cls.__torch_function__) and not _reads_metadata(func)
 
 
 def _is_transparent(func: Any, types: tuple[type, ...]) -> bool:

@@ -80,6 +80,11 @@ def graph_being_built() -> Any:
     return InstructionTranslator.current_tx().output
 
 
+def note_subclass_inlined() -> None:
+    """Say that the graph holds what a subclass's `__torch_function__` did, which must not run on it again."""
+    graph_being_built().torch_function_subclass_inlined = True
+
+
 def guard_graph(rule: str, key: Any, holds: Callable[[], bool]) -> None:
     """Guard the frame that is being compiled on `holds`, once for each key. Its backend may call this too."""
     by_rule = notes_on_compilation()

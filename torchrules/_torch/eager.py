@@ -57,6 +57,8 @@ def any_autocast_with_mps() -> bool:
 
 autocast_active = any_autocast_with_mps if torch.backends.mps.is_built() else _any_autocast
 function_mode_active = _C._is_torch_function_mode_enabled
+#: False where no tensor subclass is offered an op, as inside the default `__torch_function__`.
+subclasses_dispatch = _C._is_torch_function_enabled
 #: It hands out a tensor's memory, and no mode sees it.
 to_dlpack = _C._to_dlpack
 jit_tracing = _C._is_tracing

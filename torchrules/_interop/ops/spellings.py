@@ -23,6 +23,7 @@ _SYNONYMS = [
     ("atan2", "arctan2"),
     ("atanh", "arctanh"),
     ("cat", "concat", "concatenate"),
+    ("cholesky", "linalg_cholesky"),
     ("clamp", "clip"),
     ("det", "linalg_det"),
     ("digamma", "special_digamma", "special_psi"),
