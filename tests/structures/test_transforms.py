@@ -273,3 +273,23 @@ def test_threads_that_transform_one_module_leave_it_as_it_was():
         slopes = list(pool.map(torchrules.grad(loss), [model, model]))
     assert [each.bias.item() for each in slopes] == [1, 1]
     assert all(vars(model)[name] is value for name, value in before.items())
+
+
+class KeyedByItsLayer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+        self.gains, self.find = {self.layer: 2.0}, {"layer": self.layer}.get
+
+
+@pytest.mark.parametrize(
+    "find", [lambda model: next(iter(model.gains)), lambda model: model.find("layer")], ids=["key", "method"]
+)
+def test_a_parameter_that_the_copy_reaches_as_itself_is_refused(find):
+    with pytest.raises(RuleError, match=r"uses `model\.layer\.weight` itself in place of its copy"):
+        torchrules.grad(lambda model: find(model)(torch.ones(2)).sum())(KeyedByItsLayer())
+
+
+def test_such_a_way_to_a_parameter_is_harmless_unless_it_is_used():
+    gradient = torchrules.grad(lambda model: 3 * model.layer(torch.ones(2)).sum())(KeyedByItsLayer())
+    assert gradient.layer.weight.tolist() == [[3, 3]]

@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import BuiltinMethodType
 from typing import Any
 
 import torch
@@ -11,9 +12,10 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._errors import RuleError
 from torchrules._structures.appearance import as_subclass, posing_as, subclass_of
+from torchrules._structures.classes import tensors_within
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import identities_of, keys_in
-from torchrules._structures.layout import Branch, contains, walk
+from torchrules._structures.layout import Branch, Constant, contains, walk
 from torchrules._structures.matching import leaves_like, mark_as_total
 from torchrules._structures.recorders import lending_recorders, recorded, refuse_lost_records
 from torchrules._structures.tree import flatten, leaf_paths, parts_by_path, rebuild
@@ -63,6 +65,18 @@ class Argument:
         found = [leaf for leaf, is_frozen in pairs if not (is_frozen or isinstance(leaf, torch.nn.Parameter))]
         nodes = walk(self.layout.root) if found else []
         return found if any(isinstance(node, Branch) and node.kind in _WITH_CODE for node in nodes) else []
+
+    def left_behind(self) -> list[tuple[str, Tensor]]:
+        """With their paths, the primals that a copy still reaches as they are, by a key or a built-in method."""
+        if is_dynamo_compiling() or not (self.active and isinstance(self.layout.root, Branch)):
+            return []
+        constants = (node.value for node in walk(self.layout.root) if type(node) is Constant)
+        ways = [each for each in keys_in(self.layout.root) if type(each) not in (str, int)]
+        ways += [each for each in constants if type(each) is BuiltinMethodType]
+        reached = set(map(id, tensors_within(ways))) if ways else ()
+        return (
+            [pair for pair in zip(self.paths(), self.primals()) if id(pair[1]) in reached] if reached else []
+        )
 
     def around(self, primals: Sequence[Tensor]) -> Any:
         """A copy for the function to use. Its buffers and counters are copies too: functions update those."""
@@ -296,9 +310,18 @@ class FlatCall:
 
     def _call(self, args: list[Any]) -> Any:
         old = [leaf for argument in self.arguments for leaf in argument.replaceable()]
+        behind = [pair for argument in self.arguments for pair in argument.left_behind()]
         out, read = with_reads(
-            old, lambda: self._without_onednn(args) if self.avoids_onednn else self.f(*args)
+            old + [leaf for _, leaf in behind],
+            lambda: self._without_onednn(args) if self.avoids_onednn else self.f(*args),
         )
+        for (path, _), is_read in zip(behind, read[len(old) :]):
+            if is_read:
+                raise RuleError(
+                    f"The function uses `{path}` itself in place of its copy, so that part of its gradient would "
+                    "be lost. The key of a dict or a built-in method still leads to it.\nKey that dict by name, or "
+                    "keep the dict in place of its method."
+                )
         if any(read):
             self._refuse_outdated([each for each, is_read in zip(old, read) if is_read])
         return out

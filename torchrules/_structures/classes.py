@@ -76,20 +76,20 @@ def _classify_by_ancestry(cls: type) -> str:
 
 
 def reaches_tensors(obj: object) -> bool:
-    return bool(_tensors_within(obj))
+    return bool(tensors_within(obj))
 
 
 def is_plain_value(obj: object) -> bool:
     """Whether it leads to no tensor, even by a weak reference."""
-    return not _tensors_within(obj, ("tensor", "weak"))
+    return not tensors_within(obj, ("tensor", "weak"))
 
 
 def hides_tensors(obj: object) -> bool:
     """Whether an object refers to tensors, apart from the constants that a callable such as a memo may hold."""
-    return any(tensor.requires_grad or not callable(obj) for tensor in _tensors_within(obj))
+    return any(tensor.requires_grad or not callable(obj) for tensor in tensors_within(obj))
 
 
-def _tensors_within(obj: object, kinds: tuple[str, ...] = ("tensor",)) -> list[Tensor]:
+def tensors_within(obj: object, kinds: tuple[str, ...] = ("tensor",)) -> list[Tensor]:
     """The tensors that the garbage collector finds from an object, without going through globals."""
     pending: list[Any] = [obj]
     seen, tensors = {id(obj)}, []
