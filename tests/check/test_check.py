@@ -9,6 +9,7 @@ from torch.autograd.function import once_differentiable
 
 import torchrules
 from tests.check.rules import EAGER, Call, Cube, Log, NumpyExp, Relu, Sin, Solve
+from tests.rule.helpers import UNPROVABLE
 from torchrules import Rule
 from torchrules.testing import check
 
@@ -237,8 +238,8 @@ def test_a_declared_surrogate_may_ignore_its_cotangent():
     ids=["nonzero", "mask", "masked_select"],
 )
 def test_a_shape_that_depends_on_values_is_refused_and_not_wrong(positives):
-    def rule(factor):
-        return rule_of(lambda x: positives(x).sum(), vjp=lambda grad, x: factor * grad * (x > 0))
+    def rule(factor):  # A closed one would be looped.
+        return rule_of(lambda x: UNPROVABLE(positives(x)).sum(), vjp=lambda grad, x: factor * grad * (x > 0))
 
     x = torch.tensor([1.0, -2.0, 3.0])
     verdict = check(rule(1), x, modes=["backward", "vmap", "jvp", "export"])

@@ -494,3 +494,20 @@ def test_forward_mode_of_a_function_that_saves_a_sparse_matrix():
     values, dense = torch.randn(2), torch.randn(2, 3)
     found = func.jacfwd(from_function(SparseProduct).apply)(values, dense)
     assert_close(found, func.jacfwd(lambda values: values[:, None] * dense)(values))
+
+
+def test_a_function_that_is_made_for_one_call_is_freed():
+    def step():
+        table = torch.full((2,), 3.0)
+
+        class Scale(Function):
+            forward = staticmethod(lambda ctx, x: x * table)
+            backward = staticmethod(lambda ctx, grad: grad * table)
+
+        from_function(Scale).apply(torch.ones(2, requires_grad=True)).sum().backward()
+        return weakref.ref(table)
+
+    tables = [step() for _ in range(3)]
+    for _ in range(3):
+        gc.collect()
+    assert [each() for each in tables] == [None] * 3

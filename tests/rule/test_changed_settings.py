@@ -814,3 +814,49 @@ def test_a_setting_in_a_value_that_is_made_anew_is_checked(make, read):
     held = make(3.0, 1)
     with pytest.raises(RuleError, match="has changed since its own forward"):
         out.backward()
+
+
+def logging_forward(x):
+    logging.getLogger("mine").debug("forward")
+    return x * CONFIG.gain
+
+
+def storing_forward(x):
+    CONFIG.gain = float(len(x))
+    return x * CONFIG.gain
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"forward": logging_forward, "partials": lambda: CONFIG.gain},
+        {
+            "forward": opaque(lambda x: torch.from_numpy(x.numpy() * CONFIG.gain)),
+            "partials": lambda: CONFIG.gain,
+        },
+        {"forward": lambda x: x * CONFIG.gain, "vjp": opaque(lambda grad: grad * CONFIG.gain)},
+        {"forward": lambda x: x * CONFIG.gain, "vjp": lambda grad: logging_forward(grad)},
+        {"forward": opaque(storing_forward), "partials": lambda: CONFIG.gain},
+    ],
+    ids=["forward logs", "opaque forward", "opaque derivative", "derivative logs", "forward stores"],
+)
+def test_a_compiled_derivative_that_runs_as_python_is_checked(members, monkeypatch):
+    monkeypatch.setattr(CONFIG, "gain", 3.0)
+    run, x = compiled(rule_with(**members).apply), X.clone().requires_grad_()
+    assert backward(run).tolist() == [3] * 3
+    out = run(x)
+    CONFIG.gain = 5.0
+    with pytest.raises(RuleError, match="reads `gain` from outside"):
+        out.sum().backward()
+
+
+def test_a_schedule_is_never_wrong_once_its_rule_stops_fusing(monkeypatch):
+    monkeypatch.setattr(CONFIG, "gain", 1.0)
+    run = compiled(rule_with(lambda x: x * CONFIG.gain, partials=lambda: CONFIG.gain).apply)
+    slopes = []
+    with pytest.raises(RuleError, match="reads `gain` from outside"):
+        for _ in range(7):
+            out = run(x := torch.ones((), requires_grad=True))
+            CONFIG.gain += 1
+            slopes.append(torch.autograd.grad(out, x)[0].item())
+    assert slopes == [1, 2, 3, 4]

@@ -409,3 +409,16 @@ def test_a_rule_that_compiled_code_defines():
         x = torch.tensor([0.3], requires_grad=True)
         (out := run(x, levels)).backward()
         assert (out.item(), x.grad.item()) == (1 / levels, levels)
+
+
+def test_a_rule_that_picks_a_helper_from_its_globals():
+    source = "def tripled(x):\n    return 3 * x\n\ndef forward(x, *, name):\n    return globals()[name](x)"
+    namespace = {"__name__": "picking", "sys": sys}
+    exec(source, namespace)
+    namespace["rule"] = rule_with(namespace["forward"], partials=lambda: 5)
+    exec("def run(x):\n    return rule.apply(x, name='tripled')", namespace)
+    torch.compiler.reset()
+    assert_close(
+        helpers.backward(torch.compile(namespace["run"], backend="aot_eager")), torch.full_like(X, 5)
+    )
+    assert len(namespace["rule"]._runner.definition.reach().contents) < 100

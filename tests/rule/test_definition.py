@@ -3,11 +3,13 @@
 import inspect
 import pydoc
 
+import numpy as np
 import pytest
 import torch
 from torch import func
 from torch.testing import assert_close
 
+from tests.rule.helpers import compiled, rule_with
 from tests.rule.zoo import ScaledSin, gradients
 from torchrules import Rule, RuleError, keep, opaque
 
@@ -248,3 +250,28 @@ def test_an_option_of_a_module_can_become_a_buffer():
     del layer.gain
     layer.register_buffer("gain", torch.tensor(2.0))
     assert layer(torch.ones(())) == 2
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_a_method_that_is_assigned_to_a_plain_base_is_followed(wrap, monkeypatch):
+    class Straight:
+        vjp = staticmethod(lambda grad: grad)
+
+    class Round(Straight, Rule):
+        forward = staticmethod(lambda x: x.round())
+
+    run = wrap(Round.apply)
+    assert slope(run, X).tolist() == [1] * 3
+    monkeypatch.setattr(Straight, "vjp", staticmethod(lambda grad: 2 * grad))
+    assert slope(run, X).tolist() == [2] * 3
+
+
+@pytest.mark.parametrize("kind", [np.float16, np.float32, np.float64, np.int64])
+def test_a_partial_may_be_one_of_numpys_numbers(kind):
+    assert slope(rule_with(lambda x: 2 * x, partials=lambda: kind(2)).apply, X).tolist() == [2] * 3
+
+
+def test_a_tensor_option_of_a_module_can_become_a_number():
+    module = rule_with(lambda x, *, k: k * x, partials=lambda k: k).module(k=torch.tensor(1.0))
+    module.k = 2.0
+    assert (slope(module, X).tolist(), list(module.buffers())) == ([2] * 3, [])

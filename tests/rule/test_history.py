@@ -395,3 +395,51 @@ def test_a_derivative_may_not_transform_code_that_uses_another_thread():
     rule = rule_with(vjp=lambda grad, x: torch.func.vjp(lambda x: sine(x) + 0 * x, x)[1](grad)[0])
     with pytest.raises(RuleError, match="another thread"):
         backward(rule.apply)
+
+
+def until_converged(grad, x):
+    total, rest = torch.zeros_like(grad), grad
+    while rest.abs().max() > 1e-13:
+        total, rest = total + rest / 2, rest / 2
+    return total * x.cos()
+
+
+SKIPPING_ZEROS = {
+    "branch": lambda grad, x: grad * x.cos() if grad.any() else torch.zeros_like(grad),
+    "mask": lambda grad, x: torch.where(grad != 0, grad * x.cos(), 0),
+    "sign": lambda grad, x: grad.sign() * grad.abs() * x.cos(),
+    "solver": until_converged,
+}
+FROM_ZEROS = {
+    "jvp": lambda f: torch.autograd.functional.jvp(f, X, X)[1],
+    "hvp": lambda f: torch.autograd.functional.hvp(lambda x: f(x).square().sum(), X, X)[1],
+    "optimum": lambda f: torch.autograd.functional.hessian(lambda x: (f(x) - X.sin()).square().sum(), X),
+    "func": lambda f: func.grad(lambda x: func.grad(lambda x: (f(x) - X.sin()).square().sum())(x).sum())(X),
+}
+
+
+@pytest.mark.parametrize("mode", ["jvp", "optimum", "func"])
+@pytest.mark.parametrize("vjp", SKIPPING_ZEROS)
+def test_a_derivative_that_tests_its_cotangent_is_not_differentiated_at_zero(vjp, mode):
+    with pytest.raises(RuleError, match="a test of `grad`, which is all zeros"):
+        FROM_ZEROS[mode](rule_with(vjp=SKIPPING_ZEROS[vjp]).apply)
+
+
+@pytest.mark.parametrize("vjp", SKIPPING_ZEROS)
+def test_it_is_differentiated_anywhere_else(vjp):
+    def curvature(f):
+        return torch.autograd.functional.hessian(lambda x: f(x).square().sum(), X)
+
+    assert_close(curvature(rule_with(vjp=SKIPPING_ZEROS[vjp]).apply), curvature(torch.sin))
+
+
+@pytest.mark.parametrize("mode", FROM_ZEROS)
+def test_a_test_of_an_input_or_of_finiteness_is_no_obstacle_at_zero(mode):
+    rule = rule_with(vjp=lambda grad, x: torch.where((x < 9) & grad.isfinite(), grad * x.cos(), 0))
+    assert_close(FROM_ZEROS[mode](rule.apply), FROM_ZEROS[mode](torch.sin))
+
+
+def test_an_out_argument_is_explained():
+    rule = rule_with(vjp=lambda grad, x: grad * torch.cos(x, out=torch.empty_like(x)))
+    with pytest.raises(RuleError, match="passes `out=`"):
+        SECOND_ORDER["double backward"](rule.apply)

@@ -108,7 +108,7 @@ def test_a_cut_allows_first_order_and_refuses_second(name):
     "partials",
     [
         lambda x: torch.as_tensor(np.cos(x.detach().numpy())),
-        lambda x: x.new_tensor([math.cos(value) for value in x.tolist()]),
+        lambda x: x.new_tensor([math.cos(value) for value in x.flatten().tolist()]).view_as(x),
         lambda x: x.data.cos(),
         lambda x: torch.nn.Parameter(x).cos(),
         lambda x: torch.autograd.Variable(x).cos(),

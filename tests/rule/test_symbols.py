@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import io
+import numbers
+import types
 
 import numpy as np
 import pytest
@@ -167,3 +169,56 @@ def test_an_exported_size_that_is_worked_out_from_one_that_depends_on_values():
     for x in (X, X.abs()):
         assert_close(program(x), forward(x))
         assert_close(backward(program, x), backward(forward, x))
+
+
+def by_pattern(n):
+    match n:
+        case int():
+            return 2 * n
+    return 0
+
+
+def by_assertion(n):
+    assert isinstance(n, (int, float))
+    return 2 * n
+
+
+#: Each would tell a symbolic number from a plain one.
+TELLING = {
+    "isinstance": lambda n: 2 * n if isinstance(n, int) else 0,
+    "isinstance of float": lambda n: n / 2 if isinstance(n / 2, float) else 0,
+    "assertion": by_assertion,
+    "abstract class": lambda n: 2 * n if isinstance(n, numbers.Integral) else 0,
+    "type": lambda n: 2 * n if type(n) is int else 0,
+    "pattern": by_pattern,
+    "text": lambda n: 7 if f"int{n}" == "int4" else n,
+    "formatted text": lambda n: 7 if f"{n:02d}" == "04" else n,
+    "text of a tuple": lambda n: 7 if f"{(n, 1)}" == "(4, 1)" else n,
+    "divmod": lambda n: sum(divmod(n, 2)),
+    "method": lambda n: n.bit_count(),
+}
+
+
+@pytest.mark.parametrize("source", ["option", "size", "residual"])
+@pytest.mark.parametrize("way", TELLING)
+def test_a_number_that_turns_dynamic_is_still_a_number(way, source):
+    factor = TELLING[way]
+    rule = {
+        "option": rule_with(lambda x, *, n: x * factor(n), partials=lambda n: factor(n)),
+        "size": rule_with(lambda x, *, n: x * factor(len(x)), partials=lambda x: factor(x.shape[0])),
+        "residual": rule_with(
+            lambda x, *, n: keep(x * factor(n), size=x.shape[0]), partials=lambda size: factor(size)
+        ),
+    }[source]
+    run = compiled(lambda x, n: rule.apply(x, n=n), fullgraph=False)
+    for n in (3, 4, 5):
+        out = run(x := torch.ones(n, requires_grad=True), n)
+        assert out.tolist() == torch.autograd.grad(out.sum(), x)[0].tolist() == [factor(n)] * n
+    assert isinstance(isinstance, types.BuiltinFunctionType)
+
+
+def test_asking_for_its_type_ties_no_graph_to_a_number():
+    rule = rule_with(lambda x, *, n: x * by_assertion(n), partials=lambda n: by_assertion(n))
+    run = compiled(lambda x, n: rule.apply(x, n=n), counter := CompileCounterWithBackend("aot_eager"))
+    assert [run(torch.ones(()), n).item() for n in (3, 4, 5, 6)] == [6, 8, 10, 12]
+    assert counter.frame_count == 2

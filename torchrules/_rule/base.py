@@ -59,12 +59,22 @@ class _RuleMeta(type):
             return
         super().__setattr__(name, value)
         if name in METHODS or name in DECLARATIONS:
-            _compile_again(cls)
+            cls._compile_again()
 
     def __delattr__(cls, name: str) -> None:
         super().__delattr__(name)
         if name in METHODS or name in DECLARATIONS:
-            _compile_again(cls)
+            cls._compile_again()
+
+    @traced_whole_or_not_at_all
+    def _compile_again(cls) -> None:
+        """Compile a rule and its subclasses again, so that a method assigned later is not ignored."""
+        # A class that is being put together member by member may be incomplete. Then `apply` says why.
+        with contextlib.nullcontext() if "_runner" in vars(cls) else contextlib.suppress(RuleError):
+            _compile(cls)
+        subclass: Any
+        for subclass in cls.__subclasses__():
+            subclass._compile_again()
 
 
 class Rule(metaclass=_RuleMeta):
@@ -140,16 +150,6 @@ def _compile(rule: type) -> None:
     ):
         type.__setattr__(rule, name, value)
     _events.defined.add(rule)
-
-
-def _compile_again(rule: type) -> None:
-    """Compile a rule and its subclasses again, so that a method assigned later is not ignored."""
-    # A class that is being put together member by member may be incomplete. Then `apply` says why.
-    with contextlib.nullcontext() if "_runner" in vars(rule) else contextlib.suppress(RuleError):
-        _compile(rule)
-    subclass: type
-    for subclass in rule.__subclasses__():
-        _compile_again(subclass)
 
 
 def _abstract(rule: Any) -> RuleError:

@@ -18,6 +18,7 @@ from torchrules._rule.primitives.announce import announced, here
 from torchrules._rule.primitives.dispatch import bind
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.proof import Does, is_plain_data
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Meta, Slot, is_size, meta_of, take, take_each
 from torchrules._rule.record import Outcome, Record
@@ -242,10 +243,18 @@ class Call(Record):
 
     def forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         found = run_written_vmap(self, inputs) if "vmap" in self.definition.methods else None
-        if found is None:
-            is_opaque = self.definition.forward.opaque or self.defers_forward
-            found = (compute_opaquely if is_opaque else forward.compute)(self, inputs)
-        return self.conclude(inputs, *found)
+        return self.conclude(inputs, *(found or self._compute(inputs)))
+
+    def _compute(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
+        if not (self.definition.forward.opaque or self.defers_forward):
+            try:
+                return forward.compute(self, inputs)
+            except Untraceable:
+                # A closed one has left nothing behind, and can start again with one example at a time.
+                may_loop = self.is_closed(self.definition.forward) and not (self.traced or self.writable)
+                if not (may_loop and functorch.open_vmaps()):
+                    raise
+        return compute_opaquely(self, inputs)
 
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
         """Record and check what `forward` gave, and return its results."""

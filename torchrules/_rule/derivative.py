@@ -50,7 +50,14 @@ def vjp(call: Record, saved: Sequence[Tensor], cotangents: Seeds, needs: Sequenc
     """The inputs' gradients, given the results' cotangents."""
     if call.definition.consumes and in_place.is_last_use(call, cotangents):
         call = call.replace(is_last_use=True)
-    gradients = _derive(call, _vjp, saved, cotangents, needs)
+    try:
+        gradients = _derive(call, _vjp, saved, cotangents, needs)
+    except BaseException:
+        # The graph is not freed after all, and a kernel may have overwritten these.
+        for tensor, place in zip(saved, call.kept) if call.is_last_use else ():
+            if place in call.consumed():
+                eager.count_change(tensor)
+        raise
     return refuse_stale_gradients(call, call.unlinked, gradients) if call.unlinked else gradients
 
 
@@ -80,7 +87,8 @@ def _derive(
         try:
             return direction(call, saved, seeds, needs)
         except Untraceable:
-            if not traced and not ("vmap" in call.definition.methods and functorch.open_vmaps()):
+            may_loop = "vmap" in call.definition.methods or call.is_closed(call.definition.derivatives[0])
+            if not traced and not (may_loop and functorch.open_vmaps()):
                 raise
         except RuleError as error:
             if not traced:

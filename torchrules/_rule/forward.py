@@ -95,7 +95,7 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
             outcome = outcome._replace(idle=idle)
         if unread := run.unread_state():
             outcome = outcome._replace(unread=unread)
-        effects, leaves_numbers = run.effects()
+        effects, leaves_numbers = run.effects([results[at] for at, _ in attributes])
         left_torch = run.left_torch
         plain = "a Python or NumPy value that forward left outside its results" if leaves_numbers else None
         precision = run.precision(results)
@@ -116,9 +116,17 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     may_differ = (
         isinstance(run, ForwardWatcher) and call.differentiated and is_checkpointing() and not tracing()
     )
-    if plain or outcome.effects.side_doors or may_differ:
+    if plain or outcome.effects.side_doors or may_differ or _has_saved_state(call, outcome):
         return [*results, new_ticket(0)], outcome._replace(plain=plain, has_ticket=True)
     return results, outcome
+
+
+def _has_saved_state(call: Record, outcome: Outcome) -> bool:
+    """Whether the derivative may read state that `forward` computed from its inputs."""
+    pairs = zip(call.definition.arguments, call.slots)
+    saved = {at for name, slot in pairs if name in call.definition.requested for at in slot.indices}
+    saved.update(index for _, index in outcome.kept_inputs)
+    return call.differentiated and not saved.isdisjoint(call.varying_state)
 
 
 def _with_arguments_found(run: MethodRun, kept: Kept, outcome: Outcome) -> Outcome:

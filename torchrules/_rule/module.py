@@ -29,6 +29,10 @@ class RuleModule(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.__dict__.get("options", ()) and name not in self.__dict__:
             self.options[name] = value
+        elif name in self.__dict__.get("tensor_options", ()) and isinstance(value, (int, float, complex)):
+            super().__delattr__(name)
+            self.tensor_options = tuple(each for each in self.tensor_options if each != name)
+            self.options[name] = value
         else:
             super().__setattr__(name, value)
 

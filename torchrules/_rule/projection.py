@@ -1,5 +1,6 @@
 """Read what a derivative returned, and fit it to the inputs or outputs that it belongs to."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -56,6 +57,8 @@ def for_each_input(call: Record, method: Method, returned: Any, needs: Sequence[
                     f"returned None for `{call.input_paths()[index]}`, which needs a gradient.",
                     f'Return its gradient, return 0 if it is zero, or add "{name}" to {call.name}.nondifferentiable.',
                 )
+            if type(leaf).__module__ == "numpy" and isinstance(leaf, numbers.Number):
+                leaf = leaf.item()  # type: ignore[attr-defined]
             if not isinstance(leaf, Tensor) and not isinstance(leaf, _NUMBERS):
                 raise _not_a_tensor(call, method, leaf, call.input_paths()[index])
             found[index] = leaf

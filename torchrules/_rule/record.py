@@ -162,7 +162,9 @@ class Record(Primitive):
     needed: Sequence[int] = ()
     #: The inputs that `forward` may change in place. Those that are `state` need not be returned.
     writable: Sequence[int] = ()
-    #: Those of them for which it is given a copy.
+    #: The floating-point state, apart from the buffers of a module that is run again, which are constants to torch.
+    varying_state: Sequence[int] = ()
+    #: The writable inputs for which it is given a copy.
     copied: Sequence[int] = ()
     #: Whether nothing will need the residuals after this run of the derivative.
     is_last_use = False

@@ -49,10 +49,9 @@ class _Routes(dict[tuple[type, ...], Callable[..., Any]]):
     @traced_whole_or_not_at_all
     def __missing__(self, kinds: tuple[type, ...]) -> Callable[..., Any]:
         runner = self.runner
-        route = self[kinds] = (
-            fast_path(runner.definition, runner.attach, runner.general, kinds) or runner.general
-        )
-        return route
+        route = fast_path(runner.definition, runner.attach, runner.general, kinds) or runner.general
+        self[kinds] = functools.partial(runner.unless_outdated, route) if runner.definition.mixins else route
+        return self[kinds]
 
 
 class Runner:
@@ -91,6 +90,16 @@ class Runner:
         apply.__doc__ = definition.forward.function.__doc__ or rule.__doc__
         apply._applies = rule
         return apply  # type: ignore[no-any-return]
+
+    @traced_whole_or_not_at_all
+    def unless_outdated(self, route: Callable[..., Any], *values: Any) -> Any:
+        """Take the route, unless a base that is no rule has been given another method since."""
+        if not self.definition.has_changed_mixins():
+            return route(*values)
+        rule: Any = self.definition.rule
+        rule._compile_again()
+        args, kwargs = self._as_given(values)
+        return rule.apply(*args, **kwargs)
 
     @traced_whole_or_not_at_all
     def general(self, *values: Any) -> Any:

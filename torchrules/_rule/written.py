@@ -13,12 +13,13 @@ from torchrules._rule.reading.places import put_back
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import Slot, or_zeros
 from torchrules._rule.record import Record
-from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
+from torchrules._rule.watching.history import HistoryCut, HistoryWatcher, is_all_zeros
 from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.watching.writes import has_derivatives_writes
 from torchrules._structures.matching import ReadingGradient
+from torchrules._torch.compiler import assigned_attributes
 from torchrules._torch.eager import dual_level_shared, fills_every_grad
 from torchrules._torch.functorch import ReverseLevel
 from torchrules._words import listing
@@ -72,6 +73,8 @@ class Written:
             values = projection.for_each_input(call, method, returned, self.needs)
             fit = projection.gradient_for if method.name == "vjp" else projection.partial_for
         if isinstance(run, Watcher):
+            if (call.traced or self.transposing) and not call.definition.is_converted:
+                self._refuse_attributes(run, values)
             values = run.finish(values)
             self.communicates, self.applies_rules = run.communicates, run.applies_rules
             if method.name == "vjp" and run.structures and fills_every_grad() and not self.transposing:
@@ -84,6 +87,16 @@ class Written:
             self.cuts, self.blind_use = [run.cuts_behind(value) for value in values], run.blind_use
             self.may_branch = run.may_branch
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
+
+    def _refuse_attributes(self, run: MethodRun, values: list[Any]) -> None:
+        """Raise if the method has given a result an attribute, which the next derivative would not find here."""
+        for value in (each for each in values if isinstance(each, Tensor) and run.index_of(each) is None):
+            if names := assigned_attributes(value):
+                raise self.call.definition.error(
+                    self.method,
+                    f"sets the attribute `{min(names)}` of its result, which a graph or a transpose does not keep.",
+                    "Put that value into the tensor itself, or keep this rule out of that mode.",
+                )
 
     def _may_be_weight(self, run: MethodRun, index: int) -> bool:
         """Whether an input is a parameter, or a computed part of a structure, as under `functional_call`."""
@@ -140,7 +153,9 @@ class Written:
         is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
-            if self.transposing or is_behind or not (has_history and call.does(method) is Does.SMOOTH):
+            is_smooth = has_history and call.does(method) is Does.SMOOTH
+            seeds = (each for each, at in zip(tensors, places) if at == SEED and each is not None)
+            if self.transposing or is_behind or not is_smooth or any(map(_may_be_zeros, seeds)):
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif is_behind or not call.is_closed(method):
             return Watcher(call, method, tensors, places, self._wanted())
@@ -159,6 +174,10 @@ class Written:
         # A write to the copy of an argument must not pass for one to the argument.
         build = run.argument if name in call.outcome.borrowed else Slot.build
         return default if slot is None else build(slot, every[len(call.input_metas) :])
+
+
+def _may_be_zeros(seed: Tensor) -> bool:
+    return not seed.is_cpu or is_all_zeros(seed)
 
 
 def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:

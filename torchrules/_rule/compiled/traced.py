@@ -104,6 +104,7 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
         return (
             rule.apply(*values[0]) if rule._runner.definition.is_converted else rule._runner.general(*values)
         )
+    untraced(_follow_mixins, rule)
     definition = rule._runner.definition
     counting = _events.counting_compiled
     in_dual_level = eager.in_dual_level()
@@ -127,6 +128,11 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
     if form == "tensor":
         return results[0]
     return tuple(results) if form == "tensors" else getattr(_layouts, form).build(results)
+
+
+def _follow_mixins(rule: Any) -> None:
+    if rule._runner.definition.has_changed_mixins():
+        rule._compile_again()
 
 
 def _carry_appearances(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:

@@ -99,7 +99,10 @@ def _job(
         (*results, ticket), (outcome, *others) = for_each_example(task, example, batches, tensors)
     if not all(_alike(_as_returned(other), _as_returned(outcome)) for other in others):
         raise unlike_examples(task)
-    reads_effects = any(not call.is_pure(method) or method.proof().rules for method in definition.derivatives)
+    reads_effects = any(
+        not call.is_pure(method) or method.proof().rules or method.proof().reads_settings
+        for method in definition.derivatives
+    )
     expected = predicted or outcome
     is_uniform = not (definition.is_converted or (side_state and side_state.varies)) and all(
         _alike(_as_read(each, reads_effects), _as_read(expected, reads_effects))

@@ -110,6 +110,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             attributes.add(step.argval)
         elif step.opcode in dis.hasname or (used and step.opname != "MAKE_CELL"):
             has_effects = True
+        has_effects |= step.opname == "MATCH_CLASS"  # It reads attributes, and tells a symbol from a number.
         is_metadata = step.opname == "LOAD_ATTR" and step.argval in ("dtype", "layout", "device")
         if (is_metadata or step.opname in ("LOAD_CONST", "LOAD_GLOBAL")) and not steps[at].is_jump_target:
             comparisons.discard(at)

@@ -3,6 +3,7 @@
 import ast
 import functools
 import inspect
+import operator
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,6 +94,9 @@ class Definition:
         self.rule = rule
         self.name = rule.__name__
         self.methods = _methods_of(rule)
+        #: Its bases that are no rules, and so do not tell it when they are assigned to.
+        self.mixins = [base for base in rule.__mro__[:-1] if not hasattr(type(base), "_compile_again")]
+        self._mixed_in = self._members_of_mixins()
         self.forward = self.methods["forward"]
         self.partials, self.vjp, self.jvp = map(self.methods.get, DERIVATIVES)
         self.derivatives = [method for method in (self.partials, self.vjp, self.jvp) if method]
@@ -213,7 +217,13 @@ class Definition:
 
     def is_current(self) -> bool:
         """Whether no method or declaration has been assigned to the rule since this was read."""
-        return self.rule._runner.definition is self  # type: ignore[attr-defined]
+        return self.rule._runner.definition is self and not self.has_changed_mixins()  # type: ignore[attr-defined]
+
+    def has_changed_mixins(self) -> bool:
+        return not all(map(operator.is_, self._mixed_in, self._members_of_mixins()))
+
+    def _members_of_mixins(self) -> list[Any]:
+        return [each for base in self.mixins for each in map(vars(base).get, (*METHODS, *DECLARATIONS))]
 
     def saves(self, argument: str, residuals: object) -> bool:
         """Whether the derivatives need this argument, after a `forward` that kept these residuals."""

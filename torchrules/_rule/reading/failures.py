@@ -31,6 +31,7 @@ _UNBATCHED_TARGET = "`self` not being vmapped over"
 #: What some ops say instead. The shapes are those of the whole batch.
 _NO_ROOM = re.compile(r"output with shape \[(.*?)\] doesn't match the broadcast shape \[(.*?)\]")
 _MIXED_PRECISION = re.compile(r"(?=.*\b(BFloat16|Half)\b).*\b[Ff]loat\b")
+_SYMBOLIC = re.compile(r"'Sym(Int|Float|Bool)'")
 _WITHOUT_A_TRANSFORM = (
     "What torchrules.vjp cannot follow, such as a packed sequence, torch.autograd.grad under enable_grad can."
 )
@@ -52,6 +53,7 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
     if any(sign in said for sign in _IN_PLACE):
         problem, fix = "changes a tensor in place that it must not change.", _OUT_OF_PLACE
     elif _UNBATCHED_TARGET in said or _lacks_room_for_batch(said):
+        kind = Untraceable
         problem = "writes batched values in place into a tensor that is the same for the whole batch."
         fix = "Use the out-of-place op, or make that tensor from a batched one, as in `grad.new_zeros(x.shape)`."
         if definition.mutates and method is definition.forward:
@@ -71,6 +73,9 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
         kind = Untraceable
         problem = "calls `requires_grad_()`, which torch does not allow under a torch.func transform."
         fix = f"Differentiate with torchrules.vjp, or decorate `{method.name}` with @torchrules.opaque."
+    elif "out=... arguments don't support automatic differentiation" in said and not transform_depth():
+        problem = "passes `out=` to an op, which autograd cannot follow for a higher derivative."
+        fix = "Use the op's result."
     elif "Tensor.retain_grad()" in said:
         problem = (
             "calls `retain_grad()` under torchrules.vjp or another transform, which torch does not allow."
@@ -94,6 +99,10 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
     elif _MIXED_PRECISION.search(said) and method in definition.derivatives:
         problem = f"mixes precisions in an op that autocast does not cast for: {error}"
         fix = "An input keeps its own dtype. Cast it, as in `x.to(grad.dtype)`."
+    elif _SYMBOLIC.search(said) and type(error) is not RuntimeError and tracing():
+        kind = Untraceable
+        problem = f"does with a dynamic size or number what only a plain one allows: {error}"
+        fix = "Call `int` or `float` on it first, which ties the graph to that value."
     elif "Cannot access data pointer" in said and method.opaque:
         problem, fix = f"failed under a transform of its own: {error}", _WITHOUT_A_TRANSFORM
     elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:

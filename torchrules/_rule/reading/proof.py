@@ -22,6 +22,7 @@ from torchrules._rule.reading.ops import SMOOTH, WRONG_IN_BATCHES, OpKind, kind_
 from torchrules._rule.reading.packages import is_library
 from torchrules._rule.reading.search import ATOMS
 from torchrules._rule.reading.slots import SYMBOLS
+from torchrules._rule.reading.symbols import isinstance_of_number
 from torchrules._structures import transforms
 from torchrules._structures.layout import Branch, Constant, Node, walk
 from torchrules._torch import op_schemas
@@ -60,6 +61,7 @@ _BUILTINS = word_set("""
 """)
 _KNOWN = {
     **{id(getattr(builtins, name)): Does.SMOOTH for name in _BUILTINS},
+    id(isinstance_of_number): Does.SMOOTH,
     **dict.fromkeys(map(id, (keep, torch.finfo, torch.iinfo, torch.Size, torch.is_tensor)), Does.SMOOTH),
     **dict.fromkeys(map(id, (float, complex, round, Tensor)), Does.NUMBERS),
     **dict.fromkeys(map(id, (torch.no_grad, torch.enable_grad, torch.autocast, torch.vmap)), Does.PURE),
@@ -217,11 +219,16 @@ def is_container_type(cls: type | None) -> bool:
     return cls in (tuple, list, dict, types.SimpleNamespace) or (cls is not None and is_record(cls))
 
 
-@functools.lru_cache(maxsize=256)
 def is_record(cls: type) -> bool:
     """Whether it is a named tuple or a dataclass with nothing but fields, so that using one runs no user's code."""
+    # The cache must not keep every class alive that a rule names.
+    return (hasattr(cls, "__dataclass_fields__") or issubclass(cls, tuple)) and _has_only_fields(cls)
+
+
+@functools.lru_cache(maxsize=256)
+def _has_only_fields(cls: type) -> bool:
     is_dataclass = dataclasses.is_dataclass(cls)
-    if not is_dataclass and not (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+    if not is_dataclass and not hasattr(cls, "_fields"):
         return False
     fields = [field.name for field in dataclasses.fields(cls)] if is_dataclass else cls._fields  # type: ignore[attr-defined]
     if is_dataclass and any(f.default_factory is not dataclasses.MISSING for f in dataclasses.fields(cls)):

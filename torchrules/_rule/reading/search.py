@@ -179,9 +179,16 @@ class Search(Facts):
                 if followed.get(place) == known:
                     continue
                 followed[place] = known
-                self._follow(self._opened_among(place.read()), False)
+                self._follow(self._opened_among(self._without_interpreters(place)), False)
             for name, cell, whole in self._cells:
                 self._follow(self._opened_among(dict(zip([name], cell.read().values()))), whole)
+
+    def _without_interpreters(self, place: Entries) -> dict[Any, Any]:
+        """What it holds, less the globals that Python and Dynamo add, which lead to all the code that is loaded."""
+        held = place.read()
+        if place.keys is not None or "__builtins__" not in held:
+            return held
+        return {name: each for name, each in held.items() if name in self._names or str(name)[:2] != "__"}
 
     def _hold_what_is_named(self) -> None:
         self._logs = {key: log for key, log in self._logs.items() if key not in self._seen}

@@ -1,15 +1,22 @@
 """The symbolic numbers in a rule's arguments and output, which a graph must carry beside the tensors."""
 
-from collections.abc import Callable, Sequence
+import builtins
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from torchrules._rule.reading.packages import package_of
 from torchrules._rule.reading.slots import SYMBOLS, Slot
 from torchrules._structures.layout import Branch, Constant, Leaf, Node
 from torchrules._structures.tree import flatten
 from torchrules._torch import compiler, functorch
+
+_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_isinstance = isinstance
 
 
 def with_constants(node: Node, change: Callable[[Constant], Node]) -> Node:
@@ -32,8 +39,38 @@ def specialised(value: Any) -> Any:
     """The value that a symbolic one has now. The graph is then guarded on that."""
     if type(value) is slice:
         return slice(*map(specialised, (value.start, value.stop, value.step)))
-    kinds = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-    return kinds[type(value)](value) if type(value) in kinds else value
+    return _PLAIN[type(value)](value) if type(value) in _PLAIN else value
+
+
+@contextlib.contextmanager
+def passing_for_numbers(in_type: bool, in_text: bool) -> Iterator[None]:
+    """Have the user's code take a symbolic number for a plain one: to `isinstance`, and where it is made text."""
+    patches: list[tuple[Any, str, Any]] = [(builtins, "isinstance", isinstance_of_number)] if in_type else []
+    for cls in _PLAIN if in_text else ():
+        patches += [(cls, name, _as_text(getattr(cls, name), name)) for name in ("__repr__", "__format__")]
+    with contextlib.ExitStack() as stack:
+        for owner, name, replacement in patches:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
+        yield
+
+
+def isinstance_of_number(value: Any, classes: Any, /) -> bool:
+    if _isinstance(value, classes):
+        return True
+    return type(value) in _PLAIN and _is_called_by_user() and _isinstance(_PLAIN[type(value)](), classes)
+
+
+def _as_text(own: Callable[..., str], name: str) -> Callable[..., str]:
+    def text(symbol: Any, *spec: str) -> str:
+        is_known = _is_called_by_user() and not compiler.unknowns_in([symbol], SYMBOLS)
+        return getattr(specialised(symbol), name)(*spec) if is_known else own(symbol, *spec)
+
+    return text
+
+
+def _is_called_by_user() -> bool:
+    return package_of(sys._getframe(2).f_globals.get("__name__")) not in ("torch", "torchrules", "sympy")
 
 
 def with_values(slot: Slot, change: Callable[[Any], Any]) -> Slot:

@@ -342,8 +342,11 @@ class ForwardWatcher(Watcher):
         is_seen = not (self.left_torch or self._filled or self.is_blind)
         return is_seen and id(tensor) in self._constants and not self._is_derived(tensor)
 
-    def effects(self) -> tuple[Effects, bool]:
-        """What `forward` did that bears on the derivative, and whether it left Python values for that to find."""
+    def effects(self, marked: Sequence[Tensor]) -> tuple[Effects, bool]:
+        """What `forward` did that bears on the derivative, and whether it left Python values for that to find.
+
+        The `marked` results are those that it gave attributes.
+        """
         call = self.call
         found = [*self.reach.changes(), *self.writes, *self._written_values()]
         refuse_stand_ins_as_keys(self, [*self._earlier, *found])
@@ -352,6 +355,7 @@ class ForwardWatcher(Watcher):
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
         self.changes = [*self._earlier, *found]
+        found += [Change(Entries(each, vars(each)), {}, vars(each)) for each in marked if not tracing()]
         is_open = (
             call.differentiated
             and not (tracing() or call.definition.is_converted)
@@ -403,7 +407,7 @@ class ForwardWatcher(Watcher):
             or effects.filled
         ):
             effects = NO_EFFECTS
-        return effects, self.left_torch and self._leaves_numbers(found)
+        return effects, self.left_torch and self._leaves_numbers(found, marked)
 
     def _note_targets(self, op: Op, args: Sequence[Any], changed: list[Tensor]) -> None:
         """Note the parts of outsiders that an op has changed. Each layer may have a row of its own in one tensor."""
@@ -432,7 +436,7 @@ class ForwardWatcher(Watcher):
         may_be_unseen = self.left_torch or self.reach.is_blind
         return self._is_derived(tensor) or (may_be_unseen and id(tensor) not in self._constants)
 
-    def _leaves_numbers(self, found: list[Change]) -> bool:
+    def _leaves_numbers(self, found: list[Change], marked: Sequence[Tensor]) -> bool:
         """Whether real numbers that are no tensor were put where a derivative can look."""
         definition = self.call.definition
         written = [c for c in found if any(map(holds_real_numbers, c.place.new_values(c.before, c.after)))]
@@ -441,7 +445,7 @@ class ForwardWatcher(Watcher):
         asked = (
             [value for slot, value in self.structures.lent if self._is_asked(slot)] if self.structures else []
         )
-        asked += [vars(tensor) for tensor in self.given]
+        asked += [vars(tensor) for tensor in (*self.given, *marked)]
         seen = Reach([method.function for method in definition.derivatives], definition.homes, asked)
         return any(seen.covers(change) for change in written)
 

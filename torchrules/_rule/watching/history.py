@@ -27,12 +27,14 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
+from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.unreliable_ops import TANGENTS_WITHOUT_HISTORY, right_to_any_order
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript
 from torchrules._torch.compiler import tracing
 from torchrules._torch.functorch import ReverseLevel
+from torchrules._torch.probes import Invisible, is_capturing_stream, readable
 
 #: The same for every finite cotangent, so they do not make a derivative nonlinear.
 _TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
@@ -43,6 +45,8 @@ _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without deta
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
 _DRAWN = "If it is drawn from no input, declare `random = True`."
 _FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
+_STATE = f"{_FROM_INPUTS} If it is a constant, update it outside the rule."
+_WITHOUT_A_TEST = "Do the same work for every value. torch.autograd.functional.jvp and hvp start from zeros."
 _IN_REVERSE = "Write `vjp` in place of `jvp`, or write that op's tangent out."
 OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
 COMMUNICATION_FIX = "Communicate in the derivative by applying a rule, whose own derivative is then used."
@@ -100,6 +104,13 @@ class HistoryWatcher(Watcher):
         for tensor in (*self._present, *(tensor for tensor in tensors if tensor is not None)):
             self._learn(tensor, frozenset())
         self._note_residuals()
+        #: The seeds that are being differentiated; and the ids of what is computed from them, until one is tested.
+        self._seeds = [
+            own
+            for own, place in zip(self.given, places)
+            if place == SEED and own is not None and self._levels.intersection(self._levels_of(own))
+        ]
+        self._seeded = set(map(id, self._seeds))
 
     def _note_residuals(self) -> None:
         """Record a cut for each residual and constant output, since `forward` made them without history."""
@@ -115,6 +126,10 @@ class HistoryWatcher(Watcher):
                 is_consumed = len(call.input_metas) + at in call.consumed()
                 self._learn(tensor, self._cut([tensor.clone() if is_consumed else tensor], named[at], fix))
         self._ticket = results[-1:] if outcome.has_ticket else []
+        for tensor, at in zip(self.given, self.places):
+            if at in call.varying_state:
+                state = f"`{call.input_paths()[at]}`, which forward changes in place"
+                self._learn(tensor, self._cut(self._ticket, state, _STATE))
         if outcome.plain:
             self.escaped |= self._cut(self._ticket, outcome.plain, _FROM_INPUTS)
 
@@ -203,6 +218,8 @@ class HistoryWatcher(Watcher):
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
         self.may_branch |= not (result is None or isinstance(result, Tensor))
 
+        if not self._seeded.isdisjoint(map(id, operands)):
+            self._follow_seeds(op, results)
         if op.name == "register_hook":
             self._hook_lower_levels(operands[0], func, args[1:], kwargs)
         if op.kind in ESCAPES and op.name != "data":
@@ -269,6 +286,20 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
+
+    def _follow_seeds(self, op: Op, results: list[Tensor]) -> None:
+        """Record a cut if the op tests a seed of zeros. Code that then skips its work has no derivative there."""
+        self._seeded.update(map(id, filter(is_inexact, results)))
+        is_test = op.name in PIECEWISE_CONSTANT or not any(map(is_inexact, results))
+        if (
+            is_test
+            and op.kind is OpKind.PLAIN
+            and op.name not in _TESTS_FINITENESS
+            and not _inside_function()
+        ):
+            why = f"a test of `{self.method.parameters[0].name}`, which is all zeros here"
+            self.escaped |= self._cut(list(filter(is_all_zeros, self._seeds)), why, _WITHOUT_A_TEST)
+            self._seeded = set()
 
     def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
         """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""
@@ -421,6 +452,16 @@ def not_transposed(call: Record, method: Method) -> RuleError:
         f"belongs to a rule that communicates, so {mode} cannot be derived from it on one rank.",
         f"Write `vjp` and `jvp`, or keep this rule out of {mode}.",
     )
+
+
+def is_all_zeros(seed: Tensor) -> bool:
+    """Whether it has values, and they are all zero. That waits for a device."""
+    with Invisible():
+        bare = functorch.under_legacy_vmap(functorch.raw(seed))
+        if tracing() or is_capturing_stream():
+            return False
+        values = readable(bare)
+        return eager.is_zero_placeholder(bare) if values is None else not values.any()
 
 
 def _bases_of(tensor: Tensor) -> dict[int, Tensor]:

@@ -40,7 +40,9 @@ def settings_for(run: MethodRun, outcome: Outcome) -> Settings | None:
         return None
     kept, kept_arrays = _kept_arguments(call, outcome)
     is_closed = call.is_closed(definition.forward) and not (call.attributes or kept)
-    if tracing() or (is_closed and not definition.forward.proof().reads_settings):
+    # A fused `forward` is guarded on its settings, so each run has those of its trace.
+    is_trial = tracing() and (call.defers_forward or definition.forward.opaque or not call.traced)
+    if is_trial or (is_closed and not definition.forward.proof().reads_settings):
         return None
     brought, attributes = call.brought(), [*_attributes(call), *kept]
     reach = definition.reach(brought)

@@ -244,6 +244,8 @@ class Watcher(Lending, TorchFunctionMode):
             pop_mode()
             if self.shield:
                 self.shield.lift()
+            if self._kept:  # A backward pass that fails may be tried again.
+                self._note_used_up()
 
     def surround(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Run the method, also seeing what no op shows: writes to arguments, other generators, and C++ collectives."""
@@ -431,11 +433,13 @@ class Watcher(Lending, TorchFunctionMode):
         if self.method.proof().does is Does.ANYTHING or self.structures or self._kept:
             held = [*self.call.definition.reach().tensors, *self.outsiders()]
             results = [result.clone() if is_borrowed(result, held) else result for result in results]
+        return results
+
+    def _note_used_up(self) -> None:
         for change in changes(self._kept):
             is_logged = isinstance(change.place, Items) and starts_with(change.after, change.before)
             if not is_logged and self.call.outcome.used_up is not None:
                 self.call.outcome.used_up.append(change)
-        return results
 
     def is_blank(self, value: object) -> bool:
         """Whether it is zeros that a transform gave in place of a gradient, and that nothing has written to."""
