@@ -537,3 +537,31 @@ def test_when_knows_a_weight_of_which_the_code_has_a_copy():
         with pytest.raises(RuleError, match="holds a tensor"):
             compiled(lambda x: rule.apply(model, x))(x)
     assert_close(list(found), [2 * expected[0], expected[1]])
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda f, x: torch.func.grad(lambda x: f(x).sum())(x),
+        lambda f, x: torch.vmap(torch.func.grad(f))(x),
+        lambda f, x: torch.func.jacfwd(f)(x).diagonal(),
+    ],
+    ids=["grad", "vmap(grad)", "jacfwd"],
+)
+@pytest.mark.parametrize(
+    ("make", "when"),
+    [
+        (lambda x: x.as_subclass(Marked), lambda x: isinstance(x, Marked)),
+        (nn.Parameter, lambda x: hasattr(x, "bits")),
+    ],
+    ids=["class", "attribute"],
+)
+def test_when_sees_what_a_transform_hides(make, when, run):
+    chosen = make(torch.ones(2))
+    chosen.bits = 4
+    with override(torch.round, marked(3), when=when):
+        assert [run(torch.round, x).tolist() for x in (chosen, torch.ones(2))] == [[3, 3], [0, 0]]

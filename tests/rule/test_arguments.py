@@ -596,3 +596,25 @@ def test_two_calls_in_a_loaded_program_still_share_a_generator(monkeypatch):
     monkeypatch.setattr(keys, "_local", {})  # As in another process.
     generator.manual_seed(0)
     assert_close(saved_and_loaded(program).module()(x), Model()(x))
+
+
+@pytest.mark.parametrize("transform", [torch.func.jacrev, torch.func.jacfwd])
+def test_an_attribute_of_a_transforms_own_argument_is_seen(transform):
+    rule = rule_with(lambda w: w * getattr(w, "scale", 1), partials=lambda w: getattr(w, "scale", 1))
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.scale = 3
+    assert transform(rule.apply)(weight).diagonal().tolist() == [3, 3]
+
+
+class Doubling(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return 2 * result if func is torch.mv else result
+
+
+def test_a_subclass_acts_in_the_derivative_though_the_loss_is_one_too():
+    rule = rule_with(lambda x, *, w: torch.mv(w, x), vjp=lambda grad, w: torch.mv(w.T, grad))
+    x = torch.ones(1, requires_grad=True)
+    rule.apply(x, w=torch.ones(1, 1).as_subclass(Doubling)).sum().backward()
+    assert x.grad.item() == 2

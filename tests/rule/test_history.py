@@ -421,7 +421,7 @@ FROM_ZEROS = {
 @pytest.mark.parametrize("mode", ["jvp", "optimum", "func"])
 @pytest.mark.parametrize("vjp", SKIPPING_ZEROS)
 def test_a_derivative_that_tests_its_cotangent_is_not_differentiated_at_zero(vjp, mode):
-    with pytest.raises(RuleError, match="a test of `grad`, which is all zeros"):
+    with pytest.raises(RuleError, match="a test of `grad`, which has zeros"):
         FROM_ZEROS[mode](rule_with(vjp=SKIPPING_ZEROS[vjp]).apply)
 
 
@@ -443,3 +443,38 @@ def test_an_out_argument_is_explained():
     rule = rule_with(vjp=lambda grad, x: grad * torch.cos(x, out=torch.empty_like(x)))
     with pytest.raises(RuleError, match="passes `out=`"):
         SECOND_ORDER["double backward"](rule.apply)
+
+
+def by_rows(grad, x):
+    rows = grad.nonzero()[:, 0]
+    return torch.zeros_like(x).index_put((rows,), grad[rows] * x[rows].cos())
+
+
+def curvature_with_one_exact_fit(f):
+    target = torch.stack([X[0].sin(), X[1], X[2]])
+    return torch.autograd.functional.hessian(lambda x: (f(x) - target).square().sum(), X)
+
+
+@pytest.mark.parametrize(
+    "vjp",
+    [by_rows, SKIPPING_ZEROS["mask"], lambda grad, x: grad * x.cos() * (grad.abs() > 0)],
+    ids=["nonzero", "mask", "magnitude"],
+)
+def test_nor_is_one_that_singles_out_the_zeros_among_other_values(vjp):
+    with pytest.raises(RuleError, match="a test of `grad`, which has zeros"):
+        curvature_with_one_exact_fit(rule_with(vjp=vjp).apply)
+
+
+@pytest.mark.parametrize(
+    "vjp",
+    [
+        SKIPPING_ZEROS["branch"],
+        until_converged,
+        lambda grad, x: torch.where(grad.abs() < 99, grad * x.cos(), 0),
+    ],
+    ids=["any", "solver", "bound"],
+)
+def test_a_test_to_which_zero_is_like_its_neighbours_is_no_obstacle(vjp):
+    assert_close(
+        curvature_with_one_exact_fit(rule_with(vjp=vjp).apply), curvature_with_one_exact_fit(torch.sin)
+    )

@@ -95,6 +95,8 @@ def test_whether_subclasses_dispatch():
     assert eager.subclasses_dispatch()
     with torch._C.DisableTorchFunctionSubclass():
         assert not eager.subclasses_dispatch()
+        with eager.subclasses_dispatching():
+            assert eager.subclasses_dispatch()
 
 
 def test_a_context_can_be_filled_in_without_its_methods():

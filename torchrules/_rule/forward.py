@@ -57,7 +57,7 @@ def _compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outc
 
 def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[MethodRun, Any]:
     """Run a method that takes `forward`'s arguments after `leading`."""
-    is_closed = call.is_closed(method) and (not call.autocast or call.has_known_precision(inputs))
+    is_closed = call.runs_bare(method) and (not call.autocast or call.has_known_precision(inputs))
     kind = MethodRun if is_closed else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
     run.values = [run.argument(slot, run.given) for slot in call.slots]

@@ -85,7 +85,7 @@ _OPEN = Proof(object())
 
 
 def _is_open(proofs: Sequence[Proof]) -> bool:
-    return any(proof.does is Does.ANYTHING for proof in proofs)
+    return any(proof.does is Does.ANYTHING or proof.catches for proof in proofs)
 
 
 def _may_draw(proofs: Sequence[Proof], seen: tuple[Any, ...] = ()) -> bool:

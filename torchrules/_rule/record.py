@@ -16,6 +16,8 @@ from torchrules._rule.reading.slots import Meta, Slot, originals_in
 from torchrules._structures.appearance import Appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import keys_in
+from torchrules._torch.compiler import tracing
+from torchrules._torch.functorch import open_vmaps
 
 R = TypeVar("R", bound="Record")
 #: For each random generator, the states in which draws left it, each with how its numbers were placed.
@@ -118,6 +120,8 @@ class Record(Primitive):
     traced = False
     #: Whether the caller had grad mode on.
     grad_enabled = True
+    #: Whether tensor subclasses were offered the caller's ops.
+    subclasses_dispatch = False
     #: The caller's autocast state.
     autocast: State = ()
     #: Whether it was made under a transform or in a dual level.
@@ -207,6 +211,10 @@ class Record(Primitive):
     def is_closed(self, method: Method) -> bool:
         """Whether it is proved that `method` does nothing here that needs watching."""
         return self.does(method) <= Does.NUMBERS
+
+    def runs_bare(self, method: Method) -> bool:
+        """Whether it is closed, and cannot hide an error that only vmap or a tracer raises."""
+        return self.is_closed(method) and not (method.proof().catches and (open_vmaps() or tracing()))
 
     def with_results_attributes(self: R) -> R:
         """The call as a derivative sees it, in which `out` and the residuals have their attributes."""

@@ -1,5 +1,6 @@
 """Run a derivative that the user wrote: hand it what it asks for, and project what it returns."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,20 @@ from torchrules._rule.reading.places import put_back
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.slots import Slot, or_zeros
 from torchrules._rule.record import Record
-from torchrules._rule.watching.history import HistoryCut, HistoryWatcher, is_all_zeros
+from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
 from torchrules._rule.watching.run import MethodRun, by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.watching.writes import has_derivatives_writes
+from torchrules._rule.watching.zero_tests import share_of_zeros
 from torchrules._structures.matching import ReadingGradient
 from torchrules._torch.compiler import assigned_attributes
-from torchrules._torch.eager import dual_level_shared, fills_every_grad
+from torchrules._torch.eager import (
+    dual_level_shared,
+    fills_every_grad,
+    subclasses_dispatch,
+    subclasses_dispatching,
+)
 from torchrules._torch.functorch import ReverseLevel
 from torchrules._words import listing
 
@@ -121,8 +128,11 @@ class Written:
                 args += value
             else:
                 kwargs.update(value if parameter.kind is parameter.VAR_KEYWORD else {parameter.name: value})
+        # The `backward` of a loss that is a tensor subclass switches every subclass off.
+        is_off = call.subclasses_dispatch and not (call.has_plain_arguments or subclasses_dispatch())
         try:
-            return run, run.run(call.outcome.precision.autocast, args, kwargs)
+            with subclasses_dispatching() if is_off else contextlib.nullcontext():
+                return run, run.run(call.outcome.precision.autocast, args, kwargs)
         except TypeError as error:
             if method.name == "jvp" and "NoneType" in str(error):
                 self._explain_absent_tangents(args[0], error)
@@ -153,11 +163,11 @@ class Written:
         is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
-            is_smooth = has_history and call.does(method) is Does.SMOOTH
+            is_smooth = has_history and call.does(method) is Does.SMOOTH and call.runs_bare(method)
             seeds = (each for each, at in zip(tensors, places) if at == SEED and each is not None)
-            if self.transposing or is_behind or not is_smooth or any(map(_may_be_zeros, seeds)):
+            if self.transposing or is_behind or not is_smooth or any(map(_may_have_zeros, seeds)):
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
-        elif is_behind or not call.is_closed(method):
+        elif is_behind or not call.runs_bare(method):
             return Watcher(call, method, tensors, places, self._wanted())
         return MethodRun(call, method, tensors, places)
 
@@ -176,8 +186,8 @@ class Written:
         return default if slot is None else build(slot, every[len(call.input_metas) :])
 
 
-def _may_be_zeros(seed: Tensor) -> bool:
-    return not seed.is_cpu or is_all_zeros(seed)
+def _may_have_zeros(seed: Tensor) -> bool:
+    return not seed.is_cpu or share_of_zeros(seed) > 0
 
 
 def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
+from torchrules._torch.compiler import tracing
 from torchrules._torch.probes import unobserved
 from torchrules._torch.reflection import symbolically, untraced
 
@@ -28,7 +30,18 @@ def appearance_of(tensor: Tensor) -> Appearance:
     cls = type(layers[-1]) if type(tensor) is Tensor else type(tensor)
     if cls is not Tensor and not is_thin(cls):
         return type(tensor), vars(tensor)
-    return cls, next(filter(None, map(vars, layers)), vars(tensor))
+    return cls, next(filter(None, map(vars, (*layers, *_primal_of(layers)))), vars(tensor))
+
+
+def _primal_of(layers: Sequence[Tensor]) -> list[Tensor]:
+    """The tensor that `torch.func.jvp` was given, if this is the view of it that carries the tangent."""
+    if not (eager.in_dual_level() and layers[1:]) or tracing():
+        return []
+    with unobserved():
+        view, base = layers[-1], eager.view_base(layers[-1])
+        return (
+            [base] if base is not None and (base.shape, base.stride()) == (view.shape, view.stride()) else []
+        )
 
 
 def with_appearance(alias: Tensor, look: Appearance) -> Tensor:

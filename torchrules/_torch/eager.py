@@ -59,6 +59,8 @@ autocast_active = any_autocast_with_mps if torch.backends.mps.is_built() else _a
 function_mode_active = _C._is_torch_function_mode_enabled
 #: False where no tensor subclass is offered an op, as inside the default `__torch_function__`.
 subclasses_dispatch = _C._is_torch_function_enabled
+#: A block in which they are.
+subclasses_dispatching = _C._EnableTorchFunction
 #: It hands out a tensor's memory, and no mode sees it.
 to_dlpack = _C._to_dlpack
 jit_tracing = _C._is_tracing

@@ -67,11 +67,14 @@ class OpCall:
         parameters = None if fits and untraced(_is_in_order, self.form) else untraced(_read_call, self.form)
         if parameters is not None:
             args, kwargs = [self.fetch(source) for _, source, _, _ in parameters[:count]], {}
+        wrappers: dict[int, Tensor] = {}
+        if not is_dynamo_compiling() and functorch.depth():
+            args = [_unmasked(arg, wrappers) for arg in args]
         if not is_dynamo_compiling() and any(isinstance(arg, torch.nn.Parameter) for arg in args):
             args = _as_known_to(when, args)
         if is_dynamo_compiling() or not (functorch.depth() or eager.in_dual_level() or is_exporting()):
             return bool(when(*args, **kwargs))
-        with _AnyDifferentiation():
+        with _AnyDifferentiation(wrappers):
             return bool(when(*args, **kwargs))
 
     def turns_with_a_graph(self, when: Callable[..., Any], first: bool) -> bool:
@@ -153,6 +156,17 @@ class OpCall:
         return f"{rule.__name__} overrides `{untraced(name_of, self.op)}`"
 
 
+def _unmasked(value: Any, wrappers: dict[int, Tensor]) -> Any:
+    """The value, with the class and attributes that a transform's wrapper hides. `wrappers` leads back to that."""
+    look = appearance_of(value) if type(value) is Tensor else None
+    if look is None or (look[0] is Tensor and look[1] is vars(value)):
+        return value
+    with unobserved():
+        alias = with_appearance(torch.ops.aten.alias.default(value), look)
+    wrappers[id(alias)] = value
+    return alias
+
+
 def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
     """The arguments, with each parameter that `when` knows in place of its stand-in, as in an export or a transform."""
     reach = Reach([when], frozenset())
@@ -173,11 +187,14 @@ def _as_known_to(when: Callable[..., Any], args: Sequence[Any]) -> list[Any]:
 class _AnyDifferentiation(TorchFunctionMode):
     """Has a tensor tell its history as it would to plain autograd, under a transform and in an export."""
 
+    def __init__(self, wrappers: dict[int, Tensor]) -> None:
+        self._wrappers = wrappers
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = op_of(func).name
         if name not in ("requires_grad", "is_leaf", "grad_fn"):
             return func(*args, **(kwargs or {}))
-        tensor = unbatched(args[0])
+        tensor = unbatched(self._wrappers.get(id(args[0]), args[0]))
         is_followed = eager.is_tracked(args[0]) or (is_exporting() and is_inexact(tensor))
         if name == "requires_grad":
             return is_followed

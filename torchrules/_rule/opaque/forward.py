@@ -103,6 +103,7 @@ def _job(
         not call.is_pure(method) or method.proof().rules or method.proof().reads_settings
         for method in definition.derivatives
     )
+    reads_effects = reads_effects or any(each.effects.edited for each in (outcome, *others))
     expected = predicted or outcome
     is_uniform = not (definition.is_converted or (side_state and side_state.varies)) and all(
         _alike(_as_read(each, reads_effects), _as_read(expected, reads_effects))

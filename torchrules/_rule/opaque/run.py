@@ -210,6 +210,9 @@ def _mapped(batch: Batch, work: Work, tensors: list[Tensor]) -> tuple[list[Tenso
 
 
 def _looped(task: Task, batch: Batch, work: Work, tensors: list[Tensor]) -> tuple[list[Tensor], list[Any]]:
+    strides = [tensors[at].stride(dim) for at in task.writes if (dim := batch.dims[at]) is not None]
+    if batch.size > 1 and 0 in strides:
+        raise shared_by_examples(task.definition)
     start = RandomState() if task.random and batch.randomness == "same" else None
 
     def example(index: int) -> tuple[list[Tensor], list[Any]]:

@@ -48,6 +48,8 @@ class Code(NamedTuple):
     compared: frozenset[str]
     #: The globals that it loads, assigns to or deletes.
     variables: frozenset[str]
+    #: Whether it may go on after an exception.
+    catches: bool
 
 
 @functools.lru_cache(maxsize=8192)
@@ -94,6 +96,9 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     sides = (side for at in comparisons for side in steps[at - 2 : at])
     compared = {side.argval for side in sides if side.opname == "LOAD_GLOBAL"}
     outside = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))}
+    opnames = {step.opname for step in steps}
+    catches = "suppress" in names or any(name.endswith("EXC_MATCH") for name in opnames)
+    catches |= "POP_EXCEPT" in opnames and "WITH_EXCEPT_START" not in opnames
     at = 0
     while at < len(steps):
         step, at = steps[at], at + 1
@@ -130,6 +135,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             compared |= inner.compared
             outside |= inner.variables
             compares_identity |= inner.compares_identity
+            catches |= inner.catches
     distinct = tuple(dict.fromkeys(chains))
     return Code(
         distinct,
@@ -144,6 +150,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         frozenset(unkeyed),
         frozenset(compared),
         frozenset(outside),
+        catches,
     )
 
 
@@ -210,6 +217,8 @@ class Facts:
 
     def __init__(self) -> None:
         self.facts: list[tuple[Callable[[Any], Any], Any, Any]] = []
+        #: Whether any of the code that was read may go on after an exception.
+        self.catches = False
 
     @staticmethod
     def is_same(a: Any, b: Any) -> bool:

@@ -44,8 +44,10 @@ class Untraceable(RuleError):
     """A method does what only an opaque one may."""
 
 
-def explain_failure(definition: Definition, method: Method, error: Exception) -> None:
-    """Raise a `RuleError` in place of `error`, if it is one with a known remedy."""
+def explain_failure(
+    definition: Definition, method: Method, error: Exception, is_batched: bool = False
+) -> None:
+    """Raise a `RuleError` in place of `error`, if that has a known remedy. `is_batched` tells of the older vmap."""
     said = f"{type(error).__name__}: {error}"
     if isinstance(error, RuleError):
         return
@@ -115,7 +117,7 @@ def explain_failure(definition: Definition, method: Method, error: Exception) ->
         fix += "" if transform_depth() or tracing() else f" {_WITHOUT_A_TRANSFORM}"
     elif (
         type(error) in (RuntimeError, NotImplementedError)
-        and (transform_depth() or tracing())
+        and (transform_depth() or tracing() or is_batched)
         and not method.opaque
     ):
         kind = Untraceable

@@ -71,6 +71,8 @@ SMOOTH = word_set("""
     diagonal tril triu clone contiguous to type_as float double zeros_like ones_like new_zeros new_ones eye
 """)
 PIECEWISE_CONSTANT = word_set("sign round floor ceil trunc fix heaviside")
+#: The same for every finite cotangent, so they do not make a derivative nonlinear.
+TESTS_FINITENESS = word_set("isnan isinf isfinite")
 #: Under two vmaps, torch may solve with the wrong matrix's factors.
 WRONG_IN_BATCHES = word_set("linalg_solve linalg_solve_ex linalg_tensorsolve linalg_lu_solve lu_solve")
 #: Those, and the ops whose tangent, or its derivative, torch gets wrong.

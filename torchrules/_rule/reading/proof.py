@@ -57,7 +57,7 @@ _LEVELS = {
 }
 _BUILTINS = word_set("""
     abs all any bool dict divmod enumerate int isinstance len list max min pow range reversed slice sorted sum
-    tuple zip ValueError TypeError RuntimeError AssertionError NotImplementedError
+    tuple zip
 """)
 _KNOWN = {
     **{id(getattr(builtins, name)): Does.SMOOTH for name in _BUILTINS},
@@ -109,6 +109,8 @@ class Proof(Facts):
             return _KNOWN[id(value)]
         if is_immutable(value):
             return Does.SMOOTH
+        if isinstance(value, type) and issubclass(value, Exception) and is_library(value.__module__):
+            return Does.SMOOTH
         if isinstance(value, type) and is_record(value):  # Making one hands out the defaults of its fields.
             return self._value(_defaults_of(value))
         if type(value) is tuple:
@@ -148,6 +150,7 @@ class Proof(Facts):
             return Does.ANYTHING
         self.attributes |= read.attributes
         self.may_mutate |= read.may_mutate
+        self.catches |= read.catches
         keywords = function.__kwdefaults__ or {}
         defaults = [self.attribute(function, "__defaults__")] if function.__defaults__ else []
         defaults += [self.note(keywords.get, name) for name in keywords]

@@ -17,6 +17,7 @@ from torchrules._rule.reading.ops import (
     ESCAPES,
     PIECEWISE_CONSTANT,
     SMOOTH,
+    TESTS_FINITENESS,
     Op,
     OpKind,
     taken_as_numbers,
@@ -30,14 +31,12 @@ from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.unreliable_ops import TANGENTS_WITHOUT_HISTORY, right_to_any_order
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
+from torchrules._rule.watching.zero_tests import ZeroTests
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript
 from torchrules._torch.compiler import tracing
 from torchrules._torch.functorch import ReverseLevel
-from torchrules._torch.probes import Invisible, is_capturing_stream, readable
 
-#: The same for every finite cotangent, so they do not make a derivative nonlinear.
-_TESTS_FINITENESS = frozenset({"isnan", "isinf", "isfinite"})
 #: What the shapes and dtypes of a method's arguments decide.
 _READS_FORM = frozenset({"shape", "size", "dim", "ndim", "numel", "dtype", "device", "is_complex"})
 
@@ -104,13 +103,11 @@ class HistoryWatcher(Watcher):
         for tensor in (*self._present, *(tensor for tensor in tensors if tensor is not None)):
             self._learn(tensor, frozenset())
         self._note_residuals()
-        #: The seeds that are being differentiated; and the ids of what is computed from them, until one is tested.
-        self._seeds = [
-            own
-            for own, place in zip(self.given, places)
-            if place == SEED and own is not None and self._levels.intersection(self._levels_of(own))
-        ]
-        self._seeded = set(map(id, self._seeds))
+        seeds = (own for own, place in zip(self.given, places) if place == SEED and own is not None)
+        self._zero_tests = ZeroTests(
+            [each for each in seeds if self._levels.intersection(self._levels_of(each))],
+            is_linear=not call.definition.is_surrogate,
+        )
 
     def _note_residuals(self) -> None:
         """Record a cut for each residual and constant output, since `forward` made them without history."""
@@ -218,8 +215,11 @@ class HistoryWatcher(Watcher):
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
         self.may_branch |= not (result is None or isinstance(result, Tensor))
 
-        if not self._seeded.isdisjoint(map(id, operands)):
-            self._follow_seeds(op, results)
+        if not _inside_function() and (
+            seeds := self._zero_tests.see(op, operands, func, args, kwargs, result)
+        ):
+            why = f"a test of `{self.method.parameters[0].name}`, which has zeros here"
+            self.escaped |= self._cut(seeds, why, _WITHOUT_A_TEST)
         if op.name == "register_hook":
             self._hook_lower_levels(operands[0], func, args[1:], kwargs)
         if op.kind in ESCAPES and op.name != "data":
@@ -286,20 +286,6 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
-
-    def _follow_seeds(self, op: Op, results: list[Tensor]) -> None:
-        """Record a cut if the op tests a seed of zeros. Code that then skips its work has no derivative there."""
-        self._seeded.update(map(id, filter(is_inexact, results)))
-        is_test = op.name in PIECEWISE_CONSTANT or not any(map(is_inexact, results))
-        if (
-            is_test
-            and op.kind is OpKind.PLAIN
-            and op.name not in _TESTS_FINITENESS
-            and not _inside_function()
-        ):
-            why = f"a test of `{self.method.parameters[0].name}`, which is all zeros here"
-            self.escaped |= self._cut(list(filter(is_all_zeros, self._seeds)), why, _WITHOUT_A_TEST)
-            self._seeded = set()
 
     def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
         """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""
@@ -376,7 +362,7 @@ class HistoryWatcher(Watcher):
         self, op: Op, operands: list[Tensor], results: list[Tensor], numbers: list[Tensor]
     ) -> bool:
         assert self.transposing is not None
-        if op.name in _TESTS_FINITENESS:
+        if op.name in TESTS_FINITENESS:
             return False
         if op.makes_dual:  # Forward mode is linear in the tangent, and keeps its history.
             return self.transposing.tracks(operands[0])
@@ -452,16 +438,6 @@ def not_transposed(call: Record, method: Method) -> RuleError:
         f"belongs to a rule that communicates, so {mode} cannot be derived from it on one rank.",
         f"Write `vjp` and `jvp`, or keep this rule out of {mode}.",
     )
-
-
-def is_all_zeros(seed: Tensor) -> bool:
-    """Whether it has values, and they are all zero. That waits for a device."""
-    with Invisible():
-        bare = functorch.under_legacy_vmap(functorch.raw(seed))
-        if tracing() or is_capturing_stream():
-            return False
-        values = readable(bare)
-        return eager.is_zero_placeholder(bare) if values is None else not values.any()
 
 
 def _bases_of(tensor: Tensor) -> dict[int, Tensor]:

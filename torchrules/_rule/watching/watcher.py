@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import DERIVATIVES, Method
+from torchrules._rule.reading.failures import Untraceable, explain_failure
 from torchrules._rule.reading.ops import (
     ESCAPES,
     ROUTINE,
@@ -73,6 +74,10 @@ from torchrules._torch.sharding import is_distributed
 _APPLY = Op("apply", OpKind.PLAIN)
 
 
+class _Uncatchable(BaseException):
+    """Carries an op's error past the method's handlers."""
+
+
 class Watcher(Lending, TorchFunctionMode):
     """A run of a method that sees each of its ops once. A rule that the method applies counts as one op."""
 
@@ -103,6 +108,8 @@ class Watcher(Lending, TorchFunctionMode):
     _known_from: int | None = None
     #: The zeros that its transforms have given for tensors that got no gradient, by id.
     _zeros: Mapping[int, Tensor] = {}
+    #: Whether its code may catch the error of an op that has no values, or those of several examples.
+    _watches_errors = False
     shield: Shield | None = None
 
     def __init__(
@@ -237,9 +244,20 @@ class Watcher(Lending, TorchFunctionMode):
     def call_method(self, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.is_eventful:
             function = functools.partial(self.surround, function)
+        call = self.call
+        if (functorch.depth() or (call.traced and tracing())) and call.definition.reach(
+            call.brought()
+        ).catches:
+            self._watches_errors = self.is_careful = True
         push_mode(self)
         try:
             return function(*args, **kwargs)
+        except _Uncatchable as stop:
+            explain_failure(call.definition, self.method, stop.args[0])
+            raise Untraceable(
+                f"{call.name}.{self.method.name} may catch an error that vmap or a tracer raises for all values "
+                f"at once: {stop}\nDecorate `{self.method.name}` with @torchrules.opaque."
+            ) from stop.args[0]
         finally:
             pop_mode()
             if self.shield:
@@ -331,6 +349,11 @@ class Watcher(Lending, TorchFunctionMode):
                     operands = self._own_autograd.without_statistics(operands, norm)
                 self._own_autograd.see(op, operands, args, result)
             return result
+        except RuntimeError as error:
+            is_modes = tracing() or any(map(functorch.is_batched_anywhere, op.operands(args, kwargs)))
+            if self._watches_errors and is_modes and not isinstance(error, RuleError):
+                raise _Uncatchable(error) from None
+            raise
         finally:
             self.inside_op = False
 
