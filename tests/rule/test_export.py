@@ -262,3 +262,42 @@ def test_an_export_leaves_no_tensor_in_an_argument():
     with pytest.raises(RuleError, match="stores a tensor"):
         torch.export.export(model, (torch.ones(2),))
     assert cache == {}
+
+
+def test_the_model_finds_the_number_that_forward_stored():
+    state = {"size": 1}
+    in_a_global = rule_with(lambda x: state.update(size=len(x)) or 2 * x, partials=lambda: 2)
+    in_an_option = rule_with(lambda x, *, info: info.update(size=len(x)) or 2 * x, partials=lambda: 2)
+
+    def with_an_option(x):
+        info = {"size": 1}
+        return in_an_option.apply(x, info=info) / info["size"]
+
+    for model in (with_an_option, lambda x: in_a_global.apply(x) / state["size"]):
+        program = exported(model).module()
+        assert state == {"size": 1}
+        assert_close(backward(program), torch.full_like(X, 2 / 3))
+
+
+def test_a_strict_export_refuses_to_read_that_number():
+    state = {"size": 1}
+    rule = rule_with(lambda x: state.update(size=len(x)) or 2 * x, partials=lambda: 2)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x) / state["size"]})()
+    with pytest.raises(RuntimeError, match="changes something that the model reads too"):
+        torch.export.export(model, (X,), strict=True)
+
+
+def test_a_returned_setting_may_not_change_after_the_export():
+    config = {"scale": 2.0}
+    rule = rule_with(lambda x: (x * config["scale"], config["scale"]), vjp=lambda grad: grad[0])
+    program = exported(lambda x: torch.div(*rule.apply(x))).module()
+    assert_close(program(X), X)
+    config["scale"] = 8.0
+    with pytest.raises(RuleError, match=r"returned the number 8\.0, but the program was exported for 2\.0"):
+        program(X)
+
+
+def test_a_float_that_depends_on_values_is_refused_as_an_option():
+    rule = rule_with(lambda x, *, scale: x * scale, partials=lambda scale: scale)
+    with pytest.raises(RuleError, match="is given a number that depends on values"):
+        exported(lambda x: rule.apply(x, scale=x.max().item()))

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import io
 import numbers
 import types
@@ -183,6 +184,10 @@ def by_assertion(n):
     return 2 * n
 
 
+class Bits(enum.IntEnum):
+    FOUR = 4
+
+
 #: Each would tell a symbolic number from a plain one.
 TELLING = {
     "isinstance": lambda n: 2 * n if isinstance(n, int) else 0,
@@ -194,6 +199,11 @@ TELLING = {
     "text": lambda n: 7 if f"int{n}" == "int4" else n,
     "formatted text": lambda n: 7 if f"{n:02d}" == "04" else n,
     "text of a tuple": lambda n: 7 if f"{(n, 1)}" == "(4, 1)" else n,
+    "enum": lambda n: 7 if n == Bits.FOUR else n,
+    "enum first": lambda n: 7 if n in (Bits.FOUR,) else n,
+    "flag": lambda n: 7 if (n > 3) is True else n,
+    "flag as a key": lambda n: {True: 7, False: 2}[n > 4],
+    "key": lambda n: {3: 1, 4: 7, 5: 2}[n],
     "divmod": lambda n: sum(divmod(n, 2)),
     "method": lambda n: n.bit_count(),
 }
@@ -222,3 +232,26 @@ def test_asking_for_its_type_ties_no_graph_to_a_number():
     run = compiled(lambda x, n: rule.apply(x, n=n), counter := CompileCounterWithBackend("aot_eager"))
     assert [run(torch.ones(()), n).item() for n in (3, 4, 5, 6)] == [6, 8, 10, 12]
     assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize("way", ["isinstance", "abstract class", "enum", "flag"])
+def test_it_is_a_number_in_a_deployed_program_too(way):
+    factor = TELLING[way]
+    rule = rule_with(lambda x: x * factor(x.shape[0]), partials=lambda: 1)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x)})()
+    program = torch.export.export(model, (x := torch.ones(4),), dynamic_shapes=({0: Dim.AUTO},))
+    assert program.run_decompositions(torchrules.decompositions()).module()(x).tolist() == [factor(4)] * 4
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_shape_that_is_passed_is_still_a_size(dynamic):
+    rule = rule_with(lambda x, *, shape: x / shape.numel(), partials=lambda shape: 1 / shape.numel())
+    run = compiled(lambda x: rule.apply(x, shape=x.shape), dynamic=dynamic)
+    for n in (2, 4):
+        assert backward(run, torch.ones(n)).tolist() == [1 / n] * n
+
+
+def test_a_compiled_method_finds_the_offset_of_each_view():
+    rule = rule_with(lambda x: 2 * x.as_strided(x.shape, x.stride(), x.storage_offset()), partials=lambda: 2)
+    run, base = compiled(rule.apply), torch.arange(9.0)
+    assert [run(base[at : at + 2]).tolist() for at in (0, 1, 3)] == [[0, 2], [2, 4], [6, 8]]

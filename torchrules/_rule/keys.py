@@ -23,11 +23,12 @@ from torchrules._errors import RuleError
 from torchrules._rule.autocast import State
 from torchrules._rule.primitives.deferred import PROCESS
 from torchrules._rule.reading.definition import METHODS
-from torchrules._rule.reading.slots import CONSTANT_TYPES, Slot
+from torchrules._rule.reading.slots import CONSTANT_TYPES, SYMBOLS, Slot
 from torchrules._rule.reading.symbols import has_symbols, with_constants
 from torchrules._structures.classes import classify
 from torchrules._structures.layout import Constant, Layout, walk
 from torchrules._torch.anatomy import template_of
+from torchrules._torch.compiler import unknowns_in
 
 FORMAT = 1
 #: The index of a tensor, and the name and value of one of its Python attributes.
@@ -51,6 +52,11 @@ def encode(
             sizes.append(value)
             return {"size": len(sizes) - 1}
         if isinstance(value, (torch.SymFloat, torch.SymBool)):
+            if unknowns_in([value], SYMBOLS):
+                raise RuleError(
+                    f"{rule.__name__} is given a number that depends on values, which an export cannot pass to it.\n"
+                    "Pass the tensor itself, without `.item()`."
+                )
             return float(value) if isinstance(value, torch.SymFloat) else bool(value)
         if type(value) in (tuple, torch.Size):
             return {type(value).__name__: [constant(item) for item in value]}

@@ -13,6 +13,7 @@ from torchrules._rule.reading.places import Change, Place
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import Meta, Slot, originals_in
+from torchrules._rule.reading.symbols import passing_for_numbers
 from torchrules._structures.appearance import Appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import keys_in
@@ -215,6 +216,12 @@ class Record(Primitive):
     def runs_bare(self, method: Method) -> bool:
         """Whether it is closed, and cannot hide an error that only vmap or a tracer raises."""
         return self.is_closed(method) and not (method.proof().catches and (open_vmaps() or tracing()))
+
+    def with_plain_numbers(self, method: Method) -> Any:
+        """A context for a traced run of the method, in which a dynamic size or number passes for a plain one."""
+        reach = self.definition.reach(self.brought())
+        may_ask_types = reach.may_load("isinstance") or bool(reach.unread_packages)
+        return passing_for_numbers(may_ask_types, self.does(method) < Does.ANYTHING)
 
     def with_results_attributes(self: R) -> R:
         """The call as a derivative sees it, in which `out` and the residuals have their attributes."""

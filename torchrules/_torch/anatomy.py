@@ -18,6 +18,10 @@ class Lifted(int):
     """The position of a symbolic number among those that were taken out of a value, in that number's place."""
 
 
+class LiftedSize(Lifted):
+    """The same for a `torch.Size`, which a graph passes on as a tuple."""
+
+
 def is_thin(cls: type[Tensor]) -> bool:
     """Whether a tensor class only adds Python to ordinary tensors, so that any tensor can be viewed as one."""
     return cls.__torch_dispatch__ is Tensor.__torch_dispatch__

@@ -80,11 +80,14 @@ def never_recomputed() -> Iterator[None]:
             node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def when_recorded(action: Callable[[set[int]], None]) -> None:
-    """Call `action` with the ids of a graph's constants once it is recorded, so that what it raises ends the trace."""
+def when_recorded(action: Callable[[set[int]], None]) -> bool:
+    """Call `action` with the ids of a graph's constants once it is recorded, so that what it raises ends the trace.
+
+    The last to be given runs first. Returns whether there is a graph.
+    """
     mode = _C._get_dispatch_mode(_PROXY) or torch._ops._get_dispatch_mode_pre_dispatch(_PROXY)
     if mode is None:
-        return
+        return False
     graph, constants = mode.tracer.graph, mode.tracer.tensor_attrs
     if "torchrules" not in vars(graph):
         actions: list[Callable[[set[int]], None]] = vars(graph).setdefault("torchrules", [])
@@ -99,6 +102,7 @@ def when_recorded(action: Callable[[set[int]], None]) -> None:
 
         graph.on_generate_code(extended)
     vars(graph)["torchrules"].append(action)
+    return True
 
 
 def is_decomposed(op: Any) -> bool:

@@ -60,7 +60,9 @@ def _example(var: Any, lifting: _Lifting | None = None) -> Any:
     var = var.realize()
     if lifting and lifting.is_held and (isinstance(var, SymNodeVariable) or _type_of(var) is torch.Size):
         lifting.numbers.append(var)
-        return anatomy.Lifted(len(lifting.numbers) - 1)
+        return (anatomy.LiftedSize if _type_of(var) is torch.Size else anatomy.Lifted)(
+            len(lifting.numbers) - 1
+        )
     if isinstance(var, variables.NumpyNdarrayVariable):
         _give_up("a NumPy array")
     if isinstance(var, variables.TensorVariable):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import sys
 import threading
@@ -14,14 +15,14 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule import autocast, in_place, keys
 from torchrules._rule.by_autograd import plain_forward
-from torchrules._rule.call import Call
+from torchrules._rule.call import Call, holds_plain_data
 from torchrules._rule.primitives.active_override import under_override
 from torchrules._rule.primitives.deferred import library, tied_to
 from torchrules._rule.primitives.tripwire import tripwire
 from torchrules._rule.reading.definition import Definition
 from torchrules._rule.reading.failures import explain_failure
 from torchrules._rule.reading.ops import tensors_in
-from torchrules._rule.reading.places import Entries
+from torchrules._rule.reading.places import Change, Entries, changed_keys
 from torchrules._rule.reading.reach import Reach, undone
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import SYMBOLS, Slot, is_size, meta_of, originals_in, take
@@ -49,22 +50,28 @@ def apply_as_op(
     """Apply a rule as one op. With `stays`, even a compiler leaves that in its graph, unless it differentiates it."""
     key, sizes = keys.encode(rule, slots, stays, attributes)
     definition = rule._runner.definition  # type: ignore[attr-defined]
-    if compiler.tracing() and definition.forward.opaque and "output_like" in definition.methods:
+    is_told = definition.forward.opaque and "output_like" in definition.methods
+    may_vary = torch.compiler.is_exporting() and not definition.forward.opaque and _reads_settings(definition)
+    if compiler.tracing() and (is_told or may_vary):
         with compiler.off_the_record(), unobserved():
-            _open(key, [meta_of(tensor).zeros() for tensor in tensors], sizes)
+            _open(key, [meta_of(tensor).zeros() for tensor in tensors] if is_told else tensors, sizes)
         key = keys.with_numbers(key, numbers) if (numbers := _numbers_in(_latest.out)) else key
     if compiler.tracing() and torch.compiler.is_exporting():
         _refuse_passing_settings(definition)
-    _latest.replaced = []
+    _latest.written = []
     results, out = torch.ops.torchrules.apply(key, tensors, sizes), _latest.out
-    if replaced := _latest.replaced:
-        _refuse_stale_reads(definition, replaced)
+    if _latest.written:
+        _follow_writes(definition, _latest.written)
     for at, index in _latest.changed:
         old, new = tensors[index], results[at]
         # Lowering turns `copy_` into an op that has no derivative.
         is_trained = at < out.stop and is_inexact(new) and not is_coarse(new)
         results[at] = old.fill_(-0.0).add_(new) if is_trained else old.copy_(new)
     return results[: out.stop], on_the_record(out, [*tensors, *results], sizes)
+
+
+def _reads_settings(definition: Definition) -> bool:
+    return definition.forward.proof().reads_settings or not definition.forward.proof().is_closed
 
 
 @functools.lru_cache(maxsize=1024)
@@ -93,8 +100,8 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
         if None not in (expected, number) and expected != number:
             raise runner.definition.error(
                 runner.definition.forward,
-                f"returned the number {number}, but the program was exported for the {expected} of `output_like`.",
-                "Return a number that depends on values as a tensor.",
+                f"returned the number {number}, but the program was exported for {expected}.",
+                "Return a number that depends on values, or on a setting that changes, as a tensor.",
             )
     return results
 
@@ -107,19 +114,42 @@ def _leaving_nothing(definition: Definition, slots: Sequence[Slot]) -> Iterator[
         yield
         if any(reaches_tensors(place.new_values(old, new)) for place, old, new in arguments.changes()):
             raise _stores_a_tensor(definition)
-    _latest.replaced = tensors_in(
-        place.new_values(new, old) for place, old, new in written if isinstance(place, Entries)
-    )
+    _latest.written = written
 
 
-def _refuse_stale_reads(definition: Definition, replaced: list[Tensor]) -> None:
-    """Raise when the model's trace ends, if its graph holds a tensor that `forward` puts another in place of."""
+def _follow_writes(definition: Definition, written: list[Change]) -> None:
+    """Show the model the numbers that `forward` wrote, until its trace ends. Raise then if it holds a stale value."""
+    entries = [change for change in written if isinstance(change.place, Entries)]
+    replaced = tensors_in(place.new_values(new, old) for place, old, new in entries)
 
-    def check(used: Collection[int]) -> None:
+    def refuse_old_tensors(used: Any) -> None:
         if any(id(each) in used for each in replaced):
             raise _stores_a_tensor(definition)
 
-    (dynamo.when_traced if dynamo.dynamo_is_tracing() else compiler.when_recorded)(check)
+    def refuse_old_values(used: Any) -> None:
+        refuse_old_tensors(used)
+        for read, (place, before, after) in itertools.product(definition.reach().among(used)[0], entries):
+            if read.holder is place.holder and read.read().keys() & changed_keys(before, after):
+                raise definition.error(
+                    definition.forward,
+                    "changes something that the model reads too, which a strict export would not follow.",
+                    "Return the new value from forward, and pass it on.",
+                )
+
+    if dynamo.dynamo_is_tracing():
+        dynamo.when_traced(refuse_old_values)
+        return
+    compiler.when_recorded(refuse_old_tensors)
+    # A flag may say that a tensor is filled, which it is not, and a trace that fails takes nothing back.
+    if definition.reach().tensors or any(reaches_tensors(p.new_values(old, new)) for p, old, new in written):
+        return
+    for change in written:
+        if compiler.when_recorded(functools.partial(_take_back, change)):
+            change.place.patch(change.before, change.after)
+
+
+def _take_back(change: Change, used: object) -> None:
+    change.place.patch(change.after, change.before)
 
 
 def _stores_a_tensor(definition: Definition) -> RuleError:
@@ -320,8 +350,9 @@ def apply_erased(
         if real is not tensor:
             with_appearance(tensor, appearance_of(real))
     values: list[Any] = [slot.build(tensors) for slot in slots]
+    call = Call(definition, tuple, slots).replace(has_plain_data=all(map(holds_plain_data, slots)))
     try:
-        with torch.no_grad(), compiler.real_tensors_allowed():
+        with torch.no_grad(), compiler.real_tensors_allowed(), call.with_plain_numbers(definition.forward):
             out = plain_forward(definition, values, definition.no_needs)
     except RuntimeError as error:
         explain_failure(definition, definition.forward, error)

@@ -30,7 +30,7 @@ from torchrules._rule.reading.symbols import OutputNumbers, on_the_record, with_
 from torchrules._rule.watching.checkpoints import is_checkpointed
 from torchrules._structures.layout import Constant
 from torchrules._torch import compiler, dynamo, eager
-from torchrules._torch.anatomy import Lifted
+from torchrules._torch.anatomy import Lifted, LiftedSize
 from torchrules._torch.frames import traced_whole_or_not_at_all
 from torchrules._torch.reflection import symbolically, untraced
 
@@ -160,11 +160,12 @@ def _attributes_read(rule: Any, slots: list[Slot]) -> tuple[str, ...] | None:
 
 
 def _with_numbers(slot: Slot, numbers: Sequence[Any]) -> Slot:
-    return (
-        with_values(slot, lambda value: numbers[value] if type(value) is Lifted else value)
-        if numbers
-        else slot
-    )
+    def filled(value: Any) -> Any:
+        if type(value) is LiftedSize:
+            return torch.Size(numbers[value])
+        return numbers[value] if type(value) is Lifted else value
+
+    return with_values(slot, filled) if numbers else slot
 
 
 def _plan(rule: Any, slots: list[Slot], carried: Slot | None, in_dual_level: bool, counting: bool) -> int:

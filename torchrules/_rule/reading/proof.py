@@ -298,6 +298,8 @@ def _is_stored(owner: Any, name: str) -> bool:
 def _level_of(name: str, kind: OpKind) -> Does:
     if name in WRONG_IN_BATCHES:
         return Does.PURE  # Only a watcher can mend it.
+    if name == "storage_offset":
+        return Does.ANYTHING  # No graph is guarded on it.
     return Does.SMOOTH if kind is OpKind.PLAIN and name in SMOOTH else _LEVELS[kind]
 
 

@@ -1,4 +1,4 @@
-"""The symbolic numbers in a rule's arguments and output, which a graph must carry beside the tensors."""
+"""Symbolic numbers, which a graph carries beside the tensors, and which a method must take for plain ones."""
 
 import builtins
 import contextlib
@@ -16,6 +16,8 @@ from torchrules._structures.tree import flatten
 from torchrules._torch import compiler, functorch
 
 _PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
+_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
+_BY_VALUE = ("__repr__", "__format__", "__hash__")
 _isinstance = isinstance
 
 
@@ -43,11 +45,15 @@ def specialised(value: Any) -> Any:
 
 
 @contextlib.contextmanager
-def passing_for_numbers(in_type: bool, in_text: bool) -> Iterator[None]:
-    """Have the user's code take a symbolic number for a plain one: to `isinstance`, and where it is made text."""
-    patches: list[tuple[Any, str, Any]] = [(builtins, "isinstance", isinstance_of_number)] if in_type else []
-    for cls in _PLAIN if in_text else ():
-        patches += [(cls, name, _as_text(getattr(cls, name), name)) for name in ("__repr__", "__format__")]
+def passing_for_numbers(may_ask_types: bool, is_pure: bool) -> Iterator[None]:
+    """Have the user's code take a symbolic number for a plain one: in a comparison, to `isinstance`, as text or a key.
+
+    Code that is not pure may only be logging or caching, which must not tie the graph to one size.
+    """
+    patches: list[tuple[Any, str, Any]] = [(builtins, "isinstance", isinstance_of_number)] * may_ask_types
+    for cls in (torch.SymInt, torch.SymFloat):
+        patches += [(cls, name, _deciding(getattr(cls, name))) for name in _COMPARISONS]
+        patches += [(cls, name, _by_value(getattr(cls, name), name)) for name in _BY_VALUE if is_pure]
     with contextlib.ExitStack() as stack:
         for owner, name, replacement in patches:
             stack.callback(setattr, owner, name, getattr(owner, name))
@@ -61,12 +67,23 @@ def isinstance_of_number(value: Any, classes: Any, /) -> bool:
     return type(value) in _PLAIN and _is_called_by_user() and _isinstance(_PLAIN[type(value)](), classes)
 
 
-def _as_text(own: Callable[..., str], name: str) -> Callable[..., str]:
-    def text(symbol: Any, *spec: str) -> str:
+def _deciding(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def decide(symbol: Any, other: Any) -> Any:
+        if not _is_called_by_user():
+            return compare(symbol, other)
+        # Torch takes a subclass, such as an `IntEnum`, for no number at all.
+        result = compare(symbol, +other if _isinstance(other, (int, float)) else other)
+        return result if compiler.unknowns_in([result], SYMBOLS) else specialised(result)
+
+    return decide
+
+
+def _by_value(own: Callable[..., Any], name: str) -> Callable[..., Any]:
+    def of_value(symbol: Any, *spec: str) -> Any:
         is_known = _is_called_by_user() and not compiler.unknowns_in([symbol], SYMBOLS)
         return getattr(specialised(symbol), name)(*spec) if is_known else own(symbol, *spec)
 
-    return text
+    return of_value
 
 
 def _is_called_by_user() -> bool:

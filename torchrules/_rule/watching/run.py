@@ -11,10 +11,8 @@ from torchrules._rule import autocast
 from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.failures import CHANGE_PARAMETER_FIRST, changed_in_place, explain_failure
 from torchrules._rule.reading.places import Change
-from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.slots import Slot
-from torchrules._rule.reading.symbols import passing_for_numbers
 from torchrules._rule.record import Draws, Record
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._structures.arguments import FlatCall
@@ -62,11 +60,7 @@ class MethodRun:
         if state or eager.autocast_active():
             function = autocast.under(state, function)
         if self.call.traced and tracing():
-            reach = self.call.definition.reach(self.call.brought())
-            in_type = reach.may_load("isinstance") or bool(reach.unread_packages)
-            # Any other may only be logging, which must not tie the graph to one size.
-            in_text = self.call.does(self.method) < Does.ANYTHING
-            function = passing_for_numbers(in_type, in_text)(function)
+            function = self.call.with_plain_numbers(self.method)(function)
         before = eager.versions(self.given)
         try:
             returned = self.call_method(function, args, kwargs)
