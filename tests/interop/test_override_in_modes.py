@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
+from tests.conftest import IS_OLDEST_TORCH
 from tests.interop.stand_ins import TwiceRound, marked, slope
 from tests.rule.helpers import compiled, recomputed, rule_with
 from torchrules import Rule, RuleError, override
@@ -323,6 +324,8 @@ def test_such_a_write_is_refused_for_an_opaque_rule_and_leaves_a_compiled_graph(
     x = torch.ones(2, 2)
     with pytest.raises(RuleError, match="gives a copy"):
         overriding(OpaqueTranspose, write)(x)
+    if IS_OLDEST_TORCH and write is assign_in_the_view:
+        pytest.skip("This Dynamo neither offers nor counts the assignment of a number.")
     torch.compiler.reset()
     assert torch.compile(overriding(Transpose, write), backend="aot_eager")(x) == write(x.clone())
 

@@ -7,6 +7,7 @@ from torch import func, nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.conftest import IS_OLDEST_TORCH
 from tests.rule.helpers import backward, compiled, rule_with
 from torchrules import override
 
@@ -140,7 +141,11 @@ class Quantized(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: compiled(f, "eager")], ids=["eager", "compiled"])
+#: With any other, torch itself runs a subclass's handler twice, or fails on the subclass.
+BACKEND = "aot_eager" if IS_OLDEST_TORCH else "eager"
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: compiled(f, BACKEND)], ids=["eager", "compiled"])
 @pytest.mark.parametrize(
     ("cls", "op", "f", "slope"),
     [
@@ -152,7 +157,7 @@ class Quantized(torch.Tensor):
 )
 def test_an_op_is_reached_through_a_tensor_subclass(cls, op, f, slope, wrap):
     weight = torch.tensor([[0.3, 1.6]], requires_grad=True)
-    expected = f(weight.as_subclass(cls))
+    expected = wrap(f)(weight.as_subclass(cls))
     with override(op, rule_with(lambda x: op(x), partials=lambda: 3)):
         out = wrap(f)(weight.as_subclass(cls))
     assert (type(out), out.tolist()) == (type(expected), expected.tolist())

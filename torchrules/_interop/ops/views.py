@@ -55,7 +55,10 @@ def _parted(operands: list[Tensor]) -> str | None:
     live = [(each, result, base) for each, result, base in held if result is not None and base is not None]
     _copies.live = [each for each, _, _ in live]
     with unobserved():
-        for copy, *pair in live:
-            if any(aliases(each, pair[0]) for each in operands) and eager.versions(pair) != copy.versions:
+        for copy, result, base in live:
+            versions = eager.versions([result, base])
+            # Dynamo may not offer the write itself.
+            stale = [result] * (versions != copy.versions) + [base] * (versions[0] != copy.versions[0])
+            if any(aliases(each, other) for each in operands for other in stale):
                 return copy.who
     return None

@@ -61,7 +61,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     loaded = {*_strings_in(code.co_consts)} | {
         step.argval
-        for previous, step in itertools.pairwise(steps)
+        for previous, step in itertools.pairwise([steps[0], *steps])
         if step.opcode in dis.hasname and step.opname != "STORE_ATTR" and previous.opname not in _DUPLICATES
     }
     opened = {
