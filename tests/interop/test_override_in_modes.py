@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.conftest import IS_OLDEST_TORCH
 from tests.interop.stand_ins import TwiceRound, marked, slope
 from tests.rule.helpers import compiled, recomputed, rule_with
 from torchrules import Rule, RuleError, override
@@ -324,8 +323,6 @@ def test_such_a_write_is_refused_for_an_opaque_rule_and_leaves_a_compiled_graph(
     x = torch.ones(2, 2)
     with pytest.raises(RuleError, match="gives a copy"):
         overriding(OpaqueTranspose, write)(x)
-    if IS_OLDEST_TORCH and write is assign_in_the_view:
-        pytest.skip("This Dynamo neither offers nor counts the assignment of a number.")
     torch.compiler.reset()
     assert torch.compile(overriding(Transpose, write), backend="aot_eager")(x) == write(x.clone())
 
@@ -335,6 +332,27 @@ def test_the_base_of_a_copy_may_change_after_its_last_use(mode):
     torch.compiler.reset()
     run = WITH_COPIES.get(mode, lambda f, x: torch.compile(f, backend="aot_eager", fullgraph=True)(x))
     assert run(overriding(Transpose, write_after_the_last_use), torch.ones(2, 2)) == 10
+
+
+def flipped(y):
+    return y.transpose(0, 1)
+
+
+def test_a_view_that_leaves_a_compiled_helper_is_still_a_view():
+    def masked(x):
+        mask = torch.zeros(2, 2)
+        flipped(mask)[0].fill_(1)
+        return x * mask
+
+    with override(torch.transpose, Transpose):
+        assert compiled(masked, fullgraph=False)(torch.ones(2, 2)).tolist() == [[1, 0], [1, 0]]
+
+
+def test_an_overridden_slice_is_a_view():
+    mask = torch.ones(3)
+    with override(torch.Tensor.__getitem__, rule_with(lambda x, index: x[index], vjp=lambda grad: (0, 0))):
+        mask[1:].zero_()
+    assert mask.tolist() == [1, 0, 0]
 
 
 class OwnCheckpoint(torch.autograd.Function):

@@ -275,3 +275,20 @@ def test_a_tensor_option_of_a_module_can_become_a_number():
     module = rule_with(lambda x, *, k: k * x, partials=lambda k: k).module(k=torch.tensor(1.0))
     module.k = 2.0
     assert (slope(module, X).tolist(), list(module.buffers())) == ([2] * 3, [])
+
+
+def test_two_plain_bases_may_each_bring_a_derivative():
+    forwards = type("Forwards", (), {"jvp": staticmethod(lambda tangent: 2 * tangent)})
+    backwards = type("Backwards", (), {"vjp": staticmethod(lambda grad: 3 * grad)})
+    both = type("Both", (forwards, backwards, Rule), {"forward": sin})
+    assert (func.jvp(both.apply, (X,), (X,))[1].tolist(), slope(both.apply, X).tolist()) == (
+        (2 * X).tolist(),
+        [3] * 3,
+    )
+    whole = type("Whole", (backwards, Rule), {"forward": sin})
+    assert slope(type("Replaced", (forwards, whole), {}).apply, X).tolist() == [2] * 3
+
+
+def test_a_plain_base_may_not_bring_an_apply():
+    with pytest.raises(RuleError, match="Logged defines `apply`"):
+        type("Mine", (type("Logged", (), {"apply": staticmethod(sin)}), ScaledSin), {})

@@ -95,6 +95,41 @@ def test_state_that_only_chooses_a_mask_is_no_obstacle(mode):
     assert_close(SECOND_ORDER[mode](masked), -X.sin())
 
 
+@pytest.mark.parametrize("mode", SECOND_ORDER)
+@pytest.mark.parametrize(
+    "update",
+    [lambda x, slope: None, lambda x, slope: slope.mul_(3), lambda x, slope: slope.add_(0 * x.detach())],
+    ids=["untouched", "decayed", "detached"],
+)
+def test_state_that_does_not_vary_with_the_inputs_is_a_constant(update, mode):
+    def forward(x, *, slope):
+        update(x, slope)
+        return x.sin()
+
+    assert_close(SECOND_ORDER[mode](with_state(forward, partials=lambda x, slope: x.cos() + slope)), -X.sin())
+
+
+def test_an_opaque_forward_fills_state_in_a_compiled_hessian():
+    told = with_state(
+        opaque(lambda x, *, slope: filling(x, slope=slope)),
+        output_like=lambda x, *, slope: torch.empty_like(x),
+        partials=lambda slope: slope,
+    )
+    with pytest.raises(RuleError, match="cannot be differentiated"):
+        compiled(func.hessian(lambda x: told(x).sum()))(X)
+
+
+def test_an_option_may_be_an_attribute_of_the_output():
+    def forward(x, *, rate):
+        out = (rate * x).exp()
+        out.rate = rate
+        return out
+
+    rule = rule_with(forward, partials=lambda out: out * out.rate)
+    found = SECOND_ORDER["double backward"](lambda x: rule.apply(x, rate=torch.tensor(0.5)))
+    assert_close(found, (X / 2).exp() / 4)
+
+
 def scaled_down(grad):
     smaller = grad / 4
     smaller.scale = 4

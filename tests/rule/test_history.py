@@ -421,7 +421,7 @@ FROM_ZEROS = {
 @pytest.mark.parametrize("mode", ["jvp", "optimum", "func"])
 @pytest.mark.parametrize("vjp", SKIPPING_ZEROS)
 def test_a_derivative_that_tests_its_cotangent_is_not_differentiated_at_zero(vjp, mode):
-    with pytest.raises(RuleError, match="a test of `grad`, which has zeros"):
+    with pytest.raises(RuleError, match="a test of `grad`, which singles out"):
         FROM_ZEROS[mode](rule_with(vjp=SKIPPING_ZEROS[vjp]).apply)
 
 
@@ -461,7 +461,7 @@ def curvature_with_one_exact_fit(f):
     ids=["nonzero", "mask", "magnitude"],
 )
 def test_nor_is_one_that_singles_out_the_zeros_among_other_values(vjp):
-    with pytest.raises(RuleError, match="a test of `grad`, which has zeros"):
+    with pytest.raises(RuleError, match="a test of `grad`, which singles out"):
         curvature_with_one_exact_fit(rule_with(vjp=vjp).apply)
 
 
@@ -478,3 +478,31 @@ def test_a_test_to_which_zero_is_like_its_neighbours_is_no_obstacle(vjp):
     assert_close(
         curvature_with_one_exact_fit(rule_with(vjp=vjp).apply), curvature_with_one_exact_fit(torch.sin)
     )
+
+
+@pytest.mark.parametrize("mode", FROM_ZEROS)
+def test_a_bound_that_is_far_from_zero_is_no_obstacle(mode):
+    def vjp(grad, x):
+        assert grad.abs().max() < 1e6
+        return grad.masked_fill(grad.abs() > 1e4, 0) * x.cos()
+
+    assert_close(FROM_ZEROS[mode](rule_with(vjp=vjp).apply), FROM_ZEROS[mode](torch.sin))
+
+
+@pytest.mark.parametrize(
+    "vjp",
+    [
+        lambda grad, x: x.cos() if torch.equal(grad, torch.ones_like(grad)) else grad * x.cos(),
+        lambda grad, x: x.cos() if grad == 1 else grad * x.cos(),
+    ],
+    ids=["equal", "operator"],
+)
+def test_a_shortcut_for_a_cotangent_of_one_is_not_differentiated(vjp):
+    def slope_by_weight(value):
+        x, weight = X.clone().requires_grad_(), torch.tensor(value, dtype=X.dtype, requires_grad=True)
+        loss = weight * rule_with(lambda x: x.sin().sum(), vjp=vjp).apply(x)
+        return torch.autograd.grad(torch.autograd.grad(loss, x, create_graph=True)[0].sum(), weight)[0]
+
+    assert_close(slope_by_weight(2.0), X.cos().sum())
+    with pytest.raises(RuleError, match="a test of `grad`, which singles out"):
+        slope_by_weight(1.0)

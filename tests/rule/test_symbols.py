@@ -255,3 +255,30 @@ def test_a_compiled_method_finds_the_offset_of_each_view():
     rule = rule_with(lambda x: 2 * x.as_strided(x.shape, x.stride(), x.storage_offset()), partials=lambda: 2)
     run, base = compiled(rule.apply), torch.arange(9.0)
     assert [run(base[at : at + 2]).tolist() for at in (0, 1, 3)] == [[0, 2], [2, 4], [6, 8]]
+
+
+def require(condition, message):
+    if not condition:
+        raise ValueError(message)
+
+
+def checked_size(x):
+    require(x.dim() == 1, f"expected a vector, not {tuple(x.shape)}")
+    return x * (x.shape[0] % 4 == 0)
+
+
+def test_neither_a_message_nor_a_comparison_ties_a_graph_to_a_size():
+    rule = rule_with(checked_size, vjp=lambda grad: checked_size(grad))
+    run = compiled(rule.apply, counter := CompileCounterWithBackend("aot_eager"), dynamic=True)
+    model = type("Model", (torch.nn.Module,), {"forward": lambda self, x: rule.apply(x)})()
+    program = torch.export.export(model, (torch.ones(5),), dynamic_shapes=({0: Dim("size", min=2)},)).module()
+    for n in (3, 4, 5, 8):
+        for each in (run, program):
+            assert backward(each, torch.ones(n)).tolist() == [n % 4 == 0] * n
+    assert counter.frame_count == 1
+
+
+def test_text_is_right_in_a_rule_that_only_a_derivative_applies():
+    inner = rule_with(lambda x: x * TELLING["text"](x.shape[0]), partials=lambda: 1)
+    run = compiled(rule_with(lambda x: x * 1, vjp=lambda grad: inner.apply(grad)).apply, dynamic=True)
+    assert [backward(run, torch.ones(n))[0].item() for n in (3, 4)] == [3, 7]

@@ -136,7 +136,7 @@ class Call(Record):
         does = list(map(self.does, definition.methods.values()))  # `forward` is the first.
         if max(does) > Does.PURE or not self.has_plain_arguments:
             self.themselves, self.callers = known_inputs(self, tensors), list(map(id, tensors))
-        if does[0] > Does.NUMBERS:
+        if does[0] > Does.NUMBERS or self.state:
             self.tracked = [at for at, tensor in enumerate(inputs) if eager.is_tracked(tensor)]
             self.computed = [at for at, tensor in enumerate(tensors) if not tensor.is_leaf]
         return inputs

@@ -58,7 +58,7 @@ def _compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outc
 def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[MethodRun, Any]:
     """Run a method that takes `forward`'s arguments after `leading`."""
     is_closed = call.runs_bare(method) and (not call.autocast or call.has_known_precision(inputs))
-    kind = MethodRun if is_closed else ForwardWatcher
+    kind = MethodRun if is_closed and not call.saved_state() else ForwardWatcher
     run = kind(call, method, inputs, range(len(inputs)), call.tracked)
     run.values = [run.argument(slot, run.given) for slot in call.slots]
     args, kwargs = call.arguments_for(method, list(run.values))
@@ -95,6 +95,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
             outcome = outcome._replace(idle=idle)
         if unread := run.unread_state():
             outcome = outcome._replace(unread=unread)
+        if varied := run.varied_state():
+            outcome = outcome._replace(varied=varied)
         effects, leaves_numbers = run.effects([results[at] for at, _ in attributes])
         left_torch = run.left_torch
         plain = "a Python or NumPy value that forward left outside its results" if leaves_numbers else None
@@ -105,8 +107,8 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     if settings := settings_for(run, outcome):
         outcome = outcome._replace(settings=settings)
     if isinstance(run, ForwardWatcher) and (effects.side_doors or effects.cached):
-        varied = [each for at, each in enumerate(outputs) if is_inexact(each) and at not in outcome.constants]
-        guard_stored(run, [each for each in varied if run.index_of(each) is None], effects)
+        moving = [each for at, each in enumerate(outputs) if is_inexact(each) and at not in outcome.constants]
+        guard_stored(run, [each for each in moving if run.index_of(each) is None], effects)
         if is_checkpointed() and not tracing():
             join_effects(call.definition, effects)
     if call.definition.consumes or run.took_data:
@@ -116,17 +118,9 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     may_differ = (
         isinstance(run, ForwardWatcher) and call.differentiated and is_checkpointing() and not tracing()
     )
-    if plain or outcome.effects.side_doors or may_differ or _has_saved_state(call, outcome):
+    if plain or outcome.effects.side_doors or may_differ or outcome.varied:
         return [*results, new_ticket(0)], outcome._replace(plain=plain, has_ticket=True)
     return results, outcome
-
-
-def _has_saved_state(call: Record, outcome: Outcome) -> bool:
-    """Whether the derivative may read state that `forward` computed from its inputs."""
-    pairs = zip(call.definition.arguments, call.slots)
-    saved = {at for name, slot in pairs if name in call.definition.requested for at in slot.indices}
-    saved.update(index for _, index in outcome.kept_inputs)
-    return call.differentiated and not saved.isdisjoint(call.varying_state)
 
 
 def _with_arguments_found(run: MethodRun, kept: Kept, outcome: Outcome) -> Outcome:

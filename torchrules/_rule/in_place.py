@@ -35,11 +35,6 @@ def prepare(call: Record, tensors: Sequence[Tensor], inputs: list[Tensor]) -> No
         for at in call.writable
         if not (is_tracked(tensors[at]) or (at in varied and is_inexact(tensors[at])))
     ]
-    buffers = call.changing_buffers()
-    is_rerun = buffers and call.definition.reach_of_derivatives(call.definition.reach(), ()).may_differentiate
-    call.varying_state = [
-        at for at in call.state if is_inexact(tensors[at]) and not (is_rerun and at in buffers)
-    ]
     call.copied = [at for at in call.writable if _needs_copy(call, at, tensors, inputs)]
     for at in call.copied:
         inputs[at] = inputs[at].clone()

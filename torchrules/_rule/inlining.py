@@ -36,7 +36,7 @@ def choose(call: Record) -> tuple[bool, bool]:
         definition.recompute or _may_draw([*derivatives, *arguments])
     )
     needs_python = call.defers_forward or is_scheduled or may_redraw or bool(call.carried)
-    defers_forward = needs_python or _is_open([*forward, *arguments])
+    defers_forward = needs_python or definition.makes_text or _is_open([*forward, *arguments])
     defers_derivative = defers_forward or is_opaque or _is_open(derivatives)
     inlined = [] if defers_forward else [*arguments, *forward, *([] if defers_derivative else derivatives)]
     guard(

@@ -9,15 +9,17 @@ from torch import Tensor
 from torchrules._rule.autocast import HALVES, Precision, State
 from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.definition import Definition, Method, Needs
+from torchrules._rule.reading.failures import Untraceable
 from torchrules._rule.reading.places import Change, Place
+from torchrules._rule.reading.plain_numbers import passing_for_numbers
 from torchrules._rule.reading.proof import Does, is_immutable
 from torchrules._rule.reading.settings import Settings
 from torchrules._rule.reading.slots import Meta, Slot, originals_in
-from torchrules._rule.reading.symbols import passing_for_numbers
 from torchrules._structures.appearance import Appearance
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.keys import keys_in
-from torchrules._torch.compiler import tracing
+from torchrules._torch.compiler import compiling, tracing
+from torchrules._torch.dynamo import dynamo_is_tracing
 from torchrules._torch.functorch import open_vmaps
 
 R = TypeVar("R", bound="Record")
@@ -95,6 +97,8 @@ class Outcome(NamedTuple):
     idle: tuple[int, ...] = ()
     #: The buffers and parameters that it did not read, each as its index and its version. They are held, not saved.
     unread: tuple[tuple[int, int], ...] = ()
+    #: The indices of the state that `forward` may have computed from what is being differentiated.
+    varied: tuple[int, ...] = ()
     #: What the derivative's last run changed in the residuals that hold no tensor, if there may be any.
     used_up: list[Change] | None = None
     #: The residuals with tensors that are parts of an argument.
@@ -167,8 +171,6 @@ class Record(Primitive):
     needed: Sequence[int] = ()
     #: The inputs that `forward` may change in place. Those that are `state` need not be returned.
     writable: Sequence[int] = ()
-    #: The floating-point state, apart from the buffers of a module that is run again, which are constants to torch.
-    varying_state: Sequence[int] = ()
     #: The writable inputs for which it is given a copy.
     copied: Sequence[int] = ()
     #: Whether nothing will need the residuals after this run of the derivative.
@@ -220,8 +222,21 @@ class Record(Primitive):
     def with_plain_numbers(self, method: Method) -> Any:
         """A context for a traced run of the method, in which a dynamic size or number passes for a plain one."""
         reach = self.definition.reach(self.brought())
-        may_ask_types = reach.may_load("isinstance") or bool(reach.unread_packages)
-        return passing_for_numbers(may_ask_types, self.does(method) < Does.ANYTHING)
+        asks_types = reach.may_load("isinstance") or bool(reach.unread_packages)
+        is_pure = self.does(method) < Does.ANYTHING
+
+        def on_text() -> None:
+            """Have a method that would fuse run as Python instead, where its text is right."""
+            is_forward = method not in self.definition.derivatives
+            if not (is_pure and compiling()) or (is_forward and self.defers_forward):
+                return
+            self.definition.makes_text |= is_forward
+            if not (is_forward and dynamo_is_tracing()):  # Dynamo's trace is only for the shapes.
+                raise Untraceable(
+                    f"{self.name}.{method.name} makes text of a dynamic size.\nLeave it uncompiled."
+                )
+
+        return passing_for_numbers(asks_types, reach.tests_flags, is_pure, on_text)
 
     def with_results_attributes(self: R) -> R:
         """The call as a derivative sees it, in which `out` and the residuals have their attributes."""
@@ -281,6 +296,21 @@ class Record(Primitive):
     def changing_buffers(self) -> set[int]:
         """The indices of those that `forward` may change, of which a derivative has copies."""
         return set(self.frozen()).intersection(self.state) if self.state else set()
+
+    def saved_state(self) -> list[int]:
+        """The state that a derivative may read, but for the buffers of a module that it runs again, as torch would."""
+        if not (self.state and self.differentiated):
+            return []
+        definition, buffers = self.definition, self.changing_buffers()
+        is_rerun = buffers and definition.reach_of_derivatives(definition.reach(), ()).may_differentiate
+        pairs = zip(definition.arguments, self.slots)
+        asked = [
+            at
+            for name, s in pairs
+            if name in definition.requested or definition.residuals
+            for at in s.indices
+        ]
+        return [at for at in asked if at in self.state and not (is_rerun and at in buffers)]
 
     def needs(self, indices: Sequence[int]) -> Needs:
         """What a method is told when the gradients of the tensors at these indices are wanted."""

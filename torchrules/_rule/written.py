@@ -16,10 +16,10 @@ from torchrules._rule.reading.slots import Slot, or_zeros
 from torchrules._rule.record import Record
 from torchrules._rule.watching.history import HistoryCut, HistoryWatcher
 from torchrules._rule.watching.run import MethodRun, by_place
+from torchrules._rule.watching.shortcuts import share_of_zeros
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.watching.writes import has_derivatives_writes
-from torchrules._rule.watching.zero_tests import share_of_zeros
 from torchrules._structures.matching import ReadingGradient
 from torchrules._torch.compiler import assigned_attributes
 from torchrules._torch.eager import (
@@ -165,7 +165,8 @@ class Written:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
             is_smooth = has_history and call.does(method) is Does.SMOOTH and call.runs_bare(method)
             seeds = (each for each, at in zip(tensors, places) if at == SEED and each is not None)
-            if self.transposing or is_behind or not is_smooth or any(map(_may_have_zeros, seeds)):
+            may_test = any(method.proof().compares or _may_have_zeros(each) for each in seeds)
+            if self.transposing or is_behind or not is_smooth or may_test:
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif is_behind or not call.runs_bare(method):
             return Watcher(call, method, tensors, places, self._wanted())

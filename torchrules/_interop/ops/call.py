@@ -131,7 +131,14 @@ class OpCall:
             with unobserved(), torch.no_grad():
                 own = func(*self.args, **self.kwargs)
         for base in tensors_in([*self.args, *self.kwargs.values()])[:1]:
-            untraced(note_copies, self._who(rule), base, tensors_in([own]), tensors_in([out]))
+            untraced(
+                note_copies,
+                self._who(rule),
+                base,
+                tensors_in([own]),
+                tensors_in([out]),
+                is_dynamo_compiling(),
+            )
         return out
 
     def _with_fields(self, out: Any) -> Any:
@@ -217,7 +224,7 @@ def _traits(op: Any, func: Any) -> tuple[bool, bool, bool, bool]:
         spelling.reflected,
         spelling.in_place,
         changes_view,
-        bool(packet) and op_schemas.may_return_view(packet),
+        op_schemas.may_return_view(packet) if packet else name_of(op) == "__getitem__",
     )
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torchrules._errors import RuleError
 from torchrules._rule.watching.memory import aliases, base_of
-from torchrules._torch import eager, functorch
+from torchrules._torch import dynamo, eager, functorch
 from torchrules._torch.probes import unobserved
 from torchrules._torch.reflection import untraced
 
@@ -31,11 +31,15 @@ class _Copies(threading.local):
 _copies = _Copies()
 
 
-def note_copies(who: str, base: Tensor, views: list[Tensor], results: list[Tensor]) -> None:
+def note_copies(who: str, base: Tensor, views: list[Tensor], results: list[Tensor], in_graph: bool) -> None:
     """Note each result that is not in the memory of `base`, though the op's own is."""
     with unobserved():
         for view, result in zip(views, results):
             if aliases(view, base) and not aliases(result, base):
+                if in_graph and dynamo.graph_may_break():  # The copy may leave the graph.
+                    dynamo.break_graph(
+                        f"{who}, which gives a view", "A graph would hold a copy in its place."
+                    )
                 pair = [base_of(functorch.raw(each)) for each in (result, base)]
                 copy = _Copy(weakref.ref(pair[0]), weakref.ref(pair[1]), eager.versions(pair), who)
                 _copies.live = [*_copies.live, copy]

@@ -196,7 +196,7 @@ def _predict(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Meta], Outcom
     plain = outcome.plain or (forward.plain_residual(call, outcome) if is_told else None)
     if not call.differentiated:
         return metas, _as_returned(outcome)
-    has_objects = definition.is_converted or plain or _objects_in(outcome)
+    has_objects = definition.is_converted or plain or (is_told and call.saved_state()) or _objects_in(outcome)
     if not (call.defers_derivative or has_objects or (is_told and call.autocast)):
         return metas, outcome
     outcome = outcome._replace(

@@ -50,6 +50,9 @@ class Code(NamedTuple):
     variables: frozenset[str]
     #: Whether it may go on after an exception.
     catches: bool
+    #: Whether it compares values, and whether it compares one with `True` or `False` by identity.
+    compares: bool
+    tests_flags: bool
 
 
 @functools.lru_cache(maxsize=8192)
@@ -99,6 +102,8 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     opnames = {step.opname for step in steps}
     catches = "suppress" in names or any(name.endswith("EXC_MATCH") for name in opnames)
     catches |= "POP_EXCEPT" in opnames and "WITH_EXCEPT_START" not in opnames
+    compares = "COMPARE_OP" in opnames
+    tests_flags = any(type(steps[at - 1].argval) is bool for at in comparisons)
     at = 0
     while at < len(steps):
         step, at = steps[at], at + 1
@@ -136,6 +141,8 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             outside |= inner.variables
             compares_identity |= inner.compares_identity
             catches |= inner.catches
+            compares |= inner.compares
+            tests_flags |= inner.tests_flags
     distinct = tuple(dict.fromkeys(chains))
     return Code(
         distinct,
@@ -151,6 +158,8 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         frozenset(compared),
         frozenset(outside),
         catches,
+        compares,
+        tests_flags,
     )
 
 
@@ -217,8 +226,13 @@ class Facts:
 
     def __init__(self) -> None:
         self.facts: list[tuple[Callable[[Any], Any], Any, Any]] = []
-        #: Whether any of the code that was read may go on after an exception.
-        self.catches = False
+        #: These are true if they are of any code that was read.
+        self.catches = self.compares = self.tests_flags = False
+
+    def note_code(self, code: Code) -> None:
+        self.catches |= code.catches
+        self.compares |= code.compares
+        self.tests_flags |= code.tests_flags
 
     @staticmethod
     def is_same(a: Any, b: Any) -> bool:

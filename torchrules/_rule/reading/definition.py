@@ -148,6 +148,8 @@ class Definition:
         self.stored: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         #: For each buffer that `forward` fills, what a derivative's foreign code last left in its parts.
         self.left_in_buffers: Any = WeakIdKeyDictionary()
+        #: Whether `forward` has made text of a dynamic size or number while it was compiled.
+        self.makes_text = False
         #: The settings that its methods have been compiled with.
         self.compiled_with: set[str] = set()
 
@@ -283,6 +285,14 @@ def _steps_of(path: str) -> tuple[Any, ...] | None:
     return tuple(steps) if isinstance(node, ast.Name) and node.id == "out" else None
 
 
+def _replaces(rule: type, derives: type, other: type) -> bool:
+    """Whether the derivatives of one base replace those of another, and do not merely stand beside them."""
+    later = rule.__mro__[rule.__mro__.index(derives) :]
+    return other is not derives and any(
+        issubclass(base, other) and (base is derives or hasattr(base, "forward")) for base in later
+    )
+
+
 def _methods_of(rule: type) -> dict[str, Method]:
     # A subclass that writes a derivative replaces all the inherited ones, which would disagree with it.
     derives = owner_of(rule, *DERIVATIVES, "derivative")
@@ -290,7 +300,7 @@ def _methods_of(rule: type) -> dict[str, Method]:
     methods = {}
     for name in METHODS:
         owner = owner_of(rule, name)
-        if owner is None or (name in DERIVATIVES and owner is not derives):
+        if owner is None or (name in DERIVATIVES and derives and _replaces(rule, derives, owner)):
             continue
         written = vars(owner)[name]
         if written is None:

@@ -107,7 +107,7 @@ def explain_failure(
         fix = "Call `int` or `float` on it first, which ties the graph to that value."
     elif "Cannot access data pointer" in said and method.opaque:
         problem, fix = f"failed under a transform of its own: {error}", _WITHOUT_A_TRANSFORM
-    elif any(sign in said for sign in _UNTRACEABLE) and not method.opaque:
+    elif needs_values(error) and not method.opaque:
         kind = Untraceable
         problem = (
             "does something that this mode cannot follow, such as NumPy, a branch on a value, a boolean index, "
@@ -128,6 +128,11 @@ def explain_failure(
         return
     explained = kind(f"{definition.name}.{method.name} {problem}\n{fix}")
     raise explained.with_traceback(error.__traceback__) from error
+
+
+def needs_values(error: Exception) -> bool:
+    """Whether it says that a tensor has no values here."""
+    return any(sign in f"{type(error).__name__}: {error}" for sign in _UNTRACEABLE)
 
 
 def _lacks_room_for_batch(said: str) -> bool:

@@ -45,6 +45,8 @@ def check_members(rule: type, members: dict[str, Any]) -> None:
 
 
 def check_definition(definition: Definition) -> None:
+    for mixin in definition.mixins:
+        check_members(mixin, {"apply": vars(mixin)["apply"]} if "apply" in vars(mixin) else {})
     _check_forward(definition)
     _check_declarations(definition)
     _check_choice_of_derivative(definition)

@@ -20,9 +20,9 @@ from torchrules._rule.markers import MARK, keep
 from torchrules._rule.reading.bytecode import Facts, Step, read_code
 from torchrules._rule.reading.ops import SMOOTH, WRONG_IN_BATCHES, OpKind, kind_of, op_of
 from torchrules._rule.reading.packages import is_library
+from torchrules._rule.reading.plain_numbers import isinstance_of_number
 from torchrules._rule.reading.search import ATOMS
 from torchrules._rule.reading.slots import SYMBOLS
-from torchrules._rule.reading.symbols import isinstance_of_number
 from torchrules._structures import transforms
 from torchrules._structures.layout import Branch, Constant, Node, walk
 from torchrules._torch import op_schemas
@@ -150,7 +150,7 @@ class Proof(Facts):
             return Does.ANYTHING
         self.attributes |= read.attributes
         self.may_mutate |= read.may_mutate
-        self.catches |= read.catches
+        self.note_code(read)
         keywords = function.__kwdefaults__ or {}
         defaults = [self.attribute(function, "__defaults__")] if function.__defaults__ else []
         defaults += [self.note(keywords.get, name) for name in keywords]

@@ -324,7 +324,7 @@ class Search(Facts):
             names = code.names
             self._assigns |= code.has_effects or not names.isdisjoint(COMPUTES_NAMES)
             self.compares_identity |= code.compares_identity
-            self.catches |= code.catches
+            self.note_code(code)
             self._names |= names
             self._loaded |= code.loaded
             self._opened |= code.opened

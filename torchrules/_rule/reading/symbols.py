@@ -1,24 +1,17 @@
-"""Symbolic numbers, which a graph carries beside the tensors, and which a method must take for plain ones."""
+"""The symbolic numbers in a rule's arguments and output, which a graph must carry beside the tensors."""
 
-import builtins
-import contextlib
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchrules._rule.reading.packages import package_of
 from torchrules._rule.reading.slots import SYMBOLS, Slot
 from torchrules._structures.layout import Branch, Constant, Leaf, Node
 from torchrules._structures.tree import flatten
 from torchrules._torch import compiler, functorch
 
-_PLAIN: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-_COMPARISONS = ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
-_BY_VALUE = ("__repr__", "__format__", "__hash__")
-_isinstance = isinstance
+PLAIN_TYPES: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 def with_constants(node: Node, change: Callable[[Constant], Node]) -> Node:
@@ -41,53 +34,7 @@ def specialised(value: Any) -> Any:
     """The value that a symbolic one has now. The graph is then guarded on that."""
     if type(value) is slice:
         return slice(*map(specialised, (value.start, value.stop, value.step)))
-    return _PLAIN[type(value)](value) if type(value) in _PLAIN else value
-
-
-@contextlib.contextmanager
-def passing_for_numbers(may_ask_types: bool, is_pure: bool) -> Iterator[None]:
-    """Have the user's code take a symbolic number for a plain one: in a comparison, to `isinstance`, as text or a key.
-
-    Code that is not pure may only be logging or caching, which must not tie the graph to one size.
-    """
-    patches: list[tuple[Any, str, Any]] = [(builtins, "isinstance", isinstance_of_number)] * may_ask_types
-    for cls in (torch.SymInt, torch.SymFloat):
-        patches += [(cls, name, _deciding(getattr(cls, name))) for name in _COMPARISONS]
-        patches += [(cls, name, _by_value(getattr(cls, name), name)) for name in _BY_VALUE if is_pure]
-    with contextlib.ExitStack() as stack:
-        for owner, name, replacement in patches:
-            stack.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, replacement)
-        yield
-
-
-def isinstance_of_number(value: Any, classes: Any, /) -> bool:
-    if _isinstance(value, classes):
-        return True
-    return type(value) in _PLAIN and _is_called_by_user() and _isinstance(_PLAIN[type(value)](), classes)
-
-
-def _deciding(compare: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def decide(symbol: Any, other: Any) -> Any:
-        if not _is_called_by_user():
-            return compare(symbol, other)
-        # Torch takes a subclass, such as an `IntEnum`, for no number at all.
-        result = compare(symbol, +other if _isinstance(other, (int, float)) else other)
-        return result if compiler.unknowns_in([result], SYMBOLS) else specialised(result)
-
-    return decide
-
-
-def _by_value(own: Callable[..., Any], name: str) -> Callable[..., Any]:
-    def of_value(symbol: Any, *spec: str) -> Any:
-        is_known = _is_called_by_user() and not compiler.unknowns_in([symbol], SYMBOLS)
-        return getattr(specialised(symbol), name)(*spec) if is_known else own(symbol, *spec)
-
-    return of_value
-
-
-def _is_called_by_user() -> bool:
-    return package_of(sys._getframe(2).f_globals.get("__name__")) not in ("torch", "torchrules", "sympy")
+    return PLAIN_TYPES[type(value)](value) if type(value) in PLAIN_TYPES else value
 
 
 def with_values(slot: Slot, change: Callable[[Any], Any]) -> Slot:

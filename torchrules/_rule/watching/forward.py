@@ -19,6 +19,7 @@ from torchrules._rule.reading.ops import (
     ROUTINE,
     Op,
     OpKind,
+    norm_arguments,
     op_of,
     tensors_in,
 )
@@ -57,6 +58,8 @@ class ForwardWatcher(Watcher):
     _steady: set[int] | None = None
     #: There, the other tensors that ops have made. One that outlives the run is in a cache, perhaps one of torch's.
     _varying: list[weakref.ref[Tensor]]
+    #: There, whether an op has run that may change a tensor without returning it, as a norm does its statistics.
+    _may_write_unseen = False
     _survivors: Sequence[Tensor] = ()
     #: There, the blocks that are open in which a module has switched grad mode off.
     _without_grad: Sequence[object] = ()
@@ -86,7 +89,8 @@ class ForwardWatcher(Watcher):
         Watcher.__init__(self, call, method, tensors, places, wanted)
         #: The ids of the inputs and of what is computed from them. A captured tensor is older, so it has none.
         self.derived = set(map(id, self.given))
-        if self.structures and wanted:
+        if (self.structures or call.saved_state()) and wanted:
+            self.is_careful = True
             self._steady = {id(own) for own, place in zip(self.given, places) if place not in wanted}
             self._varying = []
         self.is_careful |= call.definition.keeps_noise  # `ones_like(x)` must not count as derived.
@@ -149,6 +153,9 @@ class ForwardWatcher(Watcher):
             self._note_outsider(result)
         if self._steady is not None:
             self._note_steady(self._steady, op, operands, results)
+            self._may_write_unseen |= op.kind is OpKind.UNKNOWN or bool(
+                norm_arguments(op, func, args, kwargs)
+            )
         for tensor in results:
             is_in_place = any(tensor is operand for operand in operands)
             if is_derived and is_in_place and any(aliases(tensor, other) for other in self.outsiders()):
@@ -337,6 +344,12 @@ class ForwardWatcher(Watcher):
             (at, eager.version(self.tensors[at])) for at in unread if at in frozen or self.is_parameter(at)
         )
 
+    def varied_state(self) -> tuple[int, ...]:
+        """The state that the derivative may read, and that may now vary with what is being differentiated."""
+        state = [at for at in self.call.saved_state() if is_inexact(self.given[at])]
+        is_seen = not (self.left_torch or self.is_blind or self._may_write_unseen)
+        return tuple(at for at in state if not (is_seen and id(self.given[at]) in (self._steady or ())))
+
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether it is known to have made the tensor from the values of no input."""
         is_seen = not (self.left_torch or self._filled or self.is_blind)
@@ -355,7 +368,10 @@ class ForwardWatcher(Watcher):
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
         self.changes = [*self._earlier, *found]
-        found += [Change(Entries(each, vars(each)), {}, vars(each)) for each in marked if not tracing()]
+        constants = {id(own) for at, own in enumerate(self.given) if not self.is_differentiated(at)}
+        for each in () if tracing() else marked:
+            held = {name: value for name, value in vars(each).items() if id(value) not in constants}
+            found.append(Change(Entries(each, vars(each)), {}, held))
         is_open = (
             call.differentiated
             and not (tracing() or call.definition.is_converted)

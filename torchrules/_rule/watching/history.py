@@ -28,10 +28,10 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Record
 from torchrules._rule.watching.memory import aliases, base_of
 from torchrules._rule.watching.run import by_place
+from torchrules._rule.watching.shortcuts import Shortcuts
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.unreliable_ops import TANGENTS_WITHOUT_HISTORY, right_to_any_order
 from torchrules._rule.watching.watcher import Watcher, is_inside_a_module
-from torchrules._rule.watching.zero_tests import ZeroTests
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import dispatcher, eager, functorch, torchscript
 from torchrules._torch.compiler import tracing
@@ -44,7 +44,7 @@ _WORK_IN_TORCH = "Compute it in torch ops from the inputs or `out`, without deta
 _KEPT = "Declare `recompute = True`, or compute it in the derivative from the inputs or `out`."
 _DRAWN = "If it is drawn from no input, declare `random = True`."
 _FROM_INPUTS = "Compute it in the derivative, from the inputs or `out`."
-_STATE = f"{_FROM_INPUTS} If it is a constant, update it outside the rule."
+_STATE = f"{_FROM_INPUTS} If it is a constant, have forward detach them first."
 _WITHOUT_A_TEST = "Do the same work for every value. torch.autograd.functional.jvp and hvp start from zeros."
 _IN_REVERSE = "Write `vjp` in place of `jvp`, or write that op's tangent out."
 OPAQUE_FIX = "Write it in torch ops, calling an opaque rule for each part that must leave torch."
@@ -104,7 +104,7 @@ class HistoryWatcher(Watcher):
             self._learn(tensor, frozenset())
         self._note_residuals()
         seeds = (own for own, place in zip(self.given, places) if place == SEED and own is not None)
-        self._zero_tests = ZeroTests(
+        self._shortcuts = Shortcuts(
             [each for each in seeds if self._levels.intersection(self._levels_of(each))],
             is_linear=not call.definition.is_surrogate,
         )
@@ -124,8 +124,8 @@ class HistoryWatcher(Watcher):
                 self._learn(tensor, self._cut([tensor.clone() if is_consumed else tensor], named[at], fix))
         self._ticket = results[-1:] if outcome.has_ticket else []
         for tensor, at in zip(self.given, self.places):
-            if at in call.varying_state:
-                state = f"`{call.input_paths()[at]}`, which forward changes in place"
+            if at in outcome.varied:
+                state = f"`{call.input_paths()[at]}`, which forward computes from its inputs"
                 self._learn(tensor, self._cut(self._ticket, state, _STATE))
         if outcome.plain:
             self.escaped |= self._cut(self._ticket, outcome.plain, _FROM_INPUTS)
@@ -216,9 +216,11 @@ class HistoryWatcher(Watcher):
         self.may_branch |= not (result is None or isinstance(result, Tensor))
 
         if not _inside_function() and (
-            seeds := self._zero_tests.see(op, operands, func, args, kwargs, result)
+            seeds := self._shortcuts.see(op, operands, func, args, kwargs, result)
         ):
-            why = f"a test of `{self.method.parameters[0].name}`, which has zeros here"
+            why = (
+                f"a test of `{self.method.parameters[0].name}`, which singles out the values that it has here"
+            )
             self.escaped |= self._cut(seeds, why, _WITHOUT_A_TEST)
         if op.name == "register_hook":
             self._hook_lower_levels(operands[0], func, args[1:], kwargs)

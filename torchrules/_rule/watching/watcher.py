@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import GENERATED
 from torchrules._rule.reading.definition import DERIVATIVES, Method
-from torchrules._rule.reading.failures import Untraceable, explain_failure
+from torchrules._rule.reading.failures import Untraceable, explain_failure, needs_values
 from torchrules._rule.reading.ops import (
     ESCAPES,
     ROUTINE,
@@ -350,7 +350,9 @@ class Watcher(Lending, TorchFunctionMode):
                 self._own_autograd.see(op, operands, args, result)
             return result
         except RuntimeError as error:
-            is_modes = tracing() or any(map(functorch.is_batched_anywhere, op.operands(args, kwargs)))
+            is_modes = (tracing() and needs_values(error)) or any(
+                map(functorch.is_batched_anywhere, op.operands(args, kwargs))
+            )
             if self._watches_errors and is_modes and not isinstance(error, RuleError):
                 raise _Uncatchable(error) from None
             raise
