@@ -422,3 +422,20 @@ def test_a_rule_that_picks_a_helper_from_its_globals():
         helpers.backward(torch.compile(namespace["run"], backend="aot_eager")), torch.full_like(X, 5)
     )
     assert len(namespace["rule"]._runner.definition.reach().contents) < 100
+
+
+def test_compiled_code_may_catch_what_forward_raises():
+    def forward(x):
+        if x.dim() != 2:
+            raise ValueError("not a matrix")
+        return x
+
+    rule = rule_with(forward, partials=lambda: 1)
+
+    def with_a_fallback(x):
+        try:
+            return rule.apply(x)
+        except ValueError:
+            return 3 * x
+
+    assert helpers.backward(helpers.compiled(with_a_fallback, fullgraph=False)).tolist() == [3] * 3

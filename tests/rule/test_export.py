@@ -301,3 +301,10 @@ def test_a_float_that_depends_on_values_is_refused_as_an_option():
     rule = rule_with(lambda x, *, scale: x * scale, partials=lambda scale: scale)
     with pytest.raises(RuleError, match="is given a number that depends on values"):
         exported(lambda x: rule.apply(x, scale=x.max().item()))
+
+
+def test_exporting_leaves_a_count_in_a_tensor_as_it_was():
+    calls = torch.zeros(())
+    program = exported(rule_with(lambda x: (calls.add_(1), 2 * x)[1], partials=lambda: 2).apply).module()
+    assert calls == 0
+    assert (backward(program).tolist(), calls) == ([2] * 3, 1)

@@ -295,3 +295,47 @@ def test_an_op_that_has_no_derivative_is_not_called_nonlinear():
     rule = rule_with(vjp=lambda grad, x: torch.ops.aten.hardsigmoid_backward(grad, x))
     with pytest.raises(RuleError, match="torch has no derivative for an op"):
         func.jvp(rule.apply, (X,), (X,))
+
+
+def guarded_root(seed, x):
+    slope = seed / (2 * x.sqrt())
+    return slope.masked_fill(slope.isinf(), 0)
+
+
+@pytest.mark.parametrize(
+    ("derivative", "run"),
+    [
+        ({"vjp": lambda grad, x: guarded_root(grad, x)}, helpers.forward_mode),
+        ({"jvp": lambda tangent, x: guarded_root(tangent, x)}, helpers.backward),
+    ],
+    ids=["vjp", "jvp"],
+)
+def test_a_guard_against_infinities_is_not_lost_in_the_transpose(derivative, run):
+    rule = helpers.rule_with(lambda x: x.sqrt(), **derivative)
+    for _ in range(2):
+        assert run(rule.apply, torch.tensor([1.0, 4.0])).tolist() == [0.5, 0.25]
+    with pytest.raises(RuleError, match="masks a term that is not finite"):
+        run(rule.apply, torch.tensor([0.0, 4.0]))
+
+
+def test_a_jvp_that_applies_its_own_rule_is_explained():
+    rule = helpers.rule_with(lambda x: x.cumsum(0), jvp=lambda tangent: rule.apply(tangent))
+    with pytest.raises(RuleError, match=r"(?s)applies its own rule.*Write `vjp`"):
+        helpers.backward(rule.apply)
+
+
+@pytest.mark.parametrize(
+    "vjp",
+    [lambda grad, x: (grad * x.cos()).nan_to_num(), lambda grad, x: grad * x.cos() + x],
+    ids=["by its ops", "by its values"],
+)
+def test_a_refusal_stays_in_a_graph_that_uses_only_the_derivative_of_its_result(vjp):
+    rule = helpers.rule_with(vjp=vjp)
+    slope = torch.func.grad(lambda x: torch.func.jvp(rule.apply, (x,), (torch.ones_like(x),))[1].sum())
+    with pytest.raises(RuleError, match="must be linear"):
+        helpers.compiled(slope)(helpers.X)
+
+
+def test_a_check_by_values_compiles_into_a_backward_pass_under_vmap():
+    rule = rule_with(jvp=lambda tangent, x: tangent * x.cos() + 0 * x)
+    assert_close(helpers.backward(helpers.compiled(func.vmap(rule.apply))), X.cos())

@@ -29,6 +29,7 @@ from torchrules._rule.watching.history import (
     OPAQUE_FIX,
     HistoryCut,
     HistoryWatcher,
+    no_higher_derivative,
     not_transposed,
 )
 from torchrules._rule.watching.identity import with_saved_as_themselves
@@ -183,7 +184,7 @@ def _recomputing(call: Record, is_needed: bool) -> Iterator[None]:
             raise
         call.recomputes_in_vain = True
         if is_needed:
-            raise _no_higher_derivative(
+            raise no_higher_derivative(
                 call.definition,
                 call.definition.forward,
                 "a value that it overwrites in place, which `recompute` needs",
@@ -211,7 +212,7 @@ def _residuals(
     for at, residual in enumerate(residuals):
         for cut in () if residual is None else run.cuts_behind(residual):
             if cotangents is not None and cotangents[at] is not None:
-                raise _no_higher_derivative(call.definition, method, cut.through, cut.fix)
+                raise no_higher_derivative(call.definition, method, cut.through, cut.fix)
             if cotangents is None:  # The tangent may never be used. If it is, the residual's tripwire tells.
                 call.recomputes_in_vain = True
     spent = call.consumed() if call.is_last_use else ()
@@ -237,6 +238,7 @@ class _Derivation:
 
     #: Whether other values could make the method run other ops.
     may_branch = True
+    tests_finiteness = False
 
     def __init__(self, call: Record, saved: Sequence[Tensor], needs: Sequence[bool], seeds: Seeds) -> None:
         call = call.with_results_attributes() if call.outcome.attributes else call
@@ -279,7 +281,14 @@ class _Derivation:
         # The method sets its own precision. The caller's autocast must not lower its transpose.
         run = autocast.under((), transpose.transpose)
         idle = call.outcome.idle if method.name == "jvp" and eager.fills_every_grad() else ()
-        results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form), idle)
+        try:
+            results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form), idle)
+        except RecursionError:
+            raise refusal(
+                "it applies its own rule to that, whose derivative is then this one again"
+            ) from None
+        if self.tests_finiteness:
+            results = transpose.unless_unmasked(self.seeds, refusal, results, infinities_too=True)
         self.refuse_if_communicating()
         if not self.may_branch:
             if len(proofs) > MOST_FORMS:
@@ -319,7 +328,7 @@ class _Derivation:
                 key = tuple(sources)
                 if key not in wires:
                     error = functools.partial(
-                        _no_higher_derivative, self.call.definition, self.method, *reason
+                        no_higher_derivative, self.call.definition, self.method, *reason
                     )
                     wires[key] = tripwire(self.call.name, list(sources.values()), error)
                 assert result is not None
@@ -344,6 +353,7 @@ class _Derivation:
         self.communicates |= written.communicates
         self.applies_rules |= written.applies_rules
         self.may_branch &= written.may_branch
+        self.tests_finiteness |= written.tests_finiteness
 
     def _cut_everything(self, sources: Sequence[Tensor], count: int) -> None:
         self.cuts = [
@@ -380,15 +390,4 @@ def _not_linear(definition: Definition, method: Method, why: str) -> RuleError:
         method,
         f"must be linear in `{first}` for {mode} to be derived from it, but {why}.",
         f"Write `{other}` as well, or keep this rule out of {mode}.",
-    )
-
-
-def _no_higher_derivative(definition: Definition, method: Method, through: str, fix: str) -> RuleError:
-    if definition.is_converted:
-        return RuleError(
-            f"from_function({definition.name}) has no higher derivatives, since nothing says what the values "
-            "on its ctx depend on.\nWrite the Function as a Rule."
-        )
-    return definition.error(
-        method, f"cannot be differentiated: a higher derivative would pass through {through}.", fix
     )

@@ -39,7 +39,7 @@ class Written:
     cuts: list[list[HistoryCut]] = []
     #: In words, the first use of the transposed variables that autograd does not see.
     blind_use: str | None = None
-    communicates = applies_rules = False
+    communicates = applies_rules = tests_finiteness = False
     #: Whether other values could make it run other ops.
     may_branch = True
 
@@ -92,7 +92,7 @@ class Written:
                 ]
         if isinstance(run, HistoryWatcher):
             self.cuts, self.blind_use = [run.cuts_behind(value) for value in values], run.blind_use
-            self.may_branch = run.may_branch
+            self.may_branch, self.tests_finiteness = run.may_branch, run.tests_finiteness
         return [None if value is None else fit(call, method, value, at) for at, value in enumerate(values)]
 
     def _refuse_attributes(self, run: MethodRun, values: list[Any]) -> None:

@@ -110,7 +110,10 @@ def _open(key: str, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 def _leaving_nothing(definition: Definition, slots: Sequence[Slot]) -> Iterator[None]:
     """Undo what `forward` writes in an export. Raise if it stores a tensor in an argument."""
     reaches = [definition.reach(), arguments := Reach((), frozenset(), originals_in(slots))]
-    with undone(reaches) as written:
+    with (
+        undone(reaches) as written,
+        dispatcher.writes_simulated() if reaches[0].tensors else contextlib.nullcontext(),
+    ):
         yield
         if any(reaches_tensors(place.new_values(old, new)) for place, old, new in arguments.changes()):
             raise _stores_a_tensor(definition)

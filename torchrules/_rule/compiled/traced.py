@@ -23,6 +23,7 @@ from torchrules._rule.primitives.active_override import with_override
 from torchrules._rule.primitives.deferred import when_known
 from torchrules._rule.reading.blame import shown_as_rule_error
 from torchrules._rule.reading.definition import Definition
+from torchrules._rule.reading.packages import package_of
 from torchrules._rule.reading.places import Place, changes
 from torchrules._rule.reading.reach import Reach, through_packages
 from torchrules._rule.reading.slots import Slot, take
@@ -224,6 +225,13 @@ def _run(number: int, tensors: list[Tensor], numbers: list[Any]) -> list[Any]:
         if plan.out is not None:
             raise
         plan.error = error  # Dynamo would bury it here. It is raised by the next step.
+        return []
+    except Exception as error:
+        # The caller may catch this, which only uncompiled code can.
+        is_tracers = package_of(type(error).__module__) == "torch"
+        if is_tracers or not (dynamo.dynamo_is_tracing() and dynamo.graph_may_break()):
+            raise
+        plan.error = RuleError(f"It raises {type(error).__name__}.")
         return []
     out = on_the_record(out, [*tensors, *results], numbers)
     if plan.out is None:

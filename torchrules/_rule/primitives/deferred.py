@@ -16,7 +16,14 @@ from torchrules._rule.primitives.primitive import Primitive, Seeds
 from torchrules._rule.reading.slots import SYMBOLS, Meta, meta_of
 from torchrules._structures.dtypes import is_coarse
 from torchrules._torch import functorch
-from torchrules._torch.compiler import dispatch_restored, example_size, off_the_record, tracing, unknowns_in
+from torchrules._torch.compiler import (
+    compiling,
+    dispatch_restored,
+    example_size,
+    off_the_record,
+    tracing,
+    unknowns_in,
+)
 from torchrules._torch.eager import assert_on_device
 from torchrules._torch.effects import define_effect
 from torchrules._torch.frames import traced_whole_or_not_at_all
@@ -120,6 +127,9 @@ def when_known(name: str, action: Callable[[Tensor], None], witness: Tensor, res
             return results
         meta = Meta((), torch.uint8, values.device)
         (zero,) = defer(name, functools.partial(_act, action, meta), [values], [meta])
+    # A transform that differentiates the results may use only their derivatives.
+    if functorch.depth() > len(functorch.open_vmaps()) and compiling():
+        keep_in_graph(zero)
     return [None if result is None else tied_to(zero, result) for result in results]
 
 

@@ -126,21 +126,23 @@ def transpose(
         for value in at_zero:
             if value is not None:
                 results = _unless(value.abs() > 0, refusal, "it returns something when that is zero", results)
-        results = _unless_unmasked([*at_zero, *seeds], refusal, results)
+        results = unless_unmasked([*at_zero, *seeds], refusal, results)
     if linearity.needs_probe:
         results = probed(lambda probe: linear(probe, None), variables, seeds, results, refusal)
     return results, linearity
 
 
-def _unless_unmasked(given: Seeds, refusal: Refusal, results: Seeds) -> Seeds:
-    """`results`, unless they hold a NaN although the map and the seeds hold none, as zero times a masked 1/0 is."""
+def unless_unmasked(given: Seeds, refusal: Refusal, results: Seeds, infinities_too: bool = False) -> Seeds:
+    """`results`, unless they hold a NaN although what is `given` is finite, as zero times a masked 1/0 is."""
     sources, found = ([each for each in tensors if each is not None] for tensors in (given, results))
     # Half precision overflows by itself, which a loss scaler must get to see.
     if not found or any(
         t.layout is not torch.strided or t.dtype.to_real().itemsize < 4 for t in (*sources, *found)
     ):
         return results
-    has_nan = functools.reduce(torch.logical_or, [each.isnan().any() for each in found])
+    has_nan = functools.reduce(
+        torch.logical_or, [(each * 0 if infinities_too else each).isnan().any() for each in found]
+    )
     # `isfinite` fails on a batch of lazily conjugated values.
     fault = functools.reduce(torch.logical_and, [(each * 0 == 0).all() for each in sources], has_nan)
     return _unless(fault, refusal, "it masks a term that is not finite, which transposes to NaN", results)

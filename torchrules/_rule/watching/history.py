@@ -3,6 +3,7 @@
 A first derivative does not mind them. A higher one, or the transpose of this one, would be silently wrong.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from types import FrameType
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from torchrules._errors import RuleError
-from torchrules._rule.reading.definition import Method
+from torchrules._rule.primitives.deferred import refuse_if_any
+from torchrules._rule.reading.definition import Definition, Method
 from torchrules._rule.reading.ops import (
     ESCAPES,
     PIECEWISE_CONSTANT,
@@ -70,6 +72,8 @@ class HistoryWatcher(Watcher):
     is_careful = keeps_history = True
     #: Whether Python has learnt more of a tensor than an argument's shape and dtype, and so may branch on values.
     may_branch = False
+    #: Whether it has asked if a transposed value is finite, which tells nothing of the transpose's values.
+    tests_finiteness = False
 
     def __init__(
         self,
@@ -215,13 +219,8 @@ class HistoryWatcher(Watcher):
         results = tensors_in((args[0] if op.name in ("__setitem__", "data=", "requires_grad=") else result,))
         self.may_branch |= not (result is None or isinstance(result, Tensor))
 
-        if not _inside_function() and (
-            seeds := self._shortcuts.see(op, operands, func, args, kwargs, result)
-        ):
-            why = (
-                f"a test of `{self.method.parameters[0].name}`, which singles out the values that it has here"
-            )
-            self.escaped |= self._cut(seeds, why, _WITHOUT_A_TEST)
+        if not _inside_function():
+            self._note_shortcut(self._shortcuts.see(op, operands, func, args, kwargs, result))
         if op.name == "register_hook":
             self._hook_lower_levels(operands[0], func, args[1:], kwargs)
         if op.kind in ESCAPES and op.name != "data":
@@ -288,6 +287,21 @@ class HistoryWatcher(Watcher):
             if new is not old:
                 self._learn(new, self._taint_of(old))
         return owned
+
+    def _note_shortcut(self, is_taken: Tensor | bool) -> None:
+        if is_taken is False:
+            return
+        why = f"a test of `{self.method.parameters[0].name}`, which singles out the values that it has here"
+        seeds = self._shortcuts.seeds
+        if is_taken is True:
+            self.escaped |= self._cut(seeds, why, _WITHOUT_A_TEST)
+            self._shortcuts = Shortcuts([], False)
+        # A tracer follows plain autograd whether or not that is going to be asked.
+        elif any(level[0] and level in self._levels for each in seeds for level in self._levels_of(each)):
+            error = functools.partial(
+                no_higher_derivative, self.call.definition, self.method, why, _WITHOUT_A_TEST
+            )
+            refuse_if_any("shortcut", is_taken, error, [])
 
     def _hook_lower_levels(self, tensor: Tensor, register: Any, args: Sequence[Any], kwargs: Any) -> None:
         """Have a hook inside the method's own transform act on the next derivative too, as it would without one."""
@@ -365,6 +379,7 @@ class HistoryWatcher(Watcher):
     ) -> bool:
         assert self.transposing is not None
         if op.name in TESTS_FINITENESS:
+            self.tests_finiteness = self.may_branch = True
             return False
         if op.makes_dual:  # Forward mode is linear in the tangent, and keeps its history.
             return self.transposing.tracks(operands[0])
@@ -431,6 +446,17 @@ class HistoryWatcher(Watcher):
             )
             self.cuts.append(HistoryCut(own, through, fix))
         return frozenset(range(first, len(self.cuts)))
+
+
+def no_higher_derivative(definition: Definition, method: Method, through: str, fix: str) -> RuleError:
+    if definition.is_converted:
+        return RuleError(
+            f"from_function({definition.name}) has no higher derivatives, since nothing says what the values "
+            "on its ctx depend on.\nWrite the Function as a Rule."
+        )
+    return definition.error(
+        method, f"cannot be differentiated: a higher derivative would pass through {through}.", fix
+    )
 
 
 def not_transposed(call: Record, method: Method) -> RuleError:

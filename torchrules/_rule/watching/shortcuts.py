@@ -3,6 +3,7 @@
 The shortcut has the right value, but autograd would differentiate it in place of the formula around it.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,10 +22,10 @@ class Shortcuts:
 
     def __init__(self, seeds: list[Tensor], is_linear: bool) -> None:
         """One that is not meant to be linear may have kinks, as `relu` has."""
-        self._seeds, self._is_linear = seeds, is_linear
+        self.seeds, self._is_linear = seeds, is_linear
         #: The ids of what is computed from the seeds, which the watcher holds.
         self._seeded = set(map(id, seeds))
-        self._blank: list[Tensor] | None = None
+        self._is_blank: bool | None = None
 
     def see(
         self,
@@ -34,73 +35,61 @@ class Shortcuts:
         args: Sequence[Any],
         kwargs: Any,
         result: Any,
-    ) -> list[Tensor]:
-        """The seeds for whose neighbours this op, which has just run, would choose another formula."""
+    ) -> Tensor | bool:
+        """Whether an op that has just run would choose another formula next to these seeds. A graph tells later."""
         if self._seeded.isdisjoint(map(id, operands)):
-            return []
+            return False
         results = tensors_in((args[0] if op.name == "__setitem__" else result,))
         self._seeded.update(map(id, filter(is_inexact, results)))
         is_test = op.name in PIECEWISE_CONSTANT or not any(map(is_inexact, results))
-        if not is_test or op.kind is not OpKind.PLAIN or op.name in TESTS_FINITENESS or not _has_values():
-            return []
-        if self._blank is None:
-            self._blank = [seed for seed in self._seeds if share_of_zeros(seed) == 1]
-        if not (self._blank or self._is_linear):
-            return []
-        is_write = any(each is operand for each in results for operand in operands)
+        if not is_test or op.kind is not OpKind.PLAIN or op.name in TESTS_FINITENESS or is_capturing_stream():
+            return False
+        if self._is_blank is None:
+            self._is_blank = any(share_of_zeros(seed) == 1 for seed in self.seeds)
+        if any(each is operand for each in results for operand in operands):  # A write cannot run again.
+            return self._is_blank
         tested = [each for each in operands if id(each) in self._seeded and each.layout is torch.strided]
-        if is_write:  # It cannot run again.
-            found = self._blank
-        elif any(self._changes(each, func, args, kwargs, result) for each in tested):
-            found = self._blank or self._seeds
-        else:
-            found = []
-        self._seeded = set() if found else self._seeded
-        return found
+        if not (tested and (self._is_blank or self._is_linear)) or (tracing() and not results):
+            return False
+        with unobserved():
+            faults = [self._changes(each, func, args, kwargs, result) for each in tested]
+            fault = functools.reduce(torch.logical_or, faults)
+        if tracing():
+            return fault
+        with Invisible():
+            return bool(_bare(fault).any())
 
     def _changes(
         self, tested: Tensor, func: Callable[..., Any], args: Sequence[Any], kwargs: Any, result: Any
-    ) -> bool:
+    ) -> Tensor:
         """Whether the test has another result next to these values. Next to a seed of zeros is one of ordinary size."""
-        info = torch.finfo(tested.dtype)
-        with unobserved():
-            value = tested.detach()
-            is_zero, least = value == 0, 1 if self._blank else info.tiny
-            # Where only one side differs, other than at zero, the test is a threshold and no shortcut.
-            above, below, off_zero = (
-                _differences(result, func(*[nearby if each is tested else each for each in args], **kwargs))
-                for nearby in (
-                    value * (1 + info.eps),
-                    value * (1 - info.eps),
-                    value.masked_fill(is_zero, least),
-                )
-            )
-        with Invisible():
-            return bool(off_zero.any() or (above & below).any())
+        value, info = tested.detach(), torch.finfo(tested.dtype)
+        without_zeros = torch.where(value == 0, 1 if self._is_blank else info.tiny, value)
+        above, below, off_zero = (
+            _differences(result, func(*[nearby if each is tested else each for each in args], **kwargs))
+            for nearby in (value * (1 + info.eps), value * (1 - info.eps), without_zeros)
+        )
+        # Where only one side differs, other than at zero, the test is a threshold and no shortcut.
+        return off_zero.any() | (above & below).any()
 
 
 def _differences(result: Any, other: Any) -> Tensor:
-    """Where two results of a test differ; or just whether they do, if they have no one shape."""
-    own, others = (list(map(_bare, tensors_in([each]))) for each in (result, other))
-    with Invisible():
-        if len(own) == 1 and own[0].shape == others[0].shape:
-            return own[0] != others[0]
-        return torch.tensor(not all(map(torch.equal, own, others)) if own else result != other)
+    """Where two results of a test differ; or just whether they do, if they are no two tensors of one shape."""
+    own, others = tensors_in([result]), tensors_in([other])
+    if not own or own[0].shape != others[0].shape:
+        return torch.tensor(bool(own) or result != other, device="cpu")
+    return own[0] != others[0]
 
 
 def share_of_zeros(seed: Tensor) -> float:
     """The share of its elements that are zero, or 0 if it has no values. That waits for a device."""
-    if not _has_values():
+    if tracing() or is_capturing_stream():
         return 0
     with Invisible():
         values = readable(bare := _bare(seed))
         if values is None:
             return eager.is_zero_placeholder(bare)
         return 1 - int(values.count_nonzero()) / values.numel()
-
-
-def _has_values() -> bool:
-    return not (tracing() or is_capturing_stream())
 
 
 def _bare(tensor: Tensor) -> Tensor:
