@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -411,9 +412,10 @@ def test_a_rule_that_compiled_code_defines():
         assert (out.item(), x.grad.item()) == (1 / levels, levels)
 
 
-def test_a_rule_that_picks_a_helper_from_its_globals():
+def test_a_rule_that_picks_a_helper_from_its_globals(monkeypatch):
     source = "def tripled(x):\n    return 3 * x\n\ndef forward(x, *, name):\n    return globals()[name](x)"
-    namespace = {"__name__": "picking", "sys": sys}
+    monkeypatch.setitem(sys.modules, "picking", module := types.ModuleType("picking"))
+    namespace, module.sys = vars(module), sys
     exec(source, namespace)
     namespace["rule"] = rule_with(namespace["forward"], partials=lambda: 5)
     exec("def run(x):\n    return rule.apply(x, name='tripled')", namespace)
