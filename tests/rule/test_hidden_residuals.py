@@ -147,3 +147,17 @@ def test_an_attribute_of_a_gradient_is_kept_or_refused():
     for mode in ("fullgraph", "jacfwd"):
         with pytest.raises(RuleError, match="sets the attribute `scale` of its result"):
             MODES[mode](both)
+
+
+class Tagged(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        if isinstance(result, Tagged):
+            result.unit = "metre"
+        return result
+
+
+def test_a_subclass_may_pass_its_attributes_on_to_a_gradient():
+    rule = rule_with(lambda x, *, w: x * w, vjp=lambda grad, w: grad * w)
+    assert MODES["forward_ad"](lambda x: rule.apply(x, w=X.as_subclass(Tagged))).tolist() == X.tolist()

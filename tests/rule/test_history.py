@@ -508,14 +508,15 @@ def test_a_shortcut_for_a_cotangent_of_one_is_not_differentiated(vjp):
         slope_by_weight(1.0)
 
 
-def test_a_compiled_transform_refuses_a_shortcut_where_it_is_taken():
+@pytest.mark.parametrize("vjp", ["mask", "sign"])
+def test_a_compiled_transform_refuses_a_shortcut_where_it_is_taken(vjp):
     def curvature(f):
         def loss(x, target):
             return (f(x) - target).square().sum()
 
         return func.grad(lambda x, target: func.grad(loss)(x, target).sum())
 
-    run = compiled(curvature(rule_with(vjp=SKIPPING_ZEROS["mask"]).apply))
+    run = compiled(curvature(rule_with(vjp=SKIPPING_ZEROS[vjp]).apply))
     assert_close(run(X, X + 1), curvature(torch.sin)(X, X + 1))
     with pytest.raises(RuleError, match="a test of `grad`, which singles out"):
         run(X, X.sin() + X.new_tensor([1, 0, 0]))

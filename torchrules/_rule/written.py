@@ -20,8 +20,9 @@ from torchrules._rule.watching.shortcuts import share_of_zeros
 from torchrules._rule.watching.stand_ins import SEED
 from torchrules._rule.watching.watcher import Watcher
 from torchrules._rule.watching.writes import has_derivatives_writes
+from torchrules._structures.appearance import subclass_of
 from torchrules._structures.matching import ReadingGradient
-from torchrules._torch.compiler import assigned_attributes
+from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.eager import (
     dual_level_shared,
     fills_every_grad,
@@ -97,7 +98,8 @@ class Written:
 
     def _refuse_attributes(self, run: MethodRun, values: list[Any]) -> None:
         """Raise if the method has given a result an attribute, which the next derivative would not find here."""
-        for value in (each for each in values if isinstance(each, Tensor) and run.index_of(each) is None):
+        # A subclass may pass its own on.
+        for value in (each for each in values if _is_bare(each) and run.index_of(each) is None):
             if names := assigned_attributes(value):
                 raise self.call.definition.error(
                     self.method,
@@ -187,8 +189,12 @@ class Written:
         return default if slot is None else build(slot, every[len(call.input_metas) :])
 
 
+def _is_bare(value: object) -> bool:
+    return isinstance(value, Tensor) and subclass_of(value) is None
+
+
 def _may_have_zeros(seed: Tensor) -> bool:
-    return not seed.is_cpu or share_of_zeros(seed) > 0
+    return tracing() or not seed.is_cpu or share_of_zeros(seed) > 0
 
 
 def vjp_from_partials(call: Record, partials: list[Any], cotangent: Any) -> Seeds:

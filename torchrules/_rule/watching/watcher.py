@@ -245,9 +245,8 @@ class Watcher(Lending, TorchFunctionMode):
         if self.is_eventful:
             function = functools.partial(self.surround, function)
         call = self.call
-        if (functorch.depth() or (call.traced and tracing())) and call.definition.reach(
-            call.brought()
-        ).catches:
+        may_lack_values = functorch.depth() or (call.traced and tracing())
+        if may_lack_values and call.definition.reach(call.brought()).catches:
             self._watches_errors = self.is_careful = True
         push_mode(self)
         try:
@@ -350,10 +349,7 @@ class Watcher(Lending, TorchFunctionMode):
                 self._own_autograd.see(op, operands, args, result)
             return result
         except RuntimeError as error:
-            is_modes = (tracing() and needs_values(error)) or any(
-                map(functorch.is_batched_anywhere, op.operands(args, kwargs))
-            )
-            if self._watches_errors and is_modes and not isinstance(error, RuleError):
+            if self._watches_errors and _is_for_all_values(error, op.operands(args, kwargs)):
                 raise _Uncatchable(error) from None
             raise
         finally:
@@ -546,6 +542,12 @@ class Watcher(Lending, TorchFunctionMode):
 
 
 never_compile(Watcher.__torch_function__)
+
+
+def _is_for_all_values(error: RuntimeError, operands: list[Tensor]) -> bool:
+    """Whether an op's error may be one that a plain call on one example would not raise."""
+    is_batched = any(map(functorch.is_batched_anywhere, operands))
+    return not isinstance(error, RuleError) and (is_batched or (tracing() and needs_values(error)))
 
 
 class _Enclosing(threading.local):
