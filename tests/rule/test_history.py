@@ -520,3 +520,13 @@ def test_a_compiled_transform_refuses_a_shortcut_where_it_is_taken(vjp):
     assert_close(run(X, X + 1), curvature(torch.sin)(X, X + 1))
     with pytest.raises(RuleError, match="a test of `grad`, which singles out"):
         run(X, X.sin() + X.new_tensor([1, 0, 0]))
+
+
+def test_a_bound_is_no_obstacle_under_the_older_vmap():
+    def curvature(f):
+        x = X.clone().requires_grad_()
+        rows = torch.autograd.functional.jacobian(lambda x: f(x).exp(), x, create_graph=True, vectorize=True)
+        return torch.autograd.grad(rows.sum(), x)[0]
+
+    rule = rule_with(vjp=lambda grad, x: UNPROVABLE(grad) * x.cos() * (grad < 99))
+    assert_close(curvature(rule.apply), curvature(torch.sin))

@@ -51,7 +51,7 @@ class Shortcuts:
         tested = [each for each in operands if id(each) in self._seeded and each.layout is torch.strided]
         if not (tested and (self._is_blank or self._is_linear)) or (tracing() and not results):
             return False
-        with unobserved():
+        with unobserved(), torch.no_grad():
             faults = [self._changes(each, func, args, kwargs, result) for each in tested]
             fault = functools.reduce(torch.logical_or, faults)
         if tracing():
@@ -63,11 +63,11 @@ class Shortcuts:
         self, tested: Tensor, func: Callable[..., Any], args: Sequence[Any], kwargs: Any, result: Any
     ) -> Tensor:
         """Whether the test has another result next to these values. Next to a seed of zeros is one of ordinary size."""
-        value, info = tested.detach(), torch.finfo(tested.dtype)
-        without_zeros = torch.where(value == 0, 1 if self._is_blank else info.tiny, value)
+        info = torch.finfo(tested.dtype)
+        without_zeros = torch.where(tested == 0, 1 if self._is_blank else info.tiny, tested)
         above, below, off_zero = (
             _differences(result, func(*[nearby if each is tested else each for each in args], **kwargs))
-            for nearby in (value * (1 + info.eps), value * (1 - info.eps), without_zeros)
+            for nearby in (tested * (1 + info.eps), tested * (1 - info.eps), without_zeros)
         )
         # Where only one side differs, other than at zero, the test is a threshold and no shortcut.
         return off_zero.any() | (above & below).any()
