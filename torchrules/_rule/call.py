@@ -94,10 +94,8 @@ class Call(Record):
         self.quiet, self.traced, self.grad_enabled = here.quiet, compiler.tracing(), torch.is_grad_enabled()
         self.autocast = autocast.state() if eager.autocast_active() else ()
         self.is_transformed = functorch.innermost() is not None or eager.in_dual_level()
-        self.stored, self.subclasses_dispatch = (
-            {},
-            eager.subclasses_dispatch() and not self.definition.is_converted,
-        )
+        self.subclasses_dispatch = eager.subclasses_dispatch() and not definition.is_converted
+        self.stored = {}
         if self.is_transformed and eager.function_mode_active():
             count_as_read(tensors)
         self.has_plain_arguments = self.carried is None and all(map(_is_plain, self.slots))

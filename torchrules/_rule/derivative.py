@@ -89,7 +89,7 @@ def _derive(
             return direction(call, saved, seeds, needs)
         except Untraceable:
             may_loop = "vmap" in call.definition.methods or call.is_closed(call.definition.derivatives[0])
-            is_batched = any(seed is not None and functorch.is_legacy_batched(seed) for seed in seeds)
+            is_batched = functorch.any_legacy_batched(seeds)
             if not traced and not (may_loop and (is_batched or functorch.open_vmaps())):
                 raise
         except RuleError as error:

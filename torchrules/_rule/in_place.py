@@ -143,7 +143,7 @@ def is_last_use(call: Record, cotangents: Sequence[Tensor | None]) -> bool:
     """Whether a backward pass is about to run the written derivative once, and then free what it was given."""
     is_plain = not (call.traced or call.is_transformed or functorch.depth() or eager.in_dual_level())
     is_written = bool(call.definition.vjp or call.definition.partials)
-    is_batched = any(functorch.is_legacy_batched(each) for each in cotangents if each is not None)
+    is_batched = functorch.any_legacy_batched(cotangents)
     return (
         is_plain and is_written and not (is_batched or torch.is_grad_enabled() or eager.graph_is_retained())
     )

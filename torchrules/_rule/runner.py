@@ -94,10 +94,9 @@ class Runner:
     @traced_whole_or_not_at_all
     def unless_outdated(self, route: Callable[..., Any], *values: Any) -> Any:
         """Take the route, unless a base that is no rule has been given another method since."""
-        if not self.definition.has_changed_mixins():
-            return route(*values)
         rule: Any = self.definition.rule
-        rule._compile_again()
+        if not self.definition.follow_mixins():
+            return route(*values)
         args, kwargs = self._as_given(values)
         return rule.apply(*args, **kwargs)
 

@@ -40,11 +40,14 @@ class Argument:
             for number, leaf in enumerate(self.leaves)
             if differentiated and is_inexact(leaf) and not self.layout.frozen[number]
         ]
+        #: Its keys, where a copy could part from them.
+        self._keys: list[Any] | None = None
         if self.active and isinstance(self.layout.root, Branch) and not is_dynamo_compiling():
-            self._refuse_own_keys()
+            self._keys = keys_in(self.layout.root)
+            self._refuse_own_keys(self._keys)
 
-    def _refuse_own_keys(self) -> None:
-        known = identities_of(keys_in(self.layout.root))
+    def _refuse_own_keys(self, keys: list[Any]) -> None:
+        known = identities_of(keys)
         for path, leaf in zip(self.paths(), self.primals()) if known else ():
             if id(leaf) in known:
                 raise RuleError(
@@ -68,10 +71,10 @@ class Argument:
 
     def left_behind(self) -> list[tuple[str, Tensor]]:
         """With their paths, the primals that a copy still reaches as they are, by a key or a built-in method."""
-        if is_dynamo_compiling() or not (self.active and isinstance(self.layout.root, Branch)):
+        if self._keys is None:
             return []
         constants = (node.value for node in walk(self.layout.root) if type(node) is Constant)
-        ways = [each for each in keys_in(self.layout.root) if type(each) not in (str, int)]
+        ways = [each for each in self._keys if type(each) not in (str, int)]
         ways += [each for each in constants if type(each) is BuiltinMethodType]
         reached = set(map(id, tensors_within(ways))) if ways else ()
         return (

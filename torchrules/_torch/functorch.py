@@ -172,6 +172,10 @@ def _legacy_level(tensor: Tensor) -> int:
     )
 
 
+def any_legacy_batched(tensors: Sequence[Tensor | None]) -> bool:
+    return any(each is not None and is_legacy_batched(each) for each in tensors)
+
+
 def under_legacy_vmap(tensor: Tensor) -> Tensor:
     """The tensor that knows its history, which the older vmap's wrapper does not."""
     return unbatch_legacy([tensor])[0][0] if is_legacy_batched(tensor) else tensor

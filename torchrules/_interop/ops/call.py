@@ -1,5 +1,6 @@
 """One call of an op that is overridden."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -284,4 +285,9 @@ def _can_cast(source: torch.dtype, target: torch.dtype) -> bool:
 
 
 def may_give_view(op: Any) -> bool:
+    return _has_view_spelling(op)
+
+
+@functools.cache
+def _has_view_spelling(op: Any) -> bool:
     return any(_traits(op, func)[3] for func in spellings_of(op))

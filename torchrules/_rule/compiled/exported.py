@@ -50,8 +50,9 @@ def apply_as_op(
     """Apply a rule as one op. With `stays`, even a compiler leaves that in its graph, unless it differentiates it."""
     key, sizes = keys.encode(rule, slots, stays, attributes)
     definition = rule._runner.definition  # type: ignore[attr-defined]
-    is_told = definition.forward.opaque and "output_like" in definition.methods
-    may_vary = torch.compiler.is_exporting() and not definition.forward.opaque and _reads_settings(definition)
+    forward = definition.forward
+    is_told = forward.opaque and "output_like" in definition.methods
+    may_vary = torch.compiler.is_exporting() and not forward.opaque and forward.proof().may_read_settings
     if compiler.tracing() and (is_told or may_vary):
         with compiler.off_the_record(), unobserved():
             _open(key, [meta_of(tensor).zeros() for tensor in tensors] if is_told else tensors, sizes)
@@ -68,10 +69,6 @@ def apply_as_op(
         is_trained = at < out.stop and is_inexact(new) and not is_coarse(new)
         results[at] = old.fill_(-0.0).add_(new) if is_trained else old.copy_(new)
     return results[: out.stop], on_the_record(out, [*tensors, *results], sizes)
-
-
-def _reads_settings(definition: Definition) -> bool:
-    return definition.forward.proof().reads_settings or not definition.forward.proof().is_closed
 
 
 @functools.lru_cache(maxsize=1024)

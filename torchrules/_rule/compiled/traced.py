@@ -132,8 +132,7 @@ def apply_traced(rule: Any, values: tuple[Any, ...]) -> Any:
 
 
 def _follow_mixins(rule: Any) -> None:
-    if rule._runner.definition.has_changed_mixins():
-        rule._compile_again()
+    rule._runner.definition.follow_mixins()
 
 
 def _carry_appearances(rule: Any, slots: list[Slot], tensors: list[Tensor]) -> Slot | None:

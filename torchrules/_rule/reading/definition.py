@@ -83,7 +83,7 @@ class Method:
             #: For the fast path, whether it is closed; and its code and the other facts that this rests on.
             self.verdict = self._proof.is_closed, facts and code, others
             self.may_mutate = self._proof.may_mutate
-            self.may_read_settings = self._proof.reads_settings or not self._proof.is_closed
+            self.may_read_settings = self._proof.may_read_settings
         return self._proof
 
 
@@ -219,9 +219,15 @@ class Definition:
 
     def is_current(self) -> bool:
         """Whether no method or declaration has been assigned to the rule since this was read."""
-        return self.rule._runner.definition is self and not self.has_changed_mixins()  # type: ignore[attr-defined]
+        return self.rule._runner.definition is self and not self._has_changed_mixins()  # type: ignore[attr-defined]
 
-    def has_changed_mixins(self) -> bool:
+    def follow_mixins(self) -> bool:
+        """Compile the rule again if one of its mixins has changed. Returns whether one has."""
+        if has_changed := self._has_changed_mixins():
+            self.rule._compile_again()  # type: ignore[attr-defined]
+        return has_changed
+
+    def _has_changed_mixins(self) -> bool:
         return not all(map(operator.is_, self._mixed_in, self._members_of_mixins()))
 
     def _members_of_mixins(self) -> list[Any]:

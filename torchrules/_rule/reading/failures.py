@@ -132,7 +132,8 @@ def explain_failure(
 
 def needs_values(error: Exception) -> bool:
     """Whether it says that a tensor has no values here."""
-    return any(sign in f"{type(error).__name__}: {error}" for sign in _UNTRACEABLE)
+    said = f"{type(error).__name__}: {error}"
+    return any(sign in said for sign in _UNTRACEABLE)
 
 
 def _lacks_room_for_batch(said: str) -> bool:

@@ -130,6 +130,11 @@ class Entries(Place):
         return f"[{key!r}]" if self.holder is self.owner else f".{key}"
 
 
+def keys_of(change: Change) -> list[Any]:
+    """The keys that have changed, or one `None` if the place has no keys."""
+    return changed_keys(change.before, change.after) if isinstance(change.place, Entries) else [None]
+
+
 def is_lazy(place: Place, key: Any) -> bool:
     """Whether it is an attribute that its class fills when it is first read, as a `cached_property` does."""
     is_attribute = isinstance(place, Entries) and place.holder is not place.owner

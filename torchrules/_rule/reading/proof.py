@@ -99,6 +99,7 @@ class Proof(Facts):
         self.does = max([self._value(function), *map(_level_of_attribute, self.attributes)])
         self.may_mutate |= not self.attributes.isdisjoint(_MUTATORS)
         self.is_closed = self.does <= Does.NUMBERS
+        self.may_read_settings = self.reads_settings or not self.is_closed
         if self.does is Does.ANYTHING:
             self.facts.clear()  # That verdict is safe whatever changes.
 

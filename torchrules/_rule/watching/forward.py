@@ -368,10 +368,8 @@ class ForwardWatcher(Watcher):
                 Change(Entries(t, vars(t)), {}, vars(t)) for t in self.given if vars(t) and not tracing()
             ]
         self.changes = [*self._earlier, *found]
-        constants = {id(own) for at, own in enumerate(self.given) if not self.is_differentiated(at)}
-        for each in () if tracing() else marked:
-            held = {name: value for name, value in vars(each).items() if id(value) not in constants}
-            found.append(Change(Entries(each, vars(each)), {}, held))
+        if marked and not tracing():
+            found += self._attribute_changes(marked)
         is_open = (
             call.differentiated
             and not (tracing() or call.definition.is_converted)
@@ -424,6 +422,16 @@ class ForwardWatcher(Watcher):
         ):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found, marked)
+
+    def _attribute_changes(self, marked: Sequence[Tensor]) -> list[Change]:
+        """The attributes of these results, apart from the arguments that are constants."""
+        constants = {id(own) for at, own in enumerate(self.given) if not self.is_differentiated(at)}
+        return [
+            Change(
+                Entries(each, vars(each)), {}, {k: v for k, v in vars(each).items() if id(v) not in constants}
+            )
+            for each in marked
+        ]
 
     def _note_targets(self, op: Op, args: Sequence[Any], changed: list[Tensor]) -> None:
         """Note the parts of outsiders that an op has changed. Each layer may have a row of its own in one tensor."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchrules._rule.reading.places import Change, Entries, Place, changed_keys, is_lazy, places_of
+from torchrules._rule.reading.places import Change, Entries, Place, is_lazy, keys_of, places_of
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import only
 from torchrules._rule.record import Address
@@ -33,12 +33,8 @@ def place_at(address: Address, parts: Mapping[str, Any]) -> Place | None:
 
 def written_by(run: MethodRun) -> list[tuple[Address, Any]]:
     """Where `forward` has written, each with its key if the place has keys."""
-    pairs = [
-        (place, key)
-        for place, before, after in run.changes
-        if not isinstance(place.owner, Tensor)
-        for key in (changed_keys(before, after) if isinstance(place, Entries) else [None])
-    ]
+    own = (change for change in run.changes if not isinstance(change.place.owner, Tensor))
+    pairs = [(change.place, key) for change in own for key in keys_of(change)]
     return list(zip(addresses_of([place for place, _ in pairs], run.parts), [key for _, key in pairs]))
 
 
@@ -114,7 +110,7 @@ def refuse_late_stores(run: MethodRun, writes: Sequence[Change]) -> None:
     for at, change in enumerate([*dropped, *writes]):
         place, before, after = change
         path = paths.get(id(place.owner))
-        for key in changed_keys(before, after) if isinstance(place, Entries) else [None]:
+        for key in keys_of(change):
             if (id(place.owner), place.index, key) in written or own.may_write(change, key, path):
                 continue
             values = [each for each in place.values_at(key, before, after) if id(each) not in copies]

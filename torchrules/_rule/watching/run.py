@@ -18,7 +18,7 @@ from torchrules._rule.watching.stand_ins import SEED
 from torchrules._structures.arguments import FlatCall
 from torchrules._torch import eager
 from torchrules._torch.compiler import tracing
-from torchrules._torch.functorch import is_legacy_batched
+from torchrules._torch.functorch import any_legacy_batched
 
 
 class MethodRun:
@@ -65,8 +65,7 @@ class MethodRun:
         try:
             returned = self.call_method(function, args, kwargs)
         except (RuntimeError, TypeError, AttributeError) as error:
-            is_batched = any(each is not None and is_legacy_batched(each) for each in self.given)
-            explain_failure(self.call.definition, self.method, error, is_batched)
+            explain_failure(self.call.definition, self.method, error, any_legacy_batched(self.given))
             raise
         if (after := eager.versions(self.given)) != before:
             for at in (at for at, version in enumerate(before) if after[at] != version):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.nodes import make_attach
-from torchrules._rule.reading.places import Entries, changed_keys
+from torchrules._rule.reading.places import keys_of
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.record import Effects, Record
 from torchrules._rule.watching import shield
@@ -174,7 +174,7 @@ def _stored_on_purpose(run: ForwardWatcher, arguments: Collection[str] = ()) -> 
         is_chosen = path is not None and (
             re.split(r"[.\[]", path)[0] in arguments or is_buffer_table(place.owner, place.holder)
         )
-        for key in changed_keys(before, after) if isinstance(place, Entries) else [None]:
+        for key in keys_of(change):
             if is_chosen or own.may_write(change, key, path):
                 yield from place.values_at(key, before, after)
 
