@@ -241,3 +241,39 @@ def test_a_penalty_through_kept_noise_and_the_output():
 
     noise = FACTORS["a factor"]
     assert_close(penalised(keeping(noise, random=True).apply), penalised(lambda x: x.sin() * noise(x)))
+
+
+def noisy_backward(name, mark=opaque):
+    def vjp(grad):
+        return grad * (torch.as_tensor(NOISES[name](grad)) + torch.zeros_like(grad))
+
+    return func.grad(lambda x: rule_with(lambda x: 1 * x, vjp=mark(vjp)).apply(x).sum())
+
+
+@pytest.mark.parametrize("name", ["rand_like", "own generator", "numpy"])
+@pytest.mark.parametrize("randomness", ["same", "different"])
+def test_an_opaque_derivative_follows_the_randomness_of_a_vmap(name, randomness):
+    rows = func.vmap(noisy_backward(name), randomness=randomness)(X.expand(3, -1))
+    assert torch.equal(rows[0], rows[1]) == torch.equal(rows[0], rows[2]) == (randomness == "same")
+
+
+@pytest.mark.parametrize("name", ["rand_like", "own generator", "numpy"])
+def test_an_elementwise_derivative_cannot_draw_the_same_for_each_example(name):
+    with pytest.raises(RuleError, match="Remove `elementwise=True`"):
+        func.vmap(noisy_backward(name, opaque(elementwise=True)), randomness="same")(X.expand(3, -1))
+
+
+def test_an_elementwise_derivative_that_does_not_draw_serves_any_randomness():
+    rule = rule_with(lambda x: 1 * x, vjp=opaque(elementwise=True)(lambda grad, x: grad * x))
+    rows = func.vmap(func.grad(lambda x: rule.apply(x).sum()), randomness="same")(X.expand(3, -1))
+    assert_close(rows, X.expand(3, -1))
+
+
+def test_a_generator_that_is_an_option_gives_each_example_the_same_draw():
+    def forward(x, *, source):
+        return x + torch.as_tensor(source.random(x.shape))
+
+    rule = rule_with(opaque(forward), partials=lambda: 1, random=True)
+    source = np.random.default_rng(3)
+    rows = func.vmap(lambda x: rule.apply(x, source=source), randomness="same")(X.expand(3, -1))
+    assert_close(rows, (X + torch.as_tensor(np.random.default_rng(3).random(X.shape))).expand(3, -1))

@@ -271,9 +271,9 @@ def test_random_forwards_replay_under_checkpoint(rule, reentrant):
     assert_close(x.grad, out)
 
 
-def test_the_same_draw_cannot_come_from_numpy():
-    generator = np.random.default_rng(0)
-    members = {"random": True, "forward": opaque(lambda x: x * generator.random()), "partials": lambda: 1}
+def test_the_same_draw_cannot_come_from_a_new_generator():
+    forward = opaque(lambda x: x * np.random.default_rng().random())
+    members = {"random": True, "forward": forward, "partials": lambda: 1}
     with pytest.raises(RuleError, match="cannot repeat its draw"):
         func.vmap(type("Noisy", (Rule,), members).apply, randomness="same")(torch.ones(2))
 

@@ -33,7 +33,9 @@ def derive_opaquely(
 ) -> Seeds:
     """Run one direction of the derivative as plain Python. It gives a tensor wherever `metas` has one."""
     ticket = len(saved) - 1 if call.outcome.by_ticket else None
-    task = Task(call.definition, call.definition.derivatives[0], loops=False, ticket=ticket)
+    task = Task(
+        call.definition, call.definition.derivatives[0], loops=False, ticket=ticket, brought=call.brought()
+    )
     make_override = override_maker() if tracing() else None
     function = functools.partial(_derive, call, direction, needs, _present(seeds), make_override)
     return _apply(task, function, saved, seeds, metas)

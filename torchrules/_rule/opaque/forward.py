@@ -36,7 +36,16 @@ def compute_opaquely(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tenso
     definition, method = call.definition, call.definition.forward
     elementwise = call.differentiable() if method.elementwise else ()
     expands = not definition.partials or bool(definition.residuals)
-    task = Task(definition, method, method.opaque, elementwise, expands, call.random, writes=call.writable)
+    task = Task(
+        definition,
+        method,
+        method.opaque,
+        elementwise,
+        expands,
+        call.random,
+        writes=call.writable,
+        brought=call.brought() if call.random else (),
+    )
     if elementwise and not call.has_plain_arguments and functorch.depth():
         task = task._replace(
             array_rank=max((_rank_of(n) for slot in call.slots for n in slot.nodes()), default=0)

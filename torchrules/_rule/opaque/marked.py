@@ -109,7 +109,7 @@ def _run(
     elementwise = (
         [at for at in range(len(tensors) + 1) if at not in constants] if whole and method.elementwise else ()
     )
-    task = Task(call.definition, method, elementwise=elementwise, expands=True)
+    task = Task(call.definition, method, elementwise=elementwise, expands=True, brought=call.brought())
 
     def example(tensors: list[Tensor]) -> tuple[list[Tensor], list[bool]]:
         sizes = tensors[-1].shape[: tensors[-1].dim() - rank]

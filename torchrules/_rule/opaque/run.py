@@ -26,6 +26,8 @@ from torchrules._torch.sharding import sharding_of
 #: Tensors to tensors, and a description of those.
 Work = Callable[[list[Tensor]], tuple[list[Tensor], Any]]
 
+_ONE_AT_A_TIME = "Remove `elementwise=True`, and it is called once for each example."
+
 
 class Batch(NamedTuple):
     """One vmap, with the batch dimension of each tensor."""
@@ -53,6 +55,14 @@ class Task(NamedTuple):
     writes: Sequence[int] = ()
     #: The most dimensions of a NumPy array among its arguments, against which a batch must not broadcast.
     array_rank: int = 0
+    #: What the call's arguments bring into its reach, such as a generator.
+    brought: Sequence[Any] = ()
+
+    def shared_draws(self, batches: Sequence[Batch]) -> RandomState | None:
+        """The state from which each example must draw, if one of these vmaps gives them all the same numbers."""
+        is_shared = any(batch.randomness == "same" for batch in batches)
+        may_draw = self.random or self.method.name != "forward"  # Only `forward` declares it.
+        return RandomState(self.definition.reach(self.brought)) if is_shared and may_draw else None
 
     def error(self, problem: str, fix: str) -> RuleError:
         return self.definition.error(self.method, problem, fix)
@@ -116,7 +126,13 @@ def for_each_example(
         results, description = work(tensors)
         return results, [description]
     if (aligned := _aligned(task, batches, tensors)) is not None:
+        start = task.shared_draws(batches)
+        before = start and start.fingerprint()
         results, description = work(aligned)
+        if start and start.fingerprint() != before:
+            raise task.error(
+                'draws for a whole batch at once, and so cannot follow randomness="same".', _ONE_AT_A_TIME
+            )
         sizes = tuple(batch.size for batch in batches)
         if task.method.name == "forward":
             results = [*results[:-1], results[-1].expand(sizes)]  # Its ticket serves them all.
@@ -124,7 +140,7 @@ def for_each_example(
             if result.shape[: len(sizes)] != sizes:
                 raise task.error(
                     f"is declared elementwise, but for a batch of {sizes} it gave shape {tuple(result.shape)}.",
-                    "Remove `elementwise=True`, and it is called once for each example.",
+                    _ONE_AT_A_TIME,
                 )
         return results, [description]
     batch, inner = batches[0], batches[1:]
@@ -213,7 +229,7 @@ def _looped(task: Task, batch: Batch, work: Work, tensors: list[Tensor]) -> tupl
     strides = [tensors[at].stride(dim) for at in task.writes if (dim := batch.dims[at]) is not None]
     if batch.size > 1 and 0 in strides:
         raise shared_by_examples(task.definition)
-    start = RandomState() if task.random and batch.randomness == "same" else None
+    start = task.shared_draws([batch])
 
     def example(index: int) -> tuple[list[Tensor], list[Any]]:
         if start:
@@ -226,7 +242,8 @@ def _looped(task: Task, batch: Batch, work: Work, tensors: list[Tensor]) -> tupl
         # The next example may write its results into the same memory.
         return [result.clone() for result in results], descriptions
 
-    again, outcomes = example(0) if start and task.definition.random and not task.writes else ([], [])
+    is_declared = task.random and task.definition.random
+    again, outcomes = example(0) if start and is_declared and not task.writes else ([], [])
     rows = [example(index) for index in range(batch.size)]
     first = rows[0][0]
     count = outcomes[0].out.stop if outcomes else 0

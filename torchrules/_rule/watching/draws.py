@@ -181,6 +181,10 @@ class RandomState:
         """The state of the same generators now."""
         return RandomState(self._reach)
 
+    def fingerprint(self) -> list[bytes]:
+        """The present states of the same generators, in a form that can be compared."""
+        return states([torch.default_generator, *self._devices, *(place.holder for place, _ in self._others)])
+
     def restore(self) -> None:
         with functorch.Outside(), unobserved():
             torch.set_rng_state(self._cpu)
