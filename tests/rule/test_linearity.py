@@ -1,5 +1,7 @@
 """Ops that a `vjp` may apply to its cotangent: forward mode must be the transpose of its matrix."""
 
+import types
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -339,3 +341,37 @@ def test_a_refusal_stays_in_a_graph_that_uses_only_the_derivative_of_its_result(
 def test_a_check_by_values_compiles_into_a_backward_pass_under_vmap():
     rule = rule_with(jvp=lambda tangent, x: tangent * x.cos() + 0 * x)
     assert_close(helpers.backward(helpers.compiled(func.vmap(rule.apply))), X.cos())
+
+
+def with_running_peak(kind):
+    """A rule whose `vjp` notes the largest cotangent that it has seen, and where it notes that."""
+    state = types.SimpleNamespace(peak=torch.zeros((), dtype=X.dtype))
+    inner = rule_with(lambda x: x + 0, vjp=lambda grad: grad)  # Only values show that a rule is linear.
+
+    def vjp(grad, x):
+        state.peak = torch.maximum(state.peak, grad.abs().max())
+        return inner.apply(grad) * x.cos()
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return vjp(grad, *ctx.saved_tensors)
+
+    makers = {
+        "watched": lambda: rule_with(vjp=vjp),
+        "opaque": lambda: rule_with(vjp=torchrules.opaque(vjp)),
+        "converted": lambda: torchrules.from_function(Function),
+    }
+    return makers[kind](), state
+
+
+@pytest.mark.parametrize("kind, largest", [("watched", 0), ("opaque", 1), ("converted", 0)])
+def test_made_up_cotangents_do_not_stay_in_a_derivatives_state(kind, largest):
+    rule, state = with_running_peak(kind)
+    assert_close(helpers.forward_mode(rule.apply), X.cos())
+    assert state.peak == largest  # An opaque derivative is given each unit vector.

@@ -35,7 +35,7 @@ from torchrules._rule.watching.history import (
 from torchrules._rule.watching.identity import with_saved_as_themselves
 from torchrules._rule.watching.overtaken import with_its_settings
 from torchrules._rule.watching.run import by_place
-from torchrules._rule.watching.second_run import Direction
+from torchrules._rule.watching.second_run import Direction, for_a_probe
 from torchrules._rule.watching.stored import refuse_hooks_on_stored
 from torchrules._rule.written import Written, jvp_from_partials, vjp_from_partials
 from torchrules._structures.dtypes import is_inexact
@@ -262,7 +262,7 @@ class _Derivation:
 
     def as_written(self, method: Method) -> Seeds:
         self.method = method
-        results = self._linear(self.seeds, None)
+        results = self._linear(self.call, self.seeds)
         if method.opaque:
             self._cut_everything(self.given, len(results))
         return results
@@ -281,8 +281,11 @@ class _Derivation:
         # The method sets its own precision. The caller's autocast must not lower its transpose.
         run = autocast.under((), transpose.transpose)
         idle = call.outcome.idle if method.name == "jvp" and eager.fills_every_grad() else ()
+        linear, on_probe = (
+            functools.partial(self._linear, each) for each in (call, for_a_probe(call, method))
+        )
         try:
-            results, linearity = run(self._linear, variables, self.seeds, refusal, proofs.get(form), idle)
+            results, linearity = run(linear, on_probe, variables, self.seeds, refusal, proofs.get(form), idle)
         except RecursionError:
             raise refusal(
                 "it applies its own rule to that, whose derivative is then this one again"
@@ -337,8 +340,8 @@ class _Derivation:
             guarded.append(result)
         return guarded
 
-    def _linear(self, seeds: Seeds, level: ReverseLevel | None) -> Seeds:
-        call, method = self.call, self.method
+    def _linear(self, call: Record, seeds: Seeds, level: ReverseLevel | None = None) -> Seeds:
+        method = self.method
         if method.opaque:
             return opaque_linear(call, method, self.saved, self.needs, seeds)
         written = Written(call, method, self.saved, self.needs, self.is_higher, level)

@@ -31,6 +31,7 @@ from torchrules._rule.reading.slots import Meta, Slot, meta_of, take
 from torchrules._rule.watching import watcher
 from torchrules._rule.watching.history import not_transposed
 from torchrules._rule.watching.memory import Checksum, aliases
+from torchrules._rule.watching.second_run import taken_back
 from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.appearance import detached
 from torchrules._structures.dtypes import is_inexact
@@ -315,8 +316,11 @@ class FunctionRun(ByReference):
         varying = [None if at in self._constant_outputs else meta for at, meta in enumerate(self._outputs)]
         wanted = [tangent if need else None for tangent, need in zip(tangents, self._tracked)]
         pull = functools.partial(self._pull, is_probe=True)
-        found = transposed_backward(self._function.__name__, pull, self._inputs, varying, wanted)
-        if (run := watcher.current()) and (run.communicates or run.call.outcome.communicates):
+        run = watcher.current()
+        # `backward` sees only made-up values here, which must not stay in a warm start or a running scale.
+        with taken_back(run, ()) if run and not tracing() else contextlib.nullcontext():
+            found = transposed_backward(self._function.__name__, pull, self._inputs, varying, wanted)
+        if run and (run.communicates or run.call.outcome.communicates):
             raise not_transposed(run.call, run.call.definition.derivatives[0])
         return found
 
@@ -412,11 +416,13 @@ def transposed_backward(
     if not (transpose.real_size(outputs) and transpose.real_size(inputs)):
         return [meta and meta.zeros() for meta in outputs]
     try:
-        found, _ = transpose.transpose(lambda seeds, level: pull(seeds), outputs, tangents, refusal)
+        found, _ = transpose.transpose(lambda seeds, level: pull(seeds), pull, outputs, tangents, refusal)
         return transpose.probed(pull, outputs, tangents, found, refusal)
     except (RuleError, RuntimeError, TypeError) as error:  # Autograd cannot follow it, as through NumPy.
         if transpose.real_size(outputs) * transpose.real_size(inputs) > transpose.MATRIX_LIMIT:
             raise refusal(f"that cannot be shown for inputs this large ({error})") from error
     with torch.no_grad():
-        matrix = transpose.matrix_of(pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal)
+        matrix = transpose.matrix_of(
+            pull, pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal
+        )
     return transpose.times(matrix, tangents, inputs, outputs)

@@ -14,6 +14,7 @@ from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.slots import Meta
 from torchrules._rule.record import Record
 from torchrules._rule.watching.history import not_transposed
+from torchrules._rule.watching.second_run import for_a_probe
 from torchrules._rule.written import Written
 from torchrules._structures.appearance import with_attributes_of
 
@@ -70,14 +71,15 @@ def opaque_transposed(
     matrix_meta = transpose.matrix_meta(variables, images)
 
     def work(own: Record, tensors: list[Tensor]) -> Seeds:
-        def linear(seeds: Seeds) -> Seeds:
-            written = Written(own, method, tensors, needs)
+        def linear(record: Record, seeds: Seeds) -> Seeds:
+            written = Written(record, method, tensors, needs)
             results = written.linear(seeds)
             if written.communicates:
                 raise not_transposed(call, method)
             return results
 
-        return [transpose.matrix_of(linear, variables, matrix_meta.dtype, refusal)]
+        for_rows, on_probe = (functools.partial(linear, each) for each in (own, for_a_probe(own, method)))
+        return [transpose.matrix_of(for_rows, on_probe, variables, matrix_meta.dtype, refusal)]
 
     (matrix,) = _run(call, method, work, saved, [matrix_meta], whole=False)
     assert matrix is not None
@@ -106,6 +108,8 @@ def _run(
     constants = [
         at for at, index in enumerate(call.kept) if index < len(call.input_metas) and index not in varied
     ]
+    # An output with a dimension of its own, as a stack has, does not broadcast with the inputs.
+    whole = whole and rank == max((len(call.input_metas[index].shape) for index in varied), default=0)
     elementwise = (
         [at for at in range(len(tensors) + 1) if at not in constants] if whole and method.elementwise else ()
     )

@@ -142,7 +142,14 @@ def for_each_example(
                     f"is declared elementwise, but for a batch of {sizes} it gave shape {tuple(result.shape)}.",
                     _ONE_AT_A_TIME,
                 )
-        return results, [description]
+        rank = max(aligned[at].dim() for at in task.elementwise)
+        # A result with dimensions of its own may have those first, and only their sizes may match the batch's.
+        if not any(
+            result.shape[start : start + len(sizes)] == sizes
+            for result in results
+            for start in range(1, result.dim() - rank + 1)
+        ):
+            return results, [description]
     batch, inner = batches[0], batches[1:]
     dims, loops = list(batch.dims), task.loops
     if not loops and task.ticket is not None and (dim := dims[task.ticket]) is not None:

@@ -92,6 +92,7 @@ def _gradients(
 
 def transpose(
     linear: Callable[[Seeds, ReverseLevel | None], Seeds],
+    on_probe: Callable[[Seeds], Seeds],
     variables: Variables,
     seeds: Seeds,
     refusal: Refusal,
@@ -101,7 +102,8 @@ def transpose(
     """The transpose of `linear`, applied to `seeds`, and the proof that it is linear.
 
     Unless that proof is `known` already, `linear` is given the level of its variables, to watch what it does to them.
-    A variable that it does not use gets zeros, or `None` if its position is `optional`.
+    A variable that it does not use gets zeros, or `None` if its position is `optional`. `on_probe` is the same map,
+    for values that are made up to test it.
     """
     linearity = known or Linearity()
 
@@ -128,7 +130,7 @@ def transpose(
                 results = _unless(value.abs() > 0, refusal, "it returns something when that is zero", results)
         results = unless_unmasked([*at_zero, *seeds], refusal, results)
     if linearity.needs_probe:
-        results = probed(lambda probe: linear(probe, None), variables, seeds, results, refusal)
+        results = probed(on_probe, variables, seeds, results, refusal)
     return results, linearity
 
 
@@ -175,7 +177,11 @@ def matrix_meta(variables: Variables, images: Variables) -> Meta:
 
 
 def matrix_of(
-    linear: Callable[[Seeds], Seeds], variables: Variables, dtype: torch.dtype, refusal: Refusal
+    linear: Callable[[Seeds], Seeds],
+    on_probe: Callable[[Seeds], Seeds],
+    variables: Variables,
+    dtype: torch.dtype,
+    refusal: Refusal,
 ) -> Tensor:
     """An opaque map as a real matrix, from one call for each row, if on other values it acts as that matrix."""
     count = real_size(variables)
@@ -190,7 +196,8 @@ def matrix_of(
         tolerance, *scales = _scales([each for each in (*variables, *images) if each is not None])
         for salt, scale in enumerate((1, *scales)):
             probe = _scattered(variables, salt)
-            found, vector = _to_vector(linear(_scaled(probe, scale)), dtype) / scale, _to_vector(probe, dtype)
+            found = _to_vector(on_probe(_scaled(probe, scale)), dtype) / scale
+            vector = _to_vector(probe, dtype)
             with _full_precision(matrix):
                 differs = (found - vector @ matrix).abs().sum() > tolerance * (
                     vector.abs() @ matrix.abs()

@@ -20,6 +20,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.primitives.transpose import differ
 from torchrules._rule.reading.bytecode import is_same
+from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.places import Change, Entries, Items, Place, elements_of
 from torchrules._rule.reading.reach import undone
 from torchrules._rule.record import Record
@@ -27,6 +28,7 @@ from torchrules._rule.watching.draws import RandomState
 from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import functorch
+from torchrules._torch.compiler import tracing
 
 #: One direction of a call's derivative: from the call, its saved tensors, the seeds and `needs`.
 Direction = Callable[[Record, Sequence[Tensor], Seeds, Sequence[bool]], Seeds]
@@ -103,6 +105,11 @@ class Trial(NamedTuple):
 
     def around(self, run: MethodRun) -> contextlib.AbstractContextManager[None]:
         return taken_back(run, self.changes)
+
+
+def for_a_probe(call: Record, method: Method) -> Record:
+    """The call, for a run on made-up values. Those must not stay in a warm start or a running scale."""
+    return call if tracing() or call.is_pure(method) else call.replace(comparison=Trial(()))
 
 
 def has_changed(place: Place, key: object, before: object) -> bool:
