@@ -127,10 +127,24 @@ class Logs(Function):
 
 
 def test_a_checkpoint_leaves_the_first_context(monkeypatch):
+    class ScalesGradient(Logs):
+        @staticmethod
+        def forward(ctx, x, log):
+            ctx.log, ctx.gain = log, Logs.gain
+            return x + 0
+
     x = X.clone().requires_grad_()
-    out = checkpoint(from_function(Logs).apply, x, [], use_reentrant=False)
+    out = checkpoint(from_function(ScalesGradient).apply, x, [], use_reentrant=False)
     monkeypatch.setattr(Logs, "gain", 5.0)
     assert torch.autograd.grad(out.sum(), x)[0].tolist() == [2, 2]
+
+
+def test_a_setting_with_the_name_of_an_attribute_of_the_context(monkeypatch):
+    x, apply = X.clone().requires_grad_(), from_function(Logs).apply
+    out = checkpoint(lambda x: apply(x, []).square(), x, use_reentrant=False)
+    monkeypatch.setattr(Logs, "gain", 5.0)
+    with pytest.raises(RuleError, match="depends on `gain`, which has changed"):
+        out.sum().backward()
 
 
 def test_a_compiled_backward_cannot_write_to_an_argument():

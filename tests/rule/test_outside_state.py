@@ -1,6 +1,7 @@
 """A derivative never takes from outside the rule a value that is no longer that of its own `forward`."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import random
@@ -43,6 +44,92 @@ def test_what_the_next_call_has_replaced(kind, mark):
         assert_close(backward(lambda x: checkpoint(rule.apply, x, use_reentrant=False)), X.cos())
         with pytest.raises(RuleError, match="reads `slope` from outside"):
             backward(twice(rule))
+
+
+@dataclasses.dataclass
+class Cache:
+    slope: torch.Tensor
+
+
+WRAPPERS = {
+    "tuple": (lambda v: (v, 1), lambda held: held[0]),
+    "list": (lambda v: [v], lambda held: held[0]),
+    "dict": (lambda v: {"slope": v}, lambda held: held["slope"]),
+    "dataclass": (Cache, lambda held: held.slope),
+    "namespace": (lambda v: types.SimpleNamespace(slope=v), lambda held: held.slope),
+    "closure": (lambda v: lambda: v, lambda held: held()),
+    "partial": (lambda v: functools.partial(torch.mul, v), lambda held: held(1)),
+    "frozenset": (lambda v: frozenset([v]), lambda held: sum(held)),
+    "named result": (lambda v: v[None].max(0), lambda held: held.values),
+}
+
+
+@pytest.mark.parametrize("mark", [lambda f: f, opaque], ids=["watched", "opaque"])
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_stored_object_that_the_next_call_has_replaced(kind, mark):
+    (wrap, unwrap), shelf = WRAPPERS[kind], types.SimpleNamespace()
+
+    def forward(x):
+        shelf.cache = wrap(x.cos())
+        return x.sin()
+
+    rule = rule_with(mark(forward), vjp=mark(lambda grad: grad * unwrap(shelf.cache)))
+    for _ in range(2):
+        assert_close(backward(rule.apply), X.cos())
+        with pytest.raises(RuleError, match="from outside, which has changed"):
+            backward(twice(rule))
+
+
+def test_a_stored_input_that_the_next_call_has_replaced():
+    shelf = types.SimpleNamespace()
+
+    def forward(x):
+        shelf.saved = x
+        return x * x
+
+    rule = rule_with(forward, vjp=lambda grad: 2 * grad * shelf.saved)
+    assert_close(backward(lambda x: rule.apply(3 * x)), 18 * X)
+    with pytest.raises(RuleError, match="reads `saved` from outside"):
+        backward(lambda x: twice(rule)(3 * x))
+
+
+def test_a_setting_is_not_hidden_by_a_log_of_the_same_name():
+    config, stats = types.SimpleNamespace(scale=2.0), types.SimpleNamespace()
+
+    def forward(x):
+        stats.scale = config.scale
+        return x * config.scale
+
+    rule = rule_with(forward, vjp=lambda grad: grad * config.scale)
+    assert backward(rule.apply).tolist() == [2] * 3
+    out = rule.apply(X.clone().requires_grad_())
+    config.scale = 5.0
+    with pytest.raises(RuleError, match="reads `scale` from outside"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("kind", [np.ma.MaskedArray, np.recarray, type("Mine", (np.ndarray,), {})])
+def test_a_subclass_of_array_that_is_changed_before_backward(kind):
+    gains = np.arange(3.0).view(kind)
+    rule = rule_with(
+        lambda x: x * torch.tensor(gains.tolist()), partials=lambda: torch.tensor(gains.tolist())
+    )
+    assert backward(rule.apply).tolist() == [0, 1, 2]
+    out = rule.apply(X.clone().requires_grad_())
+    gains[0] = 7
+    with pytest.raises(RuleError, match="from outside, which has changed"):
+        out.sum().backward()
+
+
+def test_an_arrays_mask_that_is_changed_before_backward():
+    gains = np.ma.array(np.arange(3.0), mask=[False] * 3)
+    rule = rule_with(
+        lambda x: x * torch.tensor(gains.filled(0)), partials=lambda: torch.tensor(gains.filled(0))
+    )
+    out = rule.apply(X.clone().requires_grad_())
+    gains[2] = np.ma.masked
+    with pytest.raises(RuleError, match="from outside, which has changed"):
+        out.sum().backward()
 
 
 def test_a_log_and_a_total_may_be_replaced():

@@ -169,7 +169,15 @@ class _Array(Kind):
 
 
 def is_array(value: object) -> bool:
-    return type(value) is getattr(sys.modules.get("numpy"), "ndarray", None)
+    """Whether it is a NumPy array in memory. One that maps a file may be too large to copy."""
+    numpy = sys.modules.get("numpy")
+    cls = type(value)
+    return numpy is not None and issubclass(cls, numpy.ndarray) and not issubclass(cls, numpy.memmap)
+
+
+def plain_array(array: Any) -> Any:
+    """The array's elements, without the methods of a subclass."""
+    return sys.modules["numpy"].asarray(array)
 
 
 def may_share_memory(a: Any, b: Any) -> bool:

@@ -197,7 +197,7 @@ def _refuse_passing_settings(definition: Definition) -> None:
     def check(constants: Collection[int]) -> None:
         reach = definition.reach()
         for key, change in before.changes(reach.readable()):
-            if isinstance(key, str) and reach.may_load(key, change.place) and key not in reach.assigned:
+            if isinstance(key, str) and reach.may_load(key, change.place):
                 raise RuleError(
                     f"{definition.name} reads `{key}`, which this model changes around the call. An exported "
                     "program reads it when it runs, and makes no such change.\nPass that value as an option."

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchrules._rule.reading.packages import is_users
 from torchrules._structures.classes import classify
-from torchrules._structures.kinds import has_bytes, is_array
+from torchrules._structures.kinds import has_bytes, is_array, plain_array
 from torchrules._torch.anatomy import slots_of
 from torchrules._torch.containers import MEMBER_TABLES
 from torchrules._torch.probes import is_freed, unobserved
@@ -247,6 +247,7 @@ class Elements(Place):
         holder = self.holder
         if isinstance(holder, Tensor):
             return _or_blank(holder).clone()
+        holder = plain_array(holder)
         return (
             holder.copy()
             if holder.dtype.hasobject
@@ -258,7 +259,7 @@ class Elements(Place):
 
     def write(self, contents: Any) -> None:
         if not isinstance(self.holder, Tensor):
-            self.holder[...] = contents
+            plain_array(self.holder)[...] = contents
         elif contents.is_meta or _or_blank(self.holder).is_meta:
             return
         elif contents.shape == self.holder.shape:
@@ -269,7 +270,9 @@ class Elements(Place):
     def same(self, a: Any, b: Any) -> bool:
         if isinstance(a, Tensor):
             return same_values(a, b)
-        return a.shape == b.shape and has_bytes(b, a.base if type(a.base) is bytes else a.tobytes())
+        return a.shape == b.shape and has_bytes(
+            plain_array(b), a.base if type(a.base) is bytes else a.tobytes()
+        )
 
     def merged(self, base: Any, changed: Any, current: Any) -> Any:
         if not base.shape == changed.shape == current.shape or getattr(current, "is_meta", False):
@@ -364,8 +367,10 @@ def _places_of(obj: Any, keys: Collection[Any] | None) -> list[Place]:
         return [Entries(obj, _Descriptors(obj, {"get": _Variable()}))]
     if cls is _MEMO:
         return [Memo(obj, obj)]
+    if is_array(obj):  # A subclass may have attributes, such as a mask.
+        return [Elements(obj, obj), *([Entries(obj, vars(obj))] if hasattr(obj, "__dict__") else [])]
     if str(cls.__module__).startswith("numpy"):
-        kind = {"ndarray": Elements, "RandomState": Generator, "Generator": Generator}.get(cls.__name__)
+        kind = Generator if cls.__name__ in ("RandomState", "Generator") else None
         if kind or hasattr(obj, "__name__"):  # Its functions hold nothing of the user's.
             return [kind(obj, obj)] if kind else []
     if issubclass(cls, random.Random):

@@ -42,9 +42,13 @@ class _Gone:
         )
 
     def revived(self, now: Any) -> Any:
-        """The value, if it is alive or is a tuple whose other items are still in `now`; or else this."""
-        if type(now) is self.__kind and isinstance(now, tuple) and not hasattr(now, "n_fields"):
-            return tuple.__new__(self.__kind, _as_it_was(self.__parts, now))
+        """The value, if it is alive or can be made again from its parts and those of `now`; or else this."""
+        kind = self.__kind
+        if type(now) is kind and isinstance(now, tuple | functools.partial):
+            parts = _as_it_was(self.__parts, _fixed_parts(now))
+            if isinstance(now, functools.partial):
+                return functools.partial(parts[0], *parts[1:], **now.keywords)
+            return kind(parts) if hasattr(now, "n_fields") else tuple.__new__(kind, parts)
         value = self.__reference() if self.__reference else None
         return self if value is None else value
 
@@ -165,7 +169,7 @@ def _held(values: Any) -> Any:
 def _or_gone(value: Any) -> Any:
     if is_immutable(value) or is_code(value) or _is_sealed(value):
         return value
-    return _Gone(value, weakly=_can_be_held(value))
+    return _Gone(value, weakly=isinstance(value, Tensor) or _can_be_held(value))
 
 
 def _revived(held: Any, now: Any = None) -> Any:

@@ -180,12 +180,11 @@ def changed_for_forward(call: Record, settings: Settings) -> list[tuple[Any, Cha
         reach = definition.reach(brought)
         if not attributes and reach.settings is settings and settings.arrays_hold():
             return []
-        # What the rule's own code assigns to is no setting, unless this `forward` stored it.
         taken = {(id(change.place.holder), key) for key, change in found}
         others = [
             (key, change)
             for key, change in settings.changes([*reach.readable(), *attributes])
-            if key not in reach.assigned and (id(change.place.holder), key) not in taken
+            if (id(change.place.holder), key) not in taken
         ]
         if others:
             first = Reach(
