@@ -9,7 +9,7 @@ import torch
 from torch import func
 from torch.testing import assert_close
 
-from tests.rule.helpers import X, backward, compiled, rule_with
+from tests.rule.helpers import X, backward, compiled, double_backward, forward_mode, rule_with
 from torchrules import Rule, RuleError, keep, opaque
 
 BATCH = torch.stack([X, 100 * X.flip(0)])
@@ -206,3 +206,35 @@ def test_the_jacobian_of_an_empty_input():
     rule = rule_with(lambda x: x.sin(), vjp=opaque(lambda grad, x: grad * x.cos()))
     found, _ = torch.func.vjp(torch.func.jacrev(rule.apply), torch.ones(2, 0))
     assert found.shape == (2, 0, 2, 0)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_an_elementwise_method_that_stacks_its_results(axis, size):
+    fast = opaque(elementwise=True)
+    rule = rule_with(
+        fast(lambda x: torch.stack([x.sin(), x.cos()], axis)),
+        vjp=fast(lambda grad, x: grad.select(axis, 0) * x.cos() - grad.select(axis, 1) * x.sin()),
+    )
+    batch, plain = torch.randn(size, 2).double(), lambda x: torch.stack([x.sin(), x.cos()], axis)
+    if axis == 0 and size != 2:
+        with pytest.raises(RuleError, match="declared elementwise"):
+            func.vmap(rule.apply)(batch)
+    else:
+        assert_close(func.vmap(func.jacrev(rule.apply))(batch), func.vmap(func.jacrev(plain))(batch))
+    assert_close(func.jacrev(rule.apply)(batch[0]), func.jacrev(plain)(batch[0]))
+
+
+def test_a_sparse_option_in_forward_mode():
+    matrix = torch.randn(3, 3).double()
+    rule = rule_with(
+        lambda x, *, a: (a @ x[:, None])[:, 0], jvp=lambda tangent, a: (a @ tangent[:, None])[:, 0]
+    )
+    assert_close(forward_mode(lambda x: rule.apply(x, a=matrix.to_sparse())), matrix.sum(1))
+
+
+def test_an_opaque_forward_is_not_told_to_recompute():
+    rule = rule_with(opaque(lambda x: keep(x.sin(), slope=x.cos())), vjp=lambda grad, slope: grad * slope)
+    with pytest.raises(RuleError, match="slope") as caught:
+        double_backward(rule.apply)
+    assert "recompute = True" not in str(caught.value)

@@ -219,6 +219,8 @@ def split_dual(tensor: Tensor) -> tuple[Tensor, Tensor | None]:
     # These have none, and torch may assert if asked.
     if torch.is_inference_mode_enabled() or (tensor.is_inference() and level_of(tensor) == -1):
         return tensor, None
+    if tensor.layout not in (torch.strided, torch.jagged):
+        return tensor, None
     primal, tangent = torch._unpack_dual(tensor, 0)
     return (tensor, None) if tangent is None else (primal, tangent)
 

@@ -121,7 +121,8 @@ class HistoryWatcher(Watcher):
         named |= {at: f"the constant `{call.result_paths()[at]}`" for at in outcome.constants}
         for at, tensor in () if call.recompute and not call.recomputes_in_vain else enumerate(results):
             if at in named and at not in outcome.noise and tensor is not None:
-                cannot_rerun = call.definition.mutates or call.definition.random or call.recompute
+                rule = call.definition
+                cannot_rerun = rule.mutates or rule.random or rule.forward.opaque or call.recompute
                 fix = _FROM_INPUTS if cannot_rerun else _DRAWN if outcome.effects.draws else _KEPT
                 fix += " Keep a mask as a boolean tensor, which is a constant."
                 is_consumed = len(call.input_metas) + at in call.consumed()
