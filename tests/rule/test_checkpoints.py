@@ -504,3 +504,20 @@ def test_a_hook_that_records_inside_a_selective_checkpoint():
         lambda x: rule.apply(layer, x).exp().log(), x, use_reentrant=False, context_fn=contexts
     ).backward()
     assert_close(layer.bias.grad, torch.tensor([2.0]))
+
+
+@pytest.mark.parametrize("is_read", [True, False])
+@pytest.mark.parametrize(
+    "pack", [types.SimpleNamespace, type("Plain", (), {"__init__": lambda s, t: vars(s).update(t=t)})]
+)
+def test_a_tensor_in_a_structure_that_is_changed_later_in_the_checkpoint(pack, is_read):
+    rule = rule_with(lambda x, *, c: x * c.t, vjp=lambda grad, c: grad * (c.t if is_read else 2))
+
+    def block(x):
+        gain = torch.full_like(x, 2)
+        out = rule.apply(x, c=pack(t=gain))
+        gain.mul_(8)
+        return out.exp().log()
+
+    with pytest.raises(RuleError, match="changed in place") if is_read else contextlib.nullcontext():
+        assert_close(backward(lambda x: checkpoint(block, x, use_reentrant=False)), torch.full_like(X, 2))

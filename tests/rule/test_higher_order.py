@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import torchrules
-from tests.rule.helpers import recomputed, rule_with
+from tests.rule.helpers import SECOND_ORDER, X, recomputed, rule_with
 from torchrules import RuleError
 
 
@@ -346,3 +346,19 @@ def test_a_compiled_batch_of_hessians_through_a_solve():
     a = well_posed(torch.randn(2, 3, 3).double())
     found = torch.compile(func.vmap(func.hessian(logdet.apply)), backend="aot_eager")(a)
     assert_close(found, torch.stack([func.jacrev(func.jacrev(torch.logdet))(each) for each in a]))
+
+
+@pytest.mark.parametrize("mode", SECOND_ORDER)
+@pytest.mark.parametrize(
+    "power",
+    [lambda x, z: x**z, torch.pow, lambda x, z: x.pow(torch.tensor(z, dtype=torch.complex128))],
+    ids=["operator", "function", "tensor"],
+)
+def test_a_complex_power_of_a_real_tensor(power, mode):
+    z = 1.5 + 2j
+    rule = rule_with(
+        lambda x: power(x * x + 1, z).imag, partials=lambda x: (2 * x * z * power(x * x + 1, z - 1)).imag
+    )
+    base = (X * X + 1).to(torch.complex128)
+    expected = 2 * z * base ** (z - 1) + 4 * X * X * z * (z - 1) * base ** (z - 2)
+    assert_close(SECOND_ORDER[mode](rule.apply), expected.imag)

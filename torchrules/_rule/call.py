@@ -31,6 +31,7 @@ from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.tree import named_parts
 from torchrules._torch import compiler, eager, functorch
 from torchrules._torch.reads import count_as_read
+from torchrules._torch.saved_hooks import is_checkpointing
 
 
 def take_arguments(definition: Definition, values: Sequence[Any]) -> tuple[list[Slot], list[Tensor]]:
@@ -260,6 +261,9 @@ class Call(Record):
     def conclude(self, inputs: Sequence[Tensor], results: list[Tensor], outcome: Outcome) -> list[Tensor]:
         """Record and check what `forward` gave, and return its results."""
         self.describe(list(map(meta_of, inputs)), list(map(meta_of, results)), outcome)
+        if self.differentiated and not (self.has_plain_arguments or self.traced) and is_checkpointing():
+            held = self.incidental(inputs, True).intersection(self.kept).difference(self.state)
+            self.held = {at: eager.version(inputs[at]) for at in held}
         if self.definition.partials:
             projection.check_elementwise(self)
         if self.differentiated and not any(map(is_inexact, results[: self.output_count])):

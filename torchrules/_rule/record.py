@@ -152,6 +152,8 @@ class Record(Primitive):
     comparison: Any = None
     #: The inputs that are `unlinked` if `forward` does not read them.
     maybe_stale: Sequence[int] = ()
+    #: The versions of the inputs that a checkpoint is not given to save, so that torch does not check them.
+    held: Mapping[int, int] = {}
     #: The inputs that `forward` must not use, because they are part of an option and need a gradient.
     forbidden: Sequence[int] = ()
     #: Whether the derivative must not use those either, since its result may be differentiated.

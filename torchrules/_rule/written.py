@@ -26,8 +26,10 @@ from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.eager import (
     dual_level_shared,
     fills_every_grad,
+    in_dual_level,
     subclasses_dispatch,
     subclasses_dispatching,
+    versions,
 )
 from torchrules._torch.functorch import ReverseLevel
 from torchrules._words import listing
@@ -162,13 +164,17 @@ class Written:
         tensors = in_place.expendable(call, tensors, places) if call.definition.consumes else tensors
         if buffers := call.changing_buffers():  # The next run of the derivative needs them as they are.
             tensors = [t.clone() if t is not None and at in buffers else t for t, at in zip(tensors, places)]
-        is_behind = not call.has_plain_arguments and has_derivatives_writes(call)
+        is_behind = not call.has_plain_arguments and (
+            has_derivatives_writes(call)
+            or any(call.held[at] != versions([t])[0] for t, at in zip(tensors, places) if at in call.held)
+        )
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
             is_smooth = has_history and call.does(method) is Does.SMOOTH and call.runs_bare(method)
             seeds = (each for each, at in zip(tensors, places) if at == SEED and each is not None)
             may_test = any(method.proof().compares or _may_have_zeros(each) for each in seeds)
-            if self.transposing or is_behind or not is_smooth or may_test:
+            # Only a watcher can mend the tangent of a complex power.
+            if self.transposing or is_behind or not is_smooth or may_test or in_dual_level():
                 return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif is_behind or not call.runs_bare(method):
             return Watcher(call, method, tensors, places, self._wanted())

@@ -80,6 +80,8 @@ UNRELIABLE = WRONG_IN_BATCHES | word_set("""
     cholesky_inverse triangular_solve cumprod scatter_reduce scatter_reduce_
     det linalg_det logdet slogdet linalg_slogdet
 """)
+#: Torch drops the imaginary part of their tangent, where that comes from a real operand.
+POWERS = word_set("pow pow_ __pow__ __rpow__ __ipow__")
 NORMS = word_set("layer_norm batch_norm instance_norm")
 CASTS = word_set("to type type_as float double half bfloat16")
 

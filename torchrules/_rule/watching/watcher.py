@@ -18,6 +18,7 @@ from torchrules._rule.reading.definition import DERIVATIVES, Method
 from torchrules._rule.reading.failures import Untraceable, explain_failure, needs_values
 from torchrules._rule.reading.ops import (
     ESCAPES,
+    POWERS,
     ROUTINE,
     UNRELIABLE,
     WRITES_UNCOUNTED,
@@ -57,7 +58,7 @@ from torchrules._rule.watching.reruns import Repeats, with_hooks_writes
 from torchrules._rule.watching.run import by_place
 from torchrules._rule.watching.shield import Shield
 from torchrules._rule.watching.stand_ins import SEED, requiring_grad, stand_ins
-from torchrules._rule.watching.unreliable_ops import reliably
+from torchrules._rule.watching.unreliable_ops import power, reliably
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.appearance import detached
 from torchrules._structures.arguments import around_transforms, calls_under_way
@@ -207,8 +208,8 @@ class Watcher(Lending, TorchFunctionMode):
             outside = OutsideTensors(call, self.method, self.reach.has_extension)
             if not outside.is_empty:
                 self._outside, self.is_careful, self.is_eventful, self.read = outside, True, True, set()
-        if outcome.unread:
-            self._note_changed(dict(outcome.unread))
+        if outcome.unread or call.held:
+            self._note_changed({**call.held, **dict(outcome.unread)})
         if outcome.residuals and not call.is_last_use:
             self._note_kept_buffers()
         if outcome.copies:
@@ -217,7 +218,7 @@ class Watcher(Lending, TorchFunctionMode):
             ]
 
     def _note_changed(self, versions: Mapping[int, int]) -> None:
-        """Note the tensors that `forward` did not read and that have changed since, which the method must not read."""
+        """Note those of these tensors that have changed since `forward`, which the method must not read."""
         for at, place in enumerate(self.places):
             if place in versions and eager.version(self.tensors[at]) != versions[place]:
                 why = f"`{self.path_of(at)}`, which has been changed in place since forward ran"
@@ -340,6 +341,7 @@ class Watcher(Lending, TorchFunctionMode):
                 self.is_careful = True
                 self.shield.follow(op, operands, result)
             self.differentiates |= op.runs_engine(args) or op.makes_dual
+            self.is_careful |= op.makes_dual
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
                 self._has_hooks |= op.name == "register_hook"
@@ -396,6 +398,8 @@ class Watcher(Lending, TorchFunctionMode):
             return self._run_unknown(op, func, args, kwargs)
         elif op.name in UNRELIABLE:
             return reliably(self, op, func, *args, **kwargs)
+        elif op.name in POWERS:
+            return power(func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
