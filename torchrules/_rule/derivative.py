@@ -281,11 +281,11 @@ class _Derivation:
         # The method sets its own precision. The caller's autocast must not lower its transpose.
         run = autocast.under((), transpose.transpose)
         idle = call.outcome.idle if method.name == "jvp" and eager.fills_every_grad() else ()
-        linear, on_probe = (
-            functools.partial(self._linear, each) for each in (call, for_a_probe(call, method))
-        )
+        linear = functools.partial(self._linear, call)
         try:
-            results, linearity = run(linear, on_probe, variables, self.seeds, refusal, proofs.get(form), idle)
+            results, linearity = run(
+                linear, self._on_probe, variables, self.seeds, refusal, proofs.get(form), idle
+            )
         except RecursionError:
             raise refusal(
                 "it applies its own rule to that, whose derivative is then this one again"
@@ -339,6 +339,9 @@ class _Derivation:
                 result = result * (1 + wires[key].to(result.device, result.dtype.to_real()))
             guarded.append(result)
         return guarded
+
+    def _on_probe(self, probe: Seeds) -> Seeds:
+        return self._linear(for_a_probe(self.call, self.method), probe)
 
     def _linear(self, call: Record, seeds: Seeds, level: ReverseLevel | None = None) -> Seeds:
         method = self.method

@@ -11,7 +11,7 @@ from torchrules._errors import RuleError
 from torchrules._rule import autocast
 from torchrules._rule.primitives.active_override import is_overridden
 from torchrules._rule.primitives.deferred import refuse_if_any
-from torchrules._rule.reading.ops import NORMS, WRONG_IN_BATCHES, Op, norm_arguments, op_of
+from torchrules._rule.reading.ops import NORMS, WRONG_IN_BATCHES, Op, norm_arguments
 from torchrules._rule.watching.run import MethodRun
 from torchrules._torch.eager import tangent_levels
 from torchrules._torch.functorch import is_batched_anywhere
@@ -46,13 +46,13 @@ def reliably(run: MethodRun, op: Op, func: Callable[..., Any], /, *args: Any, **
     return func(*args, **kwargs)
 
 
-def power(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def power(op: Op, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """One of the `POWERS`. If it is complex, a real operand that has a tangent is cast first."""
     given = (*args, *kwargs.values())
     pair: list[Any] = [value for value in given if isinstance(value, Tensor | complex)][:2]
     with unobserved():
         if len(pair) == 2 and (dtype := torch.result_type(*pair)).is_complex:
-            is_in_place = op_of(func).name in ("pow_", "__ipow__")
+            is_in_place = op.name in ("pow_", "__ipow__")
 
             def cast(value: Any) -> Any:
                 is_dual = isinstance(value, Tensor) and not value.is_complex() and tangent_levels(value)

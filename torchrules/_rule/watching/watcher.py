@@ -399,7 +399,7 @@ class Watcher(Lending, TorchFunctionMode):
         elif op.name in UNRELIABLE:
             return reliably(self, op, func, *args, **kwargs)
         elif op.name in POWERS:
-            return power(func, *args, **kwargs)
+            return power(op, func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def dispatched(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
