@@ -521,3 +521,24 @@ def test_a_tensor_in_a_structure_that_is_changed_later_in_the_checkpoint(pack, i
 
     with pytest.raises(RuleError, match="changed in place") if is_read else contextlib.nullcontext():
         assert_close(backward(lambda x: checkpoint(block, x, use_reentrant=False)), torch.full_like(X, 2))
+
+
+@pytest.mark.parametrize("is_changed_later", [True, False])
+@pytest.mark.parametrize("is_changed_first", [True, False])
+def test_such_a_tensor_that_the_derivative_gets_in_float32(is_changed_first, is_changed_later):
+    forward = torch.amp.custom_fwd(lambda x, *, c: x * c.t, device_type="cpu", cast_inputs=torch.float32)
+    rule = rule_with(forward, vjp=lambda grad, c: grad * c.t)
+
+    @torch.autocast("cpu")
+    def block(x):
+        gain = torch.full_like(x, 2, dtype=torch.bfloat16)
+        if is_changed_first:
+            gain.mul_(1)
+        out = rule.apply(x, c=types.SimpleNamespace(t=gain))
+        if is_changed_later:
+            gain.mul_(8)
+        return out.exp().log()
+
+    with pytest.raises(RuleError, match="changed in place") if is_changed_later else contextlib.nullcontext():
+        found = backward(lambda x: checkpoint(block, x, use_reentrant=False), torch.ones(2))
+        assert_close(found, torch.full((2,), 2.0))

@@ -29,7 +29,7 @@ from torchrules._torch.eager import (
     in_dual_level,
     subclasses_dispatch,
     subclasses_dispatching,
-    versions,
+    version,
 )
 from torchrules._torch.functorch import ReverseLevel
 from torchrules._words import listing
@@ -160,14 +160,14 @@ class Written:
 
     def _start(self, tensors: Seeds, places: Sequence[int]) -> MethodRun:
         call, method, outcome = self.call, self.method, self.call.outcome
+        # This comes first, since a copy counts its changes afresh.
+        changed = self._changed_since_forward(tensors, places) if call.held or outcome.unread else ()
         tensors = autocast.widened(tensors) if outcome.precision.widens else tensors
         tensors = in_place.expendable(call, tensors, places) if call.definition.consumes else tensors
         if buffers := call.changing_buffers():  # The next run of the derivative needs them as they are.
             tensors = [t.clone() if t is not None and at in buffers else t for t, at in zip(tensors, places)]
-        is_behind = not call.has_plain_arguments and (
-            has_derivatives_writes(call)
-            or any(call.held[at] != versions([t])[0] for t, at in zip(tensors, places) if at in call.held)
-        )
+        is_behind = bool(changed) or (not call.has_plain_arguments and has_derivatives_writes(call))
+        run: Watcher | None = None
         if self.transposing or self.is_higher:
             has_history = not (outcome.residuals or outcome.has_ticket or outcome.constants)
             is_smooth = has_history and call.does(method) is Does.SMOOTH and call.runs_bare(method)
@@ -175,10 +175,22 @@ class Written:
             may_test = any(method.proof().compares or _may_have_zeros(each) for each in seeds)
             # Only a watcher can mend the tangent of a complex power.
             if self.transposing or is_behind or not is_smooth or may_test or in_dual_level():
-                return HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
+                run = HistoryWatcher(call, method, tensors, places, self._wanted(), self.transposing)
         elif is_behind or not call.runs_bare(method):
-            return Watcher(call, method, tensors, places, self._wanted())
-        return MethodRun(call, method, tensors, places)
+            run = Watcher(call, method, tensors, places, self._wanted())
+        if run is None:
+            return MethodRun(call, method, tensors, places)
+        run.note_changed(changed)
+        return run
+
+    def _changed_since_forward(self, tensors: Seeds, places: Sequence[int]) -> list[int]:
+        """The positions of the tensors that were held, not saved, and that have been changed in place."""
+        then = {**self.call.held, **dict(self.call.outcome.unread)}
+        return [
+            at
+            for at, (tensor, place) in enumerate(zip(tensors, places))
+            if tensor is not None and place in then and version(tensor) != then[place]
+        ]
 
     def _wanted(self) -> list[int]:
         return [*self.call.tracked, *(index for index, need in enumerate(self.needs) if need)]

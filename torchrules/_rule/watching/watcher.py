@@ -208,8 +208,6 @@ class Watcher(Lending, TorchFunctionMode):
             outside = OutsideTensors(call, self.method, self.reach.has_extension)
             if not outside.is_empty:
                 self._outside, self.is_careful, self.is_eventful, self.read = outside, True, True, set()
-        if outcome.unread or call.held:
-            self._note_changed({**call.held, **dict(outcome.unread)})
         if outcome.residuals and not call.is_last_use:
             self._note_kept_buffers()
         if outcome.copies:
@@ -217,12 +215,11 @@ class Watcher(Lending, TorchFunctionMode):
                 (path, [(each, each.read()) for each in places_of(part)]) for path, part in outcome.copies
             ]
 
-    def _note_changed(self, versions: Mapping[int, int]) -> None:
-        """Note those of these tensors that have changed since `forward`, which the method must not read."""
-        for at, place in enumerate(self.places):
-            if place in versions and eager.version(self.tensors[at]) != versions[place]:
-                why = f"`{self.path_of(at)}`, which has been changed in place since forward ran"
-                self._unreadable = [*self._unreadable, (self.given[at], why)]
+    def note_changed(self, positions: Sequence[int]) -> None:
+        """Note that these tensors have changed since `forward`, so that the method must not read them."""
+        for at in positions:
+            why = f"`{self.path_of(at)}`, which has been changed in place since forward ran"
+            self._unreadable = [*self._unreadable, (self.given[at], why)]
 
     def _note_kept_buffers(self) -> None:
         """Note what is in the residuals that hold no tensor, which the next run of the derivative needs as they are."""
