@@ -87,7 +87,15 @@ class AsLogits(Router):
         return self.scores.square().sum()
 
 
-ROUTERS = [InAnAttribute, AsAView, InANest, InItsList, InAGlobal, AsLogits]
+class InABuffer(Router):
+    def store(self, scores):
+        self.mean = scores.square().sum()
+
+    def loss(self):
+        return self.mean
+
+
+ROUTERS = [InAnAttribute, AsAView, InANest, InItsList, InAGlobal, AsLogits, InABuffer]
 CALLS = {
     "eager": Recomputed.apply,
     "checkpoint": lambda f, x: checkpoint(Recomputed.apply, f, x, use_reentrant=False),
@@ -179,10 +187,10 @@ def test_the_rules_own_no_grad_hides_no_loss():
         (rule.apply(router, X).sum() + router.aux).backward()
 
 
-def test_a_buffer_and_what_the_rule_itself_stores_are_constants():
+def test_a_detached_buffer_and_what_the_rule_itself_stores_are_constants():
     class Averaging(Router):
         def store(self, scores):
-            self.mean = scores.max()
+            self.mean = scores.max().detach()
 
     def forward(f, x):
         f.start = f(x)
@@ -208,11 +216,62 @@ def storing(what, opaque=False):
 
 @pytest.mark.parametrize("opaque", [False, True])
 @pytest.mark.parametrize("what", ["input", "output"])
-def test_a_stored_input_or_output_is_refused_a_gradient(what, opaque):
+@pytest.mark.parametrize("backward", PASSES.values(), ids=PASSES)
+def test_a_stored_input_or_output_is_refused_a_gradient(what, opaque, backward):
     state, x = types.SimpleNamespace(), X.clone().requires_grad_()
     out = storing(what, opaque).apply(x * 2, state=state)
     with pytest.raises(RuleError, match=LOST):
-        (out.sum() + state.last.sum()).backward()
+        backward(out.sum() + state.last.sum(), x)
+
+
+def collecting(what):
+    """A module whose hook keeps its input or output where no search looks, as another package's code may."""
+    collector = types.ModuleType("numpy.collector")
+    source = "kept = []\ndef hook(module, args, out): kept.append(args[0] if what == 'input' else out)"
+    exec(source, vars(collector))
+    layer, collector.what = nn.Linear(3, 3, dtype=X.dtype), what
+    layer.register_forward_hook(collector.hook)
+    return layer, collector.kept
+
+
+@pytest.mark.parametrize(
+    "call, backward", [*((each, "backward") for each in CALLS), ("eager", "autograd.grad")]
+)
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_so_is_one_that_code_which_is_not_read_has_stored(what, call, backward):
+    (layer, kept), x = collecting(what), X.clone().requires_grad_()
+    with pytest.raises(RuleError, match=LOST):
+        PASSES[backward](CALLS[call](layer, 2 * x).sum() + kept[-1].sum(), x)
+
+
+@pytest.mark.parametrize(
+    "mode", [func.grad, func.jacrev, lambda f: lambda x: func.vmap(func.grad(f))(x[None])]
+)
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_that_one_is_refused_under_a_transform(what, mode):
+    layer, kept = collecting(what)
+    with pytest.raises(RuleError, match=LOST):
+        mode(lambda x: Recomputed.apply(layer, 2 * x).sum() + kept[-1].sum())(X)
+
+
+@pytest.mark.parametrize("what", ["input", "output"])
+def test_that_one_may_be_logged_but_not_waited_for(what):
+    layer, kept = collecting(what)
+    assert_close(backward(lambda x: Recomputed.apply(layer, 2 * x)), backward(lambda x: layer(2 * x)))
+    assert_close(kept[0], kept[-1])
+    out = Recomputed.apply(layer, 2 * X.clone().requires_grad_())
+    kept[-1].retain_grad()
+    with pytest.raises(RuleError, match="would get nothing"):
+        out.sum().backward()
+
+
+def test_a_call_that_stores_nothing_leaves_nothing_to_guard():
+    gc.disable()
+    try:
+        out = Recomputed.apply(nn.Linear(3, 3, dtype=X.dtype), 2 * X.clone().requires_grad_())
+    finally:
+        gc.enable()
+    assert not out.grad_fn.primitive.outcome.effects.guarded
 
 
 @pytest.mark.parametrize("fullgraph", [None, True])

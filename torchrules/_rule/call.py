@@ -200,7 +200,7 @@ class Call(Record):
         self.originals = kept
 
     def _refuse_undeclared_draws(self, tensors: Sequence[Tensor]) -> None:
-        batched = {functorch.level_of(layer) for tensor in tensors for layer in functorch.layers(tensor)}
+        batched = set().union(*map(functorch.batch_levels, tensors))
         for level, randomness in functorch.open_vmaps():
             is_looped = level in batched and self.definition.forward.opaque
             if (randomness == "different" and level not in batched) or (randomness == "same" and is_looped):

@@ -30,7 +30,7 @@ from torchrules._rule.watching.memory import aliases, is_same_memory
 from torchrules._rule.watching.overtaken import settings_for
 from torchrules._rule.watching.recomputation import compare_fingerprints, in_checkpoint
 from torchrules._rule.watching.run import MethodRun
-from torchrules._rule.watching.stored import guard_stored
+from torchrules._rule.watching.stored import guard_stored, guard_survivors
 from torchrules._structures.classes import reaches_tensors
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.kinds import may_share_memory
@@ -52,7 +52,15 @@ def compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outco
 
 
 def _compute(call: Record, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Outcome]:
-    return examine(*invoke(call, call.definition.forward, inputs))
+    run, returned = invoke(call, call.definition.forward, inputs)
+    results, outcome = examine(run, returned)
+    if not (maybe_stored := run.maybe_stored):
+        return results, outcome
+    # Once the library has let go of these, only the code that stored them keeps them alive.
+    ids = {id(each()) for each in maybe_stored}
+    results = [each.detach() if id(each) in ids else each for each in results]
+    del run, returned
+    return results, guard_survivors(call, maybe_stored, inputs, outcome)
 
 
 def invoke(call: Record, method: Method, inputs: Sequence[Tensor], *leading: Any) -> tuple[MethodRun, Any]:
@@ -106,10 +114,12 @@ def examine(run: MethodRun, returned: Any) -> tuple[list[Tensor], Outcome]:
     compare_fingerprints(run, results)
     if settings := settings_for(run, outcome):
         outcome = outcome._replace(settings=settings)
-    if isinstance(run, ForwardWatcher) and (effects.side_doors or effects.cached):
+    if isinstance(run, ForwardWatcher) and (
+        (has_left := effects.side_doors or effects.cached) or run.structures
+    ):
         moving = [each for at, each in enumerate(outputs) if is_inexact(each) and at not in outcome.constants]
         guard_stored(run, [each for each in moving if run.index_of(each) is None], effects)
-        if is_checkpointed() and not tracing():
+        if has_left and is_checkpointed() and not tracing():
             join_effects(call.definition, effects)
     if call.definition.consumes or run.took_data:
         _separate_residuals(run, results, outcome)

@@ -1,7 +1,7 @@
 """What is known of one application of a rule, apart from its tensors."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
@@ -41,6 +41,17 @@ class Advance(NamedTuple):
     after: Any
 
 
+class Evaluation(NamedTuple):
+    """Calls that `forward` made of a module, with one row for each."""
+
+    #: Of their inputs' bits.
+    hashes: Tensor
+    #: Of their results.
+    samples: Tensor
+    #: The coarsest precision in that run.
+    rounding: float
+
+
 @dataclasses.dataclass(eq=False)
 class Effects:
     """What a run of `forward` did besides returning, as far as it bears on the derivative."""
@@ -66,6 +77,8 @@ class Effects:
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.
     edited: Mapping[int, Slot] = dataclasses.field(default_factory=dict)
+    #: Its calls of modules that a derivative may repeat.
+    evaluations: Mapping[Hashable, Evaluation] = dataclasses.field(default_factory=dict)
 
 
 NO_EFFECTS = Effects()

@@ -1,7 +1,8 @@
 """The insides of `nn.Module`, and torch's registry of container types."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -24,8 +25,19 @@ def is_compiled_module(cls: type) -> bool:
     return issubclass(cls, torch.jit.ScriptModule) or bool(frames and issubclass(cls, frames.OptimizedModule))
 
 
-def is_buffer_table(owner: object, table: object) -> bool:
-    return isinstance(owner, torch.nn.Module) and table is owner._buffers
+@contextlib.contextmanager
+def after_module_calls(hook: Callable[[torch.nn.Module, Any, Any, Any], None]) -> Iterator[None]:
+    """For a block, a global forward hook that also gets the keyword arguments."""
+    with torch.nn.modules.module.register_module_forward_hook(hook, with_kwargs=True) as handle:
+        try:
+            yield
+        finally:  # The handle leaves this behind, and the compiler would warn of it ever after.
+            torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
+
+
+def members_of(module: torch.nn.Module) -> list[Any]:
+    """Its own attributes, parameters and buffers."""
+    return [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
 
 
 def without_proxy(module: Any) -> Any:

@@ -123,6 +123,10 @@ def is_batched_anywhere(tensor: Tensor) -> bool:
     return any(map(is_batched, layers(tensor)))
 
 
+def batch_levels(tensor: Tensor) -> set[int]:
+    return {level_of(layer) for layer in layers(tensor) if is_batched(layer)}
+
+
 def requires_grad_anywhere(tensor: Tensor) -> bool:
     """Whether autograd, or any reverse-mode transform still running, tracks the tensor."""
     while (level := level_of(tensor)) != -1:

@@ -128,6 +128,7 @@ class Search(Facts):
         self.may_make_generator = False
         #: Whether it may hand work to another thread or process, where no watcher is.
         self.has_workers = False
+        self.has_modules = False
         #: Whether any of the code could tell one tensor from an alias of it.
         self.compares_identity = False
         #: The ids of the tensors that the code may know as keys or by `is`. Some may be other numbers.
@@ -217,6 +218,7 @@ class Search(Facts):
         self.is_notable = (
             bool(self.generators or self.torch_generators) or self.is_distributed or self.is_blind
         )
+        self.is_notable |= self.has_modules and self.may_differentiate
         self.is_notable |= (self.has_iterator and self.calls_next) or any(
             each.requires_grad and each.is_leaf for each in self.tensors
         )
@@ -357,7 +359,7 @@ class Search(Facts):
         self._functions.append(attributes)
 
     def _visit_module(self, module: torch.nn.Module) -> None:
-        cls = type(module)
+        cls, self.has_modules = type(module), True
         if id(cls) not in self._seen:
             self._pending.append((cls, False))
         self.is_blind |= is_compiled_module(cls)

@@ -381,10 +381,13 @@ class ForwardWatcher(Watcher):
         targets = self.outsiders() if self.reach.has_extension else self._targets
         filled = filled_by(self, targets, self._constants) if is_open else []
         memoized = memoized_by(self, self._constants.union(self._outsiders)) if is_open else []
+        # What it has changed may have made one call of a module differ from another on purpose.
+        evaluations = self.evaluations.recorded() if self.evaluations and not self.changes else {}
         if not call.differentiated or not (
             found or self._earlier or self._written or self._survivors or read or filled or memoized
         ):
-            return Effects(self.draws) if self.draws else NO_EFFECTS, False
+            has_any = self.draws or evaluations
+            return Effects(self.draws, evaluations=evaluations) if has_any else NO_EFFECTS, False
         left = [value for change in found for value in change.place.new_values(change.before, change.after)]
         fresh = Reach((), frozenset(), left)
         tensors = [
@@ -405,6 +408,7 @@ class ForwardWatcher(Watcher):
         unreadable = [(t, why) for t in doors if functorch.is_batched_anywhere(t)]
         effects = Effects(self.draws, doors, stored, cached, unreadable=unreadable, memoized=memoized)
         if is_open:
+            effects.evaluations = evaluations
             effects.advanced, effects.read = advances(self.changes, self.parts), read
             effects.filled, effects.written = filled, written_by(self) if self.structures else ()
         if self.structures and self.writes:
@@ -419,6 +423,7 @@ class ForwardWatcher(Watcher):
             or effects.read
             or effects.memoized
             or effects.filled
+            or effects.evaluations
         ):
             effects = NO_EFFECTS
         return effects, self.left_torch and self._leaves_numbers(found, marked)

@@ -18,6 +18,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Outcome, Record
 from torchrules._rule.watching.draws import RandomState
+from torchrules._rule.watching.evaluations import OtherResults
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
     Direction,
@@ -117,7 +118,10 @@ def with_its_settings(direction: Direction) -> Direction:
             each for _, held in _attributes(call) for each in held.values() if isinstance(each, Tensor)
         ]
         versions = eager.versions(outlets)
-        results = direction(call, saved, seeds, needs)
+        try:
+            results = direction(call, saved, seeds, needs)
+        except OtherResults as error:
+            raise _refusal_of(call, *found[0]) from error
         acts = reach.has_side_effects() or _communicates(call, reach) or eager.versions(outlets) != versions
         own = reach.changes()
         filled = _filled(own)
@@ -133,9 +137,7 @@ def with_its_settings(direction: Direction) -> Direction:
         ]
         if not found:
             return results
-        key, (place, _, _) = found[0]
-        what = "an array" if isinstance(place, Elements) else name_of("", place, key)
-        refusal = functools.partial(changed_since_forward, call, call.definition.derivatives[0], what)
+        refusal = functools.partial(_refusal_of, call, *found[0])
         changes = [
             each._replace(after=each.place.read()) if isinstance(each.place, Elements) else each
             for _, each in found
@@ -148,6 +150,11 @@ def with_its_settings(direction: Direction) -> Direction:
         return refuse_if_different(results, others, refusal)
 
     return run
+
+
+def _refusal_of(call: Record, key: Any, change: Change) -> RuleError:
+    what = "an array" if isinstance(change.place, Elements) else name_of("", change.place, key)
+    return changed_since_forward(call, call.definition.derivatives[0], what)
 
 
 def _communicates(call: Record, reach: Reach) -> bool:

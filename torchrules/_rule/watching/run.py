@@ -1,5 +1,6 @@
 """One run of one of the user's methods, as it is. That is enough for a method that is closed."""
 
+import weakref
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -29,6 +30,8 @@ class MethodRun:
     #: What `forward` gets for each argument.
     values: Sequence[Any] = ()
     communicates = False
+    #: Whether an op is running, or a rule that it applies, and not its own code.
+    inside_op = False
     #: Whether it has used `.data`, and so may have made aliases that count their changes apart.
     took_data = False
     draws: Draws = {}
@@ -36,6 +39,8 @@ class MethodRun:
     differentiates = False
     #: What it has changed in the places that it reaches, once `forward` has run.
     changes: Sequence[Change] = ()
+    #: The outputs and the inputs of `forward` that code which is not read may have stored.
+    maybe_stored: Sequence[weakref.ref[Tensor]] = ()
     #: The calls that it has given to `torchrules.vjp` and its like.
     transformed: Collection[FlatCall] = ()
 

@@ -4,6 +4,7 @@ That is its output or an input, as in a Function, and what the code of a differe
 such as a module's auxiliary loss. Anything else that `forward` stores is a constant, as it is in a Function.
 """
 
+import dataclasses
 import re
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -17,7 +18,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.nodes import make_attach
 from torchrules._rule.reading.places import keys_of
 from torchrules._rule.reading.reach import Reach
-from torchrules._rule.record import Effects, Record
+from torchrules._rule.record import Effects, Outcome, Record
 from torchrules._rule.watching import shield
 from torchrules._rule.watching.forward import ForwardWatcher
 from torchrules._rule.watching.watcher import enclosing
@@ -26,7 +27,6 @@ from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import is_thin
 from torchrules._torch.autograd_graph import free_without_recursion, leaf_of
 from torchrules._torch.compiler import modes_set_aside, tracing
-from torchrules._torch.containers import is_buffer_table
 from torchrules._torch.probes import unobserved
 
 _LINK = "torchrules leaves"
@@ -45,31 +45,57 @@ def guard_stored(run: ForwardWatcher, outputs: Sequence[Tensor], effects: Effect
         and id(own) not in call.callers
         and not (call.is_transformed and own is run.tensors[at])
     ]
-    left = set(map(id, effects.side_doors)) - set(map(id, run.outsiders()))
+    outsiders = set(map(id, run.outsiders()))
+    left = set(map(id, effects.side_doors)) - outsiders
     with unobserved():
-        own = [each for each in (*outputs, *stand_ins) if id(each) in left and not _has_history(each)]
-        call.definition.stored.update({id(each): each for each in _warm_starts(run, own)})
+        # A graph that it has left may lead to a stand-in, which must then stay a leaf.
+        has_graph = any(functorch.raw(each).grad_fn for each in effects.left)
+        leaves = list(filter(_has_history, stand_ins)) if has_graph and not call.is_transformed else []
+        for each in leaves:
+            each.register_hook(_Refusal(call))
+        spared = outsiders.union(map(id, (*leaves, *filter(_has_history, outputs))))
+        own = [each for each in (*outputs, *stand_ins) if id(each) not in spared]
+        if call.differentiated and _runs_arguments_code(run):
+            run.maybe_stored = [weakref.ref(each) for each in own if id(each) not in left]
+        if not (effects.side_doors or effects.cached):
+            return
+        own = [each for each in own if id(each) in left]
+        constants = [each for each in own if not _has_history(each)]
+        call.definition.stored.update({id(each): each for each in _warm_starts(run, constants)})
         effects.guarded = list(
             {id(each): each for each in (*own, *_stored_by_arguments(run, effects))}.values()
         )
         if call.is_transformed:
-            # The transforms have been stepped out of.
             call.stored.update({id(t): (t, False) for t in effects.side_doors if functorch.is_batched(t)})
-            call.stored.update({id(t): (t, True) for t in effects.guarded if is_thin(type(t))})
-            return
-        refusal = _Refusal(call)
-        # A view of a stand-in, or a graph that leads to one, may be stored.
-        for each in filter(_has_history, stand_ins):
-            each.register_hook(refusal)
-        if effects.guarded:
-            _attach_all(refusal, effects.guarded, call.leaves or run.tensors)
+        _guard(call, effects.guarded, call.leaves or run.tensors)
+
+
+def guard_survivors(
+    call: Record, maybe_stored: Sequence[weakref.ref[Tensor]], inputs: Sequence[Tensor], outcome: Outcome
+) -> Outcome:
+    """Guard those that have outlived their run, and so were stored where no search could look."""
+    if not (alive := [each for reference in maybe_stored if (each := reference()) is not None]):
+        return outcome
+    with unobserved():
+        _guard(call, alive, call.leaves or inputs)
+    guarded = [*outcome.effects.guarded, *alive]
+    return outcome._replace(effects=dataclasses.replace(outcome.effects, guarded=guarded))
+
+
+def _guard(call: Record, tensors: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
+    if call.is_transformed:  # `guard_at_each_level` does the rest.
+        call.stored.update({id(t): (t, True) for t in tensors if is_thin(type(t))})
+    elif tensors:
+        for each in filter(_has_history, tensors):
+            each.requires_grad_(False)
+        _attach_all(_Refusal(call), tensors, inputs)
 
 
 def guard_at_each_level(call: Record, inputs: Sequence[Tensor]) -> None:
     """Have each transform follow what `forward` stored. A tangent cannot raise when it is used, so it is NaN."""
     layers = [layer for each in inputs for layer in functorch.layers(each)]
     dual_levels = {level for each in inputs for level in eager.tangent_levels(each)}
-    batching = {functorch.level_of(each) for each in layers if functorch.is_batched(each)}
+    batching = set().union(*map(functorch.batch_levels, inputs))
     vmaps = [level for level, _ in functorch.open_vmaps() if call.random or level in batching]
     sources = {
         level: [each for each in layers if functorch.level_of(each) == (level or -1) and each.requires_grad]
@@ -165,15 +191,13 @@ def _warm_starts(run: ForwardWatcher, tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _stored_on_purpose(run: ForwardWatcher, arguments: Collection[str] = ()) -> Iterator[Any]:
-    """The new values in these arguments, in modules' buffers, and where the rule's own code may assign."""
+    """The new values in these arguments, and where the rule's own code may assign."""
     own = run.call.definition.reach()
     paths = {id(part): path for path, part in run.parts().items()}
     for change in run.changes:
         place, before, after = change
         path = paths.get(id(place.owner))
-        is_chosen = path is not None and (
-            re.split(r"[.\[]", path)[0] in arguments or is_buffer_table(place.owner, place.holder)
-        )
+        is_chosen = path is not None and re.split(r"[.\[]", path)[0] in arguments
         for key in keys_of(change):
             if is_chosen or own.may_write(change, key, path):
                 yield from place.values_at(key, before, after)

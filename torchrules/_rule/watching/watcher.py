@@ -45,6 +45,7 @@ from torchrules._rule.watching import draws
 from torchrules._rule.watching.as_eager import as_eager
 from torchrules._rule.watching.buffers import OutsideTensors, refuse_other_results
 from torchrules._rule.watching.checkpoints import is_checkpointed
+from torchrules._rule.watching.evaluations import Evaluations
 from torchrules._rule.watching.identity import (
     give_themselves,
     refuse_copies_of_known,
@@ -86,7 +87,6 @@ class Watcher(Lending, TorchFunctionMode):
     is_eventful = False
     #: Whether the method's results may be differentiated with respect to its arguments.
     keeps_history = False
-    inside_op = False
     applies_rules = False
     #: Whether floating-point values have been turned into Python's or NumPy's.
     left_torch = False
@@ -98,6 +98,7 @@ class Watcher(Lending, TorchFunctionMode):
     _own_autograd: OwnAutograd | None = None
     _outside: OutsideTensors | None = None
     _repeats: Repeats | None = None
+    evaluations: Evaluations | None = None
     #: Whether code that it has transformed has put a hook on a tensor.
     _has_hooks = False
     _unreadable: Sequence[tuple[Tensor, str]] = ()
@@ -285,6 +286,9 @@ class Watcher(Lending, TorchFunctionMode):
         if any(reach.has_extension or (reach.unread_packages and self.method.opaque) for reach in reaches):
             self.expose_all()
         self.note_start()
+        if self._may_share_evaluations(reaches):
+            self.evaluations, self.is_careful = Evaluations(self), True
+            function = functools.partial(self.evaluations.watch, function)
         if any(reach.is_distributed for reach in reaches) and is_distributed():
             function = functools.partial(self._dispatching, function)
         comparison = self.call.comparison
@@ -301,6 +305,18 @@ class Watcher(Lending, TorchFunctionMode):
                 return function(*args, **kwargs)
             finally:
                 self.inside_op = True
+
+    def _may_share_evaluations(self, reaches: list[Reach]) -> bool:
+        """Whether `forward` may call a module that a derivative then differentiates, and must find the same."""
+        call, definition = self.call, self.call.definition
+        if call.comparison or tracing() or self.is_blind:
+            return False
+        if self.method.name in DERIVATIVES:
+            return bool(call.outcome.effects.evaluations)
+        if not call.differentiated or definition.is_surrogate or definition.is_converted:
+            return False
+        has_modules = any(reach.has_modules for reach in reaches)
+        return has_modules and definition.reach_of_derivatives(self.reach, ()).may_differentiate
 
     def _dispatching(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with dispatcher.Dispatched(self.dispatched):
@@ -342,6 +358,8 @@ class Watcher(Lending, TorchFunctionMode):
             if under_way := calls_under_way():
                 self.transformed = {*self.transformed, *under_way}
                 self._has_hooks |= op.name == "register_hook"
+            if self.evaluations:
+                self.evaluations.see(op, operands, result)
             if self._own_autograd:
                 if norm := norm_arguments(op, func, args, kwargs):
                     operands = self._own_autograd.without_statistics(operands, norm)
@@ -444,6 +462,8 @@ class Watcher(Lending, TorchFunctionMode):
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
                 self._own_autograd.finish(self, self.structures, [*self.writes, *repeats], self.reach)
+            if self.evaluations and self.method.name in DERIVATIVES and self._leaves_modules_alone():
+                self.evaluations.check()
             if self.method.name in DERIVATIVES and self.call.outcome.effects.memoized:
                 refuse_other_results(self, self.read)
             if self._outside:
@@ -456,6 +476,10 @@ class Watcher(Lending, TorchFunctionMode):
             held = [*self.call.definition.reach().tensors, *self.outsiders()]
             results = [result.clone() if is_borrowed(result, held) else result for result in results]
         return results
+
+    def _leaves_modules_alone(self) -> bool:
+        """Whether it has changed nothing by which a call of a module might differ on purpose."""
+        return not (self.took_data or self.writes or self.reach.changes())
 
     def _note_used_up(self) -> None:
         for change in changes(self._kept):
