@@ -511,3 +511,22 @@ def test_a_function_that_is_made_for_one_call_is_freed():
     for _ in range(3):
         gc.collect()
     assert [each() for each in tables] == [None] * 3
+
+
+@pytest.mark.parametrize("mode", [func.jacfwd, func.jacrev])
+def test_forward_mode_has_the_saved_tensors_of_a_function_that_knows_an_input(mode):
+    weight = torch.tensor([1.0, 2.0])
+    gains = {weight: 3.0}
+
+    class Known(Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(gains[weight] * weight * x.cos())
+            return gains[weight] * weight * x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.saved_tensors[0], None
+
+    x = torch.tensor([0.3, 0.4])
+    assert_close(mode(lambda x: from_function(Known).apply(x, weight))(x).diagonal(), 3 * weight * x.cos())

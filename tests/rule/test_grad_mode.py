@@ -88,3 +88,13 @@ def test_a_tensor_may_be_stored_with_a_graph_for_its_gradient():
     module = Conditional(QUESTIONS["requires_grad"], store)
     (3 * rule_with(lambda f, x: f(x), vjp=by_autograd).apply(module, X)).sum().backward()
     assert_close(module.aux.grad, torch.full_like(X, 3))
+
+
+def test_what_an_inner_module_stores_in_every_grad_mode_is_not_late():
+    class Inner(Conditional):
+        def forward(self, x):
+            self.aux = (out := (self.weight * x).sin()).sum()
+            return out if out.requires_grad else out.clone()
+
+    model = nn.Sequential(Inner(None, None))
+    assert_close(backward(lambda x: Recomputed.apply(model, x)), 0.7 * (0.7 * X).cos())

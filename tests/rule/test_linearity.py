@@ -370,8 +370,8 @@ def with_running_peak(kind):
     return makers[kind](), state
 
 
-@pytest.mark.parametrize("kind, largest", [("watched", 0), ("opaque", 1), ("converted", 0)])
-def test_made_up_cotangents_do_not_stay_in_a_derivatives_state(kind, largest):
+@pytest.mark.parametrize("kind", ["watched", "opaque", "converted"])
+def test_made_up_cotangents_do_not_stay_in_a_derivatives_state(kind):
     rule, state = with_running_peak(kind)
     assert_close(helpers.forward_mode(rule.apply), X.cos())
-    assert state.peak == largest  # An opaque derivative is given each unit vector.
+    assert state.peak == 0

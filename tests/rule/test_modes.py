@@ -208,3 +208,33 @@ def test_one_rule_however_it_is_called(call):
     x = torch.tensor([2.0, 3.0])
     for found in (gradients(call, [x])[1][0], func.grad(call)(x), func.jacfwd(call)(x)):
         assert_close(found, torch.zeros(2))
+
+
+def test_an_output_that_is_batched_may_be_changed_in_place_though_its_tangent_is_not():
+    class Sum(Rule):
+        def forward(a, b):
+            return a + b
+
+        def partials():
+            return 1, 1
+
+    def pushed(b):
+        return func.jvp(lambda a: Sum.apply(a, b).sin_(), (a,), (torch.ones(3),))[1]
+
+    a, batch = torch.tensor([0.1, 0.2, 0.3]), torch.arange(6.0).view(2, 3)
+    assert_close(func.vmap(pushed)(batch), (a + batch).cos())
+
+
+def test_batched_gradients_of_a_real_input_may_be_conjugates():
+    class Product(Rule):
+        def forward(x, z):
+            return x * z
+
+        def vjp(grad, x, z):
+            return (grad.conj() * z).conj(), grad * x
+
+    x, z = torch.ones(2, requires_grad=True), torch.tensor([1 + 2j, 3 - 1j])
+    rows = torch.tensor([[1j, 2], [3, 1 - 1j]])
+    outs = func.vmap(Product.apply)(x, z), x * z
+    found, expected = (torch.autograd.grad(out, x, rows, is_grads_batched=True) for out in outs)
+    assert_close(found, expected)

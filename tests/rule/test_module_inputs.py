@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import types
 
 import pytest
@@ -645,3 +646,83 @@ def test_a_module_that_writes_to_its_weight_is_told_to_do_so_first(write, mutate
     layer.register_forward_pre_hook(lambda module, args: (write(module.weight), None)[1])
     with pytest.raises(RuleError, match="before you apply the rule"):
         rule_with(call, vjp=recomputed, mutates=mutates).apply(layer, torch.ones(2))
+
+
+class Owner(nn.Linear):
+    """It keeps its weight's gradient at zero, by a hook that it removes when it dies."""
+
+    def __init__(self):
+        super().__init__(3, 3, dtype=torch.float64)
+        self.handle = self.weight.register_hook(torch.zeros_like)
+
+    def __del__(self):
+        self.handle.remove()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda f, x: rule_with(call, vjp=recomputed).apply(f, x).sum().backward(),
+        lambda f, x: rule_with(call, vjp=by_autograd).apply(f, x).sum().backward(),
+        lambda f, x: compiled(rule_with(call, vjp=recomputed).apply, fullgraph=False)(f, x).sum().backward(),
+        lambda f, x: grad(lambda f: f(x).sum())(f),
+        lambda f, x: compiled(grad(lambda f: f(x).sum()), fullgraph=False)(f),
+    ],
+    ids=["vjp", "autograd", "compiled rule", "grad", "compiled grad"],
+)
+def test_no_copy_of_a_module_runs_its_finalizer(use):
+    module, x = nn.Sequential(Owner()), torch.ones(3, dtype=torch.float64)
+    use(module, x)
+    gc.collect()
+    module(x).sum().backward()
+    assert not module[0].weight.grad.any()
+    weight = module[0].weight
+    del module
+    torch.compiler.reset()
+    gc.collect()
+    assert torch.autograd.grad(weight.sum(), weight)[0].all()
+
+
+class Strategy(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.gain = nn.Parameter(torch.tensor(0.5))
+        vars(self)["model"] = model
+
+    def forward(self, x):
+        return self.gain * self.model.layer(x)
+
+
+class WithStrategy(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.strategy = nn.Linear(3, 3), Strategy(self)
+
+    def forward(self, x):
+        return self.strategy(x)
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_a_part_may_refer_back_to_its_module(vjp, wrap):
+    trains_as_plain_torch(wrap(rule_with(call, vjp=vjp).apply), WithStrategy().double())
+
+
+def test_such_a_module_has_its_gradient():
+    model, x = WithStrategy(), torch.ones(3)
+    found = grad(lambda model: model(x).sum())(model)
+    assert_close(
+        list(found.parameters()), list(torch.autograd.grad(model(x).sum(), list(model.parameters())))
+    )
+    assert found.strategy.model is found
+
+
+def test_a_function_that_a_transform_refuses_is_named():
+    class Legacy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.sin()
+
+    out = rule_with(call, vjp=recomputed).apply(Legacy.apply, torch.ones(3, requires_grad=True))
+    with pytest.raises(RuleError, match="calls Legacy, which has no `setup_context`"):
+        out.sum().backward()

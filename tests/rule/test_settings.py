@@ -312,3 +312,27 @@ def test_compiling_reads_the_package_of_a_module_and_not_that_packages_own(tmp_p
     found = {id(place.holder) for place, _ in reach.contents}
     assert id(sys.modules["near"].LOG) in found
     assert id(sys.modules["far"].NOTES) not in found
+
+
+def test_a_cell_that_compiled_code_makes_is_no_global_of_the_script():
+    script = types.ModuleType("__main__")
+    source = """if True:
+        import torchrules
+
+        GAIN = 2.0
+
+        class Scaled(torchrules.Rule):
+            def forward(x):
+                return x * globals()["GAIN"]
+
+            def partials():
+                return globals()["GAIN"]
+
+        def model(x):
+            gain = 3.0
+            return (lambda: gain * Scaled.apply(x))()
+    """
+    exec(source, vars(script))
+    torch.compiler.reset()
+    model = torch.compile(script.model, backend="aot_eager", fullgraph=True)
+    assert_close(backward(model), torch.full_like(X, 6))

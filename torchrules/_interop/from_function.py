@@ -98,8 +98,8 @@ def _make_rule(function: Any) -> type[Rule]:
     def vjp(grad: Any, run: FunctionRun, saved: Any = ()) -> Any:
         return run.vjp(grad, saved)
 
-    def jvp(tangent: Any, run: FunctionRun) -> Any:
-        return run.jvp(tangent)
+    def jvp(tangent: Any, run: FunctionRun, saved: Any = ()) -> Any:
+        return run.jvp(tangent, saved)
 
     members = {
         **{key: getattr(function, key) for key in ("__module__", "__qualname__", "__doc__")},

@@ -11,6 +11,7 @@ from torchrules._errors import RuleError
 from torchrules._rule.reading.definition import Method
 from torchrules._rule.reading.slots import Meta, Slot, describe
 from torchrules._rule.record import Record
+from torchrules._torch.functorch import is_legacy_batched, raw
 from torchrules._words import listing
 
 _NUMBERS = (int, float, complex, torch.SymInt, torch.SymFloat)
@@ -141,6 +142,8 @@ def spread_like(value: Tensor, meta: Meta) -> Tensor:
 def cast_like(value: Tensor, meta: Meta) -> Tensor:
     if value.dtype == meta.dtype and value.device == meta.device:
         return value
+    if value.is_complex() and is_legacy_batched(raw(value)):
+        value = value * 1  # Its wrapper hides a lazy conjugation, which `real` cannot take.
     return (value if meta.dtype.is_complex else value.real).to(meta.device, meta.dtype)
 
 

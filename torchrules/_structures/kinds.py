@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from torchrules._errors import RuleError
 from torchrules._structures.classes import EXACT
 from torchrules._structures.layout import Key
 from torchrules._torch import containers, reflection
-from torchrules._torch.anatomy import named
+from torchrules._torch.anatomy import named, slots_of
 
 Parts = dict[Key, Any]
 
@@ -214,7 +215,35 @@ class _Object(Kind):
         return blank
 
 
+class _Finalized:
+    """Python finalizes an object only once. So one that has come back from that can take any class, and stay inert."""
+
+    def __init__(self, survivors: list[Any]) -> None:
+        self.survivors = survivors
+
+    def __del__(self) -> None:
+        vars(self).pop("survivors").append(self)
+
+    @classmethod
+    def of_class(cls, other: type) -> Any:
+        survivors: list[Any] = []
+        cls(survivors)
+        survivors[0].__class__ = other
+        return survivors[0]
+
+
 class _Module(_Object):
+    def allocate(self, cls: Any) -> Any:
+        if not hasattr(cls, "__del__"):
+            return super().allocate(cls)
+        # A copy's would release what the original still uses.
+        if torch.compiler.is_dynamo_compiling() or slots_of(cls):
+            raise RuleError(
+                f"{cls.__name__} has a `__del__`, which a copy would run, if it has slots or is made in compiled code."
+                "\nRelease what it holds with weakref.finalize instead."
+            )
+        return _Finalized.of_class(cls)
+
     def split(self, obj: Any) -> tuple[Any, Parts]:
         empty, attributes = reflection.split_module(obj)
         parts = {}

@@ -212,7 +212,7 @@ class _Flattening:
         target, kind, referrers = self.open[identity]
         # Users cannot mend a cycle of torch's own, such as that between a transform and its inverse.
         is_torchs = kind == "object" and type(obj).__module__.startswith("torch.")
-        if is_torchs or (KINDS[kind].allocates and self.referrers > referrers):
+        if is_torchs or kind == "module" or (KINDS[kind].allocates and self.referrers > referrers):
             return Backlink(target)
         if identity not in self.tensor_free and untraced(reaches_tensors, obj):
             if type(obj) is collections.OrderedDict and self.referrers > referrers:

@@ -121,8 +121,10 @@ def pending_writes() -> dict[int, Collection[Any] | None]:
         if var is None or isinstance(obj, torch.Tensor) or not effects.is_modified(var):
             continue
         names = effects.store_attr_mutations.get(var)
-        if type(obj) is object:  # It stands for one of the frame's own globals.
-            written[id(graph.global_scope)].update(names or ())
+        if (
+            type(obj) is object
+        ):  # It stands for one of the frame's own globals, or for a cell that it has made.
+            written[id(graph.global_scope)].update(names or () if var.source else ())
         else:
             written[id(vars(obj) if isinstance(obj, types.ModuleType) else obj)] = names
     for node in graph.root_tracer.graph.find_nodes(op="placeholder"):

@@ -287,15 +287,16 @@ class FunctionRun(ByReference):
         numbers = self._numbers[: self._count]
         return tuple(0 if n is None or n in numbers[:at] else found[n] for at, n in enumerate(numbers))
 
-    def jvp(self, tangents: Sequence[Any]) -> Any:
+    def jvp(self, tangents: Sequence[Any], saved: Sequence[Tensor]) -> Any:
         by_leaf: list[Any] = list(tangents[1:])
         if self._count is not None:
             by_leaf = [None] * len(self._inputs)
             for number, tangent in zip(self._numbers, tangents):
                 if number is not None:
                     by_leaf[number] = tangent
-        push = self._written_jvp if function_context.overrides(self._function, "jvp") else self._derived_jvp
-        return self._like_out([0 if tangent is None else tangent for tangent in push(by_leaf)])
+        is_written = function_context.overrides(self._function, "jvp")
+        found = self._written_jvp(by_leaf) if is_written else self._derived_jvp(by_leaf, saved)
+        return self._like_out([0 if tangent is None else tangent for tangent in found])
 
     def _like_out(self, values: list[Any]) -> Any:
         return tuple(values) if self._returns_tuple else values[0]
@@ -312,10 +313,10 @@ class FunctionRun(ByReference):
                 self._settled("jvp", lambda: self._function.jvp(ctx, *seeds), self._context.arguments)
             )
 
-    def _derived_jvp(self, tangents: Seeds) -> Seeds:
+    def _derived_jvp(self, tangents: Seeds, saved: Sequence[Tensor]) -> Seeds:
         varying = [None if at in self._constant_outputs else meta for at, meta in enumerate(self._outputs)]
         wanted = [tangent if need else None for tangent, need in zip(tangents, self._tracked)]
-        pull = functools.partial(self._pull, is_probe=True)
+        pull = functools.partial(self._pull, is_probe=True, saved=saved)
         run = watcher.current()
         # `backward` sees only made-up values here, which must not stay in a warm start or a running scale.
         with taken_back(run, ()) if run and not tracing() else contextlib.nullcontext():
@@ -422,7 +423,5 @@ def transposed_backward(
         if transpose.real_size(outputs) * transpose.real_size(inputs) > transpose.MATRIX_LIMIT:
             raise refusal(f"that cannot be shown for inputs this large ({error})") from error
     with torch.no_grad():
-        matrix = transpose.matrix_of(
-            pull, pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal
-        )
+        matrix = transpose.matrix_of(pull, outputs, transpose.matrix_meta(outputs, inputs).dtype, refusal)
     return transpose.times(matrix, tangents, inputs, outputs)

@@ -71,15 +71,14 @@ def opaque_transposed(
     matrix_meta = transpose.matrix_meta(variables, images)
 
     def work(own: Record, tensors: list[Tensor]) -> Seeds:
-        def linear(record: Record, seeds: Seeds) -> Seeds:
-            written = Written(record, method, tensors, needs)
+        def linear(seeds: Seeds) -> Seeds:
+            written = Written(for_a_probe(own, method), method, tensors, needs)
             results = written.linear(seeds)
             if written.communicates:
                 raise not_transposed(call, method)
             return results
 
-        for_rows, on_probe = (functools.partial(linear, each) for each in (own, for_a_probe(own, method)))
-        return [transpose.matrix_of(for_rows, on_probe, variables, matrix_meta.dtype, refusal)]
+        return [transpose.matrix_of(linear, variables, matrix_meta.dtype, refusal)]
 
     (matrix,) = _run(call, method, work, saved, [matrix_meta], whole=False)
     assert matrix is not None

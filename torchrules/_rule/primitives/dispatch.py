@@ -157,6 +157,7 @@ def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> l
         eager.set_tangents_enabled(enabled and functorch.tangents_were_enabled(transform))
         results = bind(primitive, primals)
         found = pushed_forward(primitive, saved_of(primitive, primals, results), tangents) if tracked else ()
+        found = list(map(_batched_like, found, results))
     finally:
         eager.set_tangents_enabled(enabled)
         step_in(layer)
@@ -165,6 +166,13 @@ def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> l
         if tangent is not None:
             results[at] = eager.make_dual(results[at], functorch.track(tangent, level))
     return results
+
+
+def _batched_like(tangent: Tensor | None, result: Tensor) -> Tensor | None:
+    """The tangent, with one for each example wherever the result has, as a change in place to that needs."""
+    if tangent is None or functorch.batch_levels(result) <= functorch.batch_levels(tangent):
+        return tangent
+    return tangent + torch.zeros_like(result)
 
 
 def _under_vmap(primitive: Primitive, tensors: list[Tensor], transform: Any) -> list[Tensor]:

@@ -15,7 +15,7 @@ from torchrules._rule.primitives.deferred import refuse_if_any
 from torchrules._rule.primitives.linearity import Linearity, read_graph
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.slots import Meta
-from torchrules._structures.dtypes import is_inexact
+from torchrules._structures.dtypes import is_inexact, rounding_of
 from torchrules._torch import functorch
 from torchrules._torch.eager import autocast_active, dense
 from torchrules._torch.functorch import ReverseLevel
@@ -177,11 +177,7 @@ def matrix_meta(variables: Variables, images: Variables) -> Meta:
 
 
 def matrix_of(
-    linear: Callable[[Seeds], Seeds],
-    on_probe: Callable[[Seeds], Seeds],
-    variables: Variables,
-    dtype: torch.dtype,
-    refusal: Refusal,
+    linear: Callable[[Seeds], Seeds], variables: Variables, dtype: torch.dtype, refusal: Refusal
 ) -> Tensor:
     """An opaque map as a real matrix, from one call for each row, if on other values it acts as that matrix."""
     count = real_size(variables)
@@ -196,7 +192,7 @@ def matrix_of(
         tolerance, *scales = _scales([each for each in (*variables, *images) if each is not None])
         for salt, scale in enumerate((1, *scales)):
             probe = _scattered(variables, salt)
-            found = _to_vector(on_probe(_scaled(probe, scale)), dtype) / scale
+            found = _to_vector(linear(_scaled(probe, scale)), dtype) / scale
             vector = _to_vector(probe, dtype)
             with _full_precision(matrix):
                 differs = (found - vector @ matrix).abs().sum() > tolerance * (
@@ -245,15 +241,10 @@ def _unless(fault: Tensor, refusal: Refusal, why: str, results: Seeds) -> Seeds:
 
 def _scales(typed: Sequence[Any]) -> tuple[float, float, float]:
     """A tolerance for these dtypes, and a small and a large factor. Powers of two add no rounding."""
-    infos = [torch.finfo(each.dtype) for each in typed if is_inexact(each)]
-    # By default cuDNN's convolutions and Triton's products round float32 to the ten bits of TF32.
-    is_tf32 = any(each.device.type == "cuda" and each.dtype.to_real() is torch.float32 for each in typed)
-    tolerance = max(1e-4, 4 * max(2.0**-10 * is_tf32, *(info.eps for info in infos)))
-    return (
-        (tolerance, 2.0**-10, -(2.0**40))
-        if min(info.max for info in infos) > 1e30
-        else (tolerance, 2.0**-4, -32.0)
-    )
+    typed = list(filter(is_inexact, typed))
+    tolerance = max(1e-4, 4 * max(map(rounding_of, typed)))
+    is_wide = min(torch.finfo(each.dtype).max for each in typed) > 1e30
+    return (tolerance, 2.0**-10, -(2.0**40)) if is_wide else (tolerance, 2.0**-4, -32.0)
 
 
 def _scattered(variables: Variables, salt: int) -> Seeds:

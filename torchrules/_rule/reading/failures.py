@@ -1,6 +1,7 @@
 """Turn what torch says of a method's misuse into what to do about it."""
 
 import re
+import traceback
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import shown_as_rule_error
@@ -74,7 +75,10 @@ def explain_failure(
     elif "Tensor.requires_grad_()" in said and not method.opaque:
         kind = Untraceable
         problem = "calls `requires_grad_()`, which torch does not allow under a torch.func transform."
-        fix = f"Differentiate with torchrules.vjp, or decorate `{method.name}` with @torchrules.opaque."
+        fix = (
+            "Differentiate with torchrules.vjp. If the code inside that makes the call, use torch.autograd.grad "
+            f"under enable_grad, and for torch.func decorate `{method.name}` with @torchrules.opaque."
+        )
     elif "out=... arguments don't support automatic differentiation" in said and not transform_depth():
         problem = "passes `out=` to an op, which autograd cannot follow for a higher derivative."
         fix = "Use the op's result."
@@ -84,8 +88,10 @@ def explain_failure(
         )
         fix = "End the rule at that tensor, so that it is an output, or run this part without the rule."
     elif "must override the setup_context" in said:
+        raiser, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+        name = getattr(raiser.f_locals.get("cls"), "__name__", "a Function")
         problem = (
-            "calls a Function that has no `setup_context` under torchrules.vjp or another transform, which torch "
+            f"calls {name}, which has no `setup_context`, under torchrules.vjp or another transform, which torch "
             "does not allow. A module's backward hook is such a Function, and so is a reentrant checkpoint."
         )
         fix = "Wrap the Function with torchrules.from_function, and keep hooks and checkpoints outside the rule."

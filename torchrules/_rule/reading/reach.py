@@ -102,7 +102,9 @@ class Reach(Search):
         return "." not in path or self.may_load(path.rpartition(".")[2].partition("[")[0])
 
     def may_ask_for_grad_mode(self) -> bool:
-        return bool(self.unread_packages) or not self._loaded.isdisjoint(_TELLS_GRAD_MODE)
+        return bool(self.unread_packages and self.has_modules) or not self._loaded.isdisjoint(
+            _TELLS_GRAD_MODE
+        )
 
     def _has_unread_methods(self, owner: Any) -> bool:
         bases = (cls for cls in type(owner).__mro__ if cls not in _INERT)

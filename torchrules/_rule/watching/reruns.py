@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.nn import Module
 
 from torchrules._rule.reading.places import Change, Entries, Place, is_lazy, keys_of, places_of
 from torchrules._rule.reading.reach import Reach
@@ -17,6 +18,7 @@ from torchrules._rule.record import Address
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import has_changed, name_of
 from torchrules._torch import eager
+from torchrules._torch.containers import MEMBER_TABLES
 
 
 def addresses_of(places: Sequence[Place], parts: Callable[[], Mapping[str, Any]]) -> list[Address]:
@@ -111,7 +113,8 @@ def refuse_late_stores(run: MethodRun, writes: Sequence[Change]) -> None:
         place, before, after = change
         path = paths.get(id(place.owner))
         for key in keys_of(change):
-            if (id(place.owner), place.index, key) in written or own.may_write(change, key, path):
+            is_table = isinstance(place.owner, Module) and key in MEMBER_TABLES  # That is a place of its own.
+            if is_table or (id(place.owner), place.index, key) in written or own.may_write(change, key, path):
                 continue
             values = [each for each in place.values_at(key, before, after) if id(each) not in copies]
             for tensor in () if is_lazy(place, key) else Reach((), frozenset(), values).tensors:
