@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
+from tests.rule.helpers import by_autograd, compiled, offloaded, recomputed, rule_with
 from torchrules import RuleError
 
 DIFFERS = "differentiates a .* that gives other results than it gave forward"
@@ -74,6 +74,7 @@ MODES = {
     "hessian": lambda f, x: func.hessian(lambda x: f(x).sin().sum())(x),
     "checkpoint": lambda f, x: gradient(lambda x: checkpoint(f, x, use_reentrant=False), x),
     "compile": lambda f, x: gradient(compiled(f), x),
+    "offloaded": lambda f, x: gradient(offloaded(f), x),
 }
 
 
@@ -136,6 +137,15 @@ def test_a_write_that_torch_does_not_count_is_refused_at_any_step(vjp, change):
         optimizer.step()
     with pytest.raises(RuleError, match=DIFFERS):
         gradient(lambda x: rule.apply(model, x), seeded(5, 4), between=lambda: change(model))
+
+
+@DERIVATIVES
+def test_an_uncounted_write_to_the_input_is_refused(vjp):
+    x = seeded(5, 4).requires_grad_()
+    out = again(vjp).apply(net(), x)
+    x.data.add_(1)
+    with pytest.raises(RuleError, match=DIFFERS):
+        out.sum().backward()
 
 
 def test_a_frozen_module_in_a_global_is_held_to_it_too():

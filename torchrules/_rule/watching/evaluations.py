@@ -8,7 +8,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from torchrules._rule.watching.run import MethodRun
 from torchrules._structures.dtypes import is_inexact, rounding_of
 from torchrules._torch import eager, functorch
 from torchrules._torch.containers import MODULE_CALL, after_module_calls, members_of
-from torchrules._torch.probes import Invisible, memory_of
+from torchrules._torch.probes import Invisible, memory_of, unobserved
 
 #: How many elements of each result are compared.
 _SAMPLES = 32
@@ -42,16 +42,29 @@ class _Incomparable(Exception):
     """A call has a part whose value cannot be told."""
 
 
+class _Sampled(NamedTuple):
+    """One call of a module."""
+
+    bits: Tensor
+    #: A few elements of each of its `results`; and in a derivative, then of each input.
+    rows: Tensor
+    results: int
+
+
 class Evaluations:
     """The outermost calls of modules in one run of a method."""
 
     def __init__(self, run: MethodRun) -> None:
         self._call, self._method, self._run = run.call, run.method, weakref.proxy(run)
         self._thread = threading.get_ident()
-        #: By all that two calls must share apart from the values of their inputs.
-        self._calls: dict[Hashable, list[tuple[Tensor, Tensor]]] = {}
-        #: The tensor that each clone stands for, as long as neither has changed.
-        self._origins: dict[Hashable, Hashable] = {}
+        #: By all that two calls must share apart from the hash of their inputs.
+        self._calls: dict[Hashable, list[_Sampled]] = {}
+        #: What a tensor stands for until it changes: the index of one of the rule's inputs, or the source of a clone.
+        self._origins: dict[Hashable, Hashable] = {
+            identity: run.places[at]
+            for at, each in reversed(list(enumerate(run.given)))
+            if run.is_input(at) and run.places[at] not in run.call.writable and (identity := _identity(each))
+        }
         self._rounding = torch.finfo(torch.float32).eps  # Float64 models have parts in float32.
 
     def watch(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -62,58 +75,68 @@ class Evaluations:
         """Take note of an op that has run."""
         for each in filter(is_inexact, tensors_in((result,))):
             self._rounding = max(self._rounding, rounding_of(each))
-        if op.name == "clone" and all(memory_of(functorch.raw(each)) for each in (*operands, result)):
-            self._origins[self._identity(result)] = self._identity(operands[0])
+        if op.name == "clone" and (source := self._origin(operands[0])) is not None:
+            self._origins[_identity(result)] = source
+
+    def _origin(self, tensor: Tensor) -> Hashable:
+        identity = _identity(tensor)
+        return identity and self._origins.get(identity, identity)
 
     def _note(self, module: torch.nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         if is_dynamo_compiling() or threading.get_ident() != self._thread or self._run.inside_op:
             return
         if not _is_outermost():
             return
-        inputs: list[Tensor] = []
-        outputs = [each for each in tensors_in([_values_in(result)]) if is_inexact(each)]
         is_forward = self._method.name == "forward"
-        if not (outputs if is_forward else any(map(eager.is_tracked, outputs))):
-            return
+        with unobserved():
+            outputs = [each for each in tensors_in([_values_in(result)]) if is_inexact(each)]
+            if not (outputs if is_forward else any(map(eager.is_tracked, outputs))):
+                return
+        inputs: list[Tensor] = []
         with Invisible(), functorch.Outside():
             try:
                 form = self._state_of(module), _form_of((args, kwargs), inputs), *map(_laid_out, outputs)
             except _Incomparable:
                 return
+            # One of the rule's own inputs is known by its index, and any other by its bits.
+            indices = [each if type(each) is int else None for each in map(self._origin, inputs)]
+            form += tuple(functorch.raw(t).stride() if at is None else at for t, at in zip(inputs, indices))
             if is_forward or form in self._call.outcome.effects.evaluations:
-                self._calls.setdefault(form, []).append(_fingerprint(inputs, outputs))
+                device = outputs[0].device
+                bits = _hash([each for each, index in zip(inputs, indices) if index is None], device)
+                sizes = [] if is_forward else [each for each in inputs if is_inexact(each)]
+                sampled = _Sampled(bits, _sample([*outputs, *sizes], device), len(outputs))
+                self._calls.setdefault(form, []).append(sampled)
 
     def _state_of(self, module: torch.nn.Module) -> Hashable:
         """What tells the module from another, and from itself with other weights or flags. A copy has the same."""
         members = [each for part in module.modules() for each in members_of(part)]
-        tensors = [self._identity(each) for each in members if isinstance(each, Tensor)]
-        if not tensors:
+        tensors = [self._origin(each) for each in members if isinstance(each, Tensor)]
+        if not tensors or None in tensors:
             raise _Incomparable
-        return type(module), *tensors, *(each for each in members if type(each) in ATOMS)
-
-    def _identity(self, tensor: Tensor) -> Hashable:
-        if (memory := memory_of(bare := functorch.raw(tensor))) is None:
-            raise _Incomparable
-        version = is_inexact(bare) and eager.version(
-            bare
-        )  # A batch norm counts its passes, and nothing else.
-        identity = weakref.ref(memory), bare.storage_offset(), bare.stride(), version
-        return self._origins.get(identity, identity)
+        return type(module), tuple(tensors), *(each for each in members if type(each) in ATOMS)
 
     def recorded(self) -> Mapping[Hashable, Evaluation]:
         with Invisible(), functorch.Outside():
-            rows = {form: map(torch.stack, zip(*calls)) for form, calls in self._calls.items()}
-            return {form: Evaluation(bits, samples, self._rounding) for form, (bits, samples) in rows.items()}
+            return {
+                form: Evaluation(
+                    torch.stack([each.bits for each in calls]),
+                    torch.stack([each.rows for each in calls]),
+                    self._rounding,
+                )
+                for form, calls in self._calls.items()
+            }
 
     def check(self) -> None:
         """Raise if `forward` made one of these calls, and never got its result."""
         for form, calls in self._calls.items():
             then = self._call.outcome.effects.evaluations[form]
             tolerance = max(self._rounding, then.rounding) ** 0.5
+            refusal = functools.partial(self._refusal, form[0][0].__name__)  # type: ignore[index]
             with Invisible(), functorch.Outside():
-                fault = torch.stack([_contradicts(then, *each, tolerance) for each in calls])
-                name = form[0][0].__name__  # type: ignore[index]
-                refuse_if_any("evaluation", fault, functools.partial(self._refusal, name), [])
+                if doubtful := [each for each in calls if not _is_settled(then, each)]:
+                    fault = torch.stack([_contradicts(then, each, tolerance) for each in doubtful])
+                    refuse_if_any("evaluation", fault, refusal, [])
 
     def _refusal(self, name: str) -> RuleError:
         return blamed(
@@ -142,7 +165,7 @@ def _form_of(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """All of a value but the elements of its tensors, which are added to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
-        return _laid_out(value), functorch.raw(value).stride()
+        return (_laid_out(value),)
     if isinstance(value, (tuple, list, dict)):
         return tuple(
             _form_of(each, tensors) for each in (value.items() if isinstance(value, dict) else value)
@@ -161,29 +184,42 @@ def _laid_out(tensor: Tensor) -> Hashable:
     return bare.shape, bare.dtype, bare.device, *dims
 
 
-def _fingerprint(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
-    """A hash of the inputs' bits; and a row of elements for each output, then one of the inputs' sizes."""
-    device = outputs[0].device
-    inputs, outputs = ([functorch.raw(each) for each in tensors] for tensors in (inputs, outputs))
-    steps = torch.arange(_SAMPLES, device=device) * _MIXER
-    bits = torch.cat([steps[:0], *(Checksum(each).sums.to(device) for each in inputs)])
-
-    def sample(tensor: Tensor) -> Tensor:
-        found = eager.plain(tensor).take(steps.to(tensor.device) % tensor.numel())
-        return (found.real + found.imag if found.is_complex() else found).to(device, torch.float32)
-
-    rows = list(map(sample, outputs))
-    sizes = sum((sample(each).abs() for each in filter(is_inexact, inputs)), torch.zeros_like(rows[0]))
-    return (bits * torch.full_like(bits, _MIXER).cumprod(0)).sum(), torch.stack([*rows, sizes])
+def _identity(tensor: Tensor) -> Hashable:
+    """What tells a tensor's present values from any others without reading them; or `None`."""
+    if (memory := memory_of(bare := functorch.raw(tensor))) is None:
+        return None
+    version = is_inexact(bare) and eager.version(bare)  # A batch norm counts its passes, and nothing else.
+    return weakref.ref(memory), bare.storage_offset(), bare.shape, bare.stride(), version
 
 
-def _contradicts(then: Evaluation, bits: Tensor, samples: Tensor, tolerance: float) -> Tensor:
-    is_same_call = then.hashes == bits
-    if is_same_call.is_cpu and not is_same_call.any():
-        return is_same_call.any()
+def _hash(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), dtype=torch.int64, device=device)
+    bits = torch.cat([Checksum(functorch.raw(each)).sums.to(device, torch.int64) for each in tensors])
+    return (bits * torch.full_like(bits, _MIXER).cumprod(0)).sum()
+
+
+def _sample(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    rows = []
+    for bare in map(functorch.raw, tensors):
+        steps = torch.arange(0, _SAMPLES * _MIXER, _MIXER, device=bare.device)
+        row = eager.plain(bare).take(steps % bare.numel())
+        rows.append((row.real + row.imag if row.is_complex() else row).to(device, torch.float32))
+    return torch.stack(rows)
+
+
+def _is_settled(then: Evaluation, now: _Sampled) -> bool:
+    """Whether the call is a new one, or has the very same results. Asking a device would stall it."""
+    if not now.rows.is_cpu:
+        return False
+    return torch.equal(then.samples[-1], now.rows[: now.results]) or not (then.hashes == now.bits).any()
+
+
+def _contradicts(then: Evaluation, now: _Sampled, tolerance: float) -> Tensor:
+    is_same_call, sizes = then.hashes == now.bits, now.rows.abs().nan_to_num(0, 0).mean(-1, keepdim=True)
     # A residual at its root is all rounding, so the inputs' size counts too.
-    sizes = samples.abs().nan_to_num(0, 0).mean(-1, keepdim=True)
-    differs = (then.samples - samples)[:, :-1].abs() > tolerance * (sizes[:-1] + sizes[-1])
+    bounds = tolerance * (sizes[: now.results] + sizes[now.results :].sum())
+    differs = (then.samples - now.rows[: now.results]).abs() > bounds
     # Another kernel's rounding may flip a router's choice for a few elements.
     agrees = (differs.sum(-1) <= _SAMPLES // 4).all(-1)
     return is_same_call.any() & ~(is_same_call & agrees).any()
