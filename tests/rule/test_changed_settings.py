@@ -860,3 +860,26 @@ def test_a_schedule_is_never_wrong_once_its_rule_stops_fusing(monkeypatch):
             CONFIG.gain += 1
             slopes.append(torch.autograd.grad(out, x)[0].item())
     assert slopes == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "import settings_kit.values as values",
+        "from settings_kit import values",
+        "from . import values",
+        "from importlib import import_module; values = import_module('settings_kit.values')",
+    ],
+)
+def test_a_setting_in_a_module_that_a_method_imports(line, monkeypatch):
+    names = ("settings_kit", "settings_kit.values", "settings_kit.code")
+    kit, values, code = modules = list(map(types.ModuleType, names))
+    for module in modules:
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    kit.__path__, kit.values, values.gain, code.__package__ = [], values, 2.0, "settings_kit"
+    exec(f"def scaled(x):\n    {line}\n    return x * values.gain", vars(code))
+    x = X.clone().requires_grad_()
+    out = rule_with(code.scaled, vjp=lambda grad: code.scaled(grad)).apply(x)
+    values.gain = 5.0
+    with pytest.raises(RuleError, match="`gain` from outside"):
+        out.sum().backward()

@@ -324,3 +324,91 @@ def test_the_check_leaves_no_hook_and_holds_no_weights():
     del model, out
     gc.collect()
     assert memory() is None
+
+
+class Stateful(nn.Module):
+    def __init__(self, step, start=0):
+        super().__init__()
+        self.weight = nn.Parameter(seeded(4))
+        self.register_buffer("count", torch.tensor(start))
+        self.step, self.scale, self.seen, self.cache = step, None, [], torch.zeros(0)
+
+    def forward(self, x):
+        return self.step(self, self.weight * x)
+
+
+def counted(f, h):
+    return h * f.count.add_(1).clone()
+
+
+def counted_in_python(f, h):
+    return h * f.count.add_(1).item()
+
+
+def warmed_up(f, h):
+    return h * (1 if f.count.add_(1) < 2 else 10)
+
+
+def flagged(f, h):
+    was_set = bool(f.count)
+    f.count.fill_(1)
+    return h * (10 if was_set else 1)
+
+
+def calibrated(f, h):
+    if f.scale is None:
+        f.scale = 3 * h.detach().abs().max()
+        return h
+    return h / f.scale
+
+
+def by_length(f, h):
+    f.seen.append(h.detach())
+    return h * len(f.seen)
+
+
+def by_shape(f, h):
+    f.cache = h.new_zeros(f.cache.shape[0] + 1)
+    return h * f.cache.shape[0]
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("start", [0, 0.0])
+@pytest.mark.parametrize(
+    "step", [counted, counted_in_python, warmed_up, flagged, calibrated, by_length, by_shape]
+)
+def test_state_that_forward_advanced_is_refused_however_it_is_read(step, start, vjp):
+    model, rule = Stateful(step, start), again(vjp, mutates=("f",))
+    with pytest.raises(RuleError, match=f"{DIFFERS}|the next step"):
+        gradient(lambda x: rule.apply(model, x), seeded(5, 4))
+
+
+@DERIVATIVES
+def test_an_integer_that_steers_a_few_elements_is_refused(vjp):
+    def without_one_row(f, h):
+        return h * (torch.arange(len(h)) != f.count.add_(1))[:, None]
+
+    model, rule = Stateful(without_one_row), again(vjp, mutates=("f",))
+    with pytest.raises(RuleError, match=r"`f.count`.*the next step"):
+        gradient(lambda x: rule.apply(model, x), seeded(50, 4))
+
+
+def logged(f, h):
+    if f.count.add_(1) % 2:
+        f.seen.append(h.detach().mean())
+    return h.sin()
+
+
+def used_at_once(f, h):
+    if f.scale is None:
+        f.scale = h.detach().abs().max()
+    return h / f.scale
+
+
+@DERIVATIVES
+@pytest.mark.parametrize("step", [logged, used_at_once])
+def test_state_that_changes_no_result_is_taken(step, vjp):
+    model, twin, rule = Stateful(step), Stateful(step), again(vjp, mutates=("f",))
+    for _ in range(3):
+        found = gradient(lambda x: rule.apply(model, x), seeded(5, 4))
+        torch.testing.assert_close(found, gradient(twin, seeded(5, 4)))

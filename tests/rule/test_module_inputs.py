@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+import torchrules
 from tests.rule.helpers import by_autograd, compiled, recomputed, rule_with
 from torchrules import RuleError, grad, jvp, keep, opaque
 
@@ -726,3 +727,96 @@ def test_a_function_that_a_transform_refuses_is_named():
     out = rule_with(call, vjp=recomputed).apply(Legacy.apply, torch.ones(3, requires_grad=True))
     with pytest.raises(RuleError, match="calls Legacy, which has no `setup_context`"):
         out.sum().backward()
+
+
+class WithHandle(nn.Module):
+    """It keeps its hook's handle, and has attributes with the names of standard modules."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.log, self.calls, self.stat = nn.Linear(3, 3), [], 0, 0.0
+        self.handle = self.layer.register_forward_hook(self.note)
+
+    def note(self, module, args, out):
+        self.log.append(out.detach().mean().item())
+        del self.log[:-2]
+
+    def forward(self, x):
+        self.calls += 1
+        if self.calls % 2:
+            self.stat = self.queue = x.std().item()
+        return self.layer(x)
+
+
+def test_a_handle_or_an_attributes_name_does_not_forbid_a_second_run():
+    module = WithHandle().double()
+    twin = trains_as_plain_torch(rule_with(call, vjp=recomputed).apply, module)
+    assert (module.log, module.calls) == (pytest.approx(twin.log), 3)
+
+
+def test_a_number_that_is_only_logged_allows_a_second_derivative():
+    class Logging(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(3, 3)
+
+        def forward(self, x):
+            self.last = (out := self.layer(x)).detach().mean().item()
+            return out.tanh()
+
+    module, x = Logging(), torch.ones(3)
+    rule = rule_with(call, vjp=recomputed)
+    found = torch.autograd.functional.hessian(lambda x: rule.apply(module, x).sum(), x)
+    assert_close(found, torch.autograd.functional.hessian(lambda x: module(x).sum(), x))
+
+
+@pytest.mark.parametrize(
+    "jacobian",
+    [lambda f, x: func.jacrev(f)(x), lambda f, x: torch.autograd.functional.jacobian(f, x, vectorize=True)],
+    ids=["jacrev", "vectorize"],
+)
+@pytest.mark.parametrize("repeats", [True, False])
+def test_each_row_of_a_jacobian_repeats_the_one_draw(jacobian, repeats):
+    def forward(f, x):
+        state = torch.get_rng_state()
+        return keep(f(x), state=state)
+
+    def vjp(grad, f, x, state):
+        with torch.random.fork_rng():
+            if repeats:
+                torch.set_rng_state(state)
+            return recomputed(grad, f, x)
+
+    module, x = nn.Sequential(nn.Linear(3, 9), nn.Dropout()), torch.ones(3)
+    rule = rule_with(forward, vjp=vjp, random=True)
+    torch.manual_seed(0)
+    expected = jacobian(module, x)
+    torch.manual_seed(0)
+    if repeats:
+        assert_close(jacobian(lambda x: rule.apply(module, x), x), expected)
+    else:
+        with pytest.raises(RuleError, match="draws new random numbers"):
+            jacobian(lambda x: rule.apply(module, x), x)
+    with pytest.raises(RuntimeError, match="randomness"):
+        func.vmap(torch.rand_like)(x)
+
+
+@pytest.mark.parametrize("is_attention", [False, True])
+def test_under_autocast_a_transform_rounds_a_linear_layer_as_forward_did(is_attention):
+    def run(f, x):
+        x = x.transpose(0, 1)
+        return f(x, x, x, need_weights=False)[0] if is_attention else f(x)
+
+    def vjp(grad, f, x):
+        out, pullback = torchrules.vjp(run, f, x)
+        again.append(out)
+        return pullback(grad)
+
+    torch.manual_seed(0)
+    module, again = nn.MultiheadAttention(16, 2) if is_attention else nn.Linear(16, 16), []
+    for parameter in module.parameters():
+        nn.init.normal_(parameter, std=0.3)
+    with torch.autocast("cpu"):
+        out = rule_with(run, vjp=vjp).apply(module, torch.randn(4, 8, 16))
+    out.sum().backward()
+    assert torch.equal(again[0], out)

@@ -35,9 +35,11 @@ def after_module_calls(hook: Callable[[torch.nn.Module, Any, Any, Any], None]) -
             torch.nn.modules.module._global_forward_hooks_with_kwargs.pop(handle.id, None)
 
 
-def members_of(module: torch.nn.Module) -> list[Any]:
-    """Its own attributes, parameters and buffers."""
-    return [*vars(module).values(), *module._parameters.values(), *module._buffers.values()]
+def members_of(module: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """The parameters in it and in its parts, wherever each appears; and their buffers and attributes."""
+    parts = list(module.modules())
+    parameters = [each for part in parts for each in part._parameters.values() if each is not None]
+    return parameters, [each for part in parts for each in (*vars(part).values(), *part._buffers.values())]
 
 
 def without_proxy(module: Any) -> Any:

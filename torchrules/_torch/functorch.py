@@ -4,6 +4,7 @@
 on every call. Going to the stack directly is what makes a rule cheap under torch.func.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -202,6 +203,30 @@ class Outside:
     def __exit__(self, *error: object) -> None:
         for layer in reversed(self._layers):
             step_in(layer)
+
+
+@contextlib.contextmanager
+def same_draws() -> Iterator[None]:
+    """A block in which each vmap that forbids draws, the older one too, gives all its examples the same."""
+    legacy = torch._C._vmapmode_increment_nesting() - 1
+    for _ in range(legacy + 1):
+        torch._C._vmapmode_decrement_nesting()
+    layers = [(each, step_out()) for each in reversed(stack())][::-1]
+    try:
+        with contextlib.ExitStack() as inside:
+            for transform, layer in layers:
+                if transform.key() == VMAP and (settings := vmap_settings(transform))[1] == "error":
+                    enter_vmap(settings[0], "same")
+                    inside.callback(exit_vmap)
+                else:
+                    step_in(layer)
+                    inside.callback(step_out)
+            yield
+    finally:
+        for _, layer in layers:
+            step_in(layer)
+        for _ in range(legacy):
+            torch._C._vmapmode_increment_nesting()
 
 
 class AtLevelOf:

@@ -48,6 +48,8 @@ class Code(NamedTuple):
     compared: frozenset[str]
     #: The globals that it loads, assigns to or deletes.
     variables: frozenset[str]
+    #: The modules that it imports.
+    imports: frozenset[str]
     #: Whether it may go on after an exception.
     catches: bool
     #: Whether it compares values, and whether it compares one with `True` or `False` by identity.
@@ -99,6 +101,9 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
     sides = (side for at in comparisons for side in steps[at - 2 : at])
     compared = {side.argval for side in sides if side.opname == "LOAD_GLOBAL"}
     outside = {step.argval for step in steps if step.opname.endswith(("_GLOBAL", "_GLOBALS", "_NAME"))}
+    imports = {step.argval for step in steps if step.opname == "IMPORT_NAME"}
+    if not names.isdisjoint(("import_module", "__import__")):
+        imports.update(_strings_in(code.co_consts))
     opnames = {step.opname for step in steps}
     catches = "suppress" in names or any(name.endswith("EXC_MATCH") for name in opnames)
     catches |= "POP_EXCEPT" in opnames and "WITH_EXCEPT_START" not in opnames
@@ -138,6 +143,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
             assigned |= inner.assigned
             unkeyed |= inner.unkeyed
             compared |= inner.compared
+            imports |= inner.imports
             outside |= inner.variables
             compares_identity |= inner.compares_identity
             catches |= inner.catches
@@ -157,6 +163,7 @@ def read_code(code: types.CodeType, outer: frozenset[str] = frozenset()) -> Code
         frozenset(unkeyed),
         frozenset(compared),
         frozenset(outside),
+        frozenset(imports),
         catches,
         compares,
         tests_flags,

@@ -14,6 +14,7 @@ _INSTALLED = tuple({sysconfig.get_path(name) for name in ("purelib", "platlib")}
 _ONLY_COMPUTING = word_set("""
     torch torchrules triton numpy scipy jax jaxlib math cmath operator functools itertools collections contextlib
     copy dataclasses enum abc typing types random builtins _operator _functools _collections _random numbers
+    weakref _weakref
 """)
 #: These only read the time, or write text that a second run can do without.
 _ONLY_REPORTING = word_set("logging warnings _warnings time")

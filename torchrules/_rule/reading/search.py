@@ -341,10 +341,7 @@ class Search(Facts):
             takes_any = own.keys is None or not code.variables.isdisjoint(("globals", "eval", "exec"))
             own.keys = None if takes_any else {*(own.keys or ()), *code.variables}
             self._follow([function.__defaults__, function.__kwdefaults__], whole)
-            if imported := [
-                sys.modules[name] for name in names if name in sys.modules and name not in namespace
-            ]:
-                self._follow(imported if code.has_effects else (), False)
+            self._follow(_imported(code.imports, namespace.get("__package__")), False)
         elif not function.__closure__ or is_dynamos(home):
             self._follow([getattr(function, "__wrapped__", None)], whole)
             return
@@ -469,6 +466,14 @@ class Search(Facts):
 
     def _is_read(self, module: Any) -> bool:
         return is_users(module, self._read_homes)
+
+
+def _imported(names: Collection[str], package: str | None) -> list[Any]:
+    """The loaded modules that these imports may mean, or bind. Any may be relative to a parent of `package`."""
+    parents = list(itertools.accumulate((package or "").split("."), "{}.{}".format)) if names else []
+    meant = [each for name in names for each in (name, package_of(name))]
+    meant += [f"{parent}.{name}".rstrip(".") for parent in parents for name in names]
+    return [sys.modules[name] for name in meant if name in sys.modules]
 
 
 def _is_device_array(cls: type) -> bool:

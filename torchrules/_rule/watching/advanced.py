@@ -15,6 +15,7 @@ from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import only
 from torchrules._rule.record import Advance, Record
 from torchrules._rule.watching.draws import RandomState
+from torchrules._rule.watching.evaluations import OtherResults
 from torchrules._rule.watching.reruns import addresses_of, place_at
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.second_run import (
@@ -56,14 +57,19 @@ def checked(direction: Direction) -> Direction:
             return direction(call, saved, seeds, needs)
         comparison = Comparison(call)
         call = call.replace(comparison=comparison)
-        results = direction(call, saved, seeds, needs)
+        work = functools.partial(direction, call, saved, seeds, needs)
+        try:
+            results = work()
+        except OtherResults as error:
+            if comparison.doubtful and not (comparison.repeated or call.is_last_use):
+                comparison.tried(work)  # That may tell which value is to blame.
+            if comparison.repeated is None:
+                raise
+            raise comparison.refusal() from error
         if not comparison.doubtful:
             return results
-        others, was_repeated = None, comparison.repeated is not None
-        if not (comparison.acts or call.is_last_use):
-            comparison.is_trial = True
-            work = functools.partial(direction, call, saved, seeds, needs)
-            others = second_run(work, comparison.draws)  # It may need a value that `forward` left for it.
+        was_repeated = comparison.repeated is not None
+        others = None if call.is_last_use else comparison.tried(work)
         if others is None and was_repeated:
             raise comparison.refusal()
         if others is None or comparison.repeated is None:
@@ -87,6 +93,11 @@ class Comparison:
         #: The positions in `advanced` of those that a run which differentiated may have read.
         self.doubtful: set[int] = set()
         self.draws = RandomState(call.definition.reach(call.brought()))
+
+    def tried(self, work: Callable[[], Seeds]) -> Seeds | None:
+        """What the derivative gives from the old values; or `None` if it must not run again, or needs a new one."""
+        self.is_trial = not self.acts
+        return None if self.acts else second_run(work, self.draws)
 
     @contextlib.contextmanager
     def around(self, run: MethodRun) -> Iterator[None]:

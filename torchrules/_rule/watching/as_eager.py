@@ -30,8 +30,10 @@ def _dropout(func: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any)
     return input.mul_(factor) if eager.version(ones) else input  # It works in place, or is switched off.
 
 
-def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """A transform lets autocast lower the float32 steps inside, unknown to its own graph."""
+def _cast_first(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A transform takes it apart before autocast has cast its operands, so that its steps have other precisions."""
+    if not eager.autocast_active():
+        return func(*args, **kwargs)
     dtypes = dict(autocast.state())
 
     def lowered(value: Any) -> Any:
@@ -44,14 +46,20 @@ def _attention(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 def _multi_head_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """It is one op to a watcher, so a copy of it calls the mended attention."""
-    inner = functools.partial(_attention, torch.nn.functional.scaled_dot_product_attention)
-    return with_globals(func, {**func.__globals__, "scaled_dot_product_attention": inner})(*args, **kwargs)
+    """It is one op to a watcher, so a copy of it and of its helpers calls the mended ones."""
+    names = dict(func.__globals__)
+    for name in func.__code__.co_names:
+        if name in _CAST_FIRST:
+            names[name] = functools.partial(_cast_first, names[name])
+        elif getattr(names.get(name), "__globals__", None) is func.__globals__:
+            names[name] = with_globals(names[name], names)
+    return with_globals(func, names)(*args, **kwargs)
 
 
+_CAST_FIRST = ("linear", "scaled_dot_product_attention")
 _MENDED: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "dropout_": _dropout,
-    "scaled_dot_product_attention": _attention,
+    **dict.fromkeys(_CAST_FIRST, _cast_first),
     "multi_head_attention_forward": _multi_head_attention,
 }

@@ -1,6 +1,6 @@
 """Refuse a derivative that differentiates a module which, on the inputs that `forward` gave it, gives other results.
 
-Grad mode, a global hook, a mode, a patch or an uncounted write can each cause that, so values are compared.
+State, grad mode, a global hook, a mode, a patch or an uncounted write can each cause that, so values are compared.
 """
 
 import functools
@@ -42,6 +42,16 @@ class _Incomparable(Exception):
     """A call has a part whose value cannot be told."""
 
 
+class _Form(NamedTuple):
+    """All that two calls must share, apart from the hash of their inputs. A module's copy has the same."""
+
+    cls: type
+    weights: Hashable
+    arguments: Hashable
+    #: The module's flags and other tensors; or `None` if `forward` changes state, so that they cannot tell.
+    settings: Hashable
+
+
 class _Sampled(NamedTuple):
     """One call of a module."""
 
@@ -57,8 +67,7 @@ class Evaluations:
     def __init__(self, run: MethodRun) -> None:
         self._call, self._method, self._run = run.call, run.method, weakref.proxy(run)
         self._thread = threading.get_ident()
-        #: By all that two calls must share apart from the hash of their inputs.
-        self._calls: dict[Hashable, list[_Sampled]] = {}
+        self._calls: dict[_Form, list[_Sampled]] = {}
         #: What a tensor stands for until it changes: the index of one of the rule's inputs, or the source of a clone.
         self._origins: dict[Hashable, Hashable] = {
             identity: run.places[at]
@@ -95,28 +104,40 @@ class Evaluations:
         inputs: list[Tensor] = []
         with Invisible(), functorch.Outside():
             try:
-                form = self._state_of(module), _form_of((args, kwargs), inputs), *map(_laid_out, outputs)
+                form = self._form_of(module, (args, kwargs), inputs, outputs)
             except _Incomparable:
                 return
-            # One of the rule's own inputs is known by its index, and any other by its bits.
-            indices = [each if type(each) is int else None for each in map(self._origin, inputs)]
-            form += tuple(functorch.raw(t).stride() if at is None else at for t, at in zip(inputs, indices))
-            if is_forward or form in self._call.outcome.effects.evaluations:
+            earlier = self._call.outcome.effects.evaluations
+            form = form if is_forward or form in earlier else form._replace(settings=None)
+            if is_forward or form in earlier:
                 device = outputs[0].device
-                bits = _hash([each for each, index in zip(inputs, indices) if index is None], device)
+                bits = _hash([each for each in inputs if type(self._origin(each)) is not int], device)
                 sizes = [] if is_forward else [each for each in inputs if is_inexact(each)]
                 sampled = _Sampled(bits, _sample([*outputs, *sizes], device), len(outputs))
                 self._calls.setdefault(form, []).append(sampled)
 
-    def _state_of(self, module: torch.nn.Module) -> Hashable:
-        """What tells the module from another, and from itself with other weights or flags. A copy has the same."""
-        members = [each for part in module.modules() for each in members_of(part)]
-        tensors = [self._origin(each) for each in members if isinstance(each, Tensor)]
-        if not tensors or None in tensors:
+    def _form_of(
+        self, module: torch.nn.Module, given: Any, inputs: list[Tensor], outputs: list[Tensor]
+    ) -> _Form:
+        """The form of one call. Its tensors are added to `inputs`."""
+        parameters, others = members_of(module)
+        weights = tuple(map(self._origin, parameters))
+        tensors = [self._origin(each) for each in others if isinstance(each, Tensor)]
+        if not (weights or tensors) or None in weights:
             raise _Incomparable
-        return type(module), tuple(tensors), *(each for each in members if type(each) in ATOMS)
+        shapes = _without_values(given, inputs), *map(_laid_out, outputs)
+        # One of the rule's own inputs is known by its index, and any other by its bits in the order of its memory.
+        known = [
+            at if type(at := self._origin(each)) is int else functorch.raw(each).stride() for each in inputs
+        ]
+        flags = (each for each in others if type(each) in ATOMS)
+        return _Form(type(module), weights, (*shapes, *known), (*tensors, *flags))
 
-    def recorded(self) -> Mapping[Hashable, Evaluation]:
+    def recorded(self, has_state: bool) -> Mapping[Hashable, Evaluation]:
+        """The calls that `forward` has made."""
+        groups: dict[Hashable, list[_Sampled]] = {}
+        for form, calls in self._calls.items():
+            groups.setdefault(form._replace(settings=None) if has_state else form, []).extend(calls)
         with Invisible(), functorch.Outside():
             return {
                 form: Evaluation(
@@ -124,7 +145,7 @@ class Evaluations:
                     torch.stack([each.rows for each in calls]),
                     self._rounding,
                 )
-                for form, calls in self._calls.items()
+                for form, calls in groups.items()
             }
 
     def check(self) -> None:
@@ -132,7 +153,7 @@ class Evaluations:
         for form, calls in self._calls.items():
             then = self._call.outcome.effects.evaluations[form]
             tolerance = max(self._rounding, then.rounding) ** 0.5
-            refusal = functools.partial(self._refusal, form[0][0].__name__)  # type: ignore[index]
+            refusal = functools.partial(self._refusal, form.cls.__name__)
             with Invisible(), functorch.Outside():
                 if doubtful := [each for each in calls if not _is_settled(then, each)]:
                     fault = torch.stack([_contradicts(then, each, tolerance) for each in doubtful])
@@ -142,9 +163,10 @@ class Evaluations:
         return blamed(
             self._method.function,
             f"{self._call.name}.{self._method.name} differentiates a {name} that gives other results than it gave "
-            "forward, for the same inputs. It may depend on grad mode, on a hook, mode or patch that has ended, or on "
-            "a tensor that has changed since.",
-            "Have it compute the same in both. If the derivative is meant to differ, declare `surrogate = True`.",
+            "forward, for the same inputs. It may depend on state that forward has advanced, on grad mode, on a hook, "
+            "mode or patch that has ended, or on a tensor that has changed since.",
+            "Have it compute the same in both, and update its state outside the rule. If the derivative is meant to "
+            "differ, declare `surrogate = True`.",
             OtherResults,
         )
 
@@ -161,14 +183,14 @@ def _values_in(value: Any) -> Any:
     return list(value.values()) if isinstance(value, dict) else value
 
 
-def _form_of(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
+def _without_values(value: Any, tensors: list[Tensor]) -> tuple[Any, ...]:
     """All of a value but the elements of its tensors, which are added to `tensors`."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return (_laid_out(value),)
     if isinstance(value, (tuple, list, dict)):
         return tuple(
-            _form_of(each, tensors) for each in (value.items() if isinstance(value, dict) else value)
+            _without_values(each, tensors) for each in (value.items() if isinstance(value, dict) else value)
         )
     if type(value) not in ATOMS:
         raise _Incomparable

@@ -23,7 +23,7 @@ from torchrules._rule.reading.ops import (
     op_of,
     tensors_in,
 )
-from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes
+from torchrules._rule.reading.places import Change, Elements, Entries, Place, changes, keys_of
 from torchrules._rule.reading.proof import Does
 from torchrules._rule.reading.reach import Reach, may_advance
 from torchrules._rule.reading.slots import CONSTANT_TYPES, Edited, Slot, holds_real_numbers
@@ -381,8 +381,7 @@ class ForwardWatcher(Watcher):
         targets = self.outsiders() if self.reach.has_extension else self._targets
         filled = filled_by(self, targets, self._constants) if is_open else []
         memoized = memoized_by(self, self._constants.union(self._outsiders)) if is_open else []
-        # What it has changed may have made one call of a module differ from another on purpose.
-        evaluations = self.evaluations.recorded() if self.evaluations and not self.changes else {}
+        evaluations = self.evaluations.recorded(bool(self.changes or call.state)) if self.evaluations else {}
         if not call.differentiated or not (
             found or self._earlier or self._written or self._survivors or read or filled or memoized
         ):
@@ -476,7 +475,11 @@ class ForwardWatcher(Watcher):
         )
         asked += [vars(tensor) for tensor in (*self.given, *marked)]
         seen = Reach([method.function for method in definition.derivatives], definition.homes, asked)
-        return any(seen.covers(change) for change in written)
+        return any(
+            seen.covers(change) and not seen.only_writes(change.place, key)
+            for change in written
+            for key in keys_of(change)
+        )
 
     def _is_asked(self, slot: Slot) -> bool:
         pairs = zip(self.call.definition.arguments, self.call.slots)

@@ -22,7 +22,6 @@ from torchrules._rule.watching.reruns import refuse_late_stores
 from torchrules._rule.watching.run import MethodRun
 from torchrules._rule.watching.writes import StructureArguments
 from torchrules._structures.arguments import calls_under_way
-from torchrules._structures.dtypes import is_inexact
 from torchrules._torch import eager, functorch
 
 _MAKES_A_VARIABLE = ("detach", "data", "view_as")
@@ -39,7 +38,7 @@ class OwnAutograd:
         changeable = {*call.state, *call.frozen()}  # A norm updates its buffers unseen, and so undeclared.
         #: The indices of the tensors that `forward` may have changed in place.
         self._places = {id(functorch.raw(t)): at for t, at in present if at in changeable}
-        state = [functorch.raw(t) for t, at in present if at in changeable and is_inexact(t)]
+        state = [functorch.raw(t) for t, at in present if at in changeable]
         left = [each for each in map(functorch.raw, effects.left) if id(each) not in own]
         cached = list(map(functorch.raw, effects.cached))
         self._cached = set(map(id, cached)) - own

@@ -309,7 +309,7 @@ class Watcher(Lending, TorchFunctionMode):
     def _may_share_evaluations(self, reaches: list[Reach]) -> bool:
         """Whether `forward` may call a module that a derivative then differentiates, and must find the same."""
         call, definition = self.call, self.call.definition
-        if call.comparison or tracing() or self.is_blind:
+        if (call.comparison and call.comparison.is_trial) or tracing() or self.is_blind:
             return False
         if self.method.name in DERIVATIVES:
             return bool(call.outcome.effects.evaluations)
@@ -394,6 +394,8 @@ class Watcher(Lending, TorchFunctionMode):
             self._note_reads(operands, op.kind is OpKind.AUTOGRAD or op.makes_dual)
         if self.call.forbidden and not self.detaches(op):
             self._refuse_options(operands)
+        if functorch.depth() and args:
+            func = as_eager(op.name, func)
         if op.kind in ESCAPES and operands:
             self.left_torch |= is_inexact(operands[0]) and op.name != "data"
             if op.kind is not OpKind.NUMBERS:
@@ -462,7 +464,7 @@ class Watcher(Lending, TorchFunctionMode):
                     self.structures.note_derivatives_writes(self.writes)
             if self._own_autograd:
                 self._own_autograd.finish(self, self.structures, [*self.writes, *repeats], self.reach)
-            if self.evaluations and self.method.name in DERIVATIVES and self._leaves_modules_alone():
+            if self.evaluations and self.method.name in DERIVATIVES:
                 self.evaluations.check()
             if self.method.name in DERIVATIVES and self.call.outcome.effects.memoized:
                 refuse_other_results(self, self.read)
@@ -476,10 +478,6 @@ class Watcher(Lending, TorchFunctionMode):
             held = [*self.call.definition.reach().tensors, *self.outsiders()]
             results = [result.clone() if is_borrowed(result, held) else result for result in results]
         return results
-
-    def _leaves_modules_alone(self) -> bool:
-        """Whether it has changed nothing by which a call of a module might differ on purpose."""
-        return not (self.took_data or self.writes or self.reach.changes())
 
     def _note_used_up(self) -> None:
         for change in changes(self._kept):
@@ -540,11 +538,12 @@ class Watcher(Lending, TorchFunctionMode):
 
     def _run_unknown(self, op: Op, func: Callable[..., Any], args: Sequence[Any], kwargs: Any) -> Any:
         sources = [] if tracing() else draws.sources_for(tensors_in(args), kwargs)
-        if functorch.depth() and args:
-            func = as_eager(op.name, func)
         if op.name in WRITES_UNCOUNTED and not tracing():
             func = functools.partial(counting_writes, func)
         if op.kind is OpKind.RANDOM:
+            if self.method.name in DERIVATIVES and self.call.outcome.effects.draws.keys() & sources:
+                # It must repeat a draw of `forward`, to which each row of a Jacobian belongs.
+                func = functorch.same_draws()(func)
             draws.note_hidden_dropout(self, op.name, args)
         elif is_distributed():
             func = functools.partial(self._dispatching, func)
