@@ -820,3 +820,10 @@ def test_under_autocast_a_transform_rounds_a_linear_layer_as_forward_did(is_atte
         out = rule_with(run, vjp=vjp).apply(module, torch.randn(4, 8, 16))
     out.sum().backward()
     assert torch.equal(again[0], out)
+
+
+def test_under_autocast_and_vmap_it_rounds_as_plain_vmap_does():
+    module, x = nn.Sequential(nn.Linear(4, 4), nn.PReLU()), torch.linspace(-1, 1, 24).view(2, 3, 4)
+    with torch.autocast("cpu"):
+        found = func.vmap(lambda x: rule_with(call, vjp=recomputed).apply(module, x))(x)
+        assert torch.equal(found, func.vmap(module)(x))

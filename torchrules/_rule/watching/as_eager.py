@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrules._rule import autocast
+from torchrules._rule.reading.ops import tensors_in
 from torchrules._torch import eager, functorch
 from torchrules._torch.anatomy import with_globals
 from torchrules._torch.compiler import tracing
@@ -45,21 +46,27 @@ def _cast_first(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     )
 
 
+def _linear(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """For a batch, `forward` ran under vmap and was taken apart too."""
+    is_batched = any(map(functorch.is_batched_anywhere, tensors_in([*args, *kwargs.values()])))
+    return func(*args, **kwargs) if is_batched else _cast_first(func, *args, **kwargs)
+
+
 def _multi_head_attention(func: Any, *args: Any, **kwargs: Any) -> Any:
     """It is one op to a watcher, so a copy of it and of its helpers calls the mended ones."""
     names = dict(func.__globals__)
     for name in func.__code__.co_names:
-        if name in _CAST_FIRST:
-            names[name] = functools.partial(_cast_first, names[name])
+        if name in _UNDER_AUTOCAST:
+            names[name] = functools.partial(_UNDER_AUTOCAST[name], names[name])
         elif getattr(names.get(name), "__globals__", None) is func.__globals__:
             names[name] = with_globals(names[name], names)
     return with_globals(func, names)(*args, **kwargs)
 
 
-_CAST_FIRST = ("linear", "scaled_dot_product_attention")
+_UNDER_AUTOCAST = {"linear": _linear, "scaled_dot_product_attention": _cast_first}
 _MENDED: dict[str, Callable[..., Any]] = {
     "dropout": _dropout,
     "dropout_": _dropout,
-    **dict.fromkeys(_CAST_FIRST, _cast_first),
+    **_UNDER_AUTOCAST,
     "multi_head_attention_forward": _multi_head_attention,
 }
