@@ -412,3 +412,14 @@ def test_state_that_changes_no_result_is_taken(step, vjp):
     for _ in range(3):
         found = gradient(lambda x: rule.apply(model, x), seeded(5, 4))
         torch.testing.assert_close(found, gradient(twin, seeded(5, 4)))
+
+
+def test_layers_that_change_places_are_refused():
+    class Turns(nn.ModuleList):
+        def forward(self, x):
+            self[0], self[1] = self[1], self[0]
+            return self[1](self[0](x).tanh())
+
+    model, rule = Turns([nn.Linear(4, 4), nn.Linear(4, 4)]).double(), again()
+    with pytest.raises(RuleError, match=DIFFERS):
+        gradient(lambda x: rule.apply(model, x), seeded(5, 4))

@@ -121,7 +121,7 @@ class Evaluations:
     ) -> _Form:
         """The form of one call. Its tensors are added to `inputs`."""
         parameters, others = members_of(module)
-        weights = tuple(map(self._origin, parameters))
+        weights = frozenset(map(self._origin, parameters))
         tensors = [self._origin(each) for each in others if isinstance(each, Tensor)]
         if not (weights or tensors) or None in weights:
             raise _Incomparable
