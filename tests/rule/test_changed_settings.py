@@ -883,3 +883,61 @@ def test_a_setting_in_a_module_that_a_method_imports(line, monkeypatch):
     values.gain = 5.0
     with pytest.raises(RuleError, match="`gain` from outside"):
         out.sum().backward()
+
+
+class Preferences:
+    pass
+
+
+class ByNew:
+    instance = None
+
+    def __new__(cls):
+        cls.instance = cls.instance or super().__new__(cls)
+        return cls.instance
+
+
+class Once(type):
+    made = {}
+
+    def __call__(cls):
+        return Once.made.setdefault(cls, super().__call__())
+
+
+class ByMetaclass(metaclass=Once):
+    pass
+
+
+@pytest.mark.parametrize("is_changed", [True, False])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: functools.cache(lambda: Preferences()),
+        lambda: functools.lru_cache(lambda: Preferences()),
+        lambda: functools.lru_cache(lambda: types.SimpleNamespace()),
+        lambda: ByNew,
+        lambda: ByMetaclass,
+    ],
+)
+def test_a_setting_behind_a_getter(make, is_changed):
+    get = make()
+    rule = rule_with(lambda x: x * get().gain, vjp=lambda grad: grad * get().gain)
+    for _ in range(2):
+        get().gain, x = 2.0, X.clone().requires_grad_()
+        out = rule.apply(x)
+        get().gain = 9.0 if is_changed else 2.0
+        if is_changed:
+            with pytest.raises(RuleError, match="`gain` from outside"):
+                out.sum().backward()
+        else:
+            assert_close(torch.autograd.grad(out.sum(), x)[0], torch.full_like(X, 2))
+
+
+@pytest.mark.parametrize("cache", [functools.cache, functools.lru_cache])
+def test_a_setting_in_a_dict_that_forward_was_the_first_to_load(cache):
+    load = cache(lambda name: {"gain": 2.0})
+    rule = rule_with(lambda x: x * load("a")["gain"], vjp=lambda grad: grad * load("a")["gain"])
+    out = rule.apply(X.clone().requires_grad_())
+    load("a")["gain"] = 9.0
+    with pytest.raises(RuleError, match="`gain` from outside"):
+        out.sum().backward()

@@ -277,3 +277,40 @@ def test_a_generator_that_is_an_option_gives_each_example_the_same_draw():
     source = np.random.default_rng(3)
     rows = func.vmap(lambda x: rule.apply(x, source=source), randomness="same")(X.expand(3, -1))
     assert_close(rows, (X + torch.as_tensor(np.random.default_rng(3).random(X.shape))).expand(3, -1))
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        func.grad,
+        lambda f: func.jacrev(func.jacrev(f)),
+        lambda f: lambda x: func.vmap(func.grad(f), randomness="same")(torch.stack([x, 2 * x])),
+    ],
+    ids=["grad", "jacrev(jacrev)", "vmap(grad)"],
+)
+def test_a_kept_state_can_be_set_under_a_transform(mode):
+    def noisy(x):
+        return torch.nn.functional.dropout(x.sin(), 0.3)
+
+    def forward(x):
+        state = torch.get_rng_state()
+        return keep(noisy(x), state=state)
+
+    def vjp(grad, x, state):
+        with torch.random.fork_rng():
+            torch.set_rng_state(state)
+            return func.vjp(noisy, x)[1](grad)[0]
+
+    found = []
+    for f in (rule_with(forward, vjp=vjp, random=True).apply, noisy):
+        torch.manual_seed(1)
+        found.append(mode(lambda x, f=f: f(x).sum())(X))
+    assert_close(*found)
+
+
+def test_each_row_of_a_jacobian_repeats_a_seeded_draw():
+    def noise(x):
+        return torch.randn(x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(1))
+
+    rule = rule_with(lambda x: x * noise(x), vjp=lambda grad: grad * noise(grad), random=True)
+    assert_close(func.jacrev(rule.apply)(X).diagonal(), noise(X))

@@ -9,7 +9,7 @@ import torch
 from torch import func
 from torch.testing import assert_close
 
-from tests.rule.helpers import X, backward, compiled, double_backward, forward_mode, rule_with
+from tests.rule.helpers import FIRST_ORDER, X, backward, compiled, double_backward, forward_mode, rule_with
 from torchrules import Rule, RuleError, keep, opaque
 
 BATCH = torch.stack([X, 100 * X.flip(0)])
@@ -238,3 +238,17 @@ def test_an_opaque_forward_is_not_told_to_recompute():
     with pytest.raises(RuleError, match="slope") as caught:
         double_backward(rule.apply)
     assert "recompute = True" not in str(caught.value)
+
+
+@pytest.mark.parametrize("home", ["numpy", "torch"])
+@pytest.mark.parametrize("mode", ["backward", "forward_ad", "jacrev", "jacfwd"])
+@pytest.mark.parametrize("name", ["vjp", "jvp"])
+def test_a_derivative_that_returns_its_buffer_is_transposed(name, mode, home):
+    buffer = np.zeros(3) if home == "numpy" else torch.zeros_like(X)
+
+    def into_buffer(seed, x):
+        buffer[:] = (seed * x.cos()).numpy() if home == "numpy" else seed * x.cos()
+        return torch.as_tensor(buffer)
+
+    methods = {"vjp": lambda grad, x: into_buffer(grad, x), "jvp": lambda tangent, x: into_buffer(tangent, x)}
+    assert_close(FIRST_ORDER[mode](rule_with(**{name: opaque(methods[name])}).apply), X.cos())

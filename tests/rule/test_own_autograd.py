@@ -1,5 +1,6 @@
 """Derivatives that differentiate code by themselves, which must see what `forward` saw."""
 
+import collections
 import contextlib
 import functools
 import re
@@ -15,7 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import torchrules
-from tests.rule.helpers import MODES, SECOND_ORDER, UNPROVABLE, X, backward, rule_with
+from tests.rule.helpers import MODES, SECOND_ORDER, UNPROVABLE, X, backward, recomputed, rule_with
 from torchrules import RuleError
 
 
@@ -647,3 +648,46 @@ def test_autograd_that_skips_results_without_a_graph_never_gives_zeros(how, mode
     rule = rule_with(vjp=torch.enable_grad()(lambda grad, x: FUNCTIONAL[how](grad, x)))
     with contextlib.nullcontext() if mode in ("backward", "checkpoint") else contextlib.suppress(RuleError):
         assert_close(MODES[mode](rule.apply), X.cos())
+
+
+class Queued:
+    def __init__(self, step, count):
+        self.weight, self.step = X.clone().requires_grad_(), step
+        self.queue = collections.deque(torch.arange(2.0, 2 + count))
+        self.front, self.back = torch.tensor(2.0), torch.tensor(3.0)
+
+    def __call__(self, x):
+        return self.weight * x * self.step(self, x)
+
+
+def swapped(m, x):
+    m.front, m.back = m.back, m.front
+    return m.front
+
+
+def by_its_weight(grad, f, x):
+    gradient = torchrules.vjp(lambda f: f.weight.sum(), f)[1](torch.ones((), dtype=X.dtype))[0]
+    with torch.enable_grad():
+        (found,) = torch.autograd.grad(f(x), f.weight, grad)
+    gradient.weight = found
+    return gradient, 0
+
+
+@pytest.mark.parametrize("vjp", [recomputed, by_its_weight])
+@pytest.mark.parametrize("count", [2, 4])
+@pytest.mark.parametrize(
+    "step",
+    [lambda m, x: m.queue.popleft(), lambda m, x: m.queue.append(x.detach()) or m.queue.popleft(), swapped],
+    ids=["pool", "delay", "swap"],
+)
+def test_tensors_that_forward_moved_along_are_refused(step, count, vjp):
+    out = rule_with(lambda f, x: f(x), vjp=vjp).apply(Queued(step, count), X)
+    with pytest.raises(RuleError, match=r"the next step|both used and replaced"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("vjp", [recomputed, by_its_weight])
+def test_a_log_of_tensors_may_move_along(vjp):
+    model = Queued(lambda m, x: m.queue.rotate() or 3, 4)
+    rule_with(lambda f, x: f(x), vjp=vjp).apply(model, X).sum().backward()
+    assert_close(model.weight.grad, 3 * X)

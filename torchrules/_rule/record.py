@@ -77,6 +77,8 @@ class Effects:
     unreadable: Sequence[tuple[Tensor, str]] = ()
     #: The arguments that it changed, as it left them, by position.
     edited: Mapping[int, Slot] = dataclasses.field(default_factory=dict)
+    #: The indices of the tensors that it gave another place in those.
+    moved: Sequence[int] = ()
     #: Its calls of modules that a derivative may repeat.
     evaluations: Mapping[Hashable, Evaluation] = dataclasses.field(default_factory=dict)
 

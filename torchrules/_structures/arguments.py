@@ -235,7 +235,7 @@ class FlatCall:
             )
 
     def superseded(self) -> list[tuple[str, Tensor]]:
-        """With their paths, the arguments' tensors that `f` has put others in place of, or after, in its copies."""
+        """With their paths, the arguments' tensors that `f` has replaced, popped or appended to in its copies."""
         found = []
         for argument, leaves, parts in self._copies:
             if "" not in parts:
@@ -246,8 +246,9 @@ class FlatCall:
             added = [path for path in holding if path not in before]
             grown = {path.rpartition("[")[0] for path in added if path.endswith("]")}
             for path, original, given in zip(argument.layout.paths, argument.held, leaves):
-                has_grown = path.endswith("]") and path.rpartition("[")[0] in grown
-                if has_grown or holding.get(path, given) is not given:
+                is_item = path.endswith("]")
+                has_grown = is_item and path.rpartition("[")[0] in grown
+                if has_grown or holding.get(path, None if is_item else given) is not given:
                     found.append((layout.name + path, original))
         return found
 

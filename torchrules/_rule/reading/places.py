@@ -329,18 +329,36 @@ class Memo(Place):
     def keys(self) -> list[Any]:
         return [key for part in gc.get_referents(self.holder) if type(part) is dict for key in part]
 
+    def has_misses(self, count: int) -> bool:
+        return self.read() == count
+
+    def results(self) -> list[Any]:
+        """What it holds. With a bound, its keys are among them."""
+        parts = [each for each in gc.get_referents(self.holder) if each is not vars(self.holder)]
+        if self.holder.cache_info().maxsize is None:
+            return [each for part in parts if type(part) is dict for each in part.values()]
+        return [each for each in parts if type(each) is not dict or not _is_index(each)]
+
     def tensors(self) -> list[Tensor]:
-        """The results that it holds which are tensors, or tuples or lists of them."""
-        parts = gc.get_referents(self.holder)
-        parts += [each for part in parts if type(part) is dict for each in part.values()]
+        """The results that are tensors, or tuples or lists of them."""
+        parts = self.results()
         parts += [each for part in parts if type(part) in (tuple, list) for each in part]
         return [each for each in parts if isinstance(each, Tensor)]
+
+    def holders(self) -> list[Any]:
+        """The results that may hold settings, as a getter's does."""
+        return [each for each in self.results() if classify(type(each)) in ("object", "dict")]
 
     def write(self, contents: int) -> None:
         self.holder.cache_clear()
 
     def same(self, a: int, b: int) -> bool:
         return a == b
+
+
+def _is_index(table: dict[Any, Any]) -> bool:
+    """Whether it is the table by which a bounded cache finds its results."""
+    return all(type(each).__module__ == "functools" for each in table.values())
 
 
 _MEMO = type(functools.lru_cache(len))

@@ -53,7 +53,8 @@ from torchrules._words import word_set
 
 #: What Python and torch call on an object without the caller's code naming it.
 _IMPLIED = word_set("""
-    forward backward setup_context jvp vjp partials vmap __wrapped__ __call__ __init__ __getattr__ __setattr__
+    forward backward setup_context jvp vjp partials vmap __wrapped__ __call__ __new__ __init__
+    __getattr__ __setattr__
     __getattribute__ __getitem__ __setitem__ __enter__ __exit__ __iter__ __next__ __len__ __bool__ __contains__
     __int__ __float__ __index__ __neg__ __get__ __missing__ __post_init__ __torch_function__
 """) | {f"__{side}{op}__" for side in ("", "r", "i") for op in word_set("add sub mul truediv pow matmul")}
@@ -290,7 +291,7 @@ class Search(Facts):
                 self._by_name.append(
                     (Entries(obj, vars(obj), self._names), is_users(obj.__module__, self._homes))
                 )
-                self._follow(obj.__bases__, False)
+                self._follow([*obj.__bases__, cls], False)
         elif cls is types.BuiltinFunctionType:
             self.has_extension |= is_extension(obj) or obj is to_dlpack
             self._note_home(obj.__module__ or "builtins")
@@ -409,7 +410,8 @@ class Search(Facts):
             }
             lists[type(place)].append(place)
             if isinstance(place, Memo):
-                self._follow([place.holder.__wrapped__], False)
+                self._follow([place.holder.__wrapped__, *place.holders()], False)
+                self.facts.append((place.has_misses, place.read(), True))
                 self._note_keys(place.keys())
             if isinstance(place, Elements) and place.holder.dtype.kind == "O":
                 self._follow(place.holder.flat, whole)

@@ -518,7 +518,9 @@ class ForwardWatcher(Watcher):
             old = old if old is not None and self.has_read(old) else None
             is_batched = functorch.is_batched_anywhere(leaf)
             if indices.get(id(leaf), -1) in slot.indices:
-                sources.append(indices[id(leaf)])
+                sources.append(index := indices[id(leaf)])
+                if slot.rest.paths[index - slot.start] != path:
+                    effects.moved = [*effects.moved, index]
             elif is_batched or old is not None:
                 with functorch.Outside():
                     sources.append(torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device))

@@ -35,8 +35,9 @@ class OwnAutograd:
         self._depth, self._was_dual = functorch.depth(), eager.in_dual_level()
         effects, present = call.outcome.effects, [(t, at) for t, at in zip(given, places) if t is not None]
         own = {id(functorch.raw(tensor)) for tensor, _ in present}
-        changeable = {*call.state, *call.frozen()}  # A norm updates its buffers unseen, and so undeclared.
-        #: The indices of the tensors that `forward` may have changed in place.
+        known = {*call.state, *effects.moved}
+        changeable = known.union(call.frozen())  # A norm updates its buffers unseen, and so undeclared.
+        #: The indices of the tensors that `forward` has moved, or may have changed in place.
         self._places = {id(functorch.raw(t)): at for t, at in present if at in changeable}
         state = [functorch.raw(t) for t, at in present if at in changeable]
         left = [each for each in map(functorch.raw, effects.left) if id(each) not in own]
@@ -58,7 +59,7 @@ class OwnAutograd:
         self._used: set[int] = set()
         self._reassigned: set[int] = set()
         #: The buffers that `forward` can have changed only as a norm's running statistics.
-        self._undeclared = {key for key, at in self._places.items() if at not in call.state}
+        self._undeclared = {key for key, at in self._places.items() if at not in known}
         self._has_differentiated = self._has_transformed = False
         #: What it has differentiated by, and the tensors that the differentiated code has used as they are.
         self._by: list[Tensor] = []
@@ -268,10 +269,10 @@ class OwnAutograd:
 
 
 def _superseded(change: Change) -> Iterator[Any]:
-    """The values that the change put others in place of, or after."""
+    """The values that the change took out, or put others in place of or after."""
     place, before, after = change
     if isinstance(place, Items):
-        yield from before if place.new_values(before, after) else ()
+        yield from before if place.new_values(before, after) else place.new_values(after, before)
     elif isinstance(before, dict):
         for key in changed_keys(before, after):
             yield from tensors_in([before.get(key)]) if after.get(key) is not None else ()

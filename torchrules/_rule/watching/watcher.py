@@ -63,8 +63,10 @@ from torchrules._rule.watching.unreliable_ops import power, reliably
 from torchrules._rule.watching.writes import StructureArguments, has_derivatives_writes
 from torchrules._structures.appearance import detached
 from torchrules._structures.arguments import around_transforms, calls_under_way
+from torchrules._structures.classes import is_plain_value
 from torchrules._structures.dtypes import is_inexact
 from torchrules._structures.layout import Constant
+from torchrules._structures.tree import flatten, rebuild
 from torchrules._torch import dispatcher, eager, functorch
 from torchrules._torch.compiler import assigned_attributes, tracing
 from torchrules._torch.containers import MODULE_CALL
@@ -187,6 +189,12 @@ class Watcher(Lending, TorchFunctionMode):
                 detached(own) if self.is_residual(at) and own.requires_grad else own
                 for at, own in enumerate(self.given)
             ]
+        if is_derivative and call.is_transformed and call.outcome.residuals and not call.definition.consumes:
+            # `set_rng_state` takes no wrapper, and an integer needs none.
+            self.given = [
+                functorch.raw(own) if self.is_residual(at) and _is_exact_for_all(own) else own
+                for at, own in enumerate(self.given)
+            ]
         if call.is_transformed and not (is_derivative or method.opaque):
             # Under the wrappers is the caller's own tensor, which must not be taken for one that `forward` stored.
             self.given = [
@@ -302,9 +310,20 @@ class Watcher(Lending, TorchFunctionMode):
         with comparison.around(self) if comparison else contextlib.nullcontext():
             self.inside_op = False
             try:
-                return function(*args, **kwargs)
+                returned = function(*args, **kwargs)
             finally:
                 self.inside_op = True
+            return self._out_of_buffers(returned) if comparison and comparison.is_trial else returned
+
+    def _out_of_buffers(self, returned: Any) -> Any:
+        """What a trial returned, in no memory that is about to be put back."""
+        try:
+            leaves, layout = flatten(returned, "out", whole=is_plain_value)
+        except RuleError:  # Reading it will say what is wrong.
+            return returned
+        held = [each for reach in self.reaches() for each in reach.tensors if self.index_of(each) is None]
+        copies = [each.clone() if is_borrowed(each, held) else each for each in leaves]
+        return returned if all(map(operator.is_, copies, leaves)) else rebuild(layout, copies)
 
     def _may_share_evaluations(self, reaches: list[Reach]) -> bool:
         """Whether `forward` may call a module that a derivative then differentiates, and must find the same."""
@@ -541,8 +560,9 @@ class Watcher(Lending, TorchFunctionMode):
         if op.name in WRITES_UNCOUNTED and not tracing():
             func = functools.partial(counting_writes, func)
         if op.kind is OpKind.RANDOM:
-            if self.method.name in DERIVATIVES and self.call.outcome.effects.draws.keys() & sources:
-                # It must repeat a draw of `forward`, to which each row of a Jacobian belongs.
+            has_drawn = self.call.outcome.effects.draws and not self.call.definition.forward.opaque
+            if self.method.name in DERIVATIVES and has_drawn:
+                # So a vmap that forbids draws came later, and each row of its Jacobian belongs to that one draw.
                 func = functorch.same_draws()(func)
             draws.note_hidden_dropout(self, op.name, args)
         elif is_distributed():
@@ -566,6 +586,11 @@ class Watcher(Lending, TorchFunctionMode):
 
 
 never_compile(Watcher.__torch_function__)
+
+
+def _is_exact_for_all(tensor: Tensor) -> bool:
+    """Whether it has no derivative, and is the same for every example."""
+    return not (is_inexact(tensor) or functorch.is_batched_anywhere(tensor))
 
 
 def _is_for_all_values(error: RuntimeError, operands: list[Tensor]) -> bool:
