@@ -941,3 +941,12 @@ def test_a_setting_in_a_dict_that_forward_was_the_first_to_load(cache):
     load("a")["gain"] = 9.0
     with pytest.raises(RuleError, match="`gain` from outside"):
         out.sum().backward()
+
+
+def test_a_second_run_is_compared_though_its_result_lives_in_a_buffer():
+    table, buffer = {"gain": 2.0}, torch.zeros_like(X)
+    rule = rule_with(lambda x: x * table["gain"], vjp=lambda grad: torch.mul(grad, table["gain"], out=buffer))
+    out = rule.apply(X.clone().requires_grad_())
+    table["gain"] = 9.0
+    with pytest.raises(RuleError, match="`gain` from outside"):
+        out.sum().backward()

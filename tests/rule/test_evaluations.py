@@ -421,5 +421,5 @@ def test_layers_that_change_places_are_refused():
             return self[1](self[0](x).tanh())
 
     model, rule = Turns([nn.Linear(4, 4), nn.Linear(4, 4)]).double(), again()
-    with pytest.raises(RuleError, match=DIFFERS):
+    with pytest.raises(RuleError, match="the next step"):
         gradient(lambda x: rule.apply(model, x), seeded(5, 4))

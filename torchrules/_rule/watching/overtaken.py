@@ -13,7 +13,7 @@ from torch import Tensor
 from torchrules._errors import RuleError
 from torchrules._rule.primitives.primitive import Seeds
 from torchrules._rule.reading.definition import Method
-from torchrules._rule.reading.places import Change, Elements, Entries, Items, Place, changed_keys
+from torchrules._rule.reading.places import Change, Elements, Entries, Items, Place, changed_keys, changes
 from torchrules._rule.reading.reach import Reach
 from torchrules._rule.reading.settings import Contents, Settings
 from torchrules._rule.record import Outcome, Record
@@ -67,11 +67,11 @@ def settings_for(run: MethodRun, outcome: Outcome) -> Settings | None:
     return None if settings.is_empty else settings
 
 
-def _filled(changes: Sequence[Change]) -> set[int]:
+def _filled(found: Sequence[Change]) -> set[int]:
     """The ids of the lists and the tables that have changed, apart from tables by name, which hold settings too."""
     return {
         id(place.holder)
-        for place, before, after in changes
+        for place, before, after in found
         if isinstance(place, Items)
         or (isinstance(place, Entries) and not all(type(key) is str for key in changed_keys(before, after)))
     }
@@ -117,13 +117,13 @@ def with_its_settings(direction: Direction) -> Direction:
         outlets = [
             each for _, held in _attributes(call) for each in held.values() if isinstance(each, Tensor)
         ]
-        versions = eager.versions(outlets)
+        versions, arrays = eager.versions(outlets), reach.values()
         try:
             results = direction(call, saved, seeds, needs)
         except OtherResults as error:
             raise _refusal_of(call, *found[0]) from error
         acts = reach.has_side_effects() or _communicates(call, reach) or eager.versions(outlets) != versions
-        own = reach.changes()
+        own = [*reach.changes(), *changes(arrays)]
         filled = _filled(own)
         found = [
             (key, change)
@@ -138,12 +138,12 @@ def with_its_settings(direction: Direction) -> Direction:
         if not found:
             return results
         refusal = functools.partial(_refusal_of, call, *found[0])
-        changes = [
+        theirs = [
             each._replace(after=each.place.read()) if isinstance(each.place, Elements) else each
             for _, each in found
         ]
         trial = functools.partial(
-            direction, call.replace(comparison=Trial([*changes, *own])), saved, seeds, needs
+            direction, call.replace(comparison=Trial([*theirs, *own])), saved, seeds, needs
         )
         if acts or (others := second_run(trial, state)) is None:
             raise refusal()

@@ -190,9 +190,9 @@ class Watcher(Lending, TorchFunctionMode):
                 for at, own in enumerate(self.given)
             ]
         if is_derivative and call.is_transformed and call.outcome.residuals and not call.definition.consumes:
-            # `set_rng_state` takes no wrapper, and an integer needs none.
+            # `set_rng_state` cannot take a wrapper.
             self.given = [
-                functorch.raw(own) if self.is_residual(at) and _is_exact_for_all(own) else own
+                functorch.raw(own) if self.is_residual(at) and _needs_no_wrapper(own) else own
                 for at, own in enumerate(self.given)
             ]
         if call.is_transformed and not (is_derivative or method.opaque):
@@ -588,9 +588,9 @@ class Watcher(Lending, TorchFunctionMode):
 never_compile(Watcher.__torch_function__)
 
 
-def _is_exact_for_all(tensor: Tensor) -> bool:
-    """Whether it has no derivative, and is the same for every example."""
-    return not (is_inexact(tensor) or functorch.is_batched_anywhere(tensor))
+def _needs_no_wrapper(tensor: Tensor) -> bool:
+    """Whether it has no derivative and no attribute, and is the same for every example."""
+    return not (is_inexact(tensor) or vars(tensor) or functorch.is_batched_anywhere(tensor))
 
 
 def _is_for_all_values(error: RuntimeError, operands: list[Tensor]) -> bool:
