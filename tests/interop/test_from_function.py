@@ -530,3 +530,19 @@ def test_forward_mode_has_the_saved_tensors_of_a_function_that_knows_an_input(mo
 
     x = torch.tensor([0.3, 0.4])
     assert_close(mode(lambda x: from_function(Known).apply(x, weight))(x).diagonal(), 3 * weight * x.cos())
+
+
+def test_a_function_with_helpers_is_converted_in_place():
+    class Scaled(Function):
+        gain = staticmethod(lambda: 3.0)
+
+        @staticmethod
+        def forward(ctx, x):
+            return Scaled.gain() * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return Scaled.gain() * grad
+
+    Scaled.apply = from_function(Scaled).apply
+    assert func.jacfwd(Scaled.apply)(torch.tensor(1.0)) == 3

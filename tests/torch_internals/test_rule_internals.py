@@ -360,3 +360,15 @@ def test_wrappers_that_outlive_their_transforms():
     assert [functorch.level_of(each) for each in functorch.layers(left[0])] == [-2, -2, -1]
     assert functorch.without_dead_wrappers(left[0]).tolist() == 4
     assert (left[1][1], functorch.escaped_its_vmap(left[1][0])) == (False, True)
+
+
+def test_a_vmap_can_be_made_to_share_its_draws_for_a_block():
+    def noisy(x):
+        with functorch.same_draws():
+            noise = torch.rand_like(x)
+        with pytest.raises(RuntimeError, match="randomness"):
+            torch.rand_like(x)
+        return (x * noise).sum()
+
+    rows = torch.func.vmap(torch.func.grad(noisy))(torch.ones(2, 3))
+    assert torch.equal(rows[0], rows[1]) and rows.unique().numel() == 3

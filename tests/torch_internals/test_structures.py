@@ -156,3 +156,14 @@ def test_an_export_hands_out_proxies_of_a_model_that_shares_a_module():
     torch.export.export(model, (torch.ones(1),))
     assert seen[0] is not model.first
     assert containers.without_proxy(seen[0]) is containers.without_proxy(model.first) is model.first
+
+
+def test_a_global_hook_gets_keywords_and_leaves_no_trace():
+    norm, x, calls = nn.Sequential(nn.BatchNorm1d(1)), torch.ones(2, 1), []
+    with containers.after_module_calls(lambda *call: calls.append(call)):
+        out = norm(input=x)
+    assert calls[-1] == (norm, (), {"input": x}, out)
+    assert not nn.modules.module._global_forward_hooks_with_kwargs
+    parameters, others = containers.members_of(norm)
+    assert list(map(id, parameters)) == list(map(id, norm.parameters()))
+    assert {*map(id, norm.buffers()), id(norm[0].eps)} <= set(map(id, others))

@@ -121,9 +121,7 @@ def pending_writes() -> dict[int, Collection[Any] | None]:
         if var is None or isinstance(obj, torch.Tensor) or not effects.is_modified(var):
             continue
         names = effects.store_attr_mutations.get(var)
-        if (
-            type(obj) is object
-        ):  # It stands for one of the frame's own globals, or for a cell that it has made.
+        if type(obj) is object:  # It stands for one of the frame's own globals, or for a new cell.
             written[id(graph.global_scope)].update(names or () if var.source else ())
         else:
             written[id(vars(obj) if isinstance(obj, types.ModuleType) else obj)] = names
