@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,3 +62,10 @@ def without_amp_context(method: Any) -> Any:
     written, settings = captured["fwd"], {name: captured[name] for name in ("device_type", "cast_inputs")}
     casting = torch.amp.custom_fwd(lambda ctx, *args, **kwargs: written(*args, **kwargs), **settings)
     return functools.wraps(method)(lambda *args, **kwargs: casting(Context(()), *args, **kwargs))
+
+
+def name_of_refused(error: Exception) -> str | None:
+    """The Function whose `apply` has raised. A torch that has that in C++ does not tell."""
+    frame, _ = list(traceback.walk_tb(error.__traceback__))[-1]
+    is_apply = frame.f_globals is vars(torch.autograd.function) and frame.f_code.co_name == "apply"
+    return frame.f_locals["cls"].__name__ if is_apply else None

@@ -1,12 +1,12 @@
 """Turn what torch says of a method's misuse into what to do about it."""
 
 import re
-import traceback
 
 from torchrules._errors import RuleError
 from torchrules._rule.reading.blame import shown_as_rule_error
 from torchrules._rule.reading.definition import Definition, Method
 from torchrules._torch.compiler import tracing
+from torchrules._torch.function_context import name_of_refused
 from torchrules._torch.functorch import depth as transform_depth
 from torchrules._torch.functorch import open_vmaps
 
@@ -88,8 +88,7 @@ def explain_failure(
         )
         fix = "End the rule at that tensor, so that it is an output, or run this part without the rule."
     elif "must override the setup_context" in said:
-        raiser, _ = list(traceback.walk_tb(error.__traceback__))[-1]
-        name = getattr(raiser.f_locals.get("cls"), "__name__", "a Function")
+        name = name_of_refused(error) or "a Function"
         problem = (
             f"calls {name}, which has no `setup_context`, under torchrules.vjp or another transform, which torch "
             "does not allow. A module's backward hook is such a Function, and so is a reentrant checkpoint."
