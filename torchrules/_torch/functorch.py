@@ -158,15 +158,20 @@ def unbatch_legacy(
     tensors: Sequence[Tensor],
 ) -> tuple[list[Tensor], list[int | None], Callable[[Tensor], Tensor]]:
     """Undo the older vmap, which `is_grads_batched` and `vectorize=True` still use, and say how to redo it."""
-    level = torch._C._vmapmode_increment_nesting() - 1
-    torch._C._vmapmode_decrement_nesting()
     # A device's thread is not told the level, so there the tensors must show it.
-    level = level or max(
+    level = _legacy_depth() or max(
         (_legacy_level(tensor) for tensor in tensors if is_legacy_batched(tensor)), default=0
     )
     dims = [0 if is_legacy_batched(tensor) else None for tensor in tensors]
     bare = [t if dim is None else torch._remove_batch_dim(t, level, 1, 0) for t, dim in zip(tensors, dims)]
     return bare, dims, lambda result: torch._add_batch_dim(result, 0, level)
+
+
+def _legacy_depth() -> int:
+    """How many of the older vmaps are open on this thread."""
+    depth = torch._C._vmapmode_increment_nesting() - 1
+    torch._C._vmapmode_decrement_nesting()
+    return depth
 
 
 def _legacy_level(tensor: Tensor) -> int:
@@ -208,8 +213,8 @@ class Outside:
 @contextlib.contextmanager
 def same_draws() -> Iterator[None]:
     """A block in which each vmap that forbids draws, the older one too, gives all its examples the same."""
-    legacy = torch._C._vmapmode_increment_nesting() - 1
-    for _ in range(legacy + 1):
+    legacy = _legacy_depth()
+    for _ in range(legacy):
         torch._C._vmapmode_decrement_nesting()
     layers = [(each, step_out()) for each in reversed(stack())][::-1]
     try:

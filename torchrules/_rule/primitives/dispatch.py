@@ -157,7 +157,7 @@ def _under_jvp(primitive: Primitive, tensors: list[Tensor], transform: Any) -> l
         eager.set_tangents_enabled(enabled and functorch.tangents_were_enabled(transform))
         results = bind(primitive, primals)
         found = pushed_forward(primitive, saved_of(primitive, primals, results), tangents) if tracked else ()
-        found = list(map(_batched_like, found, results))
+        found = list(map(_batched_like, found, results)) if functorch.depth() else found
     finally:
         eager.set_tangents_enabled(enabled)
         step_in(layer)
