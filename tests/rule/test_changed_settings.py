@@ -950,3 +950,14 @@ def test_a_second_run_is_compared_though_its_result_lives_in_a_buffer():
     table["gain"] = 9.0
     with pytest.raises(RuleError, match="`gain` from outside"):
         out.sum().backward()
+
+
+def test_a_tensor_in_a_dict_that_a_cache_has_dropped():
+    counts = iter([2.0, 3.0, 4.0, 5.0, 6.0])
+    load = functools.lru_cache(maxsize=1)(lambda name: {"mask": next(counts) * X})
+    rule = rule_with(lambda x: x * load("a")["mask"], vjp=lambda grad: grad * load("a")["mask"])
+    load("a")
+    out = rule.apply(X.clone().requires_grad_())
+    load("b")
+    with pytest.raises(RuleError, match="has changed since its own forward ran"):
+        out.sum().backward()

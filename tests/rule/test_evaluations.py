@@ -423,3 +423,17 @@ def test_layers_that_change_places_are_refused():
     model, rule = Turns([nn.Linear(4, 4), nn.Linear(4, 4)]).double(), again()
     with pytest.raises(RuleError, match="the next step"):
         gradient(lambda x: rule.apply(model, x), seeded(5, 4))
+
+
+def test_the_result_of_another_call_is_no_excuse():
+    class Stuck(nn.Linear):
+        def forward(self, x):
+            return super().forward(x + 1 if torch.is_grad_enabled() else x)
+
+    def forward(f, x):
+        return [f(2 * x), f(2 * x + 1)][0]
+
+    model = Stuck(4, 4).double()
+    rule = rule_with(forward, vjp=lambda grad, f, x: torchrules.vjp(lambda f, x: f(2 * x), f, x)[1](grad))
+    with pytest.raises(RuleError, match=DIFFERS):
+        gradient(lambda x: rule.apply(model, x), seeded(5, 4))

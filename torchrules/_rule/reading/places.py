@@ -340,8 +340,9 @@ class Memo(Place):
         return [each for each in parts if type(each) is not dict or not _is_index(each)]
 
     def tensors(self) -> list[Tensor]:
-        """The results that are tensors, or tuples or lists of them."""
+        """The results that are tensors, and those in the results that are dicts, tuples or lists."""
         parts = self.results()
+        parts += [each for part in parts if type(part) is dict for each in part.values()]
         parts += [each for part in parts if type(part) in (tuple, list) for each in part]
         return [each for each in parts if isinstance(each, Tensor)]
 

@@ -231,10 +231,12 @@ def _sample(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def _is_settled(then: Evaluation, now: _Sampled) -> bool:
-    """Whether the call is a new one, or has the very same results. Asking a device would stall it."""
+    """Whether the call is a new one, or repeats the last of `forward` exactly. Asking a device would stall it."""
     if not now.rows.is_cpu:
         return False
-    return torch.equal(then.samples[-1], now.rows[: now.results]) or not (then.hashes == now.bits).any()
+    if torch.equal(then.hashes[-1], now.bits):
+        return torch.equal(then.samples[-1], now.rows[: now.results])
+    return not (then.hashes == now.bits).any()
 
 
 def _contradicts(then: Evaluation, now: _Sampled, tolerance: float) -> Tensor:
